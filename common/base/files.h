@@ -1,0 +1,48 @@
+/* Files and directories. Every fault names its path. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#include "common/base/error.h"
+
+typedef struct gw_path {
+    char text[PATH_MAX];
+} gw_path;
+
+/* `name` inside `directory`, or `name` itself if it is absolute. `out` may hold either. */
+gw_status gw_path_join(gw_path *out, const char *directory, const char *name, gw_error *error);
+
+/* Resolves `name` against `base`, and that against the current directory. Neither need exist. */
+gw_status gw_path_absolute(gw_path *out, const char *base, const char *name, gw_error *error);
+
+void gw_path_parent(gw_path *out, const char *path);
+bool gw_path_exists(const char *path);
+
+/* Words errno as "could not VERB PATH: reason". */
+gw_status gw_fail_on_path(gw_error *error, const char *verb, const char *path);
+
+/* A regular file, mapped for reading. An empty one has NULL `bytes`. */
+typedef struct gw_mapped_file {
+    const uint8_t *bytes;
+    size_t size;
+} gw_mapped_file;
+
+gw_status gw_file_map(gw_mapped_file *file, const char *path, gw_error *error);
+void gw_file_unmap(gw_mapped_file *file);
+
+/* Writes a new file piece by piece; closing syncs it, and reports any write that failed. */
+gw_status gw_file_create(FILE **file, const char *path, gw_error *error);
+gw_status gw_file_close(FILE *file, const char *path, gw_error *error);
+
+gw_status gw_directory_create(const char *path, gw_error *error); /* with its parents */
+void gw_directory_remove(const char *path); /* with all in it; follows no links */
+
+/* Gives a finished directory its real name, durably and all at once. Never replaces anything. */
+gw_status gw_directory_publish(const char *staged, const char *path, gw_error *error);
+
+/* Holds a directory for this process until `*descriptor` is closed. */
+gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error);

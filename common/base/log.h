@@ -1,0 +1,17 @@
+/* One line on stderr for each event. Safe on any thread. */
+#pragma once
+
+#include "common/base/error.h"
+
+typedef enum gw_log_level {
+    GW_LOG_INFO,
+    GW_LOG_WARN,
+    GW_LOG_ERROR,
+    GW_LOG_NOTHING
+} gw_log_level;
+
+/* Call before starting threads. Until then only warnings and errors appear, which suits a
+ * program that merely links the library. */
+void gw_log_configure(const char *identity, gw_log_level lowest);
+
+void gw_log(gw_log_level level, const char *format, ...) GW_PRINTF(2);

@@ -1,0 +1,59 @@
+/* Turns runs of fp32 values into wire bytes and back, with the same bytes on every processor.
+ * Stateless, so safe on any thread. docs/protocol.md defines the formats. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "common/base/error.h"
+#include "common/base/reader.h"
+
+/* The numbers are the protocol's. */
+typedef enum gw_codec {
+    GW_CODEC_NONE,
+    GW_CODEC_BF16,
+    GW_CODEC_FP16,
+    GW_CODEC_INT8,
+    GW_CODEC_COUNT
+} gw_codec;
+
+extern const char *const gw_codec_names[GW_CODEC_COUNT + 1]; /* ends with NULL */
+
+gw_status gw_codec_from_name(const char *name, gw_codec *codec, gw_error *error);
+
+/* A tensor is cut only at multiples of this, so cuts never split a block of any codec. */
+#define GW_BLOCK_VALUES 256
+
+/* The encoded size of a run of `count` values, padded to a multiple of 4 bytes. */
+size_t gw_codec_bytes(gw_codec codec, size_t count);
+
+/* Stands where a slot would, in the key that rounds a server's result. */
+#define GW_RESULT_SLOT UINT32_MAX
+
+/* The key for stochastic rounding of one tensor. */
+uint64_t gw_rounding_key(uint64_t seed, uint64_t step, uint32_t slot, uint32_t tensor);
+
+/* A run of one tensor's values. */
+typedef struct gw_run {
+    float *values; /* NULL reads as zeros, and discards what is written */
+    size_t count;
+    uint64_t rounding_key;
+    uint64_t first_block; /* of the run, within its tensor */
+} gw_run;
+
+/* Writes gw_codec_bytes to `out`. Returns false if decoding them gives a non-finite value. */
+bool gw_codec_encode(gw_codec codec, const gw_run *run, uint8_t *out);
+
+/* Consumes gw_codec_bytes. */
+void gw_codec_decode(gw_codec codec, gw_reader *in, const gw_run *run);
+
+/* One term of a weighted mean: sum = (sum + weight * decoded) / divisor. */
+typedef struct gw_term {
+    float weight;
+    float divisor; /* 1 for all but the last term */
+    bool first;    /* the sum is +0, whatever its memory holds */
+} gw_term;
+
+/* Decodes and adds in one pass. Returns false if the sum now holds a non-finite value. */
+bool gw_codec_add(gw_codec codec, gw_reader *in, const gw_run *sum, const gw_term *term);

@@ -1,0 +1,50 @@
+/* Moves chunks between the memory where gradients live and the wire.
+ *
+ * The exchange is written against this table, so it needs to know nothing of devices. A GPU fills
+ * it in with streams and pinned buffers; gw_host_staging is for ordinary memory. A fault is
+ * remembered, and reported by the next function that returns a status. */
+#pragma once
+
+#include "common/codec/codec.h"
+
+typedef struct gw_staging_needs {
+    uint32_t buckets;
+    uint32_t buffers;    /* for encoded chunks on their way out */
+    size_t buffer_bytes; /* the largest encoded chunk */
+} gw_staging_needs;
+
+typedef struct gw_staging gw_staging;
+
+struct gw_staging {
+    /* The gradients are in ordinary memory, so uncompressed ones can be sent from where they lie.
+     */
+    bool in_host_memory;
+
+    /* Begins a plan. `*buffers` is one block of buffers * buffer_bytes, valid until `end`. */
+    gw_status (*begin)(gw_staging *staging, const gw_staging_needs *needs, uint8_t **buffers,
+                       gw_error *error);
+    void (*end)(gw_staging *staging);
+
+    /* On the pushing thread: the work that it has ordered so far completes this bucket. */
+    void (*bucket_ready)(gw_staging *staging, uint32_t bucket);
+
+    /* On the encoding thread. Runs follow each other in `buffer`, which is whole after `encoded`.
+     */
+    void (*encode)(gw_staging *staging, uint32_t bucket, gw_codec codec, const gw_run *runs,
+                   size_t run_count, uint8_t *buffer);
+    gw_status (*encoded)(gw_staging *staging, gw_error *error);
+
+    /* On the network thread. Has consumed `in` when it returns. */
+    void (*decode)(gw_staging *staging, gw_codec codec, gw_reader *in, const gw_run *runs,
+                   size_t run_count);
+
+    /* On the pushing thread: work that it orders from now on sees all that has been decoded. */
+    gw_status (*decoded)(gw_staging *staging, gw_error *error);
+};
+
+typedef struct gw_host_staging {
+    gw_staging table;
+    uint8_t *buffers;
+} gw_host_staging;
+
+gw_staging *gw_host_staging_init(gw_host_staging *staging);
