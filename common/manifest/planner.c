@@ -1,0 +1,124 @@
+#include "common/manifest/planner.h"
+
+#include "common/base/memory.h"
+
+#define DEFAULT_BUCKET_BYTES (25 * GW_MIB)
+#define SMALL_MODEL_BUCKETS 6 /* so that even a small model has something to overlap */
+#define SMALL_BUCKET_BYTES (256 * GW_KIB)
+
+/* A chunk and its fp32 sum should stay in cache, and a message should be worth its cost. */
+#define CHUNK_BYTES (512 * GW_KIB)
+#define MOST_CHUNK_VALUES (256 * GW_KIB)
+#define LEAST_CHUNK_VALUES (16 * GW_KIB)
+#define CHUNKS_PER_SERVER 4
+#define ALL_SLOTS_CHUNK_BYTES (32 * GW_MIB) /* what one early chunk from each slot may add up to   \
+                                             */
+
+typedef struct planner {
+    const gw_plan_request *request;
+    gw_cuts *cuts;
+    size_t chunk_capacity, bucket_capacity;
+    uint64_t bucket_values, chunk_values; /* the most of each */
+    size_t tensors_left;                  /* with `offset`, where the next chunk begins */
+    uint64_t offset;
+} planner;
+
+static void choose_sizes(planner *p, uint64_t total_values) {
+    const gw_plan_request *request = p->request;
+    uint64_t bucket_bytes = request->bucket_bytes;
+    if (bucket_bytes == 0)
+        bucket_bytes = GW_CLAMP(4 * total_values / SMALL_MODEL_BUCKETS, SMALL_BUCKET_BYTES,
+                                DEFAULT_BUCKET_BYTES);
+    p->bucket_values = GW_MAX(bucket_bytes / 4 / GW_BLOCK_VALUES, 1) * GW_BLOCK_VALUES;
+
+    uint64_t bytes = GW_MIN(CHUNK_BYTES, ALL_SLOTS_CHUNK_BYTES / request->slots);
+    uint64_t values = bytes / gw_codec_bytes(request->codec, GW_BLOCK_VALUES) * GW_BLOCK_VALUES;
+    values = GW_MIN(values, total_values / (request->server_count * CHUNKS_PER_SERVER));
+    p->chunk_values = GW_CLAMP(values, LEAST_CHUNK_VALUES, MOST_CHUNK_VALUES);
+}
+
+/* Whole tensors while they fit. Only one that is larger than a bucket is split. */
+static uint64_t measure_bucket(const planner *p) {
+    uint64_t values = 0, offset = p->offset;
+    for (size_t left = p->tensors_left; left > 0; left--, offset = 0) {
+        uint64_t size = p->request->tensor_values[left - 1], room = p->bucket_values - values;
+        if (size - offset > room)
+            return values + (size > p->bucket_values ? room - room % GW_BLOCK_VALUES : 0);
+        values += size - offset;
+    }
+    return values;
+}
+
+/* Moves on by `wanted` values, or a few more to finish a block, and returns how many. */
+static uint64_t advance(planner *p, uint64_t wanted) {
+    uint64_t taken = 0;
+    while (taken < wanted) {
+        uint64_t rest = p->request->tensor_values[p->tensors_left - 1] - p->offset;
+        uint64_t part = GW_MIN(rest, GW_ROUND_UP(wanted - taken, GW_BLOCK_VALUES));
+        taken += part;
+        p->offset += part;
+        if (part == rest) {
+            p->tensors_left--;
+            p->offset = 0;
+        }
+    }
+    return taken;
+}
+
+static gw_status cut_bucket(planner *p, uint64_t values, gw_error *error) {
+    gw_cuts *cuts = p->cuts;
+    size_t first = cuts->chunk_count;
+    uint64_t chunks = GW_DIVIDE_UP(values, p->chunk_values);
+    if (first + chunks > GW_CHUNK_LIMIT)
+        return gw_fail(error, GW_INVALID, "that makes over %u chunks: use larger buckets",
+                       GW_CHUNK_LIMIT);
+    GW_TRY(gw_reserve(&cuts->chunk_values, &p->chunk_capacity, first + chunks, 4, error));
+    GW_TRY(gw_reserve(&cuts->bucket_chunks, &p->bucket_capacity, cuts->bucket_count + 1, 4, error));
+    for (; values > 0 && chunks > 0; chunks--) {
+        uint64_t taken = advance(p, GW_DIVIDE_UP(values, chunks));
+        cuts->chunk_values[cuts->chunk_count++] = (uint32_t)taken;
+        values -= taken;
+    }
+    cuts->bucket_chunks[cuts->bucket_count++] = (uint32_t)(cuts->chunk_count - first);
+    return GW_OK;
+}
+
+/* Each chunk goes to the server that would finish it first, so every bucket is spread out too. */
+static gw_status deal_chunks(gw_cuts *cuts, const double *weights, gw_error *error) {
+    GW_TRY(GW_NEW(cuts->chunk_servers, cuts->chunk_count, error));
+    double loads[GW_SERVER_LIMIT] = {0};
+    for (size_t chunk = 0; chunk < cuts->chunk_count; chunk++) {
+        double values = cuts->chunk_values[chunk];
+        uint32_t best = 0;
+        for (uint32_t server = 1; server < cuts->server_count; server++)
+            if ((loads[server] + values) / weights[server] < (loads[best] + values) / weights[best])
+                best = server;
+        cuts->chunk_servers[chunk] = best;
+        loads[best] += values;
+    }
+    return GW_OK;
+}
+
+gw_status gw_cuts_plan(const gw_plan_request *request, gw_cuts *cuts, gw_error *error) {
+    GW_ASSERT(request->slots > 0 && request->server_count > 0 &&
+              request->server_count <= GW_SERVER_LIMIT);
+    *cuts = (gw_cuts){.codec = request->codec,
+                      .tensor_count = request->tensor_count,
+                      .tensor_values = request->tensor_values,
+                      .server_count = request->server_count};
+    planner p = {.request = request, .cuts = cuts, .tensors_left = request->tensor_count};
+    uint64_t total_values = 0;
+    for (size_t i = 0; i < request->tensor_count; i++)
+        total_values += request->tensor_values[i];
+    choose_sizes(&p, total_values);
+    for (uint64_t values; (values = measure_bucket(&p)) > 0;)
+        GW_TRY(cut_bucket(&p, values, error));
+    return deal_chunks(cuts, request->server_weights, error);
+}
+
+void gw_cuts_free(gw_cuts *cuts) {
+    free(cuts->chunk_values);
+    free(cuts->chunk_servers);
+    free(cuts->bucket_chunks);
+    *cuts = (gw_cuts){0};
+}

@@ -1,0 +1,139 @@
+#include "common/rpc/address.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netdb.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "common/base/text.h"
+
+typedef struct endpoint {
+    struct sockaddr_storage address;
+    socklen_t length;
+} endpoint;
+
+int gw_address_family(const gw_address *address) {
+    struct in6_addr binary;
+    return inet_pton(AF_INET, address->host, &binary) == 1    ? AF_INET
+           : inet_pton(AF_INET6, address->host, &binary) == 1 ? AF_INET6
+                                                              : AF_UNSPEC;
+}
+
+static bool parse(const char *text, gw_address *address) {
+    static const char name_characters[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
+    const char *colon = strrchr(text, ':');
+    uint64_t port;
+    if (!colon || !gw_parse_integer(colon + 1, &port) || port > UINT16_MAX)
+        return false;
+    size_t length = (size_t)(colon - text);
+    bool bracketed = length > 2 && text[0] == '[' && colon[-1] == ']';
+    if (length == 0 || length >= GW_HOST_BYTES)
+        return false;
+    gw_format(address->host, sizeof address->host, "%.*s", (int)length - 2 * bracketed,
+              text + bracketed);
+    address->port = (uint16_t)port;
+    return bracketed ? gw_address_family(address) == AF_INET6
+                     : strspn(text, name_characters) == length;
+}
+
+gw_status gw_address_parse(const char *text, gw_address *address, gw_error *error) {
+    if (!parse(text, address))
+        return gw_fail(error, GW_INVALID,
+                       "'%s' is not an address: write HOST:PORT, as in 10.0.0.7:7070 or [::1]:7070",
+                       text);
+    return GW_OK;
+}
+
+gw_address_text gw_address_format(const gw_address *address) {
+    gw_address_text out;
+    gw_format(out.text, sizeof out.text, strchr(address->host, ':') ? "[%s]:%u" : "%s:%u",
+              address->host, address->port);
+    return out;
+}
+
+bool gw_address_is_wildcard(const gw_address *address) {
+    return address->host[strspn(address->host, "0.:")] == '\0';
+}
+
+static bool is_loopback(const gw_address *address) {
+    struct in6_addr binary;
+    if (inet_pton(AF_INET6, address->host, &binary) == 1)
+        return IN6_IS_ADDR_LOOPBACK(&binary);
+    return gw_address_family(address) == AF_INET ? strncmp(address->host, "127.", 4) == 0
+                                                 : strcasecmp(address->host, "localhost") == 0;
+}
+
+gw_status gw_address_check_plain_text(const gw_address *address, bool insecure, gw_error *error) {
+    if (insecure || is_loopback(address))
+        return GW_OK;
+    return gw_fail(error, GW_INVALID,
+                   "%s is not on loopback, and traffic is plain text that anyone on the network "
+                   "can read or forge: pass --insecure (or set GRADWIRE_INSECURE=1) to accept that",
+                   gw_address_format(address).text);
+}
+
+/* Prefers IPv4, so that a listener and its peers agree on what "localhost" means. */
+static gw_status resolve(const gw_address *address, endpoint *out, gw_error *error) {
+    char port[8];
+    gw_format(port, sizeof port, "%u", address->port);
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
+    int code = getaddrinfo(address->host, port, &hints, &found);
+    if (code != 0)
+        return gw_fail(error, GW_UNREACHABLE, "could not resolve %s: %s", address->host,
+                       gai_strerror(code));
+    const struct addrinfo *chosen = found;
+    for (const struct addrinfo *other = found; other; other = other->ai_next)
+        if (other->ai_family == AF_INET && chosen->ai_family != AF_INET)
+            chosen = other;
+    memcpy(&out->address, chosen->ai_addr, chosen->ai_addrlen);
+    out->length = chosen->ai_addrlen;
+    freeaddrinfo(found);
+    return GW_OK;
+}
+
+static void take_host(const endpoint *from, gw_address *address) {
+    getnameinfo((const struct sockaddr *)&from->address, from->length, address->host,
+                sizeof address->host, NULL, 0, NI_NUMERICHOST);
+}
+
+/* gRPC would only say that it failed, so find out why by trying first. */
+gw_status gw_address_prepare_listen(gw_address *address, gw_error *error) {
+    endpoint local;
+    if (resolve(address, &local, error) != GW_OK)
+        return error->status = GW_INVALID;
+    int yes = 1, probe = socket(local.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    bool bound = probe >= 0 && setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
+                 bind(probe, (struct sockaddr *)&local.address, local.length) == 0;
+    int cause = errno;
+    if (probe >= 0)
+        close(probe);
+    if (!bound)
+        return gw_fail(error, GW_INVALID, "could not listen on %s: %s",
+                       gw_address_format(address).text,
+                       cause == EADDRINUSE      ? "the port is already in use"
+                       : cause == EADDRNOTAVAIL ? "that address is not this machine's"
+                                                : strerror(cause));
+    take_host(&local, address);
+    return GW_OK;
+}
+
+gw_status gw_address_toward(const gw_address *peer, gw_address *local, gw_error *error) {
+    endpoint remote, own = {.length = sizeof own.address};
+    GW_TRY(resolve(peer, &remote, error));
+    int probe = socket(remote.address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool routed = probe >= 0 &&
+                  connect(probe, (struct sockaddr *)&remote.address, remote.length) == 0 &&
+                  getsockname(probe, (struct sockaddr *)&own.address, &own.length) == 0;
+    int cause = errno;
+    if (probe >= 0)
+        close(probe);
+    if (!routed)
+        return gw_fail(error, GW_UNREACHABLE, "no route to %s: %s", gw_address_format(peer).text,
+                       strerror(cause));
+    take_host(&own, local);
+    local->port = 0;
+    return GW_OK;
+}

@@ -1,0 +1,62 @@
+#include "common/rpc/call.h"
+
+#include "common/base/clock.h"
+#include "common/base/text.h"
+
+typedef struct running_call {
+    const gw_call *call;
+    gw_loop *loop;
+    gw_stream *stream;
+    gw_timer patience;
+    gw_error *error;
+    bool done;
+} running_call;
+
+static void give_up(running_call *running) {
+    gw_stream_abort(running->stream);
+    running->done = true;
+}
+
+static void received(void *context, gw_message *message) {
+    running_call *running = context;
+    gw_loop_unschedule(running->loop, &running->patience);
+    gw_arena arena;
+    gw_arena_init(&arena);
+    const void *response = gw_unpack(gw_message_reader(message), running->call->response_type,
+                                     &arena, NULL, running->error);
+    if (response)
+        running->call->responded(running->call->context, response);
+    else
+        give_up(running);
+    gw_arena_clear(&arena);
+    gw_message_release(message);
+}
+
+static void ended(void *context, const gw_error *why) {
+    running_call *running = context;
+    *running->error = *why;
+    running->done = true;
+}
+
+static void patience_ended(void *context) {
+    running_call *running = context;
+    gw_error_set(running->error, GW_UNREACHABLE, "no answer in %s",
+                 gw_duration_text((double)running->call->first_response_ms / 1e3).text);
+    give_up(running);
+}
+
+gw_status gw_call_run(const gw_call *call, gw_error *error) {
+    static const gw_stream_handler handler = {received, ended};
+    running_call running = {call, .patience = {patience_ended, &running}, .error = error};
+    GW_TRY(gw_loop_create(&running.loop, error));
+    if (gw_stream_open(running.loop, call->address, call->method, GW_NEVER, &running.stream,
+                       error) == GW_OK) {
+        gw_stream_handle(running.stream, &handler, &running);
+        gw_stream_send(running.stream, call->request, NULL);
+        gw_stream_finish_sending(running.stream);
+        gw_loop_schedule(running.loop, &running.patience, call->first_response_ms);
+        gw_loop_run(running.loop, &running.done);
+    }
+    gw_loop_destroy(running.loop);
+    return error->status;
+}

@@ -1,0 +1,87 @@
+/* How we configure gRPC, and how its statuses and times map to ours. */
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/numbers.h"
+#include "common/base/text.h"
+#include "common/rpc/internal.h"
+
+#define INTEGER(name, number)                                                                      \
+    { .type = GRPC_ARG_INTEGER, .key = (char *)(name), .value.integer = (int)(number) }
+
+static grpc_arg arguments[] = {
+    /* Defaults that would hurt: a silently shared port, a proxy on loopback, heartbeats queued
+     * behind gradients on one connection, and hidden buffering for retries. */
+    INTEGER(GRPC_ARG_ALLOW_REUSEPORT, 0),
+    INTEGER(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
+    INTEGER(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
+    INTEGER(GRPC_ARG_ENABLE_RETRIES, 0),
+    INTEGER(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1),
+
+    /* Really the time allowed for connecting. */
+    INTEGER(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000),
+
+    /* Notices a vanished peer on a stream without heartbeats, and bounds a stuck write. */
+    INTEGER(GRPC_ARG_KEEPALIVE_TIME_MS, 10000),
+    INTEGER(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, GW_DEAD_LINK_MS),
+    INTEGER("grpc.http2.ping_timeout_ms", GW_DEAD_LINK_MS),
+    INTEGER(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
+    INTEGER(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
+    INTEGER(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000),
+    INTEGER(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
+
+    /* A fixed window bounds what a paused stream can pile up; probing would let it grow. */
+    INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+    INTEGER(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GW_MIB),
+    INTEGER(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 16 * GW_MIB - 1),
+    INTEGER(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, GW_MESSAGE_LIMIT_BYTES),
+};
+
+const grpc_channel_args *gw_rpc_channel_arguments(void) {
+    static const grpc_channel_args all = {GW_COUNT(arguments), arguments};
+    return &all;
+}
+
+gpr_timespec gw_rpc_deadline(int64_t deadline_ms) {
+    if (deadline_ms == GW_NEVER)
+        return gpr_inf_future(GPR_CLOCK_MONOTONIC);
+    return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                        gpr_time_from_millis(deadline_ms - gw_now_ms(), GPR_TIMESPAN));
+}
+
+static const grpc_status_code codes[] = {
+    [GW_OK] = GRPC_STATUS_OK,
+    [GW_INVALID] = GRPC_STATUS_INVALID_ARGUMENT,
+    [GW_UNREACHABLE] = GRPC_STATUS_UNAVAILABLE,
+    [GW_TIMEOUT] = GRPC_STATUS_DEADLINE_EXCEEDED,
+    [GW_EXHAUSTED] = GRPC_STATUS_RESOURCE_EXHAUSTED,
+    [GW_FAILED] = GRPC_STATUS_ABORTED,
+};
+
+grpc_status_code gw_rpc_code(gw_status status) {
+    return codes[status];
+}
+
+void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error) {
+    gw_status status = GW_UNREACHABLE; /* any other code comes from the transport, or a stranger */
+    for (size_t i = 0; i < GW_COUNT(codes); i++)
+        if (codes[i] == code)
+            status = (gw_status)i;
+    gw_error_set(error, status, "%.*s", (int)GRPC_SLICE_LENGTH(details),
+                 (const char *)GRPC_SLICE_START_PTR(details));
+
+    /* The transport's accounts are long, and differ between versions. */
+    static const char *const plainly[][2] = {
+        {"Connection refused", "connection refused"},
+        {"DNS resolution failed", "the name does not resolve"},
+        {"Socket closed", "the connection was closed"},
+        {"Connection reset", "the connection was closed"},
+        {"Broken pipe", "the connection was closed"},
+        {"Cancelling all calls", "it shut down"},
+        {"Deadline Exceeded", "no answer in time"},
+    };
+    for (size_t i = 0; i < GW_COUNT(plainly); i++)
+        if ((status == GW_UNREACHABLE || status == GW_TIMEOUT) &&
+            strstr(error->message, plainly[i][0]))
+            gw_error_set(error, status, "%s", plainly[i][1]);
+}

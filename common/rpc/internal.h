@@ -1,0 +1,55 @@
+/* What the files of the RPC layer share. Nothing outside it includes a gRPC header. */
+#pragma once
+
+#include <grpc/byte_buffer.h>
+#include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
+#include <grpc/support/alloc.h>
+#if __has_include(<grpc/credentials.h>)
+#include <grpc/credentials.h>
+#endif
+
+#include "common/rpc/stream.h"
+
+/* The tag of a batch of gRPC operations. */
+typedef struct gw_operation {
+    void (*complete)(void *context, bool succeeded);
+    void *context;
+} gw_operation;
+
+struct gw_loop {
+    grpc_completion_queue *queue;
+    grpc_channel *waker_channel;
+    grpc_call *waker; /* an empty batch on it is the C core's one way to interrupt a poll */
+    gw_thread thread;
+    gw_timer *timers;
+    gw_stream *streams;
+    gw_message *spare_messages;
+    unsigned listeners;
+    bool stopping;
+
+    gw_monitor monitor; /* guards the rest */
+    gw_task_queue tasks;
+    bool sleeping;
+    size_t loans;
+};
+
+/* Runs what is due, then waits for one event, or until `deadline_ms`. */
+void gw_loop_turn(gw_loop *loop, int64_t deadline_ms);
+
+gpr_timespec gw_rpc_deadline(int64_t deadline_ms);
+const grpc_channel_args *gw_rpc_channel_arguments(void);
+grpc_status_code gw_rpc_code(gw_status status);
+void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error);
+
+/* Takes ownership of `buffer`, even on failure. */
+gw_status gw_message_wrap(gw_loop *loop, grpc_byte_buffer *buffer, gw_message **message,
+                          gw_error *error);
+void gw_message_free_spares(gw_loop *loop);
+
+/* Packs `message`, followed by the loan's memory as field GW_PAYLOAD_FIELD if there is one. */
+grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payload);
+
+/* Takes ownership of a call that a listener accepted. NULL if memory ran out. */
+gw_stream *gw_stream_accept(gw_loop *loop, grpc_call *call);
+void gw_stream_abort_all(gw_loop *loop, bool even_closing);

@@ -1,0 +1,105 @@
+#include "common/rpc/listener.h"
+
+#include "common/base/memory.h"
+#include "common/rpc/internal.h"
+
+struct gw_listener {
+    gw_loop *loop;
+    grpc_server *server;
+    const gw_method *methods;
+    void *context;
+    bool closing, shut_down, awaiting_call;
+    gw_operation on_call, on_shutdown;
+    grpc_call *call;
+    grpc_call_details details;
+    grpc_metadata_array metadata;
+};
+
+static void destroy_if_done(gw_listener *listener) {
+    if (!listener->shut_down || listener->awaiting_call)
+        return;
+    grpc_server_destroy(listener->server);
+    listener->loop->listeners--;
+    free(listener);
+}
+
+static void await_call(gw_listener *listener) {
+    grpc_call_details_init(&listener->details);
+    grpc_metadata_array_init(&listener->metadata);
+    listener->awaiting_call = true;
+    GW_ASSERT(grpc_server_request_call(listener->server, &listener->call, &listener->details,
+                                       &listener->metadata, listener->loop->queue,
+                                       listener->loop->queue, &listener->on_call) == GRPC_CALL_OK);
+}
+
+static void dispatch(gw_listener *listener, gw_stream *stream) {
+    const gw_method *method = listener->methods;
+    while (method->path && grpc_slice_str_cmp(listener->details.method, method->path) != 0)
+        method++;
+    if (method->path && !listener->closing) {
+        method->called(listener->context, stream);
+        return;
+    }
+    if (!method->path)
+        grpc_call_cancel_with_status(listener->call, GRPC_STATUS_UNIMPLEMENTED,
+                                     "this kind of node has no such method", NULL);
+    gw_stream_abort(stream);
+}
+
+static void call_arrived(void *context, bool succeeded) {
+    gw_listener *listener = context;
+    listener->awaiting_call = false;
+    gw_stream *stream = succeeded ? gw_stream_accept(listener->loop, listener->call) : NULL;
+    if (stream)
+        dispatch(listener, stream);
+    grpc_call_details_destroy(&listener->details);
+    grpc_metadata_array_destroy(&listener->metadata);
+    if (listener->closing)
+        destroy_if_done(listener);
+    else
+        await_call(listener);
+}
+
+static void shutdown_completed(void *context, bool succeeded) {
+    gw_listener *listener = context;
+    listener->shut_down = true;
+    destroy_if_done(listener);
+}
+
+gw_status gw_listener_open(gw_loop *loop, gw_address *address, const gw_method *methods,
+                           void *context, gw_listener **out, gw_error *error) {
+    GW_TRY(gw_address_prepare_listen(address, error));
+    gw_listener *listener;
+    GW_TRY(GW_NEW(listener, 1, error));
+    *listener = (gw_listener){.loop = loop,
+                              .server = grpc_server_create(gw_rpc_channel_arguments(), NULL),
+                              .methods = methods,
+                              .context = context,
+                              .on_call = {call_arrived, listener},
+                              .on_shutdown = {shutdown_completed, listener}};
+    grpc_server_register_completion_queue(listener->server, loop->queue, NULL);
+    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+    gw_address_text text = gw_address_format(address);
+    int port = grpc_server_add_http2_port(listener->server, text.text, credentials);
+    grpc_server_credentials_release(credentials);
+    if (port == 0) {
+        grpc_server_destroy(listener->server);
+        free(listener);
+        return gw_fail(error, GW_INVALID, "could not listen on %s", text.text);
+    }
+    address->port = (uint16_t)port;
+    grpc_server_start(listener->server);
+    loop->listeners++;
+    await_call(listener);
+    *out = listener;
+    return GW_OK;
+}
+
+void gw_listener_close(gw_listener *listener) {
+    if (!listener)
+        return;
+    listener->closing = true;
+    grpc_server_shutdown_and_notify(listener->server, listener->loop->queue,
+                                    &listener->on_shutdown);
+    grpc_server_cancel_all_calls(listener->server);
+}

@@ -1,0 +1,19 @@
+/* Accepts calls. Owned by its loop's thread. */
+#pragma once
+
+#include "common/rpc/stream.h"
+
+typedef struct gw_listener gw_listener;
+
+typedef struct gw_method {
+    const char *path; /* "/package.Service/Method"; NULL ends a table */
+    /* Takes ownership of `stream`: handle it, or close it. */
+    void (*called)(void *context, gw_stream *stream);
+} gw_method;
+
+/* Listens on `*address`, and rewrites it with the numeric host and the port that it got. */
+gw_status gw_listener_open(gw_loop *loop, gw_address *address, const gw_method *methods,
+                           void *context, gw_listener **listener, gw_error *error);
+
+/* Cancels its calls. The loop frees it. */
+void gw_listener_close(gw_listener *listener);

@@ -1,0 +1,322 @@
+#include "common/rpc/stream.h"
+
+#include <string.h>
+#include <sys/socket.h>
+
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/rpc/internal.h"
+
+/* Of messages that we copied; lenders bound their own loans. */
+#define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
+
+typedef struct outgoing {
+    grpc_byte_buffer *buffer;
+    size_t copied_bytes;
+} outgoing;
+
+struct gw_stream {
+    gw_loop *loop;
+    gw_stream *previous, *next;
+    grpc_channel *channel; /* NULL at a server */
+    grpc_call *call;
+    const gw_stream_handler *handler;
+    void *context;
+
+    /* The stream is freed once its owner has let go and gRPC has completed every batch. */
+    bool owned;
+    unsigned batches;
+    gw_operation on_other, on_read, on_write, on_status;
+
+    grpc_byte_buffer *incoming;
+    bool reading, paused, heard, read_all;
+
+    outgoing *backlog; /* [sent, queued) wait, and the first may be with gRPC */
+    size_t sent, queued, capacity, backlog_bytes;
+    bool writing, finishing, finished;
+
+    grpc_metadata_array initial_metadata, trailing_metadata;
+    grpc_status_code code;
+    grpc_slice details;
+    int cancelled;
+    bool has_status;
+    gw_error why; /* a server's answer, or a fault of our own that ended the call */
+};
+
+static void start_batch(gw_stream *stream, const grpc_op *operations, size_t count,
+                        gw_operation *tag) {
+    stream->batches++;
+    GW_ASSERT(grpc_call_start_batch(stream->call, operations, count, tag, NULL) == GRPC_CALL_OK);
+}
+
+static void destroy_if_unused(gw_stream *stream) {
+    if (stream->owned || stream->batches > 0)
+        return;
+    *(stream->previous ? &stream->previous->next : &stream->loop->streams) = stream->next;
+    if (stream->next)
+        stream->next->previous = stream->previous;
+    for (size_t i = stream->sent; i < stream->queued; i++)
+        grpc_byte_buffer_destroy(stream->backlog[i].buffer);
+    grpc_metadata_array_destroy(&stream->initial_metadata);
+    grpc_metadata_array_destroy(&stream->trailing_metadata);
+    grpc_slice_unref(stream->details);
+    grpc_call_unref(stream->call);
+    if (stream->channel)
+        grpc_channel_destroy(stream->channel);
+    free(stream->backlog);
+    free(stream);
+}
+
+/* Ends the call for a fault found here. The owner hears of it when gRPC has wound it up. */
+static void break_off(gw_stream *stream, const gw_error *why) {
+    stream->why = *why;
+    stream->finished = true;
+    grpc_call_cancel_with_status(stream->call, gw_rpc_code(why->status), why->message, NULL);
+}
+
+static void read_next(gw_stream *stream) {
+    if (stream->reading || stream->read_all || (stream->owned && stream->paused))
+        return;
+    stream->reading = true;
+    grpc_op read = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {&stream->incoming}};
+    start_batch(stream, &read, 1, &stream->on_read);
+}
+
+static void write_next(gw_stream *stream) {
+    if (stream->writing || stream->finished)
+        return;
+    if (stream->sent < stream->queued) {
+        stream->writing = true;
+        grpc_op write = {.op = GRPC_OP_SEND_MESSAGE,
+                         .data.send_message = {stream->backlog[stream->sent].buffer}};
+        start_batch(stream, &write, 1, &stream->on_write);
+    } else if (stream->finishing) {
+        stream->finished = true;
+        grpc_op last = {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT};
+        if (!stream->channel) {
+            stream->details = grpc_slice_from_copied_string(stream->why.message);
+            last.op = GRPC_OP_SEND_STATUS_FROM_SERVER;
+            last.data.send_status_from_server.status = gw_rpc_code(stream->why.status);
+            last.data.send_status_from_server.status_details = &stream->details;
+        }
+        start_batch(stream, &last, 1, &stream->on_other);
+    }
+}
+
+/* The last thing that each completion does. A client hears every message before the end. */
+static void complete_batch(gw_stream *stream) {
+    if (stream->owned && stream->has_status && !(stream->channel && stream->reading)) {
+        if (stream->why.status == GW_OK && stream->channel)
+            gw_rpc_error(stream->code, stream->details, &stream->why);
+        else if (stream->why.status == GW_OK)
+            gw_error_set(&stream->why, GW_UNREACHABLE, "the connection was closed");
+        stream->owned = false;
+        if (stream->handler)
+            stream->handler->ended(stream->context, &stream->why);
+    }
+    stream->batches--;
+    destroy_if_unused(stream);
+}
+
+static void other_completed(void *context, bool succeeded) {
+    complete_batch(context);
+}
+
+static void status_completed(void *context, bool succeeded) {
+    gw_stream *stream = context;
+    stream->has_status = stream->finished = true;
+    complete_batch(stream);
+}
+
+static void write_completed(void *context, bool succeeded) {
+    gw_stream *stream = context;
+    outgoing *written = &stream->backlog[stream->sent++];
+    grpc_byte_buffer_destroy(written->buffer);
+    stream->backlog_bytes -= written->copied_bytes;
+    stream->writing = false;
+    stream->finished |= !succeeded;
+    write_next(stream);
+    complete_batch(stream);
+}
+
+static void read_completed(void *context, bool succeeded) {
+    gw_stream *stream = context;
+    grpc_byte_buffer *buffer = stream->incoming;
+    stream->incoming = NULL;
+    stream->reading = false;
+    gw_message *message;
+    gw_error error;
+    if (!buffer) {
+        stream->read_all = true;
+        if (!stream->channel && !stream->heard && stream->owned) {
+            gw_error_set(&error, GW_INVALID, "the call carried no message");
+            break_off(stream, &error);
+        }
+    } else if (!stream->owned) {
+        grpc_byte_buffer_destroy(buffer);
+    } else if (gw_message_wrap(stream->loop, buffer, &message, &error) != GW_OK) {
+        break_off(stream, &error);
+    } else {
+        stream->heard = true;
+        stream->handler->received(stream->context, message);
+    }
+    read_next(stream);
+    complete_batch(stream);
+}
+
+static gw_status create(gw_loop *loop, gw_stream **out, gw_error *error) {
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_stream *stream = *out;
+    *stream = (gw_stream){.loop = loop,
+                          .next = loop->streams,
+                          .owned = true,
+                          .on_other = {other_completed, stream},
+                          .on_read = {read_completed, stream},
+                          .on_write = {write_completed, stream},
+                          .on_status = {status_completed, stream},
+                          .details = grpc_empty_slice()};
+    if (loop->streams)
+        loop->streams->previous = stream;
+    loop->streams = stream;
+    return GW_OK;
+}
+
+static void start_call(gw_stream *stream, const grpc_op *status) {
+    grpc_op greeting = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+    start_batch(stream, &greeting, 1, &stream->on_other);
+    start_batch(stream, status, 1, &stream->on_status);
+}
+
+gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *method,
+                         int64_t deadline_ms, gw_stream **out, gw_error *error) {
+    GW_TRY(create(loop, out, error));
+    gw_stream *stream = *out;
+    int family = gw_address_family(address);
+    char target[GW_ADDRESS_BYTES + 8];
+    gw_format(target, sizeof target, "%s%s",
+              family == AF_INET    ? "ipv4:"
+              : family == AF_INET6 ? "ipv6:"
+                                   : "dns:///",
+              gw_address_format(address).text);
+    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
+    stream->channel = grpc_channel_create(target, credentials, gw_rpc_channel_arguments());
+    grpc_channel_credentials_release(credentials);
+    stream->call = grpc_channel_create_call(stream->channel, NULL, 0, loop->queue,
+                                            grpc_slice_from_static_string(method), NULL,
+                                            gw_rpc_deadline(deadline_ms), NULL);
+    start_call(stream, &(grpc_op){.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
+                                  .data.recv_status_on_client = {&stream->trailing_metadata,
+                                                                 &stream->code, &stream->details}});
+    grpc_op answer = {.op = GRPC_OP_RECV_INITIAL_METADATA,
+                      .data.recv_initial_metadata = {&stream->initial_metadata}};
+    start_batch(stream, &answer, 1, &stream->on_other);
+    return GW_OK;
+}
+
+gw_stream *gw_stream_accept(gw_loop *loop, grpc_call *call) {
+    gw_stream *stream;
+    gw_error error;
+    if (create(loop, &stream, &error) != GW_OK) {
+        grpc_call_unref(call);
+        return NULL;
+    }
+    stream->call = call;
+    start_call(stream, &(grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
+                                  .data.recv_close_on_server = {&stream->cancelled}});
+    return stream;
+}
+
+void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void *context) {
+    stream->handler = handler;
+    stream->context = context;
+    read_next(stream);
+}
+
+static gw_status make_room(gw_stream *stream, gw_error *error) {
+    if (stream->backlog_bytes > BACKLOG_LIMIT_BYTES)
+        return gw_fail(error, GW_EXHAUSTED, "it has left %s of messages unread",
+                       gw_bytes_text((double)stream->backlog_bytes).text);
+    if (stream->sent > 0 && 2 * stream->sent >= stream->queued) {
+        stream->queued -= stream->sent;
+        memmove(stream->backlog, stream->backlog + stream->sent, stream->queued * sizeof(outgoing));
+        stream->sent = 0;
+    }
+    return gw_reserve(&stream->backlog, &stream->capacity, stream->queued + 1, sizeof(outgoing),
+                      error);
+}
+
+static void enqueue(gw_stream *stream, grpc_byte_buffer *buffer, size_t lent_bytes) {
+    gw_error error;
+    if (!stream->finished && make_room(stream, &error) != GW_OK)
+        break_off(stream, &error);
+    if (stream->finished) {
+        grpc_byte_buffer_destroy(buffer);
+        return;
+    }
+    size_t copied_bytes = sizeof *buffer + grpc_byte_buffer_length(buffer) - lent_bytes;
+    stream->backlog[stream->queued++] = (outgoing){buffer, copied_bytes};
+    stream->backlog_bytes += copied_bytes;
+    write_next(stream);
+}
+
+void gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_loan *payload) {
+    enqueue(stream, gw_message_pack(message, payload), payload ? payload->memory.size : 0);
+}
+
+void gw_stream_send_packed(gw_stream *stream, gw_piece message) {
+    grpc_slice copy = grpc_slice_from_copied_buffer((const char *)message.bytes, message.size);
+    enqueue(stream, grpc_raw_byte_buffer_create(&copy, 1), 0);
+    grpc_slice_unref(copy);
+}
+
+void gw_stream_finish_sending(gw_stream *stream) {
+    stream->finishing = true;
+    write_next(stream);
+}
+
+void gw_stream_pause(gw_stream *stream, bool paused) {
+    stream->paused = paused;
+    read_next(stream);
+}
+
+void gw_stream_close(gw_stream *stream, const gw_error *why) {
+    if (!stream)
+        return;
+    if (why)
+        stream->why = *why;
+    stream->owned = false;
+    gw_stream_finish_sending(stream);
+    read_next(stream);
+    destroy_if_unused(stream);
+}
+
+void gw_stream_abort(gw_stream *stream) {
+    if (!stream)
+        return;
+    stream->owned = false;
+    stream->finished = true;
+    grpc_call_cancel(stream->call, NULL);
+    destroy_if_unused(stream);
+}
+
+void gw_stream_abort_all(gw_loop *loop, bool even_closing) {
+    for (gw_stream *stream = loop->streams, *next; stream; stream = next) {
+        next = stream->next;
+        if (stream->owned || even_closing)
+            gw_stream_abort(stream);
+    }
+}
+
+/* gRPC writes "ipv4:10.0.0.7:4321", or "ipv6:[::1]:4321" with or without escaped brackets. */
+void gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]) {
+    char *peer = grpc_call_get_peer(stream->call);
+    char *start = strchr(peer, ':'), *end = strrchr(peer, ':');
+    if (start && start < end) {
+        start++;
+        int bracket = *start == '[' ? 1 : *start == '%' ? 3 : 0;
+        gw_format(host, GW_HOST_BYTES, "%.*s", (int)(end - start) - 2 * bracket, start + bracket);
+    } else {
+        gw_format(host, GW_HOST_BYTES, "%s", peer);
+    }
+    gpr_free(peer);
+}

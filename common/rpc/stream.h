@@ -1,0 +1,44 @@
+/* One call, at either end. A unary call is a stream with one message each way.
+ * Everything here happens on the loop's thread, and no function calls a handler back directly. */
+#pragma once
+
+#include "common/rpc/address.h"
+#include "common/rpc/message.h"
+
+/* A connection whose peer acknowledges nothing for this long is closed. */
+#define GW_DEAD_LINK_MS 20000
+
+typedef struct gw_stream gw_stream;
+
+typedef struct gw_stream_handler {
+    /* Takes ownership of `message`. */
+    void (*received)(void *context, gw_message *message);
+    /* The peer or the network ended the call; `why->status` may be GW_OK. The stream is gone. */
+    void (*ended)(void *context, const gw_error *why);
+} gw_stream_handler;
+
+/* Calls `method` on a connection of the stream's own. `deadline_ms` may be GW_NEVER. */
+gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *method,
+                         int64_t deadline_ms, gw_stream **stream, gw_error *error);
+
+/* Starts reading. */
+void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void *context);
+
+/* Queues a message, with `payload` (or NULL) as its payload field. A peer that lets a bounded
+ * backlog overflow loses the stream. */
+void gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_loan *payload);
+void gw_stream_send_packed(gw_stream *stream, gw_piece message);
+
+/* A client's: nothing more will be sent. */
+void gw_stream_finish_sending(gw_stream *stream);
+
+/* While paused, a stream delivers no message, and flow control holds the peer back. */
+void gw_stream_pause(gw_stream *stream, bool paused);
+
+/* Both give the stream up, and its handler hears no more. Closing first sends what is queued; a
+ * server then answers with `why`, or with success for NULL. Both take a NULL stream. */
+void gw_stream_close(gw_stream *stream, const gw_error *why);
+void gw_stream_abort(gw_stream *stream);
+
+/* The peer's numeric host. */
+void gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]);

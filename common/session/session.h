@@ -1,0 +1,53 @@
+/* A node's standing with the coordinator: connecting, registering, and keeping the lease.
+ * Owned by the loop's thread. */
+#pragma once
+
+#include "common/base/text.h"
+#include "common/rpc/stream.h"
+#include "common/wire/protocol.h"
+
+/* What every kind of node is told by whoever runs it. */
+typedef struct gw_node_options {
+    gw_address coordinator;
+    const char *name;            /* or NULL, for the coordinator to choose */
+    uint64_t connect_timeout_ms; /* how long to keep trying, at the start and after a loss */
+    bool insecure;               /* plain text is allowed off loopback */
+} gw_node_options;
+
+/* How a node that runs in the background tells its program. Called on the loop's thread. */
+typedef struct gw_node_events {
+    void (*registered)(void *context, const char *name);
+    void (*gave_up)(void *context, const gw_error *why);
+    void *context;
+} gw_node_events;
+
+/* A part of the node that takes an interest in the session. Any function may be NULL. */
+typedef struct gw_session_listener {
+    void (*received)(void *context, const Gw__CoordinatorMessage *message);
+    void (*fill_heartbeat)(void *context, Gw__Heartbeat *heartbeat);
+    void (*lost)(void *context, const gw_error *why); /* the coordinator has forgotten this node */
+    void *context;
+    struct gw_session_listener *next;
+} gw_session_listener;
+
+typedef struct gw_session gw_session;
+
+/* Begins to connect. `registration` needs only what is particular to its role. A library's session
+ * gives up at its first loss; the others register again. */
+gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
+                          const Gw__Register *registration, gw_node_events events,
+                          gw_session **session, gw_error *error);
+
+/* Says goodbye, for good. Closing does so too, and frees it. */
+void gw_session_leave(gw_session *session);
+void gw_session_close(gw_session *session);
+
+void gw_session_listen(gw_session *session, gw_session_listener *listener);
+void gw_session_ignore(gw_session *session, gw_session_listener *listener);
+
+/* Returns false, having sent nothing, while the node is not registered. */
+bool gw_session_send(gw_session *session, const Gw__NodeMessage *message);
+bool gw_session_send_failure(gw_session *session, uint64_t job_id, const gw_error *why);
+
+/* Fixed for the session's life, so any thread may ask. */
+uint64_t gw_session_process_id(const gw_session *session);

@@ -1,0 +1,46 @@
+/* The protocol's generated messages, and what they leave unsaid. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/base/error.h"
+#include "gradwire/v1/aggregator.pb-c.h"
+#include "gradwire/v1/coordinator.pb-c.h"
+
+#define GW_PROTOCOL_VERSION 1
+
+#define GW_METHOD_ATTEND "/gradwire.v1.Coordinator/Attend"
+#define GW_METHOD_SUBMIT_JOB "/gradwire.v1.Coordinator/SubmitJob"
+#define GW_METHOD_GET_JOB "/gradwire.v1.Coordinator/GetJob"
+#define GW_METHOD_WATCH_JOB "/gradwire.v1.Coordinator/WatchJob"
+#define GW_METHOD_EXCHANGE "/gradwire.v1.Aggregator/Exchange"
+#define GW_METHOD_IDENTIFY "/gradwire.v1.Aggregator/Identify"
+
+/* A pointer to an envelope around `body`: GW_FROM_NODE(REPORT, report, &report). */
+#define GW_FROM_NODE(KIND, field, body)                                                            \
+    (&(Gw__NodeMessage){.base = PROTOBUF_C_MESSAGE_INIT(&gw__node_message__descriptor),            \
+                        .kind_case = GW__NODE_MESSAGE__KIND_##KIND,                                \
+                        .field = (body)})
+#define GW_TO_NODE(KIND, field, body)                                                              \
+    (&(Gw__CoordinatorMessage){.base =                                                             \
+                                   PROTOBUF_C_MESSAGE_INIT(&gw__coordinator_message__descriptor),  \
+                               .kind_case = GW__COORDINATOR_MESSAGE__KIND_##KIND,                  \
+                               .field = (body)})
+
+/* The fault borrows the error's text. */
+Gw__Fault gw_fault_from_error(const gw_error *error);
+void gw_error_from_fault(gw_error *error, const Gw__Fault *fault);
+
+/* Whether `a` is the better account of a step than `b`, which may be NULL: the lower slot, and then
+ * the tensor that the backward pass reached first. */
+static inline bool gw_non_finite_precedes(const Gw__NonFinite *a, const Gw__NonFinite *b) {
+    return !b || a->slot < b->slot || (a->slot == b->slot && a->tensor > b->tensor);
+}
+
+static inline bool gw_job_state_is_final(Gw__JobState state) {
+    return state >= GW__JOB_STATE__JOB_STATE_SUCCEEDED;
+}
+
+/* A deep copy, for gw_wire_free. NULL if memory ran out. */
+void *gw_wire_copy(const ProtobufCMessage *message, gw_error *error);
+void gw_wire_free(void *message);
