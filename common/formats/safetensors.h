@@ -1,0 +1,34 @@
+/* The safetensors format: an 8-byte length, a JSON header, and then the tensors' bytes. */
+#pragma once
+
+#include "common/base/files.h"
+
+#define GW_STORED_DIMENSION_LIMIT 8
+
+typedef struct gw_stored_tensor {
+    const char *name;
+    const char *type; /* "F32", "BF16" and so on */
+    uint32_t dimensions;
+    uint64_t shape[GW_STORED_DIMENSION_LIMIT];
+    const uint8_t *bytes; /* of any alignment */
+    size_t size;
+} gw_stored_tensor;
+
+typedef struct gw_safetensors {
+    gw_stored_tensor *tensors;
+    size_t count;
+    void *header;
+} gw_safetensors;
+
+/* The tensors point into `bytes`. Free the result even after a failure. */
+gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_t size,
+                               gw_error *error);
+void gw_safetensors_free(gw_safetensors *file);
+
+/* Converts F32, F16 or BF16, checking that the tensor has exactly `count` values. */
+gw_status gw_stored_tensor_read(const gw_stored_tensor *tensor, float *out, size_t count,
+                                gw_error *error);
+
+/* Writes the header for tensors whose bytes the caller then writes in the same order. */
+gw_status gw_safetensors_write_header(FILE *out, const gw_stored_tensor *tensors, size_t count,
+                                      gw_error *error);

@@ -1,0 +1,37 @@
+/* The table of settings. */
+#pragma once
+
+#include "common/settings/settings.h"
+
+typedef enum gw_key_kind {
+    GW_KEY_NAME,
+    GW_KEY_PATH,
+    GW_KEY_INTEGER,
+    GW_KEY_NUMBER,
+    GW_KEY_BYTES,
+    GW_KEY_DURATION,
+    GW_KEY_CHOICE,
+    GW_KEY_VALIDATION
+} gw_key_kind;
+
+typedef struct gw_key {
+    const char *name;
+    size_t offset; /* in gw_settings */
+    gw_key_kind kind;
+    double least, most;
+    const char *fallback; /* the default, as a user would write it; or NULL */
+    const char *help;
+    const char *const *choices; /* ends with NULL */
+    bool below_most;            /* `most` itself is out of range */
+} gw_key;
+
+extern const gw_key gw_keys[];
+extern const size_t gw_key_count;
+
+const gw_key *gw_key_find(const char *name);
+
+/* Whether any key begins with `name` and a dot. */
+bool gw_key_is_section(const char *name);
+
+/* Words the fault of a name that is no key, with the one that was probably meant. */
+gw_status gw_key_unknown(const char *name, gw_error *error);

@@ -1,0 +1,45 @@
+#include "common/settings/setting_list.h"
+
+#include <inttypes.h>
+
+#include "common/settings/keys.h"
+
+/* Text that reads back as exactly the same value. */
+static const char *value_text(const gw_key *key, const void *value, gw_short_text *number) {
+    const gw_validation *validation = value;
+    if (key->kind == GW_KEY_NAME || key->kind == GW_KEY_PATH)
+        return value;
+    if (key->kind == GW_KEY_CHOICE)
+        return key->choices[*(const uint64_t *)value];
+    if (key->kind == GW_KEY_VALIDATION && validation->path.text[0])
+        return validation->path.text;
+    if (key->kind == GW_KEY_NUMBER || key->kind == GW_KEY_VALIDATION)
+        gw_format(number->text, sizeof number->text, "%.17g", *(const double *)value);
+    else
+        gw_format(number->text, sizeof number->text, "%" PRIu64 "%s", *(const uint64_t *)value,
+                  key->kind == GW_KEY_DURATION ? "ms" : "");
+    return number->text;
+}
+
+void gw_setting_list_init(gw_setting_list *list, const gw_settings *settings) {
+    list->count = 0;
+    for (size_t i = 0; i < gw_key_count; i++) {
+        const gw_key *key = &gw_keys[i];
+        if (!settings->origins[i][0])
+            continue;
+        Gw__Setting *item = &list->storage[i];
+        gw__setting__init(item);
+        item->key = (char *)key->name;
+        item->value =
+            (char *)value_text(key, (const char *)settings + key->offset, &list->numbers[i]);
+        list->items[list->count++] = item;
+    }
+}
+
+gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items, size_t count,
+                                gw_error *error) {
+    gw_settings_init(settings);
+    for (size_t i = 0; i < count; i++)
+        GW_TRY(gw_settings_set(settings, items[i]->key, items[i]->value, "the job", "/", error));
+    return gw_settings_check(settings, error);
+}

@@ -1,0 +1,19 @@
+/* Settings as the protocol carries them: the keys that were given, with their values as text. */
+#pragma once
+
+#include "common/settings/settings.h"
+#include "common/wire/protocol.h"
+
+/* Points into itself and into the settings, so it must not be moved or outlive them. */
+typedef struct gw_setting_list {
+    Gw__Setting *items[GW_SETTING_LIMIT];
+    size_t count;
+    Gw__Setting storage[GW_SETTING_LIMIT];
+    gw_short_text numbers[GW_SETTING_LIMIT];
+} gw_setting_list;
+
+void gw_setting_list_init(gw_setting_list *list, const gw_settings *settings);
+
+/* Reads and checks a peer's list. */
+gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items, size_t count,
+                                gw_error *error);

@@ -1,0 +1,127 @@
+#include "common/settings/settings.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+#include "common/base/numbers.h"
+#include "common/base/quantity.h"
+#include "common/settings/keys.h"
+
+static gw_status parse_quantity(const gw_key *key, const char *text, void *out, gw_error *error) {
+    gw_quantity kind = key->kind == GW_KEY_INTEGER    ? GW_QUANTITY_COUNT
+                       : key->kind == GW_KEY_BYTES    ? GW_QUANTITY_BYTES
+                       : key->kind == GW_KEY_DURATION ? GW_QUANTITY_DURATION
+                                                      : GW_QUANTITY_NUMBER;
+    return gw_quantity_parse(kind, (gw_bounds){key->least, key->most, key->below_most}, text, out,
+                             error);
+}
+
+static gw_status parse_choice(const gw_key *key, const char *text, uint64_t *out, gw_error *error) {
+    char all[128] = "";
+    for (*out = 0; key->choices[*out]; ++*out) {
+        if (strcasecmp(text, key->choices[*out]) == 0)
+            return GW_OK;
+        gw_append(all, sizeof all, "%s%s", *out ? ", " : "", key->choices[*out]);
+    }
+    return gw_fail(error, GW_INVALID, "'%s' is not one of: %s", text, all);
+}
+
+static gw_status parse(const gw_key *key, const char *text, const char *directory, void *out,
+                       gw_error *error) {
+    gw_validation *validation = out;
+    if (!text[0])
+        return gw_fail(error, GW_INVALID, "it has no value");
+    switch (key->kind) {
+    case GW_KEY_NAME:
+        gw_format(out, GW_NAME_BYTES, "%s", text);
+        return gw_name_check(text, error);
+    case GW_KEY_PATH:
+        return gw_path_absolute(out, directory, text, error);
+    case GW_KEY_CHOICE:
+        return parse_choice(key, text, out, error);
+    case GW_KEY_VALIDATION: /* "10%" and "0,1" are meant as numbers, and refused as such */
+        *validation = (gw_validation){0};
+        if (text[strspn(text, "0123456789.,+-eE% ")] == '\0')
+            return parse_quantity(key, text, &validation->fraction, error);
+        return gw_path_absolute(&validation->path, directory, text, error);
+    default:
+        return parse_quantity(key, text, out, error);
+    }
+}
+
+void gw_settings_init(gw_settings *settings) {
+    memset(settings, 0, sizeof *settings);
+    gw_error error;
+    for (const gw_key *key = gw_keys; key < gw_keys + gw_key_count; key++)
+        GW_ASSERT(!key->fallback ||
+                  parse(key, key->fallback, ".", (char *)settings + key->offset, &error) == GW_OK);
+}
+
+gw_status gw_settings_set(gw_settings *settings, const char *name, const char *value,
+                          const char *origin, const char *directory, gw_error *error) {
+    const gw_key *key = gw_key_find(name);
+    if (!key) {
+        gw_key_unknown(name, error);
+        return gw_fail_within(error, "%s", origin);
+    }
+    if (parse(key, value, directory, (char *)settings + key->offset, error) != GW_OK)
+        return gw_fail_within(error, "%s: %s", origin, name);
+    size_t room = sizeof settings->origins[0], length = strlen(origin);
+    gw_format(settings->origins[key - gw_keys], room, "%s",
+              origin + (length < room ? 0 : length - room + 1)); /* the line is at its end */
+    return GW_OK;
+}
+
+const char *gw_settings_origin(const gw_settings *settings, const char *name) {
+    const gw_key *key = gw_key_find(name);
+    GW_ASSERT(key);
+    const char *origin = settings->origins[key - gw_keys];
+    return origin[0] ? origin : NULL;
+}
+
+gw_status gw_settings_blame(const gw_settings *settings, const char *key, gw_error *error) {
+    const char *origin = gw_settings_origin(settings, key);
+    return gw_fail_within(error, "%s%s%s", origin ? origin : "", origin ? ": " : "", key);
+}
+
+#define REFUSE(key, ...)                                                                           \
+    (gw_error_set(error, GW_INVALID, __VA_ARGS__), gw_settings_blame(settings, key, error))
+
+static gw_status require(const gw_settings *settings, const char *key, gw_error *error) {
+    if (gw_settings_origin(settings, key))
+        return GW_OK;
+    return gw_fail(error, GW_INVALID, "the job needs %s (%s)", key, gw_key_find(key)->help);
+}
+
+static gw_status check_model(const gw_settings *settings, gw_error *error) {
+    static const char *const shape[] = {"model.layers", "model.heads", "model.width",
+                                        "model.vocab"};
+    bool loaded = settings->model.from.text[0];
+    for (size_t i = 0; i < GW_COUNT(shape); i++) {
+        if (loaded && gw_settings_origin(settings, shape[i]))
+            return REFUSE(shape[i], "model.from decides this; give one or the other");
+        if (!loaded && !gw_key_find(shape[i])->fallback)
+            GW_TRY(require(settings, shape[i], error));
+    }
+    if (loaded)
+        return GW_OK;
+    if (settings->model.width % settings->model.heads != 0)
+        return REFUSE("model.heads", "%" PRIu64 " heads do not divide the width of %" PRIu64,
+                      settings->model.heads, settings->model.width);
+    return require(settings, "model.context", error);
+}
+
+gw_status gw_settings_check(const gw_settings *settings, gw_error *error) {
+    static const char *const required[] = {"name", "data.path", "train.steps", "train.batch"};
+    GW_TRY(check_model(settings, error));
+    for (size_t i = 0; i < GW_COUNT(required); i++)
+        GW_TRY(require(settings, required[i], error));
+    if (settings->train.slots > settings->train.batch)
+        return REFUSE("train.slots", "%" PRIu64 " slots cannot share a batch of %" PRIu64,
+                      settings->train.slots, settings->train.batch);
+    if (settings->optimizer.min_lr > settings->optimizer.lr)
+        return REFUSE("optimizer.min_lr", "%g is above optimizer.lr, %g",
+                      settings->optimizer.min_lr, settings->optimizer.lr);
+    return GW_OK;
+}

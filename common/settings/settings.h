@@ -1,0 +1,65 @@
+/* A job's settings. One table (keys.c) says what each key means, and drives reading, checking and
+ * writing them; docs/job-file.md describes them. */
+#pragma once
+
+#include "common/base/files.h"
+#include "common/base/text.h"
+
+typedef enum gw_schedule {
+    GW_SCHEDULE_COSINE,
+    GW_SCHEDULE_LINEAR,
+    GW_SCHEDULE_CONSTANT
+} gw_schedule;
+
+/* A share of the training data, or a file of its own. */
+typedef struct gw_validation {
+    double fraction;
+    gw_path path; /* empty unless it is a file */
+} gw_validation;
+
+#define GW_SETTING_LIMIT 64
+
+/* Choices hold an index into their key's list of names; 0 stands for a count that was left open. */
+typedef struct gw_settings {
+    char name[GW_NAME_BYTES];
+    struct {
+        gw_path from;
+        uint64_t family, layers, heads, width, vocab, context;
+    } model;
+    struct {
+        gw_path path;
+        uint64_t format, prefetch;
+        gw_validation validation;
+    } data;
+    struct {
+        uint64_t steps, batch, slots, micro_batch, precision, seed, log_every, eval_every;
+    } train;
+    struct {
+        double lr, min_lr, beta1, beta2, eps, weight_decay, clip;
+        uint64_t warmup, schedule;
+    } optimizer;
+    struct {
+        uint64_t codec, bucket_bytes, in_flight, timeout_ms;
+    } exchange;
+    struct {
+        uint64_t min;
+    } workers;
+
+    /* For each row of the table: where its value came from, or "" if it was not given. */
+    char origins[GW_SETTING_LIMIT][128];
+} gw_settings;
+
+void gw_settings_init(gw_settings *settings); /* to the defaults */
+
+/* `origin` begins any message ("job.yaml:7"). A relative path is taken from `directory`. */
+gw_status gw_settings_set(gw_settings *settings, const char *key, const char *value,
+                          const char *origin, const char *directory, gw_error *error);
+
+/* Checks that nothing is missing, and that the values agree with each other. */
+gw_status gw_settings_check(const gw_settings *settings, gw_error *error);
+
+/* Where a key was set, or NULL if it has its default. */
+const char *gw_settings_origin(const gw_settings *settings, const char *key);
+
+/* Puts the place where `key` was set, and the key, before a fault that its value caused. */
+gw_status gw_settings_blame(const gw_settings *settings, const char *key, gw_error *error);
