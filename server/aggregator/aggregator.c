@@ -1,0 +1,225 @@
+#include "server/aggregator/aggregator.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/rpc/listener.h"
+#include "server/aggregator/tenant.h"
+
+typedef struct tenancy {
+    uint64_t job_id, generation;
+    gw_tenant *tenant;
+} tenancy;
+
+/* An Exchange stream that has not yet said whose it is. */
+typedef struct stranger {
+    gw_aggregator *aggregator;
+    gw_stream *stream;
+    struct stranger *next;
+} stranger;
+
+struct gw_aggregator {
+    gw_premises premises;
+    gw_listener *listener;
+    gw_session *session;
+    gw_session_listener session_listener;
+    tenancy *tenancies;
+    size_t tenancy_count, tenancy_capacity;
+    stranger *strangers;
+};
+
+static tenancy *find_tenancy(gw_aggregator *aggregator, uint64_t job_id) {
+    for (size_t i = 0; i < aggregator->tenancy_count; i++)
+        if (aggregator->tenancies[i].job_id == job_id)
+            return &aggregator->tenancies[i];
+    return NULL;
+}
+
+static void end_tenancy(gw_aggregator *aggregator, tenancy *ended) {
+    if (!ended)
+        return;
+    gw_tenant_close(ended->tenant);
+    *ended = aggregator->tenancies[--aggregator->tenancy_count];
+}
+
+static void end_all_tenancies(void *context, const gw_error *why) {
+    gw_aggregator *aggregator = context;
+    while (aggregator->tenancy_count > 0)
+        end_tenancy(aggregator, aggregator->tenancies);
+}
+
+static gw_status take_plan(gw_aggregator *aggregator, const Gw__Plan *plan, gw_error *error) {
+    end_tenancy(aggregator, find_tenancy(aggregator, plan->job_id));
+    uint32_t self = 0;
+    while (self < plan->n_servers &&
+           plan->servers[self]->process_id != gw_session_process_id(aggregator->session))
+        self++;
+    GW_TRY(gw_reserve(&aggregator->tenancies, &aggregator->tenancy_capacity,
+                      aggregator->tenancy_count + 1, sizeof(tenancy), error));
+    tenancy *added = &aggregator->tenancies[aggregator->tenancy_count];
+    *added = (tenancy){.job_id = plan->job_id, .generation = plan->generation};
+    GW_TRY(gw_tenant_create(&aggregator->premises, plan, self, &added->tenant, error));
+    aggregator->tenancy_count++;
+    return GW_OK;
+}
+
+static void answer_plan(gw_aggregator *aggregator, const Gw__Plan *plan) {
+    gw_error error;
+    if (take_plan(aggregator, plan, &error) != GW_OK) {
+        gw_log(GW_LOG_WARN, "job=%s refused a plan: %s", plan->job_name, error.message);
+        gw_session_send_failure(aggregator->session, plan->job_id, &error);
+        return;
+    }
+    gw_log(GW_LOG_INFO, "job=%s accepted plan %" PRIu64, plan->job_name, plan->generation);
+    Gw__PlanAccepted accepted = GW__PLAN_ACCEPTED__INIT;
+    accepted.job_id = plan->job_id;
+    accepted.generation = plan->generation;
+    gw_session_send(aggregator->session, GW_FROM_NODE(PLAN_ACCEPTED, plan_accepted, &accepted));
+}
+
+static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
+    gw_aggregator *aggregator = context;
+    if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_PLAN)
+        answer_plan(aggregator, message->plan);
+    else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_RELEASE)
+        end_tenancy(aggregator, find_tenancy(aggregator, message->release->job_id));
+}
+
+static void forget_stranger(void *context, const gw_error *why) {
+    stranger *gone = context, **link = &gone->aggregator->strangers;
+    while (*link != gone)
+        link = &(*link)->next;
+    *link = gone->next;
+    free(gone);
+}
+
+static void stranger_spoke(void *context, gw_message *message) {
+    stranger from = *(stranger *)context;
+    forget_stranger(context, NULL);
+    gw_error error = {GW_INVALID, "this server does not have that plan"};
+    gw_reader payload;
+    gw_arena arena;
+    gw_arena_init(&arena);
+    const Gw__Contribution *first = gw_unpack(
+        gw_message_reader(message), &gw__contribution__descriptor, &arena, &payload, &error);
+    tenancy *owner = first ? find_tenancy(from.aggregator, first->job_id) : NULL;
+    if (owner && owner->generation == first->generation) {
+        gw_tenant_admit(owner->tenant, first->process_id, from.stream, message);
+    } else {
+        gw_message_release(message);
+        gw_stream_close(from.stream, &error);
+    }
+    gw_arena_clear(&arena);
+}
+
+static void exchange_called(void *context, gw_stream *stream) {
+    static const gw_stream_handler handler = {stranger_spoke, forget_stranger};
+    gw_aggregator *aggregator = context;
+    stranger *caller;
+    gw_error error;
+    if (GW_NEW(caller, 1, &error) != GW_OK) {
+        gw_stream_close(stream, &error);
+        return;
+    }
+    *caller = (stranger){aggregator, stream, aggregator->strangers};
+    aggregator->strangers = caller;
+    gw_stream_handle(stream, &handler, caller);
+}
+
+static void identify_called(void *context, gw_stream *stream) {
+    Gw__Identity identity = GW__IDENTITY__INIT;
+    identity.process_id = gw_session_process_id(((gw_aggregator *)context)->session);
+    gw_stream_send(stream, &identity.base, NULL);
+    gw_stream_close(stream, NULL);
+}
+
+/* The coordinator's name may not resolve until it has started. */
+static gw_status find_own_host(const gw_node_options *node, gw_address *own, gw_error *error) {
+    GW_TRY(gw_address_check_plain_text(&node->coordinator, node->insecure, error));
+    int64_t give_up_ms = gw_now_ms() + (int64_t)node->connect_timeout_ms;
+    for (bool said = false; gw_address_toward(&node->coordinator, own, error); said = true) {
+        if (gw_now_ms() >= give_up_ms)
+            return gw_fail_within(error, "could not reach the coordinator");
+        if (!said)
+            gw_log(GW_LOG_WARN, "waiting for the coordinator: %s", error->message);
+        sleep(1);
+    }
+    return GW_OK;
+}
+
+static gw_status open_listener(gw_aggregator *aggregator, gw_aggregator_options *options,
+                               gw_error *error) {
+    static const gw_method methods[] = {
+        {GW_METHOD_EXCHANGE, exchange_called}, {GW_METHOD_IDENTIFY, identify_called}, {0}};
+    gw_address *listen = &options->listen, *advertise = &options->advertise;
+    if (!listen->host[0])
+        GW_TRY(find_own_host(&options->node, listen, error));
+    GW_TRY(gw_address_check_plain_text(listen, options->node.insecure, error));
+    GW_TRY(gw_listener_open(aggregator->premises.loop, listen, methods, aggregator,
+                            &aggregator->listener, error));
+    if (!advertise->host[0] && gw_address_is_wildcard(listen))
+        GW_TRY(find_own_host(&options->node, advertise, error));
+    if (!advertise->host[0])
+        *advertise = *listen;
+    if (advertise->port == 0)
+        advertise->port = listen->port;
+    return GW_OK;
+}
+
+static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options,
+                       gw_node_events events, gw_error *error) {
+    gw_premises *premises = &aggregator->premises;
+    premises->free_bytes = options->memory_bytes;
+    GW_TRY(gw_loop_create(&premises->loop, error));
+    GW_TRY(GW_NEW(premises->lanes, options->threads, error));
+    for (; premises->lane_count + 1 < options->threads; premises->lane_count++)
+        GW_TRY(gw_lane_create("gw-sum", &premises->lanes[premises->lane_count], error));
+    GW_TRY(open_listener(aggregator, options, error));
+
+    gw_address_text address = gw_address_format(&options->advertise);
+    Gw__Register registration = GW__REGISTER__INIT;
+    registration.role = GW__ROLE__ROLE_SERVER;
+    registration.address = address.text;
+    registration.weight = options->weight;
+    GW_TRY(gw_session_open(premises->loop, &options->node, &registration, events,
+                           &aggregator->session, error));
+    aggregator->session_listener = (gw_session_listener){
+        .received = coordinator_said, .lost = end_all_tenancies, .context = aggregator};
+    gw_session_listen(aggregator->session, &aggregator->session_listener);
+    return gw_loop_start(premises->loop, error);
+}
+
+gw_status gw_aggregator_start(gw_aggregator_options *options, gw_node_events events,
+                              gw_aggregator **aggregator, gw_error *error) {
+    GW_TRY(GW_NEW(*aggregator, 1, error));
+    gw_status status = start(*aggregator, options, events, error);
+    if (status != GW_OK) {
+        gw_aggregator_stop(*aggregator);
+        *aggregator = NULL;
+    }
+    return status;
+}
+
+void gw_aggregator_stop(gw_aggregator *aggregator) {
+    if (!aggregator)
+        return;
+    gw_premises *premises = &aggregator->premises;
+    gw_loop_stop(premises->loop);
+    gw_session_close(aggregator->session);
+    end_all_tenancies(aggregator, NULL);
+    for (stranger *caller; (caller = aggregator->strangers); free(caller)) {
+        aggregator->strangers = caller->next;
+        gw_stream_abort(caller->stream);
+    }
+    gw_listener_close(aggregator->listener);
+    for (uint32_t i = 0; i < premises->lane_count; i++)
+        gw_lane_destroy(premises->lanes[i]);
+    gw_loop_destroy(premises->loop);
+    free(premises->lanes);
+    free(aggregator->tenancies);
+    free(aggregator);
+}

@@ -1,0 +1,20 @@
+/* An aggregation server: it sums the chunks that plans give it, for any number of jobs. */
+#pragma once
+
+#include "common/session/session.h"
+
+typedef struct gw_aggregator_options {
+    gw_node_options node;
+    gw_address listen;    /* an empty host: the address on the route to the coordinator */
+    gw_address advertise; /* an empty host, or port 0: as `listen` has it */
+    uint64_t memory_bytes;
+    double weight;
+    uint32_t threads; /* the network's included */
+} gw_aggregator_options;
+
+typedef struct gw_aggregator gw_aggregator;
+
+/* Listens, and goes on in the background. Writes the addresses that it chose to `*options`. */
+gw_status gw_aggregator_start(gw_aggregator_options *options, gw_node_events events,
+                              gw_aggregator **aggregator, gw_error *error);
+void gw_aggregator_stop(gw_aggregator *aggregator);

@@ -1,0 +1,325 @@
+#include "server/coordinator/cluster.h"
+
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/settings/setting_list.h"
+#include "server/coordinator/roster.h"
+
+#define JOB_LIMIT 65536
+
+struct gw_cluster {
+    int64_t lease_ms;
+    gw_path jobs_directory;
+    uint64_t generation, last_id;
+    gw_roster roster;
+    gw_job **jobs; /* the oldest first */
+    size_t job_count, job_capacity;
+    gw_node *workers[GW_NODE_LIMIT], *servers[GW_NODE_LIMIT]; /* scratch for scheduling */
+};
+
+gw_status gw_cluster_create(const gw_cluster_options *options, gw_cluster **out, gw_error *error) {
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_cluster *cluster = *out;
+    cluster->lease_ms = options->lease_ms;
+    cluster->generation = options->generation;
+    cluster->last_id = options->id_seed;
+    snprintf(cluster->jobs_directory.text, sizeof(gw_path), "%s", options->jobs_directory);
+    return GW_OK;
+}
+
+void gw_cluster_destroy(gw_cluster *cluster) {
+    if (!cluster)
+        return;
+    for (size_t i = 0; i < cluster->job_count; i++)
+        gw_job_destroy(cluster->jobs[i]);
+    gw_roster_free(&cluster->roster);
+    free(cluster->jobs);
+    free(cluster);
+}
+
+/* Jobs are searched from the newest, as the running ones are. */
+static gw_job *job_named(const gw_cluster *cluster, const char *name) {
+    for (size_t i = cluster->job_count; i-- > 0;)
+        if (strcmp(gw_job_name(cluster->jobs[i]), name) == 0)
+            return cluster->jobs[i];
+    return NULL;
+}
+
+static gw_job *job_with_id(const gw_cluster *cluster, uint64_t id) {
+    for (size_t i = cluster->job_count; i-- > 0;)
+        if (gw_job_id(cluster->jobs[i]) == id)
+            return cluster->jobs[i];
+    return NULL;
+}
+
+static uint64_t next_job_id(gw_cluster *cluster) {
+    return gw_random(++cluster->last_id, 0) | 1;
+}
+
+/* A name is free again once its job has ended without leaving a model behind. */
+static gw_status check_name_is_free(gw_cluster *cluster, const char *name, gw_error *error) {
+    gw_job *holder = job_named(cluster, name);
+    if (!holder && cluster->job_count >= JOB_LIMIT)
+        return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %d jobs", JOB_LIMIT);
+    if (holder && !gw_job_has_ended(holder))
+        return gw_fail(error, GW_INVALID, "a job named %s is already queued or running", name);
+    if (holder && gw_job_status(holder)->digest[0])
+        return gw_fail(error, GW_INVALID,
+                       "a job named %s has already succeeded: give this one another name", name);
+    return GW_OK;
+}
+
+/* Takes ownership of `job`, which replaces any of its name. */
+static gw_status add_job(gw_cluster *cluster, gw_job *job, gw_error *error) {
+    if (gw_reserve(&cluster->jobs, &cluster->job_capacity, cluster->job_count + 1, sizeof(void *),
+                   error) != GW_OK) {
+        gw_job_destroy(job);
+        return GW_EXHAUSTED;
+    }
+    size_t kept = 0;
+    for (size_t i = 0; i < cluster->job_count; i++) {
+        if (strcmp(gw_job_name(cluster->jobs[i]), gw_job_name(job)) == 0)
+            gw_job_destroy(cluster->jobs[i]);
+        else
+            cluster->jobs[kept++] = cluster->jobs[i];
+    }
+    cluster->jobs[kept] = job;
+    cluster->job_count = kept + 1;
+    return GW_OK;
+}
+
+gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobStatus *stored,
+                                 gw_error *error) {
+    gw_job *job;
+    GW_TRY(gw_job_restore(stored, &job, error));
+    return add_job(cluster, job, error);
+}
+
+/* The oldest job chooses first. Every job uses all the servers. */
+static void schedule(gw_cluster *cluster, gw_moment at) {
+    for (size_t i = 0; i < cluster->job_count; i++) {
+        gw_job *job = cluster->jobs[i];
+        if (gw_job_has_ended(job))
+            continue;
+        gw_codec codec = gw_job_codec(job);
+        uint32_t servers =
+            gw_roster_available(&cluster->roster, GW__ROLE__ROLE_SERVER, codec, cluster->servers);
+        uint32_t idle =
+            gw_roster_available(&cluster->roster, GW__ROLE__ROLE_TRAINER, codec, cluster->workers);
+        uint32_t wanted = gw_job_workers_wanted(job, idle, servers, at);
+        if (wanted > 0)
+            gw_job_assign(job, cluster->workers, wanted, at);
+        else if (gw_job_needs_plan(job) && servers > 0)
+            gw_job_plan(job, cluster->servers, servers, ++cluster->generation, at);
+    }
+}
+
+gw_status gw_cluster_submit(gw_cluster *cluster, const Gw__SubmitJobRequest *request, gw_moment at,
+                            const Gw__JobStatus **status, gw_error *error) {
+    gw_job *job = job_with_id(cluster, request->job_id);
+    if (!job) {
+        gw_settings settings;
+        gw_path output;
+        GW_TRY(gw_settings_from_list(&settings, request->settings, request->n_settings, error));
+        GW_TRY(check_name_is_free(cluster, settings.name, error));
+        GW_TRY(gw_path_join(&output, cluster->jobs_directory.text, settings.name, error));
+        GW_TRY(gw_job_create(request->job_id ? request->job_id : next_job_id(cluster), &settings,
+                             output.text, &job, error));
+        GW_TRY(add_job(cluster, job, error));
+        gw_effects_store(at.effects, gw_job_status(job), cluster->generation);
+        gw_effects_log(at.effects, GW_LOG_INFO, "job=%s submitted", settings.name);
+        schedule(cluster, at);
+    }
+    *status = gw_job_status(job);
+    return GW_OK;
+}
+
+gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw__JobStatus **status,
+                                gw_error *error) {
+    gw_job *job = job_named(cluster, name);
+    if (job) {
+        *status = gw_job_status(job);
+        return GW_OK;
+    }
+    gw_suggestion suggestion = {.typed = name};
+    for (size_t i = 0; i < cluster->job_count; i++)
+        gw_suggestion_consider(&suggestion, gw_job_name(cluster->jobs[i]));
+    gw_error_set(error, GW_INVALID, "there is no job named '%.80s'", name);
+    if (suggestion.best)
+        gw_append(error->message, sizeof error->message, "; did you mean '%s'?", suggestion.best);
+    return GW_INVALID;
+}
+
+static void welcome(gw_cluster *cluster, gw_node *node, gw_moment at) {
+    Gw__Welcome message = GW__WELCOME__INIT;
+    message.name = node->name;
+    message.lease_ms = (uint64_t)cluster->lease_ms;
+    message.heartbeat_ms = GW_TICK_MS;
+    node->welcomed = true;
+    node->heard_ms = at.now_ms;
+    gw_effects_tell(at.effects, node->peer, GW_TO_NODE(WELCOME, welcome, &message));
+    gw_effects_log(at.effects, GW_LOG_INFO, "%s registered", node->label);
+    schedule(cluster, at);
+}
+
+static void refuse(gw_peer peer, const char *who, const gw_error *why, gw_moment at) {
+    gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", who, why->message);
+    gw_effects_close(at.effects, peer, why);
+}
+
+static void register_node(gw_cluster *cluster, gw_peer peer, const char *host,
+                          const Gw__NodeMessage *message, gw_moment at) {
+    gw_error error = {GW_INVALID, "a session must begin with Register"};
+    gw_node *node;
+    if (message->kind_case != GW__NODE_MESSAGE__KIND_REGISTRATION ||
+        gw_roster_add(&cluster->roster, peer, host, message->registration, &node, &error))
+        refuse(peer, host, &error, at);
+    else if (node->role == GW__ROLE__ROLE_SERVER)
+        gw_effects_probe(at.effects, peer, node->address);
+    else
+        welcome(cluster, node, at);
+}
+
+void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, const char *why,
+                       gw_moment at) {
+    gw_node *node = gw_roster_find(&cluster->roster, peer);
+    if (!node || node->welcomed)
+        return;
+    if (process_id == node->process_id) {
+        welcome(cluster, node, at);
+        return;
+    }
+    gw_error error;
+    gw_error_set(&error, GW_INVALID,
+                 "it advertises %s, but dialling that failed (%s): set --advertise to an address "
+                 "at which the other nodes reach it",
+                 node->address, process_id ? "another server answers there" : why);
+    refuse(peer, node->name, &error, at);
+    gw_roster_remove(&cluster->roster, node);
+}
+
+/* `why` is NULL for a node that left on purpose. */
+static void remove_node(gw_cluster *cluster, gw_node *node, const char *why, gw_moment at) {
+    if (why)
+        gw_effects_log(at.effects, GW_LOG_WARN, "lost %s: %s", node->label, why);
+    else
+        gw_effects_log(at.effects, GW_LOG_INFO, "%s left", node->label);
+    for (size_t i = 0; i < cluster->job_count; i++)
+        gw_job_node_gone(cluster->jobs[i], node, why, at);
+    gw_roster_remove(&cluster->roster, node);
+}
+
+void gw_cluster_peer_lost(gw_cluster *cluster, gw_peer peer, const char *why, gw_moment at) {
+    gw_node *node = gw_roster_find(&cluster->roster, peer);
+    if (!node)
+        return;
+    remove_node(cluster, node, why, at);
+    schedule(cluster, at);
+}
+
+static gw_status join_as_rank(gw_cluster *cluster, gw_node *node, const char *host,
+                              const Gw__Join *join, gw_moment at, gw_error *error) {
+    const Gw__FixedRank *asked = join->fixed;
+    GW_TRY(gw_rank_check(asked, error));
+    if (node->role != GW__ROLE__ROLE_LIBRARY || node->job)
+        return gw_fail(error, GW_INVALID, "only a library without a job may ask for a rank");
+    gw_format(node->label, sizeof node->label, "rank %u (%s)", asked->rank, host);
+
+    gw_job *job = job_named(cluster, asked->job_name);
+    const gw_error *verdict = job ? gw_job_verdict_for_latecomer(job, asked, at) : NULL;
+    if (verdict)
+        return (*error = *verdict).status;
+    if (!job || gw_job_has_ended(job)) {
+        GW_TRY(check_name_is_free(cluster, asked->job_name, error));
+        GW_TRY(gw_job_create_fixed(next_job_id(cluster), asked, at, &job, error));
+        GW_TRY(add_job(cluster, job, error));
+    }
+    return gw_job_admit_rank(job, node, join, at, error);
+}
+
+static void join(gw_cluster *cluster, gw_node *node, const char *host,
+                 const Gw__NodeMessage *message, gw_moment at) {
+    gw_error error = {GW_FAILED, "the job has ended"};
+    uint64_t id = 0;
+    bool taken;
+    if (message->join->job_case == GW__JOIN__JOB_FIXED) {
+        taken = join_as_rank(cluster, node, host, message->join, at, &error) == GW_OK;
+    } else {
+        id = message->join->assigned_job_id;
+        taken = node->job && gw_job_id(node->job) == id;
+        if (taken)
+            gw_job_received(node->job, node, message, at);
+    }
+    if (!taken)
+        gw_effects_send(at.effects, node->peer, gw_effects_pack_release(at.effects, id, &error));
+    schedule(cluster, at);
+}
+
+static gw_job *job_addressed(const gw_cluster *cluster, const gw_node *node,
+                             const Gw__NodeMessage *message) {
+    switch (message->kind_case) {
+    case GW__NODE_MESSAGE__KIND_PLAN_ACCEPTED:
+        return job_with_id(cluster, message->plan_accepted->job_id);
+    case GW__NODE_MESSAGE__KIND_REPORT:
+        return job_with_id(cluster, message->report->job_id);
+    case GW__NODE_MESSAGE__KIND_PROGRESS:
+        return job_with_id(cluster, message->progress->job_id);
+    case GW__NODE_MESSAGE__KIND_EVALUATION:
+        return job_with_id(cluster, message->evaluation->job_id);
+    case GW__NODE_MESSAGE__KIND_FINISHED:
+        return job_with_id(cluster, message->finished->job_id);
+    case GW__NODE_MESSAGE__KIND_FAILURE:
+        return job_with_id(cluster, message->failure->job_id);
+    default:
+        return node->job;
+    }
+}
+
+static void route(gw_cluster *cluster, gw_node *node, const Gw__NodeMessage *message,
+                  gw_moment at) {
+    Gw__Heartbeat answer = GW__HEARTBEAT__INIT;
+    if (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT)
+        gw_effects_tell(at.effects, node->peer, GW_TO_NODE(HEARTBEAT, heartbeat, &answer));
+    gw_job *job = job_addressed(cluster, node, message);
+    if (!job || gw_job_has_ended(job))
+        return;
+    gw_job_received(job, node, message, at);
+    if (gw_job_has_ended(job))
+        schedule(cluster, at);
+}
+
+void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
+                         const Gw__NodeMessage *message, gw_moment at) {
+    gw_node *node = gw_roster_find(&cluster->roster, peer);
+    if (!node) {
+        register_node(cluster, peer, host, message, at);
+        return;
+    }
+    node->heard_ms = at.now_ms;
+    if (message->kind_case == GW__NODE_MESSAGE__KIND_LEAVE) {
+        gw_effects_close(at.effects, peer, &(gw_error){GW_OK, ""});
+        gw_cluster_peer_lost(cluster, peer, NULL, at);
+    } else if (message->kind_case == GW__NODE_MESSAGE__KIND_JOIN) {
+        join(cluster, node, host, message, at);
+    } else {
+        route(cluster, node, message, at);
+    }
+}
+
+void gw_cluster_tick(gw_cluster *cluster, gw_moment at) {
+    for (size_t i = cluster->roster.count; i-- > 0;) {
+        gw_node *node = cluster->roster.nodes[i];
+        if (!node->welcomed || at.now_ms - node->heard_ms < cluster->lease_ms)
+            continue;
+        gw_error why;
+        gw_error_set(&why, GW_UNREACHABLE, "it was silent for %s",
+                     gw_duration_text((double)cluster->lease_ms / 1e3).text);
+        gw_effects_close(at.effects, node->peer, &why);
+        remove_node(cluster, node, why.message, at);
+    }
+    for (size_t i = 0; i < cluster->job_count; i++)
+        gw_job_tick(cluster->jobs[i], at);
+    schedule(cluster, at);
+}

@@ -1,0 +1,40 @@
+/* The coordinator's decisions: which nodes there are, and which job gets them.
+ * A state machine without sockets, clocks, files or locks: an event and the time go in, and effects
+ * come out. */
+#pragma once
+
+#include "server/coordinator/job.h"
+
+/* Drive gw_cluster_tick at about this interval. */
+#define GW_TICK_MS 250
+
+typedef struct gw_cluster_options {
+    int64_t lease_ms;
+    const char *jobs_directory; /* a job's output goes in the directory of its name there */
+    uint64_t generation;        /* the highest that was ever stored */
+    uint64_t id_seed;           /* random, for the ids of jobs that bring none */
+} gw_cluster_options;
+
+typedef struct gw_cluster gw_cluster;
+
+gw_status gw_cluster_create(const gw_cluster_options *options, gw_cluster **cluster,
+                            gw_error *error);
+void gw_cluster_destroy(gw_cluster *cluster);
+
+gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobStatus *stored, gw_error *error);
+
+/* `host` is where the session comes from. */
+void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
+                         const Gw__NodeMessage *message, gw_moment at);
+void gw_cluster_peer_lost(gw_cluster *cluster, gw_peer peer, const char *why, gw_moment at);
+
+/* Who answered at a server's address; or 0, and why nobody did. */
+void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, const char *why,
+                       gw_moment at);
+void gw_cluster_tick(gw_cluster *cluster, gw_moment at);
+
+/* Statuses are valid until the next event. */
+gw_status gw_cluster_submit(gw_cluster *cluster, const Gw__SubmitJobRequest *request, gw_moment at,
+                            const Gw__JobStatus **status, gw_error *error);
+gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw__JobStatus **status,
+                                gw_error *error);

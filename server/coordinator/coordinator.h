@@ -1,0 +1,22 @@
+/* The coordinator: it connects the cluster's state machine to the network, a clock and a disk. */
+#pragma once
+
+#include "common/rpc/address.h"
+
+typedef struct gw_coordinator_options {
+    gw_address listen;
+    const char *state_directory;
+    uint64_t lease_ms;
+    bool insecure;
+
+    /* Called on its own thread if it cannot go on. */
+    void (*gave_up)(void *context, const gw_error *why);
+    void *context;
+} gw_coordinator_options;
+
+typedef struct gw_coordinator gw_coordinator;
+
+/* Listens, and goes on in the background. Writes the address that it got to `options->listen`. */
+gw_status gw_coordinator_start(gw_coordinator_options *options, gw_coordinator **coordinator,
+                               gw_error *error);
+void gw_coordinator_stop(gw_coordinator *coordinator);

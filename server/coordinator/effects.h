@@ -1,0 +1,55 @@
+/* What the coordinator's state machines ask of the world. Whoever drives them carries these out in
+ * order, and then clears them. Its memory is reused, so a warm step allocates nothing. */
+#pragma once
+
+#include "common/base/log.h"
+#include "common/wire/protocol.h"
+
+/* A session, as the driver numbers them. Never 0, and never used twice. */
+typedef uint64_t gw_peer;
+
+typedef enum gw_effect_kind {
+    GW_EFFECT_SEND,    /* a packed CoordinatorMessage, to `peer` */
+    GW_EFFECT_CLOSE,   /* end `peer`'s session with status `code` and this text */
+    GW_EFFECT_PROBE,   /* call Identify at this address, and answer with gw_cluster_probed */
+    GW_EFFECT_STORE,   /* make this packed JobStatus and `generation` durable before going on */
+    GW_EFFECT_PUBLISH, /* the job with this name has a new status */
+    GW_EFFECT_LOG      /* this text, at level `code` */
+} gw_effect_kind;
+
+typedef struct gw_effect {
+    gw_effect_kind kind;
+    int code;
+    gw_peer peer;
+    uint64_t generation;
+    size_t offset, size; /* of its bytes; text ends with a NUL */
+} gw_effect;
+
+typedef struct gw_effects {
+    gw_effect *items;
+    size_t count, capacity;
+    uint8_t *bytes;
+    size_t bytes_used, bytes_capacity;
+    gw_error fault; /* an effect was lost for lack of memory, and the driver must stop */
+} gw_effects;
+
+void gw_effects_clear(gw_effects *effects);
+void gw_effects_free(gw_effects *effects);
+
+static inline const uint8_t *gw_effect_bytes(const gw_effects *effects, const gw_effect *effect) {
+    return effects->bytes + effect->offset;
+}
+
+/* Packs a message once, for gw_effects_send to give to any number of peers. */
+gw_effect gw_effects_pack(gw_effects *effects, const Gw__CoordinatorMessage *message);
+void gw_effects_send(gw_effects *effects, gw_peer peer, gw_effect packed);
+void gw_effects_tell(gw_effects *effects, gw_peer peer, const Gw__CoordinatorMessage *message);
+
+void gw_effects_close(gw_effects *effects, gw_peer peer, const gw_error *why);
+void gw_effects_probe(gw_effects *effects, gw_peer peer, const char *address);
+void gw_effects_store(gw_effects *effects, const Gw__JobStatus *status, uint64_t generation);
+void gw_effects_publish(gw_effects *effects, const char *job_name);
+void gw_effects_log(gw_effects *effects, gw_log_level level, const char *format, ...) GW_PRINTF(3);
+
+/* A Release for `job_id`, with `why` as its fault unless that is NULL or GW_OK. */
+gw_effect gw_effects_pack_release(gw_effects *effects, uint64_t job_id, const gw_error *why);

@@ -1,0 +1,23 @@
+/* The registered nodes, in the order in which they connected. */
+#pragma once
+
+#include "server/coordinator/node.h"
+
+#define GW_NODE_LIMIT 16384
+
+typedef struct gw_roster {
+    gw_node **nodes; /* by rising peer */
+    size_t count, capacity;
+    unsigned named[GW__ROLE__ROLE_LIBRARY + 1]; /* names made up so far, by role */
+} gw_roster;
+
+/* Checks a registration, and names the node if it has no name. */
+gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
+                        const Gw__Register *registration, gw_node **node, gw_error *error);
+
+gw_node *gw_roster_find(const gw_roster *roster, gw_peer peer);
+void gw_roster_remove(gw_roster *roster, gw_node *node); /* and frees it */
+void gw_roster_free(gw_roster *roster);
+
+/* Writes those that are welcomed, without a job and know `codec` to `out`, and counts them. */
+uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec codec, gw_node **out);
