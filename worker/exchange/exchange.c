@@ -1,0 +1,166 @@
+/* The step's functions, on the caller's thread. */
+#include <inttypes.h>
+
+#include "common/base/clock.h"
+#include "worker/exchange/exchange_state.h"
+
+/* Takes the lock. On success, answer with `leave`. */
+static gw_status enter(gw_exchange *exchange, gw_error *error) {
+    gw_monitor_enter(&exchange->monitor);
+    exchange->progress++;
+    if (exchange->verdict.status == GW_OK)
+        return GW_OK;
+    *error = exchange->verdict;
+    gw_monitor_leave(&exchange->monitor);
+    return error->status;
+}
+
+static gw_status leave(gw_exchange *exchange, gw_status status) {
+    gw_monitor_leave(&exchange->monitor);
+    return status;
+}
+
+/* Sets off the buckets that became whole since there were `before` departures. */
+static gw_status depart_and_leave(gw_exchange *exchange, uint32_t before, gw_status status) {
+    const gw_outbox *outbox = &exchange->participant.outbox;
+    bool any = outbox->departure_count > before;
+    for (uint32_t i = before; i < outbox->departure_count; i++)
+        exchange->staging->bucket_ready(exchange->staging, outbox->departures[i].bucket);
+    bool collecting = exchange->participant.stage == GW_STAGE_COLLECTING;
+    gw_monitor_leave(&exchange->monitor);
+    if (any || collecting)
+        gw_loop_post(exchange->loop, &exchange->pump);
+    return status;
+}
+
+static gw_status check_tensor(const gw_exchange *exchange, size_t tensor, gw_error *error) {
+    if (tensor >= exchange->join->n_manifest)
+        return gw_fail(error, GW_INVALID, "there is no tensor %zu: the manifest has %zu", tensor,
+                       exchange->join->n_manifest);
+    return GW_OK;
+}
+
+gw_status gw_exchange_note_progress(gw_exchange *exchange, gw_error *error) {
+    GW_TRY(enter(exchange, error));
+    return leave(exchange, GW_OK);
+}
+
+gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average, gw_error *error) {
+    GW_TRY(check_tensor(exchange, tensor, error));
+    GW_TRY(enter(exchange, error));
+    exchange->averages[tensor] = average;
+    return leave(exchange, GW_OK);
+}
+
+gw_status gw_exchange_next(gw_exchange *exchange, const gw_step **step, gw_error *error) {
+    GW_TRY(enter(exchange, error));
+    *step = &exchange->participant.step;
+    return leave(exchange, gw_participant_next(&exchange->participant, error));
+}
+
+gw_status gw_exchange_begin(gw_exchange *exchange, uint32_t slot, uint64_t weight,
+                            gw_error *error) {
+    GW_TRY(enter(exchange, error));
+    return leave(exchange, gw_participant_begin(&exchange->participant, slot, weight, error));
+}
+
+gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
+                           gw_handle *handle, gw_error *error) {
+    GW_TRY(check_tensor(exchange, tensor, error));
+    GW_TRY(enter(exchange, error));
+    uint32_t before = exchange->participant.outbox.departure_count;
+    gw_status status = gw_participant_push(&exchange->participant, tensor, gradient, handle, error);
+    if (status != GW_OK)
+        gw_error_prefix(error, "tensor %s", exchange->join->manifest[tensor]->name);
+    return depart_and_leave(exchange, before, status);
+}
+
+gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *error) {
+    GW_TRY(enter(exchange, error));
+    uint32_t before = exchange->participant.outbox.departure_count;
+    return depart_and_leave(exchange, before,
+                            gw_participant_flush(&exchange->participant, handle, error));
+}
+
+gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss, gw_error *error) {
+    GW_TRY(enter(exchange, error));
+    return leave(exchange, gw_participant_set_loss(&exchange->participant, slot, loss, error));
+}
+
+/* A commit counts even if the job has ended since. */
+static gw_status await_commit(gw_exchange *exchange, gw_error *error) {
+    gw_monitor_enter(&exchange->monitor);
+    gw_meter_waiting(&exchange->meter, true, gw_now_us());
+    const gw_stage *stage = &exchange->participant.stage;
+    while (*stage != GW_STAGE_BETWEEN_STEPS && exchange->verdict.status == GW_OK)
+        gw_monitor_wait(&exchange->monitor, GW_NEVER);
+    gw_meter_waiting(&exchange->meter, false, gw_now_us());
+    return leave(exchange,
+                 *stage == GW_STAGE_BETWEEN_STEPS ? GW_OK : (*error = exchange->verdict).status);
+}
+
+gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, gw_error *error) {
+    GW_TRY(enter(exchange, error));
+    uint32_t before = exchange->participant.outbox.departure_count;
+    GW_TRY(depart_and_leave(exchange, before,
+                            gw_participant_ask_commit(&exchange->participant, error)));
+    GW_TRY(await_commit(exchange, error));
+    if (outcome)
+        *outcome = &exchange->participant.outcome;
+    return exchange->staging->decoded(exchange->staging, error);
+}
+
+static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
+    gw_handle_state state = gw_participant_test(&exchange->participant, handle);
+    return state < GW_HANDLE_DONE && exchange->verdict.status != GW_OK ? GW_HANDLE_FAILED : state;
+}
+
+gw_handle_state gw_handle_test(gw_exchange *exchange, gw_handle handle) {
+    gw_monitor_enter(&exchange->monitor);
+    gw_handle_state state = state_of(exchange, handle);
+    gw_monitor_leave(&exchange->monitor);
+    return state;
+}
+
+static gw_status explain(const gw_exchange *exchange, gw_handle_state state, gw_error *error) {
+    if (state == GW_HANDLE_FAILED && exchange->verdict.status != GW_OK)
+        return (*error = exchange->verdict).status;
+    if (state == GW_HANDLE_FAILED)
+        return gw_fail(error, GW_INVALID, "the handle is not one of this step's");
+    if (state >= GW_HANDLE_DONE)
+        return GW_OK;
+    return gw_fail(error, GW_TIMEOUT, "step %" PRIu64 " is still waiting for %s",
+                   exchange->participant.step.number,
+                   exchange->waiting_for[0]    ? exchange->waiting_for
+                   : state == GW_HANDLE_QUEUED ? "the bucket to fill and leave"
+                                               : "the servers and the other workers");
+}
+
+gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeout_ms,
+                         gw_error *error) {
+    int64_t now_ms = gw_now_ms();
+    int64_t deadline_ms =
+        timeout_ms < 0 || timeout_ms >= INT32_MAX ? GW_NEVER : now_ms + timeout_ms;
+    gw_monitor_enter(&exchange->monitor);
+    gw_meter_waiting(&exchange->meter, true, gw_now_us());
+    while (state_of(exchange, handle) < GW_HANDLE_DONE &&
+           gw_monitor_wait(&exchange->monitor, deadline_ms)) {
+    }
+    gw_meter_waiting(&exchange->meter, false, gw_now_us());
+    return leave(exchange, explain(exchange, state_of(exchange, handle), error));
+}
+
+bool gw_handle_cancel(gw_exchange *exchange, gw_handle handle) {
+    gw_monitor_enter(&exchange->monitor);
+    bool cancelled = gw_participant_cancel(&exchange->participant, handle);
+    gw_monitor_notify(&exchange->monitor);
+    gw_monitor_leave(&exchange->monitor);
+    return cancelled;
+}
+
+const gw_statistics *gw_exchange_statistics(gw_exchange *exchange) {
+    gw_monitor_enter(&exchange->monitor);
+    const gw_statistics *statistics = gw_meter_read(&exchange->meter, gw_now_us());
+    gw_monitor_leave(&exchange->monitor);
+    return statistics;
+}

@@ -1,0 +1,175 @@
+/* libgradwire: averages gradients over workers, through Gradwire's aggregation servers.
+ *
+ *     gw_exchange_open(&options, tensors, count, &exchange, &error);
+ *     gw_exchange_bind(exchange, tensor, average, &error);            for each tensor
+ *     for each step:
+ *         gw_exchange_next(exchange, &step, &error);
+ *         for each of step->slots:
+ *             gw_exchange_begin(exchange, slot, tokens, &error);
+ *             gw_exchange_push(exchange, tensor, gradient, NULL, &error);   during backward
+ *             gw_exchange_flush(exchange, NULL, &error);
+ *         gw_exchange_commit(exchange, &outcome, &error);
+ *         apply the averages
+ *     gw_exchange_close(exchange);
+ *
+ * Any thread may call these, but one at a time; only gw_handle_test and gw_handle_wait may run
+ * beside other calls. Every wait ends: by the job's timeout, or by the lease on a silent peer.
+ * Once the job has failed, every call gives its reason, in the same words on every worker.
+ * An exchange does not survive fork: a child must leave it alone.
+ *
+ * Structures that the library hands out may gain fields at their end in later releases. */
+#ifndef GRADWIRE_GRADWIRE_H
+#define GRADWIRE_GRADWIRE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <gradwire/status.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GW_API __attribute__((visibility("default")))
+
+typedef struct gw_exchange gw_exchange;
+
+typedef enum gw_element_type {
+    GW_FLOAT32 = 0
+} gw_element_type;
+
+/* An entry of the manifest. List tensors in the order of the forward pass: buckets are filled from
+ * the last one back. Later calls name a tensor by its index here. */
+typedef struct gw_tensor {
+    const char *name;
+    gw_element_type type;
+    uint32_t dimensions; /* at most 8 */
+    uint64_t shape[8];
+} gw_tensor;
+
+/* Start from GW_EXCHANGE_OPTIONS_INIT. A field left 0 or NULL has its default. */
+typedef struct gw_exchange_options {
+    size_t size;             /* of this structure, so that it can grow */
+    const char *coordinator; /* "HOST:PORT"; default: $GRADWIRE_COORDINATOR */
+    const char *job;         /* the name under which the ranks meet */
+    uint32_t rank, world;    /* this worker computes slot `rank` of `world` */
+    const char *codec;       /* "none" (the default), "bf16", "fp16" or "int8" */
+    uint64_t seed;           /* for stochastic rounding */
+
+    /* The first rank to arrive decides these three. */
+    uint64_t bucket_bytes; /* default: 25 MiB, or less for a small model */
+    uint32_t in_flight;    /* buckets being sent at once; default: 2 */
+    uint64_t timeout_ms;   /* how long a rank may wait without any progress; default: 30 s */
+
+    uint64_t connect_timeout_ms; /* for the coordinator; default: 5 s */
+    bool insecure;               /* allow plain text off loopback; so does GRADWIRE_INSECURE=1 */
+} gw_exchange_options;
+
+#define GW_EXCHANGE_OPTIONS_INIT                                                                   \
+    { .size = sizeof(gw_exchange_options) }
+
+/* Joins a job, and waits until all its ranks have. Copies what it is given. */
+GW_API gw_status gw_exchange_open(const gw_exchange_options *options, const gw_tensor *manifest,
+                                  size_t tensor_count, gw_exchange **exchange, gw_error *error);
+
+/* Leaves the job, which ends it. After a failure, keep every gradient and average alive until
+ * this has returned. Takes NULL. */
+GW_API void gw_exchange_close(gw_exchange *exchange);
+
+/* Says where a tensor's average goes from now on; NULL, as at first, discards it. It is written
+ * while the step runs, and counts only once the step is committed. It may be the memory of the
+ * gradient that the step's last slot pushes. */
+GW_API gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average,
+                                  gw_error *error);
+
+typedef struct gw_step {
+    uint64_t number;       /* from 1 */
+    uint32_t job_slots;    /* over all workers */
+    uint32_t slot_count;   /* this worker's */
+    const uint32_t *slots; /* rising */
+} gw_step;
+
+/* Starts a step. `*step` is valid until the next one starts, as are its handles. */
+GW_API gw_status gw_exchange_next(gw_exchange *exchange, const gw_step **step, gw_error *error);
+
+/* Opens the step's next slot. The average is the mean of the slots' gradients, each with its
+ * `weight` (its tokens or samples; at most 2^40). A slot of weight 0 counts for nothing. */
+GW_API gw_status gw_exchange_begin(gw_exchange *exchange, uint32_t slot, uint64_t weight,
+                                   gw_error *error);
+
+/* Names a push or a flush. A plain value, which needs no freeing. */
+typedef struct gw_handle {
+    uint64_t opaque[2];
+} gw_handle;
+
+/* Hands over one of the open slot's gradients, in any order, and never waits. A bucket leaves once
+ * all its tensors are there. `gradient` must not change until its slot's flush or its own handle
+ * is done, or the step is committed. `*handle`, unless NULL, is done when the average is there. */
+GW_API gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
+                                  gw_handle *handle, gw_error *error);
+
+/* Closes the open slot; a tensor that was not pushed counts as zeros. Never waits. `*handle`,
+ * unless NULL, is done when the whole slot has left, and its gradients' memory is free again. */
+GW_API gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *error);
+
+/* Optional, before the commit: a slot's mean loss, to be averaged like its gradients. */
+GW_API gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss,
+                                      gw_error *error);
+
+/* The same on every worker. */
+typedef struct gw_outcome {
+    double loss;              /* NaN if no slot gave one */
+    bool finite;              /* if not, skip the update: the averages hold an infinity or a NaN */
+    uint32_t non_finite_slot; /* where it came from; UINT32_MAX if from encoding the mean */
+    size_t non_finite_tensor;
+} gw_outcome;
+
+/* Flushes an open slot, and waits until every worker has the same averages. `outcome` may be NULL;
+ * `*outcome` is valid until the next commit. */
+GW_API gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome,
+                                    gw_error *error);
+
+typedef enum gw_handle_state {
+    GW_HANDLE_QUEUED = 0, /* none of it has begun to leave */
+    GW_HANDLE_IN_PROGRESS = 1,
+    GW_HANDLE_DONE = 2,
+    GW_HANDLE_FAILED = 3, /* the job failed, or the handle is not of this step */
+    GW_HANDLE_CANCELLED = 4
+} gw_handle_state;
+
+GW_API gw_handle_state gw_handle_test(gw_exchange *exchange, gw_handle handle);
+
+/* Returns GW_OK once the handle is done or cancelled. After `timeout_ms` it returns GW_TIMEOUT and
+ * may be called again; a negative one leaves it to the job's timeout. An average can only arrive
+ * once every slot's bucket has left, this worker's own among them. */
+GW_API gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeout_ms,
+                                gw_error *error);
+
+/* Withdraws a push that is still queued, so that it counts as zeros and its memory is free.
+ * Returns false if it is too late for that. */
+GW_API bool gw_handle_cancel(gw_exchange *exchange, gw_handle handle);
+
+/* Since the exchange was opened. */
+typedef struct gw_statistics {
+    uint64_t steps;
+    uint64_t bytes_raw; /* what was sent, as fp32 */
+    uint64_t bytes_sent, bytes_received;
+    double communication_seconds; /* while anything was under way, or the caller waited */
+    double exposed_seconds;       /* the part that the caller spent waiting */
+    double hidden_share;          /* the rest, as a share: it ran beside the caller's work */
+    double bytes_per_second;      /* sent, over the time of communication */
+
+    /* For each bucket in the last step: from its first byte leaving to its whole average. */
+    size_t bucket_count;
+    const double *bucket_seconds;
+} gw_statistics;
+
+/* A snapshot, valid until the next call of this function. */
+GW_API const gw_statistics *gw_exchange_statistics(gw_exchange *exchange);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

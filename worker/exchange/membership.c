@@ -1,0 +1,285 @@
+/* Joining a job, hearing from its coordinator, and leaving. */
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/session/environment.h"
+#include "worker/exchange/exchange_state.h"
+
+#define DEFAULT_CONNECT_TIMEOUT_MS 5000
+
+/* The size of the options in the first release. */
+#define FIRST_OPTIONS_BYTES (offsetof(gw_exchange_options, insecure) + sizeof(bool))
+
+static void accept_verdict(void *context, const gw_error *why) {
+    gw_exchange *exchange = context;
+    gw_links_cut(exchange->links);
+    gw_monitor_enter(&exchange->monitor);
+    if (exchange->verdict.status == GW_OK)
+        exchange->verdict = *why;
+    gw_monitor_notify(&exchange->monitor);
+    gw_monitor_leave(&exchange->monitor);
+}
+
+void gw_exchange_complain(gw_exchange *exchange, const gw_error *why) {
+    if (!exchange->session ||
+        !gw_session_send_failure(exchange->session, exchange->participant.job_id, why))
+        accept_verdict(exchange, why);
+}
+
+static gw_status adopt_plan(gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
+    GW_TRY(gw_participant_init(&exchange->participant, plan,
+                               gw_session_process_id(exchange->session), error));
+    bool fits = plan->n_tensor_values == exchange->join->n_manifest;
+    for (size_t i = 0; fits && i < plan->n_tensor_values; i++)
+        fits = plan->tensor_values[i] == gw_tensor_values(exchange->join->manifest[i]);
+    if (!fits)
+        return gw_fail(error, GW_FAILED, "the plan does not fit this worker's manifest");
+    GW_TRY(gw_meter_init(&exchange->meter, exchange->participant.layout.bucket_count, error));
+    return gw_links_open(exchange, plan, error);
+}
+
+/* Until `planned` is set, the caller's thread looks at nothing that this fills in. */
+static void plan_arrived(gw_exchange *exchange, const Gw__Plan *plan) {
+    gw_error error;
+    if (exchange->participant.job_id)
+        return;
+    if (adopt_plan(exchange, plan, &error) != GW_OK) {
+        gw_exchange_complain(exchange, &error);
+        return;
+    }
+    gw_monitor_enter(&exchange->monitor);
+    exchange->planned = true;
+    gw_monitor_notify(&exchange->monitor);
+    gw_monitor_leave(&exchange->monitor);
+}
+
+static void commit_arrived(gw_exchange *exchange, const Gw__Commit *commit) {
+    gw_monitor_enter(&exchange->monitor);
+    exchange->meter.totals.steps += gw_participant_committed(&exchange->participant, commit);
+    exchange->waiting_for[0] = '\0';
+    gw_monitor_leave(&exchange->monitor);
+    gw_monitor_notify(&exchange->monitor);
+}
+
+static void waiting_arrived(gw_exchange *exchange, const Gw__Waiting *waiting) {
+    if (exchange->owns_session)
+        gw_log(GW_LOG_WARN, "job=%s waiting for %s", exchange->join->fixed->job_name,
+               waiting->reason);
+    gw_monitor_enter(&exchange->monitor);
+    gw_format(exchange->waiting_for, sizeof exchange->waiting_for, "%s", waiting->reason);
+    gw_monitor_leave(&exchange->monitor);
+}
+
+/* A borrowed session may still hear of the worker's last job. */
+static bool is_ours(const gw_exchange *exchange, uint64_t job_id) {
+    return exchange->owns_session || job_id == exchange->join->assigned_job_id;
+}
+
+static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
+    gw_exchange *exchange = context;
+    gw_error verdict = {GW_FAILED, "the job has ended"};
+    switch (message->kind_case) {
+    case GW__COORDINATOR_MESSAGE__KIND_PLAN:
+        if (is_ours(exchange, message->plan->job_id))
+            plan_arrived(exchange, message->plan);
+        break;
+    case GW__COORDINATOR_MESSAGE__KIND_COMMIT:
+        commit_arrived(exchange, message->commit);
+        break;
+    case GW__COORDINATOR_MESSAGE__KIND_WAITING:
+        waiting_arrived(exchange, message->waiting);
+        break;
+    case GW__COORDINATOR_MESSAGE__KIND_RELEASE:
+        if (message->release->fault)
+            gw_error_from_fault(&verdict, message->release->fault);
+        if (is_ours(exchange, message->release->job_id))
+            accept_verdict(exchange, &verdict);
+        break;
+    default:
+        break;
+    }
+}
+
+static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
+    gw_exchange *exchange = context;
+    gw_monitor_enter(&exchange->monitor);
+    heartbeat->progress = exchange->progress;
+    heartbeat->waiting = exchange->meter.waiters > 0;
+    if (exchange->participant.stage != GW_STAGE_BETWEEN_STEPS) {
+        heartbeat->step = exchange->participant.step.number;
+        heartbeat->slots_sent = gw_outbox_turns_sent(&exchange->participant.outbox);
+    }
+    gw_monitor_leave(&exchange->monitor);
+}
+
+static void send_join(void *context) {
+    gw_exchange *exchange = context;
+    exchange->listener = (gw_session_listener){coordinator_said, fill_heartbeat, accept_verdict,
+                                               .context = exchange};
+    gw_session_listen(exchange->session, &exchange->listener);
+    if (!gw_session_send(exchange->session, GW_FROM_NODE(JOIN, join, exchange->join)))
+        accept_verdict(exchange, &(gw_error){GW_UNREACHABLE, "lost the coordinator"});
+}
+
+static void registered(void *context, const char *name) {
+    send_join(context);
+}
+
+static gw_status describe_tensor(const gw_tensor *tensor, Gw__Tensor *out, gw_error *error) {
+    gw__tensor__init(out);
+    if (!tensor->name || tensor->dimensions > GW_COUNT(tensor->shape))
+        return gw_fail(error, GW_INVALID, "every tensor needs a name, and at most %zu dimensions",
+                       GW_COUNT(tensor->shape));
+    out->name = (char *)tensor->name;
+    out->shape = (uint64_t *)tensor->shape;
+    out->n_shape = tensor->dimensions;
+    out->type = (Gw__ElementType)tensor->type;
+    return GW_OK;
+}
+
+/* Keeps a copy of `join`, completed with the manifest. */
+static gw_status keep_join(gw_exchange *exchange, Gw__Join join, const gw_tensor *manifest,
+                           size_t count, gw_error *error) {
+    Gw__Tensor *tensors = NULL;
+    join.n_manifest = count;
+    gw_status status = GW_NEW(tensors, count, error);
+    if (status == GW_OK)
+        status = GW_NEW(join.manifest, count, error);
+    for (size_t i = 0; i < count && status == GW_OK; i++)
+        status = describe_tensor(&manifest[i], join.manifest[i] = &tensors[i], error);
+    if (status == GW_OK)
+        status = gw_manifest_check((gw_manifest){join.manifest, count}, error);
+    if (status == GW_OK)
+        exchange->join = gw_wire_copy(&join.base, error);
+    free(join.manifest);
+    free(tensors);
+    GW_TRY(status);
+    return exchange->join ? GW_NEW(exchange->averages, count, error) : GW_EXHAUSTED;
+}
+
+static gw_status create(gw_exchange **out, gw_error *error) {
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_monitor_init(&(*out)->monitor);
+    (*out)->pump = (gw_task){.run = gw_links_pump, .context = *out};
+    return GW_OK;
+}
+
+/* The coordinator bounds this wait, and the lease bounds the coordinator. */
+static gw_status finish_opening(gw_exchange **out, gw_status status, gw_error *error) {
+    gw_exchange *exchange = *out;
+    gw_monitor_enter(&exchange->monitor);
+    while (status == GW_OK && !exchange->planned && exchange->verdict.status == GW_OK)
+        gw_monitor_wait(&exchange->monitor, GW_NEVER);
+    if (status == GW_OK && !exchange->planned)
+        status = (*error = exchange->verdict).status;
+    gw_monitor_leave(&exchange->monitor);
+    if (status != GW_OK) {
+        gw_exchange_close(exchange);
+        *out = NULL;
+    }
+    return status;
+}
+
+static gw_status describe_rank(const gw_exchange_options *options, Gw__FixedRank *rank,
+                               gw_error *error) {
+    gw_codec codec;
+    gw__fixed_rank__init(rank);
+    if (options->size < FIRST_OPTIONS_BYTES || options->size > sizeof *options)
+        return gw_fail(error, GW_INVALID,
+                       "the options must begin as GW_EXCHANGE_OPTIONS_INIT, from a header no later "
+                       "than this library");
+    GW_TRY(gw_codec_from_name(options->codec ? options->codec : "none", &codec, error));
+    rank->job_name = options->job ? (char *)options->job : "";
+    rank->rank = options->rank;
+    rank->world = options->world;
+    rank->codec = (Gw__Codec)codec;
+    rank->seed = options->seed;
+    rank->bucket_bytes = options->bucket_bytes;
+    rank->in_flight = options->in_flight;
+    rank->timeout_ms = options->timeout_ms;
+    return gw_rank_check(rank, error);
+}
+
+static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_options *options,
+                                 const gw_tensor *manifest, size_t count, gw_error *error) {
+    Gw__FixedRank rank;
+    GW_TRY(describe_rank(options, &rank, error));
+    Gw__Join join = GW__JOIN__INIT;
+    join.job_case = GW__JOIN__JOB_FIXED;
+    join.fixed = &rank;
+    GW_TRY(keep_join(exchange, join, manifest, count, error));
+
+    gw_node_options node = {.insecure = options->insecure,
+                            .connect_timeout_ms = options->connect_timeout_ms
+                                                      ? options->connect_timeout_ms
+                                                      : DEFAULT_CONNECT_TIMEOUT_MS};
+    GW_TRY(gw_environment_coordinator(options->coordinator, &node.coordinator, error));
+    GW_TRY(gw_environment_security(&node.insecure, error));
+    Gw__Register registration = GW__REGISTER__INIT;
+    registration.role = GW__ROLE__ROLE_LIBRARY;
+    exchange->owns_session = true;
+    exchange->insecure = node.insecure;
+    exchange->staging = gw_host_staging_init(&exchange->host_staging);
+    GW_TRY(gw_loop_create(&exchange->loop, error));
+    GW_TRY(gw_session_open(exchange->loop, &node, &registration,
+                           (gw_node_events){registered, accept_verdict, exchange},
+                           &exchange->session, error));
+    return gw_loop_start(exchange->loop, error);
+}
+
+gw_status gw_exchange_open(const gw_exchange_options *options, const gw_tensor *manifest,
+                           size_t tensor_count, gw_exchange **exchange, gw_error *error) {
+    GW_TRY(create(exchange, error));
+    return finish_opening(
+        exchange, connect_as_rank(*exchange, options, manifest, tensor_count, error), error);
+}
+
+gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *manifest,
+                             size_t tensor_count, gw_exchange **out, gw_error *error) {
+    GW_TRY(create(out, error));
+    gw_exchange *exchange = *out;
+    exchange->loop = attachment->loop;
+    exchange->session = attachment->session;
+    exchange->staging = attachment->staging;
+    exchange->insecure = attachment->insecure;
+    Gw__Join join = GW__JOIN__INIT;
+    join.job_case = GW__JOIN__JOB_ASSIGNED_JOB_ID;
+    join.assigned_job_id = attachment->job_id;
+    join.weights_digest = attachment->weights_digest;
+    join.data_digest = attachment->data_digest;
+    gw_status status = keep_join(exchange, join, manifest, tensor_count, error);
+    if (status == GW_OK)
+        gw_loop_call(exchange->loop, send_join, exchange);
+    return finish_opening(out, status, error);
+}
+
+static void leave(void *context) {
+    gw_exchange *exchange = context;
+    gw_links_cut(exchange->links);
+    if (exchange->owns_session)
+        gw_session_close(exchange->session);
+    else
+        gw_session_ignore(exchange->session, &exchange->listener);
+    exchange->session = NULL;
+}
+
+void gw_exchange_close(gw_exchange *exchange) {
+    if (!exchange)
+        return;
+    if (exchange->loop)
+        gw_loop_call(exchange->loop, leave, exchange);
+    if (!gw_links_destroy(exchange->links)) {
+        gw_log(GW_LOG_WARN, "a write to a frozen server never ended; its buffers stay allocated");
+        return;
+    }
+    if (exchange->owns_session)
+        gw_loop_destroy(exchange->loop);
+    gw_participant_free(&exchange->participant);
+    gw_meter_free(&exchange->meter);
+    gw_monitor_destroy(&exchange->monitor);
+    gw_wire_free(exchange->join);
+    free(exchange->averages);
+    free(exchange);
+}

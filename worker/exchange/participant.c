@@ -1,0 +1,261 @@
+#include "worker/exchange/participant.h"
+
+#include <inttypes.h>
+
+#include "common/base/memory.h"
+
+/* Stands for the tensor in the handle of a flush. */
+#define WHOLE_SLOT UINT32_MAX
+
+gw_status gw_participant_init(gw_participant *participant, const Gw__Plan *plan,
+                              uint64_t process_id, gw_error *error) {
+    gw_participant *p = participant;
+    *p = (gw_participant){.job_id = plan->job_id,
+                          .generation = plan->generation,
+                          .process_id = process_id,
+                          .seed = plan->seed};
+    GW_TRY(gw_layout_from_plan(&p->layout, plan, error));
+    GW_TRY(GW_NEW(p->slots, plan->n_slot_workers, error));
+    p->step = (gw_step){plan->step - 1, (uint32_t)plan->n_slot_workers, .slots = p->slots};
+    for (uint32_t slot = 0; slot < plan->n_slot_workers; slot++)
+        if (plan->slot_workers[slot] == process_id)
+            p->slots[p->step.slot_count++] = slot;
+    if (p->step.slot_count == 0)
+        return gw_fail(error, GW_INVALID, "the plan gives this worker no slot");
+    GW_TRY(GW_NEW(p->turns, p->step.slot_count, error));
+    GW_TRY(GW_NEW(p->reported_losses, p->step.slot_count, error));
+    GW_TRY(GW_NEW(p->awaited, p->layout.chunk_count, error));
+    GW_TRY(GW_NEW(p->results_missing, p->layout.bucket_count, error));
+    return gw_outbox_init(&p->outbox, &p->layout, p->step.slot_count, plan->in_flight, error);
+}
+
+void gw_participant_free(gw_participant *participant) {
+    gw_outbox_free(&participant->outbox);
+    gw_layout_free(&participant->layout);
+    free(participant->slots);
+    free(participant->turns);
+    free(participant->reported_losses);
+    free(participant->awaited);
+    free(participant->results_missing);
+    *participant = (gw_participant){0};
+}
+
+gw_status gw_participant_next(gw_participant *p, gw_error *error) {
+    if (p->stage != GW_STAGE_BETWEEN_STEPS)
+        return gw_fail(error, GW_INVALID, "step %" PRIu64 " has not been committed",
+                       p->step.number);
+    p->stage = GW_STAGE_COMPUTING;
+    p->step.number++;
+    gw_outbox_reset(&p->outbox);
+    for (uint32_t bucket = 0; bucket < p->layout.bucket_count; bucket++)
+        p->results_missing[bucket] = p->layout.buckets[bucket].chunks.count;
+    p->buckets_missing = p->layout.bucket_count;
+    p->digest = 0;
+    p->is_finite = true;
+    return GW_OK;
+}
+
+static gw_status require_step(const gw_participant *p, gw_error *error) {
+    if (p->stage != GW_STAGE_COMPUTING)
+        return gw_fail(error, GW_INVALID, "no step is open: call gw_exchange_next first");
+    return GW_OK;
+}
+
+static gw_status require_open_slot(const gw_participant *p, gw_error *error) {
+    GW_TRY(require_step(p, error));
+    if (!p->outbox.turn_open)
+        return gw_fail(error, GW_INVALID, "no slot is open: call gw_exchange_begin first");
+    return GW_OK;
+}
+
+gw_status gw_participant_begin(gw_participant *p, uint32_t slot, uint64_t weight, gw_error *error) {
+    GW_TRY(require_step(p, error));
+    uint32_t turn = p->outbox.turns_begun;
+    if (p->outbox.turn_open)
+        return gw_fail(error, GW_INVALID, "slot %u is still open: flush it", p->slots[turn - 1]);
+    if (turn == p->step.slot_count || slot != p->slots[turn])
+        return gw_fail(error, GW_INVALID, "slot %u is not the next of this worker's", slot);
+    if (weight > GW_WEIGHT_LIMIT)
+        return gw_fail(error, GW_INVALID, "the weight %" PRIu64 " is over 2^40", weight);
+    gw__slot_loss__init(&p->turns[turn]);
+    p->turns[turn].slot = slot;
+    p->turns[turn].weight = weight;
+    p->reported_losses[turn] = NULL;
+    gw_outbox_begin_turn(&p->outbox);
+    return GW_OK;
+}
+
+static void make_handle(const gw_participant *p, uint32_t tensor, gw_handle *handle) {
+    if (handle)
+        *handle =
+            (gw_handle){{p->step.number, (uint64_t)(p->outbox.turns_begun - 1) << 32 | tensor}};
+}
+
+gw_status gw_participant_push(gw_participant *p, size_t tensor, const float *gradient,
+                              gw_handle *handle, gw_error *error) {
+    GW_TRY(require_open_slot(p, error));
+    uint32_t turn = p->outbox.turns_begun - 1;
+    if (gw_outbox_pushed(&p->outbox, turn, (uint32_t)tensor)->state != GW_PUSH_MISSING)
+        return gw_fail(error, GW_INVALID, "it was already pushed for slot %u", p->slots[turn]);
+    gw_outbox_push(&p->outbox, (uint32_t)tensor, gradient);
+    make_handle(p, (uint32_t)tensor, handle);
+    return GW_OK;
+}
+
+gw_status gw_participant_flush(gw_participant *p, gw_handle *handle, gw_error *error) {
+    GW_TRY(require_open_slot(p, error));
+    gw_outbox_flush(&p->outbox);
+    make_handle(p, WHOLE_SLOT, handle);
+    return GW_OK;
+}
+
+gw_status gw_participant_set_loss(gw_participant *p, uint32_t slot, double loss, gw_error *error) {
+    GW_TRY(require_step(p, error));
+    for (uint32_t turn = 0; turn < p->outbox.turns_begun; turn++) {
+        if (p->slots[turn] == slot) {
+            p->turns[turn].loss = loss;
+            p->reported_losses[turn] = &p->turns[turn];
+            return GW_OK;
+        }
+    }
+    return gw_fail(error, GW_INVALID, "slot %u has not been begun in this step", slot);
+}
+
+gw_status gw_participant_ask_commit(gw_participant *p, gw_error *error) {
+    GW_TRY(require_step(p, error));
+    if (p->outbox.turns_begun < p->step.slot_count)
+        return gw_fail(error, GW_INVALID,
+                       "slot %u has not been begun: give it weight 0 if it is empty",
+                       p->slots[p->outbox.turns_begun]);
+    if (p->outbox.turn_open)
+        gw_outbox_flush(&p->outbox);
+    p->stage = GW_STAGE_COLLECTING;
+    return GW_OK;
+}
+
+static bool has_results(const gw_participant *p, gw_range buckets) {
+    for (uint32_t i = 0; i < buckets.count; i++)
+        if (p->results_missing[buckets.first + i] > 0)
+            return false;
+    return true;
+}
+
+gw_handle_state gw_participant_test(const gw_participant *p, gw_handle handle) {
+    uint32_t turn = (uint32_t)(handle.opaque[1] >> 32), tensor = (uint32_t)handle.opaque[1];
+    bool is_flush = tensor == WHOLE_SLOT;
+    if (handle.opaque[0] != p->step.number || turn >= p->outbox.turns_begun ||
+        (!is_flush && tensor >= p->layout.tensor_count))
+        return GW_HANDLE_FAILED;
+    if (!is_flush && gw_outbox_pushed(&p->outbox, turn, tensor)->state == GW_PUSH_CANCELLED)
+        return GW_HANDLE_CANCELLED;
+    gw_range buckets =
+        is_flush ? (gw_range){0, p->layout.bucket_count} : p->layout.tensor_buckets[tensor];
+    if (has_results(p, buckets) || (is_flush && p->outbox.buckets_unsent[turn] == 0))
+        return GW_HANDLE_DONE;
+    return gw_outbox_has_started(&p->outbox, turn, buckets) ? GW_HANDLE_IN_PROGRESS
+                                                            : GW_HANDLE_QUEUED;
+}
+
+bool gw_participant_cancel(gw_participant *p, gw_handle handle) {
+    uint32_t turn = (uint32_t)(handle.opaque[1] >> 32), tensor = (uint32_t)handle.opaque[1];
+    if (tensor != WHOLE_SLOT && gw_participant_test(p, handle) == GW_HANDLE_QUEUED)
+        *gw_outbox_pushed(&p->outbox, turn, tensor) = (gw_push){NULL, GW_PUSH_CANCELLED};
+    return gw_participant_test(p, handle) == GW_HANDLE_CANCELLED;
+}
+
+bool gw_participant_take(gw_participant *p, uint32_t server, gw_consignment *next,
+                         Gw__Contribution *header, gw_run *runs) {
+    if (p->stage == GW_STAGE_BETWEEN_STEPS || !gw_outbox_take(&p->outbox, server, next))
+        return false;
+    const Gw__SlotLoss *turn = &p->turns[next->turn];
+    gw__contribution__init(header);
+    header->job_id = p->job_id;
+    header->generation = p->generation;
+    header->step = p->step.number;
+    header->chunk = next->chunk;
+    header->codec = (Gw__Codec)p->layout.codec;
+    header->process_id = p->process_id;
+    header->slot = turn->slot;
+    header->weight = turn->weight;
+
+    const gw_chunk *chunk = &p->layout.chunks[next->chunk];
+    for (uint32_t i = 0; i < chunk->span_count; i++) {
+        const gw_span *span = &chunk->spans[i];
+        float *gradient = (float *)gw_outbox_pushed(&p->outbox, next->turn, span->tensor)->gradient;
+        runs[i] = gw_span_run(span, gradient ? gradient + span->offset : NULL,
+                              gw_rounding_key(p->seed, p->step.number, turn->slot, span->tensor));
+    }
+    p->awaited[next->chunk] = gw_participant_is_last_turn(p, next->turn);
+    return true;
+}
+
+/* The network may say so only after the commit. */
+bool gw_participant_sent(gw_participant *p, uint64_t step, const gw_consignment *sent) {
+    if (step != p->step.number)
+        return false;
+    gw_outbox_sent(&p->outbox, sent);
+    return p->outbox.buckets_unsent[sent->turn] == 0;
+}
+
+gw_status gw_participant_check_result(const gw_participant *p, uint32_t server,
+                                      const Gw__Result *result, size_t payload_bytes, bool *wanted,
+                                      gw_error *error) {
+    *wanted = false;
+    if (result->job_id != p->job_id || result->generation != p->generation ||
+        result->step != p->step.number)
+        return GW_OK;
+    const gw_chunk *chunk =
+        result->chunk < p->layout.chunk_count ? &p->layout.chunks[result->chunk] : NULL;
+    if (!chunk || chunk->server != server || chunk->bytes != payload_bytes ||
+        (gw_codec)result->codec != p->layout.codec)
+        return gw_fail(error, GW_FAILED, "its result for chunk %u does not fit the plan",
+                       result->chunk);
+    *wanted = p->awaited[result->chunk];
+    return GW_OK;
+}
+
+bool gw_participant_stored(gw_participant *p, const Gw__Result *result, uint64_t digest) {
+    p->awaited[result->chunk] = false;
+    p->digest += digest;
+    if (result->non_finite &&
+        gw_non_finite_precedes(result->non_finite, p->is_finite ? NULL : &p->non_finite)) {
+        p->is_finite = false;
+        gw__non_finite__init(&p->non_finite);
+        p->non_finite.slot = result->non_finite->slot;
+        p->non_finite.tensor = result->non_finite->tensor;
+    }
+    bool whole = --p->results_missing[p->layout.chunks[result->chunk].bucket] == 0;
+    p->buckets_missing -= whole;
+    return whole;
+}
+
+bool gw_participant_take_report(gw_participant *p, Gw__Report *report) {
+    if (p->stage != GW_STAGE_COLLECTING || p->buckets_missing > 0)
+        return false;
+    p->stage = GW_STAGE_REPORTED;
+    gw__report__init(report);
+    report->job_id = p->job_id;
+    report->generation = p->generation;
+    report->step = p->step.number;
+    report->digest = p->digest;
+    report->non_finite = p->is_finite ? NULL : &p->non_finite;
+    report->losses = p->reported_losses;
+    for (uint32_t turn = 0; turn < p->step.slot_count; turn++)
+        if (p->reported_losses[turn])
+            report->losses[report->n_losses++] = p->reported_losses[turn];
+    return true;
+}
+
+bool gw_participant_committed(gw_participant *p, const Gw__Commit *commit) {
+    if (p->stage != GW_STAGE_REPORTED || commit->job_id != p->job_id ||
+        commit->generation != p->generation || commit->step != p->step.number)
+        return false;
+    p->stage = GW_STAGE_BETWEEN_STEPS;
+    p->outcome = (gw_outcome){.loss = commit->loss, .finite = !commit->non_finite};
+    if (commit->non_finite) {
+        p->outcome.non_finite_slot = commit->non_finite->slot;
+        p->outcome.non_finite_tensor =
+            GW_MIN(commit->non_finite->tensor, p->layout.tensor_count - 1);
+    }
+    return true;
+}

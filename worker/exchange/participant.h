@@ -1,0 +1,78 @@
+/* A worker's side of the protocol under one plan: contribute, collect, report, learn the commit.
+ * A state machine without sockets, clocks or locks. */
+#pragma once
+
+#include <gradwire/gradwire.h>
+
+#include "common/manifest/manifest.h"
+#include "worker/exchange/outbox.h"
+
+typedef enum gw_stage {
+    GW_STAGE_BETWEEN_STEPS,
+    GW_STAGE_COMPUTING,  /* the caller is pushing */
+    GW_STAGE_COLLECTING, /* it has asked for the commit */
+    GW_STAGE_REPORTED
+} gw_stage;
+
+typedef struct gw_participant {
+    uint64_t job_id, generation, process_id, seed;
+    gw_layout layout;
+    gw_outbox outbox;
+    gw_stage stage;
+    gw_step step; /* the current one, or between steps the last */
+    uint32_t *slots;
+    Gw__SlotLoss *turns, **reported_losses; /* [turn] */
+
+    bool *awaited; /* [chunk]: all our contributions have gone, and no result has come */
+    uint32_t *results_missing; /* [bucket] */
+    uint32_t buckets_missing;
+    uint64_t digest;
+    bool is_finite;
+    Gw__NonFinite non_finite;
+    gw_outcome outcome;
+} gw_participant;
+
+/* `*participant` must stay where it is, and be freed even after a failure. */
+gw_status gw_participant_init(gw_participant *participant, const Gw__Plan *plan,
+                              uint64_t process_id, gw_error *error);
+void gw_participant_free(gw_participant *participant);
+
+/* The caller's events. Each checks that it comes in order. */
+gw_status gw_participant_next(gw_participant *participant, gw_error *error);
+gw_status gw_participant_begin(gw_participant *participant, uint32_t slot, uint64_t weight,
+                               gw_error *error);
+gw_status gw_participant_push(gw_participant *participant, size_t tensor, const float *gradient,
+                              gw_handle *handle, gw_error *error);
+gw_status gw_participant_flush(gw_participant *participant, gw_handle *handle, gw_error *error);
+gw_status gw_participant_set_loss(gw_participant *participant, uint32_t slot, double loss,
+                                  gw_error *error);
+gw_status gw_participant_ask_commit(gw_participant *participant, gw_error *error);
+
+/* GW_HANDLE_FAILED only for a handle that is not of this step. */
+gw_handle_state gw_participant_test(const gw_participant *participant, gw_handle handle);
+bool gw_participant_cancel(gw_participant *participant, gw_handle handle);
+
+/* The next chunk for a server: its header, and in `runs` what to encode for its payload. */
+bool gw_participant_take(gw_participant *participant, uint32_t server, gw_consignment *next,
+                         Gw__Contribution *header, gw_run *runs);
+
+/* Returns true if that completed a slot. */
+bool gw_participant_sent(gw_participant *participant, uint64_t step, const gw_consignment *sent);
+
+static inline bool gw_participant_is_last_turn(const gw_participant *participant, uint32_t turn) {
+    return turn + 1 == participant->step.slot_count;
+}
+
+/* Whether to decode a result, or ignore it as stale or repeated. Fails for a malformed one. */
+gw_status gw_participant_check_result(const gw_participant *participant, uint32_t server,
+                                      const Gw__Result *result, size_t payload_bytes, bool *wanted,
+                                      gw_error *error);
+
+/* A wanted result has been decoded. Returns true if that completed its bucket. */
+bool gw_participant_stored(gw_participant *participant, const Gw__Result *result, uint64_t digest);
+
+/* True once in each step, when the report is due. It points into the participant. */
+bool gw_participant_take_report(gw_participant *participant, Gw__Report *report);
+
+/* Returns true if this is the commit that was awaited. */
+bool gw_participant_committed(gw_participant *participant, const Gw__Commit *commit);
