@@ -1,0 +1,34 @@
+gradwire_part(backend SOURCES device.c pool.c USES gw_codec)
+
+if(TARGET oneDNN)
+    set(gemm SOURCES gemm_onednn.c HIDES oneDNN)
+else()
+    set(gemm SOURCES gemm_plain.c)
+endif()
+gradwire_part(cpu DIRECTORY backend/cpu ${gemm}
+    SOURCES attention.c cpu.c layers.c matmul.c update.c
+    KERNELS kernels.c
+    USES gw_backend
+    HIDES OpenMP::OpenMP_C)
+gradwire_part(devices DIRECTORY backend SOURCES select.c USES gw_backend HIDES gw_cpu ${CMAKE_DL_LIBS})
+gradwire_part(model SOURCES decoder.c parameters.c replica.c USES gw_backend)
+
+if(GRADWIRE_BACKENDS_ONLY)
+    return()
+endif()
+
+set(exchange_sources exchange.c links.c membership.c meter.c outbox.c participant.c)
+gradwire_part(exchange SOURCES ${exchange_sources} USES gw_manifest gw_session)
+
+# libgradwire, for other programs: the same objects, with only the public header and its symbols.
+add_library(gradwire_shared SHARED $<TARGET_OBJECTS:gw_exchange>)
+target_link_libraries(gradwire_shared PRIVATE gw_manifest gw_session)
+target_include_directories(gradwire_shared
+    INTERFACE exchange/include ${PROJECT_SOURCE_DIR}/common/base/include)
+set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)
+
+gradwire_part(data SOURCES corpus.c itinerary.c loader.c USES gw_base HIDES gw_wire)
+gradwire_part(trainer
+    SOURCES feed.c inputs.c pretrained.c reports.c schedule.c steps.c trainer.c weights.c worker.c
+    USES gw_data gw_exchange gw_formats gw_model gw_settings
+    HIDES OpenSSL::Crypto PkgConfig::jansson)

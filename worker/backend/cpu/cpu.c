@@ -1,0 +1,101 @@
+/* The CPU device: its table, its memory and its threads. */
+#include <omp.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/base/thread.h"
+#include "worker/backend/cpu/internal.h"
+
+void gw_cpu_for_each(gw_cpu *cpu, size_t count, gw_cpu_task *task, const void *context) {
+    omp_set_num_threads(1); /* what oneDNN sees, in this thread and those below */
+    if (cpu->threads == 1 || count == 1) {
+        for (size_t index = 0; index < count; index++)
+            task(cpu, context, index, 0);
+        return;
+    }
+#pragma omp parallel for schedule(dynamic) num_threads(cpu->threads)
+    for (size_t index = 0; index < count; index++)
+        task(cpu, context, index, (uint32_t)omp_get_thread_num());
+}
+
+static void destroy(gw_device *device) {
+    gw_cpu *cpu = gw_cpu_of(device);
+    for (uint32_t i = 0; cpu->engines && i < cpu->threads; i++)
+        gw_gemm_engine_destroy(cpu->engines[i]);
+    gw_pool_destroy(device->memory);
+    free(cpu->engines);
+    free(cpu);
+}
+
+static uint64_t free_bytes(gw_device *device) {
+    return gw_cpu_of(device)->memory_bytes - gw_pool_measure(device->memory).reserved_bytes;
+}
+
+static void copy(gw_device *device, void *to, const void *from, size_t bytes) {
+    memcpy(to, from, bytes);
+}
+
+static void clear(gw_device *device, void *memory, size_t bytes) {
+    memset(memory, 0, bytes);
+}
+
+static void set_fence(gw_device *device, unsigned fence) {
+}
+
+static gw_status await_fence(gw_device *device, unsigned fence, gw_error *error) {
+    if (atomic_exchange(&gw_cpu_of(device)->gemm_failed, false))
+        gw_device_note_fault(device,
+                             &(gw_error){GW_EXHAUSTED, "out of memory in a matrix product"});
+    return gw_device_take_fault(device, error);
+}
+
+static const gw_device_table table = {
+    .destroy = destroy,
+    .free_bytes = free_bytes,
+    .upload = copy,
+    .download = copy,
+    .clear = clear,
+    .set_fence = set_fence,
+    .await_fence = await_fence,
+    .matmul = gw_cpu_matmul,
+    .embed = gw_cpu_embed,
+    .embed_backward = gw_cpu_embed_backward,
+    .norm = gw_cpu_norm,
+    .norm_backward = gw_cpu_norm_backward,
+    .gelu = gw_cpu_gelu,
+    .gelu_backward = gw_cpu_gelu_backward,
+    .attention = gw_cpu_attention,
+    .attention_backward = gw_cpu_attention_backward,
+    .cross_entropy = gw_cpu_cross_entropy,
+    .square_sum = gw_cpu_square_sum,
+    .adamw = gw_cpu_adamw,
+    .round_to_bf16 = gw_cpu_round_to_bf16,
+};
+
+static gw_status prepare(gw_cpu *cpu, gw_error *error) {
+    gw_device *device = &cpu->device;
+    gw_format(device->kind, sizeof device->kind, "cpu/%s", gw_isa_name(gw_isa_best()));
+    device->staging = gw_host_staging_init(&cpu->staging);
+    GW_TRY(gw_pool_create(&gw_host_pool_driver, cpu->memory_bytes, &device->memory, error));
+    device->pinned_memory = device->memory;
+    GW_TRY(GW_NEW(cpu->engines, cpu->threads, error));
+    for (uint32_t i = 0; i < cpu->threads; i++)
+        GW_TRY(gw_gemm_engine_create(&cpu->engines[i], error));
+    return GW_OK;
+}
+
+gw_status gw_cpu_create(uint32_t threads, gw_device **device, gw_error *error) {
+    gw_cpu *cpu;
+    GW_TRY(GW_NEW(cpu, 1, error));
+    cpu->device.table = &table;
+    cpu->kernels = GW_ISA_SELECT(gw_cpu_kernels, gw_isa_best());
+    cpu->threads = threads;
+    cpu->memory_bytes = gw_usable_memory_bytes();
+    gw_status status = prepare(cpu, error);
+    if (status == GW_OK)
+        *device = &cpu->device;
+    else
+        destroy(&cpu->device);
+    return status;
+}

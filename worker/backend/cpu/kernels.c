@@ -1,0 +1,234 @@
+#include "worker/backend/cpu/kernels.h"
+
+#include "common/simd/vector.h"
+#include "worker/backend/optimizer.h"
+
+/* Runs the statement for each vector of `count` values. `at` is where it begins and `lanes` how
+ * many of its values exist, which is a constant for all but the last. */
+#define EACH_VECTOR(count, ...)                                                                    \
+    do {                                                                                           \
+        size_t at = 0;                                                                             \
+        for (const size_t lanes = GW_LANES; at + lanes <= (count); at += lanes) {                  \
+            __VA_ARGS__;                                                                           \
+        }                                                                                          \
+        const size_t lanes = (count)-at;                                                           \
+        if (lanes > 0) {                                                                           \
+            __VA_ARGS__;                                                                           \
+        }                                                                                          \
+    } while (0)
+
+/* Missing lanes read as 0. */
+GW_INLINE gw_floats get(const void *values, size_t at, size_t lanes, bool half) {
+    const uint8_t *from = (const uint8_t *)values + at * (half ? 2 : 4);
+    if (lanes == GW_LANES)
+        return half ? gw_load_bf16(from) : gw_load(from);
+    return gw_load_first(from, lanes, half);
+}
+
+GW_INLINE void put(void *values, size_t at, size_t lanes, bool half, gw_floats vector) {
+    uint8_t *to = (uint8_t *)values + at * (half ? 2 : 4);
+    if (lanes < GW_LANES)
+        gw_store_first(to, vector, lanes, half);
+    else if (half)
+        gw_store_bf16(to, vector);
+    else
+        gw_store(to, vector);
+}
+
+/* For use within EACH_VECTOR: activations, and then floats. */
+#define GET(values, offset) get(values, (offset) + at, lanes, half)
+#define PUT(values, offset, vector) put(values, (offset) + at, lanes, half, vector)
+#define GET_FLOATS(values) get(values, at, lanes, false)
+#define PUT_FLOATS(values, vector) put(values, at, lanes, false, vector)
+#define ADD_FLOATS(values, vector) PUT_FLOATS(values, GET_FLOATS(values) + (vector))
+#define EXISTING(vector, otherwise)                                                                \
+    (lanes == GW_LANES                                                                             \
+         ? (vector)                                                                                \
+         : gw_choose(gw_lane_numbers() < (int32_t)lanes, vector, gw_splat(otherwise)))
+
+/* e^x = 2^n * e^r, with |r| at most ln(2) / 2 and e^r from its series. Results that would come
+ * near the denormals, which are slow on some processors, are 0. A NaN stays one. */
+GW_INLINE gw_floats exponential(gw_floats x) {
+    const float rounder = 0x1.8p23F, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
+    gw_floats bounded = gw_min(gw_splat(80), gw_max(gw_splat(-64), x));
+    gw_floats shifted = gw_multiply_add(bounded, gw_splat((float)M_LOG2E), gw_splat(rounder));
+    gw_floats n = shifted - rounder;
+    gw_floats r = gw_multiply_add(n, gw_splat(-ln2_high), bounded);
+    r = gw_multiply_add(n, gw_splat(-ln2_low), r);
+    static const float terms[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    gw_floats series = gw_splat(1.0F / 720);
+    for (int i = 0; i < 6; i++)
+        series = gw_multiply_add(series, r, gw_splat(terms[i]));
+    gw_floats power = (gw_floats)(((gw_words)shifted + 127) << 23);
+    return gw_choose(x < -64, gw_splat(0), series * power);
+}
+
+static void widen(float *out, const void *in, const float *bias, size_t count, bool half) {
+    EACH_VECTOR(count, PUT_FLOATS(out, bias ? GET(in, 0) + GET_FLOATS(bias) : GET(in, 0)));
+}
+
+static void narrow(void *out, const float *in, size_t count, bool half) {
+    EACH_VECTOR(count, PUT(out, 0, GET_FLOATS(in)));
+}
+
+static void add(float *sum, const float *term, size_t count) {
+    EACH_VECTOR(count, ADD_FLOATS(sum, GET_FLOATS(term)));
+}
+
+static void norm(const gw_norm *shared, size_t row, bool half) {
+    const gw_norm n = *shared; /* a copy, which the compiler knows that no store can change */
+    size_t start = row * n.width;
+    float *x = n.x + start;
+    gw_floats sum = {0}, squares = {0};
+    EACH_VECTOR(n.width, {
+        gw_floats value = GET_FLOATS(n.residual + start);
+        if (n.branch) {
+            value += GET(n.branch, start) + GET_FLOATS(n.branch_bias);
+            PUT_FLOATS(x, value);
+        }
+        sum += value;
+    });
+    float mean = gw_sum_lanes(sum) / (float)n.width;
+    EACH_VECTOR(n.width, {
+        gw_floats centred = EXISTING(GET_FLOATS(x) - mean, 0);
+        squares = gw_multiply_add(centred, centred, squares);
+    });
+    float inverse = 1 / sqrtf(gw_sum_lanes(squares) / (float)n.width + n.epsilon);
+    EACH_VECTOR(n.width, PUT(n.out, start,
+                             gw_multiply_add((GET_FLOATS(x) - mean) * inverse, GET_FLOATS(n.gain),
+                                             GET_FLOATS(n.bias))));
+    n.moments[2 * row] = mean;
+    n.moments[2 * row + 1] = inverse;
+}
+
+static void norm_backward(const gw_norm *shared, const gw_norm_gradients *gradients, size_t row,
+                          float *sums, bool half) {
+    const gw_norm n = *shared;
+    const gw_norm_gradients g = *gradients;
+    size_t width = n.width, start = row * width;
+    float mean = n.moments[2 * row], inverse = n.moments[2 * row + 1];
+    gw_floats sum = {0}, dot = {0};
+    EACH_VECTOR(width, {
+        gw_floats d_out = GET(g.d_out, start), unit = (GET_FLOATS(n.x + start) - mean) * inverse;
+        gw_floats d_unit = d_out * GET_FLOATS(n.gain);
+        sum += d_unit;
+        dot = gw_multiply_add(d_unit, unit, dot);
+        ADD_FLOATS(sums, d_out * unit);
+        ADD_FLOATS(sums + width, d_out);
+    });
+    float mean_sum = gw_sum_lanes(sum) / (float)width, mean_dot = gw_sum_lanes(dot) / (float)width;
+    EACH_VECTOR(width, {
+        gw_floats unit = (GET_FLOATS(n.x + start) - mean) * inverse;
+        gw_floats d_x =
+            (GET(g.d_out, start) * GET_FLOATS(n.gain) - mean_sum - unit * mean_dot) * inverse;
+        if (g.accumulate)
+            d_x += GET_FLOATS(g.d_x + start);
+        PUT_FLOATS(g.d_x + start, d_x);
+        if (g.d_branch)
+            PUT(g.d_branch, start, d_x);
+        ADD_FLOATS(sums + 2 * width, d_x);
+    });
+}
+
+GW_INLINE gw_floats gelu_gate(gw_floats x) {
+    return 1 / (1 + exponential(x * gw_multiply_add(x * x, gw_splat(-GW_GELU_CUBIC),
+                                                    gw_splat(-GW_GELU_LINEAR))));
+}
+
+static void gelu(const gw_gelu *shared, size_t row, bool half) {
+    const gw_gelu g = *shared;
+    EACH_VECTOR(g.width, {
+        gw_floats x = GET(g.in, row * g.width) + GET_FLOATS(g.bias);
+        PUT(g.out, row * g.width, x * gelu_gate(x));
+    });
+}
+
+static void gelu_backward(const gw_gelu *shared, void *d_out, size_t row, float *sums, bool half) {
+    const gw_gelu g = *shared;
+    EACH_VECTOR(g.width, {
+        gw_floats x = GET(g.in, row * g.width) + GET_FLOATS(g.bias), gate = gelu_gate(x);
+        gw_floats slope =
+            gw_multiply_add(x * x, gw_splat(3 * GW_GELU_CUBIC), gw_splat(GW_GELU_LINEAR));
+        gw_floats d_in =
+            GET(d_out, row * g.width) * gw_multiply_add(x * slope, gate * (1 - gate), gate);
+        PUT(d_out, row * g.width, d_in);
+        ADD_FLOATS(sums, d_in);
+    });
+}
+
+GW_INLINE float largest(const void *values, size_t start, size_t count, bool half) {
+    gw_floats top = gw_splat(-INFINITY);
+    EACH_VECTOR(count, top = gw_max(top, EXISTING(GET(values, start), -INFINITY)));
+    return gw_max_lane(top);
+}
+
+static float cross_entropy(const gw_cross_entropy *shared, size_t row, uint32_t target, bool half) {
+    const gw_cross_entropy c = *shared;
+    size_t start = row * c.padded_vocab, value_bytes = half ? 2 : 4;
+    float top = largest(c.logits, start, c.vocab, half);
+    gw_floats sums = {0};
+    EACH_VECTOR(c.vocab, sums += EXISTING(exponential(GET(c.logits, start) - top), 0));
+    float sum = gw_sum_lanes(sums),
+          loss = logf(sum) + (top - get(c.logits, start + target, 1, half)[0]);
+    if (c.gradient_scale == 0)
+        return loss;
+    float inverse = 1 / sum;
+    EACH_VECTOR(c.vocab, {
+        gw_floats wanted =
+            gw_choose(gw_lane_numbers() == (int32_t)target - (int32_t)at, gw_splat(1), gw_splat(0));
+        PUT(c.logits, start,
+            (exponential(GET(c.logits, start) - top) * inverse - wanted) * c.gradient_scale);
+    });
+    memset((uint8_t *)c.logits + (start + c.vocab) * value_bytes, 0,
+           (c.padded_vocab - c.vocab) * value_bytes);
+    return loss;
+}
+
+static void softmax(float *scores, size_t visible, size_t count, float scale) {
+    float top = largest(scores, 0, visible, false);
+    gw_floats sums = {0};
+    EACH_VECTOR(visible, {
+        gw_floats weight = EXISTING(exponential((GET_FLOATS(scores) - top) * scale), 0);
+        sums += weight;
+        PUT_FLOATS(scores, weight);
+    });
+    float inverse = 1 / gw_sum_lanes(sums);
+    EACH_VECTOR(visible, PUT_FLOATS(scores, GET_FLOATS(scores) * inverse));
+    memset(scores + visible, 0, (count - visible) * sizeof(float));
+}
+
+static void softmax_backward(float *d_weights, const float *weights, size_t count, float scale) {
+    gw_floats dots = {0};
+    EACH_VECTOR(count, dots = gw_multiply_add(GET_FLOATS(d_weights), GET_FLOATS(weights), dots));
+    float dot = gw_sum_lanes(dots);
+    EACH_VECTOR(count,
+                PUT_FLOATS(d_weights, (GET_FLOATS(d_weights) - dot) * GET_FLOATS(weights) * scale));
+}
+
+static double square_sum(const float *tile, size_t count) {
+    double lanes[GW_NORM_LANES] = {0};
+    for (size_t at = 0; at < count; at += GW_NORM_LANES)
+        for (size_t lane = 0; lane < GW_NORM_LANES; lane++)
+            lanes[lane] += (double)tile[at + lane] * tile[at + lane];
+    return gw_fold_lanes(lanes);
+}
+
+static void adamw(const gw_adamw *shared, size_t first, size_t count, float clip_factor) {
+    const gw_adamw step = *shared;
+    for (size_t at = first; at < first + count; at += GW_LANES) {
+        gw_floats weight = gw_load(step.weights + at), mean = gw_load(step.first_moments + at);
+        gw_floats square = gw_load(step.second_moments + at);
+        gw_floats gradient = gw_load(step.gradients + at) * clip_factor;
+        GW_ADAMW_UPDATE(weight, mean, square, gradient, step.scalars, gw_sqrt);
+        gw_store(step.weights + at, weight);
+        gw_store(step.first_moments + at, mean);
+        gw_store(step.second_moments + at, square);
+        if (step.bf16_weights)
+            gw_store_bf16(step.bf16_weights + at, weight);
+    }
+}
+
+const gw_cpu_kernels GW_ISA_NAME(gw_cpu_kernels) = {
+    widen,   narrow,           add,        norm,  norm_backward, gelu, gelu_backward, cross_entropy,
+    softmax, softmax_backward, square_sum, adamw,
+};

@@ -1,0 +1,90 @@
+/* A device to compute on: the one table of operations that every backend fills in.
+ *
+ * One thread drives a device. Operations are queued in order and may run later. They return
+ * nothing: a fault is remembered, and reported by the next wait. For one build on one kind of
+ * device, every operation gives the same bits each time, whatever the number of threads. */
+#pragma once
+
+#include "common/codec/staging.h"
+#include "worker/backend/operations.h"
+#include "worker/backend/pool.h"
+
+/* Of activations, and of the weights that matrix products read. The numbers are the job file's. */
+typedef enum gw_precision {
+    GW_FP32,
+    GW_BF16
+} gw_precision;
+
+/* Places in the queue that the host can wait for, numbered by whoever drives the device. */
+#define GW_FENCE_COUNT 4
+
+typedef struct gw_device gw_device;
+
+typedef struct gw_device_table {
+    void (*destroy)(gw_device *device);
+    uint64_t (*free_bytes)(gw_device *device); /* beyond what the pool holds */
+
+    /* The host's side of a copy must stay as it is until a later fence has been waited for. Only
+     * with pinned memory is a copy sure not to make the host wait. */
+    void (*upload)(gw_device *device, void *to, const void *from, size_t bytes);
+    void (*download)(gw_device *device, void *to, const void *from, size_t bytes);
+    void (*clear)(gw_device *device, void *memory, size_t bytes);
+    void (*set_fence)(gw_device *device, unsigned fence);
+    gw_status (*await_fence)(gw_device *device, unsigned fence, gw_error *error);
+
+    void (*matmul)(gw_device *device, const gw_matmul *product);
+    void (*embed)(gw_device *device, const gw_embedding *embedding);
+    void (*embed_backward)(gw_device *device, const gw_embedding *gradients);
+    void (*norm)(gw_device *device, const gw_norm *norm);
+    void (*norm_backward)(gw_device *device, const gw_norm *norm,
+                          const gw_norm_gradients *gradients);
+    void (*gelu)(gw_device *device, const gw_gelu *gelu);
+    /* Turns d_out into d_in where it lies. Both backward passes add to `d_bias`. */
+    void (*gelu_backward)(gw_device *device, const gw_gelu *gelu, void *d_out, float *d_bias);
+    void (*attention)(gw_device *device, const gw_attention *attention);
+    void (*attention_backward)(gw_device *device, const gw_attention *attention, const void *d_out,
+                               void *d_qkv, float *d_bias);
+    void (*cross_entropy)(gw_device *device, const gw_cross_entropy *loss);
+
+    /* These three give the same bits on every backend. Counts are as in gw_adamw. */
+    void (*square_sum)(gw_device *device, const float *values, size_t count, double *sum);
+    void (*adamw)(gw_device *device, const gw_adamw *step);
+    void (*round_to_bf16)(gw_device *device, const float *values, size_t count, uint16_t *out);
+} gw_device_table;
+
+struct gw_device {
+    const gw_device_table *table;
+    char kind[64];          /* devices of one kind compute the same bits: "cpu/avx512" */
+    gw_precision precision; /* may be changed between jobs */
+    gw_pool *memory;
+    gw_pool *pinned_memory;
+    gw_pool_stream stream; /* of the operations */
+    gw_staging *staging;   /* for gradients in `memory` */
+    gw_error fault;        /* the first since the last wait */
+};
+
+void gw_device_destroy(gw_device *device);
+
+static inline size_t gw_activation_bytes(const gw_device *device) {
+    return device->precision == GW_BF16 ? 2 : 4;
+}
+
+/* Waits for all that has been queued, using the last fence. */
+gw_status gw_device_finish(gw_device *device, gw_error *error);
+
+/* For backends: keeps the first fault, and hands it over to a wait. */
+void gw_device_note_fault(gw_device *device, const gw_error *fault);
+gw_status gw_device_take_fault(gw_device *device, gw_error *error);
+
+/* Memory for the queued operations. A failure is the device's fault, and gives NULL. */
+void *gw_device_allocate(gw_device *device, size_t bytes);
+void gw_device_release(gw_device *device, void *memory);
+
+/* Deals out aligned parts of one block. Run the same calls twice: without a block to learn its
+ * size, and then with one. */
+typedef struct gw_carver {
+    uint8_t *block;
+    size_t used_bytes;
+} gw_carver;
+
+void *gw_carve(gw_carver *carver, size_t count, size_t item_bytes);

@@ -1,0 +1,118 @@
+/* The arguments of a device's operations. Matrices are dense and row-major, and every pointer is to
+ * the device's memory. A `void *` points to activations, which have the device's precision; a name
+ * that begins with d_ is the loss's gradient for the thing of that name.
+ *
+ * A matrix product adds no bias: the operation that reads its result does, in the same pass. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "common/base/numbers.h"
+
+/* c[m, n] = a[m, k] * b[k, n] */
+typedef struct gw_matmul {
+    uint32_t m, n, k;
+    const void *a, *b;
+    bool a_transposed, b_transposed; /* stored as [k, m], or as [n, k] */
+    void *c;
+    bool c_is_float; /* whatever the precision: a gradient of weights */
+    bool accumulate; /* add to what `c` holds; only if it is float */
+} gw_matmul;
+
+/* Sequences of context + 1 tokens. Row sequence * context + position has that token as its input,
+ * and the next as its target. */
+typedef struct gw_tokens {
+    const uint32_t *windows;
+    uint32_t sequences, context;
+} gw_tokens;
+
+GW_SHARED size_t gw_token_rows(gw_tokens tokens) {
+    return (size_t)tokens.sequences * tokens.context;
+}
+
+GW_SHARED uint32_t gw_input_token(gw_tokens tokens, size_t row) {
+    return tokens.windows[row + (uint32_t)row / tokens.context];
+}
+
+GW_SHARED uint32_t gw_target_token(gw_tokens tokens, size_t row) {
+    return tokens.windows[row + (uint32_t)row / tokens.context + 1];
+}
+
+/* Forward, x[row] = token_table[input] + position_table[position].
+ * Backward, `x` is d_x, and its rows are added to the tables' gradients in their order. */
+typedef struct gw_embedding {
+    gw_tokens tokens;
+    uint32_t width;
+    float *token_table, *position_table, *x;
+} gw_embedding;
+
+/* Adds a branch to the residual stream, and normalises the sum. */
+typedef struct gw_norm {
+    uint32_t rows, width;
+    float epsilon;
+    const float *residual;
+    const void *branch; /* NULL for none, and then `x` is `residual` */
+    const float *branch_bias;
+    float *x; /* residual + branch + branch_bias */
+    const float *gain, *bias;
+    void *out;
+    float *moments; /* [rows, 2]: the mean, and the inverse of the deviation */
+} gw_norm;
+
+typedef struct gw_norm_gradients {
+    const void *d_out;
+    float *d_x; /* added to if `accumulate`: the stream's gradient from the layers above */
+    bool accumulate;
+    void *d_branch;                         /* d_x as activations; may be NULL */
+    float *d_gain, *d_bias, *d_branch_bias; /* added to; the last is NULL without a branch */
+} gw_norm_gradients;
+
+/* GELU's tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)). */
+#define GW_GELU_LINEAR 1.5957691216057308F /* 2 * sqrt(2 / pi) */
+#define GW_GELU_CUBIC (GW_GELU_LINEAR * 0.044715F)
+
+/* out = GELU(in + bias) */
+typedef struct gw_gelu {
+    uint32_t rows, width;
+    const void *in;
+    const float *bias;
+    void *out;
+} gw_gelu;
+
+/* Causal self-attention, in memory that grows linearly with the context. */
+typedef struct gw_attention {
+    uint32_t sequences, context, heads, head_width;
+    const void *qkv;   /* [rows, 3, heads, head_width] */
+    const float *bias; /* for `qkv` */
+    void *out;         /* [rows, heads, head_width] */
+} gw_attention;
+
+typedef struct gw_cross_entropy {
+    gw_tokens tokens;
+    uint32_t vocab, padded_vocab; /* the logits are [rows, padded_vocab] */
+    void *logits;
+    float
+        gradient_scale; /* unless 0, the logits become that times the gradient of the loss's sum */
+    double *loss_sum;   /* added to */
+} gw_cross_entropy;
+
+/* One step of AdamW over a run of parameters; optimizer.h has the arithmetic. */
+typedef struct gw_adamw {
+    size_t count; /* a multiple of GW_PARAMETER_ALIGNMENT */
+    float *weights, *first_moments, *second_moments;
+    const float *gradients;
+    uint16_t *bf16_weights;   /* kept in step, unless NULL */
+    const double *square_sum; /* of all gradients */
+    struct gw_adamw_scalars {
+        float clip;  /* 0 for none */
+        float decay; /* 1 - lr * weight_decay */
+        float one_minus_beta1, beta2, one_minus_beta2, epsilon;
+        float step_size;        /* lr / (1 - beta1^step) */
+        float correction2_root; /* the square root of 1 - beta2^step */
+    } scalars;
+} gw_adamw;
+
+/* In values. Flat runs of parameters begin and end at multiples of this. */
+#define GW_PARAMETER_ALIGNMENT 128

@@ -1,0 +1,32 @@
+/* Choosing a device by name. */
+#pragma once
+
+#include "worker/backend/device.h"
+
+typedef enum gw_backend {
+    GW_BACKEND_AUTO,
+    GW_BACKEND_CPU,
+    GW_BACKEND_CUDA
+} gw_backend;
+
+typedef struct gw_device_choice {
+    gw_backend backend;
+    int ordinal; /* of a GPU; -1 for any */
+} gw_device_choice;
+
+/* "auto", "cpu", "cuda" or "cuda:N". */
+gw_status gw_device_choice_parse(const char *text, gw_device_choice *choice, gw_error *error);
+
+/* What a choice comes to on this machine. */
+typedef struct gw_device_survey {
+    int gpus;         /* that it may use; 0 means the CPU */
+    char reason[400]; /* why, for the user */
+} gw_device_survey;
+
+/* Fails if the choice demands a GPU that is not there. */
+gw_status gw_device_survey_machine(gw_device_choice choice, gw_device_survey *survey,
+                                   gw_error *error);
+
+/* `threads` is for the CPU. */
+gw_status gw_device_open(gw_device_choice choice, uint32_t threads, gw_device **device,
+                         gw_device_survey *survey, gw_error *error);

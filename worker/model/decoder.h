@@ -1,0 +1,34 @@
+/* The GPT-2 decoder's forward and backward passes, written once over the device's table. */
+#pragma once
+
+#include "worker/backend/device.h"
+#include "worker/model/parameters.h"
+
+/* Owns the activations. Driven by the device's thread. */
+typedef struct gw_decoder gw_decoder;
+
+/* The device memory that a decoder takes for passes of up to `rows` tokens. */
+size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, size_t rows);
+
+/* `parameters` must outlive it. */
+gw_status gw_decoder_create(gw_device *device, const gw_parameters *parameters, size_t rows,
+                            gw_decoder **decoder, gw_error *error);
+void gw_decoder_destroy(gw_decoder *decoder);
+
+/* Pointers are to device memory, and the blocks are arranged as gw_parameters says. */
+typedef struct gw_pass {
+    gw_tokens tokens;
+    const float *weights;
+    const void *product_weights; /* the same, in the device's precision */
+    double *loss_sum;            /* over the tokens; added to */
+
+    float *gradients; /* NULL for a forward pass alone */
+    float gradient_scale;
+    bool accumulate; /* add to what `gradients` holds */
+
+    /* Called as the work for each tensor's gradient has been queued, the last tensor first. */
+    void (*gradient_ready)(void *context, uint32_t tensor);
+    void *context;
+} gw_pass;
+
+void gw_decoder_run(gw_decoder *decoder, const gw_pass *pass);

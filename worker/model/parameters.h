@@ -1,0 +1,67 @@
+/* A model's shape, and where each of its tensors lies in one flat block of values. Weights,
+ * gradients and the optimizer's moments all have this arrangement. */
+#pragma once
+
+#include "common/base/error.h"
+#include "worker/backend/operations.h"
+
+typedef struct gw_model_shape {
+    uint32_t layers, heads, width, hidden_width, vocab, positions;
+    float norm_epsilon;
+} gw_model_shape;
+
+gw_status gw_model_shape_check(const gw_model_shape *shape, gw_error *error);
+
+/* Matrix products are much faster with such a size. The extra rows of the token table stay 0. */
+static inline uint32_t gw_padded_vocab(const gw_model_shape *shape) {
+    return GW_ROUND_UP(shape->vocab, 64U);
+}
+
+/* Tensors are numbered in the order of the forward pass: the two tables, each block's, and the last
+ * norm's. A weight is always followed by its bias, and a norm's gain is its weight. */
+enum {
+    GW_TOKEN_TABLE,
+    GW_POSITION_TABLE,
+    GW_FIRST_BLOCK_TENSOR
+};
+enum {
+    GW_ATTENTION_NORM = 0,
+    GW_QKV = 2,
+    GW_ATTENTION_OUT = 4,
+    GW_MLP_NORM = 6,
+    GW_MLP_UP = 8,
+    GW_MLP_DOWN = 10,
+    GW_BLOCK_TENSORS = 12
+};
+
+/* The last norm stands where one more block's first would. */
+static inline uint32_t gw_block_tensor(uint32_t layer, uint32_t part) {
+    return GW_FIRST_BLOCK_TENSOR + layer * GW_BLOCK_TENSORS + part;
+}
+
+typedef struct gw_parameter {
+    char name[48]; /* as Hugging Face has it */
+    uint32_t dimensions;
+    uint64_t shape[2]; /* a block's matrices are [in, out] */
+    size_t offset, count;
+    float mean, deviation; /* of a new model's values */
+} gw_parameter;
+
+/* The block holds the matrices, then the position table, then the vectors. Gaps are 0. */
+typedef struct gw_parameters {
+    gw_model_shape shape;
+    gw_parameter *tensors;
+    uint32_t tensor_count;
+    size_t matrix_values;  /* before the position table */
+    size_t decayed_values; /* before the vectors */
+    size_t values;         /* the whole block */
+    size_t real_values;    /* without the gaps */
+} gw_parameters;
+
+gw_status gw_parameters_init(gw_parameters *parameters, const gw_model_shape *shape,
+                             gw_error *error);
+void gw_parameters_free(gw_parameters *parameters);
+
+/* One tensor of a new model: the same bits on every machine. */
+void gw_parameters_draw(const gw_parameters *parameters, uint32_t tensor, uint64_t seed,
+                        float *out);

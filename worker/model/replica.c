@@ -1,0 +1,93 @@
+#include "worker/model/replica.h"
+
+#include <math.h>
+
+#include "common/base/exact_math.h"
+
+static size_t carve(gw_replica *replica, bool two_gradients) {
+    gw_carver carver = {.block = replica->memory};
+    size_t values = replica->parameters->values;
+    replica->weights = gw_carve(&carver, values, sizeof(float));
+    replica->first_moments = gw_carve(&carver, values, sizeof(float));
+    replica->second_moments = gw_carve(&carver, values, sizeof(float));
+    for (int i = 0; i <= two_gradients; i++)
+        replica->gradients[i] = gw_carve(&carver, values, sizeof(float));
+    if (replica->device->precision == GW_BF16)
+        replica->bf16_weights = gw_carve(&carver, values, sizeof(uint16_t));
+    replica->square_sum = gw_carve(&carver, 1, sizeof(double));
+    return carver.used_bytes;
+}
+
+size_t gw_replica_bytes(gw_device *device, const gw_parameters *parameters, bool two_gradients) {
+    return carve(&(gw_replica){device, .parameters = parameters}, two_gradients);
+}
+
+gw_status gw_replica_init(gw_replica *replica, gw_device *device, const gw_parameters *parameters,
+                          bool two_gradients, gw_error *error) {
+    *replica = (gw_replica){device, .parameters = parameters};
+    GW_TRY(gw_pool_allocate(device->memory, carve(replica, two_gradients), device->stream,
+                            &replica->memory, error));
+    device->table->clear(device, replica->memory, carve(replica, two_gradients));
+    return GW_OK;
+}
+
+void gw_replica_free(gw_replica *replica) {
+    if (replica->memory)
+        gw_device_release(replica->device, replica->memory);
+    *replica = (gw_replica){0};
+}
+
+gw_status gw_replica_write(gw_replica *replica, uint32_t index, const float *values,
+                           gw_error *error) {
+    gw_device *device = replica->device;
+    const gw_parameter *tensor = &replica->parameters->tensors[index];
+    float *weights = replica->weights + tensor->offset;
+    device->table->upload(device, weights, values, tensor->count * sizeof(float));
+    if (replica->bf16_weights)
+        device->table->round_to_bf16(device, weights,
+                                     GW_ROUND_UP(tensor->count, GW_PARAMETER_ALIGNMENT),
+                                     replica->bf16_weights + tensor->offset);
+    return gw_device_finish(device, error);
+}
+
+gw_status gw_replica_read(const gw_replica *replica, uint32_t index, float *values,
+                          gw_error *error) {
+    const gw_parameter *tensor = &replica->parameters->tensors[index];
+    replica->device->table->download(replica->device, values, replica->weights + tensor->offset,
+                                     tensor->count * sizeof(float));
+    return gw_device_finish(replica->device, error);
+}
+
+void gw_replica_measure_gradient(gw_replica *replica) {
+    replica->device->table->square_sum(replica->device, replica->gradients[0],
+                                       replica->parameters->values, replica->square_sum);
+}
+
+static void update_range(gw_replica *replica, size_t first, size_t end, const gw_update *update,
+                         double weight_decay) {
+    gw_adamw step = {
+        .count = end - first,
+        .weights = replica->weights + first,
+        .first_moments = replica->first_moments + first,
+        .second_moments = replica->second_moments + first,
+        .gradients = replica->gradients[0] + first,
+        .bf16_weights = replica->bf16_weights ? replica->bf16_weights + first : NULL,
+        .square_sum = replica->square_sum,
+        .scalars = {
+            .clip = (float)update->clip,
+            .decay = (float)(1 - update->learning_rate * weight_decay),
+            .one_minus_beta1 = (float)(1 - update->beta1),
+            .beta2 = (float)update->beta2,
+            .one_minus_beta2 = (float)(1 - update->beta2),
+            .epsilon = (float)update->epsilon,
+            .step_size =
+                (float)(update->learning_rate / (1 - gw_exact_power(update->beta1, update->step))),
+            .correction2_root = (float)sqrt(1 - gw_exact_power(update->beta2, update->step))}};
+    replica->device->table->adamw(replica->device, &step);
+}
+
+void gw_replica_update(gw_replica *replica, const gw_update *update) {
+    const gw_parameters *all = replica->parameters;
+    update_range(replica, 0, all->decayed_values, update, update->weight_decay);
+    update_range(replica, all->decayed_values, all->values, update, 0);
+}

@@ -1,0 +1,105 @@
+#include "common/base/clock.h"
+#include "worker/trainer/schedule.h"
+#include "worker/trainer/trainer_state.h"
+
+/* Often enough for a progress bar, whatever train.log_every says. */
+#define REPORT_EVERY_US 200000
+
+typedef struct letter {
+    gw_session *session;
+    const Gw__NodeMessage *message;
+} letter;
+
+static void send_letter(void *context) {
+    const letter *outgoing = context;
+    gw_session_send(outgoing->session, outgoing->message);
+}
+
+/* If the session is gone, so is the job, and the exchange will say so. */
+static void send(const gw_trainer *trainer, const Gw__NodeMessage *message) {
+    gw_loop_call(trainer->workplace->loop, send_letter,
+                 &(letter){trainer->workplace->session, message});
+}
+
+static bool is_logged(const gw_trainer *trainer, uint64_t step) {
+    const gw_settings *settings = trainer->settings;
+    return step == 1 || step % settings->train.log_every == 0 || step == settings->train.steps;
+}
+
+bool gw_trainer_step_ended(gw_trainer *trainer, uint64_t step) {
+    int64_t now_us = trainer->step_ends_us[step % GW_PACE_STEPS] = gw_now_us();
+    return gw_trainer_leads(trainer) &&
+           (is_logged(trainer, step) || now_us - trainer->reported_us >= REPORT_EVERY_US);
+}
+
+/* Over recent steps, and without the first once there are others: it warms everything up. */
+static double seconds_per_step(const gw_trainer *trainer, uint64_t step) {
+    uint64_t span = GW_CLAMP(step - 1, 1, GW_PACE_STEPS - 1);
+    int64_t elapsed_us = trainer->step_ends_us[step % GW_PACE_STEPS] -
+                         trainer->step_ends_us[(step - span) % GW_PACE_STEPS];
+    return (double)GW_MAX(elapsed_us, 1) / 1e6 / (double)span;
+}
+
+void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, double gradient_norm) {
+    const gw_statistics *exchange = gw_exchange_statistics(trainer->exchange);
+    gw_pool_statistics memory = gw_pool_measure(trainer->device->memory);
+    Gw__Metrics metrics = GW__METRICS__INIT;
+    metrics.step = step;
+    metrics.logged = is_logged(trainer, step);
+    metrics.loss = loss;
+    metrics.gradient_norm = gradient_norm;
+    metrics.learning_rate = gw_learning_rate(trainer->settings, step);
+    metrics.seconds_per_step = seconds_per_step(trainer, step);
+    metrics.tokens_per_second = (double)(trainer->settings->train.batch * trainer->inputs.context) /
+                                metrics.seconds_per_step;
+    metrics.bytes_raw = exchange->bytes_raw;
+    metrics.bytes_sent = exchange->bytes_sent;
+    metrics.hidden_share = exchange->hidden_share;
+    metrics.memory_reserved = memory.reserved_bytes;
+    metrics.memory_in_use = memory.in_use_bytes;
+    metrics.memory_peak = memory.peak_bytes;
+    metrics.memory_fragmentation = memory.fragmentation;
+    metrics.memory_driver_allocations =
+        memory.driver_allocations +
+        (trainer->device->pinned_memory == trainer->device->memory
+             ? 0
+             : gw_pool_measure(trainer->device->pinned_memory).driver_allocations);
+
+    Gw__Progress progress = GW__PROGRESS__INIT;
+    progress.job_id = trainer->assignment->job_id;
+    progress.metrics = &metrics;
+    send(trainer, GW_FROM_NODE(PROGRESS, progress, &progress));
+    trainer->reported_us = gw_now_us();
+}
+
+void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step) {
+    const gw_itinerary *itinerary = &trainer->itinerary;
+    for (uint32_t turn = 0; turn < itinerary->slot_count; turn++) {
+        Gw__SlotLoss loss = GW__SLOT_LOSS__INIT, *losses[] = {&loss};
+        loss.slot = itinerary->slots[turn];
+        loss.weight =
+            gw_itinerary_share(itinerary, loss.slot, true).count * trainer->inputs.context;
+        loss.loss = loss.weight ? trainer->readings[turn] / (double)loss.weight : 0;
+        Gw__Evaluation evaluation = GW__EVALUATION__INIT;
+        evaluation.job_id = trainer->assignment->job_id;
+        evaluation.step = step;
+        evaluation.losses = losses;
+        evaluation.n_losses = 1;
+        send(trainer, GW_FROM_NODE(EVALUATION, evaluation, &evaluation));
+    }
+}
+
+void gw_trainer_report_finished(gw_trainer *trainer, const char *digest) {
+    Gw__Finished finished = GW__FINISHED__INIT;
+    finished.job_id = trainer->assignment->job_id;
+    finished.digest = (char *)digest;
+    send(trainer, GW_FROM_NODE(FINISHED, finished, &finished));
+}
+
+void gw_trainer_report_failure(gw_trainer *trainer, const gw_error *why) {
+    Gw__Fault fault = gw_fault_from_error(why);
+    Gw__Failure failure = GW__FAILURE__INIT;
+    failure.job_id = trainer->assignment->job_id;
+    failure.fault = &fault;
+    send(trainer, GW_FROM_NODE(FAILURE, failure, &failure));
+}

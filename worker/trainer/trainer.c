@@ -1,0 +1,135 @@
+#include "common/base/memory.h"
+#include "worker/trainer/trainer_state.h"
+
+/* Kernels count a pass's tokens in 32 bits. */
+#define PASS_TOKEN_LIMIT ((uint64_t)1 << 24)
+
+static void plan_itinerary(gw_trainer *trainer) {
+    const gw_settings *settings = trainer->settings;
+    uint64_t share = GW_DIVIDE_UP(settings->train.batch, settings->train.slots);
+    uint64_t asked = settings->train.micro_batch ? settings->train.micro_batch : share;
+    trainer->itinerary = (gw_itinerary){.training = &trainer->inputs.training,
+                                        .validation = &trainer->inputs.validation,
+                                        .seed = settings->train.seed,
+                                        .batch = settings->train.batch,
+                                        .last_step = settings->train.steps,
+                                        .eval_every = settings->train.eval_every,
+                                        .micro_batch = (uint32_t)GW_MIN(asked, share),
+                                        .job_slots = (uint32_t)settings->train.slots};
+}
+
+static gw_status fail_to_fit(gw_trainer *trainer, size_t model_bytes, size_t pass_bytes,
+                             uint64_t free_bytes, gw_error *error) {
+    uint32_t micro_batch = trainer->itinerary.micro_batch;
+    bool one_would_fit = model_bytes + pass_bytes / micro_batch <= free_bytes;
+    return gw_fail(error, GW_EXHAUSTED,
+                   "the model does not fit on %s: it needs %s (%s for weights, gradients and the "
+                   "optimizer, and %s for a pass of %u sequences), and %s is free: lower %s",
+                   trainer->device->kind, gw_bytes_text((double)(model_bytes + pass_bytes)).text,
+                   gw_bytes_text((double)model_bytes).text, gw_bytes_text((double)pass_bytes).text,
+                   micro_batch, gw_bytes_text((double)free_bytes).text,
+                   model_bytes >= free_bytes          ? "model.width or model.layers"
+                   : micro_batch > 1 && one_would_fit ? "train.micro_batch"
+                                                      : "model.context");
+}
+
+/* Any worker of a job with several slots may come to hold two. */
+static gw_status allocate(gw_trainer *trainer, gw_error *error) {
+    gw_device *device = trainer->device;
+    const gw_parameters *parameters = &trainer->inputs.parameters;
+    size_t slots = trainer->itinerary.job_slots;
+    size_t rows = (size_t)trainer->itinerary.micro_batch * trainer->inputs.context;
+    if (rows > PASS_TOKEN_LIMIT)
+        return gw_fail(error, GW_INVALID,
+                       "a pass of %zu tokens is over the limit of 2^24: lower train.micro_batch",
+                       rows);
+    size_t model_bytes = gw_replica_bytes(device, parameters, slots > 1);
+    size_t pass_bytes = gw_decoder_bytes(device, &parameters->shape, rows);
+    uint64_t free_bytes = device->table->free_bytes(device);
+    if (model_bytes + pass_bytes > free_bytes ||
+        gw_replica_init(&trainer->replica, device, parameters, slots > 1, error) ||
+        gw_decoder_create(device, parameters, rows, &trainer->decoder, error))
+        return fail_to_fit(trainer, model_bytes, pass_bytes, free_bytes, error);
+    GW_TRY(gw_pool_allocate(device->memory, slots * sizeof(double), device->stream,
+                            (void **)&trainer->loss_sums, error));
+    return gw_pool_allocate(device->pinned_memory, (slots + 1) * sizeof(double), device->stream,
+                            (void **)&trainer->readings, error);
+}
+
+static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *error) {
+    const gw_parameters *parameters = &trainer->inputs.parameters;
+    gw_tensor *manifest;
+    GW_TRY(GW_NEW(manifest, parameters->tensor_count, error));
+    for (uint32_t i = 0; i < parameters->tensor_count; i++) {
+        const gw_parameter *tensor = &parameters->tensors[i];
+        manifest[i] = (gw_tensor){
+            tensor->name, GW_FLOAT32, tensor->dimensions, {tensor->shape[0], tensor->shape[1]}};
+    }
+    gw_attachment attachment = {.loop = trainer->workplace->loop,
+                                .session = trainer->workplace->session,
+                                .staging = trainer->device->staging,
+                                .job_id = trainer->assignment->job_id,
+                                .weights_digest = weights_digest,
+                                .data_digest = trainer->inputs.data_digest,
+                                .insecure = trainer->workplace->insecure};
+    gw_status status = gw_exchange_attach(&attachment, manifest, parameters->tensor_count,
+                                          &trainer->exchange, error);
+    free(manifest);
+    for (uint32_t i = 0; i < parameters->tensor_count && status == GW_OK; i++)
+        status =
+            gw_exchange_bind(trainer->exchange, i,
+                             trainer->replica.gradients[0] + parameters->tensors[i].offset, error);
+    return status;
+}
+
+static gw_status run(gw_trainer *trainer, gw_error *error) {
+    const char *output = trainer->assignment->output.text;
+    uint64_t weights_digest;
+    GW_TRY(gw_inputs_open(&trainer->inputs, trainer->settings, error));
+    GW_TRY(gw_output_prepare(output, error));
+    plan_itinerary(trainer);
+    GW_TRY(allocate(trainer, error));
+    GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
+                           &weights_digest, error));
+    GW_TRY(join(trainer, weights_digest, error));
+    GW_TRY(gw_trainer_run_steps(trainer, error));
+
+    char digest[GW_SHA256_TEXT_BYTES];
+    GW_TRY(gw_weights_finish(&trainer->replica, &trainer->inputs,
+                             gw_trainer_leads(trainer) ? output : NULL, digest, error));
+    gw_trainer_report_finished(trainer, digest);
+    return GW_OK;
+}
+
+static void destroy(gw_trainer *trainer) {
+    gw_device *device = trainer->device;
+    gw_error late;
+    gw_feed_free(&trainer->feed); /* it reads the exchange's list of slots */
+    gw_exchange_close(trainer->exchange);
+    gw_decoder_destroy(trainer->decoder);
+    gw_replica_free(&trainer->replica);
+    gw_device_release(device, trainer->loss_sums);
+    GW_ASSERT(gw_pool_release(device->pinned_memory, trainer->readings, device->stream, &late) ==
+              GW_OK);
+    gw_inputs_close(&trainer->inputs);
+    gw_device_finish(device, &late); /* a fault of this job is not the next one's */
+    gw_pool_trim(device->memory);
+    gw_pool_trim(device->pinned_memory);
+    free(trainer);
+}
+
+gw_status gw_train(const gw_workplace *workplace, const gw_assignment *assignment,
+                   gw_error *error) {
+    gw_trainer *trainer;
+    GW_TRY(GW_NEW(trainer, 1, error));
+    trainer->workplace = workplace;
+    trainer->assignment = assignment;
+    trainer->settings = &assignment->settings;
+    trainer->device = workplace->device;
+    trainer->device->precision = (gw_precision)assignment->settings.train.precision;
+    gw_status status = run(trainer, error);
+    if (status != GW_OK)
+        gw_trainer_report_failure(trainer, error); /* first, since tidying up may take a while */
+    destroy(trainer);
+    return status;
+}
