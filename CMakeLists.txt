@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.22)
+project(gradwire VERSION 0.1.0 LANGUAGES C)
+
+option(GRADWIRE_BACKENDS_ONLY "Build only the backends and their checks, which need no libraries" OFF)
+option(GRADWIRE_TESTS "Build the tests" ON)
+option(GRADWIRE_WERROR "Treat warnings as errors" OFF)
+set(GRADWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+include(cmake/compiler.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/parts.cmake)
+
+add_subdirectory(common)
+add_subdirectory(worker)
+if(NOT GRADWIRE_BACKENDS_ONLY)
+    add_subdirectory(proto)
+    add_subdirectory(server)
+    add_subdirectory(cli)
+endif()
+if(GRADWIRE_TESTS)
+    enable_testing()
+    add_subdirectory(tests)
+endif()

@@ -1,0 +1,65 @@
+/* What a command of the program is, and how its arguments are read. */
+#pragma once
+
+#include "common/session/session.h"
+
+typedef enum gw_flag_kind {
+    GW_FLAG_SWITCH, /* bool */
+    GW_FLAG_TEXT,   /* const char * */
+    GW_FLAG_TEXTS,  /* gw_texts: it may be repeated */
+    GW_FLAG_COUNT,  /* uint64_t, like the next two */
+    GW_FLAG_BYTES,
+    GW_FLAG_DURATION, /* in milliseconds */
+    GW_FLAG_NUMBER,   /* double */
+    GW_FLAG_ADDRESS   /* gw_address */
+} gw_flag_kind;
+
+typedef struct gw_texts {
+    const char *items[128];
+    size_t count;
+} gw_texts;
+
+typedef struct gw_flag {
+    const char *name;        /* "--listen", or "JOB" for an operand; NULL ends a table */
+    const char *placeholder; /* for its value, in the help */
+    gw_flag_kind kind;
+    void *value; /* holds the default */
+    const char *help;
+    double least, most;
+    bool required; /* an operand always is */
+} gw_flag;
+
+typedef struct gw_invocation {
+    const struct gw_command *command;
+    int count;
+    char **arguments; /* after the command's name */
+
+    /* From the flags that commands share, and from the environment. */
+    bool json;
+    gw_node_options node;
+
+    bool is_done;     /* the help was all that was wanted */
+    bool is_reported; /* the failure has been printed as a job's result */
+} gw_invocation;
+
+/* Which of the shared flags a command takes, beyond --json and --help. */
+typedef enum gw_reach {
+    GW_REACH_LOCAL,
+    GW_REACH_LISTENS,  /* --insecure, --tls */
+    GW_REACH_CONNECTS, /* and --coordinator */
+    GW_REACH_ATTENDS   /* and --name, --connect-timeout */
+} gw_reach;
+
+typedef struct gw_command {
+    const char *name, *summary;
+    gw_reach reach;
+    gw_status (*run)(gw_invocation *invocation, gw_error *error);
+    void (*more_help)(void); /* may be NULL */
+} gw_command;
+
+extern const gw_command gw_train_command, gw_coordinator_command, gw_server_command,
+    gw_worker_command, gw_submit_command, gw_status_command, gw_bench_reduce_command;
+
+/* Fills in the flags' values. After --help it prints that, sets `is_done`, and fails, so that the
+ * command goes no further. */
+gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_error *error);

@@ -1,0 +1,29 @@
+#include "server/coordinator/coordinator.h"
+
+#include "cli/role.h"
+
+static gw_status run(gw_invocation *invocation, gw_error *error) {
+    gw_role role;
+    gw_coordinator_options options = {
+        .lease_ms = 5000, .gave_up = gw_role_give_up, .context = &role};
+    const gw_flag flags[] = {{"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &options.listen,
+                              "where to listen; port 0 takes a free one", .required = true},
+                             {"--state", "DIR", GW_FLAG_TEXT, &options.state_directory,
+                              "where jobs and their outputs are kept", .required = true},
+                             {"--lease", "TIME", GW_FLAG_DURATION, &options.lease_ms,
+                              "silence after which a node is lost (default: 5s)", 1000, 36e5},
+                             {0}};
+    GW_TRY(gw_flags_parse(invocation, flags, error));
+    options.insecure = invocation->node.insecure;
+
+    gw_coordinator *coordinator;
+    gw_role_init(&role, invocation, &options.listen);
+    GW_TRY(gw_coordinator_start(&options, &coordinator, error));
+    gw_role_ready(&role, "coordinator");
+    gw_status status = gw_role_wait(&role, error);
+    gw_coordinator_stop(coordinator);
+    return status;
+}
+
+const gw_command gw_coordinator_command = {
+    "coordinator", "Run the node that plans and commits steps", GW_REACH_LISTENS, .run = run};

@@ -1,0 +1,169 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/command.h"
+#include "common/base/quantity.h"
+#include "common/session/environment.h"
+
+enum {
+    FLAG_LIMIT = 32,
+    NODE_CONNECT_TIMEOUT_MS = 20000
+};
+
+typedef struct flag_set {
+    gw_flag flags[FLAG_LIMIT];
+    bool seen[FLAG_LIMIT];
+    size_t count;
+    const char *coordinator, *tls;
+    bool help;
+} flag_set;
+
+static bool is_operand(const gw_flag *flag) {
+    return flag->name[0] != '-';
+}
+
+static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own) {
+    gw_node_options *node = &invocation->node;
+    const struct {
+        gw_reach reach;
+        gw_flag flag;
+    } shared[] = {
+        {GW_REACH_CONNECTS,
+         {"--coordinator", "HOST:PORT", GW_FLAG_TEXT, &set->coordinator,
+          "the coordinator (default: $GRADWIRE_COORDINATOR)"}},
+        {GW_REACH_ATTENDS,
+         {"--name", "NAME", GW_FLAG_TEXT, &node->name,
+          "for messages (default: a number is given)"}},
+        {GW_REACH_ATTENDS,
+         {"--connect-timeout", "TIME", GW_FLAG_DURATION, &node->connect_timeout_ms,
+          "how long to wait for the coordinator (default: 20s)", 0, 864e5}},
+        {GW_REACH_LISTENS,
+         {"--insecure", NULL, GW_FLAG_SWITCH, &node->insecure,
+          "allow plain text off loopback (or GRADWIRE_INSECURE=1)"}},
+        {GW_REACH_LISTENS, {"--tls", "DIR", GW_FLAG_TEXT, &set->tls, "refused: " GW_NO_TLS_TEXT}},
+        {GW_REACH_LOCAL,
+         {"--json", NULL, GW_FLAG_SWITCH, &invocation->json,
+          "print one JSON object a line; the last is the result"}},
+        {GW_REACH_LOCAL, {"--help", NULL, GW_FLAG_SWITCH, &set->help, "print this"}},
+    };
+    for (; own->name; own++)
+        set->flags[set->count++] = *own;
+    GW_ASSERT(set->count + GW_COUNT(shared) <= FLAG_LIMIT);
+    for (size_t i = 0; i < GW_COUNT(shared); i++)
+        if (shared[i].reach <= invocation->command->reach)
+            set->flags[set->count++] = shared[i].flag;
+}
+
+static void print_help(const flag_set *set, const gw_command *command) {
+    printf("Usage: gradwire %s", command->name);
+    for (const gw_flag *flag = set->flags; flag < set->flags + set->count; flag++) {
+        if (is_operand(flag))
+            printf(" %s", flag->name);
+        else if (flag->required)
+            printf(" %s %s", flag->name, flag->placeholder);
+    }
+    printf(" [options]\n\n%s.\n\n", command->summary);
+    for (const gw_flag *flag = set->flags; flag < set->flags + set->count; flag++)
+        printf("  %s %-*s %s\n", flag->name, 24 - (int)strlen(flag->name),
+               flag->placeholder ? flag->placeholder : "", flag->help);
+    if (command->more_help)
+        command->more_help();
+}
+
+static gw_status take_value(const gw_flag *flag, const char *text, gw_error *error) {
+    gw_texts *texts = flag->value;
+    if (flag->kind == GW_FLAG_ADDRESS)
+        return gw_address_parse(text, flag->value, error);
+    if (flag->kind == GW_FLAG_TEXTS && texts->count == GW_COUNT(texts->items))
+        return gw_fail(error, GW_INVALID, "it is given over %zu times", texts->count);
+    if (flag->kind == GW_FLAG_TEXTS)
+        texts->items[texts->count++] = text;
+    if (flag->kind == GW_FLAG_TEXT)
+        *(const char **)flag->value = text;
+    if (flag->kind <= GW_FLAG_TEXTS)
+        return text[0] ? GW_OK : gw_fail(error, GW_INVALID, "its value is empty");
+    static const gw_quantity quantities[] = {[GW_FLAG_COUNT] = GW_QUANTITY_COUNT,
+                                             [GW_FLAG_BYTES] = GW_QUANTITY_BYTES,
+                                             [GW_FLAG_DURATION] = GW_QUANTITY_DURATION,
+                                             [GW_FLAG_NUMBER] = GW_QUANTITY_NUMBER};
+    return gw_quantity_parse(quantities[flag->kind], (gw_bounds){flag->least, .most = flag->most},
+                             text, flag->value, error);
+}
+
+static gw_status find_flag(flag_set *set, const char *argument, size_t *index, gw_error *error) {
+    char name[64];
+    gw_format(name, sizeof name, "%.*s", (int)strcspn(argument, "="), argument);
+    gw_suggestion suggestion = {.typed = name};
+    bool is_flag = argument[0] == '-' && argument[1];
+    for (*index = 0; *index < set->count; ++*index) {
+        const gw_flag *flag = &set->flags[*index];
+        if (is_flag ? strcmp(flag->name, name) == 0 : is_operand(flag) && !set->seen[*index])
+            return GW_OK;
+        gw_suggestion_consider(&suggestion, flag->name);
+    }
+    if (!is_flag)
+        return gw_fail(error, GW_INVALID, "unexpected argument '%s'", argument);
+    if (suggestion.best)
+        return gw_fail(error, GW_INVALID, "unknown option %s; did you mean %s?", name,
+                       suggestion.best);
+    return gw_fail(error, GW_INVALID, "unknown option %s; --help lists them", name);
+}
+
+static gw_status take_all(flag_set *set, const gw_invocation *invocation, gw_error *error) {
+    for (int at = 0; at < invocation->count; at++) {
+        const char *argument = invocation->arguments[at], *equals = strchr(argument, '=');
+        size_t index;
+        GW_TRY(find_flag(set, argument, &index, error));
+        const gw_flag *flag = &set->flags[index];
+        set->seen[index] = true;
+        if (flag->kind == GW_FLAG_SWITCH && equals)
+            return gw_fail(error, GW_INVALID, "%s takes no value", flag->name);
+        if (flag->kind == GW_FLAG_SWITCH) {
+            *(bool *)flag->value = true;
+            continue;
+        }
+        if (!is_operand(flag) && !equals && ++at == invocation->count)
+            return gw_fail(error, GW_INVALID, "%s needs a value: %s", flag->name,
+                           flag->placeholder);
+        const char *text = equals && !is_operand(flag) ? equals + 1 : invocation->arguments[at];
+        if (take_value(flag, text, error) != GW_OK)
+            return gw_fail_within(error, "%s", flag->name);
+    }
+    for (size_t i = 0; i < set->count; i++)
+        if (!set->seen[i] && (set->flags[i].required || is_operand(&set->flags[i])))
+            return gw_fail(error, GW_INVALID, "%s is missing (%s)", set->flags[i].name,
+                           set->flags[i].help);
+    return GW_OK;
+}
+
+static bool has_argument(const gw_invocation *invocation, const char *wanted) {
+    for (int at = 0; at < invocation->count; at++)
+        if (strcmp(invocation->arguments[at], wanted) == 0)
+            return true;
+    return false;
+}
+
+gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_error *error) {
+    gw_node_options *node = &invocation->node;
+    gw_reach reach = invocation->command->reach;
+    flag_set set = {0};
+    gather(&set, invocation, flags);
+    if (has_argument(invocation, "--help") || has_argument(invocation, "-h")) {
+        print_help(&set, invocation->command);
+        invocation->is_done = true;
+        return gw_fail(error, GW_INVALID, "only the help was asked for");
+    }
+    invocation->json = has_argument(invocation, "--json"); /* also for a fault in an earlier flag */
+    node->connect_timeout_ms = NODE_CONNECT_TIMEOUT_MS;
+    GW_TRY(take_all(&set, invocation, error));
+    if (set.tls)
+        return gw_fail(error, GW_INVALID, "--tls: " GW_NO_TLS_TEXT);
+    if (node->name && gw_name_check(node->name, error) != GW_OK)
+        return gw_fail_within(error, "--name");
+    if (reach >= GW_REACH_LISTENS)
+        GW_TRY(gw_environment_security(&node->insecure, error));
+    if (reach < GW_REACH_CONNECTS)
+        return GW_OK;
+    GW_TRY(gw_environment_coordinator(set.coordinator, &node->coordinator, error));
+    return gw_address_check_plain_text(&node->coordinator, node->insecure, error);
+}

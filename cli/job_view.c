@@ -1,0 +1,188 @@
+#include "cli/job_view.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/numbers.h"
+#include "common/base/text.h"
+
+enum {
+    REDRAW_MS = 50,
+    LONGEST_BAR = 30
+};
+
+static const char *state_name(Gw__JobState state) {
+    static const char *const names[] = {"unknown",   "queued", "running",  "paused",
+                                        "succeeded", "failed", "cancelled"};
+    return names[(size_t)state < GW_COUNT(names) ? state : 0];
+}
+
+/* What a peer sent, made safe for a terminal and for JSON. */
+typedef struct safe_text {
+    char text[4096];
+} safe_text;
+
+static safe_text safe(const char *text) {
+    safe_text out;
+    gw_format(out.text, sizeof out.text, "%s", text);
+    return out;
+}
+
+static void add_text(json_t *object, const char *key, const char *text) {
+    if (text[0])
+        json_object_set_new(object, key, json_string(safe(text).text));
+}
+
+static void add_metrics(json_t *object, const Gw__Metrics *m) {
+    json_object_update_new(object,
+                           json_pack("{s:o, s:o, s:o, s:o}", "loss", gw_json_number(m->loss),
+                                     "tokens_per_second", gw_json_number(m->tokens_per_second),
+                                     "gradient_norm", gw_json_number(m->gradient_norm),
+                                     "learning_rate", gw_json_number(m->learning_rate)));
+    json_object_set_new(object, "exchange",
+                        json_pack("{s:I, s:I, s:o}", "bytes_raw", (json_int_t)m->bytes_raw,
+                                  "bytes_sent", (json_int_t)m->bytes_sent, "hidden_share",
+                                  gw_json_number(m->hidden_share)));
+    json_object_set_new(object, "memory",
+                        json_pack("{s:I, s:I, s:I, s:o, s:I}", "reserved",
+                                  (json_int_t)m->memory_reserved, "in_use",
+                                  (json_int_t)m->memory_in_use, "peak", (json_int_t)m->memory_peak,
+                                  "fragmentation", gw_json_number(m->memory_fragmentation),
+                                  "driver_allocations", (json_int_t)m->memory_driver_allocations));
+}
+
+json_t *gw_job_json(const Gw__JobStatus *status) {
+    json_t *devices = json_array();
+    for (size_t i = 0; i < status->n_devices; i++)
+        json_array_append_new(devices, json_string(safe(status->devices[i]).text));
+    json_t *object =
+        json_pack("{s:s, s:s, s:I, s:I, s:n, s:o, s:n, s:i, s:i, s:i, s:o}", "name",
+                  safe(status->name).text, "state", state_name(status->state), "step",
+                  (json_int_t)status->step, "steps", (json_int_t)status->steps, "loss", "val_loss",
+                  gw_json_number(status->validation ? status->validation->loss : NAN),
+                  "tokens_per_second", "slots", status->slots, "workers", status->workers,
+                  "servers", status->servers, "devices", devices);
+    if (status->metrics)
+        add_metrics(object, status->metrics);
+    add_text(object, "waiting_for", status->waiting_for);
+    add_text(object, "error", status->fault ? status->fault->message : "");
+    add_text(object, "digest", status->digest);
+    add_text(object, "output", status->output);
+    return object;
+}
+
+static void print_row(const char *label, const char *format, ...) GW_PRINTF(2);
+
+static void print_row(const char *label, const char *format, ...) {
+    safe_text value;
+    va_list arguments;
+    va_start(arguments, format);
+    gw_format_list(value.text, sizeof value.text, format, arguments);
+    va_end(arguments);
+    if (value.text[0])
+        printf("%-12s %s\n", label, value.text);
+}
+
+void gw_job_print_summary(const Gw__JobStatus *status) {
+    const Gw__Metrics *m = status->metrics;
+    print_row("job", "%s", status->name);
+    print_row("state", "%s", state_name(status->state));
+    print_row("step", status->steps ? "%" PRIu64 " of %" PRIu64 : "%" PRIu64, status->step,
+              status->steps);
+    print_row("waiting for", "%s", status->waiting_for);
+    if (m)
+        print_row("loss", "%.4f", m->loss);
+    if (status->validation)
+        print_row("val loss", "%.4f", status->validation->loss);
+    if (m) {
+        print_row("speed", "%.0f tokens/s", m->tokens_per_second);
+        print_row("exchange", "a worker sent %s for %s of gradients, %.0f%% of it behind compute",
+                  gw_bytes_text((double)m->bytes_sent).text,
+                  gw_bytes_text((double)m->bytes_raw).text, 100 * m->hidden_share);
+    }
+    if (status->workers)
+        print_row("nodes", "slots %u, workers %u, servers %u", status->slots, status->workers,
+                  status->servers);
+    for (size_t i = 0; i < status->n_devices; i++)
+        print_row(i ? "" : "devices", "%s%s", status->devices[i],
+                  i ? " (mixed: the digest depends on who computed which slot)" : "");
+    print_row("digest", "%s", status->digest);
+    if (status->digest[0])
+        print_row("model", "%s/final", status->output);
+    print_row("error", "%s", status->fault ? status->fault->message : "");
+}
+
+/* 0 if stderr is no terminal that can redraw a line. */
+static int terminal_columns(void) {
+    struct winsize size;
+    const char *kind = getenv("TERM");
+    if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 || (kind && strcmp(kind, "dumb") == 0))
+        return 0;
+    return size.ws_col ? size.ws_col : 80;
+}
+
+static void describe_step(char *out, size_t size, const Gw__JobStatus *status) {
+    const Gw__Metrics *m = status->metrics;
+    gw_format(out, size, "%" PRIu64 "/%" PRIu64 "  loss %.4f  norm %.2f  %.0f tokens/s  ETA %s",
+              m->step, status->steps, m->loss, m->gradient_norm, m->tokens_per_second,
+              gw_duration_text((double)(status->steps - m->step) * m->seconds_per_step).text);
+}
+
+static void draw_bar(gw_progress_view *view, const Gw__JobStatus *status, int columns) {
+    char text[160], bar[LONGEST_BAR + 4] = "";
+    describe_step(text, sizeof text, status);
+    int length = GW_MIN(columns - 66, LONGEST_BAR); /* the text has room first */
+    for (int i = 0; length >= 5 && i < length; i++)
+        gw_append(bar, sizeof bar, "%s%c%s", i ? "" : "[",
+                  (uint64_t)i * status->steps < status->metrics->step * (uint64_t)length ? '#'
+                                                                                         : '-',
+                  i + 1 < length ? "" : "] ");
+    fprintf(stderr, "\r%s%.*s\033[K", bar, columns - 1 - (int)strlen(bar), text);
+    view->bar_shown = true;
+    view->drawn_ms = gw_now_ms();
+}
+
+static void clear_bar(gw_progress_view *view) {
+    if (view->bar_shown)
+        fputs("\r\033[K", stderr);
+    view->bar_shown = false;
+}
+
+void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
+    const Gw__Metrics *m = status->metrics;
+    int columns = terminal_columns();
+    bool logged = m && m->logged && m->step != view->logged_step;
+    bool validated = status->validation && status->validation->step != view->validated_step;
+    bool waits = strcmp(view->waiting_for, status->waiting_for) != 0 && status->waiting_for[0];
+    gw_format(view->waiting_for, sizeof view->waiting_for, "%s", status->waiting_for);
+    if (validated || waits || (logged && view->json))
+        clear_bar(view);
+    if (logged && !columns) {
+        char text[160];
+        describe_step(text, sizeof text, status);
+        gw_log(GW_LOG_INFO, "job=%s step %s", status->name, text);
+    }
+    if (validated)
+        gw_log(GW_LOG_INFO, "job=%s step %" PRIu64 "  validation loss %.4f", status->name,
+               status->validation->step, status->validation->loss);
+    if (waits)
+        gw_log(GW_LOG_INFO, "job=%s waiting for %s", status->name, status->waiting_for);
+    if (view->json && (logged || validated) && !gw_job_state_is_final(status->state))
+        gw_print_json(gw_job_json(status));
+    if (m && columns && (logged || !view->bar_shown || gw_now_ms() - view->drawn_ms >= REDRAW_MS))
+        draw_bar(view, status, columns);
+    view->logged_step = logged ? m->step : view->logged_step;
+    view->validated_step = validated ? status->validation->step : view->validated_step;
+}
+
+void gw_progress_end(gw_progress_view *view) {
+    if (view->bar_shown)
+        fputc('\n', stderr);
+    view->bar_shown = false;
+}

@@ -1,0 +1,91 @@
+#include <malloc.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/command.h"
+#include "cli/output.h"
+#include "common/base/log.h"
+
+static const gw_command *const commands[] = {
+    &gw_train_command,  &gw_coordinator_command, &gw_server_command,       &gw_worker_command,
+    &gw_submit_command, &gw_status_command,      &gw_bench_reduce_command,
+};
+
+static void print_overview(FILE *out) {
+    fputs("Usage: gradwire COMMAND [options]\n\n"
+          "Trains one model on many machines joined by ordinary Ethernet.\n\n",
+          out);
+    for (size_t i = 0; i < GW_COUNT(commands); i++)
+        fprintf(out, "  %-14s %s\n", commands[i]->name, commands[i]->summary);
+    fputs("\n`gradwire COMMAND --help` lists a command's options.\n"
+          "Exit codes: 0 done, 1 the job failed, 2 bad usage or input, 3 a peer was not reached.\n",
+          out);
+}
+
+/* A command's name has one word or two. */
+static gw_status find_command(gw_invocation *invocation, gw_error *error) {
+    char **words = invocation->arguments, two_words[64];
+    gw_format(two_words, sizeof two_words, "%s %s", words[0],
+              invocation->count > 1 ? words[1] : "");
+    gw_suggestion suggestion = {.typed = words[0]};
+    for (size_t i = 0; i < GW_COUNT(commands); i++) {
+        const char *name = commands[i]->name;
+        size_t first_length = strcspn(name, " ");
+        int length = name[first_length] ? 2 : 1;
+        if (strcmp(name, length == 2 ? two_words : words[0]) == 0) {
+            *invocation = (gw_invocation){commands[i], invocation->count - length,
+                                          .arguments = words + length};
+            return GW_OK;
+        }
+        if (length == 2 && strncmp(name, two_words, first_length + 1) == 0)
+            suggestion = (gw_suggestion){words[0], .best = name};
+        gw_suggestion_consider(&suggestion, name);
+    }
+    if (suggestion.best)
+        return gw_fail(error, GW_INVALID, "unknown command '%s'; did you mean '%s'?", words[0],
+                       suggestion.best);
+    return gw_fail(error, GW_INVALID, "unknown command '%s'; `gradwire --help` lists them",
+                   words[0]);
+}
+
+/* The library leaves these to its host program; here we are the host. */
+static void configure_process(void) {
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);            /* a write then fails with an error */
+    setenv("GRPC_VERBOSITY", "NONE", 0); /* we word its faults ourselves */
+    /* gRPC allocates for every chunk. Giving that back to the kernel each time costs a third of the
+     * exchange's speed in page faults. */
+    mallopt(M_MMAP_THRESHOLD, (int)(32 * GW_MIB));
+    mallopt(M_TRIM_THRESHOLD, (int)(256 * GW_MIB));
+}
+
+static int exit_code(gw_status status) {
+    return status == GW_OK ? 0 : status == GW_INVALID ? 2 : status == GW_UNREACHABLE ? 3 : 1;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2 || !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") ||
+        !strcmp(argv[1], "help")) {
+        print_overview(argc < 2 ? stderr : stdout);
+        return argc < 2 ? exit_code(GW_INVALID) : 0;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        puts("gradwire " GW_VERSION);
+        return 0;
+    }
+    configure_process();
+    gw_error error;
+    gw_invocation invocation = {.count = argc - 1, .arguments = argv + 1};
+    gw_status status = find_command(&invocation, &error);
+    if (status == GW_OK) {
+        gw_log_configure(invocation.command->name, GW_LOG_INFO);
+        status = invocation.command->run(&invocation, &error);
+    }
+    if (status == GW_OK || invocation.is_done)
+        return 0;
+    fprintf(stderr, "gradwire: %s\n", error.message);
+    if (invocation.json && !invocation.is_reported)
+        gw_print_json(json_pack("{s:s}", "error", error.message));
+    return exit_code(status);
+}

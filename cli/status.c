@@ -1,0 +1,16 @@
+#include "cli/client.h"
+
+static gw_status run(gw_invocation *invocation, gw_error *error) {
+    const char *name = NULL;
+    const gw_flag flags[] = {{"JOB", NULL, GW_FLAG_TEXT, &name, "the job's name"}, {0}};
+    GW_TRY(gw_flags_parse(invocation, flags, error));
+    Gw__JobStatus *job = NULL;
+    gw_status status = gw_client_get(&invocation->node.coordinator, name, &job, error);
+    if (status == GW_OK)
+        gw_client_print(invocation, job);
+    gw_wire_free(job);
+    return status;
+}
+
+const gw_command gw_status_command = {"status", "Show how a job stands", GW_REACH_CONNECTS,
+                                      .run = run};

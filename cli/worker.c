@@ -1,0 +1,39 @@
+#include "worker/trainer/worker.h"
+
+#include "cli/role.h"
+#include "common/base/log.h"
+#include "worker/backend/select.h"
+
+static gw_status run(gw_invocation *invocation, gw_error *error) {
+    const char *device_name = "auto";
+    uint64_t threads = gw_usable_cores();
+    const gw_flag flags[] = {{"--device", "DEVICE", GW_FLAG_TEXT, &device_name,
+                              "auto (the default), cpu, cuda or cuda:N"},
+                             {"--threads", "N", GW_FLAG_COUNT, &threads,
+                              "for computing on the CPU (default: the cores)", 1, 1024},
+                             {0}};
+    GW_TRY(gw_flags_parse(invocation, flags, error));
+
+    gw_role role;
+    gw_device_choice choice;
+    gw_device_survey survey;
+    gw_device *device;
+    gw_role_init(&role, invocation, NULL);
+    GW_TRY(gw_device_choice_parse(device_name, &choice, error));
+    GW_TRY(gw_device_open(choice, (uint32_t)threads, &device, &survey, error));
+    gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
+
+    gw_worker *worker;
+    gw_status status =
+        gw_worker_start(&invocation->node, device,
+                        (gw_node_events){gw_role_ready, gw_role_give_up, &role}, &worker, error);
+    if (status == GW_OK) {
+        status = gw_role_wait(&role, error);
+        gw_worker_stop(worker);
+    }
+    gw_device_destroy(device);
+    return status;
+}
+
+const gw_command gw_worker_command = {"worker", "Run a worker of the built-in trainer",
+                                      GW_REACH_ATTENDS, .run = run};
