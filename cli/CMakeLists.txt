@@ -4,3 +4,4 @@ add_executable(gradwire
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer PkgConfig::jansson)
+set_source_files_properties(bench_reduce.c PROPERTIES COMPILE_OPTIONS -O3) # vectorises its check

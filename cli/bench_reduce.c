@@ -26,6 +26,7 @@ typedef struct bench {
     float *gradient, *average;
     float patterns[2][PERIOD]; /* this rank's, and the mean of all; within (-1, 1) */
     gw_exchange *exchange;
+    gw_exchange *barrier; /* a job of one value, so that no rank is timed while another checks */
     double *times_ms;
     uint64_t wrong;
 } bench;
@@ -81,15 +82,28 @@ static gw_status join(bench *b, gw_error *error) {
         status = gw_exchange_open(&b->options, manifest, b->tensor_count, &b->exchange, error);
     free(manifest);
     free(names);
+
+    char name[GW_NAME_BYTES];
+    gw_format(name, sizeof name, "%.55s.barrier", b->options.job);
+    gw_exchange_options options = b->options;
+    options.job = name;
+    if (status == GW_OK)
+        status = gw_exchange_open(&options, &(gw_tensor){.name = "nothing"}, 1, &b->barrier, error);
     for (size_t i = 0; i < b->tensor_count && status == GW_OK; i++)
         status = gw_exchange_bind(b->exchange, i, b->average + i * TENSOR_VALUES, error);
     return status;
 }
 
-static gw_status reduce(bench *b, uint64_t number, double *time_ms, gw_error *error) {
+static gw_status begin_step(const bench *b, gw_exchange *exchange, gw_error *error) {
     const gw_step *step;
-    GW_TRY(gw_exchange_next(b->exchange, &step, error));
-    GW_TRY(gw_exchange_begin(b->exchange, b->options.rank, 1, error));
+    GW_TRY(gw_exchange_next(exchange, &step, error));
+    return gw_exchange_begin(exchange, b->options.rank, 1, error);
+}
+
+static gw_status reduce(bench *b, uint64_t number, double *time_ms, gw_error *error) {
+    GW_TRY(begin_step(b, b->barrier, error));
+    GW_TRY(gw_exchange_commit(b->barrier, NULL, error));
+    GW_TRY(begin_step(b, b->exchange, error));
     int64_t began_us = gw_now_us();
     for (size_t i = b->tensor_count; i-- > 0;)
         GW_TRY(gw_exchange_push(b->exchange, i, gradient_of_step(b, number) + i * TENSOR_VALUES,
@@ -173,6 +187,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_status status = measure(&b, error);
     if (status == GW_OK)
         report(&b, invocation->json);
+    gw_exchange_close(b.barrier);
     gw_exchange_close(b.exchange);
     free(b.gradient);
     free(b.average);

@@ -1,0 +1,95 @@
+"""Gradwire's roles as local processes, for benchmarks and tests."""
+
+import json
+import os
+import select
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("GRADWIRE_BUILD", ROOT / "build"))
+PROGRAM = BUILD / "bin" / "gradwire"
+
+Process = subprocess.Popen[str]
+
+
+def read_json(process: Process, timeout: float = 30) -> dict[str, Any]:
+    """The next line that a process prints, which must be its only unread one."""
+    assert process.stdout
+    if not select.select([process.stdout], [], [], timeout)[0]:
+        raise TimeoutError(f"{process.args!r} printed nothing for {timeout} s")
+    line: dict[str, Any] = json.loads(process.stdout.readline())
+    return line
+
+
+def last_json(output: str) -> dict[str, Any]:
+    result: dict[str, Any] = json.loads(output.splitlines()[-1])
+    return result
+
+
+class Cluster:
+    """A coordinator on a free loopback port. Leaving the block ends all that it started."""
+
+    def __init__(self, *options: str, listen: str = "127.0.0.1:0") -> None:
+        self._directory = tempfile.TemporaryDirectory(prefix="gradwire-")
+        self.state = Path(self._directory.name) / "state"
+        self.log = Path(self._directory.name) / "log"
+        self.processes: list[Process] = []
+        self.address = listen
+        self.start_coordinator(*options)
+
+    def start_coordinator(self, *options: str) -> None:
+        self.coordinator = self.spawn(
+            "coordinator", "--listen", self.address, "--state", self.state, *options
+        )
+        self.address = read_json(self.coordinator)["address"]
+
+    def spawn(self, *arguments: object, env: dict[str, str] | None = None) -> Process:
+        with self.log.open("a") as log:
+            process = subprocess.Popen(
+                [PROGRAM, *map(str, arguments), "--json"],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env={**os.environ, "GRADWIRE_COORDINATOR": self.address, **(env or {})},
+            )
+        self.processes.append(process)
+        return process
+
+    def add(self, role: str, *options: object, env: dict[str, str] | None = None) -> Process:
+        """Starts a server or a worker, and waits until it has registered."""
+        process = self.spawn(role, *options, env=env)
+        ready = read_json(process)
+        if ready.get("event") != "ready":
+            raise RuntimeError(f"the {role} did not start: {ready}")
+        return process
+
+    def ranks(self, job: str, world: int, options: Sequence[object]) -> list[Process]:
+        return [
+            self.spawn("bench", "reduce", "--job", job, "--rank", rank, "--world", world, *options)
+            for rank in range(world)
+        ]
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        for process in reversed(self.processes):
+            process.terminate()
+            try:
+                process.communicate(timeout=5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.communicate()
+        if error:
+            print(self.log.read_text())
+        self._directory.cleanup()
