@@ -6,13 +6,13 @@
 #define SMALL_MODEL_BUCKETS 6 /* so that even a small model has something to overlap */
 #define SMALL_BUCKET_BYTES (256 * GW_KIB)
 
-/* A chunk and its fp32 sum should stay in cache, and a message should be worth its cost. */
+/* A chunk should stay in cache on its way, and a message should be worth its cost. */
 #define CHUNK_BYTES (512 * GW_KIB)
-#define MOST_CHUNK_VALUES (256 * GW_KIB)
 #define LEAST_CHUNK_VALUES (16 * GW_KIB)
 #define CHUNKS_PER_SERVER 4
-#define ALL_SLOTS_CHUNK_BYTES (32 * GW_MIB) /* what one early chunk from each slot may add up to   \
-                                             */
+#define ALL_SLOTS_CHUNK_BYTES                                                                      \
+    (32 * GW_MIB) /* what one early chunk from each slot may add up to                             \
+                   */
 
 typedef struct planner {
     const gw_plan_request *request;
@@ -34,7 +34,7 @@ static void choose_sizes(planner *p, uint64_t total_values) {
     uint64_t bytes = GW_MIN(CHUNK_BYTES, ALL_SLOTS_CHUNK_BYTES / request->slots);
     uint64_t values = bytes / gw_codec_bytes(request->codec, GW_BLOCK_VALUES) * GW_BLOCK_VALUES;
     values = GW_MIN(values, total_values / (request->server_count * CHUNKS_PER_SERVER));
-    p->chunk_values = GW_CLAMP(values, LEAST_CHUNK_VALUES, MOST_CHUNK_VALUES);
+    p->chunk_values = GW_MAX(values, LEAST_CHUNK_VALUES);
 }
 
 /* Whole tensors while they fit. Only one that is larger than a bucket is split. */

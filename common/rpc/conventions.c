@@ -30,7 +30,8 @@ static grpc_arg arguments[] = {
     INTEGER(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000),
     INTEGER(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
 
-    /* A fixed window bounds what a paused stream can pile up; probing would let it grow. */
+    /* A fixed window bounds what a paused stream can pile up. Probing lets it grow until a server
+     * holds whole gradients, which on loopback halves the speed. */
     INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
     INTEGER(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GW_MIB),
     INTEGER(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 16 * GW_MIB - 1),

@@ -161,6 +161,32 @@ void gw_loop_destroy(gw_loop *loop) {
     grpc_shutdown_blocking();
 }
 
+static pthread_mutex_t shared_mutex = PTHREAD_MUTEX_INITIALIZER;
+static gw_loop *shared_loop;
+static unsigned shared_holders;
+
+gw_status gw_loop_hold_shared(gw_loop **loop, gw_error *error) {
+    pthread_mutex_lock(&shared_mutex);
+    if (!shared_loop && gw_loop_create(&shared_loop, error) == GW_OK &&
+        gw_loop_start(shared_loop, error) != GW_OK) {
+        gw_loop_destroy(shared_loop);
+        shared_loop = NULL;
+    }
+    *loop = shared_loop;
+    shared_holders += shared_loop != NULL;
+    pthread_mutex_unlock(&shared_mutex);
+    return *loop ? GW_OK : GW_EXHAUSTED;
+}
+
+void gw_loop_release_shared(void) {
+    pthread_mutex_lock(&shared_mutex);
+    if (--shared_holders == 0) {
+        gw_loop_destroy(shared_loop);
+        shared_loop = NULL;
+    }
+    pthread_mutex_unlock(&shared_mutex);
+}
+
 void gw_loop_unschedule(gw_loop *loop, gw_timer *timer) {
     gw_timer **link = &loop->timers;
     while (*link && *link != timer)

@@ -24,6 +24,11 @@ void gw_loop_run(gw_loop *loop, const bool *done);
  * run meanwhile, so destroy the loop before what they point to. */
 void gw_loop_destroy(gw_loop *loop);
 
+/* The running loop that a process's libraries share, for as long as any of them holds it. gRPC has
+ * one set of sockets for the process, so a second polling thread would only add hand-overs. */
+gw_status gw_loop_hold_shared(gw_loop **loop, gw_error *error);
+void gw_loop_release_shared(void);
+
 void gw_loop_post(gw_loop *loop, gw_task *task);
 
 /* Runs a function on the loop's thread, after all that was posted, and waits for it. */

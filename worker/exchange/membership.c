@@ -202,6 +202,23 @@ static gw_status describe_rank(const gw_exchange_options *options, Gw__FixedRank
     return gw_rank_check(rank, error);
 }
 
+typedef struct session_request {
+    gw_exchange *exchange;
+    gw_error *error;
+    gw_node_options node;
+    gw_status status;
+} session_request;
+
+static void open_session(void *context) {
+    session_request *request = context;
+    gw_exchange *exchange = request->exchange;
+    Gw__Register registration = GW__REGISTER__INIT;
+    registration.role = GW__ROLE__ROLE_LIBRARY;
+    request->status = gw_session_open(exchange->loop, &request->node, &registration,
+                                      (gw_node_events){registered, accept_verdict, exchange},
+                                      &exchange->session, request->error);
+}
+
 static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_options *options,
                                  const gw_tensor *manifest, size_t count, gw_error *error) {
     Gw__FixedRank rank;
@@ -211,22 +228,20 @@ static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_option
     join.fixed = &rank;
     GW_TRY(keep_join(exchange, join, manifest, count, error));
 
-    gw_node_options node = {.insecure = options->insecure,
-                            .connect_timeout_ms = options->connect_timeout_ms
-                                                      ? options->connect_timeout_ms
-                                                      : DEFAULT_CONNECT_TIMEOUT_MS};
-    GW_TRY(gw_environment_coordinator(options->coordinator, &node.coordinator, error));
-    GW_TRY(gw_environment_security(&node.insecure, error));
-    Gw__Register registration = GW__REGISTER__INIT;
-    registration.role = GW__ROLE__ROLE_LIBRARY;
+    uint64_t patience_ms = options->connect_timeout_ms;
+    session_request request = {
+        exchange,
+        error,
+        {.insecure = options->insecure,
+         .connect_timeout_ms = patience_ms ? patience_ms : DEFAULT_CONNECT_TIMEOUT_MS}};
+    GW_TRY(gw_environment_coordinator(options->coordinator, &request.node.coordinator, error));
+    GW_TRY(gw_environment_security(&request.node.insecure, error));
+    GW_TRY(gw_loop_hold_shared(&exchange->loop, error));
     exchange->owns_session = true;
-    exchange->insecure = node.insecure;
+    exchange->insecure = request.node.insecure;
     exchange->staging = gw_host_staging_init(&exchange->host_staging);
-    GW_TRY(gw_loop_create(&exchange->loop, error));
-    GW_TRY(gw_session_open(exchange->loop, &node, &registration,
-                           (gw_node_events){registered, accept_verdict, exchange},
-                           &exchange->session, error));
-    return gw_loop_start(exchange->loop, error);
+    gw_loop_call(exchange->loop, open_session, &request);
+    return request.status;
 }
 
 gw_status gw_exchange_open(const gw_exchange_options *options, const gw_tensor *manifest,
@@ -275,7 +290,7 @@ void gw_exchange_close(gw_exchange *exchange) {
         return;
     }
     if (exchange->owns_session)
-        gw_loop_destroy(exchange->loop);
+        gw_loop_release_shared();
     gw_participant_free(&exchange->participant);
     gw_meter_free(&exchange->meter);
     gw_monitor_destroy(&exchange->monitor);
