@@ -1,0 +1,35 @@
+add_subdirectory(backend)
+if(GRADWIRE_BACKENDS_ONLY)
+    return()
+endif()
+
+add_subdirectory(support/cuda)
+
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+add_library(gw_check STATIC support/check.c)
+gradwire_expose(gw_check support)
+target_link_libraries(gw_check PUBLIC gw_base PkgConfig::cmocka)
+target_compile_options(gw_check PUBLIC -Wno-shadow -Wno-missing-braces)
+
+# DIRECTORY/NAME_test.c, linked with the parts that follow.
+function(gradwire_test directory name)
+    add_executable(${name}_test ${directory}/${name}_test.c)
+    target_link_libraries(${name}_test PRIVATE gw_check ${ARGN})
+    add_test(NAME ${name} COMMAND ${name}_test)
+    set_tests_properties(${name} PROPERTIES LABELS ${directory} TIMEOUT 300)
+endfunction()
+
+gradwire_test(unit base)
+gradwire_test(unit cluster gw_coordinator)
+gradwire_test(unit codec gw_codec)
+gradwire_test(unit data gw_data)
+gradwire_test(unit layout gw_manifest)
+gradwire_test(unit participant gw_exchange)
+gradwire_test(unit pool gw_backend)
+gradwire_test(unit rpc gw_rpc gw_wire)
+gradwire_test(unit settings gw_trainer)
+gradwire_test(unit shard gw_aggregator)
+gradwire_test(integration library gw_aggregator gw_coordinator gw_exchange)
+
+add_executable(dump_gradients support/dump_gradients.c)
+target_link_libraries(dump_gradients PRIVATE gw_devices gw_trainer)

@@ -1,0 +1,250 @@
+/* The public library, against a real coordinator and servers that run in this process. Pushing
+ * never waits, so one thread can play both ranks up to the commit. */
+#include <gradwire/gradwire.h>
+
+#include "common/base/files.h"
+#include "common/base/log.h"
+#include "server/aggregator/aggregator.h"
+#include "server/coordinator/coordinator.h"
+#include "tests/support/check.h"
+
+enum {
+    LARGE = 300001,
+    SMALL = 3
+};
+
+static const gw_tensor manifest[] = {{"large", GW_FLOAT32, 1, {LARGE}},
+                                     {"empty", GW_FLOAT32, 2, {0, 5}},
+                                     {"small", GW_FLOAT32, 1, {SMALL}}};
+
+typedef struct rank {
+    gw_exchange_options options;
+    gw_exchange *exchange;
+    const gw_outcome *outcome;
+    gw_error fault;
+    float large[LARGE], small[SMALL], large_average[LARGE], small_average[SMALL];
+} rank;
+
+static rank ranks[2];
+static char state_directory[64];
+static gw_address_text address;
+static gw_coordinator *coordinator;
+static gw_aggregator *servers[2];
+static gw_monitor registrations;
+static int registered;
+
+static void note_registered(void *context, const char *name) {
+    gw_monitor_enter(&registrations);
+    registered++;
+    gw_monitor_notify(&registrations);
+    gw_monitor_leave(&registrations);
+}
+
+static void gave_up(void *context, const gw_error *why) {
+    print_error("%s\n", why->message);
+    abort();
+}
+
+int set_up(void **state) {
+    gw_log_configure("test", GW_LOG_ERROR);
+    gw_format(state_directory, sizeof state_directory, P_tmpdir "/gradwire-XXXXXX");
+    gw_coordinator_options options = {
+        {"127.0.0.1"}, mkdtemp(state_directory), 5000, .gave_up = gave_up};
+    assert_ok(gw_coordinator_start(&options, &coordinator, &error));
+    address = gw_address_format(&options.listen);
+    gw_monitor_init(&registrations);
+    registered = 0;
+    for (uint32_t i = 0; i < 2; i++) {
+        gw_aggregator_options server = {.node = {options.listen, .connect_timeout_ms = 60000},
+                                        .memory_bytes = GW_GIB,
+                                        .weight = 1,
+                                        .threads = 1 + 2 * i};
+        assert_ok(gw_aggregator_start(&server, (gw_node_events){note_registered, gave_up},
+                                      &servers[i], &error));
+    }
+    gw_monitor_enter(&registrations);
+    while (registered < 2)
+        gw_monitor_wait(&registrations, INT64_MAX);
+    gw_monitor_leave(&registrations);
+    return 0;
+}
+
+int tear_down(void **state) {
+    for (int i = 0; i < 2; i++)
+        gw_exchange_close(ranks[i].exchange);
+    for (int i = 0; i < 2; i++)
+        gw_aggregator_stop(servers[i]);
+    gw_coordinator_stop(coordinator);
+    gw_directory_remove(state_directory);
+    memset(ranks, 0, sizeof ranks);
+    return 0;
+}
+
+static void on_both(void *(*run)(void *)) {
+    gw_thread other = {0};
+    assert_ok(gw_thread_start(&other, "rank", run, &ranks[1], &error));
+    run(&ranks[0]);
+    gw_thread_join(&other);
+}
+
+static void *open_rank(void *context) {
+    rank *r = context;
+    gw_exchange_open(&r->options, manifest, GW_COUNT(manifest), &r->exchange, &r->fault);
+    return NULL;
+}
+
+static void *commit_rank(void *context) {
+    rank *r = context;
+    gw_exchange_commit(r->exchange, &r->outcome, &r->fault);
+    return NULL;
+}
+
+static void expect_no_fault(void) {
+    assert_string_equal(ranks[0].fault.message, "");
+    assert_string_equal(ranks[1].fault.message, "");
+}
+
+/* Rank 0 has weight 1 and rank 1 weight 3; their values make every mean exact in bf16. */
+static void begin_step(void) {
+    for (uint32_t i = 0; i < 2; i++) {
+        const gw_step *step;
+        assert_ok(gw_exchange_next(ranks[i].exchange, &step, &error));
+        assert_true(step->slot_count == 1 && step->slots[0] == i && step->job_slots == 2);
+        assert_ok(gw_exchange_begin(ranks[i].exchange, i, 1 + 2 * i, &error));
+        for (size_t at = 0; at < LARGE; at++)
+            ranks[i].large[at] = (float)(at % 31) + 4 * (float)i;
+        ranks[i].small[0] = 8;
+    }
+}
+
+static void open_both(const char *codec, uint64_t timeout_ms) {
+    for (uint32_t i = 0; i < 2; i++)
+        ranks[i].options = (gw_exchange_options){sizeof(gw_exchange_options),
+                                                 address.text,
+                                                 "job",
+                                                 i,
+                                                 2,
+                                                 codec,
+                                                 .bucket_bytes = 256 * GW_KIB,
+                                                 .timeout_ms = timeout_ms};
+    on_both(open_rank);
+    expect_no_fault();
+    for (int i = 0; i < 2; i++) {
+        assert_ok(gw_exchange_bind(ranks[i].exchange, 0, ranks[i].large_average, &error));
+        assert_ok(gw_exchange_bind(ranks[i].exchange, 2, ranks[i].small_average, &error));
+    }
+    begin_step();
+}
+
+static gw_handle push(int i, size_t tensor) {
+    gw_handle handle;
+    assert_ok(gw_exchange_push(ranks[i].exchange, tensor, tensor ? ranks[i].small : ranks[i].large,
+                               &handle, &error));
+    return handle;
+}
+
+static void expect_large_mean(const float *average) {
+    for (size_t at = 0; at < LARGE; at++)
+        assert_near(average[at], (double)(at % 31) + 3, 0);
+}
+
+TEST(tensors_pushed_in_any_order_are_averaged_by_weight_and_a_missing_one_is_zeros) {
+    open_both("bf16", 0);
+    push(0, 0);
+    push(0, 2);
+    push(1, 0);
+    assert_ok(gw_exchange_set_loss(ranks[0].exchange, 0, 6, &error));
+    assert_ok(gw_exchange_set_loss(ranks[1].exchange, 1, 2, &error));
+    on_both(commit_rank);
+    expect_no_fault();
+    for (int i = 0; i < 2; i++) {
+        expect_large_mean(ranks[i].large_average);
+        assert_near(ranks[i].small_average[0], 2, 0);
+        assert_near(ranks[i].outcome->loss, 3, 0);
+    }
+    const gw_statistics *statistics = gw_exchange_statistics(ranks[0].exchange);
+    assert_int_equal(statistics->bytes_raw, 4 * (LARGE + SMALL));
+    assert_int_equal(statistics->bytes_sent, 2 * (LARGE + 1 + SMALL + 1));
+    assert_int_equal(statistics->bucket_count, 5);
+}
+
+TEST(an_average_arrives_before_the_flush_and_may_replace_its_gradient) {
+    open_both("none", 0);
+    for (int step = 0; step < 20; step++) {
+        assert_ok(gw_exchange_bind(ranks[0].exchange, 0, ranks[0].large, &error));
+        push(0, 2);
+        gw_handle handle = push(0, 0);
+        assert_fails(gw_handle_wait(ranks[0].exchange, handle, 1, &error), GW_TIMEOUT,
+                     "still waiting for");
+        push(1, 0);
+        push(1, 2);
+        assert_ok(gw_handle_wait(ranks[0].exchange, handle, -1, &error));
+        expect_large_mean(ranks[0].large);
+        on_both(commit_rank);
+        expect_no_fault();
+        begin_step();
+        assert_int_equal(gw_handle_test(ranks[0].exchange, handle), GW_HANDLE_FAILED);
+    }
+}
+
+TEST(a_cancelled_push_counts_as_zeros) {
+    open_both("none", 0);
+    gw_handle handle = push(1, 2); /* its bucket also waits for the large tensor */
+    push(0, 2);
+    assert_true(gw_handle_cancel(ranks[1].exchange, handle));
+    assert_ok(gw_handle_wait(ranks[1].exchange, handle, -1, &error));
+    on_both(commit_rank);
+    assert_near(ranks[1].small_average[0], 2, 0);
+}
+
+TEST(an_infinity_flags_the_step_for_every_rank_and_the_next_is_clean) {
+    open_both("fp16", 0);
+    ranks[1].small[0] = 1e6F; /* finite until it is encoded */
+    push(1, 2);
+    on_both(commit_rank);
+    for (int i = 0; i < 2; i++)
+        assert_true(!ranks[i].outcome->finite && ranks[i].outcome->non_finite_slot == 1 &&
+                    ranks[i].outcome->non_finite_tensor == 2);
+    begin_step();
+    push(1, 2);
+    on_both(commit_rank);
+    assert_true(ranks[0].outcome->finite);
+    assert_near(ranks[0].small_average[0], 6, 0);
+}
+
+TEST(a_rank_that_never_sends_is_named_to_all_after_the_timeout) {
+    open_both("int8", 1000);
+    gw_handle handle = push(0, 0);
+    assert_fails(gw_exchange_commit(ranks[0].exchange, NULL, &error), GW_TIMEOUT,
+                 "slot 1 from rank 1");
+    assert_int_equal(gw_handle_test(ranks[0].exchange, handle), GW_HANDLE_FAILED);
+    commit_rank(&ranks[1]);
+    assert_string_equal(ranks[1].fault.message, error.message);
+}
+
+TEST(a_rank_that_leaves_in_mid_step_is_named) {
+    open_both("none", 0);
+    push(1, 2);
+    push(1, 0);
+    gw_exchange_close(ranks[1].exchange);
+    ranks[1].exchange = NULL;
+    assert_fails(gw_exchange_commit(ranks[0].exchange, NULL, &error), GW_FAILED,
+                 "rank 1 (127.0.0.1) left");
+}
+
+TEST(bad_options_are_refused_at_once) {
+    gw_exchange *exchange;
+    gw_exchange_options good = {sizeof good, address.text, "job", 0, 1},
+                        bad[] = {good, good, good, good, good};
+    bad[0].size = 0;
+    bad[1].codec = "zip";
+    bad[2].rank = 1;
+    bad[3].job = NULL;
+    bad[4].bucket_bytes = 1;
+    static const char *const reasons[] = {"GW_EXCHANGE_OPTIONS_INIT", "not a codec",
+                                          "rank 1 does not fit", "not a name", "out of range"};
+    for (size_t i = 0; i < GW_COUNT(bad); i++)
+        assert_fails(gw_exchange_open(&bad[i], manifest, 1, &exchange, &error), GW_INVALID,
+                     reasons[i]);
+    assert_fails(gw_exchange_open(&good, manifest, 0, &exchange, &error), GW_INVALID, "manifest");
+}

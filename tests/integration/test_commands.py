@@ -1,0 +1,211 @@
+"""The program as a person meets it: help, bad input, output and leftovers."""
+
+import contextlib
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from cluster import BUILD, PROGRAM, ROOT, last_json
+from jobs import TINY, gradwire, wait_until
+
+COMMANDS = ["train", "coordinator", "server", "worker", "submit", "status", "bench reduce"]
+RANK = ["--job", "j", "--rank", 0, "--world", 1, "--size", "1KiB"]
+FOREVER = {"train.steps": 10**7}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help_and_the_manual_has_its_options(command):
+    assert command in gradwire("--help").stdout
+    outcome = gradwire(*command.split(), "--help")
+    assert outcome.code == 0
+    assert outcome.stdout.startswith(f"Usage: gradwire {command}")
+    manual = (ROOT / "docs" / "commands.md").read_text() + (ROOT / "docs/job-file.md").read_text()
+    options = re.findall(r"^  (--[a-z-]+|[a-z]+\.[a-z_0-9]+) ", outcome.stdout, re.MULTILINE)
+    assert "--json" in options
+    assert [option for option in options if f"`{option}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["trian"], "did you mean 'train'?"),
+        (["bench"], "did you mean 'bench reduce'?"),
+        (["train"], "JOB.yaml is missing"),
+        (["train", "a", "b"], "unexpected argument 'b'"),
+        (["train", "absent.yaml"], "could not open absent.yaml"),
+        (["train", "a", "--wrokers", 2], "did you mean --workers?"),
+        (["train", "a", "--workers", 0], "--workers: 0 is out of range"),
+        (["train", "a", "--workers"], "--workers needs a value"),
+        (["train", "a", "--device", "tpu"], "'tpu' is not a device"),
+        (["status", "j"], "which coordinator?"),
+        (["status", "j", "--coordinator", "nowhere"], "write HOST:PORT"),
+        (["status", "j", "--coordinator", "127.0.0.1:1", "--tls", "d"], "no TLS"),
+        (["coordinator", "--listen", "0.0.0.0:0", "--state", "s"], "pass --insecure"),
+    ],
+)
+def test_bad_usage_exits_with_2_and_names_the_cause(tmp_path, arguments, words):
+    outcome = gradwire(*arguments, cwd=tmp_path, env={"GRADWIRE_COORDINATOR": ""})
+    assert outcome.code == 2
+    assert words in outcome.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("warmup", "warmpu", "job.yaml:5: unknown key 'optimizer.warmpu'; did you mean"),
+        ("steps: 12", "steps: 0", "job.yaml:4: train.steps: 0 is out of range"),
+        ("heads: 3", "heads: 5", "job.yaml:2: model.heads: 5 heads do not divide the width of 48"),
+        ("text.txt", "absent.txt", "job.yaml:3: data.path: could not open"),
+        ("text.txt", "empty.txt", "empty.txt is empty"),
+        ("text.txt", ".", "is a directory"),
+        ("text.txt", "tokens.bin", "does not look like UTF-8 text"),
+        ("context: 19", "context: 50000", "text.txt is too short"),
+        ("0.1", "0.001", "job.yaml:3: data.validation: the validation part of"),
+        ("name: tiny", "workers: {min: 3}", "would wait forever for 3 workers"),
+    ],
+)
+def test_a_bad_job_exits_with_2_before_anything_starts(job, old, new, words):
+    (job.directory / "empty.txt").touch()
+    (job.directory / "tokens.bin").write_bytes(b"a\0" * 1000)
+    job.file.write_text(TINY.replace(old, new))
+    outcome = job.attempt(workers=2)
+    assert outcome.code == 2
+    assert words in outcome.stderr
+    assert words in outcome.result["error"]
+    assert not job.output.exists()
+
+
+def test_a_model_that_does_not_fit_says_what_it_needs_and_what_to_lower(job):
+    outcome = job.attempt({"train.batch": 800000, "train.slots": 1, "model.layers": 1000})
+    assert outcome.code == 1
+    assert re.search(r"it needs [\d.]+ TiB .* lower train.micro_batch", outcome.stderr)
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_an_unreachable_coordinator_exits_with_3(job, closed_port):
+    patience = ["--connect-timeout", "0.3s"]
+    for arguments in (
+        ["status", "tiny"],
+        ["submit", job.file],
+        ["bench", "reduce", *RANK],
+        ["server", *patience],
+        ["worker", *patience],
+    ):
+        outcome = gradwire(*arguments, "--coordinator", closed_port)
+        assert outcome.code == 3
+        assert f"could not reach the coordinator at {closed_port}" in outcome.stderr
+
+
+def test_a_taken_port_and_a_taken_state_directory_are_refused(cluster, tmp_path):
+    for arguments, words in [
+        (["coordinator", "--listen", cluster.address, "--state", tmp_path], "already in use"),
+        (["server", "--listen", cluster.address, "--coordinator", cluster.address], "in use"),
+        (["coordinator", "--listen", "127.0.0.1:0", "--state", cluster.state], "in use by another"),
+    ]:
+        outcome = gradwire(*arguments)
+        assert outcome.code == 2
+        assert words in outcome.stderr
+
+
+def test_a_server_that_advertises_a_wrong_address_is_told_so(cluster, closed_port):
+    outcome = gradwire("server", "--coordinator", cluster.address, "--advertise", closed_port)
+    assert outcome.code == 2
+    assert f"it advertises {closed_port}, but dialling that failed" in outcome.stderr
+
+
+def test_json_is_one_object_a_line_and_the_last_is_the_result(job, closed_port):
+    proxy = {name: f"http://{closed_port}" for name in ("http_proxy", "grpc_proxy")}
+    outcome = job.train({"train.log_every": 4}, env=proxy, workers=2)
+    assert [line["step"] for line in outcome.lines][:4] == [1, 4, 8, 12]
+    result = outcome.result
+    assert (result["state"], result["step"], len(result["digest"])) == ("succeeded", 12, 64)
+    assert 0 < result["loss"] < outcome.lines[0]["loss"]
+    assert result["tokens_per_second"] > 0
+    assert 3.8 < result["exchange"]["bytes_raw"] / result["exchange"]["bytes_sent"] < 4
+    assert re.search(r"step 8/12  loss \d\.\d+  norm .* tokens/s  ETA", outcome.stderr)
+    assert "\r" not in outcome.stderr
+
+
+def test_a_terminal_gets_a_bar(job):
+    ours, theirs = pty.openpty()
+    command = [PROGRAM, *job.arguments()]
+    env = {**os.environ, "TERM": "xterm"}
+    subprocess.run(command, stdout=theirs, stderr=theirs, env=env, timeout=60, check=True)
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError):
+        while piece := os.read(ours, 65536):
+            shown += piece
+    os.close(ours)
+    assert re.search(rb"\r\[#+\] 12/12  loss .* ETA", shown)
+
+
+def test_a_finished_model_is_never_overwritten(job):
+    job.train()
+    weights = job.output / "final" / "model.safetensors"
+    before = weights.read_bytes()
+    outcome = job.attempt({"train.seed": 1}, output=job.output)
+    assert outcome.code == 2
+    assert "already holds a finished model" in outcome.stderr
+    assert weights.read_bytes() == before
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ")[-1][0] != "Z"
+    return False
+
+
+@pytest.fixture
+def running(job):
+    """A `train` in its first steps, and its children by name."""
+    command = [PROGRAM, *job.arguments(FOREVER, workers=2, servers=2), "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, text=True, **pipes) as train:
+        try:
+            assert '"running"' in train.stdout.readline()
+            pids = Path(f"/proc/{train.pid}/task/{train.pid}/children").read_text().split()
+            names = ["coordinator", "server-1", "server-2", "worker-1", "worker-2"]
+            yield train, dict(zip(names, map(int, pids), strict=True))
+        finally:
+            train.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_train_and_its_output_can_be_used_again(job, running, number):
+    train, children = running
+    train.send_signal(number)
+    output, _ = train.communicate(timeout=30)
+    wait_until(lambda: not any(map(is_running, children.values())))
+    if number != signal.SIGKILL:
+        assert (train.returncode, last_json(output)["state"]) == (1, "cancelled")
+    job.train(output=job.output)
+
+
+@pytest.mark.parametrize("victim", ["coordinator", "server-2", "worker-2"])
+def test_a_lost_process_fails_train_with_its_name(running, victim):
+    train, children = running
+    os.kill(children[victim], signal.SIGKILL)
+    result = last_json(train.communicate(timeout=30)[0])
+    assert (train.returncode, result["state"]) == (1, "failed")
+    assert re.search(f"lost (the )?{victim}", result["error"])
+    assert not any(map(is_running, children.values()))
+
+
+def test_the_library_exports_its_header_s_functions_and_nothing_else():
+    header = (ROOT / "worker/exchange/include/gradwire/gradwire.h").read_text()
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", BUILD / "lib/libgradwire.so"])
+    exported = {line.split()[-1] for line in listing.decode().splitlines()}
+    assert exported == set(re.findall(r"^GW_API [^(]*?(gw_\w+)\(", header, re.MULTILINE))

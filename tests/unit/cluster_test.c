@@ -1,0 +1,314 @@
+/* Traces through the coordinator's state machine. Effects are written down as text, such as
+ * "store plan>1", and compared whole. Peer 1 is the server. */
+#include <stdio.h>
+
+#include "server/coordinator/cluster.h"
+#include "tests/support/check.h"
+
+enum {
+    SERVER = 1,
+    JOB = 77,
+    LEASE_MS = 5000
+};
+
+static gw_cluster *cluster;
+static gw_effects effects;
+static int64_t now_ms;
+static Gw__CoordinatorMessage *last_sent;
+
+static gw_moment at(void) {
+    return (gw_moment){now_ms, &effects};
+}
+
+static void expect(const char *wanted) {
+    char trace[512] = "";
+    for (const gw_effect *effect = effects.items; effect < effects.items + effects.count;
+         effect++) {
+        const char *name = effect->kind == GW_EFFECT_STORE   ? "store"
+                           : effect->kind == GW_EFFECT_PROBE ? "probe"
+                           : effect->kind == GW_EFFECT_CLOSE ? "close"
+                                                             : NULL;
+        if (effect->kind == GW_EFFECT_CLOSE)
+            gw_format(error.message, sizeof error.message, "%s", gw_effect_bytes(&effects, effect));
+        if (effect->kind == GW_EFFECT_SEND) {
+            gw_wire_free(last_sent);
+            last_sent = gw__coordinator_message__unpack(NULL, effect->size,
+                                                        gw_effect_bytes(&effects, effect));
+            name = protobuf_c_message_descriptor_get_field(&gw__coordinator_message__descriptor,
+                                                           last_sent->kind_case)
+                       ->name;
+        }
+        if (name && strcmp(name, "heartbeat") != 0 && strcmp(name, "waiting") != 0)
+            gw_append(trace, sizeof trace, effect->peer ? "%s%s>%d" : "%s%s", trace[0] ? " " : "",
+                      name, (int)effect->peer);
+    }
+    gw_effects_clear(&effects);
+    assert_string_equal(trace, wanted);
+}
+
+static void say(gw_peer peer, const Gw__NodeMessage *message) {
+    gw_cluster_received(cluster, peer, "10.0.0.7", message, at());
+}
+
+static void register_as(gw_peer peer, Gw__Role role, uint32_t version) {
+    Gw__Register asked = GW__REGISTER__INIT;
+    asked.protocol_version = version;
+    asked.process_id = 1000 + peer;
+    asked.role = role;
+    asked.address = "10.0.0.7:1";
+    asked.weight = 1;
+    asked.codecs = (Gw__Codec[]){GW__CODEC__CODEC_NONE, GW__CODEC__CODEC_INT8};
+    asked.n_codecs = 2;
+    say(peer, GW_FROM_NODE(REGISTRATION, registration, &asked));
+}
+
+static const Gw__JobStatus *job(void) {
+    const Gw__JobStatus *status;
+    assert_ok(gw_cluster_job_status(cluster, "tiny", &status, &error));
+    return status;
+}
+
+static void expect_failure(const char *words) {
+    assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_FAILED);
+    assert_contains(job()->fault->message, words);
+}
+
+static gw_status submit(uint64_t id) {
+    static char *const pairs[][2] = {
+        {"name", "tiny"},     {"model.from", "/m"}, {"data.path", "/d"}, {"train.steps", "2"},
+        {"train.batch", "6"}, {"train.slots", "3"}, {"workers.min", "2"}};
+    Gw__Setting settings[GW_COUNT(pairs)], *list[GW_COUNT(pairs)];
+    for (size_t i = 0; i < GW_COUNT(pairs); i++)
+        *(list[i] = &settings[i]) = (Gw__Setting){.key = pairs[i][0], .value = pairs[i][1]};
+    const Gw__JobStatus *status;
+    return gw_cluster_submit(
+        cluster,
+        &(Gw__SubmitJobRequest){.settings = list, .n_settings = GW_COUNT(list), .job_id = id}, at(),
+        &status, &error);
+}
+
+static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
+    Gw__Tensor tensor = GW__TENSOR__INIT;
+    tensor.name = "w";
+    tensor.shape = &values;
+    tensor.n_shape = 1;
+    Gw__Join message = GW__JOIN__INIT;
+    message.manifest = (Gw__Tensor *[]){&tensor};
+    message.n_manifest = 1;
+    message.job_case = rank ? GW__JOIN__JOB_FIXED : GW__JOIN__JOB_ASSIGNED_JOB_ID;
+    if (rank)
+        message.fixed = rank;
+    else
+        message.assigned_job_id = JOB;
+    say(peer, GW_FROM_NODE(JOIN, join, &message));
+}
+
+static void join_as_rank(gw_peer peer, uint32_t number, uint64_t values) {
+    Gw__FixedRank rank = GW__FIXED_RANK__INIT;
+    rank.job_name = "tiny";
+    rank.rank = number;
+    rank.world = 3;
+    register_as(peer, GW__ROLE__ROLE_LIBRARY, 1);
+    gw_effects_clear(&effects);
+    join(peer, values, &rank);
+}
+
+static void accept_plan(void) {
+    say(SERVER, GW_FROM_NODE(PLAN_ACCEPTED, plan_accepted,
+                             (&(Gw__PlanAccepted){.job_id = job()->job_id, .generation = 41})));
+}
+
+static Gw__Report report_of(uint64_t step) {
+    return (Gw__Report){.job_id = JOB, .generation = 41, .step = step, .digest = 5};
+}
+
+static void report(gw_peer peer, Gw__Report message) {
+    say(peer, GW_FROM_NODE(REPORT, report, &message));
+}
+
+static void beat(gw_peer peer, Gw__Heartbeat heartbeat) {
+    say(peer, GW_FROM_NODE(HEARTBEAT, heartbeat, &heartbeat));
+}
+
+static void pass_time(int64_t time_ms) {
+    now_ms += time_ms;
+    gw_cluster_tick(cluster, at());
+}
+
+int set_up(void **state) {
+    assert_ok(gw_cluster_create(&(gw_cluster_options){LEASE_MS, "/jobs", 40, 1}, &cluster, &error));
+    register_as(SERVER, GW__ROLE__ROLE_SERVER, 1);
+    expect("probe>1");
+    gw_cluster_probed(cluster, SERVER, 1000 + SERVER, "", at());
+    expect("welcome>1");
+    return 0;
+}
+
+int tear_down(void **state) {
+    gw_cluster_destroy(cluster);
+    gw_effects_free(&effects);
+    gw_wire_free(last_sent);
+    last_sent = NULL;
+    return 0;
+}
+
+/* Workers 2 and 3 hold slots 0 and 2, and 1. */
+static void assign_job(void) {
+    register_as(2, GW__ROLE__ROLE_TRAINER, 1);
+    assert_ok(submit(JOB));
+    expect("welcome>2 store");
+    assert_string_equal(job()->waiting_for, "idle workers (1 of 2)");
+    register_as(3, GW__ROLE__ROLE_TRAINER, 1);
+    expect("welcome>3 assignment>2 assignment>3");
+    join(2, 1000, NULL);
+    expect("");
+}
+
+static void start_job(void) {
+    assign_job();
+    join(3, 1000, NULL);
+    expect("store plan>1");
+    accept_plan();
+    expect("plan>2 plan>3");
+}
+
+TEST(a_plan_is_stored_then_accepted_by_servers_and_then_seen_by_workers) {
+    start_job();
+    assert_int_equal(last_sent->plan->generation, 41);
+    assert_memory_equal(last_sent->plan->slot_workers, ((uint64_t[]){1002, 1003, 1002}), 24);
+}
+
+TEST(a_step_is_committed_once_all_have_reported_and_no_sooner) {
+    start_job();
+    Gw__SlotLoss losses[] = {{.slot = 0, .weight = 1, .loss = 8},
+                             {.slot = 2, .weight = 3, .loss = 4},
+                             {.slot = 1, .weight = 9, .loss = 100} /* not this worker's */};
+    Gw__Report first = report_of(1), old_plan = first;
+    first.losses = (Gw__SlotLoss *[]){&losses[0], &losses[1], &losses[2]};
+    first.n_losses = 3;
+    old_plan.generation--;
+    report(2, first);
+    report(2, first);
+    report(3, old_plan);
+    report(3, report_of(2));
+    expect("");
+    report(3, report_of(1));
+    expect("commit>2 commit>3");
+    assert_near(last_sent->commit->loss, 5, 0);
+}
+
+TEST(a_job_succeeds_when_every_replica_has_the_same_digest) {
+    start_job();
+    for (uint64_t step = 1; step <= 2; step++) {
+        report(2, report_of(step));
+        report(3, report_of(step));
+        expect("commit>2 commit>3");
+    }
+    Gw__Finished finished = {.job_id = JOB, .digest = "abc"};
+    say(2, GW_FROM_NODE(FINISHED, finished, &finished));
+    expect("");
+    say(3, GW_FROM_NODE(FINISHED, finished, &finished));
+    expect("store release>2 release>3 release>1");
+    assert_string_equal(job()->digest, "abc");
+    assert_ok(submit(JOB)); /* a retry makes no second job */
+    assert_fails(submit(JOB + 1), GW_INVALID, "already succeeded");
+}
+
+TEST(reports_that_disagree_commit_nothing) {
+    start_job();
+    Gw__Report other = report_of(1);
+    other.digest++;
+    report(2, report_of(1));
+    report(3, other);
+    expect("store release>2 release>3 release>1");
+    expect_failure("worker-2 (10.0.0.7) and worker-1 (10.0.0.7) received different results");
+}
+
+TEST(a_non_finite_step_fails_the_trainer_naming_worker_slot_and_tensor) {
+    start_job();
+    Gw__Report spoilt = report_of(1);
+    spoilt.non_finite = &(Gw__NonFinite){.slot = 1};
+    report(2, spoilt);
+    report(3, spoilt);
+    expect("store release>2 release>3 release>1");
+    expect_failure("gradient of w from slot 1 on worker-2");
+}
+
+TEST(a_different_manifest_fails_the_job_before_any_plan) {
+    assign_job();
+    join(3, 999, NULL);
+    expect("store release>2 release>3");
+    expect_failure("tensor w has shape [999] on worker-2 (10.0.0.7) but [1000] on worker-1");
+}
+
+TEST(a_silent_node_is_given_up_after_one_lease) {
+    start_job();
+    pass_time(LEASE_MS - 1);
+    beat(2, (Gw__Heartbeat){0});
+    beat(3, (Gw__Heartbeat){0});
+    expect("");
+    pass_time(1);
+    expect("close>1 store release>2 release>3 release>1");
+    expect_failure("lost server-1 (10.0.0.7:1) after step 0: it was silent for 5.0 s");
+}
+
+TEST(a_long_step_is_fine_and_a_hung_one_is_blamed_on_its_lowest_missing_slot) {
+    start_job();
+    for (uint64_t second = 1; second <= 129; second++) {
+        beat(SERVER, (Gw__Heartbeat){0});
+        beat(2, (Gw__Heartbeat){.progress = 1, .step = 1, .slots_sent = 1});
+        beat(3, (Gw__Heartbeat){.progress = GW_MIN(second, 101), .step = 1});
+        pass_time(1000);
+        expect("");
+    }
+    assert_string_equal(job()->waiting_for, "slot 1 from worker-2 (10.0.0.7)");
+    pass_time(1000);
+    expect_failure("no progress for 30 s after step 0, waiting for slot 1 from worker-2");
+}
+
+TEST(fixed_ranks_may_idle_between_steps_for_any_time) {
+    for (uint32_t rank = 0; rank < 3; rank++)
+        join_as_rank(2 + rank, rank, 10);
+    accept_plan();
+    expect("store plan>1 plan>2 plan>3 plan>4");
+    for (int second = 0; second < 100; second++) {
+        for (gw_peer peer = 1; peer <= 4; peer++)
+            beat(peer, (Gw__Heartbeat){0});
+        pass_time(1000);
+    }
+    expect("");
+    say(3, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
+    expect("close>3 store release>2 release>3 release>4 release>1");
+    assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_SUCCEEDED);
+    assert_contains(last_sent->release->fault->message, "rank 1 (10.0.0.7) left after step 0");
+}
+
+TEST(a_rank_given_twice_is_turned_away_alone) {
+    join_as_rank(2, 1, 10);
+    join_as_rank(3, 1, 10);
+    expect("release>3");
+    assert_contains(last_sent->release->fault->message, "rank 1 of job tiny is taken");
+    assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_RUNNING);
+}
+
+TEST(a_rank_that_comes_after_a_mismatch_hears_of_it_too) {
+    join_as_rank(2, 0, 10);
+    join_as_rank(3, 1, 11);
+    join_as_rank(4, 2, 10);
+    expect("release>4");
+    assert_contains(last_sent->release->fault->message, "[11] on rank 1");
+    join_as_rank(5, 0, 10); /* the next attempt starts afresh */
+    expect("");
+}
+
+TEST(nodes_that_cannot_take_part_are_refused_with_the_reason) {
+    register_as(2, GW__ROLE__ROLE_TRAINER, 2);
+    expect("close>2");
+    assert_contains(error.message, "protocol version 2");
+    register_as(3, GW__ROLE__ROLE_SERVER, 1);
+    gw_cluster_probed(cluster, 3, 1000 + SERVER, "", at());
+    expect("probe>3 close>3");
+    assert_contains(error.message, "another server answers there");
+    beat(4, (Gw__Heartbeat){0});
+    expect("close>4");
+}

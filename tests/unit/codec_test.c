@@ -1,0 +1,198 @@
+#include <float.h>
+
+#include "common/base/floats.h"
+#include "common/base/random.h"
+#include "common/codec/kernels.h"
+#include "tests/support/check.h"
+
+enum {
+    MOST = 5 * GW_BLOCK_VALUES + 77
+};
+
+static const size_t lengths[] = {1, 2, 3, 255, 256, 257, 513, MOST};
+
+static void fill(float *values, size_t count, uint64_t seed) {
+    for (size_t i = 0; i < count; i++)
+        values[i] = (float)(gw_random_unit(seed, i) - 0.5) * (float)(1 + i / 256);
+}
+
+static bool round_trip(gw_codec codec, float *values, size_t count, uint64_t key, float *out) {
+    uint8_t *encoded = malloc(gw_codec_bytes(codec, count)); /* exact, for the sanitizers */
+    bool finite = gw_codec_encode(codec, &(gw_run){values, count, key}, encoded);
+    gw_piece piece = {encoded, gw_codec_bytes(codec, count)};
+    gw_reader reader = gw_reader_of(&piece);
+    gw_codec_decode(codec, &reader, &(gw_run){out, count});
+    assert_int_equal(reader.remaining, 0);
+    free(encoded);
+    return finite;
+}
+
+/* Rounds to nearest even in a format with so many significant bits, by plain arithmetic. */
+static double round_like(double value, int bits, int lowest_exponent, double largest) {
+    if (value == 0 || !isfinite(value))
+        return value;
+    int exponent = GW_MAX(ilogb(value), lowest_exponent) - (bits - 1);
+    double rounded = ldexp(nearbyint(ldexp(value, -exponent)), exponent);
+    return fabs(rounded) > largest ? copysign(INFINITY, value) : rounded;
+}
+
+TEST(sixteen_bit_codecs_round_to_nearest_even) {
+    /* Every exponent and leading fraction, with low bits on, next to and between the ties. */
+    static const uint32_t low_bits[] = {0,      1,      0xfff,  0x1000, 0x1001,
+                                        0x3000, 0x7fff, 0x8000, 0x8001, 0xf000};
+    for (uint32_t high = 0; high < 0x10000; high++) {
+        float values[GW_COUNT(low_bits)], bf16[GW_COUNT(low_bits)], fp16[GW_COUNT(low_bits)];
+        for (size_t i = 0; i < GW_COUNT(values); i++)
+            values[i] = gw_bits_float(high << 16 | low_bits[i]);
+        round_trip(GW_CODEC_BF16, values, GW_COUNT(values), 0, bf16);
+        round_trip(GW_CODEC_FP16, values, GW_COUNT(values), 0, fp16);
+        for (size_t i = 0; i < GW_COUNT(values); i++) {
+            float as_bf16 = isnan(values[i]) ? NAN : (float)round_like(values[i], 8, -126, FLT_MAX);
+            float as_fp16 = isnan(values[i]) ? NAN : (float)round_like(values[i], 11, -14, 65504);
+            assert_int_equal(gw_float_bits(bf16[i]), gw_float_bits(as_bf16));
+            assert_int_equal(gw_float_bits(fp16[i]), gw_float_bits(as_fp16));
+            assert_int_equal(gw_float_bits(gw_bf16_to_float(gw_bf16_from_float(values[i]))),
+                             gw_float_bits(as_bf16));
+            assert_int_equal(gw_float_bits(gw_fp16_to_float(gw_fp16_from_float(values[i]))),
+                             gw_float_bits(as_fp16));
+        }
+    }
+}
+
+TEST(int8_is_within_one_step_of_its_own_block_s_scale) {
+    float values[MOST], decoded[MOST];
+    fill(values, MOST, 1);
+    for (size_t i = 0; i < GW_COUNT(lengths); i++) {
+        assert_true(round_trip(GW_CODEC_INT8, values, lengths[i], i, decoded));
+        for (size_t at = 0; at < lengths[i]; at++)
+            assert_near(decoded[at], values[at], 0.5 * (double)(1 + at / 256) / 127);
+    }
+    assert_int_equal(gw_codec_bytes(GW_CODEC_INT8, 1024), 1024 + 4 * 4);
+}
+
+TEST(int8_rounding_has_no_bias_even_far_below_a_step) {
+    enum {
+        TRIALS = 20000
+    };
+    float values[256], decoded[256];
+    double sums[256] = {0}, together = 0;
+    for (int i = 0; i < 256; i++)
+        values[i] = i == 0 ? 127 : (i % 2 ? 0.02F : -3.3F);
+    for (uint64_t step = 0; step < TRIALS; step++) {
+        round_trip(GW_CODEC_INT8, values, 256, gw_rounding_key(1, step, 0, 0), decoded);
+        for (int i = 0; i < 256; i++)
+            sums[i] += decoded[i];
+        together += (decoded[2] + 3.3) * (decoded[130] + 3.3); /* these two share a random word */
+    }
+    for (int i = 0; i < 256; i++)
+        assert_near(sums[i] / TRIALS, values[i], i % 2 ? 0.005 : 0.016); /* five deviations */
+    assert_near(together / TRIALS, 0, 0.008);
+}
+
+TEST(rounding_keys_differ_in_each_of_their_parts) {
+    uint64_t keys[] = {gw_rounding_key(0, 0, 0, 0), gw_rounding_key(1, 0, 0, 0),
+                       gw_rounding_key(0, 1, 0, 0), gw_rounding_key(0, 0, 1, 0),
+                       gw_rounding_key(0, 0, 0, 1), gw_rounding_key(0, 0, GW_RESULT_SLOT, 0)};
+    for (size_t i = 0; i < GW_COUNT(keys); i++)
+        for (size_t j = 0; j < i; j++)
+            assert_int_not_equal(keys[i], keys[j]);
+}
+
+TEST(a_tensor_cut_at_a_block_encodes_to_the_same_bytes) {
+    float values[MOST];
+    uint8_t whole[4 * MOST], parts[4 * MOST];
+    fill(values, MOST, 2);
+    for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
+        gw_codec_encode(codec, &(gw_run){values, MOST, 5, 0}, whole);
+        gw_codec_encode(codec, &(gw_run){values, 512, 5, 0}, parts);
+        gw_codec_encode(codec, &(gw_run){values + 512, MOST - 512, 5, 2},
+                        parts + gw_codec_bytes(codec, 512));
+        assert_memory_equal(whole, parts, gw_codec_bytes(codec, MOST));
+    }
+}
+
+TEST(adding_from_pieces_of_any_size_equals_decoding_and_then_adding) {
+    static const size_t piece_sizes[] = {1, 7, 259, 1031};
+    float values[MOST], decoded[MOST], before[MOST], sum[MOST];
+    uint8_t encoded[4 * MOST];
+    gw_piece pieces[4 * MOST];
+    fill(values, MOST, 3);
+    fill(before, MOST, 4);
+    for (size_t trial = 0; trial < GW_CODEC_COUNT * GW_COUNT(piece_sizes); trial++) {
+        gw_codec codec = (gw_codec)(trial % GW_CODEC_COUNT);
+        size_t bytes = gw_codec_bytes(codec, MOST), each = piece_sizes[trial / GW_CODEC_COUNT];
+        round_trip(codec, values, MOST, 9, decoded);
+        gw_codec_encode(codec, &(gw_run){values, MOST, 9}, encoded);
+        for (size_t at = 0; at < bytes; at += each)
+            pieces[at / each] = (gw_piece){encoded + at, GW_MIN(each, bytes - at)};
+        memcpy(sum, before, sizeof sum);
+        assert_true(gw_codec_add(codec, &(gw_reader){pieces, 0, bytes}, &(gw_run){sum, MOST},
+                                 &(gw_term){.weight = 3, .divisor = 7}));
+        for (size_t i = 0; i < MOST; i++)
+            assert_near(sum[i], (before[i] + 3 * decoded[i]) / 7, 0);
+    }
+}
+
+TEST(non_finite_values_are_reported_wherever_they_arise) {
+    float values[MOST] = {0}, decoded[MOST];
+    for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
+        static const float poisons[] = {NAN, INFINITY, -INFINITY};
+        for (size_t i = 0; i < GW_COUNT(poisons); i++) {
+            values[MOST - 1] = poisons[i];
+            assert_false(round_trip(codec, values, MOST, 0, decoded));
+            assert_true(!isfinite(decoded[MOST - 1]));
+        }
+        values[MOST - 1] = 70000;
+        assert_int_equal(round_trip(codec, values, MOST, 0, decoded), codec != GW_CODEC_FP16);
+        values[MOST - 1] = FLT_MAX;
+        bool finite = round_trip(codec, values, MOST, 0, decoded);
+        assert_true(finite == !!isfinite(decoded[MOST - 1]));
+    }
+    gw_piece overflowing = {(const uint8_t *)values, sizeof values};
+    gw_reader reader = gw_reader_of(&overflowing);
+    assert_false(
+        gw_codec_add(GW_CODEC_NONE, &reader, &(gw_run){decoded, MOST}, &(gw_term){2, 1, true}));
+}
+
+TEST(int8_turns_a_vanishing_block_into_zeros) {
+    float values[2] = {1e-38F, -1e-44F}, decoded[2];
+    assert_true(round_trip(GW_CODEC_INT8, values, 2, 0, decoded));
+    assert_true(decoded[0] == 0 && decoded[1] == 0);
+}
+
+typedef struct products {
+    uint8_t encoded[4 * 1024];
+    float decoded[1024], sum[1024];
+    bool finite[2];
+} products;
+
+static void run_kernels(gw_isa isa, gw_codec codec, const float *values, products *out) {
+    const gw_codec_kernels *kernels = GW_ISA_SELECT(gw_codec_kernels, isa);
+    memset(out, 0, sizeof *out);
+    fill(out->sum, 1024, 6);
+    out->finite[0] = kernels->encode(codec, values, 4, 77, 3, out->encoded);
+    kernels->decode(codec, out->encoded, 4, out->decoded);
+    out->finite[1] = kernels->add(codec, out->encoded, 4, out->sum, &(gw_term){192, 768, false});
+}
+
+TEST(every_instruction_set_gives_the_same_bytes) {
+    if (gw_isa_best() == GW_ISA_PORTABLE) {
+        print_message("skipped: this processor has neither AVX2 nor AVX-512\n");
+        skip();
+    }
+    static products portable, other;
+    for (uint64_t seed = 0; seed < 2000; seed++) {
+        float values[1024];
+        for (size_t i = 0; i < 1024; i++) /* any bits at all, or ordinary values at any scale */
+            values[i] = seed % 4 == 0 ? gw_bits_float((uint32_t)gw_random(seed, i))
+                                      : ldexpf((float)gw_random_unit(seed, i) - 0.5F,
+                                               (int)(seed % 277) - 148);
+        for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
+            run_kernels(GW_ISA_PORTABLE, codec, values, &portable);
+            for (gw_isa isa = GW_ISA_AVX2; isa <= gw_isa_best(); isa++) {
+                run_kernels(isa, codec, values, &other);
+                assert_memory_equal(&other, &portable, sizeof other);
+            }
+        }
+    }
+}

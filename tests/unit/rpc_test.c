@@ -1,0 +1,152 @@
+#include "common/base/clock.h"
+#include "common/rpc/listener.h"
+#include "common/wire/protocol.h"
+#include "tests/support/check.h"
+
+TEST(addresses_are_parsed_and_only_loopback_may_be_plain) {
+    static const char *const wrong[] = {"host",   ":1",        "host:", "host:65536",
+                                        "::1:70", "unix:/a:1", "[x]:1"};
+    static const char *const local[] = {"127.0.0.1:1", "127.9.9.9:1", "[::1]:1", "localhost:1"};
+    static const char *const remote[] = {"0.0.0.0:1", "[::]:1", "10.0.0.7:1", "127.example.org:1"};
+    gw_address address;
+    for (size_t i = 0; i < GW_COUNT(wrong); i++)
+        assert_fails(gw_address_parse(wrong[i], &address, &error), GW_INVALID, "HOST:PORT");
+    for (size_t i = 0; i < GW_COUNT(local); i++) {
+        assert_ok(gw_address_parse(local[i], &address, &error));
+        assert_string_equal(gw_address_format(&address).text, local[i]);
+        assert_ok(gw_address_check_plain_text(&address, false, &error));
+        assert_ok(gw_address_parse(remote[i], &address, &error));
+        assert_fails(gw_address_check_plain_text(&address, false, &error), GW_INVALID,
+                     "--insecure");
+        assert_ok(gw_address_check_plain_text(&address, true, &error));
+    }
+}
+
+TEST(a_payload_is_found_wherever_its_sender_put_it) {
+    /* step = 5, payload = "abc", an unknown fixed32 field, chunk = 300 */
+    static const uint8_t bytes[] = {0x18, 5, 0x7a, 3, 'a',  'b',  'c', 0x75,
+                                    1,    2, 3,    4, 0x20, 0xac, 2};
+    gw_piece pieces[] = {{bytes, 3}, {bytes + 3, 2}, {bytes + 5, sizeof bytes - 5}};
+    gw_reader payload;
+    gw_arena arena;
+    gw_arena_init(&arena);
+    const Gw__Result *result = gw_unpack((gw_reader){pieces, 0, sizeof bytes},
+                                         &gw__result__descriptor, &arena, &payload, &error);
+    assert_true(result && result->step == 5 && result->chunk == 300 && payload.remaining == 3);
+    char text[4] = "";
+    gw_reader_take(&payload, text, 3);
+    assert_string_equal(text, "abc");
+    assert_null(
+        gw_unpack((gw_reader){pieces, 0, 6}, &gw__result__descriptor, &arena, &payload, &error));
+    gw_arena_clear(&arena);
+}
+
+TEST(a_message_of_many_tiny_fields_cannot_take_unbounded_memory) {
+    size_t size = 8 * GW_MIB; /* four million empty tensors */
+    uint8_t *bytes = calloc(size, 1);
+    for (size_t i = 0; i < size; i += 2)
+        bytes[i] = 0x0a;
+    gw_arena arena;
+    gw_arena_init(&arena);
+    assert_null(gw_unpack(gw_reader_of(&(gw_piece){bytes, size}), &gw__join__descriptor, &arena,
+                          NULL, &error));
+    gw_arena_clear(&arena);
+    free(bytes);
+}
+
+/* Both ends of a call, on one loop that the test runs. */
+static struct ends {
+    gw_loop *loop;
+    gw_listener *listener;
+    gw_address address;
+    gw_stream *client, *server;
+    bool done, returned;
+    unsigned answers;
+    gw_error ending;
+    uint8_t sent[3 * GW_MIB + 1], received[3 * GW_MIB + 1];
+} ends;
+
+static void server_received(void *context, gw_message *message) {
+    gw_reader payload;
+    gw_arena arena;
+    gw_arena_init(&arena);
+    const Gw__Result *header =
+        gw_unpack(gw_message_reader(message), &gw__result__descriptor, &arena, &payload, &error);
+    gw_reader_take(&payload, ends.received, payload.remaining);
+    for (uint32_t i = 0; i < header->chunk; i++)
+        gw_stream_send(ends.server, &header->base, NULL);
+    if (header->chunk > 0)
+        gw_stream_close(ends.server, &(gw_error){GW_EXHAUSTED, "that was the last"});
+    gw_arena_clear(&arena);
+    gw_message_release(message);
+}
+
+static void server_ended(void *context, const gw_error *why) {
+}
+
+static void called(void *context, gw_stream *stream) {
+    static const gw_stream_handler handler = {server_received, server_ended};
+    gw_stream_handle(ends.server = stream, &handler, NULL);
+}
+
+static void client_received(void *context, gw_message *message) {
+    ends.answers++;
+    gw_message_release(message);
+}
+
+static void client_ended(void *context, const gw_error *why) {
+    ends.ending = *why;
+    ends.done = true;
+}
+
+static void note_return(void *context) {
+    ends.returned = true;
+}
+
+static const gw_method methods[] = {{"/test/Echo", called}, {0}};
+
+static void call(const char *method, uint32_t answers, int64_t timeout_ms) {
+    static const gw_stream_handler handler = {client_received, client_ended};
+    memset(&ends, 0, sizeof ends);
+    ends.address = (gw_address){"127.0.0.1"};
+    for (size_t i = 0; i < sizeof ends.sent; i++)
+        ends.sent[i] = (uint8_t)(i % 251);
+    assert_ok(gw_loop_create(&ends.loop, &error));
+    assert_ok(gw_listener_open(ends.loop, &ends.address, methods, NULL, &ends.listener, &error));
+    gw_listener *second;
+    assert_fails(gw_listener_open(ends.loop, &ends.address, methods, NULL, &second, &error),
+                 GW_INVALID, "the port is already in use");
+    assert_ok(gw_stream_open(ends.loop, &ends.address, method, gw_now_ms() + timeout_ms,
+                             &ends.client, &error));
+    gw_stream_handle(ends.client, &handler, NULL);
+
+    Gw__Result request = GW__RESULT__INIT;
+    request.chunk = answers;
+    gw_loan loan = {.returned.run = note_return};
+    gw_loan_begin(&loan, ends.loop, (gw_piece){ends.sent, sizeof ends.sent});
+    gw_stream_send(ends.client, &request.base, &loan);
+    gw_loan_end(&loan);
+    gw_loop_run(ends.loop, &ends.done);
+    gw_listener_close(ends.listener);
+    gw_loop_destroy(ends.loop);
+    assert_true(ends.returned);
+}
+
+TEST(lent_bytes_arrive_and_every_answer_comes_before_the_status) {
+    call("/test/Echo", 100, 60000);
+    assert_memory_equal(ends.received, ends.sent, sizeof ends.sent);
+    assert_int_equal(ends.answers, 100);
+    assert_int_equal(ends.ending.status, GW_EXHAUSTED);
+    assert_string_equal(ends.ending.message, "that was the last");
+}
+
+TEST(a_call_without_an_answer_ends_at_its_deadline) {
+    call("/test/Echo", 0, 200);
+    assert_int_not_equal(ends.ending.status, GW_OK);
+    assert_int_equal(ends.answers, 0);
+}
+
+TEST(an_unknown_method_is_refused) {
+    call("/test/Other", 1, 60000);
+    assert_contains(ends.ending.message, "no such method");
+}
