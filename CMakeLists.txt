@@ -2,11 +2,13 @@ cmake_minimum_required(VERSION 3.22)
 project(gradwire VERSION 0.1.0 LANGUAGES C)
 
 option(GRADWIRE_BACKENDS_ONLY "Build only the backends and their checks, which need no libraries" OFF)
+option(GRADWIRE_CUDA "Build the CUDA module if nvcc is there" ON)
 option(GRADWIRE_TESTS "Build the tests" ON)
 option(GRADWIRE_WERROR "Treat warnings as errors" OFF)
 set(GRADWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(cmake/compiler.cmake)
+include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/parts.cmake)
 
@@ -17,7 +19,9 @@ if(NOT GRADWIRE_BACKENDS_ONLY)
     add_subdirectory(server)
     add_subdirectory(cli)
 endif()
+add_subdirectory(bench)
 if(GRADWIRE_TESTS)
+    enable_language(CXX) # for the CUDA emulation
     enable_testing()
     add_subdirectory(tests)
 endif()

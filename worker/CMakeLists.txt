@@ -11,6 +11,7 @@ gradwire_part(cpu DIRECTORY backend/cpu ${gemm}
     USES gw_backend
     HIDES OpenMP::OpenMP_C)
 gradwire_part(devices DIRECTORY backend SOURCES select.c USES gw_backend HIDES gw_cpu ${CMAKE_DL_LIBS})
+add_subdirectory(backend/cuda)
 gradwire_part(model SOURCES decoder.c parameters.c replica.c USES gw_backend)
 
 if(GRADWIRE_BACKENDS_ONLY)

@@ -39,6 +39,10 @@ static gw_status find_module(gw_path *path, gw_error *error) {
     GW_TRY(gw_path_join(path, directory.text, "../lib/" GW_CUDA_MODULE_FILE, error));
     if (!gw_path_exists(path->text))
         return gw_fail(error, GW_INVALID, "this Gradwire was built without the CUDA Toolkit");
+    /* Asking for the driver first spares a machine without one the loading of cuBLAS. */
+    if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
+        return gw_fail(error, GW_INVALID,
+                       "no NVIDIA driver is installed (libcuda.so.1 is missing)");
     return GW_OK;
 }
 

@@ -1,0 +1,22 @@
+# Enables CUDA if its toolkit is there. The program works without it, on CPUs.
+if(GRADWIRE_CUDA)
+    include(CheckLanguage)
+    check_language(CUDA)
+endif()
+if(NOT GRADWIRE_CUDA OR NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "Leaving CUDA out: nvcc was not found, or GRADWIRE_CUDA is off")
+    return()
+endif()
+
+# Machine code for Ampere and Hopper, and PTX from which the driver compiles for later chips.
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 11.8 REQUIRED)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O3 -lineinfo")
+if(GRADWIRE_WERROR)
+    string(APPEND CMAKE_CUDA_FLAGS " --Werror all-warnings")
+endif()

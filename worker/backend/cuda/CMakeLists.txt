@@ -1,0 +1,17 @@
+# The emulation in tests/support/cuda compiles these same files.
+set(host attention.c blas.c memory.c module.c operations.c staging.c)
+set(exact_kernels codecs.cu update.cu)
+set(kernels heads.cu layers.cu tokens.cu ${exact_kernels})
+foreach(files host kernels)
+    list(TRANSFORM ${files} PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE paths)
+    set_property(GLOBAL PROPERTY gradwire_cuda_${files} ${paths})
+endforeach()
+
+if(NOT CMAKE_CUDA_COMPILER_LOADED)
+    return()
+endif()
+
+add_library(gradwire-cuda MODULE ${host} ${kernels})
+target_compile_definitions(gradwire-cuda PRIVATE GW_CUDA_IS_EMULATED=false)
+target_link_libraries(gradwire-cuda PRIVATE gw_backend CUDA::cudart_static CUDA::cublas)
+set_source_files_properties(${exact_kernels} PROPERTIES COMPILE_OPTIONS --fmad=false)

@@ -1,0 +1,182 @@
+/* What the kernels share: wide accesses, reductions in a fixed order, and launching.
+ *
+ * A kernel's result never depends on its grid: work is cut into items by its sizes alone, and
+ * however many blocks there are stride over them. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include "common/base/floats.h"
+#include "worker/backend/cuda/kernels.h"
+
+#define GW_DEVICE static __device__ __forceinline__
+
+constexpr unsigned WARP = 32, ALL_LANES = 0xffffffffU;
+
+using bf16 = __nv_bfloat16;
+
+/* The block's shared memory, of the size that its launch asked for. */
+extern __shared__ double2 gw_shared_memory[];
+
+template <typename T> GW_DEVICE T *shared() {
+    return reinterpret_cast<T *>(gw_shared_memory);
+}
+
+/* N neighbouring values, which move in accesses of up to 16 bytes. */
+template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) pack {
+    T at[N];
+};
+
+#define EACH(i, N) _Pragma("unroll") for (int i = 0; i < (N); i++)
+
+GW_DEVICE float widen(float value) {
+    return value;
+}
+
+GW_DEVICE float widen(bf16 value) {
+    return __bfloat162float(value);
+}
+
+GW_DEVICE void narrow(float &to, float value) {
+    to = value;
+}
+
+GW_DEVICE void narrow(bf16 &to, float value) {
+    to = __float2bfloat16_rn(value);
+}
+
+/* `index` counts values of type T, and is a multiple of N. */
+template <typename T, int N> GW_DEVICE pack<float, N> load(const void *values, size_t index) {
+    pack<T, N> stored =
+        *reinterpret_cast<const pack<T, N> *>(static_cast<const T *>(values) + index);
+    pack<float, N> wide;
+    EACH(i, N) wide.at[i] = widen(stored.at[i]);
+    return wide;
+}
+
+template <typename T, int N>
+GW_DEVICE void store(void *values, size_t index, const pack<float, N> &wide) {
+    pack<T, N> stored;
+    EACH(i, N) narrow(stored.at[i], wide.at[i]);
+    *reinterpret_cast<pack<T, N> *>(static_cast<T *>(values) + index) = stored;
+}
+
+template <int N> GW_DEVICE void add_to(pack<float, N> &sum, const pack<float, N> &term) {
+    EACH(i, N) sum.at[i] += term.at[i];
+}
+
+/* Every lane gets the result. */
+template <typename T> GW_DEVICE T warp_sum(T value) {
+    for (unsigned distance = WARP / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}
+
+GW_DEVICE float warp_max(float value) {
+    for (unsigned distance = WARP / 2; distance > 0; distance /= 2)
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+/* Every thread gets the result. Takes one T of shared memory for each warp. */
+template <typename T, typename Reduce>
+GW_DEVICE T across_block(T value, T neutral, Reduce across_warp) {
+    T *of_warps = shared<T>();
+    unsigned lane = threadIdx.x % WARP;
+    value = across_warp(value);
+    if (lane == 0)
+        of_warps[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = across_warp(lane < blockDim.x / WARP ? of_warps[lane] : neutral);
+    __syncthreads(); /* before the memory is written again */
+    return value;
+}
+
+GW_DEVICE size_t grid_thread() {
+    return static_cast<size_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+GW_DEVICE size_t grid_threads() {
+    return static_cast<size_t>(gridDim.x) * blockDim.x;
+}
+
+/* Loops that give each of `count` items to one thread, warp or block of the grid. */
+#define BY_THREAD(item, count)                                                                     \
+    for (size_t item = grid_thread(); item < (count); item += grid_threads())
+#define BY_WARP(item, count)                                                                       \
+    for (size_t item = grid_thread() / WARP; item < (count); item += grid_threads() / WARP)
+#define BY_BLOCK(item, count) for (size_t item = blockIdx.x; item < (count); item += gridDim.x)
+
+constexpr unsigned BLOCK_THREADS = 256;
+
+struct geometry {
+    size_t blocks;
+    unsigned threads;
+    size_t shared_bytes;
+};
+
+static inline geometry for_threads(size_t count) {
+    return {GW_DIVIDE_UP(count, BLOCK_THREADS), BLOCK_THREADS, 0};
+}
+
+static inline geometry for_warps(size_t count) {
+    return for_threads(count * WARP);
+}
+
+template <typename... Parameters, typename... Arguments>
+static cudaError_t launch(gw_queue queue, geometry shape, void (*kernel)(Parameters...),
+                          Arguments... arguments) {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(static_cast<unsigned>(GW_CLAMP(shape.blocks, 1, queue.block_limit)));
+    config.blockDim = dim3(shape.threads);
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = queue.stream;
+    return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+#define CUDA_TRY(call)                                                                             \
+    do {                                                                                           \
+        cudaError_t tried = (call);                                                                \
+        if (tried != cudaSuccess)                                                                  \
+            return tried;                                                                          \
+    } while (0)
+
+/* Rows of `width` values move in packs of this size. */
+static inline unsigned pack_size(size_t width) {
+    return width % 8 == 0 ? 8 : 1;
+}
+
+/* The instance of kernel<T, N> for the queue's precision and pack_size(width). */
+#define INSTANCE(kernel, queue, width)                                                             \
+    (pack_size(width) == 8 ? ((queue).half ? kernel<bf16, 8> : kernel<float, 8>)                   \
+                           : ((queue).half ? kernel<bf16, 1> : kernel<float, 1>))
+
+/* A softmax's running state: the largest score so far, and sums that are relative to it. */
+struct running_softmax {
+    float top = -INFINITY, sum = 0, dot = 0;
+
+    __device__ void raise_to(float new_top) {
+        float factor = top == new_top ? 1 : __expf(top - new_top);
+        sum *= factor;
+        dot *= factor;
+        top = new_top;
+    }
+
+    /* Only the first `count` scores exist, and at least one does. */
+    template <int N>
+    __device__ void take(const pack<float, N> &scores, const pack<float, N> &factors,
+                         uint32_t count) {
+        float new_top = top;
+        EACH(i, N)
+        new_top = static_cast<uint32_t>(i) < count ? fmaxf(new_top, scores.at[i]) : new_top;
+        raise_to(new_top);
+        EACH(i, N) {
+            if (static_cast<uint32_t>(i) < count) {
+                float weight = __expf(scores.at[i] - top);
+                sum += weight;
+                dot += weight * factors.at[i];
+            }
+        }
+    }
+};

@@ -1,0 +1,80 @@
+/* What the host's side of the CUDA backend shares. */
+#pragma once
+
+#include <cublas_v2.h>
+
+#include "worker/backend/cuda/kernels.h"
+#include "worker/backend/device.h"
+
+typedef struct gw_cuda gw_cuda;
+
+/* Events that a pool has used as marks, kept so that a warm step creates none. */
+typedef struct gw_cuda_marks {
+    gw_cuda *cuda;
+    cudaEvent_t *spare;
+    size_t count, capacity;
+} gw_cuda_marks;
+
+struct gw_cuda {
+    gw_device device;
+    int ordinal;
+    uint32_t block_limit;
+    cudaStream_t stream;
+    cudaEvent_t fences[GW_FENCE_COUNT];
+    cublasHandle_t blas;
+    void *blas_workspace;
+    gw_cuda_marks device_marks, pinned_marks;
+};
+
+/* CUDA keeps a current GPU for each thread, so every way into the backend begins with this. */
+static inline gw_cuda *gw_cuda_enter(gw_device *device) {
+    gw_cuda *cuda = (gw_cuda *)device;
+    cudaSetDevice(cuda->ordinal); /* if that fails, so does the next call */
+    return cuda;
+}
+
+static inline gw_queue gw_cuda_queue(const gw_cuda *cuda) {
+    return (gw_queue){cuda->stream, cuda->block_limit, cuda->device.precision == GW_BF16};
+}
+
+/* Words a failure of `action`, unless `code` is cudaSuccess. */
+gw_status gw_cuda_status(const gw_cuda *cuda, cudaError_t code, const char *action,
+                         gw_error *error);
+
+/* The same, but kept as the device's fault. Only on the thread that drives the device. */
+void gw_cuda_check(gw_cuda *cuda, cudaError_t code, const char *action);
+
+/* An event that a waiting thread sleeps on. */
+static inline cudaError_t gw_cuda_create_event(cudaEvent_t *event) {
+    return cudaEventCreateWithFlags(event, cudaEventDisableTiming | cudaEventBlockingSync);
+}
+
+gw_status gw_cuda_create_pools(gw_cuda *cuda, gw_error *error);
+void gw_cuda_destroy_pools(gw_cuda *cuda);
+
+gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error);
+void gw_cuda_destroy_staging(gw_cuda *cuda);
+
+gw_status gw_cuda_create_blas(gw_cuda *cuda, gw_error *error);
+void gw_cuda_destroy_blas(gw_cuda *cuda);
+
+/* `count` products of parts of larger matrices. Strides and distances are in values. */
+typedef struct gw_cuda_products {
+    gw_matmul each;
+    size_t strides[3];   /* between the rows of a, b and c */
+    size_t distances[3]; /* between one product's a, b and c, and the next's */
+    size_t count;
+} gw_cuda_products;
+
+void gw_cuda_multiply(gw_cuda *cuda, const gw_cuda_products *products);
+
+/* Memory for sums over `rows`; then, once a kernel has filled it, adds it up and releases it. */
+float *gw_cuda_begin_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals);
+void gw_cuda_finish_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals, float *band_sums);
+
+void gw_cuda_attention(gw_device *device, const gw_attention *attention);
+void gw_cuda_attention_backward(gw_device *device, const gw_attention *attention, const void *d_out,
+                                void *d_qkv, float *d_bias);
+
+extern const gw_device_table gw_cuda_table;
+void gw_cuda_destroy(gw_device *device);

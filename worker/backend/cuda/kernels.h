@@ -1,0 +1,85 @@
+/* The CUDA kernels, as C sees them. Each function queues its kernels and returns at once. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "common/codec/codec.h"
+#include "worker/backend/operations.h"
+
+typedef struct gw_queue {
+    cudaStream_t stream;
+    uint32_t block_limit; /* a grid of this size fills the GPU, and strides over larger work */
+    bool half;            /* activations are bf16 */
+} gw_queue;
+
+/* A sum over rows is taken within each band of rows, and then over the bands in a fixed order, so
+ * that no atomics are needed. `band_sums` is [bands, totals, width]. */
+#define GW_BAND_ROWS 32
+
+GW_SHARED size_t gw_band_count(size_t rows) {
+    return GW_DIVIDE_UP(rows, GW_BAND_ROWS);
+}
+
+typedef struct gw_totals {
+    float *each[3]; /* added to, unless NULL */
+    uint32_t count, width;
+} gw_totals;
+
+cudaError_t gw_kernel_add_bands(gw_queue queue, const float *band_sums, size_t bands,
+                                gw_totals totals);
+
+cudaError_t gw_kernel_embed(gw_queue queue, gw_embedding embedding);
+cudaError_t gw_kernel_embed_backward(gw_queue queue, gw_embedding gradients, uint32_t *row_tokens);
+cudaError_t gw_kernel_norm(gw_queue queue, gw_norm norm);
+cudaError_t gw_kernel_norm_backward(gw_queue queue, gw_norm norm, gw_norm_gradients gradients,
+                                    float *band_sums);
+cudaError_t gw_kernel_gelu(gw_queue queue, gw_gelu gelu);
+cudaError_t gw_kernel_gelu_backward(gw_queue queue, gw_gelu gelu, void *d_out, float *band_sums);
+cudaError_t gw_kernel_cross_entropy(gw_queue queue, gw_cross_entropy loss, float *row_losses);
+
+/* cuBLAS wants each head's matrix at a fixed distance from the next. So attention moves between
+ * [sequences, context, parts, heads, head_width], which is how the model has it, and
+ * [parts, sequences, heads, context, padded_width], where the padding is 0. */
+typedef struct gw_head_shape {
+    uint32_t sequences, context, parts, heads, head_width, padded_width;
+} gw_head_shape;
+
+/* `bias` may be NULL. */
+cudaError_t gw_kernel_split_heads(gw_queue queue, gw_head_shape shape, const void *rows,
+                                  const float *bias, void *heads);
+cudaError_t gw_kernel_merge_heads(gw_queue queue, gw_head_shape shape, const void *heads,
+                                  void *rows);
+cudaError_t gw_kernel_merge_gradients(gw_queue queue, gw_head_shape shape, const float *heads,
+                                      void *rows, float *band_sums);
+
+/* A tile of each head's scores: [matrices, queries, stride]. Query q sees keys 0 to first_query +
+ * q. */
+typedef struct gw_score_tile {
+    size_t matrices;
+    uint32_t first_query, queries, stride; /* the stride is a multiple of 8 */
+    float scale;
+    void *scores;    /* become the softmax's weights */
+    void *d_weights; /* unless NULL, become the scores' gradient */
+} gw_score_tile;
+
+cudaError_t gw_kernel_softmax(gw_queue queue, gw_score_tile tile);
+
+/* These give the CPU's bits. */
+cudaError_t gw_kernel_square_sum(gw_queue queue, const float *values, size_t count,
+                                 double *tile_sums, double *sum);
+cudaError_t gw_kernel_adamw(gw_queue queue, gw_adamw step);
+cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t count,
+                                    uint16_t *out);
+
+/* For any codec but `none`, which is a copy. The bytes are aligned to 4, and the values need not
+ * be. */
+cudaError_t gw_kernel_encode(gw_queue queue, gw_codec codec, gw_run run, uint8_t *bytes);
+cudaError_t gw_kernel_decode(gw_queue queue, gw_codec codec, const uint8_t *bytes, gw_run run);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,185 @@
+/* The norm, the activation, and sums over rows. */
+#include "worker/backend/cuda/common.cuh"
+
+namespace {
+
+constexpr unsigned BAND_GROUPS = 16;
+
+/* A block takes 32 columns. Each of its warps adds every 16th band, and the first adds those up. */
+__global__ void add_bands(const float *band_sums, size_t bands, gw_totals totals) {
+    float *group_sums = shared<float>();
+    size_t stripes = GW_DIVIDE_UP(totals.width, WARP);
+    unsigned lane = threadIdx.x % WARP, group = threadIdx.x / WARP;
+    BY_BLOCK(item, totals.count * stripes) {
+        size_t which = item / stripes, column = item % stripes * WARP + lane;
+        float *total = which == 0 ? totals.each[0] : which == 1 ? totals.each[1] : totals.each[2];
+        float sum = 0;
+        for (size_t band = group; band < bands && column < totals.width; band += BAND_GROUPS)
+            sum += band_sums[(band * totals.count + which) * totals.width + column];
+        group_sums[threadIdx.x] = sum;
+        __syncthreads();
+        if (group == 0 && column < totals.width && total) {
+            for (unsigned other = 1; other < BAND_GROUPS; other++)
+                sum += group_sums[other * WARP + lane];
+            total[column] += sum;
+        }
+        __syncthreads();
+    }
+}
+
+/* A warp takes a row. Its second and third readings come from the cache. */
+template <typename T, int N> __global__ void norm(gw_norm n) {
+    uint32_t first = threadIdx.x % WARP * N;
+    BY_WARP(row, n.rows) {
+        size_t start = row * n.width;
+        float sum = 0, squares = 0;
+        for (uint32_t column = first; column < n.width; column += WARP * N) {
+            auto x = load<float, N>(n.residual, start + column);
+            if (n.branch) {
+                auto branch = load<T, N>(n.branch, start + column);
+                add_to(branch, load<float, N>(n.branch_bias, column));
+                add_to(x, branch);
+                store<float>(n.x, start + column, x);
+            }
+            EACH(i, N) sum += x.at[i];
+        }
+        float mean = warp_sum(sum) / static_cast<float>(n.width);
+        for (uint32_t column = first; column < n.width; column += WARP * N) {
+            auto x = load<float, N>(n.x, start + column);
+            EACH(i, N) squares += (x.at[i] - mean) * (x.at[i] - mean);
+        }
+        float inverse = 1 / sqrtf(warp_sum(squares) / static_cast<float>(n.width) + n.epsilon);
+        for (uint32_t column = first; column < n.width; column += WARP * N) {
+            auto x = load<float, N>(n.x, start + column);
+            auto gain = load<float, N>(n.gain, column), bias = load<float, N>(n.bias, column);
+            EACH(i, N) x.at[i] = (x.at[i] - mean) * inverse * gain.at[i] + bias.at[i];
+            store<T>(n.out, start + column, x);
+        }
+        if (first == 0) {
+            n.moments[2 * row] = mean;
+            n.moments[2 * row + 1] = inverse;
+        }
+    }
+}
+
+struct row_facts {
+    float mean, inverse, mean_sum, mean_dot;
+};
+
+template <typename T, int N>
+__device__ row_facts study_row(const gw_norm &n, const void *d_out_rows, size_t row) {
+    float mean = n.moments[2 * row], inverse = n.moments[2 * row + 1], sum = 0, dot = 0;
+    for (uint32_t column = threadIdx.x % WARP * N; column < n.width; column += WARP * N) {
+        auto d_out = load<T, N>(d_out_rows, row * n.width + column);
+        auto x = load<float, N>(n.x, row * n.width + column), gain = load<float, N>(n.gain, column);
+        EACH(i, N) {
+            sum += d_out.at[i] * gain.at[i];
+            dot += d_out.at[i] * gain.at[i] * (x.at[i] - mean);
+        }
+    }
+    float share = 1 / static_cast<float>(n.width);
+    return {mean, inverse, warp_sum(sum) * share, warp_sum(dot) * inverse * share};
+}
+
+/* A block takes a band: first its warps go along the rows, and then its threads down the columns.
+ */
+template <typename T, int N>
+__global__ void norm_backward(gw_norm n, gw_norm_gradients g, float *band_sums) {
+    row_facts *facts = shared<row_facts>();
+    BY_BLOCK(band, gw_band_count(n.rows)) {
+        size_t first = band * GW_BAND_ROWS, rows = GW_MIN(n.rows - first, GW_BAND_ROWS);
+        for (size_t row = threadIdx.x / WARP; row < rows; row += blockDim.x / WARP) {
+            row_facts studied = study_row<T, N>(n, g.d_out, first + row);
+            if (threadIdx.x % WARP == 0)
+                facts[row] = studied;
+        }
+        __syncthreads();
+        for (uint32_t column = threadIdx.x * N; column < n.width; column += blockDim.x * N) {
+            pack<float, N> gain = load<float, N>(n.gain, column), sums[3] = {};
+            for (size_t row = 0; row < rows; row++) {
+                size_t at = (first + row) * n.width + column;
+                row_facts f = facts[row];
+                auto d_out = load<T, N>(g.d_out, at), x = load<float, N>(n.x, at);
+                auto d_x = g.accumulate ? load<float, N>(g.d_x, at) : pack<float, N>{};
+                EACH(i, N) {
+                    float unit = (x.at[i] - f.mean) * f.inverse;
+                    d_x.at[i] +=
+                        (d_out.at[i] * gain.at[i] - f.mean_sum - unit * f.mean_dot) * f.inverse;
+                    sums[0].at[i] += d_out.at[i] * unit;
+                }
+                add_to(sums[1], d_out);
+                add_to(sums[2], d_x);
+                store<float>(g.d_x, at, d_x);
+                if (g.d_branch)
+                    store<T>(g.d_branch, at, d_x);
+            }
+            EACH(i, 3) store<float>(band_sums, (band * 3 + i) * n.width + column, sums[i]);
+        }
+        __syncthreads();
+    }
+}
+
+GW_DEVICE float gelu_gate(float x) {
+    return __fdividef(1, 1 + __expf(fminf(-x * (GW_GELU_LINEAR + GW_GELU_CUBIC * x * x), 80)));
+}
+
+template <typename T, int N> __global__ void gelu(gw_gelu g) {
+    BY_THREAD(item, static_cast<size_t>(g.rows) * g.width / N) {
+        auto x = load<T, N>(g.in, item * N);
+        add_to(x, load<float, N>(g.bias, item % (g.width / N) * N));
+        EACH(i, N) x.at[i] *= gelu_gate(x.at[i]);
+        store<T>(g.out, item * N, x);
+    }
+}
+
+/* A thread goes down one pack of columns within a band. */
+template <typename T, int N>
+__global__ void gelu_backward(gw_gelu g, void *d_out, float *band_sums) {
+    uint32_t packs = g.width / N;
+    BY_THREAD(item, gw_band_count(g.rows) * packs) {
+        size_t first = item / packs * GW_BAND_ROWS, column = item % packs * N;
+        pack<float, N> bias = load<float, N>(g.bias, column), sum = {};
+        for (size_t row = first; row < GW_MIN(first + GW_BAND_ROWS, g.rows); row++) {
+            auto in = load<T, N>(g.in, row * g.width + column);
+            auto d = load<T, N>(d_out, row * g.width + column);
+            EACH(i, N) {
+                float x = in.at[i] + bias.at[i], gate = gelu_gate(x);
+                d.at[i] *=
+                    gate + x * (GW_GELU_LINEAR + 3 * GW_GELU_CUBIC * x * x) * gate * (1 - gate);
+            }
+            add_to(sum, d);
+            store<T>(d_out, row * g.width + column, d);
+        }
+        store<float>(band_sums, item * N, sum);
+    }
+}
+
+} // namespace
+
+cudaError_t gw_kernel_add_bands(gw_queue queue, const float *band_sums, size_t bands,
+                                gw_totals totals) {
+    constexpr unsigned threads = BAND_GROUPS * WARP;
+    size_t stripes = GW_DIVIDE_UP(totals.width, WARP);
+    return launch(queue, {totals.count * stripes, threads, threads * sizeof(float)}, add_bands,
+                  band_sums, bands, totals);
+}
+
+cudaError_t gw_kernel_norm(gw_queue queue, gw_norm n) {
+    return launch(queue, for_warps(n.rows), INSTANCE(norm, queue, n.width), n);
+}
+
+cudaError_t gw_kernel_norm_backward(gw_queue queue, gw_norm n, gw_norm_gradients gradients,
+                                    float *band_sums) {
+    return launch(queue, {gw_band_count(n.rows), 128, GW_BAND_ROWS * sizeof(row_facts)},
+                  INSTANCE(norm_backward, queue, n.width), n, gradients, band_sums);
+}
+
+cudaError_t gw_kernel_gelu(gw_queue queue, gw_gelu g) {
+    return launch(queue, for_threads(static_cast<size_t>(g.rows) * g.width / pack_size(g.width)),
+                  INSTANCE(gelu, queue, g.width), g);
+}
+
+cudaError_t gw_kernel_gelu_backward(gw_queue queue, gw_gelu g, void *d_out, float *band_sums) {
+    return launch(queue, for_threads(gw_band_count(g.rows) * g.width / pack_size(g.width)),
+                  INSTANCE(gelu_backward, queue, g.width), g, d_out, band_sums);
+}

@@ -1,0 +1,95 @@
+/* The module's entry: finding GPUs, and opening one. */
+#include "worker/backend/module.h"
+
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "worker/backend/cuda/internal.h"
+
+#define BLOCKS_PER_PROCESSOR 64
+#define OLDEST_CAPABILITY 8
+
+gw_status gw_cuda_status(const gw_cuda *cuda, cudaError_t code, const char *action,
+                         gw_error *error) {
+    if (code == cudaSuccess)
+        return GW_OK;
+    gw_status status = code == cudaErrorMemoryAllocation ? GW_EXHAUSTED : GW_FAILED;
+    return gw_fail(error, status, "cuda:%d failed in %s: %s", cuda->ordinal, action,
+                   cudaGetErrorString(code));
+}
+
+void gw_cuda_check(gw_cuda *cuda, cudaError_t code, const char *action) {
+    gw_error error;
+    if (gw_cuda_status(cuda, code, action, &error) != GW_OK)
+        gw_device_note_fault(&cuda->device, &error);
+}
+
+static gw_status count_devices(int *count, gw_error *error) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    cudaError_t code = cudaGetDeviceCount(count);
+    if (code == cudaErrorInsufficientDriver && driver > 0)
+        return gw_fail(error, GW_INVALID,
+                       "the NVIDIA driver is for CUDA %d.%d, and this build needs %d",
+                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (code != cudaSuccess || *count == 0)
+        return gw_fail(error, GW_INVALID, "CUDA finds no GPU (%s)", cudaGetErrorString(code));
+    for (int ordinal = 0; ordinal < *count; ordinal++) {
+        int capability = 0;
+        cudaDeviceGetAttribute(&capability, cudaDevAttrComputeCapabilityMajor, ordinal);
+        if (capability < OLDEST_CAPABILITY)
+            return gw_fail(error, GW_INVALID,
+                           "cuda:%d is older than Ampere, the oldest that is supported "
+                           "(CUDA_VISIBLE_DEVICES can hide it)",
+                           ordinal);
+    }
+    return GW_OK;
+}
+
+void gw_cuda_destroy(gw_device *device) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    if (cuda->stream)
+        cudaStreamSynchronize(cuda->stream);
+    gw_cuda_destroy_pools(cuda);
+    gw_cuda_destroy_staging(cuda);
+    gw_cuda_destroy_blas(cuda);
+    for (size_t i = 0; i < GW_FENCE_COUNT; i++)
+        if (cuda->fences[i])
+            cudaEventDestroy(cuda->fences[i]);
+    if (cuda->stream)
+        cudaStreamDestroy(cuda->stream);
+    free(cuda);
+}
+
+static gw_status prepare(gw_cuda *cuda, gw_error *error) {
+    struct cudaDeviceProp facts;
+    GW_TRY(gw_cuda_status(cuda, cudaSetDevice(cuda->ordinal), "starting", error));
+    GW_TRY(gw_cuda_status(cuda, cudaGetDeviceProperties(&facts, cuda->ordinal), "starting", error));
+    gw_format(cuda->device.kind, sizeof cuda->device.kind, "cuda/%s", facts.name);
+    cuda->block_limit = (uint32_t)facts.multiProcessorCount * BLOCKS_PER_PROCESSOR;
+    GW_TRY(gw_cuda_status(cuda,
+                          cudaStreamCreateWithPriority(&cuda->stream, cudaStreamNonBlocking, 0),
+                          "creating a stream", error));
+    cuda->device.stream = cuda->stream;
+    for (size_t i = 0; i < GW_FENCE_COUNT; i++)
+        GW_TRY(gw_cuda_status(cuda, gw_cuda_create_event(&cuda->fences[i]), "creating an event",
+                              error));
+    GW_TRY(gw_cuda_create_blas(cuda, error));
+    GW_TRY(gw_cuda_create_pools(cuda, error));
+    return gw_cuda_create_staging(cuda, error);
+}
+
+static gw_status open_device(int ordinal, gw_device **device, gw_error *error) {
+    gw_cuda *cuda;
+    GW_TRY(GW_NEW(cuda, 1, error));
+    cuda->device.table = &gw_cuda_table;
+    cuda->ordinal = ordinal;
+    gw_status status = prepare(cuda, error);
+    if (status == GW_OK)
+        *device = &cuda->device;
+    else
+        gw_cuda_destroy(&cuda->device);
+    return status;
+}
+
+__attribute__((visibility("default")))
+const gw_backend_module gw_module = {GW_VERSION, GW_CUDA_IS_EMULATED, count_devices, open_device};

@@ -1,0 +1,156 @@
+/* The device's table: each operation finds its scratch memory and queues its kernels. */
+#include "worker/backend/cuda/internal.h"
+#include "worker/backend/optimizer.h"
+
+static uint64_t free_bytes(gw_device *device) {
+    size_t available = 0, total;
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, cudaMemGetInfo(&available, &total), "measuring its memory");
+    return available;
+}
+
+static void upload(gw_device *device, void *to, const void *from, size_t bytes) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cuda->stream),
+                  "an upload");
+}
+
+static void download(gw_device *device, void *to, const void *from, size_t bytes) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, cuda->stream),
+                  "a download");
+}
+
+static void clear(gw_device *device, void *memory, size_t bytes) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, cudaMemsetAsync(memory, 0, bytes, cuda->stream), "clearing memory");
+}
+
+static void set_fence(gw_device *device, unsigned fence) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, cudaEventRecord(cuda->fences[fence], cuda->stream), "recording an event");
+}
+
+static gw_status await_fence(gw_device *device, unsigned fence, gw_error *error) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, cudaEventSynchronize(cuda->fences[fence]), "its queued work");
+    return gw_device_take_fault(device, error);
+}
+
+static void matmul(gw_device *device, const gw_matmul *p) {
+    gw_cuda_multiply(
+        gw_cuda_enter(device),
+        &(gw_cuda_products){
+            *p, {p->a_transposed ? p->m : p->k, p->b_transposed ? p->k : p->n, p->n}, .count = 1});
+}
+
+float *gw_cuda_begin_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals) {
+    return gw_device_allocate(&cuda->device,
+                              gw_band_count(rows) * totals->count * totals->width * sizeof(float));
+}
+
+void gw_cuda_finish_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals, float *band_sums) {
+    gw_cuda_check(cuda,
+                  gw_kernel_add_bands(gw_cuda_queue(cuda), band_sums, gw_band_count(rows), *totals),
+                  "a sum over rows");
+    gw_device_release(&cuda->device, band_sums);
+}
+
+static void embed(gw_device *device, const gw_embedding *embedding) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_embed(gw_cuda_queue(cuda), *embedding), "the embedding");
+}
+
+static void embed_backward(gw_device *device, const gw_embedding *gradients) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    uint32_t *tokens =
+        gw_device_allocate(device, gw_token_rows(gradients->tokens) * sizeof *tokens);
+    if (tokens)
+        gw_cuda_check(cuda, gw_kernel_embed_backward(gw_cuda_queue(cuda), *gradients, tokens),
+                      "the embedding's gradient");
+    gw_device_release(device, tokens);
+}
+
+static void norm(gw_device *device, const gw_norm *arguments) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_norm(gw_cuda_queue(cuda), *arguments), "a norm");
+}
+
+static void norm_backward(gw_device *device, const gw_norm *forward, const gw_norm_gradients *d) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_totals totals = {{d->d_gain, d->d_bias, d->d_branch_bias}, 3, forward->width};
+    float *sums = gw_cuda_begin_sums(cuda, forward->rows, &totals);
+    if (!sums)
+        return;
+    gw_cuda_check(cuda, gw_kernel_norm_backward(gw_cuda_queue(cuda), *forward, *d, sums),
+                  "a norm's gradient");
+    gw_cuda_finish_sums(cuda, forward->rows, &totals, sums);
+}
+
+static void gelu(gw_device *device, const gw_gelu *arguments) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_gelu(gw_cuda_queue(cuda), *arguments), "GELU");
+}
+
+static void gelu_backward(gw_device *device, const gw_gelu *forward, void *d_out, float *d_bias) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_totals totals = {{d_bias}, 1, forward->width};
+    float *sums = gw_cuda_begin_sums(cuda, forward->rows, &totals);
+    if (!sums)
+        return;
+    gw_cuda_check(cuda, gw_kernel_gelu_backward(gw_cuda_queue(cuda), *forward, d_out, sums),
+                  "GELU's gradient");
+    gw_cuda_finish_sums(cuda, forward->rows, &totals, sums);
+}
+
+static void cross_entropy(gw_device *device, const gw_cross_entropy *loss) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    float *losses = gw_device_allocate(device, gw_token_rows(loss->tokens) * sizeof *losses);
+    if (losses)
+        gw_cuda_check(cuda, gw_kernel_cross_entropy(gw_cuda_queue(cuda), *loss, losses),
+                      "the loss");
+    gw_device_release(device, losses);
+}
+
+static void square_sum(gw_device *device, const float *values, size_t count, double *sum) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    double *tiles = gw_device_allocate(device, GW_DIVIDE_UP(count, GW_NORM_TILE) * sizeof *tiles);
+    if (tiles)
+        gw_cuda_check(cuda, gw_kernel_square_sum(gw_cuda_queue(cuda), values, count, tiles, sum),
+                      "the gradient's norm");
+    gw_device_release(device, tiles);
+}
+
+static void adamw(gw_device *device, const gw_adamw *step) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_adamw(gw_cuda_queue(cuda), *step), "AdamW");
+}
+
+static void round_to_bf16(gw_device *device, const float *values, size_t count, uint16_t *out) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_round_to_bf16(gw_cuda_queue(cuda), values, count, out),
+                  "rounding weights");
+}
+
+const gw_device_table gw_cuda_table = {
+    .destroy = gw_cuda_destroy,
+    .free_bytes = free_bytes,
+    .upload = upload,
+    .download = download,
+    .clear = clear,
+    .set_fence = set_fence,
+    .await_fence = await_fence,
+    .matmul = matmul,
+    .embed = embed,
+    .embed_backward = embed_backward,
+    .norm = norm,
+    .norm_backward = norm_backward,
+    .gelu = gelu,
+    .gelu_backward = gelu_backward,
+    .attention = gw_cuda_attention,
+    .attention_backward = gw_cuda_attention_backward,
+    .cross_entropy = cross_entropy,
+    .square_sum = square_sum,
+    .adamw = adamw,
+    .round_to_bf16 = round_to_bf16,
+};

@@ -1,0 +1,200 @@
+/* Chunks between the GPU and the wire. They are encoded and decoded on the GPU, so only encoded
+ * bytes cross PCIe, and each direction has a stream that runs beside the backward pass.
+ *
+ *     compute:  ... gradient ─ event                      ┌ wait ─ AdamW ...
+ *     outbound:                └ wait ─ encode ─ copy     │
+ *     inbound:                            copy ─ decode ─ event */
+#include "common/base/memory.h"
+#include "worker/backend/cuda/internal.h"
+
+/* Pinned buffers for results: the network fills one while the others are copied. */
+#define ARRIVAL_BUFFERS 4
+
+/* Belongs to one thread, which alone writes its fault. */
+typedef struct direction {
+    cudaStream_t stream;
+    uint8_t *on_device; /* one chunk is enough, since the stream keeps its uses apart */
+    uint8_t *pinned;
+    cudaEvent_t drained;
+    cudaError_t fault;
+} direction;
+
+typedef struct cuda_staging {
+    gw_staging table;
+    gw_cuda *cuda;
+    direction out, in;
+    size_t buffer_bytes;
+    cudaEvent_t *bucket_events;
+    uint32_t bucket_count;
+    cudaEvent_t arrival_copied[ARRIVAL_BUFFERS];
+    uint64_t arrivals;
+} cuda_staging;
+
+static cuda_staging *enter(gw_staging *table) {
+    cuda_staging *staging = (cuda_staging *)table;
+    gw_cuda_enter(&staging->cuda->device);
+    return staging;
+}
+
+static void note(direction *way, cudaError_t code) {
+    if (way->fault == cudaSuccess)
+        way->fault = code;
+}
+
+static gw_queue queue_of(const cuda_staging *staging, const direction *way) {
+    return (gw_queue){way->stream, .block_limit = staging->cuda->block_limit};
+}
+
+static gw_status allocate(cuda_staging *staging, direction *way, size_t buffers, gw_error *error) {
+    gw_device *device = &staging->cuda->device;
+    way->fault = cudaSuccess;
+    GW_TRY(gw_pool_allocate(device->memory, staging->buffer_bytes, way->stream,
+                            (void **)&way->on_device, error));
+    return gw_pool_allocate(device->pinned_memory, buffers * staging->buffer_bytes, NULL,
+                            (void **)&way->pinned, error);
+}
+
+static gw_status begin(gw_staging *table, const gw_staging_needs *needs, uint8_t **buffers,
+                       gw_error *error) {
+    cuda_staging *staging = enter(table);
+    staging->buffer_bytes = needs->buffer_bytes;
+    GW_TRY(allocate(staging, &staging->out, needs->buffers, error));
+    GW_TRY(allocate(staging, &staging->in, ARRIVAL_BUFFERS, error));
+    GW_TRY(GW_NEW(staging->bucket_events, needs->buckets, error));
+    for (; staging->bucket_count < needs->buckets; staging->bucket_count++)
+        GW_TRY(gw_cuda_status(staging->cuda,
+                              gw_cuda_create_event(&staging->bucket_events[staging->bucket_count]),
+                              "creating an event", error));
+    *buffers = staging->out.pinned;
+    return GW_OK;
+}
+
+/* The streams may still use the caller's gradients, which it is about to free. */
+static void release(cuda_staging *staging, direction *way) {
+    gw_device *device = &staging->cuda->device;
+    gw_error error;
+    cudaStreamSynchronize(way->stream);
+    GW_ASSERT(gw_pool_release(device->memory, way->on_device, NULL, &error) == GW_OK);
+    GW_ASSERT(gw_pool_release(device->pinned_memory, way->pinned, NULL, &error) == GW_OK);
+    way->on_device = way->pinned = NULL;
+}
+
+static void end(gw_staging *table) {
+    cuda_staging *staging = enter(table);
+    release(staging, &staging->out);
+    release(staging, &staging->in);
+    while (staging->bucket_count > 0)
+        cudaEventDestroy(staging->bucket_events[--staging->bucket_count]);
+    free(staging->bucket_events);
+    staging->bucket_events = NULL;
+}
+
+/* A later slot may record the event again before the encoder has come to it; that only waits more.
+ */
+static void bucket_ready(gw_staging *table, uint32_t bucket) {
+    cuda_staging *staging = enter(table);
+    gw_cuda_check(staging->cuda,
+                  cudaEventRecord(staging->bucket_events[bucket], staging->cuda->stream),
+                  "recording an event");
+}
+
+static void encode(gw_staging *table, uint32_t bucket, gw_codec codec, const gw_run *runs,
+                   size_t run_count, uint8_t *buffer) {
+    cuda_staging *staging = enter(table);
+    direction *out = &staging->out;
+    size_t done = 0;
+    note(out, cudaStreamWaitEvent(out->stream, staging->bucket_events[bucket], 0));
+    for (const gw_run *run = runs; run < runs + run_count; run++) {
+        uint8_t *to = out->on_device + done;
+        size_t bytes = gw_codec_bytes(codec, run->count);
+        if (!run->values)
+            note(out, cudaMemsetAsync(to, 0, bytes, out->stream));
+        else if (codec == GW_CODEC_NONE)
+            note(out,
+                 cudaMemcpyAsync(to, run->values, bytes, cudaMemcpyDeviceToDevice, out->stream));
+        else
+            note(out, gw_kernel_encode(queue_of(staging, out), codec, *run, to));
+        done += bytes;
+    }
+    note(out, cudaMemcpyAsync(buffer, out->on_device, done, cudaMemcpyDeviceToHost, out->stream));
+}
+
+static gw_status encoded(gw_staging *table, gw_error *error) {
+    cuda_staging *staging = enter(table);
+    note(&staging->out, cudaEventRecord(staging->out.drained, staging->out.stream));
+    note(&staging->out, cudaEventSynchronize(staging->out.drained));
+    return gw_cuda_status(staging->cuda, staging->out.fault, "encoding gradients", error);
+}
+
+/* This needs no wait for the compute stream: a result exists only once our own contribution has
+ * been encoded, which came after every earlier use of that memory. */
+static void decode(gw_staging *table, gw_codec codec, gw_reader *bytes, const gw_run *runs,
+                   size_t run_count) {
+    cuda_staging *staging = enter(table);
+    direction *in = &staging->in;
+    size_t turn = staging->arrivals++ % ARRIVAL_BUFFERS, size = bytes->remaining;
+    uint8_t *pinned = in->pinned + turn * staging->buffer_bytes, *from = in->on_device;
+    note(in, cudaEventSynchronize(staging->arrival_copied[turn]));
+    gw_reader_take(bytes, pinned, size);
+    note(in, cudaMemcpyAsync(from, pinned, size, cudaMemcpyHostToDevice, in->stream));
+    note(in, cudaEventRecord(staging->arrival_copied[turn], in->stream));
+    for (const gw_run *run = runs; run < runs + run_count; run++) {
+        size_t run_bytes = gw_codec_bytes(codec, run->count);
+        if (run->values && codec == GW_CODEC_NONE)
+            note(in, cudaMemcpyAsync(run->values, from, run_bytes, cudaMemcpyDeviceToDevice,
+                                     in->stream));
+        else if (run->values)
+            note(in, gw_kernel_decode(queue_of(staging, in), codec, from, *run));
+        from += run_bytes;
+    }
+}
+
+/* After the commit, so the network thread has nothing to decode. The host does not wait. */
+static gw_status decoded(gw_staging *table, gw_error *error) {
+    cuda_staging *staging = enter(table);
+    note(&staging->in, cudaEventRecord(staging->in.drained, staging->in.stream));
+    note(&staging->in, cudaStreamWaitEvent(staging->cuda->stream, staging->in.drained, 0));
+    return gw_cuda_status(staging->cuda, staging->in.fault, "decoding averages", error);
+}
+
+/* Its small kernels go ahead of the backward pass's, whenever a processor comes free. */
+static cudaError_t open_direction(direction *way) {
+    int least, greatest;
+    note(way, cudaDeviceGetStreamPriorityRange(&least, &greatest));
+    if (way->fault == cudaSuccess)
+        note(way, cudaStreamCreateWithPriority(&way->stream, cudaStreamNonBlocking, greatest));
+    note(way, gw_cuda_create_event(&way->drained));
+    return way->fault;
+}
+
+gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
+    cuda_staging *staging;
+    GW_TRY(GW_NEW(staging, 1, error));
+    staging->table =
+        (gw_staging){false, begin, end, bucket_ready, encode, encoded, decode, decoded};
+    staging->cuda = cuda;
+    cuda->device.staging = &staging->table;
+    for (size_t i = 0; i < ARRIVAL_BUFFERS; i++)
+        note(&staging->in, gw_cuda_create_event(&staging->arrival_copied[i]));
+    GW_TRY(gw_cuda_status(cuda, open_direction(&staging->in), "creating a stream", error));
+    return gw_cuda_status(cuda, open_direction(&staging->out), "creating a stream", error);
+}
+
+static void close_direction(direction *way) {
+    if (way->drained)
+        cudaEventDestroy(way->drained);
+    if (way->stream)
+        cudaStreamDestroy(way->stream);
+}
+
+void gw_cuda_destroy_staging(gw_cuda *cuda) {
+    cuda_staging *staging = (cuda_staging *)cuda->device.staging;
+    if (!staging)
+        return;
+    for (size_t i = 0; i < ARRIVAL_BUFFERS; i++)
+        if (staging->arrival_copied[i])
+            cudaEventDestroy(staging->arrival_copied[i]);
+    close_direction(&staging->in);
+    close_direction(&staging->out);
+    free(staging);
+}

@@ -1,0 +1,88 @@
+/* The gradient norm and AdamW. Compiled without contraction: these must give the CPU's bits. */
+#include "worker/backend/cuda/common.cuh"
+#include "worker/backend/optimizer.h"
+
+namespace {
+
+static_assert(GW_NORM_LANES == 4 * WARP, "a thread holds four neighbouring lanes of the norm");
+
+/* The order of optimizer.h: lanes 64 to 4 apart are in other threads, and the rest in this one. */
+GW_DEVICE double fold(pack<double, 4> lanes) {
+    EACH(i, 4) lanes.at[i] = warp_sum(lanes.at[i]);
+    return (lanes.at[0] + lanes.at[2]) + (lanes.at[1] + lanes.at[3]);
+}
+
+__global__ void square_tiles(const float *values, size_t count, double *tile_sums) {
+    BY_WARP(tile, GW_DIVIDE_UP(count, GW_NORM_TILE)) {
+        size_t first = tile * GW_NORM_TILE + threadIdx.x % WARP * 4;
+        pack<double, 4> lanes = {};
+        for (size_t at = first; at < GW_MIN((tile + 1) * GW_NORM_TILE, count);
+             at += GW_NORM_LANES) {
+            auto value = load<float, 4>(values, at);
+            EACH(i, 4) lanes.at[i] += static_cast<double>(value.at[i]) * value.at[i];
+        }
+        double sum = fold(lanes);
+        if (threadIdx.x % WARP == 0)
+            tile_sums[tile] = sum;
+    }
+}
+
+/* One warp. */
+__global__ void add_tiles(const double *tile_sums, size_t tiles, double *total) {
+    pack<double, 4> lanes = {};
+    for (size_t at = threadIdx.x * 4; at < tiles; at += GW_NORM_LANES)
+        EACH(i, 4) lanes.at[i] += at + i < tiles ? tile_sums[at + i] : 0;
+    double sum = fold(lanes);
+    if (threadIdx.x == 0)
+        *total = sum;
+}
+
+GW_DEVICE void store_exact_bf16(uint16_t *out, const pack<float, 4> &values) {
+    pack<uint16_t, 4> halves;
+    EACH(i, 4) halves.at[i] = gw_bf16_from_float(values.at[i]);
+    *reinterpret_cast<pack<uint16_t, 4> *>(out) = halves;
+}
+
+__global__ void adamw(gw_adamw step) {
+    float clip_factor = gw_clip_factor(step.scalars.clip, *step.square_sum);
+    BY_THREAD(item, step.count / 4) {
+        size_t at = item * 4;
+        auto weight = load<float, 4>(step.weights, at),
+             gradient = load<float, 4>(step.gradients, at);
+        auto first = load<float, 4>(step.first_moments, at);
+        auto second = load<float, 4>(step.second_moments, at);
+        EACH(i, 4) {
+            float clipped = gradient.at[i] * clip_factor;
+            GW_ADAMW_UPDATE(weight.at[i], first.at[i], second.at[i], clipped, step.scalars, sqrtf);
+        }
+        store<float>(step.weights, at, weight);
+        store<float>(step.first_moments, at, first);
+        store<float>(step.second_moments, at, second);
+        if (step.bf16_weights)
+            store_exact_bf16(step.bf16_weights + at, weight);
+    }
+}
+
+__global__ void round_to_bf16(const float *values, size_t count, uint16_t *out) {
+    BY_THREAD(item, count / 4) {
+        store_exact_bf16(out + item * 4, load<float, 4>(values, item * 4));
+    }
+}
+
+} // namespace
+
+cudaError_t gw_kernel_square_sum(gw_queue queue, const float *values, size_t count,
+                                 double *tile_sums, double *sum) {
+    size_t tiles = GW_DIVIDE_UP(count, GW_NORM_TILE);
+    CUDA_TRY(launch(queue, for_warps(tiles), square_tiles, values, count, tile_sums));
+    return launch(queue, {1, WARP, 0}, add_tiles, tile_sums, tiles, sum);
+}
+
+cudaError_t gw_kernel_adamw(gw_queue queue, gw_adamw step) {
+    return launch(queue, for_threads(step.count / 4), adamw, step);
+}
+
+cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t count,
+                                    uint16_t *out) {
+    return launch(queue, for_threads(count / 4), round_to_bf16, values, count, out);
+}
