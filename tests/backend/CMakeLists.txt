@@ -1,0 +1,12 @@
+add_executable(backend_check cases.c main.c reference.c trial.c)
+gradwire_expose(backend_check .)
+target_link_libraries(backend_check PRIVATE gw_cpu gw_devices gw_model)
+
+add_test(NAME backend_cpu COMMAND backend_check cpu)
+add_test(NAME backend_cpu_avx2 COMMAND backend_check cpu)
+add_test(NAME backend_cpu_portable COMMAND backend_check cpu)
+add_test(NAME backend_real_cuda COMMAND backend_check cuda --large)
+set_tests_properties(backend_cpu backend_cpu_avx2 backend_cpu_portable PROPERTIES LABELS "backend;cuda")
+set_tests_properties(backend_cpu_avx2 PROPERTIES ENVIRONMENT "GRADWIRE_ISA=avx2;ONEDNN_MAX_CPU_ISA=AVX2")
+set_tests_properties(backend_cpu_portable PROPERTIES ENVIRONMENT GRADWIRE_ISA=portable)
+set_tests_properties(backend_real_cuda PROPERTIES LABELS "backend;cuda" SKIP_RETURN_CODE 77)

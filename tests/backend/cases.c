@@ -1,0 +1,300 @@
+/* The one table of cases for every backend. Each runs in both precisions. */
+#include <math.h>
+
+#include "common/base/floats.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "tests/backend/trial.h"
+#include "worker/model/decoder.h"
+
+#define IN(name, what, count, size) trial_tensor(t, name, what, READ, count, -(size), size)
+#define OUT(name, what, count) trial_tensor(t, name, what, WRITTEN, count, 0, 0)
+#define IN_OUT(name, what, count, size) trial_tensor(t, name, what, UPDATED, count, -(size), size)
+#define RUN(operation, ...) t->device->table->operation(t->device, __VA_ARGS__)
+
+/* m, n, k: in the three arrangements of a linear layer, and the tied head's gradient. */
+static void matmul(trial *t, const uint32_t *s) {
+    size_t m = s[0], n = s[1], k = s[2];
+    gw_matmul p = {s[0], s[1], s[2], .a = IN("a", ACTIVATIONS, m * k, 1)};
+    p.b = IN("b", ACTIVATIONS, k * n, 1);
+    for (int variant = 0; variant < 4; variant++) {
+        static const char *const names[] = {"a b", "a b'", "a' b", "c + a' b"};
+        p.b_transposed = variant == 1;
+        p.a_transposed = p.c_is_float = variant >= 2;
+        p.accumulate = variant == 3;
+        p.c = trial_tensor(t, names[variant], p.c_is_float ? FLOATS : ACTIVATIONS,
+                           p.accumulate ? UPDATED : WRITTEN, m * n, -5, 5);
+        RUN(matmul, &p);
+    }
+}
+
+static gw_tokens random_tokens(trial *t, uint32_t sequences, uint32_t context, uint32_t vocab) {
+    size_t count = (size_t)sequences * (context + 1);
+    uint32_t *tokens;
+    trial_require(t, GW_NEW(tokens, count, &t->error));
+    for (size_t i = 0; i < count; i++) /* the last token is both frequent and at the table's edge */
+        tokens[i] = i % 5 == 1 ? vocab - 1 : (uint32_t)(gw_random(3, i) % vocab);
+    gw_tokens on_device = {trial_given(t, "tokens", BYTES, READ, count * sizeof *tokens, tokens),
+                           sequences, context};
+    free(tokens);
+    return on_device;
+}
+
+/* sequences, context, width, vocab */
+static void embedding(trial *t, const uint32_t *s) {
+    size_t width = s[2], values = width * s[0] * s[1];
+    gw_embedding e = {random_tokens(t, s[0], s[1], s[3]), .width = s[2]}, d = e;
+    e.token_table = IN("token table", FLOATS, s[3] * width, 1);
+    e.position_table = IN("position table", FLOATS, s[1] * width, 1);
+    e.x = OUT("x", FLOATS, values);
+    d.token_table = IN_OUT("d_token table", FLOATS, s[3] * width, 1);
+    d.position_table = IN_OUT("d_position table", FLOATS, s[1] * width, 1);
+    d.x = IN("d_x", FLOATS, values, 1);
+    RUN(embed, &e);
+    RUN(embed_backward, &d);
+}
+
+/* rows, width, whether there is a branch */
+static void norm(trial *t, const uint32_t *s) {
+    size_t values = (size_t)s[0] * s[1];
+    gw_norm n = {s[0], s[1], 1e-3F,
+                 .residual = trial_tensor(t, "residual", FLOATS, READ, values, 2, 5)};
+    gw_norm_gradients d = {IN("d_out", ACTIVATIONS, values, 1), .accumulate = s[2]};
+    n.x = (float *)n.residual;
+    if (s[2]) {
+        n.branch = IN("branch", ACTIVATIONS, values, 1);
+        n.branch_bias = IN("branch bias", FLOATS, s[1], 1);
+        n.x = OUT("x", FLOATS, values);
+        d.d_branch = OUT("d_branch", ACTIVATIONS, values);
+        d.d_branch_bias = IN_OUT("d_branch bias", FLOATS, s[1], 1);
+    }
+    n.gain = IN("gain", FLOATS, s[1], 2);
+    n.bias = IN("bias", FLOATS, s[1], 1);
+    n.out = OUT("out", ACTIVATIONS, values);
+    n.moments = OUT("moments", FLOATS, (size_t)2 * s[0]);
+    d.d_x = trial_tensor(t, "d_x", FLOATS, d.accumulate ? UPDATED : WRITTEN, values, -1, 1);
+    d.d_gain = IN_OUT("d_gain", FLOATS, s[1], 1);
+    d.d_bias = IN_OUT("d_bias", FLOATS, s[1], 1);
+    RUN(norm, &n);
+    RUN(norm_backward, &n, &d);
+}
+
+/* rows, width, the size of the inputs */
+static void gelu(trial *t, const uint32_t *s) {
+    size_t values = (size_t)s[0] * s[1];
+    gw_gelu g = {s[0], s[1], .in = IN("in", ACTIVATIONS, values, (double)s[2])};
+    g.bias = IN("bias", FLOATS, s[1], 1);
+    g.out = OUT("out", ACTIVATIONS, values);
+    void *d_out = IN_OUT("d_in", ACTIVATIONS, values, 1);
+    RUN(gelu, &g);
+    RUN(gelu_backward, &g, d_out, IN_OUT("d_bias", FLOATS, s[1], 1));
+}
+
+/* sequences, context, heads, head width */
+static void attention(trial *t, const uint32_t *s) {
+    size_t width = (size_t)s[2] * s[3], values = width * s[0] * s[1];
+    gw_attention a = {s[0], s[1], s[2], s[3], .qkv = IN("qkv", ACTIVATIONS, 3 * values, 2)};
+    a.bias = IN("bias", FLOATS, 3 * width, 0.5);
+    a.out = OUT("out", ACTIVATIONS, values);
+    const void *d_out = IN("d_out", ACTIVATIONS, values, 1);
+    void *d_qkv = OUT("d_qkv", ACTIVATIONS, 3 * values);
+    RUN(attention, &a);
+    RUN(attention_backward, &a, d_out, d_qkv, IN_OUT("d_bias", FLOATS, 3 * width, 1));
+}
+
+/* sequences, context, vocab, padded vocab, the size of the logits */
+static void cross_entropy(trial *t, const uint32_t *s) {
+    gw_cross_entropy c = {random_tokens(t, s[0], s[1], s[2]), s[2], .padded_vocab = s[3]};
+    size_t values = (size_t)s[0] * s[1] * s[3];
+    c.logits = IN("logits", ACTIVATIONS, values, (double)s[4]);
+    c.loss_sum = IN_OUT("loss alone", DOUBLES, 1, 1);
+    RUN(cross_entropy, &c);
+    c.logits = IN_OUT("d_logits", ACTIVATIONS, values, (double)s[4]);
+    c.loss_sum = IN_OUT("loss", DOUBLES, 1, 1);
+    c.gradient_scale = 0.37F;
+    RUN(cross_entropy, &c);
+}
+
+/* units of 128 values, the clip, and how far the gradients are scaled down (to denormal squares) */
+static void update(trial *t, const uint32_t *s) {
+    size_t count = (size_t)s[0] * GW_PARAMETER_ALIGNMENT;
+    double size = ldexp(1, -(int)s[2]);
+    gw_adamw step = {count, IN_OUT("weights", FLOATS, count, 1),
+                     .scalars = {(float)s[1], 0.999F, 0.1F, 0.95F, 0.05F, 1e-8F, 0.3F, 0.7F}};
+    step.first_moments = IN_OUT("first moments", FLOATS, count, size);
+    step.second_moments = trial_tensor(t, "second moments", FLOATS, UPDATED, count, 0, size * size);
+    step.gradients = IN("gradients", FLOATS, count, size);
+    double *square_sum = OUT("square sum", DOUBLES, 1);
+    step.square_sum = square_sum;
+    if (t->device->precision == GW_BF16) {
+        step.bf16_weights = OUT("bf16 weights", BF16_BITS, count);
+        RUN(round_to_bf16, step.gradients, count, OUT("rounded", BF16_BITS, count));
+    }
+    RUN(square_sum, step.gradients, count, square_sum);
+    RUN(adamw, &step);
+    RUN(adamw, &step);
+}
+
+enum {
+    CHUNKS = 7, /* more than a device has buffers for results */
+    RUNS = 3
+};
+
+/* Blocks of every scale from denormal to overflowing; and in the last chunk, what is not finite. */
+static float *awkward_gradient(trial *t, size_t count) {
+    float *values, *on_device;
+    trial_require(t, GW_NEW(values, count, &t->error));
+    for (size_t i = 0; i < count; i++)
+        values[i] =
+            ldexpf((float)gw_random_unit(1, i) - 0.5F,
+                   i / 256 % 2 ? (int)(i / 512 % 44) - 26 : (int)(i / 512 * 37 % 270) - 145);
+    values[count - 1] = NAN;
+    values[count - 2] = -INFINITY;
+    on_device = trial_given(t, "gradient", FLOATS, READ, count, values);
+    free(values);
+    return on_device;
+}
+
+/* A chunk is a long run, one that was not pushed, and a short one at an odd address. */
+static size_t chunk_runs(float *values, size_t chunk, size_t long_count, gw_run runs[RUNS]) {
+    size_t short_count = 1 + 51 * chunk, each = long_count + 1 + (size_t)51 * (CHUNKS - 1);
+    float *start = values ? values + chunk * each : NULL;
+    runs[0] = (gw_run){start, long_count, 11 + chunk, 5};
+    runs[1] = (gw_run){.count = 3};
+    runs[2] = (gw_run){start ? start + each - short_count : NULL, short_count, 23, chunk};
+    return CHUNKS * each;
+}
+
+static size_t chunk_bytes(gw_codec codec, const gw_run runs[RUNS]) {
+    return gw_codec_bytes(codec, runs[0].count) + gw_codec_bytes(codec, runs[1].count) +
+           gw_codec_bytes(codec, runs[2].count);
+}
+
+/* codec, the long runs' values: there and back as the exchange does it, with no waits of our own.
+ */
+static void staging(trial *t, const uint32_t *s) {
+    gw_staging *staging = t->device->staging;
+    gw_codec codec = (gw_codec)s[0];
+    gw_run runs[RUNS];
+    size_t count = chunk_runs(NULL, CHUNKS - 1, s[1], runs);
+    gw_staging_needs needs = {CHUNKS, CHUNKS, GW_ROUND_UP(chunk_bytes(codec, runs), 64)};
+    uint8_t *buffers;
+    trial_require(t, staging->begin(staging, &needs, &buffers, &t->error));
+    memset(buffers, 0, CHUNKS * needs.buffer_bytes);
+    float *average = trial_tensor(t, "average", FLOATS, UPDATED, count, 0, 0);
+    float *gradient = awkward_gradient(t, count);
+    for (uint32_t chunk = 0; chunk < CHUNKS; chunk++) {
+        chunk_runs(gradient, chunk, s[1], runs);
+        staging->bucket_ready(staging, chunk);
+        staging->encode(staging, chunk, codec, runs, RUNS, buffers + chunk * needs.buffer_bytes);
+    }
+    trial_require(t, staging->encoded(staging, &t->error));
+    trial_given(t, "encoded", BYTES, READ, CHUNKS * needs.buffer_bytes, buffers);
+    for (uint32_t chunk = 0; chunk < CHUNKS - 1;
+         chunk++) { /* a NaN's bits may differ once decoded */
+        chunk_runs(average, chunk, s[1], runs);
+        gw_piece piece = {buffers + chunk * needs.buffer_bytes, chunk_bytes(codec, runs)};
+        gw_reader reader = gw_reader_of(&piece);
+        staging->decode(staging, codec, &reader, runs, RUNS);
+    }
+    trial_require(t, staging->decoded(staging, &t->error));
+    size_t whole = count / GW_PARAMETER_ALIGNMENT * GW_PARAMETER_ALIGNMENT;
+    RUN(round_to_bf16, average, whole,
+        OUT("the average, as the next operation saw it", BYTES, 2 * whole));
+    trial_require(t, gw_device_finish(t->device, &t->error));
+    staging->end(staging);
+}
+
+/* layers, heads, width, vocab, context, sequences: two micro-batches through the whole decoder. */
+static void decoder(trial *t, const uint32_t *s) {
+    gw_parameters parameters;
+    gw_decoder *model;
+    gw_model_shape shape = {s[0], s[1], s[2], 4 * s[2], s[3], s[4] + 3, 1e-5F};
+    trial_require(t, gw_parameters_init(&parameters, &shape, &t->error));
+    trial_require(
+        t, gw_decoder_create(t->device, &parameters, (size_t)s[4] * s[5], &model, &t->error));
+    gw_pass pass = {random_tokens(t, s[5], s[4], s[3]), .gradient_scale = 0.01F};
+    pass.product_weights = pass.weights = IN("weights", FLOATS, parameters.values, 2 / sqrt(s[2]));
+    if (t->device->precision == GW_BF16) {
+        pass.product_weights = OUT("bf16 weights", BF16_BITS, parameters.values);
+        RUN(round_to_bf16, pass.weights, parameters.values, (uint16_t *)pass.product_weights);
+    }
+    pass.gradients = IN_OUT("gradients", FLOATS, parameters.values, 1e-3);
+    pass.loss_sum = IN_OUT("loss", DOUBLES, 1, 0);
+    gw_decoder_run(model, &pass);
+    pass.accumulate = true;
+    pass.tokens.sequences = 1;
+    gw_decoder_run(model, &pass);
+    gw_decoder_destroy(model);
+    gw_parameters_free(&parameters);
+}
+
+#define CASE(function, ...) #function "(" #__VA_ARGS__ ")", function, .sizes = {__VA_ARGS__ }
+
+/* The emulated GPU's grid has 64 blocks, and an H100's 8,448. */
+const backend_case backend_cases[] = {
+    {CASE(matmul, 1, 1, 1)},
+    {CASE(matmul, 7, 13, 5)},
+    {CASE(matmul, 32, 32, 32)}, /* square, so that only the values can show a wrong transpose */
+    {CASE(matmul, 531, 401, 19)},
+    {CASE(matmul, 17, 24, 601)},
+    {CASE(matmul, 2048, 768, 1024), .large = true},
+
+    {CASE(embedding, 1, 1, 1, 2), .exact = true},
+    {CASE(embedding, 3, 37, 133, 11), .exact = true},
+    {CASE(embedding, 5, 70, 260, 300), .exact = true},
+    {CASE(embedding, 83, 100, 4, 7), .exact = true},
+    {CASE(embedding, 17, 1024, 768, 50257), .exact = true, .large = true},
+
+    {CASE(norm, 1, 1, 1)},
+    {CASE(norm, 5, 7, 0)},
+    {CASE(norm, 33, 131, 1)},
+    {CASE(norm, 70, 1048, 1)},
+    {CASE(norm, 2100, 24, 0)},
+    {CASE(norm, 3, 701, 1)},
+    {CASE(norm, 280001, 40, 1), .large = true},
+
+    {CASE(gelu, 1, 1, 3)},
+    {CASE(gelu, 37, 19, 4)},
+    {CASE(gelu, 67, 136, 1000)},
+    {CASE(gelu, 33, 8201, 4)},
+    {CASE(gelu, 40, 3400, 4)},
+    {CASE(gelu, 6001, 3072, 4), .large = true},
+    {CASE(gelu, 33, 1100001, 4), .large = true},
+
+    {CASE(attention, 1, 1, 1, 1)},
+    {CASE(attention, 2, 13, 3, 7)},
+    {CASE(attention, 3, 65, 2, 16)},
+    {CASE(attention, 1, 531, 2, 5)},
+    {CASE(attention, 2, 256, 1, 8)},
+    {CASE(attention, 97, 1, 41, 43)},
+    {CASE(attention, 23, 520, 12, 64), .large = true},
+    {CASE(attention, 1, 4099, 2, 20), .large = true},
+
+    {CASE(cross_entropy, 1, 1, 2, 64, 3)},
+    {CASE(cross_entropy, 3, 25, 257, 320, 100)},
+    {CASE(cross_entropy, 2, 3, 1301, 1301, 8)},
+    {CASE(cross_entropy, 1, 3, 50257, 50304, 8)},
+    {CASE(cross_entropy, 11, 100, 5, 8, 8)},
+    {CASE(cross_entropy, 9, 1000, 1000, 1024, 8), .large = true},
+
+    {CASE(update, 1, 0, 0), .exact = true},
+    {CASE(update, 65, 1, 0), .exact = true},
+    {CASE(update, 65, 1000, 0), .exact = true},
+    {CASE(update, 3, 1, 64), .exact = true},
+    {CASE(update, 33001, 1, 3), .exact = true},
+    {CASE(update, 100001, 1, 3), .exact = true, .large = true},
+
+    {CASE(staging, GW_CODEC_NONE, 1001), .exact = true},
+    {CASE(staging, GW_CODEC_BF16, 70001), .exact = true},
+    {CASE(staging, GW_CODEC_FP16, 20002), .exact = true},
+    {CASE(staging, GW_CODEC_INT8, 1), .exact = true},
+    {CASE(staging, GW_CODEC_INT8, 140003), .exact = true},
+    {CASE(staging, GW_CODEC_INT8, 1048576), .exact = true, .large = true},
+
+    {CASE(decoder, 2, 3, 21, 257, 13, 3)},
+    {CASE(decoder, 1, 2, 32, 70, 40, 2)},
+    {CASE(decoder, 2, 12, 768, 5000, 300, 2), .large = true},
+};
+
+const size_t backend_case_count = GW_COUNT(backend_cases);

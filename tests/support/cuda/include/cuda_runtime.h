@@ -1,0 +1,85 @@
+/* CUDA C++ for an ordinary compiler: a kernel is a function, and each of its threads a fiber.
+ * Test code only. */
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <tuple>
+
+#include <cuda_runtime_api.h>
+
+#define __global__
+#define __device__
+#define __shared__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+
+struct dim3 {
+    unsigned x;
+    dim3(unsigned size = 1) : x(size) {
+    }
+};
+
+struct alignas(16) double2 {
+    double x, y;
+};
+
+/* Only one kernel runs at a time, so these can be plain globals. */
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+struct cudaLaunchConfig_t {
+    dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+};
+
+cudaError_t emulated_launch(const cudaLaunchConfig_t &config, std::function<void()> thread);
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
+    static_assert((sizeof(Parameters) + ... + 0) <= 4096,
+                  "a kernel's parameters take 4 KiB at most");
+    return emulated_launch(*config, [kernel, copies = std::tuple<Parameters...>(arguments...)] {
+        std::apply(kernel, copies);
+    });
+}
+
+void __syncthreads();
+
+/* Waits for the whole warp, and returns the 32 words that its lanes brought. */
+const uint64_t *emulated_warp_exchange(unsigned mask, uint64_t word);
+
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
+    uint64_t word = 0;
+    std::memcpy(&word, &value, sizeof value);
+    std::memcpy(&value, &emulated_warp_exchange(mask, word)[threadIdx.x % 32 ^ distance],
+                sizeof value);
+    return value;
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+    const uint64_t *votes = emulated_warp_exchange(mask, vote);
+    unsigned bits = 0;
+    for (unsigned lane = 0; lane < 32; lane++)
+        bits |= static_cast<unsigned>(votes[lane]) << lane;
+    return bits;
+}
+
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+    const uint64_t *values = emulated_warp_exchange(mask, value);
+    return static_cast<unsigned>(*std::max_element(values, values + 32));
+}
+
+inline int __ffs(int bits) {
+    return __builtin_ffs(bits);
+}
+
+#define __expf(x) std::exp(static_cast<float>(x))
+
+inline float __fdividef(float a, float b) {
+    return a / b;
+}
