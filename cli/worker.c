@@ -21,7 +21,11 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_role_init(&role, invocation, NULL);
     GW_TRY(gw_device_choice_parse(device_name, &choice, error));
     GW_TRY(gw_device_open(choice, (uint32_t)threads, &device, &survey, error));
-    gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
+    if (survey.gpus > 0)
+        gw_log(GW_LOG_INFO, "computing on cuda:%d (%s), %s", GW_MAX(choice.ordinal, 0),
+               device->kind, survey.reason);
+    else
+        gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
 
     gw_worker *worker;
     gw_status status =

@@ -33,3 +33,19 @@ gradwire_test(integration library gw_aggregator gw_coordinator gw_exchange)
 
 add_executable(dump_gradients support/dump_gradients.c)
 target_link_libraries(dump_gradients PRIVATE gw_devices gw_trainer)
+
+# The tests of real processes. scripts/test names a Python that has requirements.txt installed.
+set(GRADWIRE_PYTHON "" CACHE FILEPATH "The Python for the integration tests; without one they are left out")
+if(NOT GRADWIRE_PYTHON)
+    message(STATUS "Leaving the Python tests out: GRADWIRE_PYTHON is not set")
+    return()
+endif()
+file(GLOB scripts CONFIGURE_DEPENDS integration/test_*.py)
+foreach(script ${scripts})
+    cmake_path(GET script STEM name)
+    add_test(NAME ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+        COMMAND ${GRADWIRE_PYTHON} -m pytest -q -p no:cacheprovider ${script})
+    set_tests_properties(${name} PROPERTIES
+        LABELS integration TIMEOUT 900 ENVIRONMENT GRADWIRE_BUILD=${PROJECT_BINARY_DIR})
+endforeach()
+set_tests_properties(test_cuda PROPERTIES LABELS "integration;cuda")

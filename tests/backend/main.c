@@ -1,6 +1,6 @@
-/* backend_check DEVICE [--large] [WORD]
+/* backend_check DEVICE [--large] [WORD...]
  *
- * Runs each case whose name holds WORD on a device, and demands that it
+ * Runs every case on a device, or those whose names begin with a WORD, and demands that it
  * - is close to the plain reference and to the CPU backend, or has the CPU's bits where it must;
  * - gives the same bits a second time, without asking the driver for memory;
  * - touches nothing beyond its outputs, and keeps none of the pool. */
@@ -69,10 +69,17 @@ static gw_status open_devices(gw_device_choice choice, gw_error *error) {
     return GW_OK;
 }
 
+/* `words` ends with NULL, and stands for all cases if it is empty. */
+static bool is_named(const backend_case *which, char **words) {
+    bool named = !*words;
+    for (; *words; words++)
+        named |= strncmp(which->name, *words, strlen(*words)) == 0;
+    return named;
+}
+
 int main(int argc, char **argv) {
     bool large = argc > 2 && strcmp(argv[2], "--large") == 0;
-    const char *word = argc > 2 + large ? argv[2 + large] : "";
-    gw_error error = {GW_INVALID, "usage: backend_check DEVICE [--large] [WORD]"};
+    gw_error error = {GW_INVALID, "usage: backend_check DEVICE [--large] [WORD...]"};
     gw_device_choice choice;
     setvbuf(stdout, NULL, _IOLBF, 0);
     bool understood = argc > 1 && gw_device_choice_parse(argv[1], &choice, &error) == GW_OK;
@@ -87,7 +94,7 @@ int main(int argc, char **argv) {
     unsigned counts[2] = {0};
     for (size_t i = 0; i < backend_case_count; i++)
         for (gw_precision precision = GW_FP32; precision <= GW_BF16; precision++)
-            if ((large || !backend_cases[i].large) && strstr(backend_cases[i].name, word))
+            if ((large || !backend_cases[i].large) && is_named(&backend_cases[i], argv + 2 + large))
                 counts[passes(&backend_cases[i], precision)]++;
     printf("%u passed, %u failed on %s\n", counts[true], counts[false], subject->kind);
     gw_device_destroy(subject);

@@ -11,7 +11,7 @@
         for (const size_t lanes = GW_LANES; at + lanes <= (count); at += lanes) {                  \
             __VA_ARGS__;                                                                           \
         }                                                                                          \
-        const size_t lanes = (count)-at;                                                           \
+        const size_t lanes = (count) % GW_LANES;                                                   \
         if (lanes > 0) {                                                                           \
             __VA_ARGS__;                                                                           \
         }                                                                                          \

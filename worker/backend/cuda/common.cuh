@@ -147,10 +147,12 @@ static inline unsigned pack_size(size_t width) {
     return width % 8 == 0 ? 8 : 1;
 }
 
-/* The instance of kernel<T, N> for the queue's precision and pack_size(width). */
-#define INSTANCE(kernel, queue, width)                                                             \
-    (pack_size(width) == 8 ? ((queue).half ? kernel<bf16, 8> : kernel<float, 8>)                   \
-                           : ((queue).half ? kernel<bf16, 1> : kernel<float, 1>))
+/* The instance of kernel<T, N> for the queue's precision; with packs of 1 unless N divides `width`.
+ */
+#define INSTANCE_OF(kernel, queue, width, N)                                                       \
+    ((width) % (N) == 0 ? ((queue).half ? kernel<bf16, N> : kernel<float, N>)                      \
+                        : ((queue).half ? kernel<bf16, 1> : kernel<float, 1>))
+#define INSTANCE(kernel, queue, width) INSTANCE_OF(kernel, queue, width, 8)
 
 /* A softmax's running state: the largest score so far, and sums that are relative to it. */
 struct running_softmax {

@@ -27,34 +27,49 @@ __global__ void add_bands(const float *band_sums, size_t bands, gw_totals totals
     }
 }
 
-/* A warp takes a row. Its second and third readings come from the cache. */
+template <typename T, int N>
+GW_DEVICE pack<float, N> add_branch(const gw_norm &n, size_t row, uint32_t column) {
+    auto x = load<float, N>(n.residual, row * n.width + column);
+    if (n.branch) {
+        auto branch = load<T, N>(n.branch, row * n.width + column);
+        add_to(branch, load<float, N>(n.branch_bias, column));
+        add_to(x, branch);
+    }
+    return x;
+}
+
+/* A warp takes a row. Each lane holds its first packs in registers, and reads any more again. */
 template <typename T, int N> __global__ void norm(gw_norm n) {
+    constexpr uint32_t HELD = 4, STEP = WARP * N;
     uint32_t first = threadIdx.x % WARP * N;
     BY_WARP(row, n.rows) {
-        size_t start = row * n.width;
-        float sum = 0, squares = 0;
-        for (uint32_t column = first; column < n.width; column += WARP * N) {
-            auto x = load<float, N>(n.residual, start + column);
-            if (n.branch) {
-                auto branch = load<T, N>(n.branch, start + column);
-                add_to(branch, load<float, N>(n.branch_bias, column));
-                add_to(x, branch);
-                store<float>(n.x, start + column, x);
+        pack<float, N> held[HELD] = {};
+        EACH(p, int{HELD}) {
+            if (first + p * STEP < n.width)
+                held[p] = add_branch<T, N>(n, row, first + p * STEP);
+        }
+        auto each_pack = [&](auto visit) {
+            EACH(p, int{HELD}) {
+                if (first + p * STEP < n.width)
+                    visit(held[p], first + p * STEP);
             }
-            EACH(i, N) sum += x.at[i];
-        }
+            for (uint32_t column = first + HELD * STEP; column < n.width; column += STEP)
+                visit(add_branch<T, N>(n, row, column), column);
+        };
+        float sum = 0, squares = 0;
+        each_pack([&](pack<float, N> x, uint32_t) { EACH(i, N) sum += x.at[i]; });
         float mean = warp_sum(sum) / static_cast<float>(n.width);
-        for (uint32_t column = first; column < n.width; column += WARP * N) {
-            auto x = load<float, N>(n.x, start + column);
+        each_pack([&](pack<float, N> x, uint32_t) {
             EACH(i, N) squares += (x.at[i] - mean) * (x.at[i] - mean);
-        }
+        });
         float inverse = 1 / sqrtf(warp_sum(squares) / static_cast<float>(n.width) + n.epsilon);
-        for (uint32_t column = first; column < n.width; column += WARP * N) {
-            auto x = load<float, N>(n.x, start + column);
+        each_pack([&](pack<float, N> x, uint32_t column) {
             auto gain = load<float, N>(n.gain, column), bias = load<float, N>(n.bias, column);
+            if (n.branch)
+                store<float>(n.x, row * n.width + column, x);
             EACH(i, N) x.at[i] = (x.at[i] - mean) * inverse * gain.at[i] + bias.at[i];
-            store<T>(n.out, start + column, x);
-        }
+            store<T>(n.out, row * n.width + column, x);
+        });
         if (first == 0) {
             n.moments[2 * row] = mean;
             n.moments[2 * row + 1] = inverse;
@@ -168,10 +183,11 @@ cudaError_t gw_kernel_norm(gw_queue queue, gw_norm n) {
     return launch(queue, for_warps(n.rows), INSTANCE(norm, queue, n.width), n);
 }
 
+/* Packs of 4, since the threads of a band would be too few with 8. */
 cudaError_t gw_kernel_norm_backward(gw_queue queue, gw_norm n, gw_norm_gradients gradients,
                                     float *band_sums) {
-    return launch(queue, {gw_band_count(n.rows), 128, GW_BAND_ROWS * sizeof(row_facts)},
-                  INSTANCE(norm_backward, queue, n.width), n, gradients, band_sums);
+    return launch(queue, {gw_band_count(n.rows), BLOCK_THREADS, GW_BAND_ROWS * sizeof(row_facts)},
+                  INSTANCE_OF(norm_backward, queue, n.width, 4), n, gradients, band_sums);
 }
 
 cudaError_t gw_kernel_gelu(gw_queue queue, gw_gelu g) {

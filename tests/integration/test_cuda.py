@@ -1,0 +1,121 @@
+"""CUDA workers in real jobs: under the emulation, and on a GPU where there is one."""
+
+import ctypes
+import re
+
+import pytest
+from cluster import BUILD, last_json
+from jobs import gradwire
+from reference import AWKWARD_SHAPES, assert_all_within, errors_of_one_pass
+
+pytestmark = pytest.mark.cuda
+
+EMULATION = BUILD / "tests" / "libemulated-cuda.so"
+EMULATED = {"GRADWIRE_CUDA_MODULE": str(EMULATION)}
+SHORT = {"train.steps": 4, "train.log_every": 1}
+
+needs_emulation = pytest.mark.skipif(not EMULATION.exists(), reason="the emulation was not built")
+
+
+def has_gpu():
+    try:
+        usable = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+    return usable and (BUILD / "lib" / "libgradwire-cuda.so").exists()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(EMULATED, id="emulated", marks=needs_emulation),
+        pytest.param({}, id="real", marks=pytest.mark.skipif(not has_gpu(), reason="no GPU")),
+    ]
+)
+def env(request):
+    return request.param
+
+
+@pytest.mark.parametrize("shape", AWKWARD_SHAPES)
+def test_the_loss_and_every_gradient_agree_with_transformers(tmp_path, env, shape):
+    assert_all_within(errors_of_one_pass(tmp_path, shape, 3, 2, "cuda", "fp32", env), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("codec", "precision"), [("int8", "bf16"), ("none", "fp32"), ("bf16", "fp32"), ("fp16", "bf16")]
+)
+def test_a_cuda_worker_and_a_cpu_worker_keep_identical_replicas(job, cluster, env, codec, precision):
+    """The job succeeds only if both end with one digest."""
+    for _ in range(2):
+        cluster.add("server")
+    cluster.add("worker", "--device", "cuda", env=env)
+    cluster.add("worker", "--device", "cpu")
+    settings = {**SHORT, "exchange.codec": codec, "train.precision": precision, "train.slots": 6}
+    settings["exchange.bucket"] = "32KiB"
+    result = last_json(job.submit(cluster, "--wait", settings=settings).communicate(timeout=300)[0])
+    assert result["state"] == "succeeded", result
+    assert [kind.split("/")[0] for kind in result["devices"]] == ["cuda", "cpu"]
+    assert result["val_loss"] == pytest.approx(job.train(settings).result["val_loss"], abs=5e-3)
+    assert "mixed" in gradwire("status", "tiny", "--coordinator", cluster.address).stdout
+
+
+def test_the_order_of_streams_and_the_number_of_workers_change_no_bit(job, env):
+    digests = {
+        job.train(
+            {**SHORT, "train.micro_batch": 2, "exchange.bucket": f"{8**workers}KiB"},
+            env={**env, "GRADWIRE_EMULATION_SEED": str(workers)},
+            device="cuda",
+            workers=workers,
+            servers=workers,
+        ).result["digest"]
+        for workers in (1, 2, 3)
+    }
+    assert len(digests) == 1
+
+
+def test_a_warm_step_takes_nothing_from_the_driver(job, env):
+    memories = [line["memory"] for line in job.train(SHORT, env=env, device="cuda").lines]
+    assert len({memory["driver_allocations"] for memory in memories}) == 1
+    assert 0 < memories[-1]["in_use"] < memories[-1]["peak"] <= memories[-1]["reserved"]
+
+
+def test_a_model_that_does_not_fit_the_gpu_says_what_it_needs(job, env):
+    huge = {"train.batch": 800000, "train.slots": 1, "model.layers": 24}
+    outcome = job.attempt(huge, env=env, device="cuda")
+    assert outcome.code == 1
+    assert re.search(r"fit on cuda/.* it needs [\d.]+ \wiB .* lower train.micro_batch", outcome.stderr)
+
+
+def test_a_gpu_that_is_not_there_is_refused(job, env):
+    outcome = job.attempt(env=env, device="cuda:99")
+    assert outcome.code == 2
+    assert "there is no cuda:99" in outcome.stderr
+
+
+@needs_emulation
+def test_train_starts_a_worker_on_each_gpu(job):
+    assert job.train({"train.steps": 1}, env=EMULATED, device="cuda").result["workers"] == 2
+    log = (job.output / "cluster.log").read_text()
+    assert sorted(re.findall(r"computing on (cuda:\d)", log)) == ["cuda:0", "cuda:1"]
+
+
+@needs_emulation
+def test_auto_never_takes_the_emulation(job):
+    outcome = job.train(env=EMULATED, device="auto")
+    assert "on the CPU, since the CUDA module is only an emulation" in outcome.stderr
+    assert outcome.result["devices"][0].startswith("cpu/")
+
+
+@pytest.mark.skipif(has_gpu(), reason="this machine has a GPU")
+def test_without_a_gpu_auto_says_why_it_takes_the_cpu_and_cuda_is_refused(job):
+    reasons = "no NVIDIA driver|built without the CUDA Toolkit|finds no GPU"
+    assert re.search(f"on the CPU, since .*({reasons})", job.train(device="auto").stderr)
+    outcome = job.attempt(device="cuda")
+    assert outcome.code == 2
+    assert re.search(f"cannot use a GPU: .*({reasons})", outcome.stderr)
+
+
+@pytest.mark.skipif(not has_gpu(), reason="no GPU")
+def test_auto_takes_a_gpu_and_says_why(job):
+    outcome = job.train(device="auto")
+    assert "on GPUs, since this machine has" in outcome.stderr
+    assert outcome.result["devices"][0].startswith("cuda/")
