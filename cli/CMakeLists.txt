@@ -5,3 +5,9 @@ gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer PkgConfig::jansson)
 set_source_files_properties(bench_reduce.c PROPERTIES COMPILE_OPTIONS -O3) # vectorises its check
+
+# All that a user runs, without the tests.
+add_custom_target(program DEPENDS gradwire)
+if(TARGET gradwire-cuda)
+    add_dependencies(program gradwire-cuda)
+endif()

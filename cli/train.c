@@ -10,7 +10,9 @@
 #include "worker/backend/select.h"
 #include "worker/trainer/weights.h"
 
-#define NODE_LIMIT ((GW_CHILD_LIMIT - 1) / 2)
+enum {
+    NODE_LIMIT = (GW_CHILD_LIMIT - 1) / 2
+};
 
 typedef struct local_cluster {
     uint64_t workers, servers, threads;

@@ -31,6 +31,9 @@ gradwire_test(unit settings gw_trainer)
 gradwire_test(unit shard gw_aggregator)
 gradwire_test(integration library gw_aggregator gw_coordinator gw_exchange)
 
+add_executable(average ${PROJECT_SOURCE_DIR}/examples/average.c)
+target_link_libraries(average PRIVATE gradwire_shared)
+
 add_executable(dump_gradients support/dump_gradients.c)
 target_link_libraries(dump_gradients PRIVATE gw_devices gw_trainer)
 

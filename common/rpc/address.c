@@ -84,6 +84,7 @@ static gw_status resolve(const gw_address *address, endpoint *out, gw_error *err
     if (code != 0)
         return gw_fail(error, GW_UNREACHABLE, "could not resolve %s: %s", address->host,
                        gai_strerror(code));
+    GW_ASSERT(found);
     const struct addrinfo *chosen = found;
     for (const struct addrinfo *other = found; other; other = other->ai_next)
         if (other->ai_family == AF_INET && chosen->ai_family != AF_INET)

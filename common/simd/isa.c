@@ -27,6 +27,5 @@ gw_isa gw_isa_best(void) {
 }
 
 const char *gw_isa_name(gw_isa isa) {
-    static const char *const names[] = {"portable", "avx2", "avx512"};
-    return names[isa];
+    return isa == GW_ISA_AVX512 ? "avx512" : isa == GW_ISA_AVX2 ? "avx2" : "portable";
 }

@@ -1,11 +1,13 @@
 """Roles that were started by hand, and jobs that are given to them."""
 
+import os
 import signal
 import socket
 import sqlite3
+import subprocess
 
 import pytest
-from cluster import Cluster, last_json, read_json
+from cluster import BUILD, Cluster, last_json, read_json
 from jobs import gradwire, wait_until
 
 FOREVER = {"train.steps": 10**7}
@@ -147,6 +149,19 @@ def test_a_server_without_the_memory_refuses_the_plan(cluster):
     code, result = result_of(cluster.ranks("j", 1, ["--size", "32MiB"])[0])
     assert code == 1
     assert "8 MiB of its --memory is free" in result["error"]
+
+
+def test_the_example_averages_through_the_shared_library(cluster):
+    cluster.add("server")
+    env = {**os.environ, "GRADWIRE_COORDINATOR": cluster.address}
+    ranks = [
+        subprocess.Popen([BUILD / "bin/average", rank], env=env, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    cluster.processes += ranks
+    for rank in ranks:
+        lines = rank.communicate(timeout=60)[0].splitlines()
+        assert [float(line.split()[-1]) for line in lines] == [10.5, 20.5, 30.5]
 
 
 def test_ipv6():

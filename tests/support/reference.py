@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 
 def random_model(directory, **shape):
-    """Every value is random, biases and gains too, so that no mistake can hide behind a 0 or a 1."""
+    """Every value is random, biases and gains too, so no mistake can hide behind a 0 or a 1."""
     torch.manual_seed(0)
     plain = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     model = GPT2LMHeadModel(GPT2Config(**shape, **plain, bos_token_id=0, eos_token_id=0))

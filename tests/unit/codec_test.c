@@ -13,7 +13,7 @@ static const size_t lengths[] = {1, 2, 3, 255, 256, 257, 513, MOST};
 
 static void fill(float *values, size_t count, uint64_t seed) {
     for (size_t i = 0; i < count; i++)
-        values[i] = (float)(gw_random_unit(seed, i) - 0.5) * (float)(1 + i / 256);
+        values[i] = (float)(gw_random_unit(seed, i) - 0.5) * (float)(1 + (i >> 8));
 }
 
 static bool round_trip(gw_codec codec, float *values, size_t count, uint64_t key, float *out) {
@@ -65,7 +65,7 @@ TEST(int8_is_within_one_step_of_its_own_block_s_scale) {
     for (size_t i = 0; i < GW_COUNT(lengths); i++) {
         assert_true(round_trip(GW_CODEC_INT8, values, lengths[i], i, decoded));
         for (size_t at = 0; at < lengths[i]; at++)
-            assert_near(decoded[at], values[at], 0.5 * (double)(1 + at / 256) / 127);
+            assert_near(decoded[at], values[at], 0.5 * (double)(1 + (at >> 8)) / 127);
     }
     assert_int_equal(gw_codec_bytes(GW_CODEC_INT8, 1024), 1024 + 4 * 4);
 }

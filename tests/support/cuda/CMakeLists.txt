@@ -5,6 +5,8 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     return()
 endif()
 
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
 get_property(host GLOBAL PROPERTY gradwire_cuda_host)
 get_property(kernels GLOBAL PROPERTY gradwire_cuda_kernels)
 foreach(kernel ${kernels})
@@ -19,7 +21,7 @@ target_include_directories(emulated-cuda PRIVATE include)
 target_compile_definitions(emulated-cuda PRIVATE GW_CUDA_IS_EMULATED=true)
 target_link_libraries(emulated-cuda PRIVATE gw_backend)
 set_target_properties(emulated-cuda PROPERTIES
-    CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+    CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 # A misaligned access faults on a GPU, so it traps here. AddressSanitizer cannot follow fibers.
 set_source_files_properties(${wrappers} blocks.cc PROPERTIES COMPILE_OPTIONS
@@ -32,6 +34,5 @@ set_tests_properties(backend_emulated_cuda PROPERTIES
 add_executable(emulation_test emulation_test.cc blas.cc blocks.cc memory.cc streams.cc)
 target_include_directories(emulation_test PRIVATE include)
 target_link_libraries(emulation_test PRIVATE gw_base)
-set_target_properties(emulation_test PROPERTIES CXX_STANDARD 17)
 add_test(NAME emulation_is_strict COMMAND emulation_test)
 set_tests_properties(emulation_is_strict PROPERTIES LABELS cuda TIMEOUT 300)
