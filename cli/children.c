@@ -147,6 +147,18 @@ gw_status gw_children_await(gw_address *address, gw_error *error) {
     return GW_OK;
 }
 
+gw_status gw_children_check(gw_error *error) {
+    siginfo_t ending = {0};
+    waitid(P_ALL, 0, &ending, WEXITED | WNOHANG | WNOWAIT);
+    for (sig_atomic_t i = 0; i < child_count; i++)
+        if (children[i].pid == ending.si_pid)
+            return gw_fail(error, GW_FAILED, "lost %s: it %s %d", children[i].name,
+                           ending.si_code == CLD_EXITED ? "exited with code"
+                                                        : "was killed by signal",
+                           ending.si_status);
+    return GW_OK;
+}
+
 static void stop_from(sig_atomic_t first) {
     int64_t deadline_ms = gw_now_ms() + STOP_MS;
     for (sig_atomic_t i = first; i < child_count; i++)

@@ -18,4 +18,8 @@ gw_status gw_children_start(const char *name, const char *const *arguments, cons
  */
 gw_status gw_children_await(gw_address *address, gw_error *error);
 
+/* Fails, with its name, if a child has ended. The coordinator would not mind one that has no part
+ * in the job yet, and the job could then wait for it forever. */
+gw_status gw_children_check(gw_error *error);
+
 void gw_children_stop(void);

@@ -51,6 +51,7 @@ void gw_client_print_keys(void) {
 typedef struct listener {
     Gw__JobStatus **latest;
     gw_progress_view *view; /* or NULL */
+    gw_status (*check)(gw_error *error);
     gw_error fault;
 } listener;
 
@@ -66,7 +67,7 @@ static gw_status ask(const gw_address *coordinator, const char *method,
                      const ProtobufCMessage *request, listener heard, gw_error *error) {
     bool was_reached = *heard.latest != NULL;
     gw_call call = {coordinator, method,         request, &gw__job_status__descriptor,
-                    ANSWER_MS,   status_arrived, &heard};
+                    ANSWER_MS,   status_arrived, &heard,  heard.check};
     gw_status status = gw_call_run(&call, error);
     if (status == GW_OK && !*heard.latest)
         status = gw_fail(error, GW_UNREACHABLE, "it gave no answer");
@@ -101,12 +102,19 @@ gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__Job
 }
 
 gw_status gw_client_submit_and_follow(const gw_invocation *invocation, const gw_settings *settings,
-                                      Gw__JobStatus **status, gw_error *error) {
+                                      gw_status (*check)(gw_error *error), Gw__JobStatus **status,
+                                      gw_error *error) {
     const gw_address *coordinator = &invocation->node.coordinator;
     gw_progress_view view = {.json = invocation->json};
     GW_TRY(gw_client_submit(coordinator, settings, status, error));
-    gw_status followed = ask_about(coordinator, GW_METHOD_WATCH_JOB, settings->name,
-                                   (listener){status, .view = &view}, error);
+    /* A watch also breaks when this process is suspended, so only an unanswered one is final. */
+    gw_status followed;
+    uint64_t shown;
+    do {
+        shown = view.statuses_shown;
+        followed = ask_about(coordinator, GW_METHOD_WATCH_JOB, settings->name,
+                             (listener){status, &view, .check = check}, error);
+    } while (followed == GW_UNREACHABLE && view.statuses_shown > shown);
     gw_progress_end(&view);
     return followed;
 }

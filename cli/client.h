@@ -16,9 +16,11 @@ gw_status gw_client_submit(const gw_address *coordinator, const gw_settings *set
 gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__JobStatus **status,
                         gw_error *error);
 
-/* Submits, and shows the job's progress until it has ended. */
+/* Submits, and shows the job's progress until it has ended, or until `check`, which may be NULL,
+ * fails. */
 gw_status gw_client_submit_and_follow(const gw_invocation *invocation, const gw_settings *settings,
-                                      Gw__JobStatus **status, gw_error *error);
+                                      gw_status (*check)(gw_error *error), Gw__JobStatus **status,
+                                      gw_error *error);
 
 void gw_client_print(const gw_invocation *invocation, const Gw__JobStatus *status);
 

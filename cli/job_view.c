@@ -157,6 +157,7 @@ static void clear_bar(gw_progress_view *view) {
 void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
     const Gw__Metrics *m = status->metrics;
     int columns = terminal_columns();
+    view->statuses_shown++;
     bool logged = m && m->logged && m->step != view->logged_step;
     bool validated = status->validation && status->validation->step != view->validated_step;
     bool waits = strcmp(view->waiting_for, status->waiting_for) != 0 && status->waiting_for[0];

@@ -12,7 +12,7 @@ typedef struct gw_progress_view {
     bool json; /* also print each logged step and validation on stdout */
     bool bar_shown;
     int64_t drawn_ms;
-    uint64_t logged_step, validated_step;
+    uint64_t statuses_shown, logged_step, validated_step;
     char waiting_for[256];
 } gw_progress_view;
 

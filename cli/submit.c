@@ -15,7 +15,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 
     Gw__JobStatus *job = NULL;
     gw_status status =
-        wait ? gw_client_submit_and_follow(invocation, &settings, &job, error)
+        wait ? gw_client_submit_and_follow(invocation, &settings, NULL, &job, error)
              : gw_client_submit(&invocation->node.coordinator, &settings, &job, error);
     if (status == GW_OK && wait)
         status = gw_client_conclude(invocation, job, error);

@@ -68,7 +68,8 @@ static gw_status start_cluster(const local_cluster *cluster, gw_address *coordin
         GW_TRY(start_node(cluster, address.text, false, i, error));
     for (uint64_t i = 0; i < cluster->workers; i++)
         GW_TRY(start_node(cluster, address.text, true, i, error));
-    return gw_children_await(&(gw_address){0}, error);
+    GW_TRY(gw_children_await(&(gw_address){0}, error));
+    return gw_children_check(error);
 }
 
 /* Without the coordinator's last word, the result is what was last heard, and why it stopped. */
@@ -101,7 +102,7 @@ static gw_status run_job(gw_invocation *invocation, local_cluster *cluster,
     Gw__JobStatus *job = NULL;
     gw_status status = start_cluster(cluster, &invocation->node.coordinator, error);
     if (status == GW_OK)
-        status = gw_client_submit_and_follow(invocation, settings, &job, error);
+        status = gw_client_submit_and_follow(invocation, settings, gw_children_check, &job, error);
     gw_children_stop();
     gw_directory_remove(cluster->state.text);
     if (job)

@@ -71,7 +71,7 @@ GW_INLINE bool encode_as(gw_codec codec, const float *values, size_t blocks, uin
         else
             gw_store_fp16(out + 2 * i, vector);
     }
-    int32_t overflow = codec == GW_CODEC_NONE   ? GW_F32_INFINITY
+    int32_t overflow = codec == GW_CODEC_NONE   ? (int32_t)GW_F32_INFINITY
                        : codec == GW_CODEC_BF16 ? BF16_OVERFLOW_BITS
                                                 : FP16_OVERFLOW_BITS;
     return gw_max_int_lane(largest) < overflow;

@@ -26,7 +26,8 @@ static bool parse(const char *text, gw_address *address) {
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
     const char *colon = strrchr(text, ':');
     uint64_t port;
-    if (!colon || !gw_parse_integer(colon + 1, &port) || port > UINT16_MAX)
+    if (!colon || colon[1 + strspn(colon + 1, "0123456789")] ||
+        !gw_parse_integer(colon + 1, &port) || port > UINT16_MAX)
         return false;
     size_t length = (size_t)(colon - text);
     bool bracketed = length > 2 && text[0] == '[' && colon[-1] == ']';

@@ -3,11 +3,13 @@
 #include "common/base/clock.h"
 #include "common/base/text.h"
 
+#define CHECK_MS 250
+
 typedef struct running_call {
     const gw_call *call;
     gw_loop *loop;
     gw_stream *stream;
-    gw_timer patience;
+    gw_timer patience, check;
     gw_error *error;
     bool done;
 } running_call;
@@ -45,9 +47,18 @@ static void patience_ended(void *context) {
     give_up(running);
 }
 
+static void check(void *context) {
+    running_call *running = context;
+    if (running->call->check(running->error) == GW_OK)
+        gw_loop_schedule(running->loop, &running->check, CHECK_MS);
+    else
+        give_up(running);
+}
+
 gw_status gw_call_run(const gw_call *call, gw_error *error) {
     static const gw_stream_handler handler = {received, ended};
-    running_call running = {call, .patience = {patience_ended, &running}, .error = error};
+    running_call running = {call, .patience = {patience_ended, &running},
+                            .check = {check, &running}, .error = error};
     GW_TRY(gw_loop_create(&running.loop, error));
     if (gw_stream_open(running.loop, call->address, call->method, GW_NEVER, &running.stream,
                        error) == GW_OK) {
@@ -55,6 +66,8 @@ gw_status gw_call_run(const gw_call *call, gw_error *error) {
         gw_stream_send(running.stream, call->request, NULL);
         gw_stream_finish_sending(running.stream);
         gw_loop_schedule(running.loop, &running.patience, call->first_response_ms);
+        if (call->check)
+            gw_loop_schedule(running.loop, &running.check, CHECK_MS);
         gw_loop_run(running.loop, &running.done);
     }
     gw_loop_destroy(running.loop);

@@ -11,6 +11,7 @@ typedef struct gw_call {
     int64_t first_response_ms; /* how long to wait for it; later ones may take any time */
     void (*responded)(void *context, const void *response); /* valid until it returns */
     void *context;
+    gw_status (*check)(gw_error *error); /* unless NULL, asked often; a fault ends the call */
 } gw_call;
 
 /* Returns when the server has ended the call. */

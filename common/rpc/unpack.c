@@ -89,6 +89,8 @@ static bool split_payload(gw_reader in, uint8_t *header, size_t *header_bytes, g
         gw_reader_take(&in, NULL, length);
         size_t field_bytes = field.remaining - in.remaining;
         if (tag == (GW_PAYLOAD_FIELD << 3 | PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED)) {
+            if (payload->piece) /* a second one would be held in memory, but never counted */
+                return false;
             *payload = content;
         } else if (field_bytes <= HEADER_LIMIT_BYTES - *header_bytes) {
             gw_reader_take(&field, header + *header_bytes, field_bytes);

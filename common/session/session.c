@@ -128,7 +128,7 @@ static void received(void *context, gw_message *raw) {
     session->silent_ms = 0;
     if (!message)
         break_off(session, &error);
-    else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_WELCOME)
+    else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_WELCOME && !session->registered)
         welcomed(session, message->welcome);
     else
         for (gw_session_listener *each = session->listeners; each; each = each->next)

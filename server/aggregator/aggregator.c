@@ -10,6 +10,8 @@
 #include "common/rpc/listener.h"
 #include "server/aggregator/tenant.h"
 
+#define STRANGER_LIMIT 16384
+
 typedef struct tenancy {
     uint64_t job_id, generation;
     gw_tenant *tenant;
@@ -30,6 +32,7 @@ struct gw_aggregator {
     tenancy *tenancies;
     size_t tenancy_count, tenancy_capacity;
     stranger *strangers;
+    size_t stranger_count;
 };
 
 static tenancy *find_tenancy(gw_aggregator *aggregator, uint64_t job_id) {
@@ -94,6 +97,7 @@ static void forget_stranger(void *context, const gw_error *why) {
     while (*link != gone)
         link = &(*link)->next;
     *link = gone->next;
+    gone->aggregator->stranger_count--;
     free(gone);
 }
 
@@ -120,13 +124,14 @@ static void exchange_called(void *context, gw_stream *stream) {
     static const gw_stream_handler handler = {stranger_spoke, forget_stranger};
     gw_aggregator *aggregator = context;
     stranger *caller;
-    gw_error error;
-    if (GW_NEW(caller, 1, &error) != GW_OK) {
+    gw_error error = {GW_EXHAUSTED, "too many streams are open and have sent nothing"};
+    if (aggregator->stranger_count == STRANGER_LIMIT || GW_NEW(caller, 1, &error) != GW_OK) {
         gw_stream_close(stream, &error);
         return;
     }
     *caller = (stranger){aggregator, stream, aggregator->strangers};
     aggregator->strangers = caller;
+    aggregator->stranger_count++;
     gw_stream_handle(stream, &handler, caller);
 }
 

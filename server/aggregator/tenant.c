@@ -44,7 +44,7 @@ struct gw_tenant {
     sum_buffer *spare_buffers;
     delivery *spare_deliveries;
     size_t values_bytes, result_bytes;
-    uint32_t buffers_allowed; /* beyond those that exist */
+    uint32_t extra_buffers_allowed;
 
     uint32_t away; /* deliveries with the threads, and results with the network */
     bool closed;
@@ -87,8 +87,6 @@ static void result_left(void *context) {
 }
 
 static gw_status add_buffer(gw_tenant *tenant, gw_error *error) {
-    if (tenant->buffers_allowed == 0)
-        return gw_fail(error, GW_EXHAUSTED, "a worker is not reading its results");
     sum_buffer *buffer;
     GW_TRY(GW_NEW(buffer, 1, error));
     uint8_t *memory = gw_allocate_aligned(tenant->values_bytes + tenant->result_bytes, error);
@@ -101,9 +99,25 @@ static gw_status add_buffer(gw_tenant *tenant, gw_error *error) {
                      .sum = {.values = (float *)memory,
                              .result = memory + (tenant->result_bytes ? tenant->values_bytes : 0)},
                      .loan.returned = {.run = result_left, .context = buffer}};
-    tenant->buffers_allowed--;
     keep_buffer(tenant, buffer);
     return GW_OK;
+}
+
+static bool charge(gw_tenant *tenant, uint64_t bytes) {
+    if (bytes > tenant->premises->free_bytes)
+        return false;
+    tenant->premises->free_bytes -= bytes;
+    tenant->reserved_bytes += bytes;
+    return true;
+}
+
+/* gRPC may hand a result's memory back only after the next step has begun. */
+static gw_status add_extra_buffer(gw_tenant *tenant, gw_error *error) {
+    if (tenant->extra_buffers_allowed == 0 ||
+        !charge(tenant, tenant->values_bytes + tenant->result_bytes))
+        return gw_fail(error, GW_EXHAUSTED, "unread results fill the server's memory for this job");
+    tenant->extra_buffers_allowed--;
+    return add_buffer(tenant, error);
 }
 
 static gw_status reserve(gw_tenant *tenant, uint32_t server, gw_error *error) {
@@ -119,17 +133,13 @@ static gw_status reserve(gw_tenant *tenant, uint32_t server, gw_error *error) {
     tenant->result_bytes = layout->codec == GW_CODEC_NONE ? 0 : layout->most_chunk_bytes;
     uint64_t bytes = chunks * (tenant->values_bytes + tenant->result_bytes) + HOLD_BYTES +
                      (uint64_t)tenant->inlet_count * layout->most_chunk_bytes;
-    if (bytes > tenant->premises->free_bytes)
+    if (!charge(tenant, bytes))
         return gw_fail(error, GW_EXHAUSTED,
                        "its shard needs %s, and %s of its --memory is free: raise that, or add "
                        "servers",
                        gw_bytes_text((double)bytes).text,
                        gw_bytes_text((double)tenant->premises->free_bytes).text);
-    tenant->premises->free_bytes -= bytes;
-    tenant->reserved_bytes = bytes;
-
-    /* gRPC may hand a result's memory back only after the next step has begun. */
-    tenant->buffers_allowed = 2 * chunks;
+    tenant->extra_buffers_allowed = chunks;
     while (chunks-- > 0)
         GW_TRY(add_buffer(tenant, error));
     return GW_OK;
@@ -292,7 +302,7 @@ static gw_status take(const inlet *from, gw_message *message, gw_error *error) {
     gw_offer_outcome outcome = {.ignored = true};
     gw_status status = parse(from, message, &arrived->contribution, error);
     if (status == GW_OK && arrived->contribution.slot == 0 && !tenant->spare_buffers)
-        status = add_buffer(tenant, error);
+        status = add_extra_buffer(tenant, error);
     if (status == GW_OK)
         status = gw_shard_offer(tenant->shard, &arrived->contribution, &outcome, error);
     if (outcome.ignored)

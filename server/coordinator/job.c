@@ -288,13 +288,16 @@ void gw_job_received(gw_job *job, gw_node *node, const Gw__NodeMessage *message,
 }
 
 static bool is_between_steps(const gw_job *job) {
-    return job->phase == GW_PHASE_STEPPING && job->answer_count == 0;
+    return job->phase == GW_PHASE_STEPPING && !gw_job_is_anyone_waiting(job);
 }
 
 void gw_job_node_gone(gw_job *job, gw_node *node, const char *why, gw_moment at) {
-    if (node->job != job && !find_server(job, node))
+    gw_job_server *server = find_server(job, node);
+    if (node->job != job && !server)
         return;
-    if (why)
+    if (server && job->phase == GW_PHASE_FINISHING) /* its work is done */
+        *server = job->servers[--job->server_count];
+    else if (why)
         gw_job_conclude(job, at, GW_FAILED, "lost %s after step %" PRIu64 ": %s", node->label,
                         job->step, why);
     else /* that is how a job of fixed ranks ends */

@@ -90,6 +90,7 @@ void gw_job_conclude(gw_job *job, gw_moment at, gw_status status, const char *fo
 void gw_job_enter(gw_job *job, gw_phase phase, gw_moment at);
 void gw_job_moved(gw_job *job, gw_moment at);
 void gw_job_wait_for(gw_job *job, const char *what, gw_moment at); /* "" for nothing */
+bool gw_job_is_anyone_waiting(const gw_job *job);
 void gw_job_tell_members(gw_job *job, gw_effect packed, gw_moment at);
 void gw_job_note_device(gw_job *job, const char *device);
 gw_status gw_job_make_room(gw_job *job, uint32_t members, gw_error *error);

@@ -42,7 +42,7 @@ void gw_job_heard(gw_job *job, uint32_t index, const Gw__Heartbeat *heartbeat, g
 }
 
 /* A program may do what it likes between steps, for as long as no rank is waiting for it. */
-static bool is_anyone_waiting(const gw_job *job) {
+bool gw_job_is_anyone_waiting(const gw_job *job) {
     if (!job->fixed || job->phase != GW_PHASE_STEPPING)
         return true;
     for (uint32_t i = 0; i < job->member_count; i++)
@@ -102,10 +102,10 @@ static void describe(const gw_job *job, char *out, size_t size) {
 void gw_job_tick(gw_job *job, gw_moment at) {
     if (job->phase == GW_PHASE_QUEUED || job->phase == GW_PHASE_ENDED)
         return;
-    if (!is_anyone_waiting(job))
+    if (!gw_job_is_anyone_waiting(job))
         gw_job_moved(job, at);
-    bool on_disk =
-        !job->fixed && (job->phase == GW_PHASE_JOINING || job->phase == GW_PHASE_FINISHING);
+    bool on_disk = !job->fixed && ((job->phase == GW_PHASE_JOINING && !gw_job_needs_plan(job)) ||
+                                   job->phase == GW_PHASE_FINISHING);
     int64_t patience_ms = on_disk ? GW_MAX(job->timeout_ms, DISK_PATIENCE_MS) : job->timeout_ms;
     int64_t still_ms = at.now_ms - job->moved_ms;
     if (still_ms < GW_MIN(NOTICE_MS, patience_ms))

@@ -33,6 +33,8 @@ static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_er
         GW_TRY(gw_name_check(asked->name, error));
     if (asked->role == GW__ROLE__ROLE_SERVER) {
         GW_TRY(gw_address_parse(asked->address, &address, error));
+        if (strlen(asked->address) >= GW_ADDRESS_BYTES) /* a port padded with zeros */
+            return gw_fail(error, GW_INVALID, "its address is too long");
         if (!(asked->weight >= 1e-6 && asked->weight <= 1e6))
             return gw_fail(error, GW_INVALID, "a server's weight must be from 1e-6 to 1e6");
     }

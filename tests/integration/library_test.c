@@ -229,7 +229,7 @@ TEST(a_rank_that_leaves_in_mid_step_is_named) {
     gw_exchange_close(ranks[1].exchange);
     ranks[1].exchange = NULL;
     assert_fails(gw_exchange_commit(ranks[0].exchange, NULL, &error), GW_FAILED,
-                 "rank 1 (127.0.0.1) left");
+                 "rank 1 (127.0.0.1): it left in the middle of a step");
 }
 
 TEST(bad_options_are_refused_at_once) {

@@ -171,13 +171,17 @@ def is_running(pid):
 @pytest.fixture
 def running(job):
     """A `train` in its first steps, and its children by name."""
-    command = [PROGRAM, *job.arguments(FOREVER, workers=2, servers=2), "--json"]
+    command = [
+        PROGRAM,
+        *job.arguments(FOREVER | {"train.slots": 2}, workers=3, servers=2),
+        "--json",
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, text=True, **pipes) as train:
         try:
             assert '"running"' in train.stdout.readline()
             pids = Path(f"/proc/{train.pid}/task/{train.pid}/children").read_text().split()
-            names = ["coordinator", "server-1", "server-2", "worker-1", "worker-2"]
+            names = ["coordinator", "server-1", "server-2", "worker-1", "worker-2", "worker-3"]
             yield train, dict(zip(names, map(int, pids), strict=True))
         finally:
             train.kill()
@@ -194,8 +198,9 @@ def test_no_process_outlives_train_and_its_output_can_be_used_again(job, running
     job.train(output=job.output)
 
 
-@pytest.mark.parametrize("victim", ["coordinator", "server-2", "worker-2"])
+@pytest.mark.parametrize("victim", ["coordinator", "server-2", "worker-1", "worker-2", "worker-3"])
 def test_a_lost_process_fails_train_with_its_name(running, victim):
+    """One of the workers has no slot, so that only `train` itself can miss it."""
     train, children = running
     os.kill(children[victim], signal.SIGKILL)
     result = last_json(train.communicate(timeout=30)[0])

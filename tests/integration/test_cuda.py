@@ -43,9 +43,7 @@ def test_the_loss_and_every_gradient_agree_with_transformers(tmp_path, env, shap
 @pytest.mark.parametrize(
     ("codec", "precision"), [("int8", "bf16"), ("none", "fp32"), ("bf16", "fp32"), ("fp16", "bf16")]
 )
-def test_a_cuda_and_a_cpu_worker_keep_identical_replicas(
-    job, cluster, env, codec, precision
-):
+def test_a_cuda_and_a_cpu_worker_keep_identical_replicas(job, cluster, env, codec, precision):
     """The job succeeds only if both end with one digest."""
     for _ in range(2):
         cluster.add("server")
@@ -84,9 +82,7 @@ def test_a_model_that_does_not_fit_the_gpu_says_what_it_needs(job, env):
     huge = {"train.batch": 800000, "train.slots": 1, "model.layers": 24}
     outcome = job.attempt(huge, env=env, device="cuda")
     assert outcome.code == 1
-    assert re.search(
-        r"fit on cuda/.* needs .*iB .* lower train.micro_batch", outcome.stderr
-    )
+    assert re.search(r"fit on cuda/.* needs .*iB .* lower train.micro_batch", outcome.stderr)
 
 
 def test_a_gpu_that_is_not_there_is_refused(job, env):

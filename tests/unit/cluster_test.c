@@ -214,6 +214,18 @@ TEST(a_job_succeeds_when_every_replica_has_the_same_digest) {
     assert_fails(submit(JOB + 1), GW_INVALID, "already succeeded");
 }
 
+TEST(a_server_that_is_lost_after_the_last_commit_does_no_harm) {
+    start_job();
+    for (uint64_t step = 1; step <= 2; step++)
+        for (gw_peer peer = 2; peer <= 3; peer++)
+            report(peer, report_of(step));
+    gw_cluster_peer_lost(cluster, SERVER, "it died", at());
+    for (gw_peer peer = 2; peer <= 3; peer++)
+        say(peer,
+            GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abc"})));
+    assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_SUCCEEDED);
+}
+
 TEST(reports_that_disagree_commit_nothing) {
     start_job();
     Gw__Report other = report_of(1);
@@ -281,6 +293,15 @@ TEST(fixed_ranks_may_idle_between_steps_for_any_time) {
     expect("close>3 store release>2 release>3 release>4 release>1");
     assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_SUCCEEDED);
     assert_contains(last_sent->release->fault->message, "rank 1 (10.0.0.7) left after step 0");
+}
+
+TEST(a_rank_that_leaves_while_another_waits_fails_the_job) {
+    for (uint32_t rank = 0; rank < 3; rank++)
+        join_as_rank(2 + rank, rank, 10);
+    accept_plan();
+    beat(2, (Gw__Heartbeat){.waiting = true, .step = 1});
+    say(3, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
+    expect_failure("rank 1 (10.0.0.7) left after step 0");
 }
 
 TEST(a_rank_given_twice_is_turned_away_alone) {

@@ -5,7 +5,7 @@
 
 TEST(addresses_are_parsed_and_only_loopback_may_be_plain) {
     static const char *const wrong[] = {"host",   ":1",        "host:", "host:65536",
-                                        "::1:70", "unix:/a:1", "[x]:1"};
+                                        "::1:70", "unix:/a:1", "[x]:1", "host:1\t"};
     static const char *const local[] = {"127.0.0.1:1", "127.9.9.9:1", "[::1]:1", "localhost:1"};
     static const char *const remote[] = {"0.0.0.0:1", "[::]:1", "10.0.0.7:1", "127.example.org:1"};
     gw_address address;
@@ -38,6 +38,9 @@ TEST(a_payload_is_found_wherever_its_sender_put_it) {
     assert_string_equal(text, "abc");
     assert_null(
         gw_unpack((gw_reader){pieces, 0, 6}, &gw__result__descriptor, &arena, &payload, &error));
+    gw_piece twice[] = {{bytes, sizeof bytes}, {bytes, sizeof bytes}};
+    assert_null(gw_unpack((gw_reader){twice, 0, 2 * sizeof bytes}, &gw__result__descriptor, &arena,
+                          &payload, &error));
     gw_arena_clear(&arena);
 }
 

@@ -36,6 +36,7 @@ struct gw_links {
     uint32_t server_count;
     gw_run *runs; /* each parcel's, and then those of the result being decoded */
     bool staging_begun;
+    gw_error loss;        /* of a link, until the coordinator has been told */
     uint32_t parcels_out; /* guarded by the exchange's monitor */
 
     gw_lane *encoder;
@@ -153,8 +154,22 @@ static void report_if_due(gw_exchange *exchange) {
         gw_session_send(exchange->session, GW_FROM_NODE(REPORT, report, &report));
 }
 
+/* Between steps it can wait: after a job's last step, a lost link does not matter. */
+static void report_loss(gw_links *links) {
+    gw_exchange *exchange = links->exchange;
+    gw_monitor_enter(&exchange->monitor);
+    bool in_step = exchange->participant.stage != GW_STAGE_BETWEEN_STEPS;
+    gw_monitor_leave(&exchange->monitor);
+    if (in_step) {
+        gw_exchange_complain(exchange, &links->loss);
+        links->loss.status = GW_OK;
+    }
+}
+
 void gw_links_pump(void *context) {
     gw_exchange *exchange = context;
+    if (exchange->links->loss.status != GW_OK)
+        report_loss(exchange->links);
     for (uint32_t i = 0; i < exchange->links->server_count; i++)
         fill_link(&exchange->links->servers[i]);
     report_if_due(exchange);
@@ -198,10 +213,9 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
 
 static void ended(void *context, const gw_error *why) {
     server_link *link = context;
-    gw_error loss;
     link->stream = NULL;
-    gw_error_set(&loss, GW_FAILED, "lost %s: %s", link->label, why->message);
-    gw_exchange_complain(link->links->exchange, &loss);
+    gw_error_set(&link->links->loss, GW_FAILED, "lost %s: %s", link->label, why->message);
+    report_loss(link->links);
 }
 
 static void received(void *context, gw_message *message) {
@@ -240,7 +254,7 @@ gw_status gw_links_open(gw_exchange *exchange, const Gw__Plan *plan, gw_error *e
     gw_links *links = exchange->links;
     *links = (gw_links){exchange, layout, .encoder_failed = {encoder_failed, links}};
     gw_staging_needs needs = {layout->bucket_count, layout->server_count * PARCELS_PER_LINK,
-                              GW_ROUND_UP(layout->most_chunk_bytes, 64)};
+                              GW_ROUND_UP((size_t)layout->most_chunk_bytes, 64)};
     uint8_t *buffers;
     GW_TRY(GW_NEW(links->servers, layout->server_count, error));
     GW_TRY(GW_NEW(links->runs, (size_t)(needs.buffers + 1) * layout->most_chunk_spans, error));

@@ -273,6 +273,8 @@ gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *m
 static void leave(void *context) {
     gw_exchange *exchange = context;
     gw_links_cut(exchange->links);
+    if (exchange->owns_session && exchange->participant.stage != GW_STAGE_BETWEEN_STEPS)
+        gw_exchange_complain(exchange, &(gw_error){GW_FAILED, "it left in the middle of a step"});
     if (exchange->owns_session)
         gw_session_close(exchange->session);
     else

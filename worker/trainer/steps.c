@@ -123,6 +123,8 @@ static gw_status validate(gw_trainer *trainer, uint64_t step, gw_error *error) {
 /* The slots are known only with the first step. */
 static gw_status start_feed(gw_trainer *trainer, const gw_step *first, gw_error *error) {
     gw_itinerary *itinerary = &trainer->itinerary;
+    if (first->job_slots != itinerary->job_slots || first->number > itinerary->last_step)
+        return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
     itinerary->slots = first->slots;
     itinerary->slot_count = first->slot_count;
     itinerary->step = first->number;

@@ -66,7 +66,7 @@ GW_DEVICE uint32_t quantise(float value, float to_fixed, uint32_t noise) {
 __global__ void encode_int8(gw_run run, uint32_t *words) {
     uint32_t lane = threadIdx.x % WARP;
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
-        size_t at = block * GW_BLOCK_VALUES + lane * 4;
+        size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
         auto low = read(run, at), high = read(run, at + HALF_BLOCK);
         uint32_t largest = 0;
         EACH(i, 4) {

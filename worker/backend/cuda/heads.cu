@@ -17,10 +17,10 @@ GW_DEVICE size_t head_row(const gw_head_shape &s, uint32_t row, uint32_t slice) 
 
 template <typename T, int N>
 __global__ void split_heads(gw_head_shape s, const void *rows, const float *bias, void *heads) {
-    uint32_t slices = s.parts * s.heads, packs = s.padded_width / N;
-    BY_THREAD(item, row_count(s) * slices * packs) {
-        auto row = static_cast<uint32_t>(item / (slices * packs));
-        auto within_row = static_cast<uint32_t>(item % (slices * packs));
+    uint32_t slices = s.parts * s.heads, packs = s.padded_width / N, row_packs = slices * packs;
+    BY_THREAD(item, row_count(s) * row_packs) {
+        auto row = static_cast<uint32_t>(item / row_packs);
+        auto within_row = static_cast<uint32_t>(item % row_packs);
         uint32_t slice = within_row / packs, within = within_row % packs * N;
         uint32_t column = slice * s.head_width + within;
         pack<float, N> values = {};

@@ -14,7 +14,7 @@ GW_DEVICE double fold(pack<double, 4> lanes) {
 
 __global__ void square_tiles(const float *values, size_t count, double *tile_sums) {
     BY_WARP(tile, GW_DIVIDE_UP(count, GW_NORM_TILE)) {
-        size_t first = tile * GW_NORM_TILE + threadIdx.x % WARP * 4;
+        size_t first = tile * GW_NORM_TILE + threadIdx.x % WARP * size_t{4};
         pack<double, 4> lanes = {};
         for (size_t at = first; at < GW_MIN((tile + 1) * GW_NORM_TILE, count);
              at += GW_NORM_LANES) {
@@ -30,7 +30,7 @@ __global__ void square_tiles(const float *values, size_t count, double *tile_sum
 /* One warp. */
 __global__ void add_tiles(const double *tile_sums, size_t tiles, double *total) {
     pack<double, 4> lanes = {};
-    for (size_t at = threadIdx.x * 4; at < tiles; at += GW_NORM_LANES)
+    for (size_t at = threadIdx.x * size_t{4}; at < tiles; at += GW_NORM_LANES)
         EACH(i, 4) lanes.at[i] += at + i < tiles ? tile_sums[at + i] : 0;
     double sum = fold(lanes);
     if (threadIdx.x == 0)

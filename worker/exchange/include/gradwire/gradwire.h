@@ -142,7 +142,9 @@ GW_API gw_handle_state gw_handle_test(gw_exchange *exchange, gw_handle handle);
 
 /* Returns GW_OK once the handle is done or cancelled. After `timeout_ms` it returns GW_TIMEOUT and
  * may be called again; a negative one leaves it to the job's timeout. An average can only arrive
- * once every slot's bucket has left, this worker's own among them. */
+ * once every slot's bucket has left, this worker's own among them. So wait for a push before the
+ * flush only if all workers push in the same order: a server stops reading one that is far ahead.
+ */
 GW_API gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeout_ms,
                                 gw_error *error);
 
