@@ -122,7 +122,8 @@ static gw_status take_all(flag_set *set, const gw_invocation *invocation, gw_err
             *(bool *)flag->value = true;
             continue;
         }
-        if (!is_operand(flag) && !equals && ++at == invocation->count)
+        if (!is_operand(flag) && !equals &&
+            (++at == invocation->count || strncmp(invocation->arguments[at], "--", 2) == 0))
             return gw_fail(error, GW_INVALID, "%s needs a value: %s", flag->name,
                            flag->placeholder);
         const char *text = equals && !is_operand(flag) ? equals + 1 : invocation->arguments[at];

@@ -174,8 +174,11 @@ void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
                status->validation->step, status->validation->loss);
     if (waits)
         gw_log(GW_LOG_INFO, "job=%s waiting for %s", status->name, status->waiting_for);
-    if (view->json && (logged || validated) && !gw_job_state_is_final(status->state))
-        gw_print_json(gw_job_json(status));
+    if (view->json && (logged || validated) && !gw_job_state_is_final(status->state)) {
+        json_t *line = gw_job_json(status);
+        json_object_del(line, "output"); /* that is for the result */
+        gw_print_json(line);
+    }
     if (m && columns && (logged || !view->bar_shown || gw_now_ms() - view->drawn_ms >= REDRAW_MS))
         draw_bar(view, status, columns);
     view->logged_step = logged ? m->step : view->logged_step;

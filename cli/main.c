@@ -33,12 +33,15 @@ static gw_status find_command(gw_invocation *invocation, gw_error *error) {
         const char *name = commands[i]->name;
         size_t first_length = strcspn(name, " ");
         int length = name[first_length] ? 2 : 1;
-        if (strcmp(name, length == 2 ? two_words : words[0]) == 0) {
+        bool begins = length == 2 && strncmp(name, two_words, first_length + 1) == 0;
+        if (begins && strcmp(two_words + first_length, " --help") == 0)
+            length = 1;
+        if ((begins && length == 1) || strcmp(name, length == 2 ? two_words : words[0]) == 0) {
             *invocation = (gw_invocation){commands[i], invocation->count - length,
                                           .arguments = words + length};
             return GW_OK;
         }
-        if (length == 2 && strncmp(name, two_words, first_length + 1) == 0)
+        if (begins)
             suggestion = (gw_suggestion){words[0], .best = name};
         gw_suggestion_consider(&suggestion, name);
     }
@@ -82,6 +85,8 @@ int main(int argc, char **argv) {
         gw_log_configure(invocation.command->name, GW_LOG_INFO);
         status = invocation.command->run(&invocation, &error);
     }
+    if (status == GW_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = gw_fail(&error, GW_FAILED, "could not write the result to stdout");
     if (status == GW_OK || invocation.is_done)
         return 0;
     fprintf(stderr, "gradwire: %s\n", error.message);

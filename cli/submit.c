@@ -1,4 +1,5 @@
 #include "cli/client.h"
+#include "common/base/log.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL;
@@ -13,6 +14,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_settings settings;
     GW_TRY(gw_client_read_job(path, &overrides, &settings, error));
 
+    if (wait)
+        gw_log(GW_LOG_INFO, "job=%s goes on if this is interrupted", settings.name);
     Gw__JobStatus *job = NULL;
     gw_status status =
         wait ? gw_client_submit_and_follow(invocation, &settings, NULL, &job, error)

@@ -1,5 +1,6 @@
 #include "common/settings/job_file.h"
 
+#include <ctype.h>
 #include <string.h>
 #include <yaml.h>
 
@@ -81,7 +82,8 @@ static gw_status load(job_file *file, yaml_parser_t *parser) {
         return gw_fail(file->error, GW_INVALID, "%s is not UTF-8 text: %s at byte %zu", file->path,
                        parser->problem, parser->problem_offset);
     const char *problem = parser->problem ? parser->problem : "out of memory";
-    bool tab = strstr(problem, "cannot start any token") || strstr(problem, "tab");
+    bool tab =
+        strstr(problem, "tab") || (parser->buffer.pointer && *parser->buffer.pointer == '\t');
     return gw_fail(file->error, GW_INVALID, "%s: this is not valid YAML: %s%s",
                    place(file, parser->problem_mark).text, problem,
                    tab ? " (indent with spaces, not tabs)" : "");
@@ -104,8 +106,12 @@ static void name_after_file(const char *path, gw_settings *settings) {
     const char *dot = strrchr(base, '.');
     char name[2 * GW_NAME_BYTES];
     gw_format(name, sizeof name, "%.*s", (int)(dot ? (size_t)(dot - base) : strlen(base)), base);
+    for (char *at = name; *at; at++) /* "my job.yaml" is my-job */
+        if (!isalnum((unsigned char)*at) && !strchr("._", *at))
+            *at = '-';
     gw_error unfit; /* then the job is told that it needs a name */
-    gw_settings_set(settings, "name", name, path, ".", &unfit);
+    name[GW_NAME_BYTES - 1] = 0;
+    gw_settings_set(settings, "name", name + strspn(name, "._-"), path, ".", &unfit);
 }
 
 gw_status gw_job_file_parse(const uint8_t *bytes, size_t size, const char *path,

@@ -1,5 +1,6 @@
 #include "server/coordinator/roster.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -62,6 +63,10 @@ gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
     else
         gw_format(node->name, sizeof node->name, "%s-%u", stems[node->role],
                   ++roster->named[node->role]);
+    for (size_t i = 0; i < roster->count; i++) /* a name in a message must mean one node */
+        if (strcmp(roster->nodes[i]->name, node->name) == 0)
+            gw_format(node->name, sizeof node->name, "%.40s.%" PRIu64, roster->nodes[i]->name,
+                      peer);
     gw_format(node->address, sizeof node->address, "%s", asked->address);
     gw_format(node->device, sizeof node->device, "%s", asked->device);
     gw_format(node->label, sizeof node->label, "%s (%s)", node->name,

@@ -41,6 +41,7 @@ def test_every_command_has_help_and_the_manual_has_its_options(command):
         (["train", "a", "--wrokers", 2], "did you mean --workers?"),
         (["train", "a", "--workers", 0], "--workers: 0 is out of range"),
         (["train", "a", "--workers"], "--workers needs a value"),
+        (["train", "a", "--output", "--json"], "--output needs a value"),
         (["train", "a", "--device", "tpu"], "'tpu' is not a device"),
         (["status", "j"], "which coordinator?"),
         (["status", "j", "--coordinator", "nowhere"], "write HOST:PORT"),
@@ -136,6 +137,12 @@ def test_json_is_one_object_a_line_and_the_last_is_the_result(job, closed_port):
     assert 3.8 < result["exchange"]["bytes_raw"] / result["exchange"]["bytes_sent"] < 4
     assert re.search(r"step 8/12  loss \d\.\d+  norm .* tokens/s  ETA", outcome.stderr)
     assert "\r" not in outcome.stderr
+
+
+def test_a_result_that_cannot_be_written_is_a_failure(job):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([PROGRAM, *job.arguments()], stdout=full, timeout=60, check=False)
+    assert done.returncode == 1
 
 
 def test_a_terminal_gets_a_bar(job):

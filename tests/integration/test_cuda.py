@@ -85,6 +85,16 @@ def test_a_model_that_does_not_fit_the_gpu_says_what_it_needs(job, env):
     assert re.search(r"fit on cuda/.* needs .*iB .* lower train.micro_batch", outcome.stderr)
 
 
+@needs_emulation
+def test_what_attention_borrows_counts_towards_the_fit(job):
+    """The activations take 160 MiB of the emulated GPU's 1 GiB, and the scores 2.5 GiB."""
+    shape = {"model.layers": 1, "model.width": 32, "model.heads": 32, "model.context": 256}
+    outcome = job.attempt(shape | {"train.batch": 160, "train.slots": 1}, EMULATED, device="cuda")
+    assert re.search(
+        r"does not fit .* needs [23]\.\d GiB .* lower train.micro_batch", outcome.stderr
+    )
+
+
 def test_a_gpu_that_is_not_there_is_refused(job, env):
     outcome = job.attempt(env=env, device="cuda:99")
     assert outcome.code == 2

@@ -15,6 +15,7 @@ static gw_cluster *cluster;
 static gw_effects effects;
 static int64_t now_ms;
 static Gw__CoordinatorMessage *last_sent;
+static uint64_t digests_read[2]; /* of weights and data, for the next Join */
 
 static gw_moment at(void) {
     return (gw_moment){now_ms, &effects};
@@ -95,6 +96,9 @@ static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
     Gw__Join message = GW__JOIN__INIT;
     message.manifest = (Gw__Tensor *[]){&tensor};
     message.n_manifest = 1;
+    message.weights_digest = digests_read[0];
+    message.data_digest = digests_read[1];
+    digests_read[0] = digests_read[1] = 0;
     message.job_case = rank ? GW__JOIN__JOB_FIXED : GW__JOIN__JOB_ASSIGNED_JOB_ID;
     if (rank)
         message.fixed = rank;
@@ -214,11 +218,23 @@ TEST(a_job_succeeds_when_every_replica_has_the_same_digest) {
     assert_fails(submit(JOB + 1), GW_INVALID, "already succeeded");
 }
 
-TEST(a_server_that_is_lost_after_the_last_commit_does_no_harm) {
+static void run_all_steps(void) {
     start_job();
     for (uint64_t step = 1; step <= 2; step++)
         for (gw_peer peer = 2; peer <= 3; peer++)
             report(peer, report_of(step));
+}
+
+TEST(replicas_that_end_with_different_weights_fail_the_job) {
+    run_all_steps();
+    say(2, GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abc"})));
+    say(3, GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abd"})));
+    expect_failure("ended with different weights");
+    assert_string_equal(job()->digest, "");
+}
+
+TEST(a_server_that_is_lost_after_the_last_commit_does_no_harm) {
+    run_all_steps();
     gw_cluster_peer_lost(cluster, SERVER, "it died", at());
     for (gw_peer peer = 2; peer <= 3; peer++)
         say(peer,
@@ -251,6 +267,20 @@ TEST(a_different_manifest_fails_the_job_before_any_plan) {
     join(3, 999, NULL);
     expect("store release>2 release>3");
     expect_failure("tensor w has shape [999] on worker-2 (10.0.0.7) but [1000] on worker-1");
+}
+
+TEST(workers_that_read_different_weights_fail_the_job) {
+    assign_job();
+    digests_read[0] = 1;
+    join(3, 1000, NULL);
+    expect_failure("read different weights");
+}
+
+TEST(workers_that_read_different_data_fail_the_job) {
+    assign_job();
+    digests_read[1] = 1;
+    join(3, 1000, NULL);
+    expect_failure("read different data");
 }
 
 TEST(a_silent_node_is_given_up_after_one_lease) {

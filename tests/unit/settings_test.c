@@ -25,6 +25,13 @@ TEST(a_least_job_has_defaults_its_file_s_name_and_paths_beside_it) {
     assert_int_equal(settings.data.prefetch, 3);
 }
 
+TEST(a_file_s_name_is_made_fit_for_a_job) {
+    gw_settings_init(&settings);
+    assert_ok(gw_job_file_parse((const uint8_t *)LEAST, strlen(LEAST), "_my job.v2.yaml", &settings,
+                                &error));
+    assert_string_equal(settings.name, "my-job.v2");
+}
+
 TEST(files_are_read_as_editors_save_them) {
     assert_ok(parse("\xef\xbb\xbf---\r\n" LEAST "optimizer:\r\n  lr: \"3e-4\"  # small\r\n"
                     "  schedule: Linear\r\nexchange.bucket: 25 MiB\r\nworkers:\r\n...\r\n"));
@@ -54,7 +61,7 @@ TEST(faults_name_the_line_the_key_and_the_fix) {
         {LEAST "train: {slots: -1}", "-1 is out of range"},
         {LEAST "data: {validation: 10%}", "'10%' is not a number"},
         {LEAST "model: {from: m}", ":1: model.layers: model.from decides this"},
-        {LEAST "workers:\n\tmin: 2", ":5: this is not valid YAML"},
+        {LEAST "workers:\n\tmin: 2", "indent with spaces, not tabs"},
         {LEAST "---\n" LEAST, "one document"},
         {LEAST "optimizer: &a {lr: *a}", "takes a single value"},
         {"model: {layers: 2, width: 8, context: 4,\n  heads: 3}",

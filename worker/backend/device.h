@@ -44,6 +44,8 @@ typedef struct gw_device_table {
     void (*attention)(gw_device *device, const gw_attention *attention);
     void (*attention_backward)(gw_device *device, const gw_attention *attention, const void *d_out,
                                void *d_qkv, float *d_bias);
+    /* What those two take from the pool while they run; no other scratch comes near it. */
+    size_t (*attention_bytes)(gw_device *device, const gw_attention *attention);
     void (*cross_entropy)(gw_device *device, const gw_cross_entropy *loss);
 
     /* These three give the same bits on every backend. Counts are as in gw_adamw. */

@@ -38,7 +38,10 @@ static gw_status find_module(gw_path *path, gw_error *error) {
     gw_path_parent(&directory, program.text);
     GW_TRY(gw_path_join(path, directory.text, "../lib/" GW_CUDA_MODULE_FILE, error));
     if (!gw_path_exists(path->text))
-        return gw_fail(error, GW_INVALID, "this Gradwire was built without the CUDA Toolkit");
+        return gw_fail(error, GW_INVALID,
+                       "there is no %s (Gradwire was built without the CUDA Toolkit, or moved; see "
+                       "GRADWIRE_CUDA_MODULE)",
+                       path->text);
     /* Asking for the driver first spares a machine without one the loading of cuBLAS. */
     if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
         return gw_fail(error, GW_INVALID,

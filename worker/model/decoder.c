@@ -40,7 +40,7 @@ static normed carve_norm(gw_carver *carver, size_t rows, size_t width, size_t by
     return n;
 }
 
-/* Returns the bytes used. Only measures if the decoder has no memory and no blocks. */
+/* Returns the bytes used. Only measures while the decoder has no memory. */
 static size_t carve(gw_decoder *d, const gw_model_shape *shape, size_t rows) {
     gw_carver carver = {.block = d->memory};
     size_t width = shape->width, bytes = gw_activation_bytes(d->device);
@@ -64,8 +64,12 @@ static size_t carve(gw_decoder *d, const gw_model_shape *shape, size_t rows) {
     return carver.used_bytes;
 }
 
-size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, size_t rows) {
-    return carve(&(gw_decoder){.device = device}, shape, rows);
+size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, uint32_t sequences,
+                        uint32_t context) {
+    gw_attention attention = {sequences, context, shape->heads,
+                              .head_width = shape->width / shape->heads};
+    return carve(&(gw_decoder){.device = device}, shape, (size_t)sequences * context) +
+           device->table->attention_bytes(device, &attention);
 }
 
 gw_status gw_decoder_create(gw_device *device, const gw_parameters *parameters, size_t rows,
@@ -75,8 +79,8 @@ gw_status gw_decoder_create(gw_device *device, const gw_parameters *parameters, 
     GW_TRY(GW_NEW(d, 1, error));
     *d = (gw_decoder){device, .parameters = parameters};
     if (GW_NEW(d->blocks, shape->layers + 1, error) ||
-        gw_pool_allocate(device->memory, gw_decoder_bytes(device, shape, rows), device->stream,
-                         &d->memory, error)) {
+        gw_pool_allocate(device->memory, carve(d, shape, rows), device->stream, &d->memory,
+                         error)) {
         gw_decoder_destroy(d);
         return GW_EXHAUSTED;
     }

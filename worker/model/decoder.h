@@ -7,10 +7,11 @@
 /* Owns the activations. Driven by the device's thread. */
 typedef struct gw_decoder gw_decoder;
 
-/* The device memory that a decoder takes for passes of up to `rows` tokens. */
-size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, size_t rows);
+/* The device memory that a decoder takes for such passes, with what they borrow as they run. */
+size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, uint32_t sequences,
+                        uint32_t context);
 
-/* `parameters` must outlive it. */
+/* For passes of up to `rows` tokens. `parameters` must outlive it. */
 gw_status gw_decoder_create(gw_device *device, const gw_parameters *parameters, size_t rows,
                             gw_decoder **decoder, gw_error *error);
 void gw_decoder_destroy(gw_decoder *decoder);

@@ -44,7 +44,8 @@ static gw_status allocate(gw_trainer *trainer, gw_error *error) {
                        "a pass of %zu tokens is over the limit of 2^24: lower train.micro_batch",
                        rows);
     size_t model_bytes = gw_replica_bytes(device, parameters, slots > 1);
-    size_t pass_bytes = gw_decoder_bytes(device, &parameters->shape, rows);
+    size_t pass_bytes = gw_decoder_bytes(device, &parameters->shape, trainer->itinerary.micro_batch,
+                                         trainer->inputs.context);
     uint64_t free_bytes = device->table->free_bytes(device);
     if (model_bytes + pass_bytes > free_bytes ||
         gw_replica_init(&trainer->replica, device, parameters, slots > 1, error) ||
@@ -92,7 +93,10 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
     GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
                            &weights_digest, error));
     GW_TRY(join(trainer, weights_digest, error));
-    GW_TRY(gw_trainer_run_steps(trainer, error));
+    gw_status status = gw_trainer_run_steps(trainer, error);
+    if (status == GW_EXHAUSTED) /* by a hair, or because another process took memory */
+        gw_append(error->message, sizeof error->message, ": lower train.micro_batch");
+    GW_TRY(status);
 
     char digest[GW_SHA256_TEXT_BYTES];
     GW_TRY(gw_weights_finish(&trainer->replica, &trainer->inputs,

@@ -121,11 +121,16 @@ static void attend_head(gw_cpu *cpu, const void *context, size_t index, uint32_t
     }
 }
 
-static void attend(gw_cpu *cpu, work *w) {
+size_t gw_cpu_attention_bytes(gw_device *device, const gw_attention *attention) {
     gw_carver measure = {0};
-    carve_head(cpu, w->attention, &measure);
-    w->scratch_bytes = measure.used_bytes;
-    w->scratch = gw_device_allocate(&cpu->device, cpu->threads * w->scratch_bytes);
+    carve_head(gw_cpu_of(device), attention, &measure);
+    return gw_cpu_of(device)->threads * measure.used_bytes;
+}
+
+static void attend(gw_cpu *cpu, work *w) {
+    size_t bytes = gw_cpu_attention_bytes(&cpu->device, w->attention);
+    w->scratch_bytes = bytes / cpu->threads;
+    w->scratch = gw_device_allocate(&cpu->device, bytes);
     if (w->scratch)
         gw_cpu_for_each(cpu, (size_t)w->attention->sequences * w->attention->heads, attend_head, w);
     gw_device_release(&cpu->device, w->scratch);

@@ -67,6 +67,7 @@ static const gw_device_table table = {
     .gelu_backward = gw_cpu_gelu_backward,
     .attention = gw_cpu_attention,
     .attention_backward = gw_cpu_attention_backward,
+    .attention_bytes = gw_cpu_attention_bytes,
     .cross_entropy = gw_cpu_cross_entropy,
     .square_sum = gw_cpu_square_sum,
     .adamw = gw_cpu_adamw,

@@ -49,6 +49,7 @@ void gw_cpu_gelu_backward(gw_device *device, const gw_gelu *gelu, void *d_out, f
 void gw_cpu_attention(gw_device *device, const gw_attention *attention);
 void gw_cpu_attention_backward(gw_device *device, const gw_attention *attention, const void *d_out,
                                void *d_qkv, float *d_bias);
+size_t gw_cpu_attention_bytes(gw_device *device, const gw_attention *attention);
 void gw_cpu_cross_entropy(gw_device *device, const gw_cross_entropy *loss);
 void gw_cpu_square_sum(gw_device *device, const float *values, size_t count, double *sum);
 void gw_cpu_adamw(gw_device *device, const gw_adamw *step);

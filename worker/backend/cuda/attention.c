@@ -47,12 +47,21 @@ static size_t carve(workspace *w, bool backward) {
     return carver.used_bytes;
 }
 
+static workspace workspace_for(gw_device *device, const gw_attention *a) {
+    return (workspace){gw_cuda_enter(device),
+                       {a->sequences, a->context, 3, a->heads, a->head_width,
+                        GW_ROUND_UP(a->head_width, ALIGNMENT)},
+                       .matrices = (size_t)a->sequences * a->heads};
+}
+
+size_t gw_cuda_attention_bytes(gw_device *device, const gw_attention *attention) {
+    workspace w = workspace_for(device, attention);
+    return carve(&w, true);
+}
+
 /* Returns false if there is no memory. */
 static bool begin(workspace *w, gw_device *device, const gw_attention *a, bool backward) {
-    *w = (workspace){gw_cuda_enter(device),
-                     {a->sequences, a->context, 3, a->heads, a->head_width,
-                      GW_ROUND_UP(a->head_width, ALIGNMENT)},
-                     .matrices = (size_t)a->sequences * a->heads};
+    *w = workspace_for(device, a);
     w->memory = gw_device_allocate(device, carve(w, backward));
     if (!w->memory)
         return false;

@@ -72,6 +72,7 @@ void gw_cuda_multiply(gw_cuda *cuda, const gw_cuda_products *products);
 float *gw_cuda_begin_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals);
 void gw_cuda_finish_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals, float *band_sums);
 
+size_t gw_cuda_attention_bytes(gw_device *device, const gw_attention *attention);
 void gw_cuda_attention(gw_device *device, const gw_attention *attention);
 void gw_cuda_attention_backward(gw_device *device, const gw_attention *attention, const void *d_out,
                                 void *d_qkv, float *d_bias);

@@ -149,6 +149,7 @@ const gw_device_table gw_cuda_table = {
     .gelu_backward = gelu_backward,
     .attention = gw_cuda_attention,
     .attention_backward = gw_cuda_attention_backward,
+    .attention_bytes = gw_cuda_attention_bytes,
     .cross_entropy = cross_entropy,
     .square_sum = square_sum,
     .adamw = adamw,
