@@ -47,7 +47,7 @@ def time_gloo(world: int, size: int, steps: int) -> float:
 def time_gradwire(world: int, size: int, steps: int, codec: str, servers: int) -> float:
     with Cluster() as cluster:
         for _ in range(servers):
-            cluster.add("server")
+            cluster.add("server", "--threads", 1)  # they share the cores with the ranks
         ranks = cluster.ranks("bench", world, ["--size", size, "--steps", steps, "--codec", codec])
         results = [last_json(rank.communicate(timeout=600)[0]) for rank in ranks]
         if any(result.get("wrong") != 0 for result in results):
@@ -58,10 +58,10 @@ def time_gradwire(world: int, size: int, steps: int, codec: str, servers: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--servers", type=int, default=1)
+    parser.add_argument("--servers", type=int, default=2)
     parser.add_argument("--mib", type=float, default=100)
-    parser.add_argument("--steps", type=int, default=15)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--codecs", nargs="+", default=["none", "bf16", "int8"])
     options = parser.parse_args()
     shape = options.workers, int(options.mib * 2**20), options.steps

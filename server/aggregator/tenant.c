@@ -4,8 +4,9 @@
 #include "common/base/text.h"
 #include "server/aggregator/chunk_sum.h"
 
-/* Enough to ride out jitter between workers, and little enough to be added while still in cache. */
-#define HOLD_BYTES (4 * GW_MIB)
+/* Each stream's window absorbs jitter too. Little, so that workers keep pace and sums stay in
+ * cache. */
+#define HOLD_BYTES GW_MIB
 
 /* A sum, from a chunk's first contribution until its result has left for every worker. */
 typedef struct sum_buffer {
