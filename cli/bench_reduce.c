@@ -23,7 +23,7 @@ typedef struct bench {
     gw_codec codec;
     size_t values, tensor_count;
     uint64_t steps;
-    float *gradient, *average;
+    float *gradient;           /* the average replaces it, as in an all-reduce and in the trainer */
     float patterns[2][PERIOD]; /* this rank's, and the mean of all; within (-1, 1) */
     gw_exchange *exchange;
     gw_exchange *barrier; /* a job of one value, so that no rank is timed while another checks */
@@ -44,8 +44,14 @@ static void make_patterns(bench *b) {
 }
 
 /* Each step has the pattern at another phase, so that a stale average shows too. */
-static float *gradient_of_step(const bench *b, uint64_t step) {
-    return b->gradient + step * 16 % PERIOD;
+static size_t phase_of(uint64_t step) {
+    return step * 16 % PERIOD;
+}
+
+static void fill(bench *b, uint64_t step) {
+    for (size_t at = 0, phase = phase_of(step); at < b->values; at += PERIOD - phase, phase = 0)
+        memcpy(b->gradient + at, b->patterns[0] + phase,
+               GW_MIN(PERIOD - phase, b->values - at) * sizeof(float));
 }
 
 /* One rounding on the way there and one on the way back, and the sum's in fp32. */
@@ -56,12 +62,12 @@ static float error_bound(const bench *b) {
 
 static void count_wrong(bench *b, uint64_t step) {
     float bound = error_bound(b);
-    size_t phase = (size_t)(gradient_of_step(b, step) - b->gradient);
+    size_t phase = phase_of(step);
     for (size_t at = 0; at < b->values; phase = 0) {
         size_t count = GW_MIN(PERIOD - phase, b->values - at);
         uint32_t wrong = 0;
         for (size_t i = 0; i < count; i++)
-            wrong += !(fabsf(b->average[at + i] - b->patterns[1][phase + i]) <= bound);
+            wrong += !(fabsf(b->gradient[at + i] - b->patterns[1][phase + i]) <= bound);
         b->wrong += wrong;
         at += count;
     }
@@ -90,7 +96,7 @@ static gw_status join(bench *b, gw_error *error) {
     if (status == GW_OK)
         status = gw_exchange_open(&options, &(gw_tensor){.name = "nothing"}, 1, &b->barrier, error);
     for (size_t i = 0; i < b->tensor_count && status == GW_OK; i++)
-        status = gw_exchange_bind(b->exchange, i, b->average + i * TENSOR_VALUES, error);
+        status = gw_exchange_bind(b->exchange, i, b->gradient + i * TENSOR_VALUES, error);
     return status;
 }
 
@@ -100,29 +106,26 @@ static gw_status begin_step(const bench *b, gw_exchange *exchange, gw_error *err
     return gw_exchange_begin(exchange, b->options.rank, 1, error);
 }
 
-static gw_status reduce(bench *b, uint64_t number, double *time_ms, gw_error *error) {
+static gw_status reduce(bench *b, double *time_ms, gw_error *error) {
     GW_TRY(begin_step(b, b->barrier, error));
     GW_TRY(gw_exchange_commit(b->barrier, NULL, error));
     GW_TRY(begin_step(b, b->exchange, error));
     int64_t began_us = gw_now_us();
     for (size_t i = b->tensor_count; i-- > 0;)
-        GW_TRY(gw_exchange_push(b->exchange, i, gradient_of_step(b, number) + i * TENSOR_VALUES,
-                                NULL, error));
+        GW_TRY(gw_exchange_push(b->exchange, i, b->gradient + i * TENSOR_VALUES, NULL, error));
     GW_TRY(gw_exchange_commit(b->exchange, NULL, error));
     *time_ms = (double)(gw_now_us() - began_us) / 1e3;
     return GW_OK;
 }
 
 static gw_status measure(bench *b, gw_error *error) {
-    GW_TRY(GW_NEW(b->gradient, b->values + PERIOD, error));
-    GW_TRY(GW_NEW(b->average, b->values, error));
+    GW_TRY(GW_NEW(b->gradient, b->values, error));
     GW_TRY(GW_NEW(b->times_ms, WARM_UP_STEPS + b->steps, error));
     make_patterns(b);
-    for (size_t i = 0; i < b->values + PERIOD; i++)
-        b->gradient[i] = b->patterns[0][i % PERIOD];
     GW_TRY(join(b, error));
     for (uint64_t step = 0; step < WARM_UP_STEPS + b->steps; step++) {
-        GW_TRY(reduce(b, step, &b->times_ms[step], error));
+        fill(b, step);
+        GW_TRY(reduce(b, &b->times_ms[step], error));
         count_wrong(b, step);
     }
     return GW_OK;
@@ -179,9 +182,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     options->world = (uint32_t)world;
     b.values = bytes / sizeof(float);
     b.tensor_count = GW_DIVIDE_UP(b.values, TENSOR_VALUES);
-    if (2 * bytes > gw_usable_memory_bytes())
-        return gw_fail(error, GW_INVALID,
-                       "--size: a gradient and an average of %s each do not fit in memory",
+    if (bytes > gw_usable_memory_bytes())
+        return gw_fail(error, GW_INVALID, "--size: a gradient of %s does not fit in memory",
                        gw_bytes_text((double)bytes).text);
 
     gw_status status = measure(&b, error);
@@ -190,7 +192,6 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_exchange_close(b.barrier);
     gw_exchange_close(b.exchange);
     free(b.gradient);
-    free(b.average);
     free(b.times_ms);
     GW_TRY(status);
     invocation->is_reported = true;
