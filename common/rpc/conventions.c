@@ -35,6 +35,8 @@ static grpc_arg arguments[] = {
     INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
     INTEGER(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GW_MIB),
     INTEGER(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 16 * GW_MIB - 1),
+    /* Read buffers would grow to 4 MiB, and no longer be in cache when they are used again. */
+    INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 128 * GW_KIB),
     INTEGER(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, GW_MESSAGE_LIMIT_BYTES),
 };
 
