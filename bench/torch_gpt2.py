@@ -42,7 +42,8 @@ class Block(nn.Module):
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        out: Tensor = x + self.mlp(x)
+        return out
 
 
 class Model(nn.Module):

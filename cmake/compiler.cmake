@@ -21,6 +21,8 @@ if(GRADWIRE_SANITIZE)
     set(sanitize -fsanitize=${GRADWIRE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
     list(APPEND host_options ${sanitize} -O1)
     add_link_options(${sanitize})
+else()
+    set(kernel_optimization -O3)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_options}>"
     "$<$<COMPILE_LANGUAGE:C>:-Wconversion;-Wstrict-prototypes;-Wmissing-prototypes;-Wvla>")

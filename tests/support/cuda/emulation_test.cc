@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdio>
 
 extern double2 gw_shared_memory[];
@@ -105,6 +106,8 @@ bool seems_well(bool (*run)(bool), bool sin) {
     if (child == 0) {
         const rlimit no_core = {0, 0};
         setrlimit(RLIMIT_CORE, &no_core);
+        std::signal(SIGSEGV,
+                    SIG_DFL); /* one sin is meant to crash, which is no sanitizer's business */
         cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0);
         cudaStreamCreateWithPriority(&other_stream, cudaStreamNonBlocking, 0);
         cudaMalloc(reinterpret_cast<void **>(&values), BYTES);
