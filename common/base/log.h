@@ -6,8 +6,7 @@
 typedef enum gw_log_level {
     GW_LOG_INFO,
     GW_LOG_WARN,
-    GW_LOG_ERROR,
-    GW_LOG_NOTHING
+    GW_LOG_ERROR
 } gw_log_level;
 
 /* Call before starting threads. Until then only warnings and errors appear, which suits a

@@ -142,10 +142,6 @@ bool gw_job_has_ended(const gw_job *job) {
     return job->phase == GW_PHASE_ENDED;
 }
 
-bool gw_job_is_fixed(const gw_job *job) {
-    return job->fixed;
-}
-
 gw_codec gw_job_codec(const gw_job *job) {
     return job->codec;
 }

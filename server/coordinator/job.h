@@ -33,7 +33,6 @@ const Gw__JobStatus *gw_job_status(gw_job *job);
 const char *gw_job_name(const gw_job *job);
 uint64_t gw_job_id(const gw_job *job);
 bool gw_job_has_ended(const gw_job *job);
-bool gw_job_is_fixed(const gw_job *job);
 gw_codec gw_job_codec(const gw_job *job);
 
 /* How many idle trainers a queued job would take, of those there are: 0 if it needs more, or is

@@ -67,7 +67,6 @@ static void place(gw_parameters *all, uint32_t index) {
                                           : tensor->count;
     tensor->offset = all->values;
     all->values += GW_ROUND_UP(room, GW_PARAMETER_ALIGNMENT);
-    all->real_values += tensor->count;
 }
 
 gw_status gw_parameters_init(gw_parameters *all, const gw_model_shape *shape, gw_error *error) {

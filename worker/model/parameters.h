@@ -55,7 +55,6 @@ typedef struct gw_parameters {
     size_t matrix_values;  /* before the position table */
     size_t decayed_values; /* before the vectors */
     size_t values;         /* the whole block */
-    size_t real_values;    /* without the gaps */
 } gw_parameters;
 
 gw_status gw_parameters_init(gw_parameters *parameters, const gw_model_shape *shape,
