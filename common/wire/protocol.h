@@ -9,6 +9,9 @@
 
 #define GW_PROTOCOL_VERSION 1
 
+/* A job's digest in hexadecimal, with its NUL. */
+#define GW_SHA256_TEXT_BYTES 65
+
 #define GW_METHOD_ATTEND "/gradwire.v1.Coordinator/Attend"
 #define GW_METHOD_SUBMIT_JOB "/gradwire.v1.Coordinator/SubmitJob"
 #define GW_METHOD_GET_JOB "/gradwire.v1.Coordinator/GetJob"

@@ -34,8 +34,7 @@ typedef struct gw_tally {
 } gw_tally;
 
 enum {
-    GW_DEVICE_KIND_LIMIT = 8,
-    GW_DIGEST_TEXT_BYTES = 65
+    GW_DEVICE_KIND_LIMIT = 8
 };
 
 struct gw_job {
@@ -73,7 +72,7 @@ struct gw_job {
     int64_t moved_ms; /* when anything last got done */
     char waiting_for[256];
     gw_error verdict;
-    char digest[GW_DIGEST_TEXT_BYTES];
+    char digest[GW_SHA256_TEXT_BYTES];
     char devices[GW_DEVICE_KIND_LIMIT][64], *device_list[GW_DEVICE_KIND_LIMIT];
     size_t device_count;
     Gw__Metrics metrics;

@@ -21,6 +21,15 @@ typedef struct gw_matmul {
     bool accumulate; /* add to what `c` holds; only if it is float */
 } gw_matmul;
 
+/* The values between rows of `a` and of `b`, as they are stored. */
+static inline size_t gw_a_stride(const gw_matmul *product) {
+    return product->a_transposed ? product->m : product->k;
+}
+
+static inline size_t gw_b_stride(const gw_matmul *product) {
+    return product->b_transposed ? product->k : product->n;
+}
+
 /* Sequences of context + 1 tokens. Row sequence * context + position has that token as its input,
  * and the next as its target. */
 typedef struct gw_tokens {

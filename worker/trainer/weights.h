@@ -1,10 +1,10 @@
 /* A replica's weights on their way in and out, one tensor at a time through host memory. */
 #pragma once
 
+#include "common/wire/protocol.h"
 #include "worker/trainer/inputs.h"
 
 #define GW_FINAL_DIRECTORY "final"
-#define GW_SHA256_TEXT_BYTES 65
 
 /* From model.from, or drawn from the seed. `*digest` lets workers compare what they read. */
 gw_status gw_weights_load(gw_replica *replica, const gw_inputs *inputs, uint64_t seed,

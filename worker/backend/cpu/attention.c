@@ -42,7 +42,7 @@ static head carve_head(gw_cpu *cpu, const gw_attention *attention, gw_carver *ca
 
 /* Of dense matrices. */
 static void multiply(const head *h, gw_matmul p) {
-    gw_cpu_gemm(h->cpu, &(gw_gemm){p, p.a_transposed ? p.m : p.k, p.b_transposed ? p.k : p.n, p.n});
+    gw_cpu_gemm(h->cpu, &(gw_gemm){p, gw_a_stride(&p), gw_b_stride(&p), p.n});
 }
 
 static void attend_tile(const head *h, uint32_t first, uint32_t queries, bool backward) {

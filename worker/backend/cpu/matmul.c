@@ -59,8 +59,7 @@ static void multiply_tile(gw_cpu *cpu, const void *context, size_t index, uint32
     size_t row = index / tiles->across * tiles->rows,
            column = index % tiles->across * tiles->columns;
     size_t bytes = gw_activation_bytes(&cpu->device);
-    gw_gemm tile = {*whole, whole->a_transposed ? whole->m : whole->k,
-                    whole->b_transposed ? whole->k : whole->n, whole->n};
+    gw_gemm tile = {*whole, gw_a_stride(whole), gw_b_stride(whole), whole->n};
     gw_matmul *p = &tile.product;
     p->m = (uint32_t)GW_MIN(tiles->rows, whole->m - row);
     p->n = (uint32_t)GW_MIN(tiles->columns, whole->n - column);

@@ -38,10 +38,8 @@ static gw_status await_fence(gw_device *device, unsigned fence, gw_error *error)
 }
 
 static void matmul(gw_device *device, const gw_matmul *p) {
-    gw_cuda_multiply(
-        gw_cuda_enter(device),
-        &(gw_cuda_products){
-            *p, {p->a_transposed ? p->m : p->k, p->b_transposed ? p->k : p->n, p->n}, .count = 1});
+    gw_cuda_multiply(gw_cuda_enter(device),
+                     &(gw_cuda_products){*p, {gw_a_stride(p), gw_b_stride(p), p->n}, .count = 1});
 }
 
 float *gw_cuda_begin_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals) {
