@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
@@ -34,10 +35,15 @@ def last_json(output: str) -> dict[str, Any]:
 class Cluster:
     """A coordinator on a free loopback port. Leaving the block ends all that it started."""
 
-    def __init__(self, *options: str, listen: str = "127.0.0.1:0") -> None:
+    def __init__(
+        self, *options: str, listen: str = "127.0.0.1:0", host: Sequence[str] = ()
+    ) -> None:
+        """`host` is what to put before a command for it to run on the coordinator's machine."""
+        self._host = host
         self._directory = tempfile.TemporaryDirectory(prefix="gradwire-")
         self.state = Path(self._directory.name) / "state"
         self.log = Path(self._directory.name) / "log"
+        self.caches = Path(self._directory.name) / "caches"
         self.processes: list[Process] = []
         self.address = listen
         self.start_coordinator(*options)
@@ -48,14 +54,20 @@ class Cluster:
         )
         self.address = read_json(self.coordinator)["address"]
 
-    def spawn(self, *arguments: object, env: dict[str, str] | None = None) -> Process:
+    def spawn(
+        self,
+        *arguments: object,
+        env: dict[str, str] | None = None,
+        host: Sequence[str] | None = None,
+    ) -> Process:
+        ours = {"GRADWIRE_COORDINATOR": self.address, "XDG_CACHE_HOME": str(self.caches)}
         with self.log.open("a") as log:
             process = subprocess.Popen(
-                [PROGRAM, *map(str, arguments), "--json"],
+                [*(self._host if host is None else host), PROGRAM, *map(str, arguments), "--json"],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                env={**os.environ, "GRADWIRE_COORDINATOR": self.address, **(env or {})},
+                env={**os.environ, **ours, **(env or {})},
             )
         self.processes.append(process)
         return process
@@ -67,6 +79,13 @@ class Cluster:
         if ready.get("event") != "ready":
             raise RuntimeError(f"the {role} did not start: {ready}")
         return process
+
+    def await_log(self, words: str, count: int = 1, timeout: float = 60) -> None:
+        deadline = time.monotonic() + timeout
+        while self.log.read_text().count(words) < count:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the log does not have {words!r} {count} times")
+            time.sleep(0.02)
 
     def ranks(self, job: str, world: int, options: Sequence[object]) -> list[Process]:
         return [

@@ -1,6 +1,7 @@
 add_executable(gradwire
-    main.c children.c client.c flags.c job_view.c output.c role.c
-    bench_reduce.c coordinator.c server.c status.c submit.c train.c worker.c)
+    main.c bar.c children.c client.c courier.c flags.c job_view.c output.c role.c
+    bench_reduce.c coordinator.c distribute.c fetch.c receive.c server.c status.c submit.c train.c
+    worker.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer PkgConfig::jansson)

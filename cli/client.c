@@ -9,7 +9,6 @@
 #include "common/settings/job_file.h"
 #include "common/settings/keys.h"
 #include "common/settings/setting_list.h"
-#include "worker/trainer/inputs.h"
 
 #define ANSWER_MS 10000
 
@@ -28,14 +27,16 @@ gw_status gw_client_read_job(const char *path, const gw_texts *overrides, gw_set
     GW_TRY(gw_job_file_read(path, settings, error));
     for (size_t i = 0; i < overrides->count; i++)
         GW_TRY(apply_override(settings, overrides->items[i], error));
-    GW_TRY(gw_settings_check(settings, error));
-    gw_inputs inputs;
-    gw_status status = gw_inputs_open(&inputs, settings, error);
-    if (status == GW_OK && inputs.origin.has_dropout)
+    return gw_settings_check(settings, error);
+}
+
+gw_status gw_client_open_inputs(const gw_settings *settings, bool has_data, gw_inputs *inputs,
+                                gw_error *error) {
+    GW_TRY(gw_inputs_open_model(inputs, settings, error));
+    if (inputs->origin.has_dropout)
         gw_log(GW_LOG_WARN, "job=%s the model's config asks for dropout, which Gradwire leaves out",
                settings->name);
-    gw_inputs_close(&inputs);
-    return status;
+    return has_data ? gw_inputs_open_data(inputs, settings, error) : GW_OK;
 }
 
 void gw_client_print_keys(void) {
@@ -78,13 +79,15 @@ static gw_status ask(const gw_address *coordinator, const char *method,
 }
 
 gw_status gw_client_submit(const gw_address *coordinator, const gw_settings *settings,
-                           Gw__JobStatus **status, gw_error *error) {
+                           const gw_uploads *uploads, Gw__JobStatus **status, gw_error *error) {
     gw_setting_list list;
     gw_setting_list_init(&list, settings);
     Gw__SubmitJobRequest request = GW__SUBMIT_JOB_REQUEST__INIT;
     request.settings = list.items;
     request.n_settings = list.count;
     request.job_id = gw_random_id();
+    request.inputs = (Gw__Input **)uploads->items;
+    request.n_inputs = uploads->count;
     return ask(coordinator, GW_METHOD_SUBMIT_JOB, &request.base, (listener){.latest = status},
                error);
 }
@@ -101,21 +104,21 @@ gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__Job
     return ask_about(coordinator, GW_METHOD_GET_JOB, name, (listener){.latest = status}, error);
 }
 
-gw_status gw_client_submit_and_follow(const gw_invocation *invocation, const gw_settings *settings,
-                                      gw_status (*check)(gw_error *error), Gw__JobStatus **status,
-                                      gw_error *error) {
+gw_status gw_client_follow(const gw_invocation *invocation, const char *name,
+                           gw_status (*check)(gw_error *error), Gw__JobStatus **status,
+                           gw_error *error) {
     const gw_address *coordinator = &invocation->node.coordinator;
     gw_progress_view view = {.json = invocation->json};
-    GW_TRY(gw_client_submit(coordinator, settings, status, error));
+
     /* A watch also breaks when this process is suspended, so only an unanswered one is final. */
     gw_status followed;
     uint64_t shown;
     do {
         shown = view.statuses_shown;
-        followed = ask_about(coordinator, GW_METHOD_WATCH_JOB, settings->name,
+        followed = ask_about(coordinator, GW_METHOD_WATCH_JOB, name,
                              (listener){status, &view, .check = check}, error);
     } while (followed == GW_UNREACHABLE && view.statuses_shown > shown);
-    gw_progress_end(&view);
+    gw_bar_end(&view.bar);
     return followed;
 }
 

@@ -2,25 +2,38 @@
 #pragma once
 
 #include "cli/command.h"
-#include "common/settings/settings.h"
+#include "common/settings/setting_list.h"
+#include "worker/trainer/inputs.h"
 
-/* Reads a job file, applies each "section.key=value", and checks the job's model and data. */
+/* Reads a job file, applies each "section.key=value", and checks the settings. */
 gw_status gw_client_read_job(const char *path, const gw_texts *overrides, gw_settings *settings,
                              gw_error *error);
+
+/* Checks the job's model, and its data if this machine has it. Close `inputs` in any case. */
+gw_status gw_client_open_inputs(const gw_settings *settings, bool has_data, gw_inputs *inputs,
+                                gw_error *error);
+
 void gw_client_print_keys(void);
+
+/* The paths of a job that have been uploaded. Start with zeros. */
+typedef struct gw_uploads {
+    Gw__Input *items[GW_INPUT_LIMIT], storage[GW_INPUT_LIMIT];
+    gw_sha256_text ids[GW_INPUT_LIMIT];
+    size_t count;
+} gw_uploads;
 
 /* Each of these replaces `*status`, which starts as NULL, with the latest that it heard. Free it
  * with gw_wire_free. */
 gw_status gw_client_submit(const gw_address *coordinator, const gw_settings *settings,
-                           Gw__JobStatus **status, gw_error *error);
+                           const gw_uploads *uploads, Gw__JobStatus **status, gw_error *error);
 gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__JobStatus **status,
                         gw_error *error);
 
-/* Submits, and shows the job's progress until it has ended, or until `check`, which may be NULL,
+/* Shows the job's progress until it has ended, or until `check`, which may be NULL,
  * fails. */
-gw_status gw_client_submit_and_follow(const gw_invocation *invocation, const gw_settings *settings,
-                                      gw_status (*check)(gw_error *error), Gw__JobStatus **status,
-                                      gw_error *error);
+gw_status gw_client_follow(const gw_invocation *invocation, const char *name,
+                           gw_status (*check)(gw_error *error), Gw__JobStatus **status,
+                           gw_error *error);
 
 void gw_client_print(const gw_invocation *invocation, const Gw__JobStatus *status);
 

@@ -1,7 +1,7 @@
 /* What a command of the program is, and how its arguments are read. */
 #pragma once
 
-#include "common/session/session.h"
+#include "common/session/endpoint.h"
 
 typedef enum gw_flag_kind {
     GW_FLAG_SWITCH, /* bool */
@@ -37,6 +37,7 @@ typedef struct gw_invocation {
     /* From the flags that commands share, and from the environment. */
     bool json;
     gw_node_options node;
+    gw_endpoint endpoint;
 
     bool is_done;     /* the help was all that was wanted */
     bool is_reported; /* the failure has been printed as a job's result */
@@ -47,7 +48,8 @@ typedef enum gw_reach {
     GW_REACH_LOCAL,
     GW_REACH_LISTENS,  /* --insecure, --tls */
     GW_REACH_CONNECTS, /* and --coordinator */
-    GW_REACH_ATTENDS   /* and --name, --connect-timeout */
+    GW_REACH_SERVES,   /* and --connect-timeout, --listen, --advertise */
+    GW_REACH_ATTENDS   /* and --name */
 } gw_reach;
 
 typedef struct gw_command {
@@ -58,7 +60,8 @@ typedef struct gw_command {
 } gw_command;
 
 extern const gw_command gw_train_command, gw_coordinator_command, gw_server_command,
-    gw_worker_command, gw_submit_command, gw_status_command, gw_bench_reduce_command;
+    gw_worker_command, gw_submit_command, gw_status_command, gw_fetch_command,
+    gw_distribute_command, gw_receive_command, gw_bench_reduce_command;
 
 /* Fills in the flags' values. After --help it prints that, sets `is_done`, and fails, so that the
  * command goes no further. */

@@ -6,13 +6,16 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_role role;
     gw_coordinator_options options = {
         .lease_ms = 5000, .gave_up = gw_role_give_up, .context = &role};
-    const gw_flag flags[] = {{"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &options.listen,
-                              "where to listen; port 0 takes a free one", .required = true},
-                             {"--state", "DIR", GW_FLAG_TEXT, &options.state_directory,
-                              "where jobs and their outputs are kept", .required = true},
-                             {"--lease", "TIME", GW_FLAG_DURATION, &options.lease_ms,
-                              "silence after which a node is lost (default: 5s)", 1000, 36e5},
-                             {0}};
+    const gw_flag flags[] = {
+        {"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &options.listen,
+         "where to listen; port 0 takes a free one", .required = true},
+        {"--state", "DIR", GW_FLAG_TEXT, &options.state_directory,
+         "where jobs and their outputs are kept", .required = true},
+        {"--lease", "TIME", GW_FLAG_DURATION, &options.lease_ms,
+         "silence after which a node is lost (default: 5s)", 1000, 36e5},
+        {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache_bytes,
+         "the most that jobs' inputs may take there (default: half of the disk)", 1, 0x1p60},
+        {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.insecure = invocation->node.insecure;
 

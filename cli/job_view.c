@@ -4,18 +4,10 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
-#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/numbers.h"
 #include "common/base/text.h"
-
-enum {
-    REDRAW_MS = 50,
-    LONGEST_BAR = 30
-};
 
 static const char *state_name(Gw__JobState state) {
     static const char *const names[] = {"unknown",   "queued", "running",  "paused",
@@ -118,15 +110,6 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
     print_row("error", "%s", status->fault ? status->fault->message : "");
 }
 
-/* 0 if stderr is no terminal that can redraw a line. */
-static int terminal_columns(void) {
-    struct winsize size;
-    const char *kind = getenv("TERM");
-    if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 || (kind && strcmp(kind, "dumb") == 0))
-        return 0;
-    return size.ws_col ? size.ws_col : 80;
-}
-
 static void describe_step(char *out, size_t size, const Gw__JobStatus *status) {
     const Gw__Metrics *m = status->metrics;
     gw_format(out, size, "%" PRIu64 "/%" PRIu64 "  loss %.4f  norm %.2f  %.0f tokens/s  ETA %s",
@@ -134,41 +117,20 @@ static void describe_step(char *out, size_t size, const Gw__JobStatus *status) {
               gw_duration_text((double)(status->steps - m->step) * m->seconds_per_step).text);
 }
 
-static void draw_bar(gw_progress_view *view, const Gw__JobStatus *status, int columns) {
-    char text[160], bar[LONGEST_BAR + 4] = "";
-    describe_step(text, sizeof text, status);
-    int length = GW_MIN(columns - 66, LONGEST_BAR); /* the text has room first */
-    for (int i = 0; length >= 5 && i < length; i++)
-        gw_append(bar, sizeof bar, "%s%c%s", i ? "" : "[",
-                  (uint64_t)i * status->steps < status->metrics->step * (uint64_t)length ? '#'
-                                                                                         : '-',
-                  i + 1 < length ? "" : "] ");
-    fprintf(stderr, "\r%s%.*s\033[K", bar, columns - 1 - (int)strlen(bar), text);
-    view->bar_shown = true;
-    view->drawn_ms = gw_now_ms();
-}
-
-static void clear_bar(gw_progress_view *view) {
-    if (view->bar_shown)
-        fputs("\r\033[K", stderr);
-    view->bar_shown = false;
-}
-
 void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
     const Gw__Metrics *m = status->metrics;
-    int columns = terminal_columns();
     view->statuses_shown++;
     bool logged = m && m->logged && m->step != view->logged_step;
     bool validated = status->validation && status->validation->step != view->validated_step;
     bool waits = strcmp(view->waiting_for, status->waiting_for) != 0 && status->waiting_for[0];
     gw_format(view->waiting_for, sizeof view->waiting_for, "%s", status->waiting_for);
-    if (validated || waits || (logged && view->json))
-        clear_bar(view);
-    if (logged && !columns) {
-        char text[160];
+    if (view->json && (logged || validated))
+        gw_bar_clear(&view->bar);
+    char text[160];
+    if (m)
         describe_step(text, sizeof text, status);
+    if (logged && !gw_bar_can_be_drawn())
         gw_log(GW_LOG_INFO, "job=%s step %s", status->name, text);
-    }
     if (validated)
         gw_log(GW_LOG_INFO, "job=%s step %" PRIu64 "  validation loss %.4f", status->name,
                status->validation->step, status->validation->loss);
@@ -179,14 +141,8 @@ void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
         json_object_del(line, "output"); /* that is for the result */
         gw_print_json(line);
     }
-    if (m && columns && (logged || !view->bar_shown || gw_now_ms() - view->drawn_ms >= REDRAW_MS))
-        draw_bar(view, status, columns);
+    if (m)
+        gw_bar_draw(&view->bar, m->step, status->steps, text, logged);
     view->logged_step = logged ? m->step : view->logged_step;
     view->validated_step = validated ? status->validation->step : view->validated_step;
-}
-
-void gw_progress_end(gw_progress_view *view) {
-    if (view->bar_shown)
-        fputc('\n', stderr);
-    view->bar_shown = false;
 }

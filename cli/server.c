@@ -8,10 +8,6 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_aggregator_options options = {.memory_bytes = gw_usable_memory_bytes() / 4 * 3, .weight = 1};
     uint64_t threads = GW_MIN(gw_usable_cores(), DEFAULT_THREAD_LIMIT);
     const gw_flag flags[] = {
-        {"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &options.listen,
-         "where to listen (default: a free port, on the route to the coordinator)"},
-        {"--advertise", "HOST:PORT", GW_FLAG_ADDRESS, &options.advertise,
-         "where the others reach it, if that is not where it listens"},
         {"--memory", "BYTES", GW_FLAG_BYTES, &options.memory_bytes,
          "the most that jobs may reserve (default: 3/4 of the machine's)", 0x1p20, 0x1p50},
         {"--weight", "W", GW_FLAG_NUMBER, &options.weight,
@@ -21,11 +17,12 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.node = invocation->node;
+    options.endpoint = invocation->endpoint;
     options.threads = (uint32_t)threads;
 
     gw_role role;
     gw_aggregator *aggregator;
-    gw_role_init(&role, invocation, &options.advertise);
+    gw_role_init(&role, invocation, &options.endpoint.advertise);
     GW_TRY(gw_aggregator_start(&options, (gw_node_events){gw_role_ready, gw_role_give_up, &role},
                                &aggregator, error));
     gw_status status = gw_role_wait(&role, error);

@@ -1,25 +1,91 @@
+#include <string.h>
+
 #include "cli/client.h"
+#include "cli/courier.h"
 #include "common/base/log.h"
+#include "worker/trainer/inputs.h"
+
+static gw_status upload(gw_courier *courier, const gw_settings *settings, const char *key,
+                        const gw_file_set *files, gw_uploads *uploads, gw_error *error) {
+    gw_artifact_spec spec = {key,
+                             .is_source = true,
+                             .directory = files->directory.text,
+                             .selection = {(const char *const *)files->names, files->count},
+                             .is_uploaded = true,
+                             .patience = gw_job_patience(settings)};
+    gw_status status = gw_courier_carry(courier, key, &spec, GW_ARTIFACT_DONE, error);
+    gw_courier_drop(courier);
+    GW_TRY(status);
+    size_t index = uploads->count++;
+    Gw__Input *input = uploads->items[index] = &uploads->storage[index];
+    uploads->ids[index] = courier->status.id;
+    gw__input__init(input);
+    input->key = (char *)key;
+    input->id = uploads->ids[index].text;
+    input->bytes = courier->status.bytes;
+    input->file = files->is_one_file ? files->names[0] : "";
+    gw_log(GW_LOG_INFO, "job=%s %s is at the coordinator: %s, of which %s had to be sent",
+           settings->name, key, gw_bytes_text((double)input->bytes).text,
+           gw_bytes_text((double)courier->status.bytes_sent).text);
+    return GW_OK;
+}
+
+static gw_status upload_all(gw_invocation *invocation, const gw_settings *settings,
+                            const gw_inputs *inputs, gw_uploads *uploads, gw_error *error) {
+    static const char *const keys[GW_INPUT_LIMIT] = {"model.from", "data.path", "data.validation"};
+    const gw_file_set *sets[] = {&inputs->origin.files, &inputs->training_files,
+                                 &inputs->validation_files};
+    gw_courier courier;
+    gw_status status = gw_courier_open(&courier, invocation, error);
+    for (size_t i = 0; i < (settings->data.mounted ? 1 : GW_INPUT_LIMIT) && status == GW_OK; i++)
+        if (sets[i]->count > 0)
+            status = upload(&courier, settings, keys[i], sets[i], uploads, error);
+    gw_courier_close(&courier);
+    return status;
+}
+
+/* Before the uploads, which may take long. */
+static gw_status check_name(const gw_invocation *invocation, const char *name, gw_error *error) {
+    Gw__JobStatus *job = NULL;
+    gw_status status = gw_client_get(&invocation->node.coordinator, name, &job, error);
+    bool is_taken = status == GW_OK && !gw_job_state_is_final(job->state);
+    gw_wire_free(job);
+    if (is_taken)
+        return gw_fail(error, GW_INVALID, "a job named %s is already queued or running", name);
+    return status == GW_INVALID ? GW_OK : status;
+}
+
+static gw_status submit(gw_invocation *invocation, const gw_settings *settings,
+                        const gw_inputs *inputs, Gw__JobStatus **job, gw_error *error) {
+    gw_uploads uploads = {0};
+    GW_TRY(check_name(invocation, settings->name, error));
+    GW_TRY(upload_all(invocation, settings, inputs, &uploads, error));
+    return gw_client_submit(&invocation->node.coordinator, settings, &uploads, job, error);
+}
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL;
     gw_texts overrides = {0};
     bool wait = false;
     const gw_flag flags[] = {
-        {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file; workers read its paths as they are"},
+        {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file; its model and data are uploaded"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
         {"--wait", NULL, GW_FLAG_SWITCH, &wait, "show the job's progress until it has ended"},
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     gw_settings settings;
-    GW_TRY(gw_client_read_job(path, &overrides, &settings, error));
-
-    if (wait)
-        gw_log(GW_LOG_INFO, "job=%s goes on if this is interrupted", settings.name);
+    gw_inputs inputs = {0};
     Gw__JobStatus *job = NULL;
-    gw_status status =
-        wait ? gw_client_submit_and_follow(invocation, &settings, NULL, &job, error)
-             : gw_client_submit(&invocation->node.coordinator, &settings, &job, error);
+    gw_status status = gw_client_read_job(path, &overrides, &settings, error);
+    if (status == GW_OK)
+        status = gw_client_open_inputs(&settings, !settings.data.mounted, &inputs, error);
+    if (status == GW_OK)
+        status = submit(invocation, &settings, &inputs, &job, error);
+    gw_inputs_close(&inputs);
+    if (status == GW_OK && wait) {
+        gw_log(GW_LOG_INFO, "job=%s goes on if this is interrupted", settings.name);
+        status = gw_client_follow(invocation, settings.name, NULL, &job, error);
+    }
     if (status == GW_OK && wait)
         status = gw_client_conclude(invocation, job, error);
     else if (status == GW_OK)

@@ -101,8 +101,11 @@ static gw_status run_job(gw_invocation *invocation, local_cluster *cluster,
     gw_children_catch_signals();
     Gw__JobStatus *job = NULL;
     gw_status status = start_cluster(cluster, &invocation->node.coordinator, error);
+    if (status == GW_OK) /* the workers are on this machine, so nothing is uploaded */
+        status = gw_client_submit(&invocation->node.coordinator, settings, &(gw_uploads){0}, &job,
+                                  error);
     if (status == GW_OK)
-        status = gw_client_submit_and_follow(invocation, settings, gw_children_check, &job, error);
+        status = gw_client_follow(invocation, settings->name, gw_children_check, &job, error);
     gw_children_stop();
     gw_directory_remove(cluster->state.text);
     if (job)
@@ -148,6 +151,10 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_settings settings;
     GW_TRY(gw_device_choice_parse(device, &cluster.device, error));
     GW_TRY(gw_client_read_job(path, &overrides, &settings, error));
+    gw_inputs inputs = {0};
+    gw_status checked = gw_client_open_inputs(&settings, true, &inputs, error);
+    gw_inputs_close(&inputs);
+    GW_TRY(checked);
     GW_TRY(gw_device_survey_machine(cluster.device, &cluster.survey, error));
     GW_TRY(size_cluster(&cluster, &settings, error));
 

@@ -5,20 +5,30 @@
 #include "worker/backend/select.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
-    const char *device_name = "auto";
+    const char *device_name = "auto", *cache = NULL;
+    gw_worker_options options = {0};
     uint64_t threads = gw_usable_cores();
-    const gw_flag flags[] = {{"--device", "DEVICE", GW_FLAG_TEXT, &device_name,
-                              "auto (the default), cpu, cuda or cuda:N"},
-                             {"--threads", "N", GW_FLAG_COUNT, &threads,
-                              "for computing on the CPU (default: the cores)", 1, 1024},
-                             {0}};
+    const gw_flag flags[] = {
+        {"--device", "DEVICE", GW_FLAG_TEXT, &device_name,
+         "auto (the default), cpu, cuda or cuda:N"},
+        {"--threads", "N", GW_FLAG_COUNT, &threads, "for computing on the CPU (default: the cores)",
+         1, 1024},
+        {"--cache", "DIR", GW_FLAG_TEXT, &cache,
+         "where jobs' models and data are kept (default: ~/.cache/gradwire/artifacts)"},
+        {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache.limit_bytes,
+         "the most that they may take (default: half of the disk)", 1, 0x1p60},
+        {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
+    GW_TRY(cache ? gw_path_absolute(&options.cache.directory, ".", cache, error)
+                 : gw_cache_default_directory(&options.cache.directory, error));
+    options.node = invocation->node;
+    options.endpoint = invocation->endpoint;
 
     gw_role role;
     gw_device_choice choice;
     gw_device_survey survey;
     gw_device *device;
-    gw_role_init(&role, invocation, NULL);
+    gw_role_init(&role, invocation, &options.endpoint.advertise);
     GW_TRY(gw_device_choice_parse(device_name, &choice, error));
     GW_TRY(gw_device_open(choice, (uint32_t)threads, &device, &survey, error));
     if (survey.gpus > 0)
@@ -28,9 +38,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
 
     gw_worker *worker;
-    gw_status status =
-        gw_worker_start(&invocation->node, device,
-                        (gw_node_events){gw_role_ready, gw_role_give_up, &role}, &worker, error);
+    gw_status status = gw_worker_start(
+        &options, device, (gw_node_events){gw_role_ready, gw_role_give_up, &role}, &worker, error);
     if (status == GW_OK) {
         status = gw_role_wait(&role, error);
         gw_worker_stop(worker);

@@ -1,6 +1,6 @@
 gradwire_part(base
-    SOURCES error.c exact_math.c files.c log.c memory.c quantity.c random.c reader.c task.c text.c
-            thread.c
+    SOURCES error.c exact_math.c file_set.c files.c log.c memory.c quantity.c random.c reader.c
+            task.c text.c thread.c
     USES Threads::Threads m)
 gradwire_part(simd SOURCES isa.c USES gw_base)
 gradwire_part(codec SOURCES codec.c staging.c KERNELS kernels.c USES gw_simd)
@@ -9,13 +9,21 @@ if(GRADWIRE_BACKENDS_ONLY)
     return()
 endif()
 
-gradwire_part(wire SOURCES protocol.c KERNELS digest.c USES gw_simd gw_proto HIDES PkgConfig::xxhash)
+gradwire_part(wire
+    SOURCES protocol.c sha256.c
+    KERNELS digest.c
+    USES gw_simd gw_proto
+    HIDES OpenSSL::Crypto PkgConfig::xxhash)
 gradwire_part(manifest SOURCES layout.c manifest.c planner.c USES gw_codec gw_wire)
 gradwire_part(rpc
     SOURCES address.c call.c conventions.c listener.c loop.c message.c stream.c unpack.c
     USES gw_base PkgConfig::protobuf_c
     HIDES PkgConfig::grpc)
-gradwire_part(session SOURCES environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
+gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
+gradwire_part(artifact
+    SOURCES artifact.c cache.c deadlines.c disk.c hub.c links.c listing.c membership.c picker.c
+            staging.c storage.c supply.c transfer.c upload.c
+    USES gw_session)
 gradwire_part(settings
     SOURCES job_file.c keys.c setting_list.c settings.c
     USES gw_wire

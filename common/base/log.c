@@ -1,5 +1,6 @@
 #include "common/base/log.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <time.h>
 
@@ -7,10 +8,15 @@
 
 static char log_identity[GW_NAME_BYTES] = "gradwire";
 static gw_log_level log_lowest = GW_LOG_WARN;
+static atomic_bool bar_is_shown;
 
 void gw_log_configure(const char *identity, gw_log_level lowest) {
     gw_format(log_identity, sizeof log_identity, "%s", identity);
     log_lowest = lowest;
+}
+
+void gw_log_mind_bar(bool is_shown) {
+    bar_is_shown = is_shown;
 }
 
 void gw_log(gw_log_level level, const char *format, ...) {
@@ -27,6 +33,7 @@ void gw_log(gw_log_level level, const char *format, ...) {
     struct tm parts;
     clock_gettime(CLOCK_REALTIME, &now);
     localtime_r(&now.tv_sec, &parts);
-    fprintf(stderr, "%02d:%02d:%02d.%03ld %s %s %s\n", parts.tm_hour, parts.tm_min, parts.tm_sec,
-            now.tv_nsec / 1000000, names[level], log_identity, message);
+    fprintf(stderr, "%s%02d:%02d:%02d.%03ld %s %s %s\n", bar_is_shown ? "\r\033[K" : "",
+            parts.tm_hour, parts.tm_min, parts.tm_sec, now.tv_nsec / 1000000, names[level],
+            log_identity, message);
 }

@@ -30,19 +30,23 @@ static grpc_arg arguments[] = {
     INTEGER(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000),
     INTEGER(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
 
-    /* A fixed window bounds what a paused stream can pile up. Probing lets it grow until a server
-     * holds whole gradients, which on loopback halves the speed. */
-    INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
     INTEGER(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GW_MIB),
     INTEGER(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 16 * GW_MIB - 1),
     /* Read buffers would grow to 4 MiB, and no longer be in cache when they are used again. */
     INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 128 * GW_KIB),
     INTEGER(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, GW_MESSAGE_LIMIT_BYTES),
+
+    /* Last, since bulk flow leaves it out. A fixed window bounds what a paused stream can pile up.
+     * Probing lets it grow until a server holds whole gradients, which on loopback halves the
+     * speed. */
+    INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
 };
 
-const grpc_channel_args *gw_rpc_channel_arguments(void) {
-    static const grpc_channel_args all = {GW_COUNT(arguments), arguments};
-    return &all;
+const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow) {
+    static const grpc_channel_args by_flow[] = {
+        [GW_FLOW_FIXED] = {GW_COUNT(arguments), arguments},
+        [GW_FLOW_BULK] = {GW_COUNT(arguments) - 1, arguments}};
+    return &by_flow[flow];
 }
 
 gpr_timespec gw_rpc_deadline(int64_t deadline_ms) {

@@ -38,7 +38,7 @@ struct gw_loop {
 void gw_loop_turn(gw_loop *loop, int64_t deadline_ms);
 
 gpr_timespec gw_rpc_deadline(int64_t deadline_ms);
-const grpc_channel_args *gw_rpc_channel_arguments(void);
+const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow);
 grpc_status_code gw_rpc_code(gw_status status);
 void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error);
 

@@ -66,13 +66,14 @@ static void shutdown_completed(void *context, bool succeeded) {
     destroy_if_done(listener);
 }
 
-gw_status gw_listener_open(gw_loop *loop, gw_address *address, const gw_method *methods,
-                           void *context, gw_listener **out, gw_error *error) {
+gw_status gw_listener_open(gw_loop *loop, gw_address *address, gw_flow flow,
+                           const gw_method *methods, void *context, gw_listener **out,
+                           gw_error *error) {
     GW_TRY(gw_address_prepare_listen(address, error));
     gw_listener *listener;
     GW_TRY(GW_NEW(listener, 1, error));
     *listener = (gw_listener){.loop = loop,
-                              .server = grpc_server_create(gw_rpc_channel_arguments(), NULL),
+                              .server = grpc_server_create(gw_rpc_channel_arguments(flow), NULL),
                               .methods = methods,
                               .context = context,
                               .on_call = {call_arrived, listener},

@@ -12,8 +12,9 @@ typedef struct gw_method {
 } gw_method;
 
 /* Listens on `*address`, and rewrites it with the numeric host and the port that it got. */
-gw_status gw_listener_open(gw_loop *loop, gw_address *address, const gw_method *methods,
-                           void *context, gw_listener **listener, gw_error *error);
+gw_status gw_listener_open(gw_loop *loop, gw_address *address, gw_flow flow,
+                           const gw_method *methods, void *context, gw_listener **listener,
+                           gw_error *error);
 
 /* Cancels its calls. The loop frees it. */
 void gw_listener_close(gw_listener *listener);

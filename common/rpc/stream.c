@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/rpc/internal.h"
@@ -187,8 +188,8 @@ static void start_call(gw_stream *stream, const grpc_op *status) {
     start_batch(stream, status, 1, &stream->on_status);
 }
 
-gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *method,
-                         int64_t deadline_ms, gw_stream **out, gw_error *error) {
+static gw_status dial(gw_loop *loop, const gw_address *address, const char *method, gw_flow flow,
+                      int64_t deadline_ms, gw_stream **out, gw_error *error) {
     GW_TRY(create(loop, out, error));
     gw_stream *stream = *out;
     int family = gw_address_family(address);
@@ -199,7 +200,7 @@ gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *m
                                    : "dns:///",
               gw_address_format(address).text);
     grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
-    stream->channel = grpc_channel_create(target, credentials, gw_rpc_channel_arguments());
+    stream->channel = grpc_channel_create(target, credentials, gw_rpc_channel_arguments(flow));
     grpc_channel_credentials_release(credentials);
     stream->call = grpc_channel_create_call(stream->channel, NULL, 0, loop->queue,
                                             grpc_slice_from_static_string(method), NULL,
@@ -211,6 +212,16 @@ gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *m
                       .data.recv_initial_metadata = {&stream->initial_metadata}};
     start_batch(stream, &answer, 1, &stream->on_other);
     return GW_OK;
+}
+
+gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *method,
+                         int64_t deadline_ms, gw_stream **stream, gw_error *error) {
+    return dial(loop, address, method, GW_FLOW_FIXED, deadline_ms, stream, error);
+}
+
+gw_status gw_stream_open_bulk(gw_loop *loop, const gw_address *address, const char *method,
+                              gw_stream **stream, gw_error *error) {
+    return dial(loop, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
 }
 
 gw_stream *gw_stream_accept(gw_loop *loop, grpc_call *call) {

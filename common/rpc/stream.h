@@ -8,6 +8,12 @@
 /* A connection whose peer acknowledges nothing for this long is closed. */
 #define GW_DEAD_LINK_MS 20000
 
+/* How far a sender may get ahead of this end's reading. */
+typedef enum gw_flow {
+    GW_FLOW_FIXED, /* little, so that a paused stream holds little */
+    GW_FLOW_BULK /* as far as the link's delay needs: for an end that gets only what it asked for */
+} gw_flow;
+
 typedef struct gw_stream gw_stream;
 
 typedef struct gw_stream_handler {
@@ -20,6 +26,10 @@ typedef struct gw_stream_handler {
 /* Calls `method` on a connection of the stream's own. `deadline_ms` may be GW_NEVER. */
 gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *method,
                          int64_t deadline_ms, gw_stream **stream, gw_error *error);
+
+/* The same, for a call that receives with GW_FLOW_BULK and has no deadline. */
+gw_status gw_stream_open_bulk(gw_loop *loop, const gw_address *address, const char *method,
+                              gw_stream **stream, gw_error *error);
 
 /* Starts reading. */
 void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void *context);

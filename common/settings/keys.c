@@ -7,6 +7,7 @@
 
 static const char *const families[] = {"gpt2", NULL};
 static const char *const formats[] = {"text", NULL};
+static const char *const truths[] = {"false", "true", NULL};
 static const char *const precisions[] = {"fp32", "bf16", NULL};
 static const char *const schedules[] = {"cosine", "linear", "constant", NULL};
 
@@ -30,6 +31,8 @@ const gw_key gw_keys[] = {
     {KEY(data.validation), GW_KEY_VALIDATION, 0, 1, "0",
      "the final fraction to hold out, or a file", .below_most = true},
     {KEY(data.prefetch), GW_KEY_INTEGER, 0, 64, "3", "batches loaded ahead"},
+    {KEY(data.mounted), GW_KEY_CHOICE, 0, 0, "false",
+     "whether workers read the data's paths themselves, so that submit need not upload it", truths},
 
     {KEY(train.steps), GW_KEY_INTEGER, 1, 1e10, NULL, "optimizer steps"},
     {KEY(train.batch), GW_KEY_INTEGER, 1, 1 << 20, NULL, "sequences in a step, over all slots"},
@@ -59,7 +62,9 @@ const gw_key gw_keys[] = {
      NULL, "fp32 bytes that leave together (default: 25 MiB, or less for a small model)"},
     {KEY(exchange.in_flight), GW_KEY_INTEGER, 1, 1024, "2", "buckets being sent at once"},
     {KEY_AS("exchange.timeout", exchange.timeout_ms), GW_KEY_DURATION, 1000, 7 * 864e5, "30s",
-     "how long a step may make no progress"},
+     "how long a step or a transfer may make no progress"},
+    {KEY_AS("exchange.min_rate", exchange.least_rate), GW_KEY_BYTES, 1024, 0x1p40, "1MiB",
+     "bytes a second; a transfer of the model or the data may take 45 s and its size at this rate"},
 
     {KEY(workers.min), GW_KEY_INTEGER, 1, GW_SLOT_LIMIT, "1", "workers that the job waits for"},
 };

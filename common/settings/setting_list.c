@@ -1,6 +1,7 @@
 #include "common/settings/setting_list.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "common/settings/keys.h"
 
@@ -42,4 +43,14 @@ gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items
     for (size_t i = 0; i < count; i++)
         GW_TRY(gw_settings_set(settings, items[i]->key, items[i]->value, "the job", "/", error));
     return gw_settings_check(settings, error);
+}
+
+gw_status gw_input_check(const Gw__Input *input, gw_error *error) {
+    const gw_key *key = gw_key_find(input->key);
+    if (!key || (key->kind != GW_KEY_PATH && key->kind != GW_KEY_VALIDATION))
+        return gw_fail(error, GW_INVALID, "'%.80s' is not a path of the job", input->key);
+    if (!gw_sha256_is_text(input->id) || strchr(input->file, '/') || strcmp(input->file, "..") == 0)
+        return gw_fail(error, GW_INVALID, "the upload for %s has a bad id or file name",
+                       input->key);
+    return GW_OK;
 }

@@ -17,3 +17,9 @@ void gw_setting_list_init(gw_setting_list *list, const gw_settings *settings);
 /* Reads and checks a peer's list. */
 gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items, size_t count,
                                 gw_error *error);
+
+/* The model, the data and the validation data. */
+#define GW_INPUT_LIMIT 3
+
+/* That it names a path of the job, and could not lead out of its artifact. */
+gw_status gw_input_check(const Gw__Input *input, gw_error *error);

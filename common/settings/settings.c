@@ -18,6 +18,10 @@ static gw_status parse_quantity(const gw_key *key, const char *text, void *out, 
 }
 
 static gw_status parse_choice(const gw_key *key, const char *text, uint64_t *out, gw_error *error) {
+    static const char *const spellings[][2] = {
+        {"yes", "true"}, {"on", "true"}, {"no", "false"}, {"off", "false"}};
+    for (size_t i = 0; strcmp(key->choices[0], "false") == 0 && i < GW_COUNT(spellings); i++)
+        text = strcasecmp(text, spellings[i][0]) == 0 ? spellings[i][1] : text;
     char all[128] = "";
     for (*out = 0; key->choices[*out]; ++*out) {
         if (strcasecmp(text, key->choices[*out]) == 0)

@@ -28,7 +28,7 @@ typedef struct gw_settings {
     } model;
     struct {
         gw_path path;
-        uint64_t format, prefetch;
+        uint64_t format, prefetch, mounted;
         gw_validation validation;
     } data;
     struct {
@@ -39,7 +39,7 @@ typedef struct gw_settings {
         uint64_t warmup, schedule;
     } optimizer;
     struct {
-        uint64_t codec, bucket_bytes, in_flight, timeout_ms;
+        uint64_t codec, bucket_bytes, in_flight, timeout_ms, least_rate;
     } exchange;
     struct {
         uint64_t min;

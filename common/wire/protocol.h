@@ -3,21 +3,26 @@
 
 #include <stdbool.h>
 
-#include "common/base/error.h"
+#include "common/wire/sha256.h"
 #include "gradwire/v1/aggregator.pb-c.h"
 #include "gradwire/v1/coordinator.pb-c.h"
 
 #define GW_PROTOCOL_VERSION 1
 
-/* A job's digest in hexadecimal, with its NUL. */
-#define GW_SHA256_TEXT_BYTES 65
-
 #define GW_METHOD_ATTEND "/gradwire.v1.Coordinator/Attend"
 #define GW_METHOD_SUBMIT_JOB "/gradwire.v1.Coordinator/SubmitJob"
 #define GW_METHOD_GET_JOB "/gradwire.v1.Coordinator/GetJob"
 #define GW_METHOD_WATCH_JOB "/gradwire.v1.Coordinator/WatchJob"
+#define GW_METHOD_SHARE "/gradwire.v1.Coordinator/Share"
+#define GW_METHOD_UPLOAD "/gradwire.v1.Coordinator/Upload"
+#define GW_METHOD_PULL "/gradwire.v1.Peer/Pull"
 #define GW_METHOD_EXCHANGE "/gradwire.v1.Aggregator/Exchange"
 #define GW_METHOD_IDENTIFY "/gradwire.v1.Aggregator/Identify"
+
+/* At the coordinator, an input goes by its id, and a job's output by this and the job's name. */
+#define GW_OUTPUT_PREFIX "output/"
+#define GW_ARTIFACT_NAME_BYTES 128
+#define GW_FINAL_DIRECTORY "final"
 
 /* A pointer to an envelope around `body`: GW_FROM_NODE(REPORT, report, &report). */
 #define GW_FROM_NODE(KIND, field, body)                                                            \

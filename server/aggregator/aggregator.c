@@ -2,12 +2,9 @@
 
 #include <inttypes.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/rpc/listener.h"
 #include "server/aggregator/tenant.h"
 
 #define STRANGER_LIMIT 16384
@@ -142,50 +139,20 @@ static void identify_called(void *context, gw_stream *stream) {
     gw_stream_close(stream, NULL);
 }
 
-/* The coordinator's name may not resolve until it has started. */
-static gw_status find_own_host(const gw_node_options *node, gw_address *own, gw_error *error) {
-    GW_TRY(gw_address_check_plain_text(&node->coordinator, node->insecure, error));
-    int64_t give_up_ms = gw_now_ms() + (int64_t)node->connect_timeout_ms;
-    for (bool said = false; gw_address_toward(&node->coordinator, own, error); said = true) {
-        if (gw_now_ms() >= give_up_ms)
-            return gw_fail_within(error, "could not reach the coordinator");
-        if (!said)
-            gw_log(GW_LOG_WARN, "waiting for the coordinator: %s", error->message);
-        sleep(1);
-    }
-    return GW_OK;
-}
-
-static gw_status open_listener(gw_aggregator *aggregator, gw_aggregator_options *options,
-                               gw_error *error) {
-    static const gw_method methods[] = {
-        {GW_METHOD_EXCHANGE, exchange_called}, {GW_METHOD_IDENTIFY, identify_called}, {0}};
-    gw_address *listen = &options->listen, *advertise = &options->advertise;
-    if (!listen->host[0])
-        GW_TRY(find_own_host(&options->node, listen, error));
-    GW_TRY(gw_address_check_plain_text(listen, options->node.insecure, error));
-    GW_TRY(gw_listener_open(aggregator->premises.loop, listen, methods, aggregator,
-                            &aggregator->listener, error));
-    if (!advertise->host[0] && gw_address_is_wildcard(listen))
-        GW_TRY(find_own_host(&options->node, advertise, error));
-    if (!advertise->host[0])
-        *advertise = *listen;
-    if (advertise->port == 0)
-        advertise->port = listen->port;
-    return GW_OK;
-}
-
 static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options,
                        gw_node_events events, gw_error *error) {
+    static const gw_method methods[] = {
+        {GW_METHOD_EXCHANGE, exchange_called}, {GW_METHOD_IDENTIFY, identify_called}, {0}};
     gw_premises *premises = &aggregator->premises;
     premises->free_bytes = options->memory_bytes;
     GW_TRY(gw_loop_create(&premises->loop, error));
     GW_TRY(GW_NEW(premises->lanes, options->threads, error));
     for (; premises->lane_count + 1 < options->threads; premises->lane_count++)
         GW_TRY(gw_lane_create("gw-sum", &premises->lanes[premises->lane_count], error));
-    GW_TRY(open_listener(aggregator, options, error));
+    GW_TRY(gw_endpoint_listen(premises->loop, &options->node, &options->endpoint, methods,
+                              aggregator, &aggregator->listener, error));
 
-    gw_address_text address = gw_address_format(&options->advertise);
+    gw_address_text address = gw_address_format(&options->endpoint.advertise);
     Gw__Register registration = GW__REGISTER__INIT;
     registration.role = GW__ROLE__ROLE_SERVER;
     registration.address = address.text;

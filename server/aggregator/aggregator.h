@@ -1,12 +1,11 @@
 /* An aggregation server: it sums the chunks that plans give it, for any number of jobs. */
 #pragma once
 
-#include "common/session/session.h"
+#include "common/session/endpoint.h"
 
 typedef struct gw_aggregator_options {
     gw_node_options node;
-    gw_address listen;    /* an empty host: the address on the route to the coordinator */
-    gw_address advertise; /* an empty host, or port 0: as `listen` has it */
+    gw_endpoint endpoint;
     uint64_t memory_bytes;
     double weight;
     uint32_t threads; /* the network's included */

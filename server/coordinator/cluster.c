@@ -123,10 +123,14 @@ gw_status gw_cluster_submit(gw_cluster *cluster, const Gw__SubmitJobRequest *req
         gw_settings settings;
         gw_path output;
         GW_TRY(gw_settings_from_list(&settings, request->settings, request->n_settings, error));
+        if (request->n_inputs > GW_INPUT_LIMIT)
+            return gw_fail(error, GW_INVALID, "a job has at most %d inputs", GW_INPUT_LIMIT);
+        for (size_t i = 0; i < request->n_inputs; i++)
+            GW_TRY(gw_input_check(request->inputs[i], error));
         GW_TRY(check_name_is_free(cluster, settings.name, error));
         GW_TRY(gw_path_join(&output, cluster->jobs_directory.text, settings.name, error));
         GW_TRY(gw_job_create(request->job_id ? request->job_id : next_job_id(cluster), &settings,
-                             output.text, &job, error));
+                             request, output.text, &job, error));
         GW_TRY(add_job(cluster, job, error));
         gw_effects_store(at.effects, gw_job_status(job), cluster->generation);
         gw_effects_log(at.effects, GW_LOG_INFO, "job=%s submitted", settings.name);
@@ -150,6 +154,29 @@ gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw_
     if (suggestion.best)
         gw_append(error->message, sizeof error->message, "; did you mean '%s'?", suggestion.best);
     return GW_INVALID;
+}
+
+bool gw_cluster_needs_input(const gw_cluster *cluster, const char *id) {
+    for (size_t i = cluster->job_count; i-- > 0;)
+        if (gw_job_needs_input(cluster->jobs[i], id))
+            return true;
+    return false;
+}
+
+gw_status gw_cluster_expects_output(gw_cluster *cluster, uint64_t job_id, const char *name,
+                                    const char **directory, gw_error *error) {
+    gw_job *job = job_with_id(cluster, job_id);
+    if (!job || !gw_job_expects_output(job, name))
+        return gw_fail(error, GW_FAILED, "no job is waiting for '%.80s'", name);
+    *directory = gw_job_status(job)->output;
+    return GW_OK;
+}
+
+void gw_cluster_output_stored(gw_cluster *cluster, uint64_t job_id, gw_moment at) {
+    gw_job *job = job_with_id(cluster, job_id);
+    if (job)
+        gw_job_output_stored(job, at);
+    schedule(cluster, at);
 }
 
 static void welcome(gw_cluster *cluster, gw_node *node, gw_moment at) {

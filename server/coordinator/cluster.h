@@ -38,3 +38,11 @@ gw_status gw_cluster_submit(gw_cluster *cluster, const Gw__SubmitJobRequest *req
                             const Gw__JobStatus **status, gw_error *error);
 gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw__JobStatus **status,
                                 gw_error *error);
+
+/* Whether a job that has not ended was submitted with this artifact. */
+bool gw_cluster_needs_input(const gw_cluster *cluster, const char *id);
+
+/* Gives the job's directory, if `name` may now be uploaded into it. */
+gw_status gw_cluster_expects_output(gw_cluster *cluster, uint64_t job_id, const char *name,
+                                    const char **directory, gw_error *error);
+void gw_cluster_output_stored(gw_cluster *cluster, uint64_t job_id, gw_moment at);

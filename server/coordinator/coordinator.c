@@ -1,54 +1,17 @@
-#include "server/coordinator/coordinator.h"
-
 #include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/random.h"
-#include "common/rpc/listener.h"
-#include "server/coordinator/cluster.h"
-#include "server/coordinator/store.h"
+#include "server/coordinator/coordinator_state.h"
 
 enum {
     PROBE_MS = 3000,
     CALLER_LIMIT = 32768
 };
 
-typedef struct caller caller;
-
-/* What to do with a method's messages. */
-typedef struct purpose {
-    const ProtobufCMessageDescriptor *type;
-    void (*handle)(caller *from, const void *message);
-} purpose;
-
-/* An open call: a node's session, or a client's request. */
-struct caller {
-    gw_coordinator *coordinator;
-    const purpose *purpose;
-    gw_peer peer;
-    gw_stream *stream;
-    gw_stream *probe; /* dials a server back */
-    char host[GW_HOST_BYTES];
-    char watching[GW_NAME_BYTES];
-};
-
-struct gw_coordinator {
-    gw_coordinator_options options;
-    gw_loop *loop;
-    gw_listener *listener;
-    gw_store *store;
-    gw_cluster *cluster;
-    gw_effects effects;
-    caller **callers; /* by rising peer */
-    size_t caller_count, caller_capacity;
-    gw_peer last_peer;
-    gw_timer tick;
-    int64_t clock_read_ms, running_ms;
-};
-
 /* Time stands still while this process does, so that its own stall expires nobody's lease. */
-static gw_moment now(gw_coordinator *coordinator) {
+gw_moment gw_coordinator_now(gw_coordinator *coordinator) {
     int64_t clock_ms = gw_now_ms();
     coordinator->running_ms += GW_MIN(clock_ms - coordinator->clock_read_ms, 2L * GW_TICK_MS);
     coordinator->clock_read_ms = clock_ms;
@@ -56,21 +19,21 @@ static gw_moment now(gw_coordinator *coordinator) {
 }
 
 static int compare_peer(const void *peer, const void *item) {
-    gw_peer a = *(const gw_peer *)peer, b = (*(caller *const *)item)->peer;
+    gw_peer a = *(const gw_peer *)peer, b = (*(gw_caller *const *)item)->peer;
     return (a > b) - (a < b);
 }
 
-static caller **find_caller(gw_coordinator *coordinator, gw_peer peer) {
+static gw_caller **find_caller(gw_coordinator *coordinator, gw_peer peer) {
     if (coordinator->caller_count == 0)
         return NULL;
     return bsearch(&peer, coordinator->callers, coordinator->caller_count, sizeof(void *),
                    compare_peer);
 }
 
-static void hang_up(caller *gone, const gw_error *why) {
+void gw_caller_hang_up(gw_caller *gone, const gw_error *why) {
     gw_coordinator *coordinator = gone->coordinator;
-    caller **place = find_caller(coordinator, gone->peer);
-    caller **end = coordinator->callers + --coordinator->caller_count;
+    gw_caller **place = find_caller(coordinator, gone->peer);
+    gw_caller **end = coordinator->callers + --coordinator->caller_count;
     memmove(place, place + 1, (size_t)(end - place) * sizeof(void *));
     gw_stream_abort(gone->probe);
     gw_stream_close(gone->stream, why);
@@ -83,21 +46,21 @@ static void publish(gw_coordinator *coordinator, const char *name) {
     if (gw_cluster_job_status(coordinator->cluster, name, &status, &error) != GW_OK)
         return;
     for (size_t i = coordinator->caller_count; i-- > 0;) {
-        caller *watcher = coordinator->callers[i];
+        gw_caller *watcher = coordinator->callers[i];
         if (strcmp(watcher->watching, name) != 0)
             continue;
         gw_stream_send(watcher->stream, &status->base, NULL);
         if (gw_job_state_is_final(status->state))
-            hang_up(watcher, NULL);
+            gw_caller_hang_up(watcher, NULL);
     }
 }
 
-static gw_status start_probe(caller *server, const char *address, gw_error *error);
+static gw_status start_probe(gw_caller *server, const char *address, gw_error *error);
 
 static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect, gw_error *error) {
     gw_piece bytes = {gw_effect_bytes(&coordinator->effects, effect), effect->size};
     const char *text = (const char *)bytes.bytes;
-    caller **target = find_caller(coordinator, effect->peer);
+    gw_caller **target = find_caller(coordinator, effect->peer);
     if (effect->kind == GW_EFFECT_STORE)
         return gw_store_put_job(coordinator->store, bytes, effect->generation, error);
     if (effect->kind == GW_EFFECT_PUBLISH) {
@@ -108,7 +71,7 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
         gw_stream_send_packed((*target)->stream, bytes);
     } else if (target && effect->kind == GW_EFFECT_CLOSE) {
         gw_error_set(error, (gw_status)effect->code, "%s", text);
-        hang_up(*target, error);
+        gw_caller_hang_up(*target, error);
     } else if (target && effect->kind == GW_EFFECT_PROBE) {
         return start_probe(*target, text, error);
     }
@@ -116,7 +79,7 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
 }
 
 /* After an effect that could not be carried out, such as a write to a full disk, none is. */
-static bool carry_out_all(gw_coordinator *coordinator) {
+bool gw_coordinator_carry_out(gw_coordinator *coordinator) {
     gw_effects *effects = &coordinator->effects;
     gw_error error;
     for (size_t i = 0; i < effects->count && effects->fault.status == GW_OK; i++)
@@ -129,15 +92,16 @@ static bool carry_out_all(gw_coordinator *coordinator) {
 }
 
 static void probe_ended(void *context, const gw_error *why) {
-    caller *server = context;
+    gw_caller *server = context;
     gw_coordinator *coordinator = server->coordinator;
     server->probe = NULL;
-    gw_cluster_probed(coordinator->cluster, server->peer, 0, why->message, now(coordinator));
-    carry_out_all(coordinator);
+    gw_cluster_probed(coordinator->cluster, server->peer, 0, why->message,
+                      gw_coordinator_now(coordinator));
+    gw_coordinator_carry_out(coordinator);
 }
 
 static void probe_answered(void *context, gw_message *message) {
-    caller *server = context;
+    gw_caller *server = context;
     gw_coordinator *coordinator = server->coordinator;
     gw_error error = {GW_INVALID, "it is not a Gradwire server"};
     gw_arena arena;
@@ -145,13 +109,13 @@ static void probe_answered(void *context, gw_message *message) {
     const Gw__Identity *identity =
         gw_unpack(gw_message_reader(message), &gw__identity__descriptor, &arena, NULL, &error);
     gw_cluster_probed(coordinator->cluster, server->peer, identity ? identity->process_id : 0,
-                      error.message, now(coordinator));
+                      error.message, gw_coordinator_now(coordinator));
     gw_arena_clear(&arena);
     gw_message_release(message);
-    carry_out_all(coordinator);
+    gw_coordinator_carry_out(coordinator);
 }
 
-static gw_status start_probe(caller *server, const char *text, gw_error *error) {
+static gw_status start_probe(gw_caller *server, const char *text, gw_error *error) {
     static const gw_stream_handler handler = {probe_answered, probe_ended};
     Gw__IdentifyRequest request = GW__IDENTIFY_REQUEST__INIT;
     gw_address address;
@@ -164,65 +128,22 @@ static gw_status start_probe(caller *server, const char *text, gw_error *error) 
     return GW_OK;
 }
 
-static void node_spoke(caller *from, const void *message) {
-    gw_coordinator *coordinator = from->coordinator;
-    gw_cluster_received(coordinator->cluster, from->peer, from->host, message, now(coordinator));
-    carry_out_all(coordinator);
-}
-
-static void answer(caller *to, const Gw__JobStatus *status, const gw_error *error) {
-    if (status)
-        gw_stream_send(to->stream, &status->base, NULL);
-    hang_up(to, status ? NULL : error);
-}
-
-static void submit_job(caller *from, const void *request) {
-    gw_coordinator *coordinator = from->coordinator;
-    const Gw__JobStatus *status = NULL;
-    gw_error error;
-    gw_cluster_submit(coordinator->cluster, request, now(coordinator), &status, &error);
-    if (carry_out_all(coordinator))
-        answer(from, status, &error);
-    else
-        answer(from, NULL, &coordinator->effects.fault);
-}
-
-static const Gw__JobStatus *look_up(caller *from, const Gw__JobRequest *request, gw_error *error) {
-    const Gw__JobStatus *status = NULL;
-    gw_cluster_job_status(from->coordinator->cluster, request->name, &status, error);
-    return status;
-}
-
-static void get_job(caller *from, const void *request) {
-    gw_error error;
-    answer(from, look_up(from, request, &error), &error);
-}
-
-static void watch_job(caller *from, const void *request) {
-    gw_error error;
-    const Gw__JobStatus *status = look_up(from, request, &error);
-    if (status && !gw_job_state_is_final(status->state)) {
-        gw_format(from->watching, sizeof from->watching, "%s", status->name);
-        gw_stream_send(from->stream, &status->base, NULL);
-    } else {
-        answer(from, status, &error);
-    }
-}
-
-static void drop(caller *gone, const gw_error *why) {
+static void drop(gw_caller *gone, const gw_error *why) {
     gw_coordinator *coordinator = gone->coordinator;
-    gw_cluster_peer_lost(coordinator->cluster, gone->peer, why->message, now(coordinator));
-    hang_up(gone, why);
-    carry_out_all(coordinator);
+    gw_cluster_peer_lost(coordinator->cluster, gone->peer, why->message,
+                         gw_coordinator_now(coordinator));
+    gw_tracker_peer_lost(coordinator->tracker, gone->peer, gw_coordinator_now(coordinator));
+    gw_caller_hang_up(gone, why);
+    gw_coordinator_carry_out(coordinator);
 }
 
 static void caller_ended(void *context, const gw_error *why) {
-    ((caller *)context)->stream = NULL;
+    ((gw_caller *)context)->stream = NULL;
     drop(context, why);
 }
 
 static void caller_spoke(void *context, gw_message *raw) {
-    caller *from = context;
+    gw_caller *from = context;
     gw_error error;
     gw_arena arena;
     gw_arena_init(&arena);
@@ -236,10 +157,10 @@ static void caller_spoke(void *context, gw_message *raw) {
     gw_arena_clear(&arena);
 }
 
-static void accept_call(gw_coordinator *coordinator, gw_stream *stream, const purpose *asked) {
+void gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream, const gw_purpose *asked) {
     static const gw_stream_handler handler = {caller_spoke, caller_ended};
     gw_error error = {GW_EXHAUSTED, "the coordinator has too many open calls"};
-    caller *added;
+    gw_caller *added;
     if (coordinator->caller_count >= CALLER_LIMIT ||
         gw_reserve(&coordinator->callers, &coordinator->caller_capacity,
                    coordinator->caller_count + 1, sizeof(void *), &error) ||
@@ -247,36 +168,18 @@ static void accept_call(gw_coordinator *coordinator, gw_stream *stream, const pu
         gw_stream_close(stream, &error);
         return;
     }
-    *added = (caller){coordinator, asked, ++coordinator->last_peer, .stream = stream};
+    *added = (gw_caller){coordinator, asked, ++coordinator->last_peer, .stream = stream};
     gw_stream_peer(stream, added->host);
     coordinator->callers[coordinator->caller_count++] = added;
     gw_stream_handle(stream, &handler, added);
 }
 
-static void attend_called(void *context, gw_stream *stream) {
-    static const purpose attend = {&gw__node_message__descriptor, node_spoke};
-    accept_call(context, stream, &attend);
-}
-
-static void submit_job_called(void *context, gw_stream *stream) {
-    static const purpose submit = {&gw__submit_job_request__descriptor, submit_job};
-    accept_call(context, stream, &submit);
-}
-
-static void get_job_called(void *context, gw_stream *stream) {
-    static const purpose get = {&gw__job_request__descriptor, get_job};
-    accept_call(context, stream, &get);
-}
-
-static void watch_job_called(void *context, gw_stream *stream) {
-    static const purpose watch = {&gw__job_request__descriptor, watch_job};
-    accept_call(context, stream, &watch);
-}
-
 static void tick(void *context) {
     gw_coordinator *coordinator = context;
-    gw_cluster_tick(coordinator->cluster, now(coordinator));
-    if (carry_out_all(coordinator))
+    gw_cluster_tick(coordinator->cluster, gw_coordinator_now(coordinator));
+    gw_tracker_tick(coordinator->tracker, gw_coordinator_now(coordinator));
+    gw_depot_sweep(coordinator->depot);
+    if (gw_coordinator_carry_out(coordinator))
         gw_loop_schedule(coordinator->loop, &coordinator->tick, GW_TICK_MS);
 }
 
@@ -284,17 +187,22 @@ static gw_status restore_job(void *cluster, const Gw__JobStatus *stored, gw_erro
     return gw_cluster_restore_job(cluster, stored, error);
 }
 
+static bool needs_input(void *coordinator, const char *id) {
+    return gw_cluster_needs_input(((gw_coordinator *)coordinator)->cluster, id);
+}
+
+static void output_stored(void *context, uint64_t job_id, const char *name) {
+    gw_coordinator *coordinator = context;
+    gw_cluster_output_stored(coordinator->cluster, job_id, gw_coordinator_now(coordinator));
+    gw_coordinator_carry_out(coordinator);
+}
+
 static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *options,
                        gw_error *error) {
-    static const gw_method methods[] = {{GW_METHOD_ATTEND, attend_called},
-                                        {GW_METHOD_SUBMIT_JOB, submit_job_called},
-                                        {GW_METHOD_GET_JOB, get_job_called},
-                                        {GW_METHOD_WATCH_JOB, watch_job_called},
-                                        {0}};
     GW_TRY(gw_address_check_plain_text(&options->listen, options->insecure, error));
     GW_TRY(gw_loop_create(&coordinator->loop, error));
-    GW_TRY(gw_listener_open(coordinator->loop, &options->listen, methods, coordinator,
-                            &coordinator->listener, error));
+    GW_TRY(gw_listener_open(coordinator->loop, &options->listen, GW_FLOW_BULK,
+                            gw_coordinator_methods, coordinator, &coordinator->listener, error));
     gw_path jobs;
     gw_cluster_options cluster = {(int64_t)options->lease_ms, jobs.text, .id_seed = gw_random_id()};
     GW_TRY(gw_path_absolute(&jobs, options->state_directory, "jobs", error));
@@ -302,6 +210,11 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
     GW_TRY(gw_store_generation(coordinator->store, &cluster.generation, error));
     GW_TRY(gw_cluster_create(&cluster, &coordinator->cluster, error));
     GW_TRY(gw_store_each_job(coordinator->store, restore_job, coordinator->cluster, error));
+    GW_TRY(gw_tracker_create(&coordinator->tracker, error));
+    gw_depot_options depot = {
+        {.limit_bytes = options->cache_bytes}, needs_input, output_stored, coordinator};
+    GW_TRY(gw_path_absolute(&depot.cache.directory, options->state_directory, "inputs", error));
+    GW_TRY(gw_depot_create(coordinator->loop, &depot, &coordinator->depot, error));
     coordinator->options = *options;
     coordinator->tick = (gw_timer){.run = tick, .context = coordinator};
     gw_loop_schedule(coordinator->loop, &coordinator->tick, GW_TICK_MS);
@@ -324,10 +237,13 @@ void gw_coordinator_stop(gw_coordinator *coordinator) {
         return;
     gw_loop_stop(coordinator->loop);
     while (coordinator->caller_count > 0)
-        hang_up(coordinator->callers[coordinator->caller_count - 1],
-                &(gw_error){GW_UNREACHABLE, "it shut down"});
+        gw_caller_hang_up(coordinator->callers[coordinator->caller_count - 1],
+                          &(gw_error){GW_UNREACHABLE, "it shut down"});
+    gw_depot_stop(coordinator->depot);
     gw_listener_close(coordinator->listener);
     gw_loop_destroy(coordinator->loop);
+    gw_depot_destroy(coordinator->depot);
+    gw_tracker_destroy(coordinator->tracker);
     gw_cluster_destroy(coordinator->cluster);
     gw_store_close(coordinator->store);
     gw_effects_free(&coordinator->effects);

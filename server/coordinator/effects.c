@@ -47,8 +47,12 @@ static void add_text(gw_effects *effects, gw_effect effect, const char *text) {
     add(effects, effect);
 }
 
+gw_effect gw_effects_pack_any(gw_effects *effects, const ProtobufCMessage *message) {
+    return with_message(effects, (gw_effect){.kind = GW_EFFECT_SEND}, message);
+}
+
 gw_effect gw_effects_pack(gw_effects *effects, const Gw__CoordinatorMessage *message) {
-    return with_message(effects, (gw_effect){.kind = GW_EFFECT_SEND}, &message->base);
+    return gw_effects_pack_any(effects, &message->base);
 }
 
 void gw_effects_send(gw_effects *effects, gw_peer peer, gw_effect packed) {

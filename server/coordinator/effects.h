@@ -9,7 +9,7 @@
 typedef uint64_t gw_peer;
 
 typedef enum gw_effect_kind {
-    GW_EFFECT_SEND,    /* a packed CoordinatorMessage, to `peer` */
+    GW_EFFECT_SEND,    /* a packed message, to `peer` */
     GW_EFFECT_CLOSE,   /* end `peer`'s session with status `code` and this text */
     GW_EFFECT_PROBE,   /* call Identify at this address, and answer with gw_cluster_probed */
     GW_EFFECT_STORE,   /* make this packed JobStatus and `generation` durable before going on */
@@ -33,6 +33,12 @@ typedef struct gw_effects {
     gw_error fault; /* an effect was lost for lack of memory, and the driver must stop */
 } gw_effects;
 
+/* What a machine is given with every event. */
+typedef struct gw_moment {
+    int64_t now_ms;
+    gw_effects *effects;
+} gw_moment;
+
 void gw_effects_clear(gw_effects *effects);
 void gw_effects_free(gw_effects *effects);
 
@@ -42,6 +48,7 @@ static inline const uint8_t *gw_effect_bytes(const gw_effects *effects, const gw
 
 /* Packs a message once, for gw_effects_send to give to any number of peers. */
 gw_effect gw_effects_pack(gw_effects *effects, const Gw__CoordinatorMessage *message);
+gw_effect gw_effects_pack_any(gw_effects *effects, const ProtobufCMessage *message);
 void gw_effects_send(gw_effects *effects, gw_peer peer, gw_effect packed);
 void gw_effects_tell(gw_effects *effects, gw_peer peer, const Gw__CoordinatorMessage *message);
 

@@ -30,11 +30,13 @@ static gw_status create(uint64_t id, const char *name, const char *output,
     return GW_OK;
 }
 
-gw_status gw_job_create(uint64_t id, const gw_settings *settings, const char *output, gw_job **job,
+gw_status gw_job_create(uint64_t id, const gw_settings *settings,
+                        const Gw__SubmitJobRequest *request, const char *output, gw_job **job,
                         gw_error *error) {
     GW_TRY(create(id, settings->name, output, settings, job, error));
     (*job)->settings = gw_duplicate(settings, 1, sizeof *settings, error);
-    if ((*job)->settings)
+    (*job)->request = gw_wire_copy(&request->base, error);
+    if ((*job)->settings && (*job)->request)
         return GW_OK;
     gw_job_destroy(*job);
     return GW_EXHAUSTED;
@@ -112,11 +114,13 @@ static void shed(gw_job *job) {
     free(job->servers);
     free(job->losses);
     free(job->validations);
+    gw_wire_free(job->request);
     gw_wire_free(job->first_join);
     gw_wire_free(job->plan);
     job->settings = NULL;
     job->servers = NULL;
     job->losses = job->validations = NULL;
+    job->request = NULL;
     job->first_join = NULL;
     job->plan = NULL;
 }
@@ -144,6 +148,13 @@ bool gw_job_has_ended(const gw_job *job) {
 
 gw_codec gw_job_codec(const gw_job *job) {
     return job->codec;
+}
+
+bool gw_job_needs_input(const gw_job *job, const char *id) {
+    for (size_t i = 0; job->request && i < job->request->n_inputs; i++)
+        if (strcmp(job->request->inputs[i]->id, id) == 0)
+            return true;
+    return false;
 }
 
 void gw_job_note_device(gw_job *job, const char *device) {
@@ -291,7 +302,7 @@ void gw_job_node_gone(gw_job *job, gw_node *node, const char *why, gw_moment at)
     gw_job_server *server = find_server(job, node);
     if (node->job != job && !server)
         return;
-    if (server && job->phase == GW_PHASE_FINISHING) /* its work is done */
+    if (server && job->phase >= GW_PHASE_FINISHING) /* its work is done */
         *server = job->servers[--job->server_count];
     else if (why)
         gw_job_conclude(job, at, GW_FAILED, "lost %s after step %" PRIu64 ": %s", node->label,

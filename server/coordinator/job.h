@@ -6,16 +6,11 @@
 #include "common/settings/settings.h"
 #include "server/coordinator/node.h"
 
-/* What a machine is given with every event. */
-typedef struct gw_moment {
-    int64_t now_ms;
-    gw_effects *effects;
-} gw_moment;
-
 typedef struct gw_job gw_job;
 
 /* A job for the built-in trainer, which is queued until gw_job_assign. */
-gw_status gw_job_create(uint64_t id, const gw_settings *settings, const char *output, gw_job **job,
+gw_status gw_job_create(uint64_t id, const gw_settings *settings,
+                        const Gw__SubmitJobRequest *request, const char *output, gw_job **job,
                         gw_error *error);
 
 /* A job that its ranks bring, as the first of them describes it. */
@@ -57,5 +52,11 @@ void gw_job_received(gw_job *job, gw_node *node, const Gw__NodeMessage *message,
 
 /* `why` is NULL if the node left on purpose. Afterwards the job holds no pointer to it. */
 void gw_job_node_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
+
+bool gw_job_needs_input(const gw_job *job, const char *id);
+
+/* Whether it has asked a worker for this directory of its output; and that it has come. */
+bool gw_job_expects_output(const gw_job *job, const char *name);
+void gw_job_output_stored(gw_job *job, gw_moment at);
 
 void gw_job_tick(gw_job *job, gw_moment at);

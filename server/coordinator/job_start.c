@@ -53,6 +53,8 @@ void gw_job_assign(gw_job *job, gw_node *const *workers, uint32_t count, gw_mome
     assignment.settings = settings.items;
     assignment.n_settings = settings.count;
     assignment.output = job->output;
+    assignment.inputs = job->request->inputs;
+    assignment.n_inputs = job->request->n_inputs;
     gw_job_tell_members(
         job, gw_effects_pack(at.effects, GW_TO_NODE(ASSIGNMENT, assignment, &assignment)), at);
     if (job->device_count > 1)

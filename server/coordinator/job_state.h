@@ -10,7 +10,8 @@ typedef enum gw_phase {
     GW_PHASE_JOINING,  /* for each to bring its manifest, and then for a server */
     GW_PHASE_PLANNING, /* for the servers to accept */
     GW_PHASE_STEPPING,
-    GW_PHASE_FINISHING, /* for the last validation, final/ and the digests */
+    GW_PHASE_FINISHING,  /* for the last validation and the digests */
+    GW_PHASE_COLLECTING, /* for the model */
     GW_PHASE_ENDED
 } gw_phase;
 
@@ -41,7 +42,8 @@ struct gw_job {
     uint64_t id;
     char name[GW_NAME_BYTES];
     gw_phase phase;
-    gw_settings *settings; /* NULL for a job of fixed ranks, and after the end */
+    gw_settings *settings;         /* NULL for a job of fixed ranks, and after the end */
+    Gw__SubmitJobRequest *request; /* likewise */
     char *output;
     bool fixed;
 
@@ -73,6 +75,7 @@ struct gw_job {
     char waiting_for[256];
     gw_error verdict;
     char digest[GW_SHA256_TEXT_BYTES];
+    bool has_model_to_collect;
     char devices[GW_DEVICE_KIND_LIMIT][64], *device_list[GW_DEVICE_KIND_LIMIT];
     size_t device_count;
     Gw__Metrics metrics;

@@ -114,10 +114,28 @@ void gw_job_evaluated(gw_job *job, uint32_t member, const Gw__Evaluation *evalua
     gw_effects_publish(at.effects, job->name);
 }
 
+/* Only a model that every replica agrees on is given its name. */
+static void collect(gw_job *job, gw_moment at) {
+    Gw__Collect message = GW__COLLECT__INIT;
+    message.job_id = job->id;
+    gw_job_enter(job, GW_PHASE_COLLECTING, at);
+    gw_effects_tell(at.effects, job->members[0].node->peer, GW_TO_NODE(COLLECT, collect, &message));
+}
+
+bool gw_job_expects_output(const gw_job *job, const char *name) {
+    return job->phase == GW_PHASE_COLLECTING && strcmp(name, GW_FINAL_DIRECTORY) == 0;
+}
+
+void gw_job_output_stored(gw_job *job, gw_moment at) {
+    if (job->phase == GW_PHASE_COLLECTING)
+        gw_job_conclude(job, at, GW_OK, "digest %s", job->digest);
+}
+
 void gw_job_finished(gw_job *job, uint32_t member, const Gw__Finished *finished, gw_moment at) {
     if (job->phase != GW_PHASE_FINISHING || job->members[member].finished)
         return;
     job->members[member].finished = true;
+    job->has_model_to_collect |= member == 0 && finished->has_model;
     gw_job_moved(job, at);
     if (job->answer_count++ == 0) {
         job->first_answerer = member;
@@ -128,6 +146,8 @@ void gw_job_finished(gw_job *job, uint32_t member, const Gw__Finished *finished,
             job, at, GW_FAILED,
             "%s and %s ended with different weights: suspect the hardware of one of them",
             gw_member_label(job, member), gw_member_label(job, job->first_answerer));
+    else if (job->answer_count == job->member_count && job->has_model_to_collect)
+        collect(job, at);
     else if (job->answer_count == job->member_count)
         gw_job_conclude(job, at, GW_OK, "digest %s", job->digest);
 }

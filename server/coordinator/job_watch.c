@@ -92,6 +92,8 @@ static void describe(const gw_job *job, char *out, size_t size) {
             late++;
         gw_format(out, size, "%s to accept the plan (%u of %u servers have)",
                   job->servers[late].node->label, job->accepted_count, job->server_count);
+    } else if (job->phase == GW_PHASE_COLLECTING) {
+        gw_format(out, size, "%s to upload the model", gw_member_label(job, 0));
     } else {
         while (job->members[late].finished)
             late++;
@@ -105,7 +107,7 @@ void gw_job_tick(gw_job *job, gw_moment at) {
     if (!gw_job_is_anyone_waiting(job))
         gw_job_moved(job, at);
     bool on_disk = !job->fixed && ((job->phase == GW_PHASE_JOINING && !gw_job_needs_plan(job)) ||
-                                   job->phase == GW_PHASE_FINISHING);
+                                   job->phase >= GW_PHASE_FINISHING);
     int64_t patience_ms = on_disk ? GW_MAX(job->timeout_ms, DISK_PATIENCE_MS) : job->timeout_ms;
     int64_t still_ms = at.now_ms - job->moved_ms;
     if (still_ms < GW_MIN(NOTICE_MS, patience_ms))

@@ -1,6 +1,6 @@
 #include "worker/trainer/inputs.h"
 
-static gw_status open_model(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
+gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
     gw_pretrained *origin = &inputs->origin;
     inputs->context = (uint32_t)settings->model.context;
     if (!settings->model.from.text[0]) {
@@ -26,9 +26,11 @@ static gw_status open_model(gw_inputs *inputs, const gw_settings *settings, gw_e
     return gw_settings_blame(settings, "model.context", error);
 }
 
-gw_status gw_inputs_open(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
-    *inputs = (gw_inputs){0};
-    GW_TRY(open_model(inputs, settings, error));
+gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
+    GW_TRY(gw_file_set_of_one(&inputs->training_files, settings->data.path.text, error));
+    if (settings->data.validation.path.text[0])
+        GW_TRY(gw_file_set_of_one(&inputs->validation_files, settings->data.validation.path.text,
+                                  error));
 
     const gw_validation *held_out = &settings->data.validation;
     gw_corpus_request request = {.path = settings->data.path.text,
@@ -53,6 +55,15 @@ gw_status gw_inputs_open(gw_inputs *inputs, const gw_settings *settings, gw_erro
 void gw_inputs_close(gw_inputs *inputs) {
     gw_corpus_close(&inputs->training);
     gw_corpus_close(&inputs->validation);
+    gw_file_set_free(&inputs->training_files);
+    gw_file_set_free(&inputs->validation_files);
     gw_parameters_free(&inputs->parameters);
     gw_pretrained_close(&inputs->origin);
+}
+
+gw_patience gw_job_patience(const gw_settings *settings) {
+    gw_patience patience = GW_PATIENCE_INIT;
+    patience.still_ms = settings->exchange.timeout_ms;
+    patience.least_bytes_per_second = settings->exchange.least_rate;
+    return patience;
 }

@@ -1,6 +1,7 @@
 /* What a job reads from disk: its model's shape or starting weights, and its data. */
 #pragma once
 
+#include "common/artifact/artifact.h"
 #include "common/settings/settings.h"
 #include "worker/data/corpus.h"
 #include "worker/trainer/pretrained.h"
@@ -10,10 +11,15 @@ typedef struct gw_inputs {
     gw_parameters parameters;
     uint32_t context;
     gw_corpus training, validation; /* the latter has no windows if there is none */
+    gw_file_set training_files, validation_files;
     uint64_t data_digest;
 } gw_inputs;
 
-/* Finds every fault that can be found before training, and names the setting that leads to it.
- * Close the inputs even after a failure. */
-gw_status gw_inputs_open(gw_inputs *inputs, const gw_settings *settings, gw_error *error);
+/* In this order, from zeros. They find every fault that can be found before training, and name the
+ * setting that leads to it. Close the inputs even after a failure. */
+gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, gw_error *error);
+gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw_error *error);
 void gw_inputs_close(gw_inputs *inputs);
+
+/* For the transfers of a job's inputs and outputs. */
+gw_patience gw_job_patience(const gw_settings *settings);

@@ -93,6 +93,9 @@ gw_status gw_pretrained_open(gw_pretrained *model, const char *directory, gw_err
     if (status != GW_OK)
         return gw_fail_within(error, "%s", path.text);
 
+    snprintf(model->files.directory.text, sizeof(gw_path), "%s", directory);
+    GW_TRY(gw_file_set_add(&model->files, GW_CONFIG_FILE, error));
+    GW_TRY(gw_file_set_add(&model->files, GW_WEIGHTS_FILE, error));
     GW_TRY(gw_path_join(&model->weights_path, directory, GW_WEIGHTS_FILE, error));
     GW_TRY(gw_file_map(&model->file, model->weights_path.text, error));
     if (gw_safetensors_parse(&model->weights, model->file.bytes, model->file.size, error) != GW_OK)
@@ -105,6 +108,7 @@ void gw_pretrained_close(gw_pretrained *model) {
     model->config = NULL;
     gw_safetensors_free(&model->weights);
     gw_file_unmap(&model->file);
+    gw_file_set_free(&model->files);
 }
 
 /* Without what wrappers (DDP, torch.compile, the head's model) put in front. */
@@ -199,11 +203,7 @@ static json_t *new_config(const gw_model_shape *shape) {
 }
 
 gw_status gw_pretrained_write_config(const gw_pretrained *origin, const gw_model_shape *shape,
-                                     const char *directory, gw_error *error) {
-    gw_path path;
-    FILE *file;
-    GW_TRY(gw_path_join(&path, directory, GW_CONFIG_FILE, error));
-    GW_TRY(gw_file_create(&file, path.text, error));
+                                     FILE *file, gw_error *error) {
     json_t *config = origin->config ? json_deep_copy(origin->config) : new_config(shape);
     bool built = !json_object_update_new(config, json_pack("{s:[s], s:s, s:s}", "architectures",
                                                            "GPT2LMHeadModel", "dtype", "float32",
@@ -211,7 +211,7 @@ gw_status gw_pretrained_write_config(const gw_pretrained *origin, const gw_model
     json_dumpf(config, file, JSON_INDENT(2) | JSON_SORT_KEYS | JSON_REAL_PRECISION(7));
     json_decref(config);
     fputc('\n', file);
-    GW_TRY(gw_file_close(file, path.text, error));
+
     return built ? GW_OK
-                 : gw_fail(error, GW_EXHAUSTED, "out of memory: could not write %s", path.text);
+                 : gw_fail(error, GW_EXHAUSTED, "out of memory: could not write the config");
 }

@@ -1,12 +1,14 @@
 /* Hugging Face GPT-2 directories: config.json and model.safetensors. */
 #pragma once
 
+#include "common/base/file_set.h"
 #include "common/formats/safetensors.h"
 #include "worker/model/replica.h"
 
 typedef struct gw_pretrained {
     gw_model_shape shape;
     bool has_dropout;
+    gw_file_set files; /* all that is read of the directory */
     gw_path weights_path;
     void *config; /* JSON, which goes into the output; NULL for a new model */
     gw_mapped_file file;
@@ -25,7 +27,7 @@ gw_status gw_pretrained_read(const gw_pretrained *model, const gw_parameter *ten
 
 /* Writes the config for a model that began as `origin`. */
 gw_status gw_pretrained_write_config(const gw_pretrained *origin, const gw_model_shape *shape,
-                                     const char *directory, gw_error *error);
+                                     FILE *file, gw_error *error);
 
 #define GW_CONFIG_FILE "config.json"
 #define GW_WEIGHTS_FILE "model.safetensors"

@@ -93,6 +93,7 @@ void gw_trainer_report_finished(gw_trainer *trainer, const char *digest) {
     Gw__Finished finished = GW__FINISHED__INIT;
     finished.job_id = trainer->assignment->job_id;
     finished.digest = (char *)digest;
+    finished.has_model = gw_trainer_leads(trainer);
     send(trainer, GW_FROM_NODE(FINISHED, finished, &finished));
 }
 

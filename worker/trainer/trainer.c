@@ -1,3 +1,4 @@
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "worker/trainer/trainer_state.h"
 
@@ -83,11 +84,60 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
     return status;
 }
 
+/* The model goes from memory to the coordinator, once all replicas are known to agree. */
+static gw_status hand_in(gw_trainer *trainer, gw_error *error) {
+    uint64_t job_id = trainer->assignment->job_id;
+    char *bytes[2] = {0};
+    size_t sizes[2];
+    gw_sha256_text digest;
+    FILE *config = open_memstream(&bytes[0], &sizes[0]),
+         *weights = open_memstream(&bytes[1], &sizes[1]);
+    gw_status status = gw_pretrained_write_config(&trainer->inputs.origin,
+                                                  &trainer->inputs.parameters.shape, config, error);
+    if (status == GW_OK)
+        status = gw_weights_digest(&trainer->replica, weights, &digest, error);
+    fclose(config);
+    fclose(weights);
+    gw_memory_file files[] = {{GW_CONFIG_FILE, {(uint8_t *)bytes[0], sizes[0]}},
+                              {GW_WEIGHTS_FILE, {(uint8_t *)bytes[1], sizes[1]}}};
+    gw_artifact_spec spec = {GW_FINAL_DIRECTORY,
+                             .is_source = true,
+                             .files = files,
+                             .file_count = 2,
+                             .is_uploaded = true,
+                             .job_id = job_id,
+                             .patience = gw_job_patience(trainer->settings)};
+    if (status == GW_OK) {
+        gw_trainer_report_finished(trainer, digest.text);
+        status = gw_orders_await_collect(trainer->workplace->orders, job_id, error);
+    }
+    if (status == GW_OK)
+        status = gw_transfer_run(trainer->workplace->hub, &spec, GW_ARTIFACT_DONE, (gw_watcher){0},
+                                 NULL, error);
+    free(bytes[0]);
+    free(bytes[1]);
+    return status;
+}
+
+static gw_status read_assignment(gw_trainer *trainer, gw_error *error) {
+    const Gw__Assignment *assignment = trainer->assignment;
+    GW_TRY(GW_NEW(trainer->settings, 1, error));
+    GW_TRY(gw_settings_from_list(trainer->settings, assignment->settings, assignment->n_settings,
+                                 error));
+    if (trainer->settings->train.slots == 0 || assignment->n_inputs > GW_INPUT_LIMIT)
+        return gw_fail(error, GW_INVALID,
+                       "the assignment leaves train.slots open, or has too many inputs");
+    trainer->device->precision = (gw_precision)trainer->settings->train.precision;
+    gw_log(GW_LOG_INFO, "job=%s began", trainer->settings->name);
+    return GW_OK;
+}
+
 static gw_status run(gw_trainer *trainer, gw_error *error) {
-    const char *output = trainer->assignment->output.text;
     uint64_t weights_digest;
-    GW_TRY(gw_inputs_open(&trainer->inputs, trainer->settings, error));
-    GW_TRY(gw_output_prepare(output, error));
+    GW_TRY(read_assignment(trainer, error));
+    GW_TRY(gw_trainer_pull_inputs(trainer, error));
+    GW_TRY(gw_inputs_open_model(&trainer->inputs, trainer->settings, error));
+    GW_TRY(gw_inputs_open_data(&trainer->inputs, trainer->settings, error));
     plan_itinerary(trainer);
     GW_TRY(allocate(trainer, error));
     GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
@@ -98,10 +148,11 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
         gw_append(error->message, sizeof error->message, ": lower train.micro_batch");
     GW_TRY(status);
 
-    char digest[GW_SHA256_TEXT_BYTES];
-    GW_TRY(gw_weights_finish(&trainer->replica, &trainer->inputs,
-                             gw_trainer_leads(trainer) ? output : NULL, digest, error));
-    gw_trainer_report_finished(trainer, digest);
+    if (gw_trainer_leads(trainer))
+        return hand_in(trainer, error);
+    gw_sha256_text digest;
+    GW_TRY(gw_weights_digest(&trainer->replica, NULL, &digest, error));
+    gw_trainer_report_finished(trainer, digest.text);
     return GW_OK;
 }
 
@@ -116,24 +167,24 @@ static void destroy(gw_trainer *trainer) {
     GW_ASSERT(gw_pool_release(device->pinned_memory, trainer->readings, device->stream, &late) ==
               GW_OK);
     gw_inputs_close(&trainer->inputs);
+    for (size_t i = 0; i < GW_INPUT_LIMIT; i++)
+        gw_transfer_end(trainer->supplies[i]);
     gw_device_finish(device, &late); /* a fault of this job is not the next one's */
     gw_pool_trim(device->memory);
     gw_pool_trim(device->pinned_memory);
-    free(trainer);
+    free(trainer->settings);
 }
 
-gw_status gw_train(const gw_workplace *workplace, const gw_assignment *assignment,
-                   gw_error *error) {
-    gw_trainer *trainer;
-    GW_TRY(GW_NEW(trainer, 1, error));
-    trainer->workplace = workplace;
-    trainer->assignment = assignment;
-    trainer->settings = &assignment->settings;
-    trainer->device = workplace->device;
-    trainer->device->precision = (gw_precision)assignment->settings.train.precision;
-    gw_status status = run(trainer, error);
-    if (status != GW_OK)
-        gw_trainer_report_failure(trainer, error); /* first, since tidying up may take a while */
-    destroy(trainer);
-    return status;
+void gw_train(const gw_workplace *workplace, const Gw__Assignment *assignment) {
+    gw_error error;
+    gw_trainer trainer = {workplace, assignment, .device = workplace->device};
+    gw_status status = run(&trainer, &error);
+    const char *name = trainer.settings ? trainer.settings->name : "?";
+    if (status != GW_OK) {
+        gw_trainer_report_failure(&trainer, &error); /* first, since tidying up may take a while */
+        gw_log(GW_LOG_WARN, "job=%s failed: %s", name, error.message);
+    } else {
+        gw_log(GW_LOG_INFO, "job=%s finished", name);
+    }
+    destroy(&trainer);
 }

@@ -1,7 +1,9 @@
-/* The inside of a trainer: trainer.c sets it up, steps.c runs it, and reports.c tells the
- * coordinator how it goes. */
+/* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, steps.c runs it,
+ * and reports.c tells the coordinator how it goes. */
 #pragma once
 
+#include "common/artifact/transfer.h"
+#include "common/settings/setting_list.h"
 #include "worker/model/decoder.h"
 #include "worker/trainer/feed.h"
 #include "worker/trainer/trainer.h"
@@ -11,8 +13,9 @@
 
 typedef struct gw_trainer {
     const gw_workplace *workplace;
-    const gw_assignment *assignment;
-    const gw_settings *settings;
+    const Gw__Assignment *assignment;
+    gw_settings *settings; /* with train.slots decided, and the paths as they are here */
+    gw_transfer *supplies[GW_INPUT_LIMIT];
     gw_device *device;
     gw_inputs inputs;
     gw_itinerary itinerary; /* only for its shares: the feed has its own copy */
@@ -27,6 +30,11 @@ typedef struct gw_trainer {
 
     int64_t step_ends_us[GW_PACE_STEPS], reported_us;
 } gw_trainer;
+
+gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error);
+
+/* Gives a transfer up when the job ends. */
+gw_watcher gw_trainer_watcher(gw_trainer *trainer);
 
 /* All steps, with their validations. */
 gw_status gw_trainer_run_steps(gw_trainer *trainer, gw_error *error);

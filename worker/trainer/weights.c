@@ -1,7 +1,5 @@
 #include "worker/trainer/weights.h"
 
-#include <inttypes.h>
-#include <openssl/evp.h>
 #include <unistd.h>
 
 #include "common/base/memory.h"
@@ -50,63 +48,25 @@ static gw_status write_header(FILE *file, const gw_parameters *parameters, gw_er
     return status;
 }
 
-/* `file` may be NULL. */
-static gw_status hash_and_write(const gw_replica *replica, FILE *file, char *digest,
-                                gw_error *error) {
+gw_status gw_weights_digest(const gw_replica *replica, FILE *file, gw_sha256_text *digest,
+                            gw_error *error) {
     const gw_parameters *parameters = replica->parameters;
     float *values;
     GW_TRY(allocate_tensor(parameters, &values, error));
-    EVP_MD_CTX *hash = EVP_MD_CTX_new();
-    bool hashed = hash && EVP_DigestInit_ex(hash, EVP_sha256(), NULL);
+    gw_hasher hasher = gw_hasher_begin();
     gw_status status = file ? write_header(file, parameters, error) : GW_OK;
     for (uint32_t i = 0; i < parameters->tensor_count && status == GW_OK; i++) {
         size_t bytes = parameters->tensors[i].count * sizeof(float);
         status = gw_replica_read(replica, i, values, error);
-        hashed = hashed && EVP_DigestUpdate(hash, values, bytes);
+        gw_hasher_add(&hasher, values, bytes);
         if (file)
             fwrite(values, 1, bytes, file);
     }
-    uint8_t sum[32];
-    hashed = hashed && EVP_DigestFinal_ex(hash, sum, NULL);
-    for (size_t i = 0; hashed && i < sizeof sum; i++)
-        snprintf(digest + 2 * i, 3, "%02x", sum[i]);
-    EVP_MD_CTX_free(hash);
     free(values);
-    GW_TRY(status);
-    return hashed ? GW_OK : gw_fail(error, GW_FAILED, "OpenSSL could not compute SHA-256");
-}
-
-static gw_status write_model(const gw_replica *replica, const gw_inputs *inputs,
-                             const char *directory, char *digest, gw_error *error) {
-    gw_path path;
-    FILE *file;
-    GW_TRY(gw_directory_create(directory, error));
-    GW_TRY(
-        gw_pretrained_write_config(&inputs->origin, &inputs->parameters.shape, directory, error));
-    GW_TRY(gw_path_join(&path, directory, GW_WEIGHTS_FILE, error));
-    GW_TRY(gw_file_create(&file, path.text, error));
-    if (hash_and_write(replica, file, digest, error) == GW_OK)
-        return gw_file_close(file, path.text, error);
-    fclose(file);
-    return gw_error_status(error);
-}
-
-gw_status gw_weights_finish(const gw_replica *replica, const gw_inputs *inputs, const char *output,
-                            char digest[GW_SHA256_TEXT_BYTES], gw_error *error) {
-    if (!output)
-        return hash_and_write(replica, NULL, digest, error);
-    char name[64];
-    gw_path staged, final;
-    gw_format(name, sizeof name, "." GW_FINAL_DIRECTORY "-%016" PRIx64, gw_random_id());
-    GW_TRY(gw_path_join(&staged, output, name, error));
-    GW_TRY(gw_path_join(&final, output, GW_FINAL_DIRECTORY, error));
-    if (write_model(replica, inputs, staged.text, digest, error) != GW_OK) {
-        gw_directory_remove(staged.text);
-        return gw_error_status(error);
-    }
-    if (gw_directory_publish(staged.text, final.text, error) != GW_OK)
-        return gw_fail_within(error, "the model was left in %s", staged.text);
-    return GW_OK;
+    gw_sha256 sum;
+    GW_TRY(gw_hasher_end(&hasher, &sum, error));
+    *digest = gw_sha256_format(&sum);
+    return status;
 }
 
 gw_status gw_output_prepare(const char *output, gw_error *error) {

@@ -1,13 +1,20 @@
 /* A worker: it registers as a trainer, and runs the jobs that it is assigned, one after another. */
 #pragma once
 
-#include "common/session/session.h"
+#include "common/artifact/artifact.h"
 #include "worker/backend/device.h"
+
+typedef struct gw_worker_options {
+    gw_node_options node;
+    gw_endpoint endpoint; /* where other workers pull from it */
+    gw_cache cache;
+} gw_worker_options;
 
 typedef struct gw_worker gw_worker;
 
-/* Goes on in the background. The device is the worker's until it has stopped. */
-gw_status gw_worker_start(const gw_node_options *options, gw_device *device, gw_node_events events,
+/* Goes on in the background, having written the addresses that it chose to `*options`. The device
+ * is the worker's until it has stopped. */
+gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node_events events,
                           gw_worker **worker, gw_error *error);
 
 /* Leaves the cluster, which fails a running job, and waits for the pass that is under way. */

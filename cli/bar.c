@@ -1,0 +1,58 @@
+#include "cli/bar.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/numbers.h"
+#include "common/base/text.h"
+
+enum {
+    REDRAW_MS = 50,
+    LONGEST_BAR = 30,
+    TEXT_COLUMNS = 66 /* the text has room first */
+};
+
+/* 0 if stderr is no terminal that can redraw a line. */
+static int terminal_columns(void) {
+    struct winsize size;
+    const char *kind = getenv("TERM");
+    if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 || (kind && strcmp(kind, "dumb") == 0))
+        return 0;
+    return size.ws_col ? size.ws_col : 80;
+}
+
+bool gw_bar_can_be_drawn(void) {
+    return terminal_columns() > 0;
+}
+
+void gw_bar_draw(gw_bar *bar, uint64_t done, uint64_t total, const char *text, bool is_urgent) {
+    int columns = terminal_columns();
+    if (!columns || (!is_urgent && bar->is_shown && gw_now_ms() - bar->drawn_ms < REDRAW_MS))
+        return;
+    char marks[LONGEST_BAR + 4] = "";
+    int length = GW_MIN(columns - TEXT_COLUMNS, LONGEST_BAR);
+    for (int i = 0; length >= 5 && i < length; i++)
+        gw_append(marks, sizeof marks, "%s%c%s", i ? "" : "[",
+                  (uint64_t)i * total < done * (uint64_t)length ? '#' : '-',
+                  i + 1 < length ? "" : "] ");
+    fprintf(stderr, "\r%s%.*s\033[K", marks, columns - 1 - (int)strlen(marks), text);
+    *bar = (gw_bar){true, gw_now_ms()};
+    gw_log_mind_bar(true);
+}
+
+void gw_bar_clear(gw_bar *bar) {
+    if (bar->is_shown)
+        fputs("\r\033[K", stderr);
+    gw_log_mind_bar(bar->is_shown = false);
+}
+
+void gw_bar_end(gw_bar *bar) {
+    if (bar->is_shown)
+        fputc('\n', stderr);
+    gw_log_mind_bar(bar->is_shown = false);
+}

@@ -1,0 +1,29 @@
+#include "cli/courier.h"
+
+static gw_status run(gw_invocation *invocation, gw_error *error) {
+    uint64_t receivers = 0;
+    gw_artifact_spec spec = {.is_source = true, .is_shared = true, .patience = GW_PATIENCE_INIT};
+    const gw_flag flags[] = {
+        {"NAME", NULL, GW_FLAG_TEXT, &spec.name, "what the receivers ask for"},
+        {"DIR", NULL, GW_FLAG_TEXT, &spec.directory, "the directory to send"},
+        {"--receivers", "N", GW_FLAG_COUNT, &receivers, "how many to wait for", 1, 1e5, true},
+        {"--wait", "TIME", GW_FLAG_DURATION, &spec.patience.meeting_ms,
+         "how long to wait while there is no receiver; 0 for ever (default: 10m)", 0, 365 * 864e5},
+        {0}};
+    GW_TRY(gw_flags_parse(invocation, flags, error));
+    GW_TRY(gw_name_check(spec.name, error));
+    spec.receivers = (uint32_t)receivers;
+
+    gw_courier courier;
+    gw_status status = gw_courier_open(&courier, invocation, error);
+    if (status == GW_OK)
+        status = gw_courier_carry(&courier, spec.name, &spec, GW_ARTIFACT_DONE, error);
+    if (status == GW_OK)
+        gw_courier_print(&courier);
+    gw_courier_close(&courier);
+    return status;
+}
+
+const gw_command gw_distribute_command = {
+    "distribute", "Send a directory to many machines, in the time of one copy", GW_REACH_SERVES,
+    .run = run};

@@ -1,0 +1,36 @@
+#include "cli/courier.h"
+#include "common/artifact/staging.h"
+#include "common/base/log.h"
+
+static gw_status run(gw_invocation *invocation, gw_error *error) {
+    gw_artifact_spec spec = {.is_shared = true, .patience = GW_PATIENCE_INIT};
+    const gw_flag flags[] = {
+        {"NAME", NULL, GW_FLAG_TEXT, &spec.name, "as it was given to distribute"},
+        {"DIR", NULL, GW_FLAG_TEXT, &spec.directory, "where it appears, once it is whole"},
+        {"--wait", "TIME", GW_FLAG_DURATION, &spec.patience.meeting_ms,
+         "how long to wait for a source; 0 for ever (default: 10m)", 0, 365 * 864e5},
+        GW_TRANSFER_FLAGS(spec.patience),
+        {"--linger", "TIME", GW_FLAG_DURATION, &spec.patience.linger_ms,
+         "how long to stay as a source for receivers that are still expected (default: 10s)", 0,
+         365 * 864e5},
+        {0}};
+    GW_TRY(gw_flags_parse(invocation, flags, error));
+    GW_TRY(gw_name_check(spec.name, error));
+    GW_TRY(gw_target_resolve(spec.directory, &(gw_path){0}, error));
+
+    gw_courier courier;
+    gw_status status = gw_courier_open(&courier, invocation, error);
+    if (status == GW_OK)
+        status = gw_courier_carry(&courier, spec.name, &spec, GW_ARTIFACT_WHOLE, error);
+    if (status == GW_OK) {
+        gw_log(GW_LOG_INFO, "%s is whole in %s", spec.name, spec.directory);
+        gw_courier_linger(&courier);
+        gw_courier_print(&courier);
+    }
+    gw_courier_close(&courier);
+    return status;
+}
+
+const gw_command gw_receive_command = {
+    "receive", "Receive a directory that is being distributed, and help to pass it on",
+    GW_REACH_SERVES, .run = run};

@@ -1,0 +1,79 @@
+/* One artifact on this node: a source that has its files, or a receiver that is getting them.
+ * Either serves the pieces that it holds. Owned by the loop's thread; transfer.h is for others. */
+#pragma once
+
+#include "common/artifact/cache.h"
+#include "common/artifact/hub.h"
+#include "common/artifact/storage.h"
+
+/* A zero is no limit, or for `linger_ms`, no wait. */
+typedef struct gw_patience {
+    uint64_t meeting_ms;                       /* for the other side to appear */
+    uint64_t still_ms;                         /* for any progress */
+    uint64_t grace_ms, least_bytes_per_second; /* for the whole: a fixed time, and its size's */
+    uint64_t linger_ms;                        /* a whole receiver's, for late ones */
+} gw_patience;
+
+#define GW_PATIENCE_INIT ((gw_patience){600000, 30000, 45000, GW_MIB, 10000})
+
+/* What it points to must last until the artifact has closed. */
+typedef struct gw_artifact_spec {
+    const char *name;
+    const char *id; /* the content that is wanted; or NULL */
+    bool is_source;
+
+    /* Where it lies: in a directory, in a cache under `id`, or else in memory. */
+    const char *directory;
+    gw_selection selection;
+    const gw_cache *cache;
+    const gw_memory_file *files; /* a source's */
+    size_t file_count;
+    uint64_t most_bytes; /* bounds what a cache or memory has to take */
+
+    /* How it travels, besides to whoever asks for it. */
+    bool is_shared;     /* with the nodes that give the same name, as the coordinator plans */
+    uint32_t receivers; /* that a source waits for */
+    bool is_at_coordinator;
+    bool is_uploaded; /* to the coordinator: as this job's output, or else as an input */
+    uint64_t job_id;
+    gw_patience patience;
+
+    void (*changed)(void *context); /* its phase has */
+    void (*closed)(void *context);
+    void *context;
+} gw_artifact_spec;
+
+typedef enum gw_artifact_phase {
+    GW_ARTIFACT_WAITING, /* for its listing */
+    GW_ARTIFACT_MOVING,  /* a source is hashing, or a receiver is pulling */
+    GW_ARTIFACT_WHOLE,   /* verified, and under its real name */
+    GW_ARTIFACT_DONE,    /* uploaded, or no longer needed by any peer */
+    GW_ARTIFACT_FAILED
+} gw_artifact_phase;
+
+typedef struct gw_artifact_status {
+    gw_artifact_phase phase;
+    uint64_t files, bytes, bytes_held, bytes_fetched, bytes_sent;
+    gw_sha256_text id; /* once it is whole */
+    uint32_t served, receiving,
+        pullers; /* receivers that have it, that do not yet, that ask here */
+    gw_error fault;
+} gw_artifact_status;
+
+typedef struct gw_artifact gw_artifact;
+
+gw_status gw_artifact_open(gw_hub *hub, const gw_artifact_spec *spec, gw_artifact **artifact,
+                           gw_error *error);
+
+/* At any point. What is staged stays, for another attempt to resume. */
+void gw_artifact_close(gw_artifact *artifact);
+
+gw_artifact_status gw_artifact_measure(const gw_artifact *artifact);
+
+/* A file of a whole artifact in memory; NULL bytes if it has none such. Any thread may ask. */
+gw_piece gw_artifact_file(const gw_artifact *artifact, const char *path);
+
+/* Each takes a call whose first message has been read: a Pull to serve, or an Upload to pull from.
+ */
+void gw_artifact_serve(gw_artifact *artifact, gw_stream *stream);
+void gw_artifact_accept(gw_artifact *artifact, gw_stream *stream);

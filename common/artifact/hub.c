@@ -1,0 +1,38 @@
+#include "common/artifact/artifact_state.h"
+#include "common/base/memory.h"
+
+gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **out, gw_error *error) {
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_hub *hub = *out;
+    *hub = (gw_hub){loop, .node = *node};
+    for (uint32_t lanes = GW_MIN(gw_usable_cores(), GW_HUB_LANE_LIMIT); hub->lane_count < lanes;
+         hub->lane_count++)
+        GW_TRY(gw_lane_create("gw-disk", &hub->lanes[hub->lane_count], error));
+    return gw_lane_create("gw-serve", &hub->reader, error);
+}
+
+gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error) {
+    static const gw_method methods[] = {{GW_METHOD_PULL, gw_supply_called}, {0}};
+    GW_TRY(
+        gw_endpoint_listen(hub->loop, &hub->node, endpoint, methods, hub, &hub->listener, error));
+    hub->address = gw_address_format(&endpoint->advertise);
+    return GW_OK;
+}
+
+uint64_t gw_hub_progress(const gw_hub *hub) {
+    return hub->progress;
+}
+
+void gw_hub_stop(gw_hub *hub) {
+    if (!hub)
+        return;
+    gw_supplies_close(&hub->strangers, &(gw_error){GW_UNREACHABLE, "it shut down"});
+    gw_listener_close(hub->listener);
+    for (uint32_t i = 0; i < hub->lane_count; i++)
+        gw_lane_destroy(hub->lanes[i]);
+    gw_lane_destroy(hub->reader);
+}
+
+void gw_hub_destroy(gw_hub *hub) {
+    free(hub);
+}

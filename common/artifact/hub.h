@@ -1,0 +1,21 @@
+/* What a process's artifacts share: threads for the disk, a budget of buffers, and the Peer
+ * service. Owned by the loop's thread. */
+#pragma once
+
+#include "common/session/endpoint.h"
+
+typedef struct gw_hub gw_hub;
+
+/* `node` says where the coordinator is. */
+gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub, gw_error *error);
+
+/* Serves peers, before the loop has started. Only then can an artifact be shared. */
+gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error);
+
+/* Changes whenever any artifact gets anywhere. */
+uint64_t gw_hub_progress(const gw_hub *hub);
+
+/* Close every artifact, then stop the hub, destroy the loop, and destroy the hub. Both take NULL.
+ */
+void gw_hub_stop(gw_hub *hub);
+void gw_hub_destroy(gw_hub *hub);

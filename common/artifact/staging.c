@@ -1,0 +1,236 @@
+#include "common/artifact/staging.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <fts.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "common/base/random.h"
+#include "common/base/text.h"
+#include "common/wire/digest.h"
+
+/* With more files than this, one sync of the file system is quicker than one of each. */
+#define SINGLY_SYNCED_LIMIT 64
+
+gw_status gw_target_resolve(const char *directory, gw_path *target, gw_error *error) {
+    gw_path given, parent;
+    GW_TRY(gw_path_absolute(&given, ".", directory, error));
+    for (size_t end = strlen(given.text); end > 1 && given.text[end - 1] == '/';)
+        given.text[--end] = '\0';
+    gw_path_parent(&parent, given.text);
+    GW_TRY(gw_directory_create(parent.text, error));
+    bool exists = gw_path_exists(given.text);
+    if (!realpath(exists ? given.text : parent.text, target->text))
+        return gw_fail_on_path(error, "find", given.text);
+    if (!exists)
+        GW_TRY(gw_path_join(target, target->text, strrchr(given.text, '/') + 1, error));
+    gw_path_parent(&parent, target->text);
+
+    struct statx facts;
+    if (exists &&
+        (statx(AT_FDCWD, target->text, 0, STATX_TYPE, &facts) != 0 || !S_ISDIR(facts.stx_mode)))
+        return gw_fail(error, GW_INVALID, "%s is there already, and is not a directory", directory);
+    if (exists && (facts.stx_attributes & STATX_ATTR_MOUNT_ROOT))
+        return gw_fail(error, GW_INVALID,
+                       "%s is a mount point, which cannot appear all at once: name a directory "
+                       "inside it",
+                       directory);
+    return access(parent.text, W_OK) == 0 ? GW_OK : gw_fail_on_path(error, "write in", parent.text);
+}
+
+gw_status gw_target_staging(const char *target, gw_path *staging, gw_error *error) {
+    const char *name = strrchr(target, '/') + 1;
+    char hidden[NAME_MAX + 1];
+    if ((size_t)snprintf(hidden, sizeof hidden, ".%s.gradwire-partial", name) >= sizeof hidden)
+        snprintf(hidden, sizeof hidden, ".%016" PRIx64 ".gradwire-partial",
+                 gw_digest_memory(name, strlen(name), 0));
+    gw_path_parent(staging, target);
+    return gw_path_join(staging, staging->text, hidden, error);
+}
+
+gw_status gw_fail_on_occupied(gw_error *error, const char *target, const char *path) {
+    return gw_fail(error, GW_INVALID,
+                   "%s already holds something else (%.200s differs), and was left as it is: move "
+                   "it, or name another directory",
+                   target, path);
+}
+
+/* Leaves `storage` closed if the target is missing or empty, or has been moved to `staging`. */
+static gw_status open_existing(gw_storage *storage, const gw_staging_request *request,
+                               const char *target, const char *staging, gw_error *error) {
+    if (!gw_path_exists(target))
+        return GW_OK;
+    gw_listing found = {0};
+    gw_status status = gw_storage_scan(storage, target, (gw_selection){0}, &found, error);
+    const char *difference = status ? "a file" : gw_listing_difference(&found, request->listing);
+    bool is_empty = status == GW_OK && found.count == 0;
+    if (difference && !is_empty)
+        status = gw_fail_on_occupied(error, target, difference);
+    gw_listing_free(&found);
+    storage->listing = request->listing;
+    storage->is_stamped = false;
+    storage->is_writable = request->repairs;
+    if (difference)
+        gw_storage_close(storage);
+    if (status == GW_OK || !request->repairs)
+        return status;
+    gw_directory_remove(staging);
+    return rename(target, staging) == 0 ? GW_OK : gw_fail_on_path(error, "repair", target);
+}
+
+static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error *error) {
+    const char *staging = storage->staging.text;
+    storage->is_blank = mkdir(staging, 0777) == 0;
+    if (!storage->is_blank && errno != EEXIST)
+        return gw_fail_on_path(error, "create the directory", staging);
+    storage->root = open(staging, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    struct stat opened, named;
+    request->is_busy = storage->root < 0 && errno == ENOENT;
+    if (storage->root < 0 || fstat(storage->root, &opened) != 0)
+        return gw_fail_on_path(error, "open", staging);
+    /* The name is checked after the lock, since the last holder may have published it. */
+    request->is_busy = (flock(storage->root, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) ||
+                       lstat(staging, &named) != 0 || named.st_ino != opened.st_ino;
+    if (request->is_busy)
+        return gw_fail(error, GW_INVALID, "another gradwire process is receiving %s",
+                       storage->path.text);
+    return GW_OK;
+}
+
+/* Leaves only plain files of the listing, so that no write can follow a link out of the directory.
+ * Adds the space that those take already to `*kept_bytes`. */
+static gw_status sweep(const gw_storage *storage, uint64_t *kept_bytes, gw_error *error) {
+    char *top = (char *)storage->staging.text;
+    FTS *tree = fts_open((char *[]){top, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    if (!tree)
+        return gw_fail_on_path(error, "read", top);
+    gw_status status = GW_OK;
+    for (FTSENT *found; status == GW_OK && (found = fts_read(tree));) {
+        if (found->fts_level == FTS_ROOTLEVEL || found->fts_info == FTS_D)
+            continue;
+        const gw_entry *entry =
+            gw_listing_find(storage->listing, found->fts_path + strlen(top) + 1);
+        const struct stat *facts = found->fts_statp;
+        if (found->fts_info == FTS_F && entry && entry->size > 0 && facts->st_nlink == 1 &&
+            (entry->kind == GW__ENTRY_KIND__ENTRY_KIND_EXECUTABLE) == !!(facts->st_mode & S_IXUSR))
+            *kept_bytes += (uint64_t)facts->st_blocks * 512;
+        else if (remove(found->fts_path) != 0 && errno != ENOTEMPTY)
+            status = gw_fail_on_path(error, "remove", found->fts_path);
+    }
+    fts_close(tree);
+    return status;
+}
+
+static gw_status check_space(const gw_storage *storage, uint64_t kept_bytes, gw_error *error) {
+    struct statvfs disk;
+    uint64_t needed = storage->listing->bytes - GW_MIN(kept_bytes, storage->listing->bytes);
+    if (fstatvfs(storage->root, &disk) != 0 || disk.f_blocks == 0 ||
+        needed <= (uint64_t)disk.f_bavail * disk.f_frsize)
+        return GW_OK;
+    return gw_fail(error, GW_EXHAUSTED,
+                   "the disk is too full for %s: it needs %s more, and %s is free",
+                   storage->path.text, gw_bytes_text((double)needed).text,
+                   gw_bytes_text((double)disk.f_bavail * (double)disk.f_frsize).text);
+}
+
+/* Returns false with errno set. */
+static bool create_entry(int root, const gw_entry *entry) {
+    char path[GW_ENTRY_PATH_LIMIT + 2];
+    bool is_directory = entry->kind == GW__ENTRY_KIND__ENTRY_KIND_EMPTY_DIRECTORY;
+    snprintf(path, sizeof path, "%s%s", entry->path, is_directory ? "/" : "");
+    for (char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (mkdirat(root, path, 0777) != 0 && errno != EEXIST)
+            return false;
+        *slash = '/';
+    }
+    if (is_directory)
+        return true;
+    int file = openat(root, path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC,
+                      entry->kind == GW__ENTRY_KIND__ENTRY_KIND_EXECUTABLE ? 0777 : 0666);
+    bool created = file >= 0 && ftruncate(file, (off_t)entry->size) == 0;
+    if (file >= 0)
+        close(file);
+    return created;
+}
+
+static gw_status fail_on_entry(const gw_storage *storage, const char *verb, const char *entry,
+                               gw_error *error) {
+    gw_path path;
+    gw_format(path.text, sizeof path.text, "%s/%s", storage->path.text, entry);
+    return gw_fail_on_path(error, verb, path.text);
+}
+
+gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_error *error) {
+    const gw_listing *listing = request->listing;
+    gw_path target, staging;
+    GW_TRY(gw_target_resolve(request->directory, &target, error));
+    GW_TRY(gw_target_staging(target.text, &staging, error));
+    GW_TRY(open_existing(storage, request, target.text, staging.text, error));
+    if (storage->root >= 0)
+        return GW_OK;
+
+    *storage = (gw_storage){listing, target, -1, .staging = staging, .is_writable = true};
+    uint64_t kept_bytes = 0;
+    GW_TRY(lock(storage, request, error));
+    GW_TRY(sweep(storage, &kept_bytes, error));
+    if (check_space(storage, kept_bytes, error) != GW_OK) {
+        rmdir(staging.text); /* unless an earlier attempt left something to resume */
+        return GW_EXHAUSTED;
+    }
+    for (size_t i = 0; i < listing->count; i++)
+        if (!create_entry(storage->root, &listing->entries[i]))
+            return fail_on_entry(storage, "create", listing->entries[i].path, error);
+    return GW_OK;
+}
+
+/* The entry, and every directory above it. Returns false with errno set. */
+static bool sync_entry(int root, const gw_entry *entry) {
+    char path[GW_ENTRY_PATH_LIMIT + 1];
+    snprintf(path, sizeof path, "%s", entry->path);
+    for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
+        *end = '\0';
+        int file = openat(root, path, O_RDONLY | O_CLOEXEC);
+        bool synced = file >= 0 && fsync(file) == 0;
+        if (file >= 0)
+            close(file);
+        if (!synced)
+            return false;
+    }
+    return true;
+}
+
+gw_status gw_staging_publish(const gw_storage *storage, gw_error *error) {
+    const gw_listing *listing = storage->listing;
+    if (storage->blocks || (!storage->staging.text[0] && storage->bytes_written == 0))
+        return GW_OK;
+    if (listing->count > SINGLY_SYNCED_LIMIT && syncfs(storage->root) != 0)
+        return gw_fail_on_path(error, "sync", storage->path.text);
+    for (size_t i = 0; listing->count <= SINGLY_SYNCED_LIMIT && i < listing->count; i++)
+        if (!sync_entry(storage->root, &listing->entries[i]))
+            return fail_on_entry(storage, "sync", listing->entries[i].path, error);
+    if (!storage->staging.text[0])
+        return GW_OK;
+    GW_TRY(gw_directory_publish(storage->staging.text, storage->path.text, error));
+    flock(storage->root, LOCK_UN);
+    return GW_OK;
+}
+
+uint64_t gw_staging_copy_id(const gw_storage *storage) {
+    char host[256] = "";
+    struct statx facts;
+    if (storage->root < 0 || statx(storage->root, "", AT_EMPTY_PATH, STATX_ALL, &facts) != 0 ||
+        gethostname(host, sizeof host - 1) != 0)
+        return gw_random_id();
+    /* Without a time of birth, machines that are clones of each other would seem to be one. */
+    struct statx_timestamp time = facts.stx_mask & STATX_BTIME ? facts.stx_btime : facts.stx_mtime;
+    uint64_t marks[] = {facts.stx_ino, (uint64_t)time.tv_sec, time.tv_nsec,
+                        gw_digest_memory(storage->path.text, strlen(storage->path.text), 0)};
+    return gw_digest_memory(marks, sizeof marks, gw_digest_memory(host, strlen(host), 0)) | 1;
+}

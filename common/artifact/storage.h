@@ -1,0 +1,50 @@
+/* Where an artifact's bytes lie on this node: in a directory, or in memory. All of this may block.
+ * Once it is open, any threads may read and write different pieces at once. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/artifact/listing.h"
+#include "common/base/files.h"
+
+typedef struct gw_memory_file {
+    const char *path;
+    gw_piece content;
+} gw_memory_file;
+
+/* Which of a directory's files make up the artifact: all, if this is zeros. */
+typedef struct gw_selection {
+    const char *const *paths; /* only these, relative to the directory */
+    size_t count;
+    bool is_live; /* it is being added to: leave hidden names out, and let files grow */
+} gw_selection;
+
+/* Start it with GW_STORAGE_INIT, and close it even after a failure. */
+typedef struct gw_storage {
+    const gw_listing *listing;
+    gw_path path;     /* the directory's own name */
+    int root;         /* the directory, also once it has been renamed */
+    uint8_t **blocks; /* or, for each entry, its memory */
+    gw_path staging;  /* where it lies until it is published; or empty */
+    bool is_writable, is_stamped;
+    bool is_blank; /* nothing in it is worth checking */
+    atomic_uint_fast64_t bytes_written;
+} gw_storage;
+
+#define GW_STORAGE_INIT ((gw_storage){.root = -1})
+
+/* These two fill in the listing. Scanning follows symbolic links. */
+gw_status gw_storage_scan(gw_storage *storage, const char *directory, gw_selection selection,
+                          gw_listing *listing, gw_error *error);
+gw_status gw_storage_lend(gw_storage *storage, const gw_memory_file *files, size_t count,
+                          gw_listing *listing, gw_error *error);
+
+gw_status gw_storage_allocate(gw_storage *storage, const gw_listing *listing, gw_error *error);
+void gw_storage_close(gw_storage *storage);
+
+/* A file that has changed since it was scanned is a fault. */
+gw_status gw_storage_read(const gw_storage *storage, uint32_t piece, uint8_t *out, gw_error *error);
+gw_status gw_storage_write(gw_storage *storage, uint32_t piece, gw_reader bytes, gw_error *error);
+
+/* Whether a piece of a staged directory has certainly never been written. */
+bool gw_storage_has_hole(const gw_storage *storage, uint32_t piece);

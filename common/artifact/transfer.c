@@ -1,0 +1,111 @@
+#include "common/artifact/transfer.h"
+
+#include "common/artifact/artifact_state.h"
+#include "common/base/memory.h"
+
+struct gw_transfer {
+    gw_hub *hub;
+    gw_artifact_spec spec;
+    gw_artifact *artifact;
+    gw_artifact_status status; /* as last measured */
+
+    gw_monitor monitor; /* guards the rest */
+    bool has_changed, has_closed;
+};
+
+static void raise_flag(gw_transfer *transfer, bool *flag) {
+    gw_monitor_enter(&transfer->monitor);
+    *flag = true;
+    gw_monitor_notify(&transfer->monitor);
+    gw_monitor_leave(&transfer->monitor);
+}
+
+static void await_flag(gw_transfer *transfer, bool *flag, int64_t deadline_ms) {
+    gw_monitor_enter(&transfer->monitor);
+    while (!*flag && gw_monitor_wait(&transfer->monitor, deadline_ms)) {
+    }
+    *flag = false;
+    gw_monitor_leave(&transfer->monitor);
+}
+
+static void changed(void *context) {
+    raise_flag(context, &((gw_transfer *)context)->has_changed);
+}
+
+static void closed(void *context) {
+    raise_flag(context, &((gw_transfer *)context)->has_closed);
+}
+
+static void open_artifact(void *context) {
+    gw_transfer *transfer = context;
+    gw_artifact_open(transfer->hub, &transfer->spec, &transfer->artifact, &transfer->status.fault);
+}
+
+static void measure_artifact(void *context) {
+    gw_transfer *transfer = context;
+    transfer->status = gw_artifact_measure(transfer->artifact);
+}
+
+static void close_artifact(void *artifact) {
+    gw_artifact_close(artifact);
+}
+
+gw_status gw_transfer_begin(gw_hub *hub, const gw_artifact_spec *spec, gw_transfer **out,
+                            gw_error *error) {
+    gw_transfer *transfer;
+    GW_TRY(GW_NEW(transfer, 1, error));
+    *transfer = (gw_transfer){hub, .spec = *spec};
+    transfer->spec.changed = changed;
+    transfer->spec.closed = closed;
+    transfer->spec.context = transfer;
+    gw_monitor_init(&transfer->monitor);
+    gw_loop_call(hub->loop, open_artifact, transfer);
+    if (transfer->artifact) {
+        *out = transfer;
+        return GW_OK;
+    }
+    *error = transfer->status.fault;
+    gw_transfer_end(transfer);
+    return gw_error_status(error);
+}
+
+gw_status gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, gw_watcher watcher,
+                            gw_artifact_status *status, gw_error *error) {
+    for (;;) {
+        gw_loop_call(transfer->hub->loop, measure_artifact, transfer);
+        if (status)
+            *status = transfer->status;
+        if (transfer->status.phase == GW_ARTIFACT_FAILED)
+            return (*error = transfer->status.fault).status;
+        gw_status verdict =
+            watcher.look ? watcher.look(watcher.context, &transfer->status, error) : GW_OK;
+        if (transfer->status.phase >= goal)
+            return GW_OK;
+        GW_TRY(verdict);
+        await_flag(transfer, &transfer->has_changed, gw_now_ms() + GW_ARTIFACT_TICK_MS);
+    }
+}
+
+gw_piece gw_transfer_file(const gw_transfer *transfer, const char *path) {
+    return gw_artifact_file(transfer->artifact, path);
+}
+
+void gw_transfer_end(gw_transfer *transfer) {
+    if (!transfer)
+        return;
+    if (transfer->artifact) {
+        gw_loop_call(transfer->hub->loop, close_artifact, transfer->artifact);
+        await_flag(transfer, &transfer->has_closed, GW_NEVER); /* for the disk's last word */
+    }
+    gw_monitor_destroy(&transfer->monitor);
+    free(transfer);
+}
+
+gw_status gw_transfer_run(gw_hub *hub, const gw_artifact_spec *spec, gw_artifact_phase goal,
+                          gw_watcher watcher, gw_artifact_status *status, gw_error *error) {
+    gw_transfer *transfer;
+    GW_TRY(gw_transfer_begin(hub, spec, &transfer, error));
+    gw_status outcome = gw_transfer_await(transfer, goal, watcher, status, error);
+    gw_transfer_end(transfer);
+    return outcome;
+}

@@ -1,0 +1,34 @@
+/* SHA-256, for what is stored or passes through other hands. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/base/error.h"
+#include "common/base/reader.h"
+
+enum {
+    GW_SHA256_BYTES = 32,
+    GW_SHA256_TEXT_BYTES = 65 /* in hexadecimal, with a NUL */
+};
+
+typedef struct gw_sha256 {
+    uint8_t bytes[GW_SHA256_BYTES];
+} gw_sha256;
+
+typedef struct gw_sha256_text {
+    char text[GW_SHA256_TEXT_BYTES];
+} gw_sha256_text;
+
+/* Every hasher that was begun must be ended; a fault on the way shows there. */
+typedef struct gw_hasher {
+    void *state;
+    bool is_sound;
+} gw_hasher;
+
+gw_hasher gw_hasher_begin(void);
+void gw_hasher_add(gw_hasher *hasher, const void *bytes, size_t size);
+gw_status gw_hasher_end(gw_hasher *hasher, gw_sha256 *digest, gw_error *error);
+
+gw_status gw_sha256_of(gw_reader bytes, gw_sha256 *digest, gw_error *error);
+gw_sha256_text gw_sha256_format(const gw_sha256 *digest);
+bool gw_sha256_is_text(const char *text);

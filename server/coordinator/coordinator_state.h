@@ -1,0 +1,55 @@
+/* The inside of the coordinator's driver: coordinator.c keeps the calls and carries effects out,
+ * and methods.c says what each method does. */
+#pragma once
+
+#include "common/rpc/listener.h"
+#include "server/coordinator/cluster.h"
+#include "server/coordinator/coordinator.h"
+#include "server/coordinator/depot.h"
+#include "server/coordinator/store.h"
+#include "server/coordinator/tracker.h"
+
+typedef struct gw_caller gw_caller;
+
+/* What to do with a method's messages. */
+typedef struct gw_purpose {
+    const ProtobufCMessageDescriptor *type;
+    void (*handle)(gw_caller *from, const void *message);
+} gw_purpose;
+
+/* An open call: a node's session, or a client's request. */
+struct gw_caller {
+    gw_coordinator *coordinator;
+    const gw_purpose *purpose;
+    gw_peer peer;
+    gw_stream *stream;
+    gw_stream *probe; /* dials a server back */
+    char host[GW_HOST_BYTES];
+    char watching[GW_NAME_BYTES];
+};
+
+struct gw_coordinator {
+    gw_coordinator_options options;
+    gw_loop *loop;
+    gw_listener *listener;
+    gw_store *store;
+    gw_depot *depot;
+    gw_cluster *cluster;
+    gw_tracker *tracker;
+    gw_effects effects;
+    gw_caller **callers; /* by rising peer */
+    size_t caller_count, caller_capacity;
+    gw_peer last_peer;
+    gw_timer tick;
+    int64_t clock_read_ms, running_ms;
+};
+
+extern const gw_method gw_coordinator_methods[];
+
+gw_moment gw_coordinator_now(gw_coordinator *coordinator);
+
+/* Returns false if the coordinator cannot go on. */
+bool gw_coordinator_carry_out(gw_coordinator *coordinator);
+
+void gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream, const gw_purpose *purpose);
+void gw_caller_hang_up(gw_caller *caller, const gw_error *why);

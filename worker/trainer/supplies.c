@@ -1,0 +1,53 @@
+/* Brings a job's uploaded inputs into the worker's cache, through the other workers. */
+#include <string.h>
+
+#include "common/base/log.h"
+#include "worker/trainer/trainer_state.h"
+
+static gw_status check_orders(void *context, const gw_artifact_status *status, gw_error *error) {
+    const gw_trainer *trainer = context;
+    return gw_orders_check(trainer->workplace->orders, trainer->assignment->job_id, error);
+}
+
+gw_watcher gw_trainer_watcher(gw_trainer *trainer) {
+    return (gw_watcher){check_orders, trainer};
+}
+
+static gw_status pull(gw_trainer *trainer, const Gw__Input *input, gw_transfer **transfer,
+                      gw_error *error) {
+    const gw_workplace *workplace = trainer->workplace;
+    gw_artifact_spec spec = {input->id,
+                             input->id,
+                             .cache = &workplace->cache,
+                             .most_bytes = input->bytes,
+                             .is_shared = true,
+                             .is_at_coordinator = true,
+                             .patience = gw_job_patience(trainer->settings)};
+    gw_artifact_status status;
+    GW_TRY(gw_transfer_begin(workplace->hub, &spec, transfer, error));
+    GW_TRY(gw_transfer_await(*transfer, GW_ARTIFACT_WHOLE, gw_trainer_watcher(trainer), &status,
+                             error));
+    gw_log(GW_LOG_INFO, "job=%s %s is in the cache: %s, of which %s had to be fetched",
+           trainer->settings->name, input->key, gw_bytes_text((double)status.bytes).text,
+           gw_bytes_text((double)status.bytes_fetched).text);
+    return GW_OK;
+}
+
+/* They stay open to the job's end, which keeps them in the cache and offers them to others. */
+gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error) {
+    const Gw__Assignment *assignment = trainer->assignment;
+    for (size_t i = 0; i < assignment->n_inputs; i++) {
+        const Gw__Input *input = assignment->inputs[i];
+        gw_path path;
+        GW_TRY(gw_input_check(input, error));
+        bool is_repeated = false;
+        for (size_t earlier = 0; earlier < i; earlier++)
+            is_repeated |= strcmp(assignment->inputs[earlier]->id, input->id) == 0;
+        if (!is_repeated && pull(trainer, input, &trainer->supplies[i], error) != GW_OK)
+            return gw_fail_within(error, "%s", input->key);
+        GW_TRY(gw_cache_path(&trainer->workplace->cache, input->id, &path, error));
+        GW_TRY(gw_settings_set(trainer->settings, input->key, input->file[0] ? input->file : ".",
+                               "the job", path.text, error));
+    }
+    return GW_OK;
+}
