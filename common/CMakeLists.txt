@@ -22,7 +22,7 @@ gradwire_part(rpc
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
 gradwire_part(artifact
     SOURCES artifact.c cache.c deadlines.c disk.c hub.c links.c listing.c membership.c picker.c
-            staging.c storage.c supply.c transfer.c upload.c
+            recent.c staging.c storage.c supply.c transfer.c upload.c
     USES gw_session)
 gradwire_part(settings
     SOURCES job_file.c keys.c setting_list.c settings.c

@@ -113,6 +113,7 @@ static void wind_up(gw_artifact *artifact) {
     }
     if (!artifact->has_closed || artifact->supply_count > 0)
         return;
+    gw_recent_clear(&artifact->recent);
     gw_listing_free(&artifact->listing);
     gw_picker_free(&artifact->picker);
     gw_wire_free(artifact->plan);
@@ -154,6 +155,8 @@ static void tick(void *context) {
     int64_t clock_ms = gw_now_ms();
     artifact->now_ms += GW_MIN(clock_ms - artifact->ticked_ms, 10L * GW_ARTIFACT_TICK_MS);
     artifact->ticked_ms = clock_ms;
+    if (!artifact->supplies && artifact->phase >= GW_ARTIFACT_WHOLE)
+        gw_recent_clear(&artifact->recent);
     artifact->is_contended = false; /* try again */
     gw_loop_schedule(artifact->hub->loop, &artifact->tick, GW_ARTIFACT_TICK_MS);
     if (gw_deadlines_check(artifact, &error) != GW_OK)

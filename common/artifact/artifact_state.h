@@ -6,6 +6,7 @@
 
 #include "common/artifact/artifact.h"
 #include "common/artifact/picker.h"
+#include "common/artifact/recent.h"
 #include "common/base/clock.h"
 #include "common/rpc/listener.h"
 
@@ -28,6 +29,7 @@ struct gw_hub {
     uint64_t progress;
 
     gw_lane *lanes[GW_HUB_LANE_LIMIT], *reader; /* serving must not wait for a slow write */
+    gw_task first_tasks[GW_HUB_LANE_LIMIT];
     uint32_t lane_count, next_lane;
     size_t parcel_bytes;
     gw_task_queue waiting_for_parcels;
@@ -112,6 +114,7 @@ struct gw_artifact {
     uint64_t last_call;
     gw_error last_loss; /* of a link that is gone */
     gw_supply *supplies;
+    gw_recent recent;
 
     gw_line upload, membership;
     bool is_uploaded;

@@ -128,7 +128,7 @@ static gw_status survey_piece(gw_survey *survey, uint32_t piece, uint8_t *bytes,
 
 static gw_status run_survey(gw_chore *chore, gw_error *error) {
     gw_survey *survey = (gw_survey *)chore;
-    uint8_t *bytes = gw_allocate_aligned(chore->artifact->listing.piece_bytes, error);
+    uint8_t *bytes = gw_storage_buffer(chore->artifact->listing.piece_bytes, error);
     gw_status status = bytes ? GW_OK : GW_EXHAUSTED;
     for (uint32_t i = 0; i < survey->count && status == GW_OK; i++)
         status = survey_piece(survey, survey->first + i, bytes, error);

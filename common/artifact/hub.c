@@ -1,13 +1,25 @@
 #include "common/artifact/artifact_state.h"
 #include "common/base/memory.h"
 
+/* A lane waits for each write, and a disk needs several at once. */
+#define LEAST_LANES 4U
+
+/* A lane that is given a piece must not take the core from the network's thread, which is about to
+ * sleep anyway. */
+static void yield_to_network(void *context) {
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+}
+
 gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **out, gw_error *error) {
     GW_TRY(GW_NEW(*out, 1, error));
     gw_hub *hub = *out;
     *hub = (gw_hub){loop, .node = *node};
-    for (uint32_t lanes = GW_MIN(gw_usable_cores(), GW_HUB_LANE_LIMIT); hub->lane_count < lanes;
-         hub->lane_count++)
+    for (uint32_t lanes = GW_CLAMP(gw_usable_cores(), LEAST_LANES, GW_HUB_LANE_LIMIT);
+         hub->lane_count < lanes; hub->lane_count++) {
         GW_TRY(gw_lane_create("gw-disk", &hub->lanes[hub->lane_count], error));
+        hub->first_tasks[hub->lane_count].run = yield_to_network;
+        gw_lane_post(hub->lanes[hub->lane_count], &hub->first_tasks[hub->lane_count]);
+    }
     return gw_lane_create("gw-serve", &hub->reader, error);
 }
 

@@ -9,7 +9,7 @@
 #include "common/wire/digest.h"
 
 /* Pieces that wait for the disk. Beyond this, nothing more is asked for. */
-#define UNWRITTEN_LIMIT_BYTES (8 * GW_MIB)
+#define UNWRITTEN_LIMIT_BYTES (2 * GW_MIB)
 
 enum {
     STRIKE_LIMIT = 3, /* damaged pieces in a row */
@@ -21,8 +21,8 @@ typedef struct arrival {
     gw_link *link;
     uint64_t call;
     uint32_t piece;
-    gw_message *message;
-    gw_reader bytes;
+
+    gw_copy *copy;
     bool is_sound;
 } arrival;
 
@@ -93,11 +93,12 @@ static void link_failed(gw_link *link, gw_error why) {
 static gw_status store(gw_chore *chore, gw_error *error) {
     arrival *arrived = (arrival *)chore;
     gw_sha256 digest;
-    GW_TRY(gw_sha256_of(arrived->bytes, &digest, error));
+    gw_piece piece = {arrived->copy->bytes, arrived->copy->size};
+    GW_TRY(gw_sha256_of(gw_reader_of(&piece), &digest, error));
     arrived->is_sound = !memcmp(&digest, &chore->artifact->digests[arrived->piece], sizeof digest);
     if (!arrived->is_sound)
         return GW_OK;
-    return gw_storage_write(&chore->artifact->storage, arrived->piece, arrived->bytes, error);
+    return gw_storage_write(&chore->artifact->storage, arrived->piece, piece.bytes, error);
 }
 
 /* The sender checks its copy, and offers it again if the fault was the network's. */
@@ -122,8 +123,7 @@ static void reject(gw_artifact *artifact, arrival *arrived) {
 static void stored(gw_chore *chore) {
     arrival *arrived = (arrival *)chore;
     gw_artifact *artifact = chore->artifact;
-    gw_message_release(arrived->message);
-    artifact->bytes_unwritten -= arrived->bytes.remaining;
+    artifact->bytes_unwritten -= arrived->copy->size;
     if (chore->outcome.status != GW_OK)
         gw_artifact_fail(artifact, &chore->outcome);
     if (!gw_artifact_is_over(artifact) && arrived->is_sound) {
@@ -131,16 +131,19 @@ static void stored(gw_chore *chore) {
         arrived->link->why.status = GW_OK;
         gw_artifact_hold(artifact, arrived->piece);
         gw_artifact_moved(artifact);
+        if (artifact->supplies)
+            gw_recent_keep(&artifact->recent, arrived->copy);
         gw_supplies_offer(artifact, arrived->piece, 1);
     } else if (!gw_artifact_is_over(artifact)) {
         reject(artifact, arrived);
     }
+    gw_copy_release(arrived->copy);
     free(arrived);
 }
 
-/* Sets `*message` to NULL if it keeps it. */
+/* Copied at once, so that gRPC reuses its buffers while they are still in the cache. */
 static gw_status take_piece(gw_link *link, const Gw__Delivery *delivery, gw_reader payload,
-                            gw_message **message, gw_error *error) {
+                            gw_error *error) {
     gw_artifact *artifact = link->artifact;
     uint32_t piece = delivery->piece;
     gw_arrival kind = gw_picker_arrived(&artifact->picker, index_of(link), piece, gw_now_us());
@@ -149,16 +152,21 @@ static gw_status take_piece(gw_link *link, const Gw__Delivery *delivery, gw_read
     artifact->bytes_fetched += payload.remaining;
     if (kind == GW_ARRIVAL_REPEATED)
         return GW_OK;
-    arrival *arrived;
-    if (payload.remaining != gw_piece_size(&artifact->listing, piece) ||
-        GW_NEW(arrived, 1, error) != GW_OK) { /* a LOST has no bytes */
+    if (payload.remaining != gw_piece_size(&artifact->listing, piece)) { /* a LOST has no bytes */
         gw_picker_lose(&artifact->picker, piece);
         gw_picker_offer(&artifact->picker, index_of(link), piece, false);
         return GW_OK;
     }
-    *arrived = (arrival){{store, stored}, link, link->call, piece, *message, payload};
-    *message = NULL;
-    artifact->bytes_unwritten += payload.remaining;
+    arrival *arrived;
+    gw_copy *copy = gw_copy_create(&artifact->recent, &artifact->listing, piece, error);
+    if (!copy || GW_NEW(arrived, 1, error) != GW_OK) {
+        gw_copy_release(copy);
+        gw_artifact_fail(artifact, error);
+        return GW_OK;
+    }
+    *arrived = (arrival){{store, stored}, link, link->call, piece, copy};
+    gw_reader_take(&payload, copy->bytes, copy->size);
+    artifact->bytes_unwritten += copy->size;
     gw_chore_start(artifact, &arrived->chore, NULL);
     return GW_OK;
 }
@@ -218,7 +226,7 @@ static void take_offer(gw_link *link, uint64_t first, gw_reader payload) {
 }
 
 static gw_status take_delivery(gw_link *link, const Gw__Delivery *delivery, gw_reader payload,
-                               gw_message **message, gw_error *error) {
+                               gw_error *error) {
     bool is_listing = delivery->kind == GW__DELIVERY_KIND__DELIVERY_KIND_LISTING;
     bool is_digests = delivery->kind == GW__DELIVERY_KIND__DELIVERY_KIND_DIGESTS;
     if ((is_listing || is_digests) && gw_digest(payload, 0) != delivery->checksum)
@@ -233,7 +241,7 @@ static gw_status take_delivery(gw_link *link, const Gw__Delivery *delivery, gw_r
         take_offer(link, delivery->piece, payload);
     if (delivery->kind == GW__DELIVERY_KIND__DELIVERY_KIND_PIECE ||
         delivery->kind == GW__DELIVERY_KIND__DELIVERY_KIND_LOST)
-        return take_piece(link, delivery, payload, message, error);
+        return take_piece(link, delivery, payload, error);
     return GW_OK;
 }
 
@@ -248,7 +256,7 @@ static void received(void *context, gw_message *message) {
     if (!delivery)
         error.status = GW_UNREACHABLE; /* damaged on the way, for all we know */
     gw_artifact_advance(link->artifact);
-    if (!delivery || take_delivery(link, delivery, payload, &message, &error) != GW_OK)
+    if (!delivery || take_delivery(link, delivery, payload, &error) != GW_OK)
         link_failed(link, error);
     gw_arena_clear(&arena);
     gw_message_release(message);

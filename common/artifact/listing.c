@@ -9,7 +9,7 @@
 
 /* Pieces should be many, to keep a ring busy, and large, since each costs some messages. */
 #define LEAST_PIECE_BYTES (128 * GW_KIB)
-#define WANTED_PIECES 512
+#define WANTED_PIECES 256
 
 static const char *path_fault(const char *path) {
     if (path[0] == '/')
@@ -61,6 +61,25 @@ static int compare_entries(const void *first, const void *second) {
     return (*a == '/' ? 1 : *a * 2) - (*b == '/' ? 1 : *b * 2);
 }
 
+/* Small files share pieces. One of a piece's size or more has its own, so that they are aligned. */
+static gw_status cut(gw_listing *listing, gw_error *error) {
+    uint64_t *offsets, size = listing->piece_bytes;
+    GW_TRY(GW_NEW(offsets, listing->bytes / size + 2 * listing->count + 2, error));
+    listing->piece_offsets = offsets;
+    for (size_t i = 0; i < listing->count; i++) {
+        const gw_entry *entry = &listing->entries[i];
+        uint64_t end = entry->offset + entry->size;
+        if (entry->size >= size && *offsets < entry->offset)
+            *++offsets = entry->offset;
+        for (; end - *offsets >= size; offsets++)
+            offsets[1] = offsets[0] + size;
+        if ((entry->size >= size || i + 1 == listing->count) && *offsets < end)
+            *++offsets = end;
+    }
+    listing->piece_count = (uint32_t)(offsets - listing->piece_offsets);
+    return GW_OK;
+}
+
 static gw_status lay_out(gw_listing *listing, gw_error *error) {
     for (size_t i = 1; i < listing->count; i++) {
         gw_entry *entry = &listing->entries[i], *before = entry - 1;
@@ -72,8 +91,7 @@ static gw_status lay_out(gw_listing *listing, gw_error *error) {
             return gw_fail(error, GW_INVALID, "the path '%.200s' is out of order", entry->path);
         entry->offset = before->offset + before->size;
     }
-    listing->piece_count = (uint32_t)GW_DIVIDE_UP(listing->bytes, listing->piece_bytes);
-    return GW_OK;
+    return cut(listing, error);
 }
 
 static gw_status make_packed(gw_listing *listing, size_t size, uint8_t **bytes, gw_error *error) {
@@ -134,7 +152,8 @@ static gw_status adopt(gw_listing *listing, const Gw__Listing *message, gw_error
     }
     listing->piece_bytes = message->piece_bytes;
     if (message->piece_bytes < LEAST_PIECE_BYTES || message->piece_bytes > GW_PIECE_LIMIT_BYTES ||
-        listing->bytes > (uint64_t)message->piece_bytes * GW_PIECE_COUNT_LIMIT)
+        message->piece_bytes % LEAST_PIECE_BYTES != 0 ||
+        listing->bytes > (uint64_t)message->piece_bytes * GW_FULL_PIECE_LIMIT)
         return gw_fail(error, GW_INVALID, "its pieces of %u bytes are too large, small or many",
                        message->piece_bytes);
     return lay_out(listing, error);
@@ -156,6 +175,7 @@ void gw_listing_free(gw_listing *listing) {
     for (size_t i = 0; i < listing->count; i++)
         free(listing->entries[i].path);
     free(listing->entries);
+    free(listing->piece_offsets);
     free((void *)listing->packed.bytes);
     *listing = (gw_listing){0};
 }

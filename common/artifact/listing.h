@@ -9,8 +9,8 @@
 #define GW_ENTRY_PATH_LIMIT 1024
 #define GW_LISTING_LIMIT_BYTES (8 * GW_MIB)
 #define GW_PIECE_LIMIT_BYTES (2 * GW_MIB)
-#define GW_PIECE_COUNT_LIMIT ((uint32_t)1 << 19)
-#define GW_ARTIFACT_LIMIT_BYTES (GW_PIECE_LIMIT_BYTES * GW_PIECE_COUNT_LIMIT)
+#define GW_FULL_PIECE_LIMIT ((uint32_t)1 << 19)
+#define GW_ARTIFACT_LIMIT_BYTES (GW_PIECE_LIMIT_BYTES * GW_FULL_PIECE_LIMIT)
 
 typedef struct gw_entry {
     char *path;
@@ -25,8 +25,9 @@ typedef struct gw_listing {
     gw_entry *entries;
     size_t count, capacity, file_count;
     uint64_t bytes;
-    uint32_t piece_bytes, piece_count;
-    gw_piece packed; /* as a Listing message */
+    uint32_t piece_bytes, piece_count; /* the most that one has, and how many there are */
+    uint64_t *piece_offsets;           /* with the end after the last */
+    gw_piece packed;                   /* as a Listing message */
 } gw_listing;
 
 /* Copies the path. Refuses one that could lead out of a directory. */
@@ -48,11 +49,11 @@ const gw_entry *gw_listing_find(const gw_listing *listing, const char *path);
 const gw_entry *gw_listing_entry_at(const gw_listing *listing, uint64_t offset);
 
 static inline uint64_t gw_piece_offset(const gw_listing *listing, uint32_t piece) {
-    return (uint64_t)piece * listing->piece_bytes;
+    return listing->piece_offsets[piece];
 }
 
 static inline size_t gw_piece_size(const gw_listing *listing, uint32_t piece) {
-    return GW_MIN(listing->piece_bytes, listing->bytes - gw_piece_offset(listing, piece));
+    return listing->piece_offsets[piece + 1] - listing->piece_offsets[piece];
 }
 
 /* The file in which a piece begins. */

@@ -32,7 +32,7 @@ void gw_picker_free(gw_picker *picker) {
 
 void gw_picker_assign(gw_picker *picker, uint32_t part, uint32_t parts, int64_t now_us) {
     if (picker->parts == 0)
-        picker->own_part_us = now_us;
+        picker->busy_us = now_us;
     picker->part = part;
     picker->parts = parts;
 }
@@ -41,7 +41,7 @@ void gw_picker_judge(gw_picker *picker, bool is_lacking, int64_t now_us) {
     if (is_lacking)
         gw_bits_add(picker->lacking, picker->judged);
     picker->judged++;
-    picker->own_part_us = now_us;
+    picker->busy_us = now_us;
 }
 
 void gw_picker_lose(gw_picker *picker, uint32_t piece) {
@@ -103,25 +103,20 @@ static uint32_t window_of(const gw_picker *picker, const gw_picker_link *link) {
         sharers += picker->links[i].is_open;
     uint64_t most =
         GW_MIN(IN_FLIGHT_LIMIT_BYTES / picker->piece_bytes / GW_MAX(sharers, 1), GW_WINDOW_LIMIT);
-    int64_t wanted = 2 + (link->pace_us ? 3 * link->quickest_us / (2 * link->pace_us) : 0);
-    return (uint32_t)GW_MIN((uint64_t)wanted, most);
+    int64_t wanted = link->pace_us ? 1 + 3 * link->quickest_us / (2 * link->pace_us) : 0;
+    return (uint32_t)GW_MIN((uint64_t)GW_MAX(wanted, 2), most);
 }
 
-/* The pieces in one word that `link` could be asked for, less those that `rivals` have. */
-static uint64_t choices(const gw_picker *picker, const gw_picker_link *link, unsigned rivals,
-                        size_t word) {
-    uint64_t bits = picker->lacking[word] & ~picker->asked[word] & link->offered[word];
-    for (size_t i = 0; bits && i < GW_LINK_LIMIT; i++)
-        if (rivals >> i & 1)
-            bits &= ~picker->links[i].offered[word];
-    return bits;
+/* The pieces in one word that `link` could be asked for. */
+static uint64_t choices(const gw_picker *picker, const gw_picker_link *link, size_t word) {
+    return picker->lacking[word] & ~picker->asked[word] & link->offered[word];
 }
 
 /* The lowest such piece of a part, so that files are written nearly in order. */
-static bool find_lowest(const gw_picker *picker, const gw_picker_link *link, unsigned rivals,
-                        uint32_t part, uint32_t parts, uint32_t *piece) {
+static bool find_lowest(const gw_picker *picker, const gw_picker_link *link, uint32_t part,
+                        uint32_t parts, uint32_t *piece) {
     for (size_t word = 0; word < gw_bits_words(picker->piece_count); word++) {
-        for (uint64_t bits = choices(picker, link, rivals, word); bits; bits &= bits - 1) {
+        for (uint64_t bits = choices(picker, link, word); bits; bits &= bits - 1) {
             *piece = (uint32_t)word * 64 + (uint32_t)__builtin_ctzll(bits);
             if (*piece % parts == part)
                 return true;
@@ -131,15 +126,14 @@ static bool find_lowest(const gw_picker *picker, const gw_picker_link *link, uns
 }
 
 /* At random, so that receivers that take the same part over seldom take the same piece. */
-static bool find_any(gw_picker *picker, const gw_picker_link *link, unsigned rivals,
-                     uint32_t *piece) {
+static bool find_any(gw_picker *picker, const gw_picker_link *link, uint32_t *piece) {
     size_t words = gw_bits_words(picker->piece_count);
     uint64_t count = 0;
     for (size_t word = 0; word < words; word++)
-        count += (uint64_t)__builtin_popcountll(choices(picker, link, rivals, word));
+        count += (uint64_t)__builtin_popcountll(choices(picker, link, word));
     uint64_t chosen = count ? gw_random(picker->seed, picker->draws++) % count : 0;
     for (size_t word = 0; count && word < words; word++) {
-        for (uint64_t bits = choices(picker, link, rivals, word); bits; bits &= bits - 1) {
+        for (uint64_t bits = choices(picker, link, word); bits; bits &= bits - 1) {
             *piece = (uint32_t)word * 64 + (uint32_t)__builtin_ctzll(bits);
             if (chosen-- == 0)
                 return true;
@@ -148,24 +142,27 @@ static bool find_any(gw_picker *picker, const gw_picker_link *link, unsigned riv
     return false;
 }
 
+/* Not while the peers have more for it: a receiver that is behind would only keep new pieces from
+ * the ring, and the others would fetch them a second time. */
 static bool find_at_source(gw_picker *picker, const gw_picker_link *source, int64_t now_us,
                            uint32_t *piece) {
-    unsigned peers = 0;
-    bool peers_have_more = false;
     for (uint32_t i = 0; i < GW_LINK_LIMIT; i++) {
         const gw_picker_link *peer = &picker->links[i];
         if (!peer->is_open || peer->is_source || is_outpaced(peer, source, 0, now_us))
             continue;
-        peers |= 1U << i;
-        peers_have_more = peers_have_more || find_lowest(picker, peer, 0, 0, 1, piece);
+        if (!find_lowest(picker, peer, 0, 1, piece))
+            continue;
+        if (peer->owed_count >= window_of(picker, peer)) /* and not just a trickle */
+            picker->busy_us = now_us;
+        return false;
     }
-    if (find_lowest(picker, source, peers, picker->part, picker->parts, piece)) {
-        picker->own_part_us = now_us;
+    if (find_lowest(picker, source, picker->part, picker->parts, piece)) {
+        picker->busy_us = now_us;
         return true;
     }
     int64_t patience_us = PATIENCE_US + SLOW_FACTOR * source->pace_us;
-    return !peers_have_more && picker->judged == picker->piece_count &&
-           now_us - picker->own_part_us > patience_us && find_any(picker, source, peers, piece);
+    return picker->judged == picker->piece_count && now_us - picker->busy_us > patience_us &&
+           find_any(picker, source, piece);
 }
 
 static bool find_overdue(const gw_picker *picker, const gw_picker_link *link, int64_t now_us,
@@ -188,7 +185,7 @@ bool gw_picker_next(gw_picker *picker, uint32_t index, int64_t now_us, uint32_t 
     if (!link->is_open || link->owed_count >= window_of(picker, link))
         return false;
     bool found = link->is_source ? picker->parts && find_at_source(picker, link, now_us, piece)
-                                 : find_lowest(picker, link, 0, 0, 1, piece);
+                                 : find_lowest(picker, link, 0, 1, piece);
     if (!found && !find_overdue(picker, link, now_us, piece))
         return false;
     gw_bits_add(picker->asked, *piece);

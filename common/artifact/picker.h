@@ -1,10 +1,10 @@
 /* Which piece a receiver asks which link for. A state machine without sockets, clocks or files.
  *
  * A peer is asked for whatever it has. A source is asked only for this receiver's part, and only
- * for what no peer has, so each piece leaves the sources once. Every link has a window of its own,
- * which spreads the work by speed. Three rules route around trouble:
+ * when the peers have nothing more for it, so each piece leaves the sources once. Every link has a
+ * window of its own, which spreads the work by speed. Three rules route around trouble:
  *  - what only a slow peer has counts as missing from the peers;
- *  - once its part has been done for a while, a receiver takes others' parts from the sources;
+ *  - once it has had too little to do for a while, a receiver takes others' parts from the sources;
  *  - a link with nothing to do is asked for what a stalled one owes. */
 #pragma once
 
@@ -36,7 +36,7 @@ typedef struct gw_picker {
     uint64_t *lacking, *asked;
     uint32_t judged;      /* pieces known to be held or lacking */
     uint32_t part, parts; /* with no parts, sources are not asked */
-    int64_t own_part_us;  /* when there was last anything to do for it */
+    int64_t busy_us;      /* when its part, or its peers, last kept it busy */
     uint64_t seed, draws;
     gw_picker_link links[GW_LINK_LIMIT];
 } gw_picker;

@@ -17,6 +17,7 @@
 
 /* With more files than this, one sync of the file system is quicker than one of each. */
 #define SINGLY_SYNCED_LIMIT 64
+#define RESERVED_FROM_BYTES GW_MIB
 
 gw_status gw_target_resolve(const char *directory, gw_path *target, gw_error *error) {
     gw_path given, parent;
@@ -155,6 +156,10 @@ static bool create_entry(int root, const gw_entry *entry) {
     int file = openat(root, path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC,
                       entry->kind == GW__ENTRY_KIND__ENTRY_KIND_EXECUTABLE ? 0777 : 0666);
     bool created = file >= 0 && ftruncate(file, (off_t)entry->size) == 0;
+    if (created &&
+        entry->size >= RESERVED_FROM_BYTES) /* so that pieces in any order lie together */
+        created =
+            fallocate(file, 0, 0, (off_t)entry->size) == 0 || (errno != ENOSPC && errno != EDQUOT);
     if (file >= 0)
         close(file);
     return created;

@@ -5,14 +5,16 @@
 #include <fts.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
+
 #include <unistd.h>
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
 
-/* The disk is kept busy while pieces arrive, so that little is left for the final sync. */
+#define BLOCK_BYTES 4096
+
+/* What does go through the page cache is written back early, to leave little for the final sync. */
 #define WRITE_BACK_EVERY_BYTES (8 * GW_MIB)
 
 static uint64_t stamp_of(const struct stat *facts) {
@@ -157,28 +159,64 @@ static gw_status fail_on_file(const gw_storage *storage, const char *verb, span 
     return gw_fail_on_path(error, verb, path.text);
 }
 
+uint8_t *gw_storage_buffer(size_t size, gw_error *error) {
+    uint8_t *buffer = aligned_alloc(BLOCK_BYTES, GW_ROUND_UP(size, BLOCK_BYTES));
+    if (!buffer)
+        gw_error_set(error, GW_EXHAUSTED, "out of memory: could not hold a piece");
+    return buffer;
+}
+
+/* Whole pieces of a staged file go past the page cache. So they are on the disk when they count as
+ * held, and a large artifact pushes nothing else out of memory. Filling the cache would also cost
+ * more than hashing and receiving together. */
+static int open_span(gw_storage *storage, span part, int flags) {
+    flags |= O_CLOEXEC | O_NONBLOCK;
+    if (storage->staging.text[0] && part.size == storage->listing->piece_bytes &&
+        !storage->needs_page_cache) {
+        int file = openat(storage->root, part.entry->path, (flags & ~O_NONBLOCK) | O_DIRECT);
+        if (file >= 0 || errno != EINVAL)
+            return file;
+        storage->needs_page_cache = true;
+    }
+    return openat(storage->root, part.entry->path, flags);
+}
+
+/* Returns how much was moved before the file ended; or -1, with errno set. */
+static ssize_t move_span(gw_storage *storage, int file, span part, uint8_t *bytes, bool writes) {
+    size_t done = 0;
+    for (ssize_t moved = 1; done < part.size && moved != 0; done += (size_t)GW_MAX(moved, 0)) {
+        off_t offset = (off_t)(part.offset + done);
+        moved = writes ? pwrite(file, bytes + done, part.size - done, offset)
+                       : pread(file, bytes + done, part.size - done, offset);
+        int flags = moved < 0 && errno == EINVAL ? fcntl(file, F_GETFL) : 0;
+        if (moved < 0 &&
+            !(flags > 0 && flags & O_DIRECT && fcntl(file, F_SETFL, flags & ~O_DIRECT) == 0))
+            return -1;
+        if (moved < 0)
+            storage->needs_page_cache = true;
+    }
+    return (ssize_t)done;
+}
+
 /* Looks at the file after reading it, so that the bytes are from before any change. */
-static gw_status read_span(const gw_storage *storage, span part, uint8_t *out, gw_error *error) {
-    int file = openat(storage->root, part.entry->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+static gw_status read_span(gw_storage *storage, span part, uint8_t *out, gw_error *error) {
+    int file = open_span(storage, part, O_RDONLY);
     if (file < 0)
         return fail_on_file(storage, "read", part, error);
-    size_t done = 0;
-    ssize_t got = 1;
-    for (; done < part.size && got > 0; done += (size_t)GW_MAX(got, 0))
-        got = pread(file, out + done, part.size - done, (off_t)(part.offset + done));
+    ssize_t got = move_span(storage, file, part, out, false);
     struct stat facts;
     gw_status status = GW_OK;
     if (got < 0 || fstat(file, &facts) != 0)
         status = fail_on_file(storage, "read", part, error);
-    else if (done < part.size || (storage->is_stamped && stamp_of(&facts) != part.entry->stamp))
+    else if ((size_t)got < part.size ||
+             (storage->is_stamped && stamp_of(&facts) != part.entry->stamp))
         status = gw_fail(error, GW_INVALID, "%s/%s changed while it was being sent",
                          storage->path.text, part.entry->path);
     close(file);
     return status;
 }
 
-gw_status gw_storage_read(const gw_storage *storage, uint32_t piece, uint8_t *out,
-                          gw_error *error) {
+gw_status gw_storage_read(gw_storage *storage, uint32_t piece, uint8_t *out, gw_error *error) {
     for (size_t done = 0; done < gw_piece_size(storage->listing, piece);) {
         span part = span_of(storage->listing, piece, done);
         if (storage->blocks)
@@ -190,43 +228,30 @@ gw_status gw_storage_read(const gw_storage *storage, uint32_t piece, uint8_t *ou
     return GW_OK;
 }
 
-/* Writes as much as one call takes, from where the network left it. */
-static ssize_t write_some(int file, gw_reader bytes, uint64_t offset) {
-    struct iovec parts[64];
-    size_t count = 0;
-    for (; bytes.remaining > 0 && count < GW_COUNT(parts); count++) {
-        gw_piece piece = gw_reader_peek(&bytes);
-        parts[count] = (struct iovec){(void *)piece.bytes, piece.size};
-        gw_reader_take(&bytes, NULL, piece.size);
-    }
-    return pwritev(file, parts, (int)count, (off_t)offset);
-}
-
-static gw_status write_span(gw_storage *storage, span part, gw_reader *bytes, gw_error *error) {
-    int file = openat(storage->root, part.entry->path, O_WRONLY | O_CLOEXEC | O_NOFOLLOW);
-    ssize_t put = file < 0 ? -1 : 0;
-    for (size_t done = 0; put >= 0 && done < part.size; done += (size_t)put) {
-        put = write_some(file, (gw_reader){bytes->piece, bytes->offset, part.size - done},
-                         part.offset + done);
-        gw_reader_take(bytes, NULL, (size_t)GW_MAX(put, 0));
-    }
-    gw_status status = put < 0 ? fail_on_file(storage, "write", part, error) : GW_OK;
+static gw_status write_span(gw_storage *storage, span part, const uint8_t *bytes, gw_error *error) {
+    int file = open_span(storage, part, O_WRONLY | O_NOFOLLOW);
+    if (file < 0)
+        return fail_on_file(storage, "write", part, error);
+    gw_status status = move_span(storage, file, part, (uint8_t *)bytes, true) == (ssize_t)part.size
+                           ? GW_OK
+                           : fail_on_file(storage, "write", part, error);
     uint64_t before = atomic_fetch_add(&storage->bytes_written, part.size);
-    if (put >= 0 && before % WRITE_BACK_EVERY_BYTES + part.size >= WRITE_BACK_EVERY_BYTES)
+    if (before % WRITE_BACK_EVERY_BYTES + part.size >= WRITE_BACK_EVERY_BYTES)
         sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE);
-    if (file >= 0 && close(file) != 0 && status == GW_OK) /* where NFS reports a full disk */
+    if (close(file) != 0 && status == GW_OK) /* where NFS reports a full disk */
         return fail_on_file(storage, "write", part, error);
     return status;
 }
 
-gw_status gw_storage_write(gw_storage *storage, uint32_t piece, gw_reader bytes, gw_error *error) {
-    GW_ASSERT(storage->is_writable && bytes.remaining == gw_piece_size(storage->listing, piece));
-    for (size_t done = 0; bytes.remaining > 0;) {
+gw_status gw_storage_write(gw_storage *storage, uint32_t piece, const uint8_t *bytes,
+                           gw_error *error) {
+    GW_ASSERT(storage->is_writable);
+    for (size_t done = 0; done < gw_piece_size(storage->listing, piece);) {
         span part = span_of(storage->listing, piece, done);
         if (storage->blocks)
-            gw_reader_take(&bytes, memory_of(storage, part), part.size);
+            memcpy(memory_of(storage, part), bytes + done, part.size);
         else
-            GW_TRY(write_span(storage, part, &bytes, error));
+            GW_TRY(write_span(storage, part, bytes + done, error));
         done += part.size;
     }
     return GW_OK;

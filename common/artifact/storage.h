@@ -27,7 +27,8 @@ typedef struct gw_storage {
     uint8_t **blocks; /* or, for each entry, its memory */
     gw_path staging;  /* where it lies until it is published; or empty */
     bool is_writable, is_stamped;
-    bool is_blank; /* nothing in it is worth checking */
+    bool is_blank;                /* nothing in it is worth checking */
+    atomic_bool needs_page_cache; /* its file system has refused direct access */
     atomic_uint_fast64_t bytes_written;
 } gw_storage;
 
@@ -42,9 +43,13 @@ gw_status gw_storage_lend(gw_storage *storage, const gw_memory_file *files, size
 gw_status gw_storage_allocate(gw_storage *storage, const gw_listing *listing, gw_error *error);
 void gw_storage_close(gw_storage *storage);
 
-/* A file that has changed since it was scanned is a fault. */
-gw_status gw_storage_read(const gw_storage *storage, uint32_t piece, uint8_t *out, gw_error *error);
-gw_status gw_storage_write(gw_storage *storage, uint32_t piece, gw_reader bytes, gw_error *error);
+/* Memory for one piece, for free(). */
+uint8_t *gw_storage_buffer(size_t size, gw_error *error);
+
+/* Both take such a buffer. A file that has changed since it was scanned is a fault. */
+gw_status gw_storage_read(gw_storage *storage, uint32_t piece, uint8_t *out, gw_error *error);
+gw_status gw_storage_write(gw_storage *storage, uint32_t piece, const uint8_t *bytes,
+                           gw_error *error);
 
 /* Whether a piece of a staged directory has certainly never been written. */
 bool gw_storage_has_hole(const gw_storage *storage, uint32_t piece);

@@ -38,8 +38,7 @@ typedef struct parcel {
     gw_supply *supply;
     order order;
     gw_loan loan;
-    size_t size;
-    uint8_t bytes[];
+    gw_copy *copy;
 } parcel;
 
 static void free_if_unused(gw_supply *supply) {
@@ -128,7 +127,8 @@ static void drop_parcel(void *context) {
     parcel *sent = context;
     gw_supply *supply = sent->supply;
     gw_hub *hub = supply->hub;
-    hub->parcel_bytes -= sent->size;
+    hub->parcel_bytes -= sent->copy->size;
+    gw_copy_release(sent->copy);
     free(sent);
     for (gw_task *turn; hub->parcel_bytes < PARCEL_LIMIT_BYTES &&
                         (turn = gw_task_queue_pop(&hub->waiting_for_parcels));)
@@ -139,33 +139,31 @@ static void drop_parcel(void *context) {
 
 static gw_status read_parcel(gw_chore *chore, gw_error *error) {
     parcel *read = (parcel *)chore;
-    const gw_artifact *artifact = chore->artifact;
+    gw_artifact *artifact = chore->artifact;
     uint32_t piece = read->order.piece;
     gw_sha256 digest;
-    GW_TRY(gw_storage_read(&artifact->storage, piece, read->bytes, error));
+    GW_TRY(gw_storage_read(&artifact->storage, piece, read->copy->bytes, error));
     if (!read->order.is_suspect)
         return GW_OK;
-    GW_TRY(gw_sha256_of(gw_reader_of(&(gw_piece){read->bytes, read->size}), &digest, error));
+    GW_TRY(gw_sha256_of(gw_reader_of(&(gw_piece){read->copy->bytes, read->copy->size}), &digest,
+                        error));
     if (memcmp(&digest, &artifact->digests[piece], sizeof digest) == 0)
         return GW_OK;
     return gw_fail(error, GW_INVALID, "%s/%s changed while it was being sent",
                    artifact->storage.path.text, gw_piece_entry(&artifact->listing, piece)->path);
 }
 
-static void parcel_read(gw_chore *chore) {
-    parcel *read = (parcel *)chore;
+static void send_parcel(parcel *read) {
     gw_supply *supply = read->supply;
     uint32_t piece = read->order.piece;
-    bool is_sound = chore->outcome.status == GW_OK;
-    if (!is_sound)
-        gw_artifact_lose(chore->artifact, piece, &chore->outcome);
+    bool is_sound = read->chore.outcome.status == GW_OK;
     read->loan.returned = (gw_task){drop_parcel, read};
-    gw_loan_begin(&read->loan, supply->hub->loop, (gw_piece){read->bytes, read->size});
+    gw_loan_begin(&read->loan, supply->hub->loop, (gw_piece){read->copy->bytes, read->copy->size});
     if (supply->stream && read->order.is_suspect) {
         offer(supply, piece, 1);
     } else if (supply->stream && is_sound) {
         deliver(supply, GW__DELIVERY_KIND__DELIVERY_KIND_PIECE, piece, &read->loan);
-        chore->artifact->bytes_sent += read->size;
+        supply->artifact->bytes_sent += read->copy->size;
         supply->hub->progress++;
     } else if (supply->stream) {
         deliver(supply, GW__DELIVERY_KIND__DELIVERY_KIND_LOST, piece, NULL);
@@ -173,19 +171,37 @@ static void parcel_read(gw_chore *chore) {
     gw_loan_end(&read->loan);
 }
 
+static void parcel_read(gw_chore *chore) {
+    parcel *read = (parcel *)chore;
+    if (chore->outcome.status != GW_OK)
+        gw_artifact_lose(chore->artifact, read->order.piece, &chore->outcome);
+    send_parcel(read);
+}
+
+/* If memory has run out, the puller is told that the piece is lost, and asks elsewhere. */
 static void fill_order(gw_supply *supply, order next) {
     gw_artifact *artifact = supply->artifact;
-    size_t size = gw_piece_size(&artifact->listing, next.piece);
-    parcel *read = gw_bits_has(artifact->held, next.piece) ? malloc(sizeof *read + size) : NULL;
-    if (!read) {
+    gw_error error;
+    gw_copy *recent = NULL, *copy = NULL;
+    parcel *read;
+    if (gw_bits_has(artifact->held, next.piece)) {
+        recent = gw_recent_find(&artifact->recent, next.piece, next.is_suspect);
+        copy = recent ? recent
+                      : gw_copy_create(&artifact->recent, &artifact->listing, next.piece, &error);
+    }
+    if (!copy || GW_NEW(read, 1, &error) != GW_OK) {
+        gw_copy_release(copy);
         if (!next.is_suspect)
             deliver(supply, GW__DELIVERY_KIND__DELIVERY_KIND_LOST, next.piece, NULL);
         return;
     }
-    *read = (parcel){{read_parcel, parcel_read}, supply, next, .size = size};
+    *read = (parcel){{read_parcel, parcel_read, artifact}, supply, next, .copy = copy};
     supply->parcels++;
-    supply->hub->parcel_bytes += size;
-    gw_chore_start(artifact, &read->chore, supply->hub->reader);
+    supply->hub->parcel_bytes += copy->size;
+    if (recent)
+        send_parcel(read);
+    else
+        gw_chore_start(artifact, &read->chore, supply->hub->reader);
 }
 
 static void pump(void *context) {

@@ -32,10 +32,11 @@ static grpc_arg arguments[] = {
 
     INTEGER(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GW_MIB),
     INTEGER(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 16 * GW_MIB - 1),
-    /* Read buffers would grow to 4 MiB, and no longer be in cache when they are used again. */
-    INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 128 * GW_KIB),
     INTEGER(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, GW_MESSAGE_LIMIT_BYTES),
 
+    /* Read buffers would grow to 4 MiB, and no longer be in cache
+     * when they are used again. */
+    INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 128 * GW_KIB),
     /* Last, since bulk flow leaves it out. A fixed window bounds what a paused stream can pile up.
      * Probing lets it grow until a server holds whole gradients, which on loopback halves the
      * speed. */

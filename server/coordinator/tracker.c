@@ -10,7 +10,8 @@
 #include "common/wire/digest.h"
 
 enum {
-    NEIGHBOURS = 3,      /* a receiver's peers, and its sources */
+    PEERS = 2,
+    SOURCES = 3,         /* of each receiver */
     PROMPT_MEMBERS = 64, /* a larger transfer is planned once a tick, not at every change */
     SERVED_LIMIT = 100000,
     RETURN_MS = 1000 /* in which the members that a restart cut off are back */
@@ -115,32 +116,28 @@ static void call_roll(transfer *shared, const member *authority, roll *present, 
                     plan->parts == 0 && at.now_ms >= shared->returning_until_ms;
 }
 
-static void name_once(Gw__TransferPlan *plan, char **list, size_t *count, member *named) {
+static void add_source(Gw__TransferPlan *plan, member *source) {
     for (size_t i = 0; i < plan->n_peers; i++)
-        if (plan->peers[i] == named->address)
+        if (plan->peers[i] == source->address)
             return;
-    if (*count < NEIGHBOURS)
-        list[(*count)++] = named->address;
+    plan->sources[plan->n_sources++] = source->address;
 }
 
-/* Its peers lie 1, n^(1/3) and n^(2/3) places before it in the ring. The first alone would bring it
- * everything; the others shorten the way round, and bridge a peer that is slow. */
+/* Its peers lie 1 and about sqrt(n) places before it in the ring. The first alone would bring it
+ * everything; the second shortens the way round, and bridges a peer that is slow. */
 static void choose_neighbours(const roll *present, size_t place, Gw__TransferPlan *plan) {
-    size_t count = present->ring_count, distance = 0;
-    for (int i = 0; i < NEIGHBOURS; i++) {
-        distance = GW_MAX(distance + 1, (size_t)lround(pow((double)count, (double)i / NEIGHBOURS)));
-        if (distance < count)
-            name_once(plan, plan->peers, &plan->n_peers,
-                      present->ring[(place + count - distance) % count]);
-    }
-    for (size_t i = 0; i < present->source_count && plan->n_sources < NEIGHBOURS; i++)
-        name_once(plan, plan->sources, &plan->n_sources,
-                  present->sources[(place + i) % present->source_count]);
+    size_t count = present->ring_count;
+    size_t distances[PEERS] = {1, (size_t)lround(sqrt((double)count))};
+    for (size_t i = 0; i < PEERS && i + 1 < count; i++)
+        plan->peers[plan->n_peers++] =
+            present->ring[(place + count - distances[i]) % count]->address;
+    for (size_t i = 0; i < present->source_count && plan->n_sources < SOURCES; i++)
+        add_source(plan, present->sources[(place + i) % present->source_count]);
     /* One that finishes beside it is not worth a new connection, while there is another source. */
-    for (size_t i = 0; i < present->finished_count && plan->n_sources < NEIGHBOURS; i++) {
+    for (size_t i = 0; i < present->finished_count && plan->n_sources < SOURCES; i++) {
         member *other = present->finished[(place + i) % present->finished_count];
         if (!plan->has_source || other->finished < present->ring[place]->joined)
-            name_once(plan, plan->sources, &plan->n_sources, other);
+            add_source(plan, other);
     }
 }
 
@@ -156,7 +153,7 @@ static void tell_all(transfer *shared, const roll *present, gw_moment at) {
     uint32_t part = 0;
     for (size_t place = 0; place < present->ring_count; place++) {
         Gw__TransferPlan plan = present->common;
-        char *sources[NEIGHBOURS], *peers[NEIGHBOURS];
+        char *sources[SOURCES], *peers[PEERS];
         plan.sources = sources;
         plan.peers = peers;
         plan.is_counted = present->ring[place]->is_whole;
