@@ -72,9 +72,15 @@ class Cluster:
         self.processes.append(process)
         return process
 
-    def add(self, role: str, *options: object, env: dict[str, str] | None = None) -> Process:
+    def add(
+        self,
+        role: str,
+        *options: object,
+        env: dict[str, str] | None = None,
+        host: Sequence[str] | None = None,
+    ) -> Process:
         """Starts a server or a worker, and waits until it has registered."""
-        process = self.spawn(role, *options, env=env)
+        process = self.spawn(role, *options, env=env, host=host)
         ready = read_json(process)
         if ready.get("event") != "ready":
             raise RuntimeError(f"the {role} did not start: {ready}")

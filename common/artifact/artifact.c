@@ -21,8 +21,8 @@ static void hang_up(gw_artifact *artifact, const gw_error *why) {
     told.status = artifact->spec.is_source ? why->status : GW_UNREACHABLE;
     gw_supplies_close(&artifact->supplies, &told);
     gw_links_close(artifact, why);
-    gw_stream_abort(artifact->membership.stream);
-    artifact->membership.stream = artifact->upload.stream = NULL;
+    gw_membership_leave(artifact, &told);
+    artifact->upload.stream = NULL;
     gw_loop_unschedule(artifact->hub->loop, &artifact->tick);
     gw_artifact_advance(artifact);
 }

@@ -163,6 +163,7 @@ void gw_upload_advance(gw_artifact *artifact);
 void gw_upload_ended(gw_artifact *artifact, const gw_error *why);
 
 void gw_membership_advance(gw_artifact *artifact);
+void gw_membership_leave(gw_artifact *artifact, const gw_error *why);
 bool gw_membership_is_needed(const gw_artifact *artifact);
 bool gw_membership_is_orphaned(const gw_artifact *artifact);
 

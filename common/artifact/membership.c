@@ -96,6 +96,20 @@ void gw_membership_advance(gw_artifact *artifact) {
     artifact->told_standing = summary;
 }
 
+void gw_membership_leave(gw_artifact *artifact, const gw_error *why) {
+    gw_line *line = &artifact->membership;
+    if (line->stream && why->status == GW_INVALID) {
+        Gw__Standing standing = standing_of(artifact);
+        Gw__Fault fault = gw_fault_from_error(why);
+        standing.fault = &fault;
+        gw_stream_send(line->stream, &standing.base, NULL);
+        gw_stream_close(line->stream, NULL);
+    } else {
+        gw_stream_abort(line->stream);
+    }
+    line->stream = NULL;
+}
+
 bool gw_membership_is_orphaned(const gw_artifact *artifact) {
     const gw_line *line = &artifact->membership;
     int64_t patience_ms = GW_MAX((int64_t)artifact->hub->node.connect_timeout_ms, GW_REDIAL_MS);

@@ -280,13 +280,29 @@ static gw_status take(transfer *shared, member *from, const Gw__Standing *standi
                                               : GW_OK;
 }
 
+/* Receivers that now have nobody to complete them hear why, and need not wait to find out. */
+static void withdraw(transfer *shared, member *source, const Gw__Fault *fault, gw_moment at) {
+    gw_error why;
+    gw_error_from_fault(&why, fault);
+    gw_error_prefix(&why, "the source at %s", source->address);
+    gw_effects_close(at.effects, source->peer, &(gw_error){GW_OK, ""});
+    remove_member(shared, source);
+    for (size_t i = 0; i < shared->count; i++)
+        if (shared->members[i].is_source || shared->members[i].is_whole)
+            return;
+    while (shared->count > 0)
+        gw_effects_close(at.effects, shared->members[--shared->count].peer, &why);
+}
+
 void gw_tracker_received(gw_tracker *tracker, gw_peer peer, const Gw__Standing *standing,
                          gw_moment at) {
     gw_error error;
     transfer *shared;
     member *from = find_member(tracker, peer, &shared);
-    if ((!from && join(tracker, peer, standing, &shared, &from, &error) != GW_OK) ||
-        take(shared, from, standing, at, &error) != GW_OK) {
+    if (from && from->is_source && standing->fault) {
+        withdraw(shared, from, standing->fault, at);
+    } else if ((!from && join(tracker, peer, standing, &shared, &from, &error) != GW_OK) ||
+               take(shared, from, standing, at, &error) != GW_OK) {
         gw_effects_close(at.effects, peer, &error);
         if (from)
             remove_member(shared, from);

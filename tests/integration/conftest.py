@@ -1,6 +1,9 @@
+from contextlib import ExitStack, closing
+
 import pytest
 from cluster import Cluster
 from jobs import Job
+from proxy import Proxy
 
 
 @pytest.fixture
@@ -12,3 +15,10 @@ def job(tmp_path):
 def cluster():
     with Cluster() as started:
         yield started
+
+
+@pytest.fixture
+def proxy():
+    """Makes proxies, and closes them after the test."""
+    with ExitStack() as made:
+        yield lambda **options: made.enter_context(closing(Proxy(**options)))

@@ -7,23 +7,14 @@ import sqlite3
 import subprocess
 
 import pytest
-from cluster import BUILD, Cluster, last_json, read_json
-from jobs import gradwire, wait_until
+from cluster import BUILD, Cluster, read_json
+from jobs import add_worker, gradwire, result_of, wait_until
 
 FOREVER = {"train.steps": 10**7}
 
 
 def status(cluster, name="tiny"):
     return gradwire("status", name, "--json", "--coordinator", cluster.address).result
-
-
-def result_of(process):
-    result = last_json(process.communicate(timeout=120)[0])
-    return process.returncode, result
-
-
-def add_worker(cluster, *options):
-    return cluster.add("worker", "--device", "cpu", "--threads", 1, *options)
 
 
 def test_a_job_says_what_it_waits_for_and_starts_when_that_comes(job, cluster):

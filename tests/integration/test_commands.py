@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import pty
+
 import re
 import signal
 import socket
@@ -11,9 +11,20 @@ from pathlib import Path
 
 import pytest
 from cluster import BUILD, PROGRAM, ROOT, last_json
-from jobs import TINY, gradwire, wait_until
+from jobs import TINY, gradwire, on_a_terminal, wait_until
 
-COMMANDS = ["train", "coordinator", "server", "worker", "submit", "status", "bench reduce"]
+COMMANDS = [
+    "train",
+    "coordinator",
+    "server",
+    "worker",
+    "submit",
+    "status",
+    "fetch",
+    "distribute",
+    "receive",
+    "bench reduce",
+]
 RANK = ["--job", "j", "--rank", 0, "--world", 1, "--size", "1KiB"]
 FOREVER = {"train.steps": 10**7}
 
@@ -103,6 +114,9 @@ def test_an_unreachable_coordinator_exits_with_3(job, closed_port):
         ["bench", "reduce", *RANK],
         ["server", *patience],
         ["worker", *patience],
+        ["fetch", "tiny", job.directory / "back"],
+        ["receive", "m", job.directory / "back", *patience],
+        ["distribute", "m", job.directory, "--receivers", 1, *patience],
     ):
         outcome = gradwire(*arguments, "--coordinator", closed_port)
         assert outcome.code == 3
@@ -146,16 +160,7 @@ def test_a_result_that_cannot_be_written_is_a_failure(job):
 
 
 def test_a_terminal_gets_a_bar(job):
-    ours, theirs = pty.openpty()
-    command = [PROGRAM, *job.arguments()]
-    env = {**os.environ, "TERM": "xterm"}
-    subprocess.run(command, stdout=theirs, stderr=theirs, env=env, timeout=60, check=True)
-    os.close(theirs)
-    shown = b""
-    with contextlib.suppress(OSError):
-        while piece := os.read(ours, 65536):
-            shown += piece
-    os.close(ours)
+    shown = on_a_terminal(*job.arguments())
     assert re.search(rb"\r\[#+\] 12/12  loss .* ETA", shown)
 
 

@@ -1,12 +1,17 @@
 """A tiny job on disk, and ways to run the program on it."""
 
+import contextlib
+import hashlib
 import json
 import os
+import pty
 import random
 import subprocess
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
+import pytest
 from cluster import PROGRAM, last_json
 
 TINY = """\
@@ -44,6 +49,21 @@ def gradwire(*arguments, env=None, cwd=None):
         check=False,
     )
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def on_a_terminal(*arguments):
+    """What a command that succeeds shows there."""
+    ours, theirs = pty.openpty()
+    env = {**os.environ, "TERM": "xterm"}
+    command = [PROGRAM, *map(str, arguments)]
+    subprocess.run(command, stdout=theirs, stderr=theirs, env=env, timeout=60, check=True)
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError):
+        while piece := os.read(ours, 65536):
+            shown += piece
+    os.close(ours)
+    return shown
 
 
 def overrides(settings):
@@ -85,3 +105,35 @@ class Job:
 
     def submit(self, cluster, *flags, settings=None):
         return cluster.spawn("submit", self.file, *flags, *overrides(settings))
+
+
+def result_of(process):
+    result = last_json(process.communicate(timeout=120)[0])
+    return process.returncode, result
+
+
+def add_worker(cluster, *options, **where):
+    return cluster.add("worker", "--device", "cpu", "--threads", 1, *options, **where)
+
+
+def tree(directory):
+    """What a directory holds, with links followed: the SHA-256 of each file, and each directory."""
+    found = {}
+    for parent, directories, files in os.walk(directory, followlinks=True):
+        for name in directories + files:
+            path = Path(parent, name)
+            found[path.relative_to(directory)] = name in files and file_facts(path)
+    return found
+
+
+def file_facts(path):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest(), os.access(path, os.X_OK)
+
+
+def in_mount_namespace(mount):
+    """What to put before a command, for it alone to see the file system after `mount`."""
+    prefix = ["unshare", "--mount", "--map-root-user", "sh", "-c", f'{mount} && exec "$@"', "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode != 0:
+        pytest.skip("this machine does not allow a mount namespace")
+    return prefix

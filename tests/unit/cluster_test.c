@@ -80,12 +80,14 @@ static gw_status submit(uint64_t id) {
         {"train.batch", "6"}, {"train.slots", "3"}, {"workers.min", "2"}};
     Gw__Setting settings[GW_COUNT(pairs)], *list[GW_COUNT(pairs)];
     for (size_t i = 0; i < GW_COUNT(pairs); i++)
-        *(list[i] = &settings[i]) = (Gw__Setting){.key = pairs[i][0], .value = pairs[i][1]};
+        *(list[i] = &settings[i]) = (Gw__Setting){PROTOBUF_C_MESSAGE_INIT(&gw__setting__descriptor),
+                                                  .key = pairs[i][0], .value = pairs[i][1]};
     const Gw__JobStatus *status;
     return gw_cluster_submit(
         cluster,
-        &(Gw__SubmitJobRequest){.settings = list, .n_settings = GW_COUNT(list), .job_id = id}, at(),
-        &status, &error);
+        &(Gw__SubmitJobRequest){PROTOBUF_C_MESSAGE_INIT(&gw__submit_job_request__descriptor),
+                                .settings = list, .n_settings = GW_COUNT(list), .job_id = id},
+        at(), &status, &error);
 }
 
 static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {

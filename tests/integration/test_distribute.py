@@ -1,0 +1,365 @@
+"""`distribute` and `receive` as real processes, with everything that can go wrong between them."""
+
+import hashlib
+import os
+import random
+import shutil
+import signal
+import struct
+
+import pytest
+from distribute import peak_memory_at_exit
+from jobs import in_mount_namespace, on_a_terminal, result_of, tree, wait_until
+
+MIB = 2**20
+SIZE = 24 * MIB
+
+
+@pytest.fixture
+def source(tmp_path):
+    directory = tmp_path / "source"
+    (directory / "inner/hollow").mkdir(parents=True)
+    data = random.Random(1)
+    (directory / "weights.bin").write_bytes(data.randbytes(SIZE - 70001))
+    (directory / "inner/a b é.txt").write_bytes(data.randbytes(70000))
+    (directory / "inner-run").write_bytes(b"#")
+    (directory / "inner-run").chmod(0o755)
+    (directory / ".empty").touch()
+    return directory
+
+
+class Transfer:
+    def __init__(self, cluster, source):
+        self.cluster, self.source = cluster, source
+
+    def distribute(self, receivers, *options, directory=None):
+        directory = directory or self.source
+        return self.cluster.spawn("distribute", "m", directory, "--receivers", receivers, *options)
+
+    def target(self, name):
+        return self.source.parent / name
+
+    def staging(self, name):
+        return self.target(f".{name}.gradwire-partial")
+
+    def receive(self, name, *options, **where):
+        process = self.cluster.spawn("receive", "m", self.target(name), *options, **where)
+        process.name = name
+        return process
+
+    def succeeded(self, process):
+        code, result = result_of(process)
+        assert code == 0, result
+        if name := getattr(process, "name", None):
+            assert tree(self.target(name)) == tree(self.source)
+            assert not self.staging(name).exists()
+        return result
+
+    def failed(self, process, code):
+        outcome = result_of(process)
+        assert outcome[0] == code, outcome
+        return outcome[1]["error"]
+
+    def await_staged(self, name, size):
+        """Until that much of the large file has been written, wherever in it."""
+        path, wanted = (
+            self.staging(name) / "weights.bin",
+            (self.source / "weights.bin").read_bytes(),
+        )
+
+        def written():
+            got = path.read_bytes() if path.exists() else b""
+            ends = range(2**17, len(got), 2**17)
+            return sum(got[end - 16 : end] == wanted[end - 16 : end] for end in ends) * 2**17
+
+        wait_until(lambda: written() >= size)
+
+
+@pytest.fixture
+def transfer(cluster, source):
+    return Transfer(cluster, source)
+
+
+@pytest.mark.parametrize("first", ["distribute", "receive"])
+def test_either_may_start_first_and_all_exit_when_all_have_it(transfer, cluster, first):
+    sender = transfer.distribute(4) if first == "distribute" else None
+    receivers = [transfer.receive(f"r{i}", "--linger", "10m") for i in range(4)]
+    if not sender:
+        cluster.await_log("waiting for a source", 4)
+        sender = transfer.distribute(4)
+    sent = transfer.succeeded(sender)
+    received = [transfer.succeeded(receiver) for receiver in receivers]
+    assert (sent["receivers"], sent["files"], sent["bytes"]) == (4, 4, SIZE)
+    assert {result["id"] for result in received} == {sent["id"]}
+    assert sum(result["bytes_sent"] for result in received) > SIZE  # they relayed
+
+
+def test_the_id_is_the_one_that_the_protocol_defines(transfer, source):
+    """Caches are named by it, so it must never change."""
+    piece = 2**17
+    names = [".empty", "inner/a b é.txt", "inner/hollow", "inner-run", "weights.bin"]
+    sizes = [0, 70000, 0, 1, SIZE - 70001]
+    digest = hashlib.sha256(struct.pack("<QQ", piece, len(names)))
+    for name, size, kind in zip(names, sizes, [0, 0, 2, 1, 0], strict=True):
+        digest.update(name.encode() + b"\0" + struct.pack("<QQ", size, kind))
+    large = (source / names[4]).read_bytes()
+    pieces = [(source / names[1]).read_bytes() + b"#"]
+    for each in pieces + [large[at : at + piece] for at in range(0, len(large), piece)]:
+        digest.update(hashlib.sha256(each).digest())
+    transfer.distribute(1)
+    assert transfer.succeeded(transfer.receive("r"))["id"] == digest.hexdigest()
+
+
+def test_a_finished_receiver_is_a_source_for_a_late_one(transfer, cluster):
+    sender = transfer.distribute(2)
+    early = transfer.receive("early", "--linger", "10m")
+    cluster.await_log("m is whole")
+    sender.kill()
+    transfer.succeeded(transfer.receive("late"))
+    assert transfer.succeeded(early)["bytes_sent"] >= SIZE
+
+
+def test_a_receiver_does_not_wait_long_for_the_others_and_counts_once(transfer):
+    sender = transfer.distribute(2)
+    transfer.succeeded(transfer.receive("a", "--linger", "0"))
+    assert transfer.succeeded(transfer.receive("a", "--linger", "0"))["bytes_received"] == 0
+    transfer.succeeded(transfer.receive("b"))
+    assert transfer.succeeded(sender)["receivers"] == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_relay_is_lost(transfer, proxy, number):
+    gate, relayed = proxy(allowance=8 * MIB), proxy()
+    relay = transfer.receive("relay", *relayed.options)
+    others = [transfer.receive(f"r{i}", "--linger", "0") for i in range(3)]
+    transfer.cluster.await_log("waiting for a source", 4)
+    transfer.distribute(3, *gate.options)
+    relayed.await_passed(MIB)
+    relay.send_signal(number)
+    gate.allow()
+    for receiver in others:
+        transfer.succeeded(receiver)
+    assert not transfer.target("relay").exists()
+    relay.kill()
+
+
+def test_a_slow_relay_is_routed_around(transfer, proxy):
+    slow = proxy(bytes_per_second=200_000)
+    receivers = [transfer.receive("slow", *slow.options), transfer.receive("other")]
+    transfer.cluster.await_log("waiting for a source", 2)
+    transfer.distribute(2)
+    for receiver in receivers:
+        transfer.succeeded(receiver)
+    assert slow.passed < SIZE / 8  # its part is a half
+
+
+def test_two_sources_are_striped_and_one_may_die(transfer, proxy, source):
+    twin = shutil.copytree(source, source.with_name("twin"))
+    gates = [proxy(allowance=4 * MIB), proxy(allowance=4 * MIB)]
+    doomed = transfer.distribute(2, *gates[0].options)
+    survivor = transfer.distribute(2, *gates[1].options, directory=twin)
+    receivers = [transfer.receive("a"), transfer.receive("b")]
+    for gate in gates:
+        gate.await_passed(4 * MIB)
+    doomed.kill()
+    for gate in gates:
+        gate.allow()
+    for process in [*receivers, survivor]:
+        transfer.succeeded(process)
+
+
+@pytest.mark.parametrize("culprit", ["source", "peer"])
+def test_a_damaged_piece_is_fetched_again(transfer, proxy, cluster, culprit):
+    faulty = proxy(damage_at=[MIB, 3 * MIB])
+    options = {"source": [], "peer": [], culprit: faulty.options}
+    receivers = [transfer.receive("a", *options["peer"]), transfer.receive("b")]
+    cluster.await_log("waiting for a source", 2)
+    sender = transfer.distribute(2, *options["source"])
+    for process in [*receivers, sender]:
+        transfer.succeeded(process)
+    assert f"at {faulty.address} sent a damaged piece of weights.bin" in cluster.log.read_text()
+
+
+@pytest.mark.parametrize("back", ["at once", "after the last piece"])
+def test_the_coordinator_restarts(transfer, proxy, cluster, back):
+    gate = proxy()
+
+    sender = transfer.distribute(3, *gate.options)
+    transfer.succeeded(transfer.receive("gone", "--linger", "0"))  # it must stay counted
+    gate.allow(gate.passed + 8 * MIB)
+    receivers = [transfer.receive("a"), transfer.receive("b")]
+    for name in "ab":
+        transfer.await_staged(name, MIB)
+    cluster.coordinator.kill()
+    cluster.coordinator.wait()
+    if back != "at once":
+        gate.allow()
+        cluster.await_log("m is whole", 3)
+    cluster.start_coordinator()
+    gate.allow()
+    for receiver in receivers:
+        transfer.succeeded(receiver)
+    assert transfer.succeeded(sender)["receivers"] == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_receiver_that_is_started_again_fetches_only_what_it_lacks(transfer, proxy, number):
+    gate = proxy(allowance=16 * MIB)
+    sender = transfer.distribute(1, *gate.options)
+    first = transfer.receive("r")
+    transfer.await_staged("r", 14 * MIB)
+    assert "another gradwire process is receiving" in transfer.failed(transfer.receive("r"), 2)
+    first.send_signal(number)
+    assert first.wait(30) == (1 if number == signal.SIGINT else -number)
+    assert not transfer.target("r").exists()
+    with (transfer.staging("r") / "weights.bin").open("r+b") as staged:
+        staged.write(b"rot")
+    gate.allow()
+    assert transfer.succeeded(transfer.receive("r"))["bytes_received"] < 11 * MIB
+    transfer.succeeded(sender)
+
+
+def test_nothing_is_written_through_links_in_what_was_left_staged(transfer, tmp_path):
+    outside, staging = tmp_path / "outside", transfer.staging("r")
+    outside.mkdir()
+    staging.mkdir()
+    (outside / "file").write_text("precious")
+    (outside / "run").write_text("precious")
+    (staging / "inner").symlink_to(outside)
+    (staging / "weights.bin").hardlink_to(outside / "file")
+    (staging / "inner-run").symlink_to(outside / "run")
+    (staging / "stale").write_text("of another artifact")
+    before = tree(outside)
+    transfer.distribute(1)
+    transfer.succeeded(transfer.receive("r"))
+    assert tree(outside) == before
+
+
+def test_a_snapshot_of_links_arrives_as_files(transfer, source, tmp_path):
+    snapshot = tmp_path / "models--a--b/snapshots/1234"
+    snapshot.mkdir(parents=True)
+    for path in source.iterdir():
+        (snapshot / path.name).symlink_to(f"../../../source/{path.name}")
+    transfer.distribute(1, directory=snapshot)
+    transfer.succeeded(transfer.receive("r"))
+    assert not any(path.is_symlink() for path in transfer.target("r").rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda path: path.symlink_to("nowhere"), "bad is a link that leads nowhere"),
+        (lambda path: path.symlink_to("."), "bad is a link to a directory that it lies in"),
+        (os.mkfifo, "bad is not a regular file"),
+    ],
+)
+def test_a_source_that_cannot_be_sent_is_refused(transfer, source, spoil, words):
+    spoil(source / "bad")
+    assert words in transfer.failed(transfer.distribute(1), 2)
+
+
+@pytest.mark.parametrize("hides_it", [False, True])
+def test_a_source_that_changes_midway_fails_both_ends(transfer, proxy, source, hides_it):
+    gate = proxy(allowance=2 * MIB)
+    sender, receiver = transfer.distribute(1, *gate.options), transfer.receive("r")
+    transfer.await_staged("r", MIB)
+    path = source / "weights.bin"
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.write(bytes(before.st_size))
+    if hides_it:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    gate.allow()
+    for process in (sender, receiver):
+        assert "weights.bin changed while it was being sent" in transfer.failed(process, 2)
+    assert not transfer.target("r").exists()
+
+
+def test_a_second_source_with_other_content_is_refused(transfer, source):
+    other = shutil.copytree(source, source.with_name("other"))
+    (other / "inner-run").write_bytes(b"!")
+    sender = transfer.distribute(2)
+    transfer.succeeded(transfer.receive("a", "--linger", "0"))
+    refused = transfer.distribute(9, directory=other)
+    assert "other content is being shared as m" in transfer.failed(refused, 2)
+    transfer.succeeded(transfer.receive("b"))
+    transfer.succeeded(sender)
+
+
+@pytest.mark.parametrize("name", ["inner-run", "notes.txt"])
+def test_a_target_that_holds_something_else_is_left_as_it_is(transfer, source, name):
+    target = shutil.copytree(source, transfer.target("r"))
+    (target / name).write_bytes(b"!")
+    before = tree(target)
+    transfer.distribute(1)
+    words = transfer.failed(transfer.receive("r"), 2)
+    assert (
+        f"already holds something else ({'inner/a b é.txt' if name == 'inner-run' else name}"
+        in words
+    )
+    assert tree(target) == before
+
+
+def test_an_empty_directory_is_a_target_and_a_source(transfer, source):
+    shutil.rmtree(source)
+    source.mkdir()
+    transfer.target("r").mkdir()
+    transfer.distribute(1)
+    assert transfer.succeeded(transfer.receive("r"))["files"] == 0
+
+
+def test_a_full_disk_and_a_mount_point_are_named(transfer):
+    transfer.target("disk").mkdir()
+    host = in_mount_namespace(f"mount -t tmpfs -o size=8m none {transfer.target('disk')}")
+    transfer.distribute(1)
+    assert "is a mount point" in transfer.failed(transfer.receive("disk", host=host), 2)
+    words = transfer.failed(transfer.receive("disk/r", host=host), 1)
+    assert "the disk is too full" in words
+    assert "needs 24 MiB more, and 8 MiB is free" in words
+
+
+def test_a_stalled_transfer_names_the_peer_the_file_and_the_bytes(transfer, proxy):
+    gate = proxy(allowance=4 * MIB)
+    transfer.distribute(1, *gate.options)
+    words = transfer.failed(transfer.receive("r", "--timeout", "2s"), 1)
+    assert "no progress for 2.0 s" in words
+    assert f"of {SIZE} bytes here and weights.bin whole up to byte " in words
+    assert f"waiting for the source at {gate.address}" in words
+
+
+def test_each_gives_up_on_the_other_in_time(transfer):
+    assert "nobody has offered m" in transfer.failed(transfer.receive("r", "--wait", "0.3s"), 1)
+    assert "0 of 2 receivers" in transfer.failed(transfer.distribute(2, "--wait", "0.3s"), 1)
+
+
+def test_a_terminal_gets_a_bar(transfer, cluster, source):
+    transfer.distribute(1)
+    shown = on_a_terminal("receive", "m", transfer.target("r"), "--coordinator", cluster.address)
+    assert b"#] m  24 MiB of 24 MiB" in shown
+
+
+def test_ten_thousand_small_files(transfer, source):
+    data = random.Random(2)
+    for index in range(10_000):
+        path = source / f"{index % 97}/{index}"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data.randbytes(index % 3000))
+    transfer.distribute(2)
+    for receiver in [transfer.receive("a"), transfer.receive("b")]:
+        assert transfer.succeeded(receiver)["files"] == 10_004
+
+
+def test_a_file_past_4_gib_arrives_in_bounded_memory(transfer, source):
+    if shutil.disk_usage(source).free < 6 * 2**30:
+        pytest.skip("this needs 6 GiB of free disk")
+    with (source / "huge").open("wb") as huge:
+        for offset in [*range(0, 2**32, 2**27 + 1), 2**32 - 3, 2**32 + 5 * MIB]:
+            huge.seek(offset)
+            huge.write(str(offset).encode())
+    transfer.distribute(1)
+    try:
+        peak = peak_memory_at_exit(transfer.receive("r"))
+        assert tree(transfer.target("r")) == tree(source)
+        assert peak < 128 * MIB or "ASAN_OPTIONS" in os.environ
+    finally:
+        shutil.rmtree(source.parent)
