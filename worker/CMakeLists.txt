@@ -30,7 +30,8 @@ set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 
 
 gradwire_part(data SOURCES corpus.c itinerary.c loader.c USES gw_base HIDES gw_wire)
 gradwire_part(trainer
-    SOURCES feed.c inputs.c orders.c pretrained.c reports.c schedule.c steps.c supplies.c trainer.c
-            weights.c worker.c
+    SOURCES data_input.c feed.c inputs.c model_input.c pretrained.c weights.c
+
+            orders.c reports.c schedule.c steps.c supplies.c trainer.c worker.c
     USES gw_artifact gw_data gw_exchange gw_formats gw_model gw_settings
     HIDES PkgConfig::jansson)

@@ -5,8 +5,8 @@
 #include "common/codec/codec.h"
 #include "common/manifest/planner.h"
 
-static const char *const families[] = {"gpt2", NULL};
-static const char *const formats[] = {"text", NULL};
+static const char *const families[] = {"gpt2", "llama", "mixtral", NULL};
+static const char *const formats[] = {"text", "u16", "u32", "llmc", "npy", NULL};
 static const char *const truths[] = {"false", "true", NULL};
 static const char *const precisions[] = {"fp32", "bf16", NULL};
 static const char *const schedules[] = {"cosine", "linear", "constant", NULL};
@@ -25,8 +25,18 @@ const gw_key gw_keys[] = {
     {KEY(model.width), GW_KEY_INTEGER, 1, 65536, NULL, "values in each token's vector"},
     {KEY(model.vocab), GW_KEY_INTEGER, 2, 1 << 22, "256", "distinct tokens"},
     {KEY(model.context), GW_KEY_INTEGER, 1, 1 << 20, NULL, "tokens in a sequence"},
+    {KEY(model.hidden_width), GW_KEY_INTEGER, 1, 1 << 18, NULL,
+     "values inside an MLP (default: 4 times the width for gpt2, and about 8/3 for the others)"},
+    {KEY(model.kv_heads), GW_KEY_INTEGER, 1, 1024, NULL,
+     "llama and mixtral: heads of keys and values; must divide the heads (default: as many)"},
+    {KEY(model.tied), GW_KEY_CHOICE, 0, 0, "false",
+     "llama and mixtral: whether the head is the token table", truths},
+    {KEY(model.rope_theta), GW_KEY_NUMBER, 1, 1e12, "10000",
+     "llama and mixtral: the base of the rotary positions"},
+    {KEY(model.experts), GW_KEY_INTEGER, 1, 256, "8", "mixtral: MLPs in each block"},
+    {KEY(model.experts_per_token), GW_KEY_INTEGER, 1, 256, "2", "mixtral: how many a token uses"},
 
-    {KEY(data.path), GW_KEY_PATH, 0, 0, NULL, "the training data"},
+    {KEY(data.path), GW_KEY_PATH, 0, 0, NULL, "the training data: a file, a directory or a glob"},
     {KEY(data.format), GW_KEY_CHOICE, 0, 0, NULL, "how to read it (default: detected)", formats},
     {KEY(data.validation), GW_KEY_VALIDATION, 0, 1, "0",
      "the final fraction to hold out, or a file", .below_most = true},
@@ -35,6 +45,7 @@ const gw_key gw_keys[] = {
      "whether workers read the data's paths themselves, so that submit need not upload it", truths},
 
     {KEY(train.steps), GW_KEY_INTEGER, 1, 1e10, NULL, "optimizer steps"},
+    {KEY(train.epochs), GW_KEY_INTEGER, 1, 1e6, NULL, "passes over the data, instead of steps"},
     {KEY(train.batch), GW_KEY_INTEGER, 1, 1 << 20, NULL, "sequences in a step, over all slots"},
     {KEY(train.slots), GW_KEY_INTEGER, 1, GW_SLOT_LIMIT, NULL,
      "fixed shares of the batch (default: the workers at the start)"},
@@ -42,6 +53,7 @@ const gw_key gw_keys[] = {
      "sequences in one pass (default: a slot's whole share)"},
     {KEY(train.precision), GW_KEY_CHOICE, 0, 0, "fp32", "of the matrix products", precisions},
     {KEY(train.seed), GW_KEY_INTEGER, 0, 0x1p64, "0", "for weights, sample order and rounding"},
+    {KEY(train.aux_weight), GW_KEY_NUMBER, 0, 1e3, "0.001", "mixtral: of the load-balancing loss"},
     {KEY(train.log_every), GW_KEY_INTEGER, 1, 1e10, "10", "steps between lines of progress"},
     {KEY(train.eval_every), GW_KEY_INTEGER, 0, 1e10, "0",
      "steps between validations; 0 for only the last"},
@@ -67,6 +79,10 @@ const gw_key gw_keys[] = {
      "bytes a second; a transfer of the model or the data may take 45 s and its size at this rate"},
 
     {KEY(workers.min), GW_KEY_INTEGER, 1, GW_SLOT_LIMIT, "1", "workers that the job waits for"},
+
+    {KEY(checkpoint.every), GW_KEY_INTEGER, 0, 1e10, "1000",
+     "steps between checkpoints; 0 for only the last"},
+    {KEY(checkpoint.keep), GW_KEY_INTEGER, 1, 1e6, "2", "how many of the newest stay"},
 };
 // clang-format on
 
@@ -126,8 +142,8 @@ static const char *nearest_key(const char *name, size_t section_length) {
 }
 
 gw_status gw_key_unknown(const char *name, gw_error *error) {
-    static const char *const sections[] = {"model",     "data",     "train",
-                                           "optimizer", "exchange", "workers"};
+    static const char *const sections[] = {"model",    "data",    "train",     "optimizer",
+                                           "exchange", "workers", "checkpoint"};
     size_t section_length = strcspn(name, ".");
     char typed[64];
     gw_format(typed, sizeof typed, "%.*s", (int)section_length, name);

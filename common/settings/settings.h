@@ -25,6 +25,8 @@ typedef struct gw_settings {
     struct {
         gw_path from;
         uint64_t family, layers, heads, width, vocab, context;
+        uint64_t hidden_width, kv_heads, tied, experts, experts_per_token;
+        double rope_theta;
     } model;
     struct {
         gw_path path;
@@ -32,7 +34,8 @@ typedef struct gw_settings {
         gw_validation validation;
     } data;
     struct {
-        uint64_t steps, batch, slots, micro_batch, precision, seed, log_every, eval_every;
+        uint64_t steps, epochs, batch, slots, micro_batch, precision, seed, log_every, eval_every;
+        double aux_weight;
     } train;
     struct {
         double lr, min_lr, beta1, beta2, eps, weight_decay, clip;
@@ -44,6 +47,9 @@ typedef struct gw_settings {
     struct {
         uint64_t min;
     } workers;
+    struct {
+        uint64_t every, keep;
+    } checkpoint;
 
     /* For each row of the table: where its value came from, or "" if it was not given. */
     char origins[GW_SETTING_LIMIT][128];

@@ -23,6 +23,12 @@ typedef struct gw_pass {
     const void *product_weights; /* the same, in the device's precision */
     double *loss_sum;            /* over the tokens; added to */
 
+    /* A model with experts adds its load-balancing loss, times the pass's tokens, to `*aux_sum`
+     * unless that is NULL. The gradient is that of the losses' sum, with this one times
+     * `aux_weight`. */
+    double *aux_sum;
+    float aux_weight;
+
     float *gradients; /* NULL for a forward pass alone */
     float gradient_scale;
     bool accumulate; /* add to what `gradients` holds */

@@ -5,9 +5,23 @@
 #include "common/base/error.h"
 #include "worker/backend/operations.h"
 
+/* In the order of model.family's choices. */
+typedef enum gw_family {
+    GW_FAMILY_GPT2,
+    GW_FAMILY_LLAMA,
+    GW_FAMILY_MIXTRAL
+} gw_family;
+
 typedef struct gw_model_shape {
     uint32_t layers, heads, width, hidden_width, vocab, positions;
     float norm_epsilon;
+
+    /* All zeros for GPT-2. */
+    gw_family family;
+    uint32_t kv_heads, head_width;
+    uint32_t experts, experts_per_token; /* Mixtral's */
+    bool has_own_head;                   /* which is otherwise the token table */
+    double rope_theta;
 } gw_model_shape;
 
 gw_status gw_model_shape_check(const gw_model_shape *shape, gw_error *error);
@@ -40,7 +54,7 @@ static inline uint32_t gw_block_tensor(uint32_t layer, uint32_t part) {
 }
 
 typedef struct gw_parameter {
-    char name[48]; /* as Hugging Face has it */
+    char name[80]; /* as Hugging Face has it */
     uint32_t dimensions;
     uint64_t shape[2]; /* a block's matrices are [in, out] */
     size_t offset, count;
