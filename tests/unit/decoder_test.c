@@ -41,12 +41,12 @@ TEST(each_gradient_is_announced_when_it_is_final_and_while_the_layers_below_are_
                            weights + parameters.tensors[unannounced].offset);
     assert_ok(gw_decoder_create(device, &parameters, 4, &decoder, &error));
 
-    gw_decoder_run(decoder, &(gw_pass){{(uint32_t[]){1, 2, 3, 4, 5}, 1, 4},
-                                       weights,
-                                       weights,
-                                       &(double){0},
-                                       gradients,
-                                       1,
+    gw_decoder_run(decoder, &(gw_pass){.tokens = {(uint32_t[]){1, 2, 3, 4, 5}, 1, 4},
+                                       .weights = weights,
+                                       .product_weights = weights,
+                                       .loss_sum = &(double){0},
+                                       .gradients = gradients,
+                                       .gradient_scale = 1,
                                        .gradient_ready = note_ready});
     assert_int_equal(unannounced, 0);
     assert_memory_equal(as_announced, gradients, sizeof gradients);
