@@ -26,7 +26,15 @@ typedef struct gw_model_shape {
 
 gw_status gw_model_shape_check(const gw_model_shape *shape, gw_error *error);
 
-/* Matrix products are much faster with such a size. The extra rows of the token table stay 0. */
+static inline uint32_t gw_kv_heads(const gw_model_shape *shape) {
+    return shape->family == GW_FAMILY_GPT2 ? shape->heads : shape->kv_heads;
+}
+
+static inline uint32_t gw_head_width(const gw_model_shape *shape) {
+    return shape->family == GW_FAMILY_GPT2 ? shape->width / shape->heads : shape->head_width;
+}
+
+/* Matrix products are much faster with such a size. The extra rows of the head stay 0. */
 static inline uint32_t gw_padded_vocab(const gw_model_shape *shape) {
     return GW_ROUND_UP(shape->vocab, 64U);
 }
@@ -56,17 +64,36 @@ static inline uint32_t gw_block_tensor(uint32_t layer, uint32_t part) {
 typedef struct gw_parameter {
     char name[80]; /* as Hugging Face has it */
     uint32_t dimensions;
-    uint64_t shape[2]; /* a block's matrices are [in, out] */
+    uint64_t shape[2]; /* a block's matrices are [in, out] in GPT-2, and otherwise [out, in] */
     size_t offset, count;
+    bool is_joined; /* it follows the one before with no gap, so its offset may be unaligned */
     float mean, deviation; /* of a new model's values */
 } gw_parameter;
 
-/* The block holds the matrices, then the position table, then the vectors. Gaps are 0. */
+/* The matrix of one product: a tensor, and those that are joined to it. */
+typedef struct gw_linear {
+    uint32_t tensor, in, out;
+    bool is_transposed; /* stored as [out, in] */
+} gw_linear;
+
+/* Which tensors a block has. In GPT-2, the tensor after a gain or a matrix is its bias. */
+typedef struct gw_block_tensors {
+    uint32_t attention_norm, mlp_norm;
+    gw_linear qkv, attention_out, router;
+    gw_linear up, down; /* the first expert's; outside GPT-2, `up` begins with the gate */
+} gw_block_tensors;
+
+#define GW_EXPERT_TENSORS 3
+
+/* The block holds the matrices of products, then the table that is only looked up in, if there is
+ * one, and then the vectors. Gaps are 0. */
 typedef struct gw_parameters {
     gw_model_shape shape;
     gw_parameter *tensors;
     uint32_t tensor_count;
-    size_t matrix_values;  /* before the position table */
+    gw_block_tensors *blocks; /* and one more, whose first norm is the model's last */
+    gw_linear head;
+    size_t matrix_values;  /* of the products */
     size_t decayed_values; /* before the vectors */
     size_t values;         /* the whole block */
 } gw_parameters;
