@@ -31,6 +31,7 @@ set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 
 gradwire_part(data SOURCES corpus.c itinerary.c loader.c USES gw_base HIDES gw_wire)
 gradwire_part(trainer
     SOURCES data_input.c feed.c inputs.c model_input.c pretrained.c weights.c
+            json_file.c model_config.c weight_files.c
 
             orders.c reports.c schedule.c steps.c supplies.c trainer.c worker.c
     USES gw_artifact gw_data gw_exchange gw_formats gw_model gw_settings

@@ -43,6 +43,7 @@ gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_
     json_error_t fault;
     json_t *header = json_loadb((const char *)bytes, header_size, JSON_REJECT_DUPLICATES, &fault);
     file->header = header;
+    file->header_bytes = header_size;
     if (!json_is_object(header))
         return gw_fail(error, GW_INVALID, "its header is not a JSON object: %s", fault.text);
     GW_TRY(GW_NEW(file->tensors, json_object_size(header), error));
@@ -68,15 +69,21 @@ void gw_safetensors_free(gw_safetensors *file) {
     *file = (gw_safetensors){0};
 }
 
-gw_status gw_stored_tensor_read(const gw_stored_tensor *tensor, float *out, size_t count,
-                                gw_error *error) {
-    bool f32 = strcmp(tensor->type, "F32") == 0, bf16 = strcmp(tensor->type, "BF16") == 0;
-    if (!f32 && !bf16 && strcmp(tensor->type, "F16") != 0)
+gw_status gw_stored_tensor_check(const gw_stored_tensor *tensor, size_t count, gw_error *error) {
+    bool f32 = strcmp(tensor->type, "F32") == 0;
+    if (!f32 && strcmp(tensor->type, "BF16") != 0 && strcmp(tensor->type, "F16") != 0)
         return gw_fail(error, GW_INVALID, "tensor %s is of type %s, not F32, F16 or BF16",
                        tensor->name, tensor->type);
     if (tensor->size != count * (f32 ? 4 : 2))
         return gw_fail(error, GW_INVALID, "tensor %s has %zu bytes, which does not fit its shape",
                        tensor->name, tensor->size);
+    return GW_OK;
+}
+
+gw_status gw_stored_tensor_read(const gw_stored_tensor *tensor, float *out, size_t count,
+                                gw_error *error) {
+    GW_TRY(gw_stored_tensor_check(tensor, count, error));
+    bool f32 = strcmp(tensor->type, "F32") == 0, bf16 = strcmp(tensor->type, "BF16") == 0;
     if (f32)
         memcpy(out, tensor->bytes, tensor->size);
     for (size_t i = 0; i < count && !f32; i++) {

@@ -18,6 +18,7 @@ typedef struct gw_safetensors {
     gw_stored_tensor *tensors;
     size_t count;
     void *header;
+    size_t header_bytes;
 } gw_safetensors;
 
 /* The tensors point into `bytes`. Free the result even after a failure. */
@@ -25,7 +26,10 @@ gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_
                                gw_error *error);
 void gw_safetensors_free(gw_safetensors *file);
 
-/* Converts F32, F16 or BF16, checking that the tensor has exactly `count` values. */
+/* That the tensor is F32, F16 or BF16, and has exactly `count` values. */
+gw_status gw_stored_tensor_check(const gw_stored_tensor *tensor, size_t count, gw_error *error);
+
+/* Checks the same, and converts the values. */
 gw_status gw_stored_tensor_read(const gw_stored_tensor *tensor, float *out, size_t count,
                                 gw_error *error);
 

@@ -98,21 +98,56 @@ static gw_status require(const gw_settings *settings, const char *key, gw_error 
     return gw_fail(error, GW_INVALID, "the job needs %s (%s)", key, gw_key_find(key)->help);
 }
 
-static gw_status check_model(const gw_settings *settings, gw_error *error) {
-    static const char *const shape[] = {"model.layers", "model.heads", "model.width",
-                                        "model.vocab"};
+enum { /* model.family's choices, each of which has the keys of those before it */
+    GPT2,
+    LLAMA,
+    MIXTRAL
+};
+
+static gw_status check_model_keys(const gw_settings *settings, gw_error *error) {
+    static const struct {
+        const char *name;
+        uint64_t first_family;
+        bool is_required;
+    } keys[] = {{"model.layers", GPT2, true}, {"model.heads", GPT2, true},
+                {"model.width", GPT2, true},  {"model.vocab", GPT2},
+                {"model.hidden_width", GPT2}, {"model.kv_heads", LLAMA},
+                {"model.tied", LLAMA},        {"model.rope_theta", LLAMA},
+                {"model.experts", MIXTRAL},   {"model.experts_per_token", MIXTRAL}};
+    const char *const *families = gw_key_find("model.family")->choices;
     bool loaded = settings->model.from.text[0];
-    for (size_t i = 0; i < GW_COUNT(shape); i++) {
-        if (loaded && gw_settings_origin(settings, shape[i]))
-            return REFUSE(shape[i], "model.from decides this; give one or the other");
-        if (!loaded && !gw_key_find(shape[i])->fallback)
-            GW_TRY(require(settings, shape[i], error));
+    for (size_t i = 0; i < GW_COUNT(keys); i++) {
+        bool given = gw_settings_origin(settings, keys[i].name);
+        if (loaded && given)
+            return REFUSE(keys[i].name, "model.from decides this; give one or the other");
+        if (given && settings->model.family < keys[i].first_family)
+            return REFUSE(keys[i].name, "model.family is %s, which has no such thing; %s has",
+                          families[settings->model.family], families[keys[i].first_family]);
+        if (!loaded && keys[i].is_required)
+            GW_TRY(require(settings, keys[i].name, error));
     }
-    if (loaded)
+    return GW_OK;
+}
+
+static gw_status check_model(const gw_settings *settings, gw_error *error) {
+    GW_TRY(check_model_keys(settings, error));
+    if (settings->model.from.text[0])
         return GW_OK;
-    if (settings->model.width % settings->model.heads != 0)
-        return REFUSE("model.heads", "%" PRIu64 " heads do not divide the width of %" PRIu64,
-                      settings->model.heads, settings->model.width);
+    uint64_t heads = settings->model.heads, width = settings->model.width;
+    uint64_t kv_heads = settings->model.kv_heads, chosen = settings->model.experts_per_token;
+    if (width % heads != 0)
+        return REFUSE("model.heads", "%" PRIu64 " heads do not divide the width of %" PRIu64, heads,
+                      width);
+    if (settings->model.family != GPT2 && width / heads % 2 != 0)
+        return REFUSE("model.heads",
+                      "rotary positions need heads of an even width, and these have %" PRIu64,
+                      width / heads);
+    if (kv_heads && heads % kv_heads != 0)
+        return REFUSE("model.kv_heads", "%" PRIu64 " do not divide the %" PRIu64 " heads", kv_heads,
+                      heads);
+    if (chosen > settings->model.experts)
+        return REFUSE("model.experts_per_token", "%" PRIu64 " is more than model.experts, %" PRIu64,
+                      chosen, settings->model.experts);
     return require(settings, "model.context", error);
 }
 

@@ -1,28 +1,64 @@
 /* The model that a job describes, or starts from. */
 #include "worker/trainer/inputs.h"
 
+static gw_model_shape new_shape(const gw_settings *settings) {
+    gw_model_shape shape = {.family = (gw_family)settings->model.family,
+                            .layers = (uint32_t)settings->model.layers,
+                            .heads = (uint32_t)settings->model.heads,
+                            .width = (uint32_t)settings->model.width,
+                            .hidden_width = (uint32_t)settings->model.hidden_width,
+                            .vocab = (uint32_t)settings->model.vocab,
+                            .positions = (uint32_t)settings->model.context,
+                            .norm_epsilon = 1e-5F};
+    /* A gated MLP has three matrices, which at 8/3 of the width hold as much as GPT-2's two. */
+    if (shape.hidden_width == 0)
+        shape.hidden_width = shape.family == GW_FAMILY_GPT2
+                                 ? 4 * shape.width
+                                 : GW_ROUND_UP(GW_DIVIDE_UP(8 * shape.width, 3), 32);
+    if (shape.family == GW_FAMILY_GPT2)
+        return shape;
+    shape.kv_heads = settings->model.kv_heads ? (uint32_t)settings->model.kv_heads : shape.heads;
+    shape.head_width = shape.width / shape.heads;
+    shape.has_own_head = !settings->model.tied;
+    shape.rope_theta = settings->model.rope_theta;
+    if (shape.family == GW_FAMILY_MIXTRAL) {
+        shape.experts = (uint32_t)settings->model.experts;
+        shape.experts_per_token = (uint32_t)settings->model.experts_per_token;
+    }
+    return shape;
+}
+
+static gw_status check_context(const gw_model_config *config, uint32_t context, gw_error *error) {
+    if (context > config->shape.positions)
+        return gw_fail(error, GW_INVALID, "%u is more than the %u positions that the model has",
+                       context, config->shape.positions);
+    if (config->sliding_window && context > config->sliding_window)
+        return gw_fail(error, GW_INVALID,
+                       "%u is more than the model's sliding_window of %u, and windows that slide "
+                       "are not implemented: ask for a shorter context",
+                       context, config->sliding_window);
+    return GW_OK;
+}
+
 gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
     gw_pretrained *origin = &inputs->origin;
     inputs->context = (uint32_t)settings->model.context;
     if (!settings->model.from.text[0]) {
-        gw_model_shape shape = {.layers = (uint32_t)settings->model.layers,
-                                .heads = (uint32_t)settings->model.heads,
-                                .width = (uint32_t)settings->model.width,
-                                .hidden_width = 4 * (uint32_t)settings->model.width,
-                                .vocab = (uint32_t)settings->model.vocab,
-                                .positions = inputs->context,
-                                .norm_epsilon = 1e-5F};
+        gw_model_shape shape = new_shape(settings);
         return gw_parameters_init(&inputs->parameters, &shape, error);
     }
     if (gw_pretrained_open(origin, settings->model.from.text, error) ||
         gw_parameters_init(&inputs->parameters, &origin->shape, error) ||
         gw_pretrained_check(origin, &inputs->parameters, error))
         return gw_settings_blame(settings, "model.from", error);
+    if (gw_settings_origin(settings, "model.family") &&
+        settings->model.family != origin->shape.family) {
+        gw_error_set(error, GW_INVALID, "model.from is a model of another family");
+        return gw_settings_blame(settings, "model.family", error);
+    }
     if (inputs->context == 0)
-        inputs->context = origin->shape.positions;
-    if (inputs->context <= origin->shape.positions)
-        return GW_OK;
-    gw_error_set(error, GW_INVALID, "%u is more than the %u positions that the model has",
-                 inputs->context, origin->shape.positions);
-    return gw_settings_blame(settings, "model.context", error);
+        inputs->context = GW_MIN(origin->shape.positions, 1U << 20); /* the key's limit */
+    if (check_context(origin->config, inputs->context, error) != GW_OK)
+        return gw_settings_blame(settings, "model.context", error);
+    return GW_OK;
 }

@@ -1,156 +1,151 @@
 #include "worker/trainer/pretrained.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <string.h>
 
+#include "common/base/memory.h"
 #include "common/base/text.h"
 
-#define CONFIG_LIMIT_BYTES (4 * GW_MIB)
+#define HEAD_NAME "lm_head.weight"
 
-static gw_status read_size(json_t *config, const char *key, uint32_t fallback, uint32_t most,
-                           uint32_t *out, gw_error *error) {
-    json_t *value = json_object_get(config, key);
-    double number = !value || json_is_null(value) ? fallback : json_number_value(value);
-    if (!(number >= 1 && number <= most) || number != (uint32_t)number)
-        return gw_fail(error, GW_INVALID, "%s must be a whole number from 1 to %u", key, most);
-    *out = (uint32_t)number;
-    return GW_OK;
+static gw_status read_config(gw_pretrained *model, const char *directory, gw_error *error) {
+    gw_path path;
+    gw_mapped_file file;
+    GW_TRY(GW_NEW(model->config, 1, error));
+    GW_TRY(gw_path_join(&path, directory, GW_CONFIG_FILE, error));
+    GW_TRY(gw_file_map(&file, path.text, error));
+    gw_status status =
+        gw_model_config_parse((gw_piece){file.bytes, file.size}, model->config, error);
+    gw_file_unmap(&file);
+    if (status != GW_OK)
+        return gw_fail_within(error, "%s", path.text);
+    model->shape = model->config->shape;
+    model->has_dropout = model->config->has_dropout;
+    return gw_file_set_add(&model->files, GW_CONFIG_FILE, error);
 }
 
-/* What is absent has transformers' default. */
-static gw_status read_shape(json_t *config, gw_model_shape *shape, gw_error *error) {
-    GW_TRY(read_size(config, "n_layer", 12, 1024, &shape->layers, error));
-    GW_TRY(read_size(config, "n_head", 12, 1024, &shape->heads, error));
-    GW_TRY(read_size(config, "n_embd", 768, 65536, &shape->width, error));
-    GW_TRY(read_size(config, "n_inner", 4 * shape->width, 1 << 18, &shape->hidden_width, error));
-    GW_TRY(read_size(config, "vocab_size", 50257, 1 << 22, &shape->vocab, error));
-    GW_TRY(read_size(config, "n_positions", 1024, 1 << 20, &shape->positions, error));
-    json_t *epsilon = json_object_get(config, "layer_norm_epsilon");
-    shape->norm_epsilon = epsilon ? (float)json_number_value(epsilon) : 1e-5F;
-    if (!(shape->norm_epsilon > 0 && shape->norm_epsilon <= 1))
-        return gw_fail(error, GW_INVALID, "layer_norm_epsilon must be above 0, and at most 1");
-    return gw_model_shape_check(shape, error);
-}
-
-static const char *text_or(json_t *config, const char *key, const char *fallback) {
-    json_t *value = json_object_get(config, key);
-    return !value ? fallback : json_is_string(value) ? json_string_value(value) : "?";
-}
-
-static gw_status check_options(json_t *config, gw_error *error) {
+static gw_status find_companions(gw_pretrained *model, const char *directory, gw_error *error) {
     static const struct {
-        const char *key;
-        bool value;
-    } switches[] = {{"scale_attn_weights", true},
-                    {"scale_attn_by_inverse_layer_idx", false},
-                    {"add_cross_attention", false},
-                    {"tie_word_embeddings", true}};
-    const char *type = text_or(config, "model_type", "missing");
-    const char *activation = text_or(config, "activation_function", "gelu_new");
-    if (strcmp(type, "gpt2") != 0)
-        return gw_fail(error, GW_INVALID, "model_type is %s, and only gpt2 is implemented", type);
-    if (strcmp(activation, "gelu_new") != 0 && strcmp(activation, "gelu_pytorch_tanh") != 0)
-        return gw_fail(error, GW_INVALID,
-                       "activation_function is %s, and only gelu_new is implemented", activation);
-    for (size_t i = 0; i < GW_COUNT(switches); i++) {
-        json_t *value = json_object_get(config, switches[i].key);
-        if (value && (!json_is_boolean(value) || json_is_true(value) != switches[i].value))
-            return gw_fail(error, GW_INVALID, "%s is implemented only as %s", switches[i].key,
-                           switches[i].value ? "true" : "false");
+        const char *name;
+        bool is_tokenizer;
+    } known[] = {{"tokenizer.json", true},
+                 {"tokenizer_config.json", true},
+                 {"tokenizer.model", true},
+                 {"spiece.model", true},
+                 {"tekken.json", true},
+                 {"vocab.json", true},
+                 {"vocab.txt", true},
+                 {"merges.txt", true},
+                 {"added_tokens.json", false},
+                 {"special_tokens_map.json", false},
+                 {"chat_template.jinja", false},
+                 {"chat_template.json", false},
+                 {GW_GENERATION_FILE, false}};
+    for (size_t i = 0; i < GW_COUNT(known); i++) {
+        gw_path path;
+        gw_mapped_file file;
+        GW_TRY(gw_path_join(&path, directory, known[i].name, error));
+        if (!gw_path_exists(path.text))
+            continue;
+        GW_TRY(gw_file_map(&file, path.text, error)); /* a broken link must not wait for a save */
+        gw_file_unmap(&file);
+        GW_TRY(gw_file_set_add(&model->companions, known[i].name, error));
+        GW_TRY(gw_file_set_add(&model->files, known[i].name, error));
+        model->has_tokenizer |= known[i].is_tokenizer;
     }
     return GW_OK;
-}
-
-static const char *const dropouts[] = {"attn_pdrop", "embd_pdrop", "resid_pdrop"};
-
-static gw_status parse_config(gw_pretrained *model, gw_mapped_file file, gw_error *error) {
-    if (file.size == 0 || file.size > CONFIG_LIMIT_BYTES)
-        return gw_fail(error, GW_INVALID, "it is empty, or over 4 MiB");
-    size_t mark = file.size >= 3 && memcmp(file.bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    json_error_t fault;
-    json_t *config = model->config = json_loadb((const char *)file.bytes + mark, file.size - mark,
-                                                JSON_REJECT_DUPLICATES, &fault);
-    if (!json_is_object(config))
-        return gw_fail(error, GW_INVALID, "line %d: this is not a JSON object: %s",
-                       GW_MAX(fault.line, 1), fault.text);
-    for (size_t i = 0; i < GW_COUNT(dropouts); i++) {
-        json_t *rate = json_object_get(config, dropouts[i]);
-        model->has_dropout |= !rate || json_number_value(rate) > 0;
-    }
-    GW_TRY(check_options(config, error));
-    return read_shape(config, &model->shape, error);
 }
 
 gw_status gw_pretrained_open(gw_pretrained *model, const char *directory, gw_error *error) {
     *model = (gw_pretrained){0};
-    gw_path path;
-    gw_mapped_file file;
-    GW_TRY(gw_path_join(&path, directory, GW_CONFIG_FILE, error));
-    GW_TRY(gw_file_map(&file, path.text, error));
-    gw_status status = parse_config(model, file, error);
-    gw_file_unmap(&file);
-    if (status != GW_OK)
-        return gw_fail_within(error, "%s", path.text);
-
+    gw_path adapter;
+    GW_TRY(gw_path_join(&adapter, directory, "adapter_config.json", error));
+    if (gw_path_exists(adapter.text))
+        return gw_fail(error, GW_INVALID,
+                       "%s: adapters are not implemented; merge this one into its model",
+                       adapter.text);
     snprintf(model->files.directory.text, sizeof(gw_path), "%s", directory);
-    GW_TRY(gw_file_set_add(&model->files, GW_CONFIG_FILE, error));
-    GW_TRY(gw_file_set_add(&model->files, GW_WEIGHTS_FILE, error));
-    GW_TRY(gw_path_join(&model->weights_path, directory, GW_WEIGHTS_FILE, error));
-    GW_TRY(gw_file_map(&model->file, model->weights_path.text, error));
-    if (gw_safetensors_parse(&model->weights, model->file.bytes, model->file.size, error) != GW_OK)
-        return gw_fail_within(error, "%s", model->weights_path.text);
-    return GW_OK;
+    model->companions.directory = model->files.directory;
+    GW_TRY(read_config(model, directory, error));
+    GW_TRY(gw_weight_files_open(&model->weights, &model->files, error));
+    return find_companions(model, directory, error);
 }
 
 void gw_pretrained_close(gw_pretrained *model) {
-    json_decref(model->config);
+    if (model->config)
+        gw_model_config_free(model->config);
+    free(model->config);
     model->config = NULL;
-    gw_safetensors_free(&model->weights);
-    gw_file_unmap(&model->file);
+    gw_weight_files_close(&model->weights);
     gw_file_set_free(&model->files);
+    gw_file_set_free(&model->companions);
 }
 
-/* Without what wrappers (DDP, torch.compile, the head's model) put in front. */
-static const char *bare_name(const char *name) {
-    static const char *const prefixes[] = {"module.", "_orig_mod.", "module.", "transformer."};
-    for (size_t i = 0; i < GW_COUNT(prefixes); i++)
-        if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
-            name += strlen(prefixes[i]);
-    return name;
+/* A parameter's values, which may be only a part of the tensor that holds them. */
+typedef struct source {
+    const gw_filed_tensor *holder; /* NULL if there is none */
+    gw_stored_tensor values;
+} source;
+
+static source find_whole(const gw_pretrained *model, const char *name) {
+    const gw_filed_tensor *holder = gw_weight_files_find(&model->weights, name);
+    return holder ? (source){holder, *holder->stored} : (source){0};
 }
 
-static const gw_stored_tensor *find(const gw_pretrained *model, const char *name) {
-    for (size_t i = 0; i < model->weights.count; i++)
-        if (strcmp(bare_name(model->weights.tensors[i].name), bare_name(name)) == 0)
-            return &model->weights.tensors[i];
-    return NULL;
+/* Files hold tied weights once, under either name. */
+static source find_token_table(const gw_pretrained *model) {
+    source table = find_whole(model, model->shape.family == GW_FAMILY_GPT2 ? "wte.weight"
+                                                                           : "embed_tokens.weight");
+    return table.holder || model->shape.has_own_head ? table : find_whole(model, HEAD_NAME);
 }
 
-/* A file holds tied weights once, under either name. */
-static const gw_stored_tensor *find_parameter(const gw_pretrained *model, const char *name) {
-    const gw_stored_tensor *stored = find(model, name);
-    return !stored && strcmp(bare_name(name), "wte.weight") == 0 ? find(model, "lm_head.weight")
-                                                                 : stored;
+/* Matrix `index` of [experts, `each` * rows, columns]. Any other shape is left for the check. */
+static source cut_matrix(source stack, uint32_t experts, uint32_t each, size_t index) {
+    gw_stored_tensor *values = &stack.values;
+    size_t count = (size_t)experts * each;
+    if (values->dimensions != 3 || values->shape[0] != experts || values->shape[1] % each != 0 ||
+        values->size % count != 0)
+        return stack;
+    values->dimensions = 2;
+    values->shape[0] = values->shape[1] / each;
+    values->shape[1] = values->shape[2];
+    values->size /= count;
+    values->bytes += index * values->size;
+    return stack;
 }
 
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+/* In a state dict of transformers 5, a block's experts are stacked in mlp.experts.gate_up_proj
+ * (each one's w1 above its w3) and mlp.experts.down_proj (w2). */
+static source find_in_state_dict(const gw_pretrained *model, const char *name) {
+    static const char block[] = "block_sparse_moe.", experts[] = "experts.";
+    const char *start = strstr(name, block);
+    if (!start)
+        return (source){0};
+    const char *part = start + strlen(block);
+    char renamed[128], *matrix;
+    gw_format(renamed, sizeof renamed, "%.*smlp.%s", (int)(start - name), name, part);
+    source whole = find_whole(model, renamed);
+    if (whole.holder || strncmp(part, experts, strlen(experts)) != 0)
+        return whole;
+    size_t expert = strtoul(part + strlen(experts), &matrix, 10);
+    bool is_down = strcmp(matrix, ".w2.weight") == 0, is_up = strcmp(matrix, ".w3.weight") == 0;
+    gw_format(renamed, sizeof renamed, "%.*smlp.experts.%s", (int)(start - name), name,
+              is_down ? "down_proj" : "gate_up_proj");
+    uint32_t each = is_down ? 1 : 2;
+    return cut_matrix(find_whole(model, renamed), model->shape.experts, each,
+                      expert * each + is_up);
 }
 
-static bool is_expected(const gw_pretrained *model, const gw_parameters *parameters,
-                        const gw_stored_tensor *stored) {
-    const char *name = bare_name(stored->name);
-    if (ends_with(name, ".attn.bias") || ends_with(name, ".attn.masked_bias"))
-        return true; /* old copies of the causal mask */
-    if (strcmp(name, "lm_head.weight") == 0) {
-        const gw_stored_tensor *table = find_parameter(model, "wte.weight");
-        return table->size == stored->size && memcmp(table->bytes, stored->bytes, table->size) == 0;
-    }
-    for (uint32_t i = 0; i < parameters->tensor_count; i++)
-        if (strcmp(name, bare_name(parameters->tensors[i].name)) == 0)
-            return true;
-    return false;
+static source find_parameter(const gw_pretrained *model, const gw_parameter *parameter) {
+    const char *name = gw_bare_tensor_name(parameter->name);
+    if (strcmp(name, "wte.weight") == 0 || strcmp(name, "embed_tokens.weight") == 0)
+        return find_token_table(model);
+    source whole = find_whole(model, name);
+    return whole.holder ? whole : find_in_state_dict(model, name);
+}
+
+static gw_status blame(const gw_pretrained *model, const gw_filed_tensor *holder, gw_error *error) {
+    return gw_fail_within(error, "%s/%s", model->files.directory.text, holder->file);
 }
 
 static gw_short_text shape_text(const uint64_t *shape, uint32_t dimensions) {
@@ -160,58 +155,83 @@ static gw_short_text shape_text(const uint64_t *shape, uint32_t dimensions) {
     return out;
 }
 
-gw_status gw_pretrained_check(const gw_pretrained *model, const gw_parameters *parameters,
+static gw_status check_values(const gw_stored_tensor *stored, const gw_parameter *wanted,
                               gw_error *error) {
-    const char *path = model->weights_path.text;
+    if (stored->dimensions != wanted->dimensions ||
+        memcmp(stored->shape, wanted->shape, wanted->dimensions * sizeof(uint64_t)) != 0)
+        return gw_fail(error, GW_INVALID,
+                       "tensor %s has shape [%s], but " GW_CONFIG_FILE " implies [%s]",
+                       stored->name, shape_text(stored->shape, stored->dimensions).text,
+                       shape_text(wanted->shape, wanted->dimensions).text);
+    return gw_stored_tensor_check(stored, wanted->count, error);
+}
+
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+/* Besides the parameters, files may hold a tied head's copy, and buffers that older versions of
+ * transformers saved and all of them compute anew: the causal mask and the rotary frequencies. */
+static gw_status check_spare(const gw_pretrained *model, const gw_filed_tensor *spare,
+                             gw_error *error) {
+    const char *name = spare->bare_name;
+    const gw_stored_tensor *stored = spare->stored;
+    if (model->shape.family == GW_FAMILY_GPT2
+            ? ends_with(name, ".attn.bias") || ends_with(name, ".attn.masked_bias")
+            : ends_with(name, "rotary_emb.inv_freq"))
+        return GW_OK;
+    if (strcmp(name, HEAD_NAME) != 0)
+        return gw_fail(error, GW_INVALID,
+                       "tensor %s has no place in the model that " GW_CONFIG_FILE " describes",
+                       stored->name);
+    gw_stored_tensor table = find_token_table(model).values;
+    if (table.bytes && table.size == stored->size &&
+        memcmp(table.bytes, stored->bytes, table.size) == 0)
+        return GW_OK;
+    return gw_fail(error, GW_INVALID,
+                   "tensor %s differs from the token table, so it has no place in a model with "
+                   "tie_word_embeddings",
+                   stored->name);
+}
+
+static gw_status match(const gw_pretrained *model, const gw_parameters *parameters, bool *is_used,
+                       gw_error *error) {
+    const gw_weight_files *weights = &model->weights;
     for (uint32_t i = 0; i < parameters->tensor_count; i++) {
         const gw_parameter *wanted = &parameters->tensors[i];
-        const gw_stored_tensor *stored = find_parameter(model, wanted->name);
-        if (!stored)
-            return gw_fail(error, GW_INVALID, "%s lacks the tensor %s", path, wanted->name);
-        if (stored->dimensions != wanted->dimensions ||
-            memcmp(stored->shape, wanted->shape, wanted->dimensions * sizeof(uint64_t)) != 0)
-            return gw_fail(error, GW_INVALID,
-                           "%s: tensor %s has shape [%s], but " GW_CONFIG_FILE " implies [%s]",
-                           path, stored->name, shape_text(stored->shape, stored->dimensions).text,
-                           shape_text(wanted->shape, wanted->dimensions).text);
+        source found = find_parameter(model, wanted);
+        if (!found.holder)
+            return gw_fail(error, GW_INVALID, "%s lacks the tensor %s", weights->path.text,
+                           wanted->name);
+        if (check_values(&found.values, wanted, error) != GW_OK)
+            return blame(model, found.holder, error);
+        is_used[found.holder - weights->tensors] = true;
     }
-    for (size_t i = 0; i < model->weights.count; i++)
-        if (!is_expected(model, parameters, &model->weights.tensors[i]))
-            return gw_fail(error, GW_INVALID,
-                           "%s: tensor %s has no place in a GPT-2 of this shape with a tied head",
-                           path, model->weights.tensors[i].name);
+    for (size_t i = 0; i < weights->tensor_count; i++)
+        if (!is_used[i] && check_spare(model, &weights->tensors[i], error) != GW_OK)
+            return blame(model, &weights->tensors[i], error);
     return GW_OK;
+}
+
+gw_status gw_pretrained_check(const gw_pretrained *model, const gw_parameters *parameters,
+                              gw_error *error) {
+    bool *is_used;
+    GW_TRY(GW_NEW(is_used, model->weights.tensor_count, error));
+    gw_status status = match(model, parameters, is_used, error);
+    free(is_used);
+    return status;
 }
 
 gw_status gw_pretrained_read(const gw_pretrained *model, const gw_parameter *tensor, float *out,
                              gw_error *error) {
-    if (gw_stored_tensor_read(find_parameter(model, tensor->name), out, tensor->count, error))
-        return gw_fail_within(error, "%s", model->weights_path.text);
+    source found = find_parameter(model, tensor);
+    GW_ASSERT(found.holder); /* as the check found */
+    if (gw_stored_tensor_read(&found.values, out, tensor->count, error) != GW_OK)
+        return blame(model, found.holder, error);
     return GW_OK;
-}
-
-static json_t *new_config(const gw_model_shape *shape) {
-    json_t *config = json_pack(
-        "{s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:f, s:s, s:b, s:n, s:n}", "model_type", "gpt2",
-        "n_layer", shape->layers, "n_head", shape->heads, "n_embd", shape->width, "n_inner",
-        shape->hidden_width, "vocab_size", shape->vocab, "n_positions", shape->positions,
-        "layer_norm_epsilon", (double)shape->norm_epsilon, "activation_function", "gelu_new",
-        "tie_word_embeddings", true, "bos_token_id", "eos_token_id");
-    for (size_t i = 0; i < GW_COUNT(dropouts); i++)
-        json_object_set_new(config, dropouts[i], json_real(0));
-    return config;
 }
 
 gw_status gw_pretrained_write_config(const gw_pretrained *origin, const gw_model_shape *shape,
                                      FILE *file, gw_error *error) {
-    json_t *config = origin->config ? json_deep_copy(origin->config) : new_config(shape);
-    bool built = !json_object_update_new(config, json_pack("{s:[s], s:s, s:s}", "architectures",
-                                                           "GPT2LMHeadModel", "dtype", "float32",
-                                                           "torch_dtype", "float32"));
-    json_dumpf(config, file, JSON_INDENT(2) | JSON_SORT_KEYS | JSON_REAL_PRECISION(7));
-    json_decref(config);
-    fputc('\n', file);
-
-    return built ? GW_OK
-                 : gw_fail(error, GW_EXHAUSTED, "out of memory: could not write the config");
+    return gw_model_config_write(origin->config, shape, file, error);
 }
