@@ -28,4 +28,4 @@ gradwire_part(settings
     SOURCES job_file.c keys.c setting_list.c settings.c
     USES gw_wire
     HIDES gw_manifest PkgConfig::yaml)
-gradwire_part(formats SOURCES safetensors.c USES gw_base HIDES PkgConfig::jansson)
+gradwire_part(formats SOURCES npy.c safetensors.c USES gw_base HIDES PkgConfig::jansson)

@@ -28,7 +28,10 @@ target_include_directories(gradwire_shared
     INTERFACE exchange/include ${PROJECT_SOURCE_DIR}/common/base/include)
 set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)
 
-gradwire_part(data SOURCES corpus.c itinerary.c loader.c USES gw_base HIDES gw_wire)
+gradwire_part(data
+    SOURCES corpus.c itinerary.c loader.c shards.c token_format.c
+    USES gw_formats
+    HIDES gw_wire)
 gradwire_part(trainer
     SOURCES data_input.c feed.c inputs.c model_input.c pretrained.c weights.c
             json_file.c model_config.c weight_files.c

@@ -75,7 +75,7 @@ def test_bad_usage_exits_with_2_and_names_the_cause(tmp_path, arguments, words):
         ("heads: 3", "heads: 5", "job.yaml:2: model.heads: 5 heads do not divide the width of 48"),
         ("text.txt", "absent.txt", "job.yaml:3: data.path: could not open"),
         ("text.txt", "empty.txt", "empty.txt is empty"),
-        ("text.txt", ".", "is a directory"),
+        ("text.txt", ".", "has files of more than one kind"),
         ("text.txt", "tokens.bin", "does not look like UTF-8 text"),
         ("context: 19", "context: 50000", "text.txt is too short"),
         ("0.1", "0.001", "job.yaml:3: data.validation: the validation part of"),

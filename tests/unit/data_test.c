@@ -18,9 +18,14 @@ static gw_status open_corpus(gw_corpus *corpus, uint8_t size, gw_corpus_request 
     for (int i = 1; i <= size; i++)
         fputc(i, file);
     fclose(file);
+    gw_file_set files = {0};
+    assert_ok(gw_file_set_of_one(&files, path, &error));
     request.path = path;
+    request.files = &files;
     request.context = CONTEXT;
-    return gw_corpus_open(corpus, &request, &(uint64_t){0}, &error);
+    gw_status status = gw_corpus_open(corpus, &request, &(uint64_t){0}, &error);
+    gw_file_set_free(&files);
+    return status;
 }
 
 static const gw_corpus_request whole = {.to = 1, .vocab = 256};

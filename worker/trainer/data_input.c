@@ -1,28 +1,47 @@
 /* The data that a job trains and validates on. */
+#include "worker/data/shards.h"
 #include "worker/trainer/inputs.h"
 
-gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
-    GW_TRY(gw_file_set_of_one(&inputs->training_files, settings->data.path.text, error));
-    if (settings->data.validation.path.text[0])
-        GW_TRY(gw_file_set_of_one(&inputs->validation_files, settings->data.validation.path.text,
-                                  error));
+/* With more tokens than bytes, a byte and the token of its number are not the same thing. */
+static gw_status check_alike(const gw_corpus *training, const gw_corpus *validation,
+                             gw_error *error) {
+    if (training->vocab <= UINT8_MAX + 1 ||
+        (training->format == GW_TOKENS_TEXT) == (validation->format == GW_TOKENS_TEXT))
+        return GW_OK;
+    return gw_fail(error, GW_INVALID,
+                   "%s is in the format %s, but data.path is in %s: tokenize both, or neither",
+                   validation->path.text, gw_token_format_name(validation->format),
+                   gw_token_format_name(training->format));
+}
 
+gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
     const gw_validation *held_out = &settings->data.validation;
+    if (held_out->path.text[0] &&
+        gw_shards_find(held_out->path.text, NULL, &inputs->validation_files, error) != GW_OK)
+        return gw_settings_blame(settings, "data.validation", error);
     gw_corpus_request request = {.path = settings->data.path.text,
-                                 .is_text = gw_settings_origin(settings, "data.format") != NULL,
+                                 .files = &inputs->training_files,
+                                 .format = gw_settings_origin(settings, "data.format")
+                                               ? (gw_token_format)settings->data.format
+                                               : GW_TOKENS_DETECT,
+                                 .needs_tokenizer = inputs->origin.has_tokenizer,
                                  .to = 1 - held_out->fraction,
                                  .context = inputs->context,
                                  .vocab = inputs->parameters.shape.vocab};
-    if (gw_corpus_open(&inputs->training, &request, &inputs->data_digest, error) != GW_OK)
+    if (gw_shards_find(request.path, &inputs->validation_files, &inputs->training_files, error) ||
+        gw_corpus_open(&inputs->training, &request, &inputs->data_digest, error))
         return gw_settings_blame(settings, "data.path", error);
-    if (held_out->path.text[0])
+    if (held_out->path.text[0]) {
         request.path = held_out->path.text;
-    else if (held_out->fraction > 0)
+        request.files = &inputs->validation_files;
+    } else if (held_out->fraction > 0) {
         request.from = request.to;
-    else
+    } else {
         return GW_OK;
+    }
     request.to = 1;
-    if (gw_corpus_open(&inputs->validation, &request, &inputs->data_digest, error) != GW_OK)
+    if (gw_corpus_open(&inputs->validation, &request, &inputs->data_digest, error) ||
+        check_alike(&inputs->training, &inputs->validation, error))
         return gw_settings_blame(settings, "data.validation", error);
     return GW_OK;
 }

@@ -46,8 +46,8 @@ gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error) {
         if (!is_repeated && pull(trainer, input, &trainer->supplies[i], error) != GW_OK)
             return gw_fail_within(error, "%s", input->key);
         GW_TRY(gw_cache_path(&trainer->workplace->cache, input->id, &path, error));
-        GW_TRY(gw_settings_set(trainer->settings, input->key, input->file[0] ? input->file : ".",
-                               "the job", path.text, error));
+        GW_TRY(gw_path_join(&path, path.text, input->file, error));
+        GW_TRY(gw_settings_set(trainer->settings, input->key, path.text, "the job", "/", error));
     }
     return GW_OK;
 }

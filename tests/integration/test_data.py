@@ -1,0 +1,157 @@
+"""Token files as numpy writes them, through real processes."""
+
+import json
+import resource
+import subprocess
+
+import numpy as np
+import pytest
+from cluster import PROGRAM
+from jobs import TINY, Job, add_worker, result_of
+
+LLMC = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
+
+
+def save_llmc(path, tokens, kind):
+    header = np.zeros(256, "<i4")
+    header[:3] = (*LLMC[kind], len(tokens))
+    path.write_bytes(header.tobytes() + tokens.astype(kind).tobytes())
+
+
+def save_npy(path, array, version=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        np.lib.format.write_array(file, array, version)
+
+
+def tokens_of(job):
+    return np.fromfile(job.data, np.uint8)
+
+
+def outcome_of(result):
+    return result["digest"], result["val_loss"]
+
+
+@pytest.fixture(scope="module")
+def as_text(tmp_path_factory):
+    return outcome_of(Job(tmp_path_factory.mktemp("text")).train().result)
+
+
+@pytest.mark.parametrize("form", ["u16", "u32", "llmc <u2", "llmc <u4"])
+def test_bare_and_llmc_shards_train_as_the_text_does(job, as_text, form):
+    name, _, kind = form.partition(" ")
+    for i, part in enumerate(np.split(tokens_of(job), [3, 5000])):
+        path = job.directory / f"train_{i}.bin"
+        if kind:
+            save_llmc(path, part, kind)
+        else:
+            part.astype({"u16": "<u2", "u32": "<u4"}[name]).tofile(path)
+    settings = {"data.path": job.directory / "train_*.bin"}
+    result = job.train(settings if kind else {**settings, "data.format": name.upper()}).result
+    assert outcome_of(result) == as_text
+
+
+def test_a_directory_of_every_kind_of_npy_trains_as_the_text_does(job, as_text):
+    kinds = [order + sign + width for order in "<>" for sign in "iu" for width in "1248"]
+    parts = np.split(tokens_of(job), 600 * np.arange(1, len(kinds) + 1))
+    shapes = [(600,), (20, 30), (2, 3, 100), (600, 1)]
+    for i, kind in enumerate(kinds):
+        array = parts[i].astype(kind).reshape(shapes[i % 4])
+        save_npy(job.directory / f"shards/{i // 5}/{i:02}.npy", array, (1 + i % 3, 0))
+    save_npy(job.directory / "shards/8.npy", np.zeros((0, 4), "<u2"))
+    save_npy(job.directory / "shards/9.npy", parts[-1])
+    for name in ["README.md", "meta.json", ".hidden.npy", "0/.DS_Store"]:
+        (job.directory / "shards" / name).write_text("not tokens")
+    outcome = job.train({"data.path": job.directory / "shards"})
+    assert outcome_of(outcome.result) == as_text
+    assert "passing over README.md, meta.json" in outcome.stderr
+
+
+def test_more_shards_than_descriptors_train_as_the_text_does(job, as_text):
+    (job.directory / "shards").mkdir()
+    for i, part in enumerate(np.array_split(tokens_of(job), 2000)):
+        part.tofile(job.directory / f"shards/part.{i:05}")
+    done = subprocess.run(
+        [PROGRAM, *job.arguments({"data.path": job.directory / "shards"}), "--json"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert outcome_of(json.loads(done.stdout.splitlines()[-1])) == as_text
+
+
+def test_submit_uploads_just_the_shards_that_a_glob_matches(tmp_path, cluster):
+    (directory := tmp_path / "données [v2] *").mkdir()
+    job = Job(directory)
+    tokens = tokens_of(job).astype("<u2")
+    names = ["a-b/x[1].npy", "a/x2.npy", "a/z/x3.npy", "b/xé.npy", "a/x held 1.npy", "b/x held.npy"]
+    for name, part in zip(names, np.split(tokens, 1500 * np.arange(1, 6)), strict=True):
+        save_npy(directory / "set" / name, part)
+    save_npy(directory / "set/a/other.npy", tokens)
+    (directory / "held").write_bytes(job.data.read_bytes()[6000:])
+    job.data.write_bytes(job.data.read_bytes()[:6000])
+    expected = job.train({"data.validation": directory / "held"}).result
+
+    data = "path: 'set/**/x*.npy', validation: 'set/*/x held*.npy'"
+    job.file.write_text(TINY.replace("path: text.txt, validation: 0.1", data))
+    cluster.add("server")
+    for _ in range(2):
+        add_worker(cluster)
+    code, result = result_of(job.submit(cluster, "--wait"))
+    assert code == 0, result
+    assert outcome_of(result) == outcome_of(expected)
+    uploaded = sorted(path.name for path in cluster.caches.rglob("*.npy"))
+    assert uploaded == sorted(name.split("/")[-1] for name in names)
+
+
+TOKENS = np.arange(600) % 200
+
+
+def cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+@pytest.mark.parametrize(
+    ("write", "form", "words"),
+    [
+        (lambda f: TOKENS.astype("<u2").tofile(f), None, "set data.format to u16 or u32"),
+        (lambda f: (TOKENS + 257).astype("<u2").tofile(f), None, "set data.format to u16 or u32"),
+        (lambda f: TOKENS.astype("<u4").tofile(f), "u16", "looks like tokens of 32 bits"),
+        (lambda f: TOKENS.astype("<i8").tofile(f), "u32", "looks like tokens of 64 bits"),
+        (lambda f: TOKENS.astype("<u2").tofile(f), "u32", "token 65536 at offset 0 (index 0)"),
+        (lambda f: f.write_bytes(bytes(999)), "u16", "no whole number of u16 tokens"),
+        (lambda f: f.write_text("déjà vu!" * 99), "u16", "looks like text"),
+        (lambda f: f.write_text("some text " * 99), "npy", "does not begin as a .npy file"),
+        (lambda f: f.write_text("some text " * 99), "llmc", "does not begin as llm.c's"),
+        (lambda f: save_llmc(f, TOKENS, "<u2"), "u16", "has the header of the format llmc"),
+        (lambda f: save_npy(f, TOKENS), "text", "has the header of the format npy"),
+        (lambda f: (save_llmc(f, TOKENS, "<u4"), cut(f, -4)), None, "is cut short: the 600 tokens"),
+        (lambda f: (save_llmc(f, TOKENS, "<u2"), cut(f, 99)), None, "cut short within its header"),
+        (lambda f: (save_npy(f, TOKENS), cut(f, -1)), None, "is cut short: the 600 tokens"),
+        (lambda f: (save_npy(f, TOKENS), f.write_bytes(f.read_bytes() * 2)), None, "goes on after"),
+        (lambda f: save_npy(f, TOKENS / 2), None, "floating-point numbers ('<f8')"),
+        (lambda f: save_npy(f, np.array([[1], []], object)), None, "Python objects"),
+        (lambda f: save_npy(f, np.zeros(99, [("id", "<u2")])), None, "it holds records"),
+        (lambda f: save_npy(f, TOKENS.reshape(20, 30).T), None, "Fortran order"),
+        (lambda f: save_npy(f, np.int8([1, -100] * 300)), None, "token -100 at offset 129"),
+        (lambda f: save_npy(f, TOKENS + 2**32), None, "token 4294967296 at offset 128"),
+        (lambda f: save_llmc(f, TOKENS * 2, "<u2"), None, "token 256 at offset 1280 (index 128)"),
+        (lambda f: f.write_text("some text " * 99, "utf-16"), None, "it is UTF-16 text"),
+    ],
+)
+def test_what_could_be_misread_is_refused_with_the_file_and_the_cause(job, write, form, words):
+    write(path := job.directory / "tokens.bin")
+    outcome = job.attempt({"data.path": path, **({"data.format": form} if form else {})})
+    assert outcome.code == 2
+    assert str(path) in outcome.result["error"]
+    assert words in outcome.result["error"]
+
+
+def test_text_validation_of_a_model_trained_on_tokens_is_refused(job):
+    np.save(path := job.directory / "tokens.npy", TOKENS)
+    outcome = job.attempt({"data.path": path, "data.validation": job.data, "model.vocab": 300})
+    assert outcome.code == 2
+    assert "tokenize both, or neither" in outcome.result["error"]
