@@ -12,7 +12,9 @@ gradwire_part(cpu DIRECTORY backend/cpu ${gemm}
     HIDES OpenMP::OpenMP_C)
 gradwire_part(devices DIRECTORY backend SOURCES select.c USES gw_backend HIDES gw_cpu ${CMAKE_DL_LIBS})
 add_subdirectory(backend/cuda)
-gradwire_part(model SOURCES decoder.c parameters.c replica.c USES gw_backend)
+gradwire_part(model
+    SOURCES activations.c decoder.c generator.c linear.c mlp.c parameters.c replica.c router.c
+    USES gw_backend)
 
 if(GRADWIRE_BACKENDS_ONLY)
     return()

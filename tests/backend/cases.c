@@ -93,7 +93,7 @@ static void gelu(trial *t, const uint32_t *s) {
 /* sequences, context, heads, head width */
 static void attention(trial *t, const uint32_t *s) {
     size_t width = (size_t)s[2] * s[3], values = width * s[0] * s[1];
-    gw_attention a = {s[0], s[1], s[2], s[3], .qkv = IN("qkv", ACTIVATIONS, 3 * values, 2)};
+    gw_attention a = {s[0], s[1], s[2], s[2], s[3], .qkv = IN("qkv", ACTIVATIONS, 3 * values, 2)};
     a.bias = IN("bias", FLOATS, 3 * width, 0.5);
     a.out = OUT("out", ACTIVATIONS, values);
     const void *d_out = IN("d_out", ACTIVATIONS, values, 1);

@@ -9,7 +9,7 @@ enum {
 
 static gw_parameters parameters;
 static void (*real_matmul)(gw_device *device, const gw_matmul *product);
-static unsigned products, products_before[GW_FIRST_BLOCK_TENSOR + LAYERS * GW_BLOCK_TENSORS + 2];
+static unsigned products, products_before[64];
 static uint32_t unannounced;
 static float weights[VALUE_LIMIT], gradients[VALUE_LIMIT], as_announced[VALUE_LIMIT];
 
@@ -51,7 +51,8 @@ TEST(each_gradient_is_announced_when_it_is_final_and_while_the_layers_below_are_
     assert_int_equal(unannounced, 0);
     assert_memory_equal(as_announced, gradients, sizeof gradients);
     for (uint32_t layer = 0; layer < LAYERS; layer++) /* a block's backward pass has 8 products */
-        assert_int_equal(products - products_before[gw_block_tensor(layer, 0)], 8 * layer);
+        assert_int_equal(products - products_before[parameters.blocks[layer].attention_norm],
+                         8 * layer);
     gw_decoder_destroy(decoder);
     gw_parameters_free(&parameters);
     gw_device_destroy(device);

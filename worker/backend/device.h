@@ -39,16 +39,37 @@ typedef struct gw_device_table {
     void (*norm_backward)(gw_device *device, const gw_norm *norm,
                           const gw_norm_gradients *gradients);
     void (*gelu)(gw_device *device, const gw_gelu *gelu);
-    /* Turns d_out into d_in where it lies. Both backward passes add to `d_bias`. */
+    /* Turns d_out into d_in where it lies. It adds to `d_bias`, as attention does unless that is
+     * NULL. */
     void (*gelu_backward)(gw_device *device, const gw_gelu *gelu, void *d_out, float *d_bias);
+    void (*swiglu)(gw_device *device, const gw_swiglu *swiglu);
+    /* Turns `in` into d_in where it lies. */
+    void (*swiglu_backward)(gw_device *device, const gw_swiglu *swiglu, const void *d_out);
+    void (*rotate)(gw_device *device, const gw_attention *attention, const gw_rotation *rotation);
     void (*attention)(gw_device *device, const gw_attention *attention);
     void (*attention_backward)(gw_device *device, const gw_attention *attention, const void *d_out,
                                void *d_qkv, float *d_bias);
     /* What those two take from the pool while they run; no other scratch comes near it. */
     size_t (*attention_bytes)(gw_device *device, const gw_attention *attention);
+    /* For one sequence, whose rows follow those that the cache knows, and are written to it. */
+    void (*cached_attention)(gw_device *device, const gw_attention *attention,
+                             const gw_kv_cache *cache);
     void (*cross_entropy)(gw_device *device, const gw_cross_entropy *loss);
 
-    /* These three give the same bits on every backend. Counts are as in gw_adamw. */
+    void (*route)(gw_device *device, const gw_routing *routing);
+    void (*route_backward)(gw_device *device, const gw_routing *routing,
+                           const gw_routing_gradients *gradients);
+    /* Adds every chance times its expert's load to `sum`. */
+    void (*balance_loss)(gw_device *device, const gw_routing *routing, const float *loads,
+                         double *sum);
+    /* Fills the places from their rows, and padding with 0. Unless `d_weights` is NULL, each choice
+     * first gets the dot product of its row and what its place held: combine's backward pass. */
+    void (*dispatch)(gw_device *device, const gw_mixture *mixture, float *d_weights);
+    /* Makes each row the sum of its places, or adds that to it. */
+    void (*combine)(gw_device *device, const gw_mixture *mixture, bool accumulate);
+
+    /* These three give the same bits on every backend. Counts are as in gw_adamw, but
+     * round_to_bf16 may begin anywhere. */
     void (*square_sum)(gw_device *device, const float *values, size_t count, double *sum);
     void (*adamw)(gw_device *device, const gw_adamw *step);
     void (*round_to_bf16)(gw_device *device, const float *values, size_t count, uint16_t *out);

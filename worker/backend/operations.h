@@ -50,7 +50,8 @@ GW_SHARED uint32_t gw_target_token(gw_tokens tokens, size_t row) {
 }
 
 /* Forward, x[row] = token_table[input] + position_table[position].
- * Backward, `x` is d_x, and its rows are added to the tables' gradients in their order. */
+ * Backward, `x` is d_x, and its rows are added to the tables' gradients in their order.
+ * The position table may be NULL. */
 typedef struct gw_embedding {
     gw_tokens tokens;
     uint32_t width;
@@ -62,12 +63,13 @@ typedef struct gw_norm {
     uint32_t rows, width;
     float epsilon;
     const float *residual;
-    const void *branch; /* NULL for none, and then `x` is `residual` */
-    const float *branch_bias;
-    float *x; /* residual + branch + branch_bias */
+    const void *branch;       /* NULL for none, and then `x` is `residual` */
+    const float *branch_bias; /* may be NULL */
+    float *x;                 /* residual + branch + branch_bias */
     const float *gain, *bias;
     void *out;
     float *moments; /* [rows, 2]: the mean, and the inverse of the deviation */
+    bool is_rms;    /* the mean is taken to be 0, and `bias` is NULL */
 } gw_norm;
 
 typedef struct gw_norm_gradients {
@@ -75,7 +77,7 @@ typedef struct gw_norm_gradients {
     float *d_x; /* added to if `accumulate`: the stream's gradient from the layers above */
     bool accumulate;
     void *d_branch;                         /* d_x as activations; may be NULL */
-    float *d_gain, *d_bias, *d_branch_bias; /* added to; the last is NULL without a branch */
+    float *d_gain, *d_bias, *d_branch_bias; /* added to; NULL where there is no such bias */
 } gw_norm_gradients;
 
 /* GELU's tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)). */
@@ -90,13 +92,65 @@ typedef struct gw_gelu {
     void *out;
 } gw_gelu;
 
-/* Causal self-attention, in memory that grows linearly with the context. */
+/* out = gate * sigmoid(gate) * up */
+typedef struct gw_swiglu {
+    uint32_t rows, width;
+    void *in; /* [rows, 2, width]: the gate, and then up */
+    void *out;
+} gw_swiglu;
+
+/* Causal self-attention, in memory that grows linearly with the context. Each key and value head
+ * serves heads / kv_heads neighbouring query heads. */
 typedef struct gw_attention {
-    uint32_t sequences, context, heads, head_width;
-    const void *qkv;   /* [rows, 3, heads, head_width] */
-    const float *bias; /* for `qkv` */
+    uint32_t sequences, context, heads, kv_heads, head_width;
+    void *qkv;         /* [rows, heads + 2 * kv_heads, head_width] */
+    const float *bias; /* for `qkv`; may be NULL */
     void *out;         /* [rows, heads, head_width] */
 } gw_attention;
+
+GW_SHARED uint32_t gw_qkv_width(const gw_attention *a) {
+    return (a->heads + 2 * a->kv_heads) * a->head_width;
+}
+
+/* Rotary positions. In each query and key head, values i and i + head_width / 2 are a point, which
+ * turns in place by an angle that depends on i and the row's position. */
+typedef struct gw_rotation {
+    const float *table; /* [context, 2, head_width / 2]: the angles' cosines, and then sines */
+    bool backward;      /* turn the other way, as a gradient does */
+} gw_rotation;
+
+/* The keys and values of one sequence's earlier positions, with their bias. */
+typedef struct gw_kv_cache {
+    float *values; /* [2, kv_heads, positions, head_width] */
+    uint32_t positions, known;
+} gw_kv_cache;
+
+/* Chooses each row's experts: the likeliest first, and of equals the lowest. */
+typedef struct gw_routing {
+    uint32_t rows, experts, chosen;
+    float *chances;    /* [rows, experts]: the router's logits, which become their softmax */
+    uint32_t *choices; /* [rows, chosen]: distinct experts, even for NaNs */
+    float *weights;    /* [rows, chosen]: their chances, scaled to add up to 1 */
+} gw_routing;
+
+typedef struct gw_routing_gradients {
+    const float *d_weights;
+    const float *loads; /* [experts]: times `load_scale`, the gradient of every row's chances */
+    float load_scale;
+    void *d_logits;
+} gw_routing_gradients;
+
+#define GW_NO_CHOICE UINT32_MAX
+
+/* Moves rows between their own order and places that are sorted by expert. */
+typedef struct gw_mixture {
+    uint32_t rows, chosen, place_count, width;
+    const uint32_t *places;  /* [rows, chosen] */
+    const uint32_t *sources; /* [place_count]: the inverse, or GW_NO_CHOICE for padding */
+    const float *weights;    /* [rows, chosen], which scale what moves; may be NULL */
+    void *unsorted;          /* [rows, width] */
+    void *sorted;            /* [place_count, width] */
+} gw_mixture;
 
 typedef struct gw_cross_entropy {
     gw_tokens tokens;

@@ -1,4 +1,4 @@
-/* The GPT-2 decoder's forward and backward passes, written once over the device's table. */
+/* The forward and backward passes of every family, written once over the device's table. */
 #pragma once
 
 #include "worker/backend/device.h"
@@ -38,4 +38,5 @@ typedef struct gw_pass {
     void *context;
 } gw_pass;
 
+/* With experts, this waits for the device once in each block. A fault stays for the next wait. */
 void gw_decoder_run(gw_decoder *decoder, const gw_pass *pass);

@@ -39,27 +39,11 @@ static inline uint32_t gw_padded_vocab(const gw_model_shape *shape) {
     return GW_ROUND_UP(shape->vocab, 64U);
 }
 
-/* Tensors are numbered in the order of the forward pass: the two tables, each block's, and the last
- * norm's. A weight is always followed by its bias, and a norm's gain is its weight. */
+/* Tensors are numbered in the order of the forward pass, and begin with these. */
 enum {
     GW_TOKEN_TABLE,
-    GW_POSITION_TABLE,
-    GW_FIRST_BLOCK_TENSOR
+    GW_POSITION_TABLE /* only in GPT-2 */
 };
-enum {
-    GW_ATTENTION_NORM = 0,
-    GW_QKV = 2,
-    GW_ATTENTION_OUT = 4,
-    GW_MLP_NORM = 6,
-    GW_MLP_UP = 8,
-    GW_MLP_DOWN = 10,
-    GW_BLOCK_TENSORS = 12
-};
-
-/* The last norm stands where one more block's first would. */
-static inline uint32_t gw_block_tensor(uint32_t layer, uint32_t part) {
-    return GW_FIRST_BLOCK_TENSOR + layer * GW_BLOCK_TENSORS + part;
-}
 
 typedef struct gw_parameter {
     char name[80]; /* as Hugging Face has it */

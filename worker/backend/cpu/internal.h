@@ -46,11 +46,23 @@ void gw_cpu_norm_backward(gw_device *device, const gw_norm *norm,
                           const gw_norm_gradients *gradients);
 void gw_cpu_gelu(gw_device *device, const gw_gelu *gelu);
 void gw_cpu_gelu_backward(gw_device *device, const gw_gelu *gelu, void *d_out, float *d_bias);
+void gw_cpu_swiglu(gw_device *device, const gw_swiglu *swiglu);
+void gw_cpu_swiglu_backward(gw_device *device, const gw_swiglu *swiglu, const void *d_out);
+void gw_cpu_rotate(gw_device *device, const gw_attention *attention, const gw_rotation *rotation);
 void gw_cpu_attention(gw_device *device, const gw_attention *attention);
 void gw_cpu_attention_backward(gw_device *device, const gw_attention *attention, const void *d_out,
                                void *d_qkv, float *d_bias);
 size_t gw_cpu_attention_bytes(gw_device *device, const gw_attention *attention);
+void gw_cpu_cached_attention(gw_device *device, const gw_attention *attention,
+                             const gw_kv_cache *cache);
 void gw_cpu_cross_entropy(gw_device *device, const gw_cross_entropy *loss);
+void gw_cpu_route(gw_device *device, const gw_routing *routing);
+void gw_cpu_route_backward(gw_device *device, const gw_routing *routing,
+                           const gw_routing_gradients *gradients);
+void gw_cpu_balance_loss(gw_device *device, const gw_routing *routing, const float *loads,
+                         double *sum);
+void gw_cpu_dispatch(gw_device *device, const gw_mixture *mixture, float *d_weights);
+void gw_cpu_combine(gw_device *device, const gw_mixture *mixture, bool accumulate);
 void gw_cpu_square_sum(gw_device *device, const float *values, size_t count, double *sum);
 void gw_cpu_adamw(gw_device *device, const gw_adamw *step);
 void gw_cpu_round_to_bf16(gw_device *device, const float *values, size_t count, uint16_t *out);

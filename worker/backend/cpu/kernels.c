@@ -83,12 +83,13 @@ static void norm(const gw_norm *shared, size_t row, bool half) {
     EACH_VECTOR(n.width, {
         gw_floats value = GET_FLOATS(n.residual + start);
         if (n.branch) {
-            value += GET(n.branch, start) + GET_FLOATS(n.branch_bias);
+            gw_floats branch = GET(n.branch, start);
+            value += n.branch_bias ? branch + GET_FLOATS(n.branch_bias) : branch;
             PUT_FLOATS(x, value);
         }
         sum += value;
     });
-    float mean = gw_sum_lanes(sum) / (float)n.width;
+    float mean = n.is_rms ? 0 : gw_sum_lanes(sum) / (float)n.width;
     EACH_VECTOR(n.width, {
         gw_floats centred = EXISTING(GET_FLOATS(x) - mean, 0);
         squares = gw_multiply_add(centred, centred, squares);
@@ -96,7 +97,7 @@ static void norm(const gw_norm *shared, size_t row, bool half) {
     float inverse = 1 / sqrtf(gw_sum_lanes(squares) / (float)n.width + n.epsilon);
     EACH_VECTOR(n.width, PUT(n.out, start,
                              gw_multiply_add((GET_FLOATS(x) - mean) * inverse, GET_FLOATS(n.gain),
-                                             GET_FLOATS(n.bias))));
+                                             n.is_rms ? gw_splat(0) : GET_FLOATS(n.bias))));
     n.moments[2 * row] = mean;
     n.moments[2 * row + 1] = inverse;
 }
@@ -116,7 +117,8 @@ static void norm_backward(const gw_norm *shared, const gw_norm_gradients *gradie
         ADD_FLOATS(sums, d_out * unit);
         ADD_FLOATS(sums + width, d_out);
     });
-    float mean_sum = gw_sum_lanes(sum) / (float)width, mean_dot = gw_sum_lanes(dot) / (float)width;
+    float mean_sum = n.is_rms ? 0 : gw_sum_lanes(sum) / (float)width;
+    float mean_dot = gw_sum_lanes(dot) / (float)width;
     EACH_VECTOR(width, {
         gw_floats unit = (GET_FLOATS(n.x + start) - mean) * inverse;
         gw_floats d_x =
@@ -153,6 +155,73 @@ static void gelu_backward(const gw_gelu *shared, void *d_out, size_t row, float 
             GET(d_out, row * g.width) * gw_multiply_add(x * slope, gate * (1 - gate), gate);
         PUT(d_out, row * g.width, d_in);
         ADD_FLOATS(sums, d_in);
+    });
+}
+
+static void swiglu(const gw_swiglu *shared, size_t row, bool half) {
+    const gw_swiglu s = *shared;
+    size_t start = row * s.width;
+    EACH_VECTOR(s.width, {
+        gw_floats gate = GET(s.in, 2 * start), up = GET(s.in, 2 * start + s.width);
+        PUT(s.out, start, gate / (1 + exponential(-gate)) * up);
+    });
+}
+
+static void swiglu_backward(const gw_swiglu *shared, const void *d_out, size_t row, bool half) {
+    const gw_swiglu s = *shared;
+    size_t start = row * s.width;
+    EACH_VECTOR(s.width, {
+        gw_floats gate = GET(s.in, 2 * start), up = GET(s.in, 2 * start + s.width);
+        gw_floats sigmoid = 1 / (1 + exponential(-gate)), d = GET(d_out, start) * sigmoid;
+        PUT(s.in, 2 * start, d * up * gw_multiply_add(gate, 1 - sigmoid, gw_splat(1)));
+        PUT(s.in, 2 * start + s.width, d * gate);
+    });
+}
+
+static void rotate(const gw_attention *shared, const gw_rotation *rotation, size_t row, bool half) {
+    const gw_attention a = *shared;
+    size_t pairs = a.head_width / 2;
+    const float *cosines = rotation->table + row % a.context * a.head_width;
+    float way = rotation->backward ? -1 : 1;
+    for (size_t head = 0; head < a.heads + a.kv_heads; head++) {
+        size_t start = row * gw_qkv_width(&a) + head * a.head_width;
+        EACH_VECTOR(pairs, {
+            gw_floats x = GET(a.qkv, start), y = GET(a.qkv, start + pairs);
+            gw_floats cosine = GET_FLOATS(cosines), sine = GET_FLOATS(cosines + pairs) * way;
+            PUT(a.qkv, start, x * cosine - y * sine);
+            PUT(a.qkv, start + pairs, y * cosine + x * sine);
+        });
+    }
+}
+
+static void dispatch(const gw_mixture *shared, float *d_weights, size_t place, bool half) {
+    const gw_mixture m = *shared;
+    uint32_t choice = m.sources[place];
+    size_t to = place * m.width, from = (size_t)(choice / m.chosen) * m.width;
+    if (choice == GW_NO_CHOICE) {
+        EACH_VECTOR(m.width, PUT(m.sorted, to, gw_splat(0)));
+        return;
+    }
+    float weight = m.weights ? m.weights[choice] : 1;
+    gw_floats dots = {0};
+    EACH_VECTOR(m.width, {
+        gw_floats value = GET(m.unsorted, from);
+        if (d_weights)
+            dots = gw_multiply_add(value, GET(m.sorted, to), dots);
+        PUT(m.sorted, to, value * weight);
+    });
+    if (d_weights)
+        d_weights[choice] = gw_sum_lanes(dots);
+}
+
+static void combine(const gw_mixture *shared, bool accumulate, size_t row, bool half) {
+    const gw_mixture m = *shared;
+    EACH_VECTOR(m.width, {
+        gw_floats sum = accumulate ? GET(m.unsorted, row * m.width) : gw_splat(0);
+        for (size_t choice = row * m.chosen; choice < (row + 1) * m.chosen; choice++)
+            sum = gw_multiply_add(GET(m.sorted, (size_t)m.places[choice] * m.width),
+                                  gw_splat(m.weights ? m.weights[choice] : 1), sum);
+        PUT(m.unsorted, row * m.width, sum);
     });
 }
 
@@ -229,6 +298,10 @@ static void adamw(const gw_adamw *shared, size_t first, size_t count, float clip
 }
 
 const gw_cpu_kernels GW_ISA_NAME(gw_cpu_kernels) = {
-    widen,   narrow,           add,        norm,  norm_backward, gelu, gelu_backward, cross_entropy,
-    softmax, softmax_backward, square_sum, adamw,
+    widen,         narrow,        add,
+    norm,          norm_backward, gelu,
+    gelu_backward, swiglu,        swiglu_backward,
+    rotate,        dispatch,      combine,
+    cross_entropy, softmax,       softmax_backward,
+    square_sum,    adamw,
 };

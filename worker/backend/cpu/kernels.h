@@ -18,6 +18,12 @@ typedef struct gw_cpu_kernels {
                           float *sums, bool half);
     void (*gelu)(const gw_gelu *gelu, size_t row, bool half);
     void (*gelu_backward)(const gw_gelu *gelu, void *d_out, size_t row, float *sums, bool half);
+    void (*swiglu)(const gw_swiglu *swiglu, size_t row, bool half);
+    void (*swiglu_backward)(const gw_swiglu *swiglu, const void *d_out, size_t row, bool half);
+    void (*rotate)(const gw_attention *attention, const gw_rotation *rotation, size_t row,
+                   bool half);
+    void (*dispatch)(const gw_mixture *mixture, float *d_weights, size_t place, bool half);
+    void (*combine)(const gw_mixture *mixture, bool accumulate, size_t row, bool half);
     float (*cross_entropy)(const gw_cross_entropy *loss, size_t row, uint32_t target, bool half);
 
     /* In place, over the first `visible` of `count` values; the rest become 0. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "worker/backend/cpu/internal.h"
+#include "worker/backend/routing.h"
 
 #define BAND_ROWS 32
 #define STRIPE_COLUMNS 128
@@ -56,8 +57,10 @@ static void run_rows_and_sum(gw_device *device, row_work work, float *const *tot
 static void embed_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
     const gw_embedding *e = work->arguments;
     size_t width = e->width;
+    const float *position =
+        e->position_table ? e->position_table + row % e->tokens.context * width : NULL;
     cpu->kernels->widen(e->x + row * width, e->token_table + gw_input_token(e->tokens, row) * width,
-                        e->position_table + row % e->tokens.context * width, width, false);
+                        position, width, false);
 }
 
 void gw_cpu_embed(gw_device *device, const gw_embedding *embedding) {
@@ -75,7 +78,9 @@ static void embed_stripe_backward(gw_cpu *cpu, const void *context, size_t strip
         const float *d_x = d->x + row * width + first;
         cpu->kernels->add(d->token_table + gw_input_token(d->tokens, row) * width + first, d_x,
                           count);
-        cpu->kernels->add(d->position_table + row % d->tokens.context * width + first, d_x, count);
+        if (d->position_table)
+            cpu->kernels->add(d->position_table + row % d->tokens.context * width + first, d_x,
+                              count);
     }
 }
 
@@ -119,6 +124,81 @@ static void gelu_row_backward(gw_cpu *cpu, const row_work *work, size_t row, flo
 void gw_cpu_gelu_backward(gw_device *device, const gw_gelu *gelu, void *d_out, float *d_bias) {
     run_rows_and_sum(device, (row_work){gelu->rows, gelu_row_backward, gelu, .more = d_out},
                      &d_bias, 1, gelu->width);
+}
+
+static void swiglu_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    cpu->kernels->swiglu(work->arguments, row, gw_cpu_is_half(cpu));
+}
+
+void gw_cpu_swiglu(gw_device *device, const gw_swiglu *swiglu) {
+    run_rows(device, (row_work){swiglu->rows, swiglu_row, .arguments = swiglu});
+}
+
+static void swiglu_row_backward(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    cpu->kernels->swiglu_backward(work->arguments, work->more, row, gw_cpu_is_half(cpu));
+}
+
+void gw_cpu_swiglu_backward(gw_device *device, const gw_swiglu *swiglu, const void *d_out) {
+    run_rows(device, (row_work){swiglu->rows, swiglu_row_backward, swiglu, .more = (void *)d_out});
+}
+
+static void rotate_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    cpu->kernels->rotate(work->arguments, work->more, row, gw_cpu_is_half(cpu));
+}
+
+void gw_cpu_rotate(gw_device *device, const gw_attention *attention, const gw_rotation *rotation) {
+    run_rows(device, (row_work){(size_t)attention->sequences * attention->context, rotate_row,
+                                attention, .more = (void *)rotation});
+}
+
+static void route_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    const gw_routing *r = work->arguments;
+    cpu->kernels->softmax(r->chances + row * r->experts, r->experts, r->experts, 1);
+    gw_choose_experts(r, row);
+}
+
+void gw_cpu_route(gw_device *device, const gw_routing *routing) {
+    run_rows(device, (row_work){routing->rows, route_row, .arguments = routing});
+}
+
+static void route_row_backward(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    const gw_routing *r = work->arguments;
+    const gw_routing_gradients *g = work->more;
+    size_t bytes = gw_activation_bytes(&cpu->device);
+    float expected_load = gw_expected_load(r, g->loads, row);
+    for (uint32_t expert = 0; expert < r->experts; expert++) {
+        float d_logit = gw_logit_gradient(r, g, row, expert, expected_load);
+        cpu->kernels->narrow((uint8_t *)g->d_logits + (row * r->experts + expert) * bytes, &d_logit,
+                             1, gw_cpu_is_half(cpu));
+    }
+}
+
+void gw_cpu_route_backward(gw_device *device, const gw_routing *routing,
+                           const gw_routing_gradients *gradients) {
+    run_rows(device,
+             (row_work){routing->rows, route_row_backward, routing, .more = (void *)gradients});
+}
+
+void gw_cpu_balance_loss(gw_device *device, const gw_routing *routing, const float *loads,
+                         double *sum) {
+    for (size_t row = 0; row < routing->rows; row++)
+        *sum += gw_expected_load(routing, loads, row);
+}
+
+static void dispatch_place(gw_cpu *cpu, const row_work *work, size_t place, float *sums) {
+    cpu->kernels->dispatch(work->arguments, work->more, place, gw_cpu_is_half(cpu));
+}
+
+void gw_cpu_dispatch(gw_device *device, const gw_mixture *mixture, float *d_weights) {
+    run_rows(device, (row_work){mixture->place_count, dispatch_place, mixture, .more = d_weights});
+}
+
+static void combine_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    cpu->kernels->combine(work->arguments, *(bool *)work->more, row, gw_cpu_is_half(cpu));
+}
+
+void gw_cpu_combine(gw_device *device, const gw_mixture *mixture, bool accumulate) {
+    run_rows(device, (row_work){mixture->rows, combine_row, mixture, .more = &accumulate});
 }
 
 static void cross_entropy_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {

@@ -1,0 +1,175 @@
+/* A decoder's memory. */
+#include <math.h>
+
+#include "common/base/exact_math.h"
+#include "common/base/memory.h"
+#include "worker/model/decoder_state.h"
+
+static gw_attention attention_shape(const gw_model_shape *shape) {
+    return (gw_attention){
+        .heads = shape->heads, .kv_heads = gw_kv_heads(shape), .head_width = gw_head_width(shape)};
+}
+
+static gw_normed carve_norm(gw_carver *carver, size_t rows, size_t width, size_t bytes) {
+    gw_normed n;
+    n.x = gw_carve(carver, rows * width, sizeof(float));
+    n.moments = gw_carve(carver, rows * 2, sizeof(float));
+    n.out = gw_carve(carver, rows * width, bytes);
+    return n;
+}
+
+/* All but the first norm. */
+static void carve_block(gw_block *b, gw_carver *carver, const gw_model_shape *shape, size_t rows,
+                        size_t bytes) {
+    gw_attention a = attention_shape(shape);
+    size_t places = gw_place_limit(shape, rows), choices = rows * shape->experts_per_token;
+    size_t hidden_parts = shape->family == GW_FAMILY_GPT2 ? 1 : 2;
+    b->qkv = gw_carve(carver, rows * gw_qkv_width(&a), bytes);
+    b->attended = gw_carve(carver, rows * a.heads * a.head_width, bytes);
+    b->before_mlp = carve_norm(carver, rows, shape->width, bytes);
+    b->hidden = gw_carve(carver, places * hidden_parts * shape->hidden_width, bytes);
+    b->activated = gw_carve(carver, places * shape->hidden_width, bytes);
+    if (!shape->experts)
+        return;
+    b->routing = (gw_routing){.experts = shape->experts, .chosen = shape->experts_per_token};
+    b->routing.chances = gw_carve(carver, rows * shape->experts, sizeof(float));
+    b->routing.choices = gw_carve(carver, choices, sizeof(uint32_t));
+    b->routing.weights = gw_carve(carver, choices, sizeof(float));
+    b->places = gw_carve(carver, choices + places, sizeof(uint32_t));
+    b->results = gw_carve(carver, places * shape->width, bytes);
+}
+
+/* These two return the bytes used, and only measure while there is no memory. */
+static size_t carve(gw_decoder *d, const gw_model_shape *shape, size_t rows, size_t positions) {
+    gw_carver carver = {.block = d->memory};
+    gw_attention a = attention_shape(shape);
+    size_t width = shape->width, bytes = gw_activation_bytes(d->device);
+    size_t places = gw_place_limit(shape, rows);
+    for (uint32_t layer = 0; layer <= shape->layers; layer++) {
+        gw_block b = {.before_attention = carve_norm(&carver, rows, width, bytes)};
+        if (layer < shape->layers)
+            carve_block(&b, &carver, shape, rows, bytes);
+        if (d->blocks)
+            d->blocks[layer] = b;
+    }
+    d->branch = gw_carve(&carver, rows * width, bytes);
+    d->logits = gw_carve(&carver, rows * gw_padded_vocab(shape), bytes);
+    d->d_x = gw_carve(&carver, rows * width, sizeof(float));
+    d->d_narrow = gw_carve(&carver, rows * GW_MAX(width, (size_t)a.heads * a.head_width), bytes);
+    d->d_wide =
+        gw_carve(&carver, GW_MAX(rows * gw_qkv_width(&a), places * shape->hidden_width), bytes);
+    if (shape->family != GW_FAMILY_GPT2)
+        d->rotations = gw_carve(&carver, positions * a.head_width, sizeof(float));
+    if (shape->experts) {
+        d->sorted = gw_carve(&carver, places * width, bytes);
+        d->loads = gw_carve(&carver, shape->experts, sizeof(float));
+        d->d_weights = gw_carve(&carver, rows * shape->experts_per_token, sizeof(float));
+        d->d_router_logits = gw_carve(&carver, rows * shape->experts, bytes);
+    }
+    return carver.used_bytes;
+}
+
+static size_t carve_sorting(gw_sorting *s, const gw_model_shape *shape, size_t rows) {
+    gw_carver carver = {.block = s->memory};
+    size_t experts = shape->experts, choices = rows * shape->experts_per_token;
+    s->choices = gw_carve(&carver, choices, sizeof(uint32_t));
+    s->places = gw_carve(&carver, choices + gw_place_limit(shape, rows), sizeof(uint32_t));
+    s->starts = gw_carve(&carver, shape->layers * (experts + 1), sizeof(uint32_t));
+    s->next = gw_carve(&carver, experts, sizeof(uint32_t));
+    s->totals = gw_carve(&carver, experts, sizeof(uint64_t));
+    s->loads = gw_carve(&carver, experts, sizeof(float));
+    return carver.used_bytes;
+}
+
+size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, uint32_t sequences,
+                        uint32_t context) {
+    gw_attention attention = attention_shape(shape);
+    attention.sequences = sequences;
+    attention.context = context;
+    size_t rows = (size_t)sequences * context;
+    return carve(&(gw_decoder){.device = device}, shape, rows, rows) +
+           device->table->attention_bytes(device, &attention);
+}
+
+/* For x from 0 to about 100, and without libm, so that every machine gets the same bits. */
+static double exponential(double x) {
+    double series = 1;
+    for (int power = 12; power >= 1; power--)
+        series = 1 + series * (x / 1024) / power;
+    return gw_exact_power(series, 1024);
+}
+
+static float cosine_of_half_turns(double half_turns) {
+    double fraction = fmod(fabs(half_turns), 2); /* which is exact */
+    return (float)gw_exact_cos_pi(fraction > 1 ? 2 - fraction : fraction);
+}
+
+/* Frequencies and angles are rounded to fp32 where transformers rounds them, which shows at far
+ * positions. */
+static gw_status fill_rotations(const gw_decoder *d, size_t positions, gw_error *error) {
+    const gw_model_shape *shape = &d->parameters->shape;
+    size_t width = shape->head_width, pairs = width / 2;
+    float *table;
+    GW_TRY(GW_NEW(table, positions * width, error));
+    for (size_t pair = 0; pair < pairs; pair++) {
+        float exponent = (float)(2 * pair) / (float)width;
+        float frequency = 1 / (float)exponential(exponent * gw_exact_log(shape->rope_theta));
+        for (size_t position = 0; position < positions; position++) {
+            double half_turns = (double)((float)position * frequency) / M_PI;
+            table[position * width + pair] = cosine_of_half_turns(half_turns);
+            table[position * width + pairs + pair] = cosine_of_half_turns(half_turns - 0.5);
+        }
+    }
+    d->device->table->upload(d->device, d->rotations, table, positions * width * sizeof(float));
+    gw_status status = gw_device_finish(d->device, error);
+    free(table);
+    return status;
+}
+
+static gw_status prepare(gw_decoder *d, size_t rows, size_t positions, gw_error *error) {
+    gw_device *device = d->device;
+    const gw_model_shape *shape = &d->parameters->shape;
+    if (gw_place_limit(shape, rows) >= GW_NO_CHOICE)
+        return gw_fail(error, GW_EXHAUSTED, "%zu tokens are too many for one pass", rows);
+    GW_TRY(GW_NEW(d->blocks, shape->layers + 1, error));
+    GW_TRY(gw_pool_allocate(device->memory, carve(d, shape, rows, positions), device->stream,
+                            &d->memory, error));
+    carve(d, shape, rows, positions);
+    if (shape->experts) {
+        /* The host writes it, so no stream may still be using it. */
+        GW_TRY(gw_pool_allocate(device->pinned_memory, carve_sorting(&d->sorting, shape, rows),
+                                NULL, &d->sorting.memory, error));
+        carve_sorting(&d->sorting, shape, rows);
+    }
+    return d->rotations ? fill_rotations(d, positions, error) : GW_OK;
+}
+
+gw_status gw_decoder_create_for(gw_device *device, const gw_parameters *parameters, size_t rows,
+                                size_t positions, gw_decoder **out, gw_error *error) {
+    gw_decoder *d;
+    GW_TRY(GW_NEW(d, 1, error));
+    *d = (gw_decoder){device, .parameters = parameters};
+    gw_status status = prepare(d, rows, positions, error);
+    if (status == GW_OK)
+        *out = d;
+    else
+        gw_decoder_destroy(d);
+    return status;
+}
+
+gw_status gw_decoder_create(gw_device *device, const gw_parameters *parameters, size_t rows,
+                            gw_decoder **out, gw_error *error) {
+    return gw_decoder_create_for(device, parameters, rows, rows, out, error);
+}
+
+void gw_decoder_destroy(gw_decoder *decoder) {
+    if (!decoder)
+        return;
+    gw_device *device = decoder->device;
+    gw_error fault;
+    gw_device_release(device, decoder->memory);
+    if (gw_pool_release(device->pinned_memory, decoder->sorting.memory, device->stream, &fault))
+        gw_device_note_fault(device, &fault);
+    free(decoder->blocks);
+    free(decoder);
+}
