@@ -3,6 +3,7 @@ if(GRADWIRE_BACKENDS_ONLY)
     return()
 endif()
 
+add_subdirectory(fuzz)
 add_subdirectory(support/cuda)
 
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)

@@ -1,0 +1,20 @@
+# NAME_fuzz.c, linked with the parts that follow. Only the build of `scripts/test fuzz` has libFuzzer;
+# the others just compile the file, for the linters and so that it keeps up with the headers.
+add_custom_target(fuzzers)
+function(gradwire_fuzzer name)
+    if(GRADWIRE_SANITIZE MATCHES fuzzer)
+        add_executable(${name}_fuzz ${name}_fuzz.c)
+        target_link_options(${name}_fuzz PRIVATE -fsanitize=fuzzer)
+    else()
+        add_library(${name}_fuzz OBJECT ${name}_fuzz.c)
+    endif()
+    gradwire_expose(${name}_fuzz .)
+    target_link_libraries(${name}_fuzz PRIVATE ${ARGN})
+    add_dependencies(fuzzers ${name}_fuzz)
+endfunction()
+
+gradwire_fuzzer(job_file gw_settings)
+gradwire_fuzzer(listing gw_artifact)
+gradwire_fuzzer(model_config gw_trainer)
+gradwire_fuzzer(safetensors gw_formats)
+gradwire_fuzzer(token_file gw_data)

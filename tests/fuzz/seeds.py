@@ -1,0 +1,112 @@
+"""Writes each fuzzer's first inputs to DIR/NAME/, and the words that it may try to DIR/NAME.dict."""
+
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+ROOT = Path(__file__).parents[2]
+EDGES = [str(2**bits + off) for bits in (0, 16, 22, 31, 32, 53, 62, 63, 64) for off in (-1, 0, 1)]
+
+
+def job_files() -> Iterator[bytes]:
+    yield (ROOT / "examples/demo.yaml").read_bytes()
+    text = (
+        "\ufeff---\r\nname: a\r\nmodel: {from: 'modèle 1', context: \"8\"}\r\n"
+        "data:\r\n  path: d/*.npy # shards\r\n  format: NPY\r\n  validation: v.npy\r\n"
+        "train: {steps: &n 2_000, batch: *n, seed: !!int 7}\r\noptimizer.lr: 3e-4\r\n"
+        "exchange: {bucket: 25 MiB, timeout: 1.5m}\r\n...\r\n"
+    )
+    yield text.encode()
+    yield text.encode("utf-16-le")
+
+
+def varint(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
+    return bytes([0x80 | group for group in groups[:-1]] + groups[-1:])
+
+
+def field(number: int, value: int | bytes) -> bytes:
+    if isinstance(value, int):
+        return varint(number << 3) + varint(value)
+    return varint(number << 3 | 2) + varint(len(value)) + value
+
+
+def listings() -> Iterator[bytes]:
+    entries = [(b"a/b", 300000, 0), (b"a/c", 5, 1), (b"a.b", 0, 2), (b"b", 131072, 0)]
+    packed = [field(2, field(1, path) + field(2, n) + field(3, kind)) for path, n, kind in entries]
+    yield field(1, 2**17) + b"".join(packed)
+    yield field(1, 2**21) + packed[0]
+
+
+def model_configs() -> Iterator[bytes]:
+    gpt2 = {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 8, "n_inner": None}
+    llama = {
+        "model_type": "llama",
+        "num_hidden_layers": 2,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "intermediate_size": 24,
+        "vocab_size": 99,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": True,
+    }
+    for config in [
+        {**gpt2, "architectures": ["GPT2LMHeadModel"], "layer_norm_epsilon": 1e-5},
+        {**llama, "rope_theta": 1e4, "rope_scaling": None, "head_dim": 8},
+        {**llama, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {**llama, "model_type": "mixtral", "num_local_experts": 3, "sliding_window": 9},
+    ]:
+        yield json.dumps(config).encode()
+
+
+def weights() -> Iterator[bytes]:
+    tensors = {"a": np.zeros((2, 3), "<f4"), "b": np.ones(3, "<f2"), "c": np.zeros((0, 1), "<f4")}
+    yield safetensors.numpy.save(tensors, {"format": "pt"})
+    yield safetensors.numpy.save({"a": np.zeros((), "<i2")}).replace(b'"I16"', b'"BF16"')
+
+
+def token_files() -> Iterator[bytes]:
+    tokens = np.arange(36)
+    for i, kind in enumerate(["<u2", ">i4", "|i1", "<i8"]):
+        array = tokens.astype(kind).reshape([(36,), (4, 9)][i % 2])
+        np.lib.format.write_array(file := io.BytesIO(), array, (max(i, 1), 0))
+        yield file.getvalue()
+    for magic, version, kind in [(20240520, 1, "<u2"), (20240801, 7, "<u4")]:
+        header = np.array([magic, version, len(tokens)] + [0] * 253, "<i4")
+        yield header.tobytes() + tokens.astype(kind).tobytes()
+        yield tokens.astype(kind).tobytes()
+
+
+def words_in(source: str) -> list[str]:
+    """The short strings and the keys that a reader's source names."""
+    found = re.findall(r'"([\w.]{2,40})"|KEY\((?:\w+\.)?(\w+)\)', (ROOT / source).read_text())
+    return sorted({text or key for text, key in found})
+
+
+def main(directory: Path) -> None:
+    for name, seeds, source in [
+        ("job_file", job_files(), "common/settings/keys.c"),
+        ("listing", listings(), "common/artifact/listing.c"),
+        ("model_config", model_configs(), "worker/trainer/model_config.c"),
+        ("safetensors", weights(), "common/formats/safetensors.c"),
+        ("token_file", token_files(), "common/formats/npy.c"),
+    ]:
+        (directory / name).mkdir(parents=True)
+        for i, seed in enumerate(seeds):
+            (directory / name / str(i)).write_bytes(seed)
+        words = words_in(source)
+        if name == "model_config":
+            words += [f'\\"{word}\\": {value}, ' for word in words for value in ("1", "null", "{}")]
+        words += [*EDGES, "1e308", "1e-320", "-0", "true", "false"]
+        (directory / f"{name}.dict").write_text("".join(f'"{word}"\n' for word in words))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
