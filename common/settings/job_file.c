@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <string.h>
+#include <strings.h>
 #include <yaml.h>
 
 #include "common/base/numbers.h"
@@ -26,7 +27,7 @@ static gw_path place(const job_file *file, yaml_mark_t mark) {
 static const char *scalar_text(const yaml_node_t *node) {
     const char *text = (const char *)node->data.scalar.value;
     bool is_null = node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
-                   (strcmp(text, "~") == 0 || strcmp(text, "null") == 0);
+                   (strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
     return is_null ? "" : text;
 }
 
@@ -114,6 +115,29 @@ static void name_after_file(const char *path, gw_settings *settings) {
     gw_settings_set(settings, "name", name + strspn(name, "._-"), path, ".", &unfit);
 }
 
+/* Text that was copied from a page or a word processor has characters that only look right. They
+ * may belong in a path, so they are only pointed at, and only once something has failed. */
+static void point_at_lookalike(const uint8_t *bytes, size_t size, gw_error *error) {
+    static const char *const lookalikes[][2] = {
+        {"\u00a0", "a no-break space"},  {"\u202f", "a no-break space"},
+        {"\u3000", "a wide space"},      {"\u200b", "a zero-width space"},
+        {"\u2018", "a curly quote"},     {"\u201c", "a curly quote"},
+        {"\u2212", "a typeset minus"},   {"\u2013", "a typeset dash"},
+        {"\uff1a", "a full-width colon"}};
+    bool is_comment = false;
+    for (size_t at = 0, line = 1; at < size; line += bytes[at++] == '\n') {
+        is_comment = bytes[at] == '#' || (is_comment && bytes[at] != '\n');
+        for (size_t i = 0; !is_comment && i < GW_COUNT(lookalikes); i++) {
+            size_t length = strlen(lookalikes[i][0]);
+            if (length > size - at || memcmp(bytes + at, lookalikes[i][0], length) != 0)
+                continue;
+            gw_append(error->message, sizeof error->message,
+                      " (line %zu has %s: type it again as plain text)", line, lookalikes[i][1]);
+            return;
+        }
+    }
+}
+
 gw_status gw_job_file_parse(const uint8_t *bytes, size_t size, const char *path,
                             gw_settings *settings, gw_error *error) {
     if (size > FILE_LIMIT_BYTES)
@@ -135,6 +159,8 @@ gw_status gw_job_file_parse(const uint8_t *bytes, size_t size, const char *path,
         yaml_document_delete(&file.document);
     }
     yaml_parser_delete(&parser);
+    if (status != GW_OK)
+        point_at_lookalike(bytes, size, error);
     if (status == GW_OK && !gw_settings_origin(settings, "name"))
         name_after_file(path, settings);
     return status;

@@ -39,7 +39,7 @@ const gw_key gw_keys[] = {
     {KEY(data.path), GW_KEY_PATH, 0, 0, NULL, "the training data: a file, a directory or a glob"},
     {KEY(data.format), GW_KEY_CHOICE, 0, 0, NULL, "how to read it (default: detected)", formats},
     {KEY(data.validation), GW_KEY_VALIDATION, 0, 1, "0",
-     "the final fraction to hold out, or a file", .below_most = true},
+     "the final fraction to hold out, or a path like data.path", .below_most = true},
     {KEY(data.prefetch), GW_KEY_INTEGER, 0, 64, "3", "batches loaded ahead"},
     {KEY(data.mounted), GW_KEY_CHOICE, 0, 0, "false",
      "whether workers read the data's paths themselves, so that submit need not upload it", truths},

@@ -1,4 +1,4 @@
-"""Writes each fuzzer's first inputs to DIR/NAME/, and the words that it may try to DIR/NAME.dict."""
+"""Writes each fuzzer's first inputs to DIR/NAME/, and words for it to try to DIR/NAME.dict."""
 
 import io
 import json

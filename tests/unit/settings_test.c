@@ -2,6 +2,7 @@
 #include "common/settings/job_file.h"
 #include "common/settings/setting_list.h"
 #include "tests/support/check.h"
+#include "worker/data/token_format.h"
 #include "worker/trainer/schedule.h"
 
 #define MODEL "model: {layers: 2, heads: 2, width: 8, context: 4}\n"
@@ -40,6 +41,34 @@ TEST(files_are_read_as_editors_save_them) {
     assert_int_equal(settings.exchange.bucket_bytes, 25 << 20);
 }
 
+TEST(values_are_read_as_people_write_them) {
+    assert_ok(parse("model:\r  {family: GPT2, layers: '2', heads: \"2\", width: 8.0, context: 4}\r"
+                    "data:\r  path: mes données/[a] *.npy  \r  format: NPY\r  mounted: YES\r"
+                    "  validation: '0.05'\rtrain: {steps: 2e3, batch: 1_000, precision: BF16}\r"
+                    "optimizer: {lr: 3E-4, eps: .1e-7}\rexchange: {bucket: 25MB, timeout: 2 MIN,\r"
+                    "  min_rate: '1.5 mib', codec: None}\rworkers: Null"));
+    assert_int_equal(settings.model.layers + settings.model.heads + settings.model.width, 12);
+    assert_string_equal(settings.data.path.text, "/jobs/mes données/[a] *.npy");
+    assert_int_equal(settings.data.format, GW_TOKENS_NPY);
+    assert_true(settings.data.mounted && settings.train.precision == 1);
+    assert_near(settings.data.validation.fraction, 0.05, 0);
+    assert_true(settings.train.steps == 2000 && settings.train.batch == 1000);
+    assert_true(settings.optimizer.lr == 3e-4 && settings.optimizer.eps == 1e-8);
+    assert_int_equal(settings.exchange.bucket_bytes, 25000000);
+    assert_int_equal(settings.exchange.least_rate, 3 << 19);
+    assert_int_equal(settings.exchange.timeout_ms, 120000);
+    assert_int_equal(settings.exchange.codec, GW_CODEC_NONE);
+}
+
+TEST(a_file_in_utf16_is_read) {
+    uint8_t bytes[2 * sizeof LEAST] = {0xff, 0xfe};
+    for (size_t i = 0; LEAST[i]; i++)
+        bytes[2 + 2 * i] = (uint8_t)LEAST[i];
+    gw_settings_init(&settings);
+    assert_ok(gw_job_file_parse(bytes, sizeof bytes, "a.yaml", &settings, &error));
+    assert_int_equal(settings.train.batch, 4);
+}
+
 TEST(faults_name_the_line_the_key_and_the_fix) {
     static const char *const cases[][2] = {
         {LEAST "optimizer:\n  weigth_decay: 1",
@@ -62,6 +91,10 @@ TEST(faults_name_the_line_the_key_and_the_fix) {
         {LEAST "data: {validation: 10%}", "'10%' is not a number"},
         {LEAST "model: {from: m}", ":1: model.layers: model.from decides this"},
         {LEAST "workers:\n\tmin: 2", "indent with spaces, not tabs"},
+        {"# \u00a0\n" LEAST "name:\u00a0a\nworkers:", "line 5 has a no-break space"},
+        {LEAST "exchange: {bucket: 25\u202fMiB}", "line 4 has a no-break space"},
+        {LEAST "exchange: {codec: \u201cint8\u201d}", "line 4 has a curly quote"},
+        {LEAST "optimizer: {lr: 3e\u22124}", "line 4 has a typeset minus"},
         {LEAST "---\n" LEAST, "one document"},
         {LEAST "optimizer: &a {lr: *a}", "takes a single value"},
         {"model: {layers: 2, width: 8, context: 4,\n  heads: 3}",

@@ -1,6 +1,7 @@
 #include "worker/data/shards.h"
 
 #include <ctype.h>
+#include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
 #include <fts.h>
@@ -220,6 +221,38 @@ static int compare_names(const void *first, const void *second) {
     return strcmp(*(char *const *)first, *(char *const *)second);
 }
 
+/* A name with a ? for each character outside ASCII, and for each letter with combining accents. */
+static gw_path mask_accents(const char *name) {
+    gw_path masked = {""};
+    size_t length = 0;
+    for (const uint8_t *at = (const uint8_t *)name; *at && *at != '/'; at++) {
+        if (length > 0 && (*at == 0xcc || *at == 0xcd))
+            masked.text[length - 1] = '?';
+        else if ((*at & 0xc0) != 0x80)
+            masked.text[length++] = (char)(*at < 0x80 ? *at : '?');
+    }
+    return masked;
+}
+
+/* An accent may be part of its letter or follow it, as in names from macOS. Both look the same. */
+static gw_status check_spelling(const char *directory, const char *missing, gw_error *error) {
+    gw_path wanted = mask_accents(missing);
+    size_t length = strcspn(missing, "/");
+    DIR *all = strlen(wanted.text) < length ? opendir(directory) : NULL;
+    if (!all)
+        return GW_OK;
+    gw_status status = GW_OK;
+    for (const struct dirent *found; status == GW_OK && (found = readdir(all));)
+        if (strlen(found->d_name) != length &&
+            strcmp(mask_accents(found->d_name).text, wanted.text) == 0)
+            status = gw_fail(error, GW_INVALID,
+                             "%s has no %.*s, but it has %s, whose accents may just be encoded "
+                             "another way: copy its name, or write * for those letters",
+                             directory, (int)length, missing, found->d_name);
+    closedir(all);
+    return status;
+}
+
 gw_status gw_shards_find(const char *path, const gw_file_set *held_out, gw_file_set *files,
                          gw_error *error) {
     gw_path whole;
@@ -227,7 +260,10 @@ gw_status gw_shards_find(const char *path, const gw_file_set *held_out, gw_file_
     const char *rest;
     GW_TRY(gw_path_absolute(&whole, ".", path, error));
     split(whole.text, &files->directory, &rest);
-    if (rest[0] && (gw_path_exists(path) || !strpbrk(rest, "*?[")))
+    bool exists = gw_path_exists(path), is_glob = !exists && strpbrk(rest, "*?[");
+    if (rest[0] && !exists && !is_glob)
+        GW_TRY(check_spelling(files->directory.text, rest + 1, error));
+    if (rest[0] && !is_glob)
         return gw_file_set_of_one(files, path, error);
     GW_TRY(parse_pattern(rest, &glob, error));
     GW_TRY(walk(&glob, files, error));

@@ -86,15 +86,14 @@ static bool looks_like_utf8(const gw_token_file_head *head) {
 
 /* Whether every second item is no more than the upper half of a token twice as wide can be. */
 static bool looks_wider_than(const gw_token_file_head *head, uint32_t item_bytes, uint32_t vocab) {
-    uint64_t upper_limit = (uint64_t)(vocab - 1) >> (8 * item_bytes), largest_lower = 0;
-    size_t pairs = head->size / item_bytes / 2;
-    for (size_t i = 0; i < pairs; i++) {
+    uint64_t upper_limit = (uint64_t)(vocab - 1) >> (8 * item_bytes);
+    size_t large_lowers = 0;
+    for (size_t i = 0; i < head->size / item_bytes / 2; i++) {
         if (item_at(head->bytes, 2 * i + 1, item_bytes) > upper_limit)
             return false;
-        largest_lower = GW_MAX(largest_lower, item_at(head->bytes, 2 * i, item_bytes));
+        large_lowers += item_at(head->bytes, 2 * i, item_bytes) > upper_limit;
     }
-    return pairs >= TELLING_TOKENS / 2 && largest_lower > upper_limit &&
-           head->file_bytes / item_bytes % 2 == 0;
+    return large_lowers >= TELLING_TOKENS / 2 && head->file_bytes / item_bytes % 2 == 0;
 }
 
 static gw_status check_bare(const gw_token_file_head *head, uint32_t vocab, gw_token_layout *layout,
