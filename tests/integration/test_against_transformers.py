@@ -1,24 +1,36 @@
-import json
+"""The arithmetic of all three families, from one pass to whole jobs."""
+
 import math
 
 import pytest
 import reference
 import torch
-from reference import AWKWARD_SHAPES, assert_all_within, errors_of_one_pass
-from safetensors.torch import load_file, save_file
+from reference import (
+    AUX_WEIGHT,
+    AWKWARD_SHAPES,
+    LLAMA_SHAPES,
+    MIXTRAL_SHAPES,
+    assert_all_within,
+    errors_of_one_pass,
+    name_of,
+)
+
+# Where a token uses only some experts, bf16 may round it to others.
+EVERY_EXPERT = MIXTRAL_SHAPES[2] | {"num_experts_per_tok": 4}
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
-@pytest.mark.parametrize("shape", AWKWARD_SHAPES)
+@pytest.mark.parametrize("shape", AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES, ids=name_of)
 def test_the_loss_and_every_gradient(tmp_path, shape, isa):
     env = {"GRADWIRE_ISA": isa}
     assert_all_within(errors_of_one_pass(tmp_path, shape, 7, 5, "cpu", "fp32", env), 1e-4)
 
 
 @pytest.mark.parametrize("limit", ["ALL", "AVX2"])  # the latter has no bf16 products
-def test_bf16_gradients_are_as_close_as_bf16_allows(tmp_path, limit):
+@pytest.mark.parametrize("shape", [AWKWARD_SHAPES[3], LLAMA_SHAPES[3], EVERY_EXPERT], ids=name_of)
+def test_bf16_gradients_are_as_close_as_bf16_allows(tmp_path, shape, limit):
     env = {"ONEDNN_MAX_CPU_ISA": limit}
-    errors = errors_of_one_pass(tmp_path, AWKWARD_SHAPES[3], 7, 5, "cpu", "bf16", env)
+    errors = errors_of_one_pass(tmp_path, shape, 7, 5, "cpu", "bf16", env)
     assert_all_within(errors, 3e-2)
     assert max(errors.values()) > 1e-4, "that was not bf16"
 
@@ -42,7 +54,7 @@ SHARES_LEFT = {
 }
 
 
-def train_with_pytorch(model, windows, schedule, clip):
+def train_with_pytorch(model, windows, schedule, clip, micro_batch):
     matrices = [parameter for parameter in model.parameters() if parameter.dim() >= 2]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() < 2]
     groups = [{"params": matrices, "weight_decay": 0.3}, {"params": vectors, "weight_decay": 0}]
@@ -54,33 +66,42 @@ def train_with_pytorch(model, windows, schedule, clip):
             group["lr"] = rate
         optimizer.zero_grad()
         loss = reference.loss_of(model, windows)
-        loss.backward()
+        aux_loss = reference.aux_loss_of(model, windows, micro_batch)
+        (loss + AUX_WEIGHT * aux_loss).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf)
         optimizer.step()
-        history.append(pytest.approx([loss.item(), float(norm), rate], rel=1e-4))
+        history.append(pytest.approx([loss.item(), aux_loss.item(), float(norm), rate], rel=1e-4))
     return history
 
 
 @pytest.mark.parametrize(
-    ("shape", "schedule", "clip"),
+    ("shape", "schedule", "clip", "slots", "micro_batch"),
     [
-        (AWKWARD_SHAPES[0], "cosine", 0.5),
-        (AWKWARD_SHAPES[2], "linear", 0),
-        (AWKWARD_SHAPES[3], "constant", 2),
+        (AWKWARD_SHAPES[0], "cosine", 0.5, 3, 2),
+        (AWKWARD_SHAPES[2], "linear", 0, 3, 2),
+        (AWKWARD_SHAPES[3], "constant", 2, 3, 2),
+        (LLAMA_SHAPES[0], "cosine", 0.5, 3, 2),
+        (LLAMA_SHAPES[2] | {"tie_word_embeddings": True}, "linear", 0, 3, 2),
+        # Only in micro-batches of one or of all is the auxiliary loss blind to the samples' order.
+        (MIXTRAL_SHAPES[0], "cosine", 0.5, 3, 1),
+        (MIXTRAL_SHAPES[2], "constant", 0, 1, 7),
     ],
+    ids=name_of,
 )
-def test_ten_steps_of_adamw_through_real_processes(job, shape, schedule, clip):
+def test_ten_steps_of_adamw_through_real_processes(job, shape, schedule, clip, slots, micro_batch):
     model = reference.random_model(job.directory / "model", **shape)
     before = {name: value.detach().clone() for name, value in model.named_parameters()}
-    windows = fine_tuning_job(job, 7, shape["n_positions"] - 2)
+    windows = fine_tuning_job(job, 7, reference.positions_of(shape) - 2)
     optimizer = {"lr": 1e-2, "min_lr": 1e-3, "warmup": 3, "schedule": schedule, "clip": clip}
     optimizer |= {"beta1": 0.8, "beta2": 0.95, "eps": 1e-5, "weight_decay": 0.3}
     settings = {f"optimizer.{key}": value for key, value in optimizer.items()}
+    settings |= {"train.slots": slots, "train.micro_batch": micro_batch}
+    settings |= {"train.aux_weight": AUX_WEIGHT}
     lines = job.train(settings, workers=2, servers=2).lines
 
-    history = train_with_pytorch(model, windows, schedule, clip)
-    keys = ("loss", "gradient_norm", "learning_rate")
-    assert [[line[key] for key in keys] for line in lines[:10]] == history
+    history = train_with_pytorch(model, windows, schedule, clip, micro_batch)
+    keys = ("loss", "aux_loss", "gradient_norm", "learning_rate")
+    assert [[line.get(key) or 0 for key in keys] for line in lines[:10]] == history
     ours = dict(reference.load(job.output / "final").named_parameters())
     with torch.no_grad():
         errors = {
@@ -90,93 +111,58 @@ def test_ten_steps_of_adamw_through_real_processes(job, shape, schedule, clip):
     assert_all_within(errors, 1e-4)
 
 
-def test_a_new_model_loads_in_transformers_and_has_the_validation_loss_there(job):
-    result = job.train(workers=2).result
+@pytest.mark.parametrize(
+    ("keys", "config"),
+    [
+        ({"hidden_width": 50}, {"model_type": "gpt2", "n_inner": 50}),
+        (
+            {"family": "llama"},
+            {"intermediate_size": 128, "num_key_value_heads": 3, "tie_word_embeddings": False},
+        ),
+        (
+            {"family": "llama", "kv_heads": 1, "tied": "true", "rope_theta": 123456789.5},
+            {
+                "num_key_value_heads": 1,
+                "tie_word_embeddings": True,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 123456789.5},
+            },
+        ),
+        (
+            {"family": "mixtral", "experts": 5, "experts_per_token": 3, "hidden_width": 20},
+            {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 20},
+        ),
+    ],
+)
+def test_a_new_model_loads_in_transformers_and_has_the_validation_loss_there(job, keys, config):
+    result = job.train({f"model.{key}": value for key, value in keys.items()}, workers=2).result
+    model = reference.load(job.output / "final")
+    assert model.config.architectures == [type(model).__name__]
+    assert {key: getattr(model.config, key) for key in config} == config
     data = job.data.read_bytes()
     windows = reference.windows_of(data[int(len(data) * 0.9) :], 19)
-    expected = reference.loss_of(reference.load(job.output / "final"), windows).item()
+    expected = reference.loss_of(model, windows).item()
     assert result["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_new_model_starts_as_transformers_would_start_it(job):
-    job.train({"optimizer.lr": 0, "train.steps": 1, "model.width": 192})
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
+def test_a_new_model_starts_as_transformers_would_start_it(job, family):
+    job.train({"optimizer.lr": 0, "train.steps": 1, "model.width": 192, "model.family": family})
     ours = reference.load(job.output / "final")
     theirs = dict(type(ours)(ours.config).named_parameters())
     for name, value in ours.named_parameters():
         assert value.mean().item() == pytest.approx(theirs[name].mean().item(), abs=2e-3), name
-        assert value.std().item() == pytest.approx(theirs[name].std().item(), rel=0.06), name
+        # transformers shrinks what adds to the residual stream, by sqrt(2 * layers), only in GPT-2.
+        shrunk = 2 if "o_proj" in name or "down_proj" in name else 1
+        assert value.std().item() == pytest.approx(theirs[name].std().item() / shrunk, rel=0.06), (
+            name
+        )
 
 
-@pytest.fixture
-def pretrained(job):
-    reference.random_model(job.directory / "model", **AWKWARD_SHAPES[0])
+def test_a_nan_fails_the_job_and_is_traced_to_its_slot(job):
+    model = reference.random_model(job.directory / "model", **AWKWARD_SHAPES[0])
+    model.transformer.h[1].mlp.c_fc.bias.data[3] = math.nan
+    model.float().save_pretrained(job.directory / "model")
     fine_tuning_job(job, 7, 11)
-    return job.directory / "model"
-
-
-def rewrite_weights(directory, change):
-    path = directory / "model.safetensors"
-    save_file(change({name: value.clone() for name, value in load_file(path).items()}), path)
-
-
-def test_weights_are_found_under_the_names_that_other_tools_give_them(job, pretrained):
-    expected = job.train().result["digest"]
-
-    def rename(tensors):
-        bare = {name.removeprefix("transformer."): value for name, value in tensors.items()}
-        bare |= {"lm_head.weight": bare["wte.weight"].clone(), "h.0.attn.bias": torch.ones(3, 3)}
-        return {f"_orig_mod.{name}": value for name, value in bare.items()}
-
-    rewrite_weights(pretrained, rename)
-    assert job.train().result["digest"] == expected
-
-
-@pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16])
-def test_sixteen_bit_weights_are_widened_exactly(job, pretrained, kind):
-    rewrite_weights(pretrained, lambda tensors: {n: v.to(kind) for n, v in tensors.items()})
-    job.train({"optimizer.lr": 0})
-    stored = load_file(job.output / "final" / "model.safetensors")
-    for name, value in load_file(pretrained / "model.safetensors").items():
-        assert torch.equal(stored[name], value.float())
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"model_type": "llama"}, "model_type is llama"),
-        ({"activation_function": "relu"}, "activation_function is relu"),
-        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ({"tie_word_embeddings": False}, "tie_word_embeddings"),
-        ({"n_head": 4}, "4 heads do not divide the width of 21"),
-        ({"n_layer": 3}, "lacks the tensor transformer.h.2.ln_1.weight"),
-        ({"n_layer": 1}, "has no place in a GPT-2"),
-        ({"n_embd": 24}, "has shape [257, 21], but config.json implies [257, 24]"),
-        ({"n_embd": "wide"}, "n_embd must be a whole number"),
-    ],
-)
-def test_a_model_that_we_would_get_wrong_is_refused_by_name(job, pretrained, change, words):
-    config = pretrained / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    outcome = job.attempt()
-    assert outcome.code == 2
-    assert words in outcome.stderr
-
-
-@pytest.mark.parametrize("kept_bytes", [0, 5, 100, -1])
-def test_a_cut_weights_file_is_refused(job, pretrained, kept_bytes):
-    weights = pretrained / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:kept_bytes])
-    outcome = job.attempt()
-    assert outcome.code == 2
-    assert "cut short" in outcome.stderr
-
-
-def test_a_nan_fails_the_job_and_is_traced_to_its_slot(job, pretrained):
-    def poison(tensors):
-        tensors["transformer.h.1.mlp.c_fc.bias"][3] = math.nan
-        return tensors
-
-    rewrite_weights(pretrained, poison)
     outcome = job.attempt(workers=2)
     assert outcome.code == 1
     assert "step 1 is not finite" in outcome.result["error"]

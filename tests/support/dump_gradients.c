@@ -1,7 +1,7 @@
-/* dump_gradients MODEL_DIR TOKENS SEQUENCES MICRO_BATCH DEVICE fp32|bf16
+/* dump_gradients MODEL_DIR TOKENS SEQUENCES MICRO_BATCH DEVICE fp32|bf16 AUX_WEIGHT
  *
- * Runs a model over a file of uint32 windows. Writes the mean loss as a double, and then each
- * tensor's name on a line followed by its gradient, to stdout. */
+ * Runs a model over a file of uint32 windows. Writes the mean loss and the mean auxiliary loss as
+ * doubles, and then each tensor's name on a line followed by its gradient, to stdout. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -39,27 +39,30 @@ static gw_status run(char **arguments, gw_error *error) {
     GW_TRY(gw_decoder_create(device, &inputs.parameters, (size_t)micro_batch * context, &decoder,
                              error));
     uint32_t *windows = gw_device_allocate(device, file.size);
-    double loss, *loss_sum = gw_device_allocate(device, sizeof loss);
+    double losses[2], *sums = gw_device_allocate(device, sizeof losses);
     device->table->upload(device, windows, file.bytes, file.size);
-    device->table->clear(device, loss_sum, sizeof loss);
+    device->table->clear(device, sums, sizeof losses);
     for (uint32_t first = 0; first < sequences; first += micro_batch)
         gw_decoder_run(decoder,
                        &(gw_pass){.tokens = {windows + (size_t)first * (context + 1),
                                              GW_MIN(micro_batch, sequences - first), context},
                                   .weights = replica.weights,
                                   .product_weights = gw_replica_product_weights(&replica),
-                                  .loss_sum = loss_sum,
+                                  .loss_sum = &sums[0],
+                                  .aux_sum = &sums[1],
+                                  .aux_weight = strtof(arguments[7], NULL),
                                   .gradients = replica.gradients[0],
                                   .gradient_scale = 1 / (float)(sequences * context),
                                   .accumulate = first > 0});
     GW_TRY(GW_NEW(gradients, inputs.parameters.values, error));
     device->table->download(device, gradients, replica.gradients[0],
                             inputs.parameters.values * sizeof(float));
-    device->table->download(device, &loss, loss_sum, sizeof loss);
+    device->table->download(device, losses, sums, sizeof losses);
     GW_TRY(gw_device_finish(device, error));
 
-    loss /= sequences * context;
-    fwrite(&loss, sizeof loss, 1, stdout);
+    for (size_t i = 0; i < GW_COUNT(losses); i++)
+        losses[i] /= sequences * context;
+    fwrite(losses, sizeof losses, 1, stdout);
     for (uint32_t i = 0; i < inputs.parameters.tensor_count; i++) {
         const gw_parameter *tensor = &inputs.parameters.tensors[i];
         puts(tensor->name);
@@ -70,7 +73,7 @@ static gw_status run(char **arguments, gw_error *error) {
 
 int main(int argc, char **argv) {
     gw_error error = {GW_INVALID, "wrong number of arguments"};
-    if (argc == 7 && run(argv, &error) == GW_OK)
+    if (argc == 8 && run(argv, &error) == GW_OK)
         return 0;
     fprintf(stderr, "%s\n", error.message);
     return 1;

@@ -1,4 +1,4 @@
-"""transformers' GPT-2 in float64, as the independent reference."""
+"""transformers' models in float64, as the independent reference."""
 
 import io
 import os
@@ -8,14 +8,20 @@ import subprocess
 import numpy as np
 import torch
 from cluster import BUILD
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoConfig, AutoModelForCausalLM
+
+AUX_WEIGHT = 0.3  # large, so that a mistake in its gradient shows
+IN_ANY_PRECISION = {"experts_implementation": "eager"}
+
+torch.set_num_threads(1)  # the models are tiny, and other processes want the cores
 
 
-def random_model(directory, **shape):
+def random_model(directory, model_type="gpt2", **shape):
     """Every value is random, biases and gains too, so no mistake can hide behind a 0 or a 1."""
     torch.manual_seed(0)
-    plain = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
-    model = GPT2LMHeadModel(GPT2Config(**shape, **plain, bos_token_id=0, eos_token_id=0))
+    plain = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0} if model_type == "gpt2" else {}
+    config = AutoConfig.for_model(model_type, **shape, **plain, bos_token_id=0, eos_token_id=0)
+    model = AutoModelForCausalLM.from_config(config, **IN_ANY_PRECISION)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
@@ -24,7 +30,9 @@ def random_model(directory, **shape):
 
 
 def load(directory):
-    model, report = GPT2LMHeadModel.from_pretrained(directory, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        directory, output_loading_info=True, **IN_ANY_PRECISION
+    )
     assert not any(report.values()), report
     return model.double()
 
@@ -38,28 +46,59 @@ def loss_of(model, windows):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
+def aux_loss_of(model, windows, micro_batch):
+    """The load-balancing loss of each micro-batch, weighted by its tokens; 0 without experts."""
+    if model.config.model_type != "mixtral":
+        return torch.zeros(())
+    parts = windows.split(micro_batch)
+    sums = [len(part) * model(part[:, :-1], output_router_logits=True).aux_loss for part in parts]
+    return sum(sums) / len(windows)
+
+
+def as_stored(tensors):
+    """transformers stacks a block's experts in memory, and has them one by one in files."""
+    stored = {}
+    for name, value in tensors.items():
+        block, _, part = name.partition(".mlp.")
+        moe = f"{block}.block_sparse_moe"
+        if part == "experts.gate_up_proj":
+            for expert, both in enumerate(value):
+                names = [f"{moe}.experts.{expert}.{matrix}.weight" for matrix in ("w1", "w3")]
+                stored |= zip(names, both.chunk(2), strict=True)
+        elif part == "experts.down_proj":
+            stored |= {f"{moe}.experts.{i}.w2.weight": down for i, down in enumerate(value)}
+        else:
+            stored[f"{moe}.{part}" if part == "gate.weight" else name] = value
+    return stored
+
+
 def relative_error(value, expected):
-    return float((value.double() - expected).norm() / expected.norm())
+    """The gradient of an expert that got no token must be exactly 0."""
+    return float((value.double() - expected).norm() / expected.norm().clamp(min=1e-300))
 
 
 def errors_of_one_pass(directory, shape, sequences, micro_batch, device, precision, env=None):
-    """The relative error of the loss, and of each tensor's gradient."""
+    """The relative error of the losses, and of each tensor's gradient."""
     model = random_model(directory, **shape)
-    windows = torch.randint(shape["vocab_size"], (sequences, shape["n_positions"] + 1))
-    loss = loss_of(model, windows)
-    loss.backward()
+    windows = torch.randint(shape["vocab_size"], (sequences, positions_of(shape) + 1))
+    losses = {"loss": loss_of(model, windows), "aux_loss": aux_loss_of(model, windows, micro_batch)}
+    (losses["loss"] + AUX_WEIGHT * losses["aux_loss"]).backward()
     windows.numpy().astype("<u4").tofile(directory / "tokens")
     arguments = [directory, directory / "tokens", sequences, micro_batch, device, precision]
-    command = [BUILD / "bin" / "dump_gradients", *map(str, arguments)]
+    command = [BUILD / "bin" / "dump_gradients", *map(str, arguments), str(AUX_WEIGHT)]
     environment = {**os.environ, **(env or {})}
     output = io.BytesIO(subprocess.check_output(command, env=environment, timeout=300))
 
-    errors = {"loss": abs(struct.unpack("<d", output.read(8))[0] / loss.item() - 1)}
-    for name, parameter in model.named_parameters():
-        assert output.readline().decode().strip() == name
-        gradient = np.frombuffer(output.read(4 * parameter.numel()), "<f4").copy()
-        errors[name] = relative_error(torch.from_numpy(gradient), parameter.grad.flatten())
-    assert not output.read()
+    errors = {}
+    for name, loss in losses.items():
+        ours = torch.tensor(struct.unpack("<d", output.read(8)), dtype=torch.float64)
+        errors[name] = relative_error(ours, loss.detach().double())
+    expected = as_stored({name: value.grad for name, value in model.named_parameters()})
+    while name := output.readline().decode().strip():
+        wanted = expected.pop(name).flatten()
+        gradient = np.frombuffer(output.read(4 * len(wanted)), "<f4").copy()
+        errors[name] = relative_error(torch.from_numpy(gradient), wanted)
+    assert not expected
     return errors
 
 
@@ -73,9 +112,43 @@ def shape(layers, heads, width, context, vocab, **more):
     return {**sizes, "vocab_size": vocab, **more}
 
 
+def llama_shape(layers, heads, kv_heads, width, hidden_width, context, vocab, **more):
+    sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": width}
+    sizes |= {"num_key_value_heads": kv_heads, "intermediate_size": hidden_width}
+    sizes |= {"max_position_embeddings": context, "vocab_size": vocab}
+    return {"model_type": "llama", **sizes, **more}
+
+
+def mixtral_shape(*sizes, experts, chosen, **more):
+    routing = {"num_local_experts": experts, "num_experts_per_tok": chosen}
+    return llama_shape(*sizes, model_type="mixtral", **routing, **more)
+
+
+def positions_of(shape):
+    return shape.get("n_positions") or shape["max_position_embeddings"]
+
+
+def name_of(shape):
+    """For a test's id."""
+    if isinstance(shape, dict):
+        return f"{shape.get('model_type', 'gpt2')}-{positions_of(shape)}"
+    return None
+
+
 AWKWARD_SHAPES = [
     shape(2, 3, 21, 13, 257),
     shape(1, 1, 5, 2, 3),
     shape(3, 5, 35, 67, 1001, n_inner=53, layer_norm_epsilon=1e-3),
     shape(1, 2, 134, 131, 300),
+]
+LLAMA_SHAPES = [
+    llama_shape(2, 6, 2, 36, 53, 13, 257),
+    llama_shape(1, 1, 1, 2, 3, 3, 5, tie_word_embeddings=True),
+    llama_shape(3, 5, 1, 35, 29, 67, 1001, head_dim=10, rms_norm_eps=1e-3, rope_theta=37.5),
+    llama_shape(1, 2, 2, 132, 75, 131, 300, tie_word_embeddings=True),
+]
+MIXTRAL_SHAPES = [
+    mixtral_shape(2, 6, 2, 36, 23, 13, 257, experts=5, chosen=2),
+    mixtral_shape(1, 1, 1, 6, 3, 2, 5, experts=19, chosen=1),  # most experts get no token
+    mixtral_shape(2, 3, 3, 21, 37, 67, 300, experts=4, chosen=3, head_dim=18),
 ]
