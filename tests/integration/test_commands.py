@@ -23,6 +23,8 @@ COMMANDS = [
     "fetch",
     "distribute",
     "receive",
+    "eval",
+    "sample",
     "bench reduce",
 ]
 RANK = ["--job", "j", "--rank", 0, "--world", 1, "--size", "1KiB"]

@@ -5,7 +5,9 @@
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "worker/trainer/json_file.h"
 
+#define GENERATION_FILE "generation_config.json"
 #define HEAD_NAME "lm_head.weight"
 
 static gw_status read_config(gw_pretrained *model, const char *directory, gw_error *error) {
@@ -40,7 +42,7 @@ static gw_status find_companions(gw_pretrained *model, const char *directory, gw
                  {"special_tokens_map.json", false},
                  {"chat_template.jinja", false},
                  {"chat_template.json", false},
-                 {GW_GENERATION_FILE, false}};
+                 {GENERATION_FILE, false}};
     for (size_t i = 0; i < GW_COUNT(known); i++) {
         gw_path path;
         gw_mapped_file file;
@@ -229,6 +231,28 @@ gw_status gw_pretrained_read(const gw_pretrained *model, const gw_parameter *ten
     if (gw_stored_tensor_read(&found.values, out, tensor->count, error) != GW_OK)
         return blame(model, found.holder, error);
     return GW_OK;
+}
+
+/* As in transformers, the config counts only where there is no file for generation. */
+gw_status gw_pretrained_mark_ends(const gw_pretrained *model, bool *is_end, gw_error *error) {
+    gw_path path;
+    json_t *own = NULL;
+    GW_TRY(gw_path_join(&path, model->files.directory.text, GENERATION_FILE, error));
+    gw_status status =
+        gw_path_exists(path.text) ? gw_json_read(path.text, 4 * GW_MIB, &own, error) : GW_OK;
+    json_t *ends = gw_json_given(own ? own : model->config->json, "eos_token_id");
+    size_t count = json_is_array(ends) ? json_array_size(ends) : ends != NULL;
+    for (size_t i = 0; i < count && status == GW_OK; i++) {
+        json_t *end = json_is_array(ends) ? json_array_get(ends, i) : ends;
+        if (!json_is_integer(end))
+            status = gw_fail(error, GW_INVALID,
+                             "%s/%s: eos_token_id must be a token's id, or a list of them",
+                             model->files.directory.text, own ? GENERATION_FILE : GW_CONFIG_FILE);
+        else if ((uint64_t)json_integer_value(end) < model->shape.vocab)
+            is_end[json_integer_value(end)] = true;
+    }
+    json_decref(own);
+    return status;
 }
 
 gw_status gw_pretrained_write_config(const gw_pretrained *origin, const gw_model_shape *shape,

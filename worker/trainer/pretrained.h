@@ -6,7 +6,6 @@
 #include "worker/trainer/weight_files.h"
 
 #define GW_CONFIG_FILE "config.json"
-#define GW_GENERATION_FILE "generation_config.json"
 
 typedef struct gw_pretrained {
     gw_model_config *config; /* NULL for a new model */
@@ -26,6 +25,9 @@ gw_status gw_pretrained_check(const gw_pretrained *model, const gw_parameters *p
                               gw_error *error);
 gw_status gw_pretrained_read(const gw_pretrained *model, const gw_parameter *tensor, float *out,
                              gw_error *error);
+
+/* Sets is_end[token], of [vocab], for each token that ends a generated text. */
+gw_status gw_pretrained_mark_ends(const gw_pretrained *model, bool *is_end, gw_error *error);
 
 /* Writes the config for a model that began as `origin`. */
 gw_status gw_pretrained_write_config(const gw_pretrained *origin, const gw_model_shape *shape,
