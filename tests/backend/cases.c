@@ -6,6 +6,7 @@
 #include "common/base/random.h"
 #include "tests/backend/trial.h"
 #include "worker/model/decoder.h"
+#include "worker/model/generator.h"
 
 #define IN(name, what, count, size) trial_tensor(t, name, what, READ, count, -(size), size)
 #define OUT(name, what, count) trial_tensor(t, name, what, WRITTEN, count, 0, 0)
@@ -40,7 +41,7 @@ static gw_tokens random_tokens(trial *t, uint32_t sequences, uint32_t context, u
     return on_device;
 }
 
-/* sequences, context, width, vocab */
+/* sequences, context, width, vocab, whether the position table is left out */
 static void embedding(trial *t, const uint32_t *s) {
     size_t width = s[2], values = width * s[0] * s[1];
     gw_embedding e = {random_tokens(t, s[0], s[1], s[3]), .width = s[2]}, d = e;
@@ -50,11 +51,13 @@ static void embedding(trial *t, const uint32_t *s) {
     d.token_table = IN_OUT("d_token table", FLOATS, s[3] * width, 1);
     d.position_table = IN_OUT("d_position table", FLOATS, s[1] * width, 1);
     d.x = IN("d_x", FLOATS, values, 1);
+    if (s[4])
+        e.position_table = d.position_table = NULL;
     RUN(embed, &e);
     RUN(embed_backward, &d);
 }
 
-/* rows, width, whether there is a branch */
+/* rows, width, whether there is a branch, whether it is an RMS norm */
 static void norm(trial *t, const uint32_t *s) {
     size_t values = (size_t)s[0] * s[1];
     gw_norm n = {s[0], s[1], 1e-3F,
@@ -75,6 +78,9 @@ static void norm(trial *t, const uint32_t *s) {
     d.d_x = trial_tensor(t, "d_x", FLOATS, d.accumulate ? UPDATED : WRITTEN, values, -1, 1);
     d.d_gain = IN_OUT("d_gain", FLOATS, s[1], 1);
     d.d_bias = IN_OUT("d_bias", FLOATS, s[1], 1);
+    n.is_rms = s[3];
+    if (n.is_rms)
+        n.bias = n.branch_bias = d.d_bias = d.d_branch_bias = NULL;
     RUN(norm, &n);
     RUN(norm_backward, &n, &d);
 }
@@ -90,16 +96,99 @@ static void gelu(trial *t, const uint32_t *s) {
     RUN(gelu_backward, &g, d_out, IN_OUT("d_bias", FLOATS, s[1], 1));
 }
 
-/* sequences, context, heads, head width */
+/* rows, width, the size of the inputs */
+static void swiglu(trial *t, const uint32_t *s) {
+    size_t values = (size_t)s[0] * s[1];
+    gw_swiglu g = {s[0], s[1], .in = IN_OUT("d_in", ACTIVATIONS, 2 * values, (double)s[2])};
+    g.out = OUT("out", ACTIVATIONS, values);
+    RUN(swiglu, &g);
+    RUN(swiglu_backward, &g, IN("d_out", ACTIVATIONS, values, 1));
+}
+
+/* sequences, context, heads, head width, and kv heads, with which there is no bias */
+static gw_attention random_attention(trial *t, const uint32_t *s, use of_qkv) {
+    gw_attention a = {s[0], s[1], s[2], s[4] ? s[4] : s[2], .head_width = s[3]};
+    a.qkv =
+        trial_tensor(t, "qkv", ACTIVATIONS, of_qkv, (size_t)s[0] * s[1] * gw_qkv_width(&a), -2, 2);
+    a.bias = s[4] ? NULL : IN("bias", FLOATS, gw_qkv_width(&a), 0.5);
+    return a;
+}
+
+static void rotate(trial *t, const uint32_t *s) {
+    const float *table = IN("table", FLOATS, (size_t)s[1] * s[3], 1);
+    for (int backward = 0; backward < 2; backward++) {
+        gw_attention a = random_attention(t, s, UPDATED);
+        RUN(rotate, &a, &(gw_rotation){table, backward});
+    }
+}
+
 static void attention(trial *t, const uint32_t *s) {
-    size_t width = (size_t)s[2] * s[3], values = width * s[0] * s[1];
-    gw_attention a = {s[0], s[1], s[2], s[2], s[3], .qkv = IN("qkv", ACTIVATIONS, 3 * values, 2)};
-    a.bias = IN("bias", FLOATS, 3 * width, 0.5);
+    size_t rows = (size_t)s[0] * s[1], values = rows * s[2] * s[3];
+    gw_attention a = random_attention(t, s, READ);
     a.out = OUT("out", ACTIVATIONS, values);
     const void *d_out = IN("d_out", ACTIVATIONS, values, 1);
-    void *d_qkv = OUT("d_qkv", ACTIVATIONS, 3 * values);
+    void *d_qkv = OUT("d_qkv", ACTIVATIONS, rows * gw_qkv_width(&a));
     RUN(attention, &a);
-    RUN(attention_backward, &a, d_out, d_qkv, IN_OUT("d_bias", FLOATS, 3 * width, 1));
+    RUN(attention_backward, &a, d_out, d_qkv,
+        a.bias ? IN_OUT("d_bias", FLOATS, gw_qkv_width(&a), 1) : NULL);
+}
+
+/* As for attention, and then the positions that the cache knows, and all that it has. */
+static void cached_attention(trial *t, const uint32_t *s) {
+    gw_attention a = random_attention(t, s, READ);
+    a.out = OUT("out", ACTIVATIONS, (size_t)s[1] * s[2] * s[3]);
+    gw_kv_cache cache = {IN_OUT("cache", FLOATS, (size_t)2 * a.kv_heads * s[6] * s[3], 2), s[6],
+                         s[5]};
+    RUN(cached_attention, &a, &cache);
+}
+
+/* rows, experts, chosen. The logits are halves, so that many are equal and no others are close. */
+static void route(trial *t, const uint32_t *s) {
+    size_t count = (size_t)s[0] * s[1], choices = (size_t)s[0] * s[2];
+    float *logits;
+    trial_require(t, GW_NEW(logits, count, &t->error));
+    for (size_t i = 0; i < count; i++)
+        logits[i] = 100 + (float)(gw_random(5, i) % 12) / 2;
+    gw_routing r = {s[0], s[1], s[2],
+                    .chances = trial_given(t, "chances", FLOATS, UPDATED, count, logits)};
+    free(logits);
+    r.choices = OUT("choices", BYTES, choices * sizeof(uint32_t));
+    r.weights = OUT("weights", FLOATS, choices);
+    gw_routing_gradients d = {IN("d_weights", FLOATS, choices, 1), .load_scale = 0.7F};
+    d.loads = trial_tensor(t, "loads", FLOATS, READ, s[1], 0, 2);
+    d.d_logits = OUT("d_logits", ACTIVATIONS, count);
+    RUN(route, &r);
+    RUN(balance_loss, &r, d.loads, IN_OUT("loss", DOUBLES, 1, 1));
+    RUN(route_backward, &r, &d);
+}
+
+/* rows, chosen, width, the places that are padding */
+static void mixture(trial *t, const uint32_t *s) {
+    uint32_t choices = s[0] * s[1], *places, *sources;
+    gw_mixture m = {s[0], s[1], choices + s[3], .width = s[2]};
+    trial_require(t, GW_NEW(places, choices, &t->error));
+    trial_require(t, GW_NEW(sources, m.place_count, &t->error));
+    memset(sources, 0xff, m.place_count * sizeof *sources);
+    for (uint32_t choice = 0; choice < choices; choice++) {
+        places[choice] = (uint32_t)((choice + 1) * UINT64_C(1000003) % m.place_count); /* a prime */
+        sources[places[choice]] = choice;
+    }
+    m.places = trial_given(t, "places", BYTES, READ, choices * sizeof *places, places);
+    m.sources = trial_given(t, "sources", BYTES, READ, m.place_count * sizeof *sources, sources);
+    free(places);
+    free(sources);
+    size_t unsorted = (size_t)m.rows * m.width, sorted = (size_t)m.place_count * m.width;
+    for (int weighted = 0; weighted < 2; weighted++) {
+        m.weights = weighted ? IN("weights", FLOATS, choices, 1) : NULL;
+        m.unsorted = IN("rows", ACTIVATIONS, unsorted, 1);
+        m.sorted =
+            trial_tensor(t, "dispatched", ACTIVATIONS, weighted ? UPDATED : WRITTEN, sorted, -1, 1);
+        RUN(dispatch, &m, weighted ? OUT("d_weights", FLOATS, choices) : NULL);
+        m.sorted = IN("results", ACTIVATIONS, sorted, 1);
+        m.unsorted =
+            trial_tensor(t, "combined", ACTIVATIONS, weighted ? WRITTEN : UPDATED, unsorted, -1, 1);
+        RUN(combine, &m, !weighted);
+    }
 }
 
 /* sequences, context, vocab, padded vocab, the size of the logits */
@@ -129,6 +218,8 @@ static void update(trial *t, const uint32_t *s) {
     if (t->device->precision == GW_BF16) {
         step.bf16_weights = OUT("bf16 weights", BF16_BITS, count);
         RUN(round_to_bf16, step.gradients, count, OUT("rounded", BF16_BITS, count));
+        uint16_t *odd = IN_OUT("rounded at an odd place", BF16_BITS, count, 1);
+        RUN(round_to_bf16, step.gradients + 1, count - GW_PARAMETER_ALIGNMENT, odd + 1);
     }
     RUN(square_sum, step.gradients, count, square_sum);
     RUN(adamw, &step);
@@ -205,27 +296,66 @@ static void staging(trial *t, const uint32_t *s) {
     staging->end(staging);
 }
 
-/* layers, heads, width, vocab, context, sequences: two micro-batches through the whole decoder. */
+/* layers, heads, width, vocab, context, sequences; for a Llama, kv heads and head width; and for a
+ * Mixtral, experts and those chosen. The head is untied where the vocabulary is odd. */
+static gw_pass random_model(trial *t, const uint32_t *s, gw_parameters *parameters) {
+    gw_model_shape shape = {s[0], s[1], s[2], 4 * s[2], s[3], s[4] + 3, 1e-5F};
+    if (s[6])
+        shape = (gw_model_shape){s[0],     s[1], s[2],  2 * s[2] + s[2] % 2,
+                                 s[3],     s[4], 1e-5F, s[8] ? GW_FAMILY_MIXTRAL : GW_FAMILY_LLAMA,
+                                 s[6],     s[7], s[8],  s[9],
+                                 s[3] % 2, 100};
+    trial_require(t, gw_parameters_init(parameters, &shape, &t->error));
+    gw_pass pass = {.weights = IN("weights", FLOATS, parameters->values, 2 / sqrt(s[2]))};
+    pass.product_weights = pass.weights;
+    if (t->device->precision == GW_BF16) {
+        pass.product_weights = OUT("bf16 weights", BF16_BITS, parameters->values);
+        RUN(round_to_bf16, pass.weights, parameters->values, (uint16_t *)pass.product_weights);
+    }
+    return pass;
+}
+
+/* Two micro-batches through the whole decoder. */
 static void decoder(trial *t, const uint32_t *s) {
     gw_parameters parameters;
     gw_decoder *model;
-    gw_model_shape shape = {s[0], s[1], s[2], 4 * s[2], s[3], s[4] + 3, 1e-5F};
-    trial_require(t, gw_parameters_init(&parameters, &shape, &t->error));
+    gw_tokens tokens = random_tokens(t, s[5], s[4], s[3]);
+    gw_pass pass = random_model(t, s, &parameters);
     trial_require(
-        t, gw_decoder_create(t->device, &parameters, (size_t)s[4] * s[5], &model, &t->error));
-    gw_pass pass = {random_tokens(t, s[5], s[4], s[3]), .gradient_scale = 0.01F};
-    pass.product_weights = pass.weights = IN("weights", FLOATS, parameters.values, 2 / sqrt(s[2]));
-    if (t->device->precision == GW_BF16) {
-        pass.product_weights = OUT("bf16 weights", BF16_BITS, parameters.values);
-        RUN(round_to_bf16, pass.weights, parameters.values, (uint16_t *)pass.product_weights);
-    }
+        t, gw_decoder_create(t->device, &parameters, gw_token_rows(tokens), &model, &t->error));
+    pass.tokens = tokens;
     pass.gradients = IN_OUT("gradients", FLOATS, parameters.values, 1e-3);
+    pass.gradient_scale = 0.01F;
     pass.loss_sum = IN_OUT("loss", DOUBLES, 1, 0);
+    pass.aux_sum = IN_OUT("load-balancing loss", DOUBLES, 1, 0);
+    pass.aux_weight = 0.5F;
     gw_decoder_run(model, &pass);
     pass.accumulate = true;
     pass.tokens.sequences = 1;
     gw_decoder_run(model, &pass);
     gw_decoder_destroy(model);
+    gw_parameters_free(&parameters);
+}
+
+/* A prompt, and then one token that fills the context. */
+static void generator(trial *t, const uint32_t *s) {
+    gw_parameters parameters;
+    gw_generator *model;
+    uint32_t *tokens;
+    float *logits;
+    gw_pass pass = random_model(t, s, &parameters);
+    trial_require(t, GW_NEW(tokens, s[4], &t->error));
+    trial_require(t, GW_NEW(logits, (size_t)2 * s[3], &t->error));
+    for (uint32_t i = 0; i < s[4]; i++)
+        tokens[i] = (uint32_t)(gw_random(3, i) % s[3]);
+    trial_require(t, gw_generator_create(t->device, &parameters, pass.weights, pass.product_weights,
+                                         s[4], &model, &t->error));
+    trial_require(t, gw_generator_extend(model, tokens, s[4] - 1, logits, &t->error));
+    trial_require(t, gw_generator_extend(model, tokens + s[4] - 1, 1, logits + s[3], &t->error));
+    trial_given(t, "logits", FLOATS, UPDATED, (size_t)2 * s[3], logits);
+    free(tokens);
+    free(logits);
+    gw_generator_destroy(model);
     gw_parameters_free(&parameters);
 }
 
@@ -244,6 +374,8 @@ const backend_case backend_cases[] = {
     {CASE(embedding, 3, 37, 133, 11), .exact = true},
     {CASE(embedding, 5, 70, 260, 300), .exact = true},
     {CASE(embedding, 83, 100, 4, 7), .exact = true},
+    {CASE(embedding, 3, 37, 133, 11, 1), .exact = true},
+    {CASE(embedding, 2, 9, 16, 30, 1), .exact = true},
     {CASE(embedding, 17, 1024, 768, 50257), .exact = true, .large = true},
 
     {CASE(norm, 1, 1, 1)},
@@ -252,6 +384,9 @@ const backend_case backend_cases[] = {
     {CASE(norm, 70, 1048, 1)},
     {CASE(norm, 2100, 24, 0)},
     {CASE(norm, 3, 701, 1)},
+    {CASE(norm, 5, 7, 0, 1)},
+    {CASE(norm, 33, 131, 1, 1)},
+    {CASE(norm, 37, 1048, 1, 1)},
     {CASE(norm, 280001, 40, 1), .large = true},
 
     {CASE(gelu, 1, 1, 3)},
@@ -262,14 +397,50 @@ const backend_case backend_cases[] = {
     {CASE(gelu, 6001, 3072, 4), .large = true},
     {CASE(gelu, 33, 1100001, 4), .large = true},
 
+    {CASE(swiglu, 1, 1, 3)},
+    {CASE(swiglu, 37, 19, 4)},
+    {CASE(swiglu, 67, 136, 1000)},
+    {CASE(swiglu, 3, 8201, 4)},
+    {CASE(swiglu, 6001, 3072, 4), .large = true},
+
+    {CASE(rotate, 1, 1, 1, 2, 1)},
+    {CASE(rotate, 2, 13, 6, 38, 2)},
+    {CASE(rotate, 3, 70, 4, 48, 4)},
+    {CASE(rotate, 7, 100, 3, 14, 1)},
+    {CASE(rotate, 23, 1024, 32, 64, 8), .large = true},
+
     {CASE(attention, 1, 1, 1, 1)},
     {CASE(attention, 2, 13, 3, 7)},
     {CASE(attention, 3, 65, 2, 16)},
     {CASE(attention, 1, 531, 2, 5)},
     {CASE(attention, 2, 256, 1, 8)},
     {CASE(attention, 97, 1, 41, 43)},
+    {CASE(attention, 2, 13, 6, 7, 2)},
+    {CASE(attention, 2, 70, 4, 16, 2)},
+    {CASE(attention, 1, 259, 2, 6, 1)},
+    {CASE(attention, 2, 9, 3, 8, 3)},
+    {CASE(attention, 23, 520, 12, 64, 3), .large = true},
     {CASE(attention, 23, 520, 12, 64), .large = true},
     {CASE(attention, 1, 4099, 2, 20), .large = true},
+
+    {CASE(cached_attention, 1, 1, 1, 1, 0, 0, 1)},
+    {CASE(cached_attention, 1, 5, 3, 7, 0, 11, 19)},
+    {CASE(cached_attention, 1, 1, 6, 16, 2, 300, 301)},
+    {CASE(cached_attention, 1, 67, 4, 8, 2, 3, 90)},
+    {CASE(cached_attention, 1, 64, 32, 128, 8, 4000, 4096), .large = true},
+
+    {CASE(route, 1, 1, 1)},
+    {CASE(route, 37, 8, 2)},
+    {CASE(route, 5, 67, 9)},
+    {CASE(route, 33, 3, 3)},
+    {CASE(route, 16500, 3, 1)},
+    {CASE(route, 2200001, 8, 2), .large = true},
+
+    {CASE(mixture, 1, 1, 1, 0)},
+    {CASE(mixture, 37, 2, 19, 11)},
+    {CASE(mixture, 9, 3, 520, 5)},
+    {CASE(mixture, 270, 2, 67, 30)},
+    {CASE(mixture, 40001, 2, 512, 100), .large = true},
 
     {CASE(cross_entropy, 1, 1, 2, 64, 3)},
     {CASE(cross_entropy, 3, 25, 257, 320, 100)},
@@ -295,6 +466,16 @@ const backend_case backend_cases[] = {
     {CASE(decoder, 2, 3, 21, 257, 13, 3)},
     {CASE(decoder, 1, 2, 32, 70, 40, 2)},
     {CASE(decoder, 2, 12, 768, 5000, 300, 2), .large = true},
+    {CASE(decoder, 2, 6, 21, 257, 13, 3, 2, 6)},
+    {CASE(decoder, 1, 2, 32, 70, 20, 2, 1, 16)},
+    {CASE(decoder, 2, 2, 21, 71, 3, 2, 1, 6, 9, 2)},  /* some experts get no row */
+    {CASE(decoder, 1, 2, 16, 70, 26, 2, 2, 8, 3, 2)}, /* the first pass's places are padded */
+    {CASE(decoder, 2, 9, 576, 5000, 300, 2, 3, 64), .large = true},
+    {CASE(decoder, 2, 9, 576, 5001, 300, 2, 3, 64, 3, 3), .large = true},
+
+    {CASE(generator, 2, 3, 21, 257, 13, 1)},
+    {CASE(generator, 1, 4, 16, 71, 70, 1, 2, 6)},
+    {CASE(generator, 2, 2, 21, 70, 7, 1, 1, 16, 4, 2)},
 };
 
 const size_t backend_case_count = GW_COUNT(backend_cases);

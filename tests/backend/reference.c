@@ -1,4 +1,5 @@
 /* Every operation as its definition reads, in double precision, sharing no code with a backend. */
+#include <complex.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -19,6 +20,11 @@ static void put(const gw_device *device, void *values, size_t i, double value) {
 
 static void add(float *sum, double term) {
     *sum = (float)(*sum + term);
+}
+
+/* For what may be absent. */
+static double value_or(const float *values, size_t i, double otherwise) {
+    return values ? values[i] : otherwise;
 }
 
 static double *zeros(size_t count) {
@@ -51,13 +57,14 @@ static uint32_t token_at(gw_tokens tokens, size_t row, size_t ahead) {
 static void embed(gw_device *device, const gw_embedding *e) {
     for (size_t at = 0, width = e->width; at < gw_token_rows(e->tokens) * width; at++)
         e->x[at] = e->token_table[token_at(e->tokens, at / width, 0) * width + at % width] +
-                   e->position_table[at % (e->tokens.context * width)];
+                   (float)value_or(e->position_table, at % (e->tokens.context * width), 0);
 }
 
 static void embed_backward(gw_device *device, const gw_embedding *d) {
     for (size_t at = 0, width = d->width; at < gw_token_rows(d->tokens) * width; at++) {
         add(&d->token_table[token_at(d->tokens, at / width, 0) * width + at % width], d->x[at]);
-        add(&d->position_table[at % (d->tokens.context * width)], d->x[at]);
+        if (d->position_table)
+            add(&d->position_table[at % (d->tokens.context * width)], d->x[at]);
     }
 }
 
@@ -67,15 +74,15 @@ static void norm(gw_device *device, const gw_norm *n) {
         double mean = 0, variance = 0;
         for (size_t i = 0; i < n->width && n->branch; i++)
             n->x[start + i] = (float)(n->residual[start + i] + get(device, n->branch, start + i) +
-                                      n->branch_bias[i]);
-        for (size_t i = 0; i < n->width; i++)
+                                      value_or(n->branch_bias, i, 0));
+        for (size_t i = 0; i < n->width && !n->is_rms; i++)
             mean += (double)n->x[start + i] / n->width;
         for (size_t i = 0; i < n->width; i++)
             variance += pow(n->x[start + i] - mean, 2) / n->width;
         double inverse = 1 / sqrt(variance + n->epsilon);
         for (size_t i = 0; i < n->width; i++)
             put(device, n->out, start + i,
-                (n->x[start + i] - mean) * inverse * n->gain[i] + n->bias[i]);
+                (n->x[start + i] - mean) * inverse * n->gain[i] + value_or(n->bias, i, 0));
         n->moments[2 * row] = (float)mean;
         n->moments[2 * row + 1] = (float)inverse;
     }
@@ -88,7 +95,7 @@ static void norm_backward(gw_device *device, const gw_norm *n, const gw_norm_gra
                d_variance = 0;
         for (size_t i = 0; i < n->width; i++) {
             double d_unit = get(device, d->d_out, start + i) * n->gain[i];
-            d_mean -= d_unit * inverse;
+            d_mean -= n->is_rms ? 0 : d_unit * inverse;
             d_variance -= d_unit * (n->x[start + i] - mean) * pow(inverse, 3) / 2;
         }
         for (size_t i = 0; i < n->width; i++) {
@@ -98,7 +105,8 @@ static void norm_backward(gw_device *device, const gw_norm *n, const gw_norm_gra
                          (d->accumulate ? d->d_x[start + i] : 0);
             d->d_x[start + i] = (float)d_x;
             add(&d->d_gain[i], d_out * centred * inverse);
-            add(&d->d_bias[i], d_out);
+            if (d->d_bias)
+                add(&d->d_bias[i], d_out);
             if (d->d_branch)
                 put(device, d->d_branch, start + i, d_x);
             if (d->d_branch_bias)
@@ -125,6 +133,47 @@ static void gelu_backward(gw_device *device, const gw_gelu *g, void *d_out, floa
     }
 }
 
+static double silu_of(double x) {
+    return x / 2 * (1 + tanh(x / 2));
+}
+
+static void swiglu(gw_device *device, const gw_swiglu *s) {
+    for (size_t at = 0, width = s->width; at < s->rows * width; at++) {
+        size_t gate = at / width * 2 * width + at % width;
+        put(device, s->out, at,
+            silu_of(get(device, s->in, gate)) * get(device, s->in, gate + width));
+    }
+}
+
+static void swiglu_backward(gw_device *device, const gw_swiglu *s, const void *d_out) {
+    for (size_t at = 0, width = s->width; at < s->rows * width; at++) {
+        size_t gate = at / width * 2 * width + at % width;
+        double x = get(device, s->in, gate), up = get(device, s->in, gate + width);
+        double d = get(device, d_out, at);
+        put(device, s->in, gate, d * up * (silu_of(x + 1e-5) - silu_of(x - 1e-5)) / 2e-5);
+        put(device, s->in, gate + width, d * silu_of(x));
+    }
+}
+
+static size_t qkv_width(const gw_attention *a) {
+    return ((size_t)a->heads + a->kv_heads + a->kv_heads) * a->head_width;
+}
+
+static void rotate(gw_device *device, const gw_attention *a, const gw_rotation *r) {
+    size_t pairs = a->head_width / 2;
+    for (size_t row = 0; row < (size_t)a->sequences * a->context; row++) {
+        for (size_t i = 0; i < (a->heads + a->kv_heads) * pairs; i++) {
+            const float *angle = r->table + row % a->context * a->head_width + i % pairs;
+            size_t x = row * qkv_width(a) + i / pairs * a->head_width + i % pairs, y = x + pairs;
+            double complex turn = angle[0] + I * (double)angle[pairs];
+            double complex point = (get(device, a->qkv, x) + I * get(device, a->qkv, y)) *
+                                   (r->backward ? conj(turn) : turn);
+            put(device, a->qkv, x, creal(point));
+            put(device, a->qkv, y, cimag(point));
+        }
+    }
+}
+
 /* In place. */
 static void softmax(double *values, size_t count) {
     double top = -INFINITY, sum = 0;
@@ -136,21 +185,22 @@ static void softmax(double *values, size_t count) {
         values[i] /= sum;
 }
 
-/* One query of one head. `qkv` and `d_qkv` begin at the head's query in the sequence's first row.
- */
-static void attend(const gw_attention *a, size_t position, const double *qkv, double *out,
-                   const double *d_out, double *d_qkv) {
-    size_t width = (size_t)a->heads * a->head_width, q = position * 3 * width;
+/* One query of one head. `qkv` and `d_qkv` begin at the sequence's first row. */
+static void attend(const gw_attention *a, size_t position, size_t head, const double *qkv,
+                   double *out, const double *d_out, double *d_qkv) {
+    size_t stride = qkv_width(a), q = position * stride + head * a->head_width;
+    size_t keys = (a->heads + head * a->kv_heads / a->heads) * a->head_width;
+    size_t values = keys + (size_t)a->kv_heads * a->head_width;
     double *weights = zeros(position + 1), scale = 1 / sqrt(a->head_width);
     for (size_t key = 0; key <= position; key++)
         for (size_t i = 0; i < a->head_width; i++)
-            weights[key] += qkv[q + i] * qkv[(3 * key + 1) * width + i] * scale;
+            weights[key] += qkv[q + i] * qkv[key * stride + keys + i] * scale;
     softmax(weights, position + 1);
     for (size_t key = 0; key <= position; key++)
         for (size_t i = 0; i < a->head_width; i++)
-            out[i] += weights[key] * qkv[(3 * key + 2) * width + i];
-    for (size_t key = 0; key <= position; key++) {
-        size_t k = (3 * key + 1) * width, v = k + width;
+            out[i] += weights[key] * qkv[key * stride + values + i];
+    for (size_t key = 0; key <= position && d_out; key++) {
+        size_t k = key * stride + keys, v = key * stride + values;
         double d_score = 0;
         for (size_t i = 0; i < a->head_width; i++)
             d_score += weights[key] * d_out[i] * (qkv[v + i] - out[i]) * scale;
@@ -165,23 +215,25 @@ static void attend(const gw_attention *a, size_t position, const double *qkv, do
 
 static void attention_backward(gw_device *device, const gw_attention *a, const void *d_out_values,
                                void *d_qkv_values, float *d_bias) {
-    size_t width = (size_t)a->heads * a->head_width, count = width * a->sequences * a->context;
-    double *qkv = zeros(3 * count), *d_qkv = zeros(3 * count), *out = zeros(count),
+    size_t width = (size_t)a->heads * a->head_width, rows = (size_t)a->sequences * a->context;
+    size_t stride = qkv_width(a), count = rows * width;
+    double *qkv = zeros(rows * stride), *d_qkv = zeros(rows * stride), *out = zeros(count),
            *d_out = zeros(count);
-    for (size_t at = 0; at < 3 * count; at++)
-        qkv[at] = get(device, a->qkv, at) + a->bias[at % (3 * width)];
+    for (size_t at = 0; at < rows * stride; at++)
+        qkv[at] = get(device, a->qkv, at) + value_or(a->bias, at % stride, 0);
     for (size_t at = 0; at < count && d_out_values; at++)
         d_out[at] = get(device, d_out_values, at);
     for (size_t at = 0; at < count; at += a->head_width) {
-        size_t position = at / width % a->context,
-               head = (at / width - position) * 3 * width + at % width;
-        attend(a, position, qkv + head, out + at, d_out + at, d_qkv + head);
+        size_t position = at / width % a->context, start = (at / width - position) * stride;
+        attend(a, position, at % width / a->head_width, qkv + start, out + at, d_out + at,
+               d_qkv + start);
     }
     for (size_t at = 0; at < count && !d_out_values; at++)
         put(device, a->out, at, out[at]);
-    for (size_t at = 0; at < 3 * count && d_out_values; at++) {
+    for (size_t at = 0; at < rows * stride && d_out_values; at++) {
         put(device, d_qkv_values, at, d_qkv[at]);
-        add(&d_bias[at % (3 * width)], d_qkv[at]);
+        if (d_bias)
+            add(&d_bias[at % stride], d_qkv[at]);
     }
     free(qkv);
     free(d_qkv);
@@ -191,6 +243,114 @@ static void attention_backward(gw_device *device, const gw_attention *a, const v
 
 static void attention(gw_device *device, const gw_attention *a) {
     attention_backward(device, a, NULL, NULL, NULL);
+}
+
+/* Rebuilds the whole sequence's rows. */
+static void cached_attention(gw_device *device, const gw_attention *a, const gw_kv_cache *cache) {
+    size_t width = (size_t)a->heads * a->head_width, stride = qkv_width(a);
+    size_t rows = (size_t)cache->known + a->context, first_new = cache->known * stride;
+    double *qkv = zeros(rows * stride), *out = zeros(a->context * width);
+    for (size_t at = first_new; at < rows * stride; at++)
+        qkv[at] = get(device, a->qkv, at - first_new) + value_or(a->bias, at % stride, 0);
+    for (size_t row = 0; row < rows; row++) {
+        for (size_t i = 0; i < stride - width; i++) {
+            float *cached = cache->values + i % a->head_width +
+                            (i / a->head_width * cache->positions + row) * a->head_width;
+            if (row < cache->known)
+                qkv[row * stride + width + i] = *cached;
+            else
+                *cached = (float)qkv[row * stride + width + i];
+        }
+    }
+    for (size_t at = 0; at < a->context * width; at += a->head_width)
+        attend(a, cache->known + at / width, at % width / a->head_width, qkv, out + at, NULL, NULL);
+    for (size_t at = 0; at < a->context * width; at++)
+        put(device, a->out, at, out[at]);
+    free(qkv);
+    free(out);
+}
+
+/* An expert's rank is the number of those that come before it. */
+static void route(gw_device *device, const gw_routing *r) {
+    double *chances = zeros(r->experts);
+    for (size_t row = 0; row < r->rows; row++) {
+        uint32_t *choices = r->choices + row * r->chosen;
+        double sum = 0;
+        for (size_t i = 0; i < r->experts; i++)
+            chances[i] = r->chances[row * r->experts + i];
+        softmax(chances, r->experts);
+        for (uint32_t i = 0; i < r->experts; i++) {
+            size_t rank = 0;
+            for (size_t other = 0; other < r->experts; other++)
+                rank += other < i ? chances[other] >= chances[i] : chances[other] > chances[i];
+            if (rank < r->chosen) {
+                choices[rank] = i;
+                sum += chances[i];
+            }
+            r->chances[row * r->experts + i] = (float)chances[i];
+        }
+        for (size_t i = 0; i < r->chosen; i++)
+            r->weights[row * r->chosen + i] = (float)(chances[choices[i]] / sum);
+    }
+    free(chances);
+}
+
+/* The chain rule, through the division and then the softmax. */
+static void route_backward(gw_device *device, const gw_routing *r, const gw_routing_gradients *d) {
+    double *d_chances = zeros(r->experts);
+    for (size_t row = 0; row < r->rows; row++) {
+        const float *chances = r->chances + row * r->experts;
+        const float *d_weights = d->d_weights + row * r->chosen;
+        const uint32_t *choices = r->choices + row * r->chosen;
+        double sum = 0, dot = 0;
+        for (size_t i = 0; i < r->experts; i++)
+            d_chances[i] = (double)d->load_scale * d->loads[i];
+        for (size_t i = 0; i < r->chosen; i++)
+            sum += chances[choices[i]];
+        for (size_t i = 0; i < r->chosen; i++)
+            for (size_t j = 0; j < r->chosen; j++)
+                d_chances[choices[j]] +=
+                    d_weights[i] * ((i == j) - chances[choices[i]] / sum) / sum;
+        for (size_t i = 0; i < r->experts; i++)
+            dot += d_chances[i] * chances[i];
+        for (size_t i = 0; i < r->experts; i++)
+            put(device, d->d_logits, row * r->experts + i, chances[i] * (d_chances[i] - dot));
+    }
+    free(d_chances);
+}
+
+static void balance_loss(gw_device *device, const gw_routing *r, const float *loads, double *sum) {
+    for (size_t at = 0; at < (size_t)r->rows * r->experts; at++)
+        *sum += (double)r->chances[at] * loads[at % r->experts];
+}
+
+/* By `places` alone, where the backends go by `sources`. */
+static void dispatch(gw_device *device, const gw_mixture *m, float *d_weights) {
+    size_t width = m->width;
+    double *sorted = zeros(m->place_count * width);
+    for (size_t choice = 0; choice < (size_t)m->rows * m->chosen; choice++) {
+        size_t from = choice / m->chosen * width, to = m->places[choice] * width;
+        double dot = 0;
+        for (size_t i = 0; i < width; i++) {
+            dot += get(device, m->unsorted, from + i) * get(device, m->sorted, to + i);
+            sorted[to + i] = get(device, m->unsorted, from + i) * value_or(m->weights, choice, 1);
+        }
+        if (d_weights)
+            d_weights[choice] = (float)dot;
+    }
+    for (size_t at = 0; at < m->place_count * width; at++)
+        put(device, m->sorted, at, sorted[at]);
+    free(sorted);
+}
+
+static void combine(gw_device *device, const gw_mixture *m, bool accumulate) {
+    for (size_t at = 0, width = m->width; at < m->rows * width; at++) {
+        double sum = accumulate ? get(device, m->unsorted, at) : 0;
+        for (size_t i = 0, choice = at / width * m->chosen; i < m->chosen; i++, choice++)
+            sum += get(device, m->sorted, m->places[choice] * width + at % width) *
+                   value_or(m->weights, choice, 1);
+        put(device, m->unsorted, at, sum);
+    }
 }
 
 static void cross_entropy(gw_device *device, const gw_cross_entropy *c) {
@@ -248,6 +408,15 @@ void become_reference(gw_device *device) {
     table.gelu_backward = gelu_backward;
     table.attention = attention;
     table.attention_backward = attention_backward;
+    table.swiglu = swiglu;
+    table.swiglu_backward = swiglu_backward;
+    table.rotate = rotate;
+    table.cached_attention = cached_attention;
+    table.route = route;
+    table.route_backward = route_backward;
+    table.balance_loss = balance_loss;
+    table.dispatch = dispatch;
+    table.combine = combine;
     table.cross_entropy = cross_entropy;
     table.square_sum = square_sum;
     table.adamw = adamw;

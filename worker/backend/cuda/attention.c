@@ -49,7 +49,7 @@ static size_t carve(workspace *w, bool backward) {
 
 static workspace workspace_for(gw_device *device, const gw_attention *a) {
     return (workspace){gw_cuda_enter(device),
-                       {a->sequences, a->context, 3, a->heads, a->head_width,
+                       {a->sequences, a->context, 3, a->heads, a->kv_heads, a->head_width,
                         GW_ROUND_UP(a->head_width, ALIGNMENT)},
                        .matrices = (size_t)a->sequences * a->heads};
 }
@@ -151,7 +151,7 @@ void gw_cuda_attention_backward(gw_device *device, const gw_attention *attention
                                 void *d_qkv, float *d_bias) {
     workspace w;
     size_t rows = (size_t)attention->sequences * attention->context;
-    gw_totals totals = {{d_bias}, 1, 3 * attention->heads * attention->head_width};
+    gw_totals totals = {{d_bias}, 1, gw_qkv_width(attention)};
     if (!begin(&w, device, attention, true))
         return;
     gw_queue queue = gw_cuda_queue(w.cuda);
@@ -159,13 +159,32 @@ void gw_cuda_attention_backward(gw_device *device, const gw_attention *attention
                   gw_kernel_split_heads(queue, shape_of_output(&w), d_out, NULL, w.out.values),
                   "attention's gradient");
     backward_tiles(&w);
-    float *sums = gw_cuda_begin_sums(w.cuda, rows, &totals);
-    if (sums) {
-        gw_cuda_check(
-            w.cuda,
-            gw_kernel_merge_gradients(queue, w.shape, (float *)w.d_qkv[0].values, d_qkv, sums),
-            "attention's gradient");
+    float *sums = d_bias ? gw_cuda_begin_sums(w.cuda, rows, &totals) : NULL;
+    gw_cuda_check(
+        w.cuda, gw_kernel_merge_gradients(queue, w.shape, (float *)w.d_qkv[0].values, d_qkv, sums),
+        "attention's gradient");
+    if (sums)
         gw_cuda_finish_sums(w.cuda, rows, &totals, sums);
-    }
     gw_device_release(device, w.memory);
+}
+
+/* The scores have room for the cache's positions, so a growing sequence takes the same block each
+ * time. */
+void gw_cuda_cached_attention(gw_device *device, const gw_attention *a, const gw_kv_cache *cache) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_queue queue = gw_cuda_queue(cuda), in_fp32 = queue;
+    in_fp32.half = false;
+    size_t room = (size_t)a->heads * a->context * GW_ROUND_UP(cache->positions, ALIGNMENT);
+    gw_score_tile tile = {a->heads,
+                          cache->known,
+                          a->context,
+                          GW_ROUND_UP(cache->known + a->context, ALIGNMENT),
+                          1 / sqrtf((float)a->head_width),
+                          .scores = gw_device_allocate(device, room * sizeof(float))};
+    if (!tile.scores)
+        return;
+    gw_cuda_check(cuda, gw_kernel_score_cache(queue, *a, *cache, tile), "attention");
+    gw_cuda_check(cuda, gw_kernel_softmax(in_fp32, tile), "attention's softmax");
+    gw_cuda_check(cuda, gw_kernel_read_cache(queue, *a, *cache, tile), "attention");
+    gw_device_release(device, tile.scores);
 }

@@ -15,6 +15,36 @@ GW_DEVICE size_t head_row(const gw_head_shape &s, uint32_t row, uint32_t slice) 
     return (matrix * s.context + row % s.context) * s.padded_width;
 }
 
+/* Of the model's rows. */
+GW_SHARED uint32_t row_width(const gw_head_shape &s) {
+    return (s.heads + (s.parts - 1) * s.kv_heads) * s.head_width;
+}
+
+/* How many slices the model's slice `own` is repeated as. */
+GW_DEVICE uint32_t repeats(const gw_head_shape &s, uint32_t own) {
+    return own < s.heads ? 1 : s.heads / s.kv_heads;
+}
+
+template <typename T, int N> __global__ void rotate(gw_attention a, gw_rotation r) {
+    uint32_t pairs = a.head_width / 2, packs = pairs / N,
+             row_packs = (a.heads + a.kv_heads) * packs;
+    BY_THREAD(item, static_cast<size_t>(a.sequences) * a.context * row_packs) {
+        size_t row = item / row_packs, head = item % row_packs / packs, pair = item % packs * N;
+        size_t at = row * gw_qkv_width(&a) + head * a.head_width + pair;
+        size_t angle = row % a.context * a.head_width + pair;
+        auto x = load<T, N>(a.qkv, at), y = load<T, N>(a.qkv, at + pairs);
+        auto cosines = load<float, N>(r.table, angle),
+             sines = load<float, N>(r.table, angle + pairs);
+        EACH(i, N) {
+            float old_x = x.at[i], sine = r.backward ? -sines.at[i] : sines.at[i];
+            x.at[i] = old_x * cosines.at[i] - y.at[i] * sine;
+            y.at[i] = y.at[i] * cosines.at[i] + old_x * sine;
+        }
+        store<T>(a.qkv, at, x);
+        store<T>(a.qkv, at + pairs, y);
+    }
+}
+
 template <typename T, int N>
 __global__ void split_heads(gw_head_shape s, const void *rows, const float *bias, void *heads) {
     uint32_t slices = s.parts * s.heads, packs = s.padded_width / N, row_packs = slices * packs;
@@ -22,10 +52,11 @@ __global__ void split_heads(gw_head_shape s, const void *rows, const float *bias
         auto row = static_cast<uint32_t>(item / row_packs);
         auto within_row = static_cast<uint32_t>(item % row_packs);
         uint32_t slice = within_row / packs, within = within_row % packs * N;
-        uint32_t column = slice * s.head_width + within;
+        uint32_t own = slice < s.heads ? slice : s.heads + (slice - s.heads) / repeats(s, slice);
+        uint32_t column = own * s.head_width + within;
         pack<float, N> values = {};
         if (within < s.head_width) {
-            values = load<T, N>(rows, static_cast<size_t>(row) * slices * s.head_width + column);
+            values = load<T, N>(rows, static_cast<size_t>(row) * row_width(s) + column);
             if (bias)
                 add_to(values, load<float, N>(bias, column));
         }
@@ -49,18 +80,22 @@ __global__ void merge_heads(gw_head_shape s, const void *heads, void *rows) {
 template <typename T, int N>
 __global__ void merge_gradients(gw_head_shape s, const float *__restrict__ heads, void *rows,
                                 float *band_sums) {
-    uint32_t width = s.parts * s.heads * s.head_width, packs = width / N;
+    uint32_t width = row_width(s), packs = width / N;
     BY_THREAD(item, gw_band_count(row_count(s)) * packs) {
         auto first = static_cast<uint32_t>(item / packs * GW_BAND_ROWS);
         auto column = static_cast<uint32_t>(item % packs * N);
+        uint32_t own = column / s.head_width, within = column % s.head_width;
+        uint32_t slice = own < s.heads ? own : s.heads + (own - s.heads) * repeats(s, own);
         pack<float, N> sum = {};
         for (uint32_t row = first; row < GW_MIN(first + GW_BAND_ROWS, row_count(s)); row++) {
-            auto d = load<float, N>(heads, head_row(s, row, column / s.head_width) +
-                                               column % s.head_width);
+            auto d = load<float, N>(heads, head_row(s, row, slice) + within);
+            for (uint32_t other = 1; other < repeats(s, own); other++)
+                add_to(d, load<float, N>(heads, head_row(s, row, slice + other) + within));
             add_to(sum, d);
             store<T>(rows, static_cast<size_t>(row) * width + column, d);
         }
-        store<float>(band_sums, item * N, sum);
+        if (band_sums)
+            store<float>(band_sums, item * N, sum);
     }
 }
 
@@ -109,6 +144,13 @@ size_t packs_across(gw_head_shape s, uint32_t head_width) {
 
 } // namespace
 
+cudaError_t gw_kernel_rotate(gw_queue queue, gw_attention a, gw_rotation rotation) {
+    uint32_t pairs = a.head_width / 2;
+    size_t heads = static_cast<size_t>(a.sequences) * a.context * (a.heads + a.kv_heads);
+    return launch(queue, for_threads(heads * pairs / pack_size(pairs)),
+                  INSTANCE(rotate, queue, pairs), a, rotation);
+}
+
 cudaError_t gw_kernel_split_heads(gw_queue queue, gw_head_shape s, const void *rows,
                                   const float *bias, void *heads) {
     return launch(queue, for_threads(packs_across(s, s.padded_width) * s.sequences * s.context),
@@ -123,7 +165,7 @@ cudaError_t gw_kernel_merge_heads(gw_queue queue, gw_head_shape s, const void *h
 cudaError_t gw_kernel_merge_gradients(gw_queue queue, gw_head_shape s, const float *heads,
                                       void *rows, float *band_sums) {
     size_t bands = gw_band_count(static_cast<size_t>(s.sequences) * s.context);
-    return launch(queue, for_threads(packs_across(s, s.head_width) * bands),
+    return launch(queue, for_threads(row_width(s) / pack_size(s.head_width) * bands),
                   INSTANCE(merge_gradients, queue, s.head_width), s, heads, rows, band_sums);
 }
 

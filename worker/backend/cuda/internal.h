@@ -74,6 +74,8 @@ void gw_cuda_finish_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals, fl
 
 size_t gw_cuda_attention_bytes(gw_device *device, const gw_attention *attention);
 void gw_cuda_attention(gw_device *device, const gw_attention *attention);
+void gw_cuda_cached_attention(gw_device *device, const gw_attention *attention,
+                              const gw_kv_cache *cache);
 void gw_cuda_attention_backward(gw_device *device, const gw_attention *attention, const void *d_out,
                                 void *d_qkv, float *d_bias);
 

@@ -39,16 +39,30 @@ cudaError_t gw_kernel_norm_backward(gw_queue queue, gw_norm norm, gw_norm_gradie
                                     float *band_sums);
 cudaError_t gw_kernel_gelu(gw_queue queue, gw_gelu gelu);
 cudaError_t gw_kernel_gelu_backward(gw_queue queue, gw_gelu gelu, void *d_out, float *band_sums);
+cudaError_t gw_kernel_swiglu(gw_queue queue, gw_swiglu swiglu);
+cudaError_t gw_kernel_swiglu_backward(gw_queue queue, gw_swiglu swiglu, const void *d_out);
 cudaError_t gw_kernel_cross_entropy(gw_queue queue, gw_cross_entropy loss, float *row_losses);
+
+cudaError_t gw_kernel_route(gw_queue queue, gw_routing routing);
+cudaError_t gw_kernel_route_backward(gw_queue queue, gw_routing routing,
+                                     gw_routing_gradients gradients);
+cudaError_t gw_kernel_balance_loss(gw_queue queue, gw_routing routing, const float *loads,
+                                   double *sum);
+cudaError_t gw_kernel_dispatch(gw_queue queue, gw_mixture mixture, float *d_weights);
+cudaError_t gw_kernel_combine(gw_queue queue, gw_mixture mixture, bool accumulate);
+
+cudaError_t gw_kernel_rotate(gw_queue queue, gw_attention attention, gw_rotation rotation);
 
 /* cuBLAS wants each head's matrix at a fixed distance from the next. So attention moves between
  * [sequences, context, parts, heads, head_width], which is how the model has it, and
- * [parts, sequences, heads, context, padded_width], where the padding is 0. */
+ * [parts, sequences, heads, context, padded_width], where the padding is 0. In the
+ * model the second and third parts have only `kv_heads`: splitting repeats those, and merging adds
+ * their gradients. */
 typedef struct gw_head_shape {
-    uint32_t sequences, context, parts, heads, head_width, padded_width;
+    uint32_t sequences, context, parts, heads, kv_heads, head_width, padded_width;
 } gw_head_shape;
 
-/* `bias` may be NULL. */
+/* `bias` and `band_sums` may be NULL. */
 cudaError_t gw_kernel_split_heads(gw_queue queue, gw_head_shape shape, const void *rows,
                                   const float *bias, void *heads);
 cudaError_t gw_kernel_merge_heads(gw_queue queue, gw_head_shape shape, const void *heads,
@@ -67,6 +81,12 @@ typedef struct gw_score_tile {
 } gw_score_tile;
 
 cudaError_t gw_kernel_softmax(gw_queue queue, gw_score_tile tile);
+
+/* Attention over a cache, before and after the softmax of the tile's scores, which are fp32. */
+cudaError_t gw_kernel_score_cache(gw_queue queue, gw_attention attention, gw_kv_cache cache,
+                                  gw_score_tile tile);
+cudaError_t gw_kernel_read_cache(gw_queue queue, gw_attention attention, gw_kv_cache cache,
+                                 gw_score_tile tile);
 
 /* These give the CPU's bits. */
 cudaError_t gw_kernel_square_sum(gw_queue queue, const float *values, size_t count,

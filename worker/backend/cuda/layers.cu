@@ -1,4 +1,4 @@
-/* The norm, the activation, and sums over rows. */
+/* The norm, the activations, and sums over rows. */
 #include "worker/backend/cuda/common.cuh"
 
 namespace {
@@ -32,7 +32,8 @@ GW_DEVICE pack<float, N> add_branch(const gw_norm &n, size_t row, uint32_t colum
     auto x = load<float, N>(n.residual, row * n.width + column);
     if (n.branch) {
         auto branch = load<T, N>(n.branch, row * n.width + column);
-        add_to(branch, load<float, N>(n.branch_bias, column));
+        if (n.branch_bias)
+            add_to(branch, load<float, N>(n.branch_bias, column));
         add_to(x, branch);
     }
     return x;
@@ -58,13 +59,14 @@ template <typename T, int N> __global__ void norm(gw_norm n) {
         };
         float sum = 0, squares = 0;
         each_pack([&](pack<float, N> x, uint32_t) { EACH(i, N) sum += x.at[i]; });
-        float mean = warp_sum(sum) / static_cast<float>(n.width);
+        float mean = n.is_rms ? 0 : warp_sum(sum) / static_cast<float>(n.width);
         each_pack([&](pack<float, N> x, uint32_t) {
             EACH(i, N) squares += (x.at[i] - mean) * (x.at[i] - mean);
         });
         float inverse = 1 / sqrtf(warp_sum(squares) / static_cast<float>(n.width) + n.epsilon);
         each_pack([&](pack<float, N> x, uint32_t column) {
-            auto gain = load<float, N>(n.gain, column), bias = load<float, N>(n.bias, column);
+            auto gain = load<float, N>(n.gain, column);
+            auto bias = n.is_rms ? pack<float, N>{} : load<float, N>(n.bias, column);
             if (n.branch)
                 store<float>(n.x, row * n.width + column, x);
             EACH(i, N) x.at[i] = (x.at[i] - mean) * inverse * gain.at[i] + bias.at[i];
@@ -93,7 +95,7 @@ __device__ row_facts study_row(const gw_norm &n, const void *d_out_rows, size_t 
         }
     }
     float share = 1 / static_cast<float>(n.width);
-    return {mean, inverse, warp_sum(sum) * share, warp_sum(dot) * inverse * share};
+    return {mean, inverse, n.is_rms ? 0 : warp_sum(sum) * share, warp_sum(dot) * inverse * share};
 }
 
 /* A block takes a band: first its warps go along the rows, and then its threads down the columns.
@@ -134,8 +136,12 @@ __global__ void norm_backward(gw_norm n, gw_norm_gradients g, float *band_sums) 
     }
 }
 
+GW_DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(fminf(-x, 80)));
+}
+
 GW_DEVICE float gelu_gate(float x) {
-    return __fdividef(1, 1 + __expf(fminf(-x * (GW_GELU_LINEAR + GW_GELU_CUBIC * x * x), 80)));
+    return sigmoid(x * (GW_GELU_LINEAR + GW_GELU_CUBIC * x * x));
 }
 
 template <typename T, int N> __global__ void gelu(gw_gelu g) {
@@ -169,6 +175,35 @@ __global__ void gelu_backward(gw_gelu g, void *d_out, float *band_sums) {
     }
 }
 
+/* Where the gate is for the output at `index`. */
+GW_DEVICE size_t gate_index(const gw_swiglu &s, size_t index) {
+    return index + index / s.width * s.width;
+}
+
+template <typename T, int N> __global__ void swiglu(gw_swiglu s) {
+    BY_THREAD(item, static_cast<size_t>(s.rows) * s.width / N) {
+        size_t at = gate_index(s, item * N);
+        auto gate = load<T, N>(s.in, at), up = load<T, N>(s.in, at + s.width);
+        EACH(i, N) up.at[i] *= gate.at[i] * sigmoid(gate.at[i]);
+        store<T>(s.out, item * N, up);
+    }
+}
+
+template <typename T, int N> __global__ void swiglu_backward(gw_swiglu s, const void *d_out) {
+    BY_THREAD(item, static_cast<size_t>(s.rows) * s.width / N) {
+        size_t at = gate_index(s, item * N);
+        auto gate = load<T, N>(s.in, at), up = load<T, N>(s.in, at + s.width);
+        auto d_gate = load<T, N>(d_out, item * N), d_up = d_gate;
+        EACH(i, N) {
+            float open = sigmoid(gate.at[i]);
+            d_gate.at[i] *= up.at[i] * open * (1 + gate.at[i] * (1 - open));
+            d_up.at[i] *= gate.at[i] * open;
+        }
+        store<T>(s.in, at, d_gate);
+        store<T>(s.in, at + s.width, d_up);
+    }
+}
+
 } // namespace
 
 cudaError_t gw_kernel_add_bands(gw_queue queue, const float *band_sums, size_t bands,
@@ -198,4 +233,14 @@ cudaError_t gw_kernel_gelu(gw_queue queue, gw_gelu g) {
 cudaError_t gw_kernel_gelu_backward(gw_queue queue, gw_gelu g, void *d_out, float *band_sums) {
     return launch(queue, for_threads(gw_band_count(g.rows) * g.width / pack_size(g.width)),
                   INSTANCE(gelu_backward, queue, g.width), g, d_out, band_sums);
+}
+
+cudaError_t gw_kernel_swiglu(gw_queue queue, gw_swiglu s) {
+    return launch(queue, for_threads(static_cast<size_t>(s.rows) * s.width / pack_size(s.width)),
+                  INSTANCE(swiglu, queue, s.width), s);
+}
+
+cudaError_t gw_kernel_swiglu_backward(gw_queue queue, gw_swiglu s, const void *d_out) {
+    return launch(queue, for_threads(static_cast<size_t>(s.rows) * s.width / pack_size(s.width)),
+                  INSTANCE(swiglu_backward, queue, s.width), s, d_out);
 }

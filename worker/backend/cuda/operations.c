@@ -101,6 +101,54 @@ static void gelu_backward(gw_device *device, const gw_gelu *forward, void *d_out
     gw_cuda_finish_sums(cuda, forward->rows, &totals, sums);
 }
 
+static void swiglu(gw_device *device, const gw_swiglu *arguments) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_swiglu(gw_cuda_queue(cuda), *arguments), "SwiGLU");
+}
+
+static void swiglu_backward(gw_device *device, const gw_swiglu *forward, const void *d_out) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_swiglu_backward(gw_cuda_queue(cuda), *forward, d_out),
+                  "SwiGLU's gradient");
+}
+
+static void rotate(gw_device *device, const gw_attention *attention, const gw_rotation *rotation) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_rotate(gw_cuda_queue(cuda), *attention, *rotation),
+                  "rotary positions");
+}
+
+static void route(gw_device *device, const gw_routing *routing) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_route(gw_cuda_queue(cuda), *routing), "the router");
+}
+
+static void route_backward(gw_device *device, const gw_routing *routing,
+                           const gw_routing_gradients *d) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_route_backward(gw_cuda_queue(cuda), *routing, *d),
+                  "the router's gradient");
+}
+
+static void balance_loss(gw_device *device, const gw_routing *routing, const float *loads,
+                         double *sum) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_balance_loss(gw_cuda_queue(cuda), *routing, loads, sum),
+                  "the load-balancing loss");
+}
+
+static void dispatch(gw_device *device, const gw_mixture *mixture, float *d_weights) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_dispatch(gw_cuda_queue(cuda), *mixture, d_weights),
+                  "sorting rows by expert");
+}
+
+static void combine(gw_device *device, const gw_mixture *mixture, bool accumulate) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_combine(gw_cuda_queue(cuda), *mixture, accumulate),
+                  "adding experts' results");
+}
+
 static void cross_entropy(gw_device *device, const gw_cross_entropy *loss) {
     gw_cuda *cuda = gw_cuda_enter(device);
     float *losses = gw_device_allocate(device, gw_token_rows(loss->tokens) * sizeof *losses);
@@ -145,10 +193,19 @@ const gw_device_table gw_cuda_table = {
     .norm_backward = norm_backward,
     .gelu = gelu,
     .gelu_backward = gelu_backward,
+    .swiglu = swiglu,
+    .swiglu_backward = swiglu_backward,
+    .rotate = rotate,
     .attention = gw_cuda_attention,
     .attention_backward = gw_cuda_attention_backward,
     .attention_bytes = gw_cuda_attention_bytes,
+    .cached_attention = gw_cuda_cached_attention,
     .cross_entropy = cross_entropy,
+    .route = route,
+    .route_backward = route_backward,
+    .balance_loss = balance_loss,
+    .dispatch = dispatch,
+    .combine = combine,
     .square_sum = square_sum,
     .adamw = adamw,
     .round_to_bf16 = round_to_bf16,

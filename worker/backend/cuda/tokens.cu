@@ -11,7 +11,8 @@ template <int N> __global__ void embed(gw_embedding e) {
     BY_THREAD(item, gw_token_rows(e.tokens) * packs) {
         size_t row = item / packs, column = item % packs * N, width = e.width;
         auto x = load<float, N>(e.token_table, gw_input_token(e.tokens, row) * width + column);
-        add_to(x, load<float, N>(e.position_table, row % e.tokens.context * width + column));
+        if (e.position_table)
+            add_to(x, load<float, N>(e.position_table, row % e.tokens.context * width + column));
         store<float>(e.x, item * N, x);
     }
 }
@@ -125,6 +126,8 @@ cudaError_t gw_kernel_embed_backward(gw_queue queue, gw_embedding d, uint32_t *r
                         d.x + first * d.width, row_tokens + first, static_cast<uint32_t>(slab),
                         d.width));
     }
+    if (!d.position_table)
+        return cudaSuccess;
     return launch(queue, for_threads(static_cast<size_t>(d.tokens.context) * d.width / n),
                   n == 4 ? add_to_positions<4> : add_to_positions<1>, d);
 }

@@ -69,6 +69,12 @@ __global__ void round_to_bf16(const float *values, size_t count, uint16_t *out) 
     }
 }
 
+__global__ void round_unaligned_to_bf16(const float *values, size_t count, uint16_t *out) {
+    BY_THREAD(item, count) {
+        out[item] = gw_bf16_from_float(values[item]);
+    }
+}
+
 } // namespace
 
 cudaError_t gw_kernel_square_sum(gw_queue queue, const float *values, size_t count,
@@ -84,5 +90,7 @@ cudaError_t gw_kernel_adamw(gw_queue queue, gw_adamw step) {
 
 cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t count,
                                     uint16_t *out) {
+    if (reinterpret_cast<uintptr_t>(values) % 16 != 0 || reinterpret_cast<uintptr_t>(out) % 8 != 0)
+        return launch(queue, for_threads(count), round_unaligned_to_bf16, values, count, out);
     return launch(queue, for_threads(count / 4), round_to_bf16, values, count, out);
 }
