@@ -469,7 +469,7 @@ const backend_case backend_cases[] = {
     {CASE(decoder, 2, 6, 21, 257, 13, 3, 2, 6)},
     {CASE(decoder, 1, 2, 32, 70, 20, 2, 1, 16)},
     {CASE(decoder, 2, 2, 21, 71, 3, 2, 1, 6, 9, 2)},  /* some experts get no row */
-    {CASE(decoder, 1, 2, 16, 70, 26, 2, 2, 8, 3, 2)}, /* the first pass's places are padded */
+    {CASE(decoder, 1, 2, 16, 70, 26, 2, 2, 8, 3, 3)}, /* the first pass's places are padded */
     {CASE(decoder, 2, 9, 576, 5000, 300, 2, 3, 64), .large = true},
     {CASE(decoder, 2, 9, 576, 5001, 300, 2, 3, 64, 3, 3), .large = true},
 

@@ -6,13 +6,24 @@ import re
 import pytest
 from cluster import BUILD, last_json
 from jobs import gradwire
-from reference import AWKWARD_SHAPES, assert_all_within, errors_of_one_pass
+from reference import (
+    AWKWARD_SHAPES,
+    LLAMA_SHAPES,
+    MIXTRAL_SHAPES,
+    assert_all_within,
+    errors_of_one_pass,
+    name_of,
+)
 
 pytestmark = pytest.mark.cuda
 
 EMULATION = BUILD / "tests" / "libemulated-cuda.so"
 EMULATED = {"GRADWIRE_CUDA_MODULE": str(EMULATION)}
 SHORT = {"train.steps": 4, "train.log_every": 1}
+# No size is a multiple of 4, so that tensors which are joined for one product begin unaligned.
+ODD = {"model.width": 18, "model.heads": 3, "model.kv_heads": 1, "model.hidden_width": 23}
+LLAMA = {**ODD, "model.family": "llama"}
+MIXTRAL = {**ODD, "model.family": "mixtral", "model.experts": 5}
 
 needs_emulation = pytest.mark.skipif(not EMULATION.exists(), reason="the emulation was not built")
 
@@ -35,22 +46,31 @@ def env(request):
     return request.param
 
 
-@pytest.mark.parametrize("shape", AWKWARD_SHAPES)
+@pytest.mark.parametrize("shape", AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES, ids=name_of)
 def test_the_loss_and_every_gradient_agree_with_transformers(tmp_path, env, shape):
     assert_all_within(errors_of_one_pass(tmp_path, shape, 3, 2, "cuda", "fp32", env), 1e-4)
 
 
 @pytest.mark.parametrize(
-    ("codec", "precision"), [("int8", "bf16"), ("none", "fp32"), ("bf16", "fp32"), ("fp16", "bf16")]
+    ("codec", "precision", "model"),
+    [
+        ("int8", "bf16", {}),
+        ("none", "fp32", {}),
+        ("bf16", "fp32", {}),
+        ("fp16", "bf16", {}),
+        ("int8", "bf16", LLAMA),
+    ],
 )
-def test_a_cuda_and_a_cpu_worker_keep_identical_replicas(job, cluster, env, codec, precision):
+def test_a_cuda_and_a_cpu_worker_keep_identical_replicas(
+    job, cluster, env, codec, precision, model
+):
     """The job succeeds only if both end with one digest."""
     for _ in range(2):
         cluster.add("server")
     cluster.add("worker", "--device", "cuda", env=env)
     cluster.add("worker", "--device", "cpu")
     settings = {**SHORT, "exchange.codec": codec, "train.precision": precision, "train.slots": 6}
-    settings["exchange.bucket"] = "32KiB"
+    settings |= {**model, "exchange.bucket": "32KiB"}
     result = last_json(job.submit(cluster, "--wait", settings=settings).communicate(timeout=300)[0])
     assert result["state"] == "succeeded", result
     assert [kind.split("/")[0] for kind in result["devices"]] == ["cuda", "cpu"]
@@ -58,10 +78,11 @@ def test_a_cuda_and_a_cpu_worker_keep_identical_replicas(job, cluster, env, code
     assert "mixed" in gradwire("status", "tiny", "--coordinator", cluster.address).stdout
 
 
-def test_the_order_of_streams_and_the_number_of_workers_change_no_bit(job, env):
+@pytest.mark.parametrize("model", [{}, MIXTRAL | {"train.steps": 2}], ids=["gpt2", "mixtral"])
+def test_the_order_of_streams_and_the_number_of_workers_change_no_bit(job, env, model):
     digests = {
         job.train(
-            {**SHORT, "train.micro_batch": 2, "exchange.bucket": f"{8**workers}KiB"},
+            {**SHORT, **model, "train.micro_batch": 2, "exchange.bucket": f"{8**workers}KiB"},
             env={**env, "GRADWIRE_EMULATION_SEED": str(workers)},
             device="cuda",
             workers=workers,
@@ -72,8 +93,9 @@ def test_the_order_of_streams_and_the_number_of_workers_change_no_bit(job, env):
     assert len(digests) == 1
 
 
-def test_a_warm_step_takes_nothing_from_the_driver(job, env):
-    memories = [line["memory"] for line in job.train(SHORT, env=env, device="cuda").lines]
+@pytest.mark.parametrize("model", [{}, MIXTRAL], ids=["gpt2", "mixtral"])
+def test_a_warm_step_takes_nothing_from_the_driver(job, env, model):
+    memories = [line["memory"] for line in job.train(SHORT | model, env=env, device="cuda").lines]
     assert len({memory["driver_allocations"] for memory in memories}) == 1
     assert 0 < memories[-1]["in_use"] < memories[-1]["peak"] <= memories[-1]["reserved"]
 

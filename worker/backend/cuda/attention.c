@@ -174,7 +174,7 @@ void gw_cuda_cached_attention(gw_device *device, const gw_attention *a, const gw
     gw_cuda *cuda = gw_cuda_enter(device);
     gw_queue queue = gw_cuda_queue(cuda), in_fp32 = queue;
     in_fp32.half = false;
-    size_t room = (size_t)a->heads * a->context * GW_ROUND_UP(cache->positions, ALIGNMENT);
+    size_t room = (size_t)a->heads * a->context * GW_ROUND_UP((size_t)cache->positions, ALIGNMENT);
     gw_score_tile tile = {a->heads,
                           cache->known,
                           a->context,
