@@ -10,10 +10,32 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cluster import PROGRAM
-from jobs import TINY, Job, add_worker, result_of
+from jobs import Job, add_worker, result_of
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+# The least model, and steps that read every window, so that any misread token changes the digest.
+EPOCH = """\
+name: tiny
+model: {layers: 1, heads: 1, width: 8, context: 19}
+data: {path: text.txt, validation: 0.1}
+train: {steps: 2, batch: 300, slots: 2}
+"""
 LLMC = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
+
+
+class EpochJob(Job):
+    def __init__(self, directory):
+        super().__init__(directory)
+        self.file.write_text(EPOCH)
+        assert 0.9 * self.data.stat().st_size / 19 <= 2 * 300
+
+    def arguments(self, settings=None, **flags):
+        return super().arguments(settings, threads=1, **flags)
+
+
+@pytest.fixture
+def job(tmp_path):
+    return EpochJob(tmp_path)
 
 
 def save_llmc(path, tokens, kind):
@@ -38,7 +60,7 @@ def outcome_of(result):
 
 @pytest.fixture(scope="module")
 def as_text(tmp_path_factory):
-    return outcome_of(Job(tmp_path_factory.mktemp("text")).train().result)
+    return outcome_of(EpochJob(tmp_path_factory.mktemp("text")).train().result)
 
 
 @pytest.mark.parametrize("form", ["u16", "u32", "llmc <u2", "llmc <u4"])
@@ -89,7 +111,7 @@ def test_more_shards_than_descriptors_train_as_the_text_does(job, as_text):
 
 def test_submit_uploads_just_the_shards_that_a_glob_matches(tmp_path, cluster):
     (directory := tmp_path / "données [v2] *").mkdir()
-    job = Job(directory)
+    job = EpochJob(directory)
     tokens = tokens_of(job).astype("<u2")
     names = ["a-b/x[1].npy", "a/x2.npy", "a/z/x3.npy", "b/xé.npy", "a/x held 1.npy", "b/x held.npy"]
     for name, part in zip(names, np.split(tokens, 1500 * np.arange(1, 6)), strict=True):
@@ -100,7 +122,7 @@ def test_submit_uploads_just_the_shards_that_a_glob_matches(tmp_path, cluster):
     expected = job.train({"data.validation": directory / "held"}).result
 
     data = "path: 'set/**/x*.npy', validation: 'set/*/x held*.npy'"
-    job.file.write_text(TINY.replace("path: text.txt, validation: 0.1", data))
+    job.file.write_text(EPOCH.replace("path: text.txt, validation: 0.1", data))
     cluster.add("server")
     for _ in range(2):
         add_worker(cluster)
@@ -169,7 +191,7 @@ def test_text_for_a_model_with_a_tokenizer_is_refused_and_the_manual_s_recipe_wo
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(model / "tokenizer.json"))
     (model / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    job.file.write_text(re.sub("model: .*", f"model: {{from: {model}}}", TINY))
+    job.file.write_text(re.sub("model: .*", f"model: {{from: {model}}}", EPOCH))
     outcome = job.attempt()
     assert outcome.code == 2
     assert re.search("has its own tokenizer.*numpy.save.*data.format to text", outcome.stderr)
