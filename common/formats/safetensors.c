@@ -74,7 +74,7 @@ gw_status gw_stored_tensor_check(const gw_stored_tensor *tensor, size_t count, g
     if (!f32 && strcmp(tensor->type, "BF16") != 0 && strcmp(tensor->type, "F16") != 0)
         return gw_fail(error, GW_INVALID, "tensor %s is of type %s, not F32, F16 or BF16",
                        tensor->name, tensor->type);
-    if (tensor->size != count * (f32 ? 4 : 2))
+    if (count > tensor->size || tensor->size != count * (f32 ? 4 : 2))
         return gw_fail(error, GW_INVALID, "tensor %s has %zu bytes, which does not fit its shape",
                        tensor->name, tensor->size);
     return GW_OK;
