@@ -29,6 +29,26 @@ static bool parse_entry(json_t *entry, const uint8_t *data, size_t data_size,
     return true;
 }
 
+static int by_place(const void *left, const void *right) {
+    const gw_stored_tensor *one = left, *other = right;
+    if (one->bytes != other->bytes)
+        return one->bytes < other->bytes ? -1 : 1;
+    return (one->size > other->size) - (one->size < other->size);
+}
+
+/* The format has no checksum, so this is all that can show a damaged offset. */
+static gw_status check_cover(gw_safetensors *file, const uint8_t *data, const uint8_t *end,
+                             gw_error *error) {
+    qsort(file->tensors, file->count, sizeof *file->tensors, by_place);
+    for (size_t i = 0; i < file->count; data += file->tensors[i++].size)
+        if (file->tensors[i].bytes != data)
+            return gw_fail(error, GW_INVALID, "tensor %s %s", file->tensors[i].name,
+                           file->tensors[i].bytes < data ? "overlaps another" : "follows a gap");
+    if (data != end)
+        return gw_fail(error, GW_INVALID, "its last %td bytes belong to no tensor", end - data);
+    return GW_OK;
+}
+
 gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_t size,
                                gw_error *error) {
     *file = (gw_safetensors){0};
@@ -45,7 +65,8 @@ gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_
     file->header = header;
     file->header_bytes = header_size;
     if (!json_is_object(header))
-        return gw_fail(error, GW_INVALID, "its header is not a JSON object: %s", fault.text);
+        return gw_fail(error, GW_INVALID, "its header is not a JSON object: %s",
+                       header ? "it is an array" : fault.text);
     GW_TRY(GW_NEW(file->tensors, json_object_size(header), error));
 
     const char *name;
@@ -60,7 +81,7 @@ gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_
             return gw_fail(error, GW_INVALID, "tensor %s is malformed, or the file was cut short",
                            name);
     }
-    return GW_OK;
+    return check_cover(file, bytes + header_size, bytes + (size - sizeof header_size), error);
 }
 
 void gw_safetensors_free(gw_safetensors *file) {

@@ -21,7 +21,8 @@ typedef struct gw_safetensors {
     size_t header_bytes;
 } gw_safetensors;
 
-/* The tensors point into `bytes`. Free the result even after a failure. */
+/* The tensors point into `bytes`, and are in the order of their data. Free the result even after a
+ * failure. */
 gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_t size,
                                gw_error *error);
 void gw_safetensors_free(gw_safetensors *file);

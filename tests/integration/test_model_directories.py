@@ -268,6 +268,20 @@ def test_a_cut_weights_file_is_refused(directory, kept_bytes):
     assert "cut short" in model.refusal()
 
 
+@pytest.mark.parametrize(
+    ("offsets", "words"),
+    [([0, 4], "overlaps another"), ([8, 12], "b follows a gap"), ([4, 8], "last 4 bytes")],
+)
+def test_tensors_must_cover_their_file_exactly(directory, offsets, words):
+    model = directory("gpt2")
+    places = {"b": offsets, "a": [0, 4]}
+    tensors = {n: {"dtype": "F32", "shape": [1], "data_offsets": at} for n, at in places.items()}
+    header = json.dumps(tensors).encode()
+    content = len(header).to_bytes(8, "little") + header + bytes(12)
+    (model.path / "model.safetensors").write_bytes(content)
+    assert words in model.refusal()
+
+
 def test_weights_in_other_formats_are_refused_by_name(directory):
     model = directory("llama")
     (model.path / "model.safetensors").unlink()
