@@ -100,6 +100,25 @@ def test_a_warm_step_takes_nothing_from_the_driver(job, env, model):
     assert 0 < memories[-1]["in_use"] < memories[-1]["peak"] <= memories[-1]["reserved"]
 
 
+@pytest.mark.parametrize("model", [{}, MIXTRAL], ids=["gpt2", "mixtral"])
+def test_eval_and_sample_give_what_they_give_on_the_cpu(job, env, model):
+    job.train(SHORT | model)
+    job.data.write_text("the slot of the worker sums the bucket of the server")
+
+    def run(command, device, *flags):
+        flags = [job.output / "final", f"--device={device}", "--json", *flags]
+        outcome = gradwire(command, *flags, env=env)
+        assert outcome.code == 0, outcome.stderr
+        return outcome.result
+
+    loss = run("eval", "cpu", "--data", job.data)["loss"]
+    for precision, tolerance in [("fp32", 1e-5), ("bf16", 1e-2)]:
+        result = run("eval", "cuda", "--data", job.data, f"--precision={precision}")
+        assert result["loss"] == pytest.approx(loss, rel=tolerance)
+    prompt = ["--prompt=the slot of the", "--tokens=8"]
+    assert run("sample", "cuda", *prompt) == run("sample", "cpu", *prompt)
+
+
 def test_a_model_that_does_not_fit_the_gpu_says_what_it_needs(job, env):
     huge = {"train.batch": 800000, "train.slots": 1, "model.layers": 24}
     outcome = job.attempt(huge, env=env, device="cuda")
