@@ -35,6 +35,7 @@ gradwire_test(unit rpc gw_rpc gw_wire)
 gradwire_test(unit safetensors gw_formats)
 gradwire_test(unit settings gw_trainer)
 gradwire_test(unit shard gw_aggregator)
+gradwire_test(unit tracker gw_coordinator)
 gradwire_test(integration artifact gw_coordinator)
 gradwire_test(integration library gw_aggregator gw_coordinator gw_exchange)
 

@@ -1,5 +1,7 @@
 /* Tells the coordinator how this node stands with a shared artifact, and follows its plans. Pieces
  * keep flowing by the last plan while the coordinator is away. */
+#include <string.h>
+
 #include "common/artifact/artifact_state.h"
 #include "common/base/log.h"
 
@@ -69,17 +71,31 @@ static Gw__Standing standing_of(gw_artifact *artifact) {
         standing.copy_id = artifact->copy_id;
     standing.is_returning = plan && !artifact->membership.has_answered;
     standing.receivers = spec->is_source ? spec->receivers : plan ? plan->receivers : 0;
-    if (standing.is_returning) {
+    if (standing.is_returning && strcmp(plan->id, standing.id) == 0) {
         standing.served = plan->served;
         standing.n_served = plan->n_served;
     }
     return standing;
 }
 
+/* A transfer may end while a further source is still hashing. If that turns out to have other
+ * content, then nobody has received it, and the name is free for it. */
+static void forget_foreign_end(gw_artifact *artifact) {
+    const Gw__TransferPlan *plan = artifact->plan;
+    if (!artifact->spec.is_source || !plan || !plan->is_over || !artifact->id.text[0] ||
+        strcmp(plan->id, artifact->id.text) == 0)
+        return;
+    gw_wire_free(artifact->plan);
+    artifact->plan = NULL;
+    gw_stream_abort(artifact->membership.stream);
+    artifact->membership = (gw_line){.lost_ms = artifact->now_ms};
+}
+
 /* A source waits for its listing, so that a bad directory troubles nobody else. */
 void gw_membership_advance(gw_artifact *artifact) {
     static const gw_stream_handler handler = {received, ended};
     gw_line *line = &artifact->membership;
+    forget_foreign_end(artifact);
     if (!artifact->spec.is_shared || (artifact->plan && artifact->plan->is_over))
         return;
     if (artifact->spec.is_source && !artifact->is_listed) {

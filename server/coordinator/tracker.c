@@ -22,6 +22,8 @@ typedef struct member {
     char address[GW_ADDRESS_BYTES];
     gw_sha256_text id;
     bool is_source, is_whole;
+    uint32_t receivers;        /* that a source waits for */
+    uint64_t copy_id;          /* a whole receiver's */
     uint64_t joined, finished; /* in the transfer's own count of events */
     uint64_t told;             /* a digest of its last plan */
 } member;
@@ -30,6 +32,7 @@ typedef struct transfer {
     char name[GW_ARTIFACT_NAME_BYTES];
     member *members; /* the oldest first */
     size_t count, capacity;
+    gw_sha256_text served_id; /* the content whose copies are counted */
     uint64_t *served;
     size_t served_count, served_capacity;
     uint32_t receivers;
@@ -46,7 +49,7 @@ struct gw_tracker {
 /* The members by what they can do for others. */
 typedef struct roll {
     member **sources, **ring, **finished;
-    size_t source_count, ring_count, finished_count;
+    size_t source_count, ring_count, finished_count, served_count;
     Gw__TransferPlan common;
 } roll;
 
@@ -97,6 +100,7 @@ static const member *find_authority(transfer *shared, gw_moment at) {
     return authority;
 }
 
+/* The sources say how many are waited for. While there is none, their last word holds. */
 static void call_roll(transfer *shared, const member *authority, roll *present, gw_moment at) {
     Gw__TransferPlan *plan = &present->common;
     gw__transfer_plan__init(plan);
@@ -109,10 +113,14 @@ static void call_roll(transfer *shared, const member *authority, roll *present, 
         if (!each->is_source && each->is_whole)
             present->finished[present->finished_count++] = each;
     }
+    for (size_t i = 0; i < present->source_count; i++)
+        shared->receivers = GW_MAX(i ? shared->receivers : 0, present->sources[i]->receivers);
+    if (strcmp(plan->id, shared->served_id.text) == 0)
+        present->served_count = shared->served_count;
     plan->parts = (uint32_t)(present->ring_count - present->finished_count);
     plan->receivers = shared->receivers;
     plan->has_source = present->source_count > 0;
-    plan->is_over = shared->receivers > 0 && shared->served_count >= shared->receivers &&
+    plan->is_over = shared->receivers > 0 && present->served_count >= shared->receivers &&
                     plan->parts == 0 && at.now_ms >= shared->returning_until_ms;
 }
 
@@ -149,26 +157,29 @@ static void tell(member *to, const Gw__TransferPlan *plan, gw_moment at) {
     to->told = digest;
 }
 
+/* A copy that is counted may leave. So the sources, who remember it across a restart, hear of it
+ * first; and it waits for those who are returning, since they may need it. */
 static void tell_all(transfer *shared, const roll *present, gw_moment at) {
+    Gw__TransferPlan tally = present->common;
+    tally.served = shared->served;
+    tally.n_served = present->served_count;
+    for (member *each = shared->members; each < shared->members + shared->count; each++)
+        if (each->is_source)
+            tell(each, &tally, at);
     uint32_t part = 0;
     for (size_t place = 0; place < present->ring_count; place++) {
         Gw__TransferPlan plan = present->common;
-        char *sources[SOURCES], *peers[PEERS];
+        char *sources[SOURCES] = {0}, *peers[PEERS] = {0};
         plan.sources = sources;
         plan.peers = peers;
-        plan.is_counted = present->ring[place]->is_whole;
-        if (!plan.is_counted) {
+        if (present->ring[place]->is_whole) {
+            plan.is_counted = at.now_ms >= shared->returning_until_ms;
+        } else {
             plan.part = part++;
             choose_neighbours(present, place, &plan);
         }
         tell(present->ring[place], &plan, at);
     }
-    Gw__TransferPlan plan = present->common;
-    plan.served = shared->served;
-    plan.n_served = shared->served_count;
-    for (member *each = shared->members; each < shared->members + shared->count; each++)
-        if (each->is_source)
-            tell(each, &plan, at);
 }
 
 /* A transfer that is over is forgotten at once, so that its name can be used again. */
@@ -252,14 +263,27 @@ static gw_status join(gw_tracker *tracker, gw_peer peer, const Gw__Standing *sta
     return GW_OK;
 }
 
-static bool is_at_odds(const transfer *shared, const member *with) {
-    for (const member *each = shared->members; each < with; each++)
-        if (each->id.text[0] && with->id.text[0] && strcmp(each->id.text, with->id.text) != 0)
-            return true;
-    return false;
+static gw_status count_member(transfer *shared, const member *one, gw_error *error) {
+    bool counts = one->is_whole && !one->is_source && one->id.text[0] &&
+                  strcmp(one->id.text, shared->served_id.text) == 0;
+    return counts ? count_copy(shared, one->copy_id, error) : GW_OK;
 }
 
-/* One that is about to be refused, or may yet be, has no say in how many are waited for. */
+/* Copies are counted for the content of the oldest member that has one. The name may pass to other
+ * content while some still wait under it, and then the count begins anew. */
+static gw_status follow_content(transfer *shared, gw_error *error) {
+    const member *oldest = shared->members, *end = oldest + shared->count;
+    while (oldest < end && !oldest->id.text[0])
+        oldest++;
+    if (oldest == end || strcmp(oldest->id.text, shared->served_id.text) == 0)
+        return GW_OK;
+    shared->served_id = oldest->id;
+    shared->served_count = 0;
+    for (const member *each = oldest; each < end; each++)
+        GW_TRY(count_member(shared, each, error));
+    return GW_OK;
+}
+
 static gw_status take(transfer *shared, member *from, const Gw__Standing *standing, gw_moment at,
                       gw_error *error) {
     if (standing->id[0] && !gw_sha256_is_text(standing->id))
@@ -268,16 +292,18 @@ static gw_status take(transfer *shared, member *from, const Gw__Standing *standi
     if (standing->is_whole && !from->is_whole)
         from->finished = ++shared->events;
     from->is_whole = standing->is_whole;
+    from->copy_id = standing->copy_id;
+    from->receivers = standing->receivers;
     if (standing->is_returning)
         shared->returning_until_ms = at.now_ms + RETURN_MS;
-    if (is_at_odds(shared, from))
-        return GW_OK;
-    if (from->id.text[0] || shared->receivers == 0)
-        shared->receivers = GW_MAX(shared->receivers, standing->receivers);
-    for (size_t i = 0; i < standing->n_served; i++)
+    GW_TRY(follow_content(shared, error));
+    if (from->id.text[0] && strcmp(from->id.text, shared->served_id.text) != 0)
+        return GW_OK; /* it is about to be refused */
+    if (shared->receivers == 0)
+        shared->receivers = standing->receivers;
+    for (size_t i = 0; from->id.text[0] && i < standing->n_served; i++)
         GW_TRY(count_copy(shared, standing->served[i], error));
-    return from->is_whole && !from->is_source ? count_copy(shared, standing->copy_id, error)
-                                              : GW_OK;
+    return count_member(shared, from, error);
 }
 
 /* Receivers that now have nobody to complete them hear why, and need not wait to find out. */
