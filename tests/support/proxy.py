@@ -28,6 +28,8 @@ class Proxy:
                 near = self._listener.accept()[0]
                 far = socket.socket()
                 self._sockets += [near, far]
+                for end in (near, far):  # or each piece's tail waits 40 ms for an acknowledgement
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 far.connect_ex(("127.0.0.2", self._port))
                 for ends in ((near, far, lambda data: data), (far, near, self._meddle)):
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
