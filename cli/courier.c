@@ -1,8 +1,11 @@
 #include "cli/courier.h"
 
 #include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "cli/output.h"
+#include "common/artifact/staging.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
 
@@ -10,6 +13,18 @@ enum {
     NOTICE_MS = 1000, /* a shorter wait is not worth a word */
     LINE_EVERY_MS = 5000
 };
+
+/* The rename would leave the user's shell in a directory that is gone, and looks empty. */
+gw_status gw_courier_check_target(const char *directory, gw_error *error) {
+    gw_path target, current;
+    GW_TRY(gw_target_resolve(directory, &target, error));
+    if (getcwd(current.text, sizeof current.text) && strcmp(current.text, target.text) == 0)
+        return gw_fail(error, GW_INVALID,
+                       "%s is the current directory, which cannot appear all at once: name a "
+                       "directory inside it, or run this from outside",
+                       target.text);
+    return GW_OK;
+}
 
 gw_status gw_courier_open(gw_courier *courier, gw_invocation *invocation, gw_error *error) {
     *courier = (gw_courier){invocation};
@@ -52,23 +67,26 @@ static uint64_t describe(const gw_courier *courier, const gw_artifact_status *st
     uint64_t moved = spec->is_source ? status->bytes_sent : status->bytes_fetched;
     uint64_t done = spec->is_source && !is_hashing ? moved : status->bytes_held;
     double rate = (double)moved / seconds_taken(courier);
-    gw_format(out, size, "%.20s  %s of %s%s", courier->title, gw_bytes_text((double)done).text,
-              gw_bytes_text((double)status->bytes).text,
-              is_hashing        ? " hashed"
-              : spec->is_source ? " sent"
-                                : "");
+    gw_format(out, size, "%.20s  %s", courier->title, gw_bytes_text((double)done).text);
+    if (done <= status->bytes)
+        gw_append(out, size, " of %s", gw_bytes_text((double)status->bytes).text);
+    if (spec->is_source)
+        gw_append(out, size, is_hashing ? " hashed" : " sent");
     if (spec->receivers)
-        gw_append(out, size, "  %u of %u have it", status->served, spec->receivers);
+        gw_append(out, size, "  %u of %u have it, %u receiving", status->served, spec->receivers,
+                  status->receiving);
     else if (moved > 0)
-        gw_append(
-            out, size, "  %s/s  ETA %s", gw_bytes_text(rate).text,
-            gw_duration_text((double)(status->bytes - GW_MIN(done, status->bytes)) / rate).text);
+        gw_append(out, size, "  %s/s", gw_bytes_text(rate).text);
+    if (!spec->receivers && moved > 0 && done < status->bytes)
+        gw_append(out, size, "  ETA %s",
+                  gw_duration_text((double)(status->bytes - done) / rate).text);
     return done;
 }
 
 static gw_status check_signals(void *context, const gw_artifact_status *status, gw_error *error) {
     gw_courier *courier = context;
-    if (sigtimedwait(&courier->stops, NULL, &(struct timespec){0}) <= 0)
+    courier->is_interrupted |= sigtimedwait(&courier->stops, NULL, &(struct timespec){0}) > 0;
+    if (!courier->is_interrupted)
         return GW_OK;
     bool can_resume = courier->spec->is_uploaded || !courier->spec->is_source;
     return gw_fail(error, GW_FAILED, "interrupted%s",
@@ -98,9 +116,17 @@ static gw_status show(void *context, const gw_artifact_status *status, gw_error 
     return check_signals(context, status, error);
 }
 
+/* It is hidden, and may be large. */
+static void mention_staging(const char *directory) {
+    gw_path target, staging;
+    gw_error ignored;
+    if (gw_target_resolve(directory, &target, &ignored) == GW_OK &&
+        gw_target_staging(target.text, &staging, &ignored) == GW_OK && gw_path_exists(staging.text))
+        gw_log(GW_LOG_INFO, "what has arrived is kept for the next attempt in %s", staging.text);
+}
+
 gw_status gw_courier_carry(gw_courier *courier, const char *title, const gw_artifact_spec *spec,
                            gw_artifact_phase goal, gw_error *error) {
-
     courier->spec = spec;
     courier->title = title;
     courier->began_ms = 0;
@@ -109,19 +135,34 @@ gw_status gw_courier_carry(gw_courier *courier, const char *title, const gw_arti
     gw_status status = gw_transfer_await(courier->transfer, goal, (gw_watcher){show, courier},
                                          &courier->status, error);
     gw_bar_end(&courier->bar);
+    if (status == GW_OK && spec->is_uploaded) /* a Ctrl-C at the last moment must stop the job */
+        status = check_signals(courier, &courier->status, error);
+    if (status != GW_OK && !spec->is_source && courier->status.bytes_held > 0)
+        mention_staging(spec->directory);
     return status == GW_OK ? GW_OK : gw_fail_within(error, "%s", title);
+}
+
+static gw_status explain_stay(void *context, const gw_artifact_status *status, gw_error *error) {
+    gw_courier *courier = context;
+    if (!courier->said_waiting && gw_now_ms() - courier->said_ms > NOTICE_MS) {
+        gw_log(GW_LOG_INFO, "staying as a source for the others; Ctrl-C leaves this copy whole");
+        courier->said_waiting = true;
+    }
+    return check_signals(context, status, error);
 }
 
 void gw_courier_linger(gw_courier *courier) {
     gw_error ignored; /* its own copy is safe */
-    gw_transfer_await(courier->transfer, GW_ARTIFACT_DONE, (gw_watcher){check_signals, courier},
+    courier->said_waiting = false;
+    courier->said_ms = gw_now_ms();
+    gw_transfer_await(courier->transfer, GW_ARTIFACT_DONE, (gw_watcher){explain_stay, courier},
                       &courier->status, &ignored);
 }
 
 void gw_courier_print(const gw_courier *courier) {
     const gw_artifact_status *status = &courier->status;
     const gw_artifact_spec *spec = courier->spec;
-    gw_path directory;
+    gw_path directory; /* as valid UTF-8 */
     gw_format(directory.text, sizeof directory.text, "%s", spec->directory);
     if (courier->invocation->json) {
         json_t *result = json_pack("{s:s, s:s, s:s, s:I, s:I, s:I, s:I}", "name", courier->title,

@@ -20,8 +20,11 @@ typedef struct gw_courier {
     gw_artifact_status status;
     gw_bar bar;
     int64_t began_ms, said_ms;
-    bool said_waiting;
+    bool said_waiting, is_interrupted;
 } gw_courier;
+
+/* Refuses a directory that a user could not receive into, before anything is waited for. */
+gw_status gw_courier_check_target(const char *directory, gw_error *error);
 
 /* Listens if the command serves peers. Close it even after a failure. */
 gw_status gw_courier_open(gw_courier *courier, gw_invocation *invocation, gw_error *error);

@@ -23,6 +23,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(check_job(invocation, job, error));
+    GW_TRY(gw_courier_check_target(spec.directory, error));
     gw_format(name, sizeof name, GW_OUTPUT_PREFIX "%s", job);
 
     gw_courier courier;

@@ -1,5 +1,4 @@
 #include "cli/courier.h"
-#include "common/artifact/staging.h"
 #include "common/base/log.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
@@ -16,7 +15,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(gw_name_check(spec.name, error));
-    GW_TRY(gw_target_resolve(spec.directory, &(gw_path){0}, error));
+    GW_TRY(gw_courier_check_target(spec.directory, error));
 
     gw_courier courier;
     gw_status status = gw_courier_open(&courier, invocation, error);

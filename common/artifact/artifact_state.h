@@ -31,7 +31,7 @@ struct gw_hub {
     gw_lane *lanes[GW_HUB_LANE_LIMIT], *reader; /* serving must not wait for a slow write */
     gw_task first_tasks[GW_HUB_LANE_LIMIT];
     uint32_t lane_count, next_lane;
-    size_t parcel_bytes;
+    size_t parcel_bytes, overdue_bytes;
     gw_task_queue waiting_for_parcels;
 };
 

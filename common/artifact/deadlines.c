@@ -32,7 +32,7 @@ static gw_status add_position(const gw_artifact *artifact, gw_error *error) {
                   listing->bytes,
                   listing->count == 1 ? listing->entries[0].path : artifact->spec.name);
     }
-    if (artifact->is_contended || (artifact->is_listed && !artifact->is_open))
+    if (artifact->is_listed && !artifact->is_open)
         gw_format(peer, sizeof peer, "another process that is filling the cache");
     else if (!artifact->spec.is_source && (!has_all || artifact->membership.has_answered))
         gw_links_blame(artifact, peer, sizeof peer);
@@ -75,8 +75,7 @@ static gw_status check_receiver(gw_artifact *artifact, gw_error *error) {
     if (is_alone || artifact->chores > 0) /* a slow disk is nobody else's fault */
         artifact->moved_ms = artifact->now_ms;
     if (!has_passed(artifact, artifact->moved_ms, spec->patience.still_ms))
-        return artifact->is_in_big_chore && artifact->is_open ? GW_OK
-                                                              : check_overall(artifact, error);
+        return artifact->is_in_big_chore ? GW_OK : check_overall(artifact, error);
     gw_error_set(error, GW_TIMEOUT, "no progress for %s", text_of(spec->patience.still_ms).text);
     return add_position(artifact, error);
 }
@@ -100,7 +99,7 @@ static gw_status check_shared_source(gw_artifact *artifact, gw_error *error) {
     if (!plan || !has_passed(artifact, artifact->moved_ms, spec->patience.meeting_ms))
         return GW_OK;
     return gw_fail(error, GW_TIMEOUT, "%zu of %u receivers have %s, and no other has come in %s",
-                   plan->n_served, spec->receivers, spec->name,
+                   plan->n_served, plan->receivers, spec->name,
                    text_of(spec->patience.meeting_ms).text);
 }
 

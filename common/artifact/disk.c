@@ -86,6 +86,8 @@ static void opened(gw_chore *chore) {
     } else if (chore->outcome.status == GW_OK && artifact->spec.is_source &&
                !gw_artifact_is_over(artifact)) {
         gw_artifact_listed(artifact, &chore->outcome);
+    } else {
+        artifact->listed_ms = artifact->now_ms; /* the deadline does not grow with the files */
     }
     artifact->is_open = end_big_chore(chore) && !artifact->is_contended;
 }
@@ -147,7 +149,7 @@ static gw_status retire(gw_artifact *artifact, const gw_survey *survey, gw_error
         bool matches = survey->matches >> (piece - survey->first) & 1;
         if (!matches && !artifact->storage.is_writable)
             return gw_fail_on_occupied(error, artifact->storage.path.text,
-                                       gw_piece_entry(&artifact->listing, piece)->path);
+                                       gw_piece_label_of(&artifact->listing, piece).text);
         if (matches)
             gw_artifact_hold(artifact, piece);
         if (artifact->spec.is_source)

@@ -1,6 +1,5 @@
 /* A receiver's links: it dials whom the plan names, asks what the picker says, and has each piece
  * verified and written on a lane. */
-#include <inttypes.h>
 #include <string.h>
 
 #include "common/artifact/artifact_state.h"
@@ -79,8 +78,9 @@ static void link_failed(gw_link *link, gw_error why) {
     disconnect(link, &why);
     gw_error_prefix(&why, "%s", label_of(link).text);
     link->why = why;
+    link->failures++;
     link->redial_ms =
-        artifact->now_ms + GW_MIN((int64_t)GW_REDIAL_MS * ++link->failures, LONGEST_REDIAL_MS);
+        artifact->now_ms + GW_MIN((int64_t)GW_REDIAL_MS * link->failures, LONGEST_REDIAL_MS);
     if (link->kind == GW_LINK_UPLOADER)
         retire(link, &why);
     if (is_final && artifact->held_count < GW_MAX(artifact->listing.piece_count, 1))
@@ -104,13 +104,11 @@ static gw_status store(gw_chore *chore, gw_error *error) {
 /* The sender checks its copy, and offers it again if the fault was the network's. */
 static void reject(gw_artifact *artifact, arrival *arrived) {
     gw_link *link = arrived->link;
-    const gw_entry *entry = gw_piece_entry(&artifact->listing, arrived->piece);
     gw_picker_lose(&artifact->picker, arrived->piece);
     if (link->call != arrived->call)
         return;
-    gw_log(GW_LOG_WARN, "artifact=%.20s %s sent a damaged piece of %s, at byte %" PRIu64,
-           artifact->spec.name, label_of(link).text, entry->path,
-           gw_piece_offset(&artifact->listing, arrived->piece) - entry->offset);
+    gw_log(GW_LOG_WARN, "artifact=%.20s %s sent a damaged piece of %s", artifact->spec.name,
+           label_of(link).text, gw_piece_label_of(&artifact->listing, arrived->piece).text);
     gw_picker_offer(&artifact->picker, index_of(link), arrived->piece, false);
     Gw__PullRequest request = GW__PULL_REQUEST__INIT;
     request.suspects = &arrived->piece;
@@ -127,8 +125,10 @@ static void stored(gw_chore *chore) {
     if (chore->outcome.status != GW_OK)
         gw_artifact_fail(artifact, &chore->outcome);
     if (!gw_artifact_is_over(artifact) && arrived->is_sound) {
-        arrived->link->strikes = arrived->link->failures = 0;
-        arrived->link->why.status = GW_OK;
+        if (arrived->link->call == arrived->call) { /* or it has failed since */
+            arrived->link->strikes = arrived->link->failures = 0;
+            arrived->link->why.status = GW_OK;
+        }
         gw_artifact_hold(artifact, arrived->piece);
         gw_artifact_moved(artifact);
         if (artifact->supplies)
@@ -264,8 +264,13 @@ static void received(void *context, gw_message *message) {
 
 static void ended(void *context, const gw_error *why) {
     gw_link *link = context;
+    gw_error fault = why->status ? *why : (gw_error){GW_UNREACHABLE, "it hung up"};
+    /* A source whose files have changed tells the coordinator, which knows who else has them. */
+    if (link->kind == GW_LINK_SOURCE && fault.status == GW_INVALID &&
+        link->artifact->membership.has_answered)
+        fault.status = GW_UNREACHABLE;
     link->stream = NULL;
-    link_failed(link, why->status ? *why : (gw_error){GW_UNREACHABLE, "it hung up"});
+    link_failed(link, fault);
 }
 
 static void handle(gw_link *link, gw_stream *stream) {

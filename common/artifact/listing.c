@@ -213,6 +213,18 @@ const gw_entry *gw_listing_entry_at(const gw_listing *listing, uint64_t offset) 
     return &listing->entries[low];
 }
 
+gw_piece_label gw_piece_label_of(const gw_listing *listing, uint32_t piece) {
+    const gw_entry *first = gw_piece_entry(listing, piece);
+    const gw_entry *last = gw_listing_entry_at(listing, gw_piece_offset(listing, piece + 1) - 1);
+    gw_piece_label label;
+    if (first == last)
+        gw_format(label.text, sizeof label.text, "%.200s", first->path);
+    else
+        gw_format(label.text, sizeof label.text, "one of the files from %.100s to %.100s",
+                  first->path, last->path);
+    return label;
+}
+
 gw_status gw_listing_identify(const gw_listing *listing, const gw_sha256 *digests,
                               gw_sha256_text *id, gw_error *error) {
     gw_hasher hasher = gw_hasher_begin();

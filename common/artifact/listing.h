@@ -61,6 +61,13 @@ static inline const gw_entry *gw_piece_entry(const gw_listing *listing, uint32_t
     return gw_listing_entry_at(listing, gw_piece_offset(listing, piece));
 }
 
+/* For messages: the file that a piece lies in, or the run of small ones that share it. */
+typedef struct gw_piece_label {
+    char text[256];
+} gw_piece_label;
+
+gw_piece_label gw_piece_label_of(const gw_listing *listing, uint32_t piece);
+
 /* The address of the content. Caches are named by it: docs/protocol.md fixes the formula. */
 gw_status gw_listing_identify(const gw_listing *listing, const gw_sha256 *digests,
                               gw_sha256_text *id, gw_error *error);

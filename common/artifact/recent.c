@@ -15,7 +15,8 @@ gw_copy *gw_copy_create(gw_recent *home, const gw_listing *listing, uint32_t pie
         free(copy);
         return NULL;
     }
-    *copy = (gw_copy){piece, 1, copy->bytes, gw_piece_size(listing, piece), home};
+    *copy =
+        (gw_copy){piece, 1, copy->bytes, gw_piece_size(listing, piece), listing->piece_bytes, home};
     return copy;
 }
 
@@ -31,17 +32,17 @@ static gw_copy **place_at(gw_recent *recent, size_t index) {
 }
 
 static void forget(gw_recent *recent, gw_copy **place) {
-    recent->bytes -= *place ? (*place)->size : 0;
+    recent->bytes -= *place ? (*place)->capacity : 0;
     gw_copy_release(*place);
     *place = NULL;
 }
 
 void gw_recent_keep(gw_recent *recent, gw_copy *copy) {
     while (recent->end - recent->oldest == GW_COUNT(recent->copies) ||
-           recent->bytes + copy->size > KEPT_LIMIT_BYTES)
+           recent->bytes + copy->capacity > KEPT_LIMIT_BYTES)
         forget(recent, place_at(recent, recent->oldest++));
     *place_at(recent, recent->end++) = copy;
-    recent->bytes += copy->size;
+    recent->bytes += copy->capacity;
     copy->holders++;
 }
 

@@ -8,7 +8,7 @@
 typedef struct gw_copy {
     uint32_t piece, holders;
     uint8_t *bytes;
-    size_t size;
+    size_t size, capacity;
     struct gw_recent *home;
     struct gw_copy *next_spare;
 } gw_copy;

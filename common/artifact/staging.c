@@ -28,7 +28,7 @@ gw_status gw_target_resolve(const char *directory, gw_path *target, gw_error *er
     GW_TRY(gw_directory_create(parent.text, error));
     bool exists = gw_path_exists(given.text);
     if (!realpath(exists ? given.text : parent.text, target->text))
-        return gw_fail_on_path(error, "find", given.text);
+        return gw_fail_on_path(error, exists ? "follow the link" : "find", given.text);
     if (!exists)
         GW_TRY(gw_path_join(target, target->text, strrchr(given.text, '/') + 1, error));
     gw_path_parent(&parent, target->text);
@@ -62,27 +62,26 @@ gw_status gw_fail_on_occupied(gw_error *error, const char *target, const char *p
                    target, path);
 }
 
-/* Leaves `storage` closed if the target is missing or empty, or has been moved to `staging`. */
+/* Opens the target if it seems to hold the listing's files. Leaves `storage` closed if it is
+ * missing or empty, or may be repaired. */
 static gw_status open_existing(gw_storage *storage, const gw_staging_request *request,
-                               const char *target, const char *staging, gw_error *error) {
+                               const char *target, gw_error *error) {
     if (!gw_path_exists(target))
         return GW_OK;
     gw_listing found = {0};
     gw_status status = gw_storage_scan(storage, target, (gw_selection){0}, &found, error);
-    const char *difference = status ? "a file" : gw_listing_difference(&found, request->listing);
-    bool is_empty = status == GW_OK && found.count == 0;
-    if (difference && !is_empty)
+    const char *difference = status ? NULL : gw_listing_difference(&found, request->listing);
+    if (status != GW_OK || difference)
+        gw_storage_close(storage);
+    if (status != GW_OK)
+        gw_error_prefix(error, "%.150s is there already, and was left as it is", target);
+    else if (difference && found.count > 0)
         status = gw_fail_on_occupied(error, target, difference);
     gw_listing_free(&found);
     storage->listing = request->listing;
     storage->is_stamped = false;
     storage->is_writable = request->repairs;
-    if (difference)
-        gw_storage_close(storage);
-    if (status == GW_OK || !request->repairs)
-        return status;
-    gw_directory_remove(staging);
-    return rename(target, staging) == 0 ? GW_OK : gw_fail_on_path(error, "repair", target);
+    return request->repairs ? GW_OK : status;
 }
 
 static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error *error) {
@@ -102,6 +101,58 @@ static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error
         return gw_fail(error, GW_INVALID, "another gradwire process is receiving %s",
                        storage->path.text);
     return GW_OK;
+}
+
+/* A damaged directory takes the place of the staged one, and keeps what is sound in it. It is
+ * locked first, so that the name never stands for one that another process could take. */
+static gw_status restage(gw_storage *storage, gw_staging_request *request, gw_error *error) {
+    int damaged = open(storage->path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (damaged < 0)
+        return gw_fail_on_path(error, "repair", storage->path.text);
+    request->is_busy = flock(damaged, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    gw_status status = GW_OK;
+    if (!request->is_busy && rename(storage->path.text, storage->staging.text) == 0) {
+        close(storage->root);
+        storage->root = damaged;
+        storage->is_blank = false;
+        return GW_OK;
+    }
+    if (errno == ENOTEMPTY || errno == EEXIST) /* an earlier repair is there to resume */
+        gw_directory_remove(storage->path.text);
+    else
+        status = gw_fail_on_path(error, "repair", storage->path.text);
+    close(damaged);
+    return status;
+}
+
+/* The target is looked at again under the lock: its last holder may just have published it. */
+static gw_status open_or_stage(gw_storage *storage, gw_staging_request *request,
+                               const gw_path *target, gw_error *error) {
+    GW_TRY(open_existing(storage, request, target->text, error));
+    if (storage->root >= 0)
+        return GW_OK;
+    gw_storage existing = GW_STORAGE_INIT;
+    *storage = (gw_storage){request->listing, *target, -1, .is_writable = true};
+    GW_TRY(gw_target_staging(target->text, &storage->staging, error));
+    GW_TRY(lock(storage, request, error));
+    gw_status status = open_existing(&existing, request, target->text, error);
+    if (status == GW_OK && existing.root < 0)
+        return request->repairs && gw_path_exists(target->text) ? restage(storage, request, error)
+                                                                : GW_OK;
+    rmdir(storage->staging.text);
+    gw_storage_close(storage);
+    *storage = existing;
+    return status;
+}
+
+/* An empty target is replaced, so what its owner has said about access is carried over. */
+static void inherit_access(const gw_storage *storage) {
+    struct stat facts;
+    if (stat(storage->path.text, &facts) != 0)
+        return;
+    bool keeps_group = fchown(storage->root, facts.st_uid, facts.st_gid) == 0 ||
+                       fchown(storage->root, (uid_t)-1, facts.st_gid) == 0;
+    fchmod(storage->root, S_IRWXU | (facts.st_mode & (keeps_group ? 07777U : 07707U)));
 }
 
 /* Leaves only plain files of the listing, so that no write can follow a link out of the directory.
@@ -174,25 +225,24 @@ static gw_status fail_on_entry(const gw_storage *storage, const char *verb, cons
 
 gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_error *error) {
     const gw_listing *listing = request->listing;
-    gw_path target, staging;
-    GW_TRY(gw_target_resolve(request->directory, &target, error));
-    GW_TRY(gw_target_staging(target.text, &staging, error));
-    GW_TRY(open_existing(storage, request, target.text, staging.text, error));
-    if (storage->root >= 0)
+    gw_path target;
+    /* One that may be repaired can vanish at any moment, into another process's staging. */
+    GW_TRY(request->repairs ? gw_path_absolute(&target, ".", request->directory, error)
+                            : gw_target_resolve(request->directory, &target, error));
+    GW_TRY(open_or_stage(storage, request, &target, error));
+    if (!storage->staging.text[0])
         return GW_OK;
-
-    *storage = (gw_storage){listing, target, -1, .staging = staging, .is_writable = true};
     uint64_t kept_bytes = 0;
-    GW_TRY(lock(storage, request, error));
+    if (gw_path_exists(target.text)) /* it may be private */
+        fchmod(storage->root, S_IRWXU);
     GW_TRY(sweep(storage, &kept_bytes, error));
-    if (check_space(storage, kept_bytes, error) != GW_OK) {
-        rmdir(staging.text); /* unless an earlier attempt left something to resume */
-        return GW_EXHAUSTED;
-    }
-    for (size_t i = 0; i < listing->count; i++)
+    gw_status status = check_space(storage, kept_bytes, error);
+    for (size_t i = 0; i < listing->count && status == GW_OK; i++)
         if (!create_entry(storage->root, &listing->entries[i]))
-            return fail_on_entry(storage, "create", listing->entries[i].path, error);
-    return GW_OK;
+            status = fail_on_entry(storage, "create", listing->entries[i].path, error);
+    if (status != GW_OK && kept_bytes == 0) /* it would only take space, with nothing to resume */
+        gw_directory_remove(storage->staging.text);
+    return status;
 }
 
 /* The entry, and every directory above it. Returns false with errno set. */
@@ -222,6 +272,7 @@ gw_status gw_staging_publish(const gw_storage *storage, gw_error *error) {
             return fail_on_entry(storage, "sync", listing->entries[i].path, error);
     if (!storage->staging.text[0])
         return GW_OK;
+    inherit_access(storage);
     GW_TRY(gw_directory_publish(storage->staging.text, storage->path.text, error));
     flock(storage->root, LOCK_UN);
     return GW_OK;

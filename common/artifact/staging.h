@@ -14,7 +14,7 @@ gw_status gw_target_staging(const char *target, gw_path *staging, gw_error *erro
 typedef struct gw_staging_request {
     const gw_listing *listing;
     const char *directory;
-    bool repairs; /* the directory is Gradwire's own, so whatever is wrong in it may be mended */
+    bool repairs; /* it is a place in a cache, so whatever is wrong in it may be mended */
     bool is_busy; /* set if the failure is only that another process is receiving it */
 } gw_staging_request;
 

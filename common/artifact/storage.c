@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fts.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-
 #include <unistd.h>
 
 #include "common/base/memory.h"
@@ -64,18 +64,21 @@ static gw_status visit(FTSENT *found, const char *path, gw_listing *listing, gw_
 static gw_status walk(const char *directory, bool skips_hidden, gw_listing *listing,
                       gw_error *error) {
     gw_path top;
-    GW_TRY(gw_path_join(&top, directory, ".", error));
-    FTS *tree = fts_open((char *[]){top.text, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
+    FTS *tree = realpath(directory, top.text)
+                    ? fts_open((char *[]){top.text, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL)
+                    : NULL;
     if (!tree)
         return gw_fail_on_path(error, "read", directory);
     gw_status status = GW_OK;
     for (FTSENT *found; status == GW_OK && (found = fts_read(tree));) {
-        bool is_top = found->fts_level == FTS_ROOTLEVEL;
-        if (skips_hidden && !is_top && found->fts_name[0] == '.')
+        const char *path = found->fts_path + strlen(top.text);
+        if (skips_hidden && found->fts_level != FTS_ROOTLEVEL && found->fts_name[0] == '.')
             fts_set(tree, found, FTS_SKIP);
         else
-            status = visit(found, found->fts_path + strlen(top.text) + !is_top, listing, error);
+            status = visit(found, path + (path[0] == '/'), listing, error);
     }
+    if (status == GW_OK && errno != 0) /* which the end of the tree clears */
+        status = gw_fail_on_path(error, "read all of", directory);
     fts_close(tree);
     return status;
 }

@@ -7,12 +7,15 @@
 
 /* Pieces that have been read and have not yet left, over all of the process's pullers. */
 #define PARCEL_LIMIT_BYTES (16 * GW_MIB)
+/* Those that a frozen or slow puller has left lying count apart, or a few would stop all others. */
+#define OVERDUE_LIMIT_BYTES (32 * GW_MIB)
 #define DIGESTS_AT_ONCE 8192U
 
 enum {
     SUPPLY_LIMIT = 8192,
     PARCELS_AT_ONCE = 2, /* one is read while the other leaves */
-    ORDER_LIMIT = 2 * GW_WINDOW_LIMIT
+    ORDER_LIMIT = 2 * GW_WINDOW_LIMIT,
+    OVERDUE_MS = 500
 };
 
 typedef struct order {
@@ -30,7 +33,9 @@ struct gw_supply {
     gw_loan manifest;
     order orders[ORDER_LIMIT];
     uint32_t orders_taken, orders_placed, parcels;
-    gw_task turn; /* while it waits for the hub's budget */
+    size_t parcel_bytes, overdue_bytes; /* its shares of the hub's */
+    int64_t moved_ms;                   /* when a parcel was last made */
+    gw_task turn;                       /* while it waits for the hub's budget */
 };
 
 typedef struct parcel {
@@ -123,16 +128,27 @@ static void send_manifest(gw_supply *supply) {
     }
 }
 
+static void give_turns(gw_hub *hub) {
+    for (gw_task *turn; hub->parcel_bytes < PARCEL_LIMIT_BYTES &&
+                        (turn = gw_task_queue_pop(&hub->waiting_for_parcels));)
+        turn->run(turn->context);
+}
+
 static void drop_parcel(void *context) {
     parcel *sent = context;
     gw_supply *supply = sent->supply;
     gw_hub *hub = supply->hub;
-    hub->parcel_bytes -= sent->copy->size;
+    size_t bytes = supply->artifact->listing.piece_bytes;
+    if (supply->overdue_bytes > 0) {
+        supply->overdue_bytes -= bytes;
+        hub->overdue_bytes -= bytes;
+    } else {
+        supply->parcel_bytes -= bytes;
+        hub->parcel_bytes -= bytes;
+    }
     gw_copy_release(sent->copy);
     free(sent);
-    for (gw_task *turn; hub->parcel_bytes < PARCEL_LIMIT_BYTES &&
-                        (turn = gw_task_queue_pop(&hub->waiting_for_parcels));)
-        turn->run(turn->context);
+    give_turns(hub);
     supply->parcels--;
     pump(supply);
 }
@@ -149,8 +165,8 @@ static gw_status read_parcel(gw_chore *chore, gw_error *error) {
                         error));
     if (memcmp(&digest, &artifact->digests[piece], sizeof digest) == 0)
         return GW_OK;
-    return gw_fail(error, GW_INVALID, "%s/%s changed while it was being sent",
-                   artifact->storage.path.text, gw_piece_entry(&artifact->listing, piece)->path);
+    return gw_fail(error, GW_INVALID, "in %.200s, %s changed while it was being sent",
+                   artifact->storage.path.text, gw_piece_label_of(&artifact->listing, piece).text);
 }
 
 static void send_parcel(parcel *read) {
@@ -197,7 +213,9 @@ static void fill_order(gw_supply *supply, order next) {
     }
     *read = (parcel){{read_parcel, parcel_read, artifact}, supply, next, .copy = copy};
     supply->parcels++;
-    supply->hub->parcel_bytes += copy->size;
+    supply->moved_ms = artifact->now_ms;
+    supply->parcel_bytes += artifact->listing.piece_bytes;
+    supply->hub->parcel_bytes += artifact->listing.piece_bytes;
     if (recent)
         send_parcel(read);
     else
@@ -221,10 +239,24 @@ static void pump(void *context) {
     }
 }
 
+static void set_aside_if_overdue(gw_supply *supply) {
+    gw_hub *hub = supply->hub;
+    if (supply->artifact->now_ms - supply->moved_ms < OVERDUE_MS ||
+        hub->overdue_bytes + supply->parcel_bytes > OVERDUE_LIMIT_BYTES)
+        return;
+    hub->parcel_bytes -= supply->parcel_bytes;
+    hub->overdue_bytes += supply->parcel_bytes;
+    supply->overdue_bytes += supply->parcel_bytes;
+    supply->parcel_bytes = 0;
+}
+
 void gw_supplies_advance(gw_artifact *artifact) {
-    for (gw_supply *supply = artifact->supplies; supply; supply = supply->next)
+    for (gw_supply *supply = artifact->supplies; supply; supply = supply->next) {
+        set_aside_if_overdue(supply);
         if (!supply->is_lending && artifact->is_listed)
             send_manifest(supply);
+    }
+    give_turns(artifact->hub);
 }
 
 static gw_status place_orders(gw_supply *supply, const uint32_t *pieces, size_t count,
@@ -267,7 +299,7 @@ static gw_status take_request(gw_supply *supply, const Gw__PullRequest *request,
     if (!supply->artifact)
         GW_TRY(introduce(supply, request->name, error));
     if (supply->is_upload)
-        supply->artifact->upload.has_answered = true;
+        supply->artifact->upload.has_answered = supply->artifact->upload.ever_answered = true;
     GW_TRY(place_orders(supply, request->pieces, request->n_pieces, false, error));
     return place_orders(supply, request->suspects, request->n_suspects, true, error);
 }

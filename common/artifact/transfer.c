@@ -103,9 +103,10 @@ void gw_transfer_end(gw_transfer *transfer) {
 
 gw_status gw_transfer_run(gw_hub *hub, const gw_artifact_spec *spec, gw_artifact_phase goal,
                           gw_watcher watcher, gw_artifact_status *status, gw_error *error) {
-    gw_transfer *transfer;
-    GW_TRY(gw_transfer_begin(hub, spec, &transfer, error));
-    gw_status outcome = gw_transfer_await(transfer, goal, watcher, status, error);
+    gw_transfer *transfer = NULL;
+    gw_status outcome = gw_transfer_begin(hub, spec, &transfer, error);
+    if (transfer)
+        outcome = gw_transfer_await(transfer, goal, watcher, status, error);
     gw_transfer_end(transfer);
     return outcome;
 }

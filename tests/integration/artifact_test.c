@@ -1,5 +1,10 @@
-/* What the commands cannot reach: artifacts in memory, a hostile uploader, and the overall
- * deadline. The coordinator and every hub run in this process. */
+/* What the commands cannot reach: artifacts in memory, peers that misbehave, races for a cache, and
+ * the overall deadline. The coordinator and every hub run in this process. */
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "common/artifact/artifact_state.h"
+#include "common/artifact/staging.h"
 #include "common/artifact/transfer.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
@@ -107,6 +112,149 @@ TEST(content_other_than_the_id_that_was_asked_for_is_refused) {
     assert_fails(await(1, GW_ARTIFACT_WHOLE), GW_INVALID, "content");
 }
 
+TEST(the_time_to_create_many_files_does_not_count_against_the_deadline) {
+    static char names[5000][8];
+    static gw_memory_file empties[GW_COUNT(names)];
+    for (size_t i = 0; i < GW_COUNT(names); i++) {
+        gw_format(names[i], sizeof *names, "%zu", i);
+        empties[i].path = names[i];
+    }
+    gw_path target;
+    gw_artifact_spec source = replica(true), receiver = replica(false);
+    source.files = empties;
+    source.file_count = GW_COUNT(empties);
+    assert_ok(gw_path_join(&target, state_directory, "target", &error));
+    receiver.directory = target.text;
+    receiver.patience.grace_ms = 1;
+    gw_artifact_status whole;
+    begin(0, source);
+    assert_ok(gw_transfer_await(transfers[0], GW_ARTIFACT_WHOLE, (gw_watcher){0}, &whole, &error));
+    receiver.id = whole.id.text;
+    assert_ok(
+        gw_transfer_run(hubs[1], &receiver, GW_ARTIFACT_WHOLE, (gw_watcher){0}, NULL, &error));
+}
+
+/* A puller that asks for pieces as soon as it may, and reads `wanted` of them. */
+typedef struct puller {
+    gw_stream *stream;
+    uint32_t wanted, got;
+    bool has_asked, is_done;
+} puller;
+
+static void ignore_end(void *context, const gw_error *why) {
+}
+
+static void puller_heard(void *context, gw_message *message) {
+    puller *self = context;
+    self->got += gw_message_reader(message).remaining > GW_MIB;
+    gw_message_release(message);
+    Gw__PullRequest request = GW__PULL_REQUEST__INIT;
+    request.pieces = (uint32_t[]){0, 1, 2, 3, 4, 5, 6, 7};
+    request.n_pieces = 8;
+    if (!self->has_asked)
+        gw_stream_send(self->stream, &request.base, NULL);
+    self->has_asked = true;
+    self->is_done = self->got == self->wanted;
+    gw_stream_pause(self->stream, self->is_done);
+}
+
+static void raise_flag(void *flag) {
+    *(bool *)flag = true;
+}
+
+static void pull(gw_loop *own, puller *self) {
+    static const gw_stream_handler handler = {puller_heard, ignore_end};
+    gw_address address;
+    Gw__PullRequest request = GW__PULL_REQUEST__INIT;
+    request.name = "replica";
+    assert_ok(gw_address_parse(hubs[0]->address.text, &address, &error));
+    assert_ok(gw_stream_open(own, &address, GW_METHOD_PULL, GW_NEVER, &self->stream, &error));
+    gw_stream_handle(self->stream, &handler, self);
+    gw_stream_send(self->stream, &request.base, NULL);
+    gw_timer give_up = {raise_flag, &self->is_done};
+    gw_loop_schedule(own, &give_up, 15000);
+    gw_loop_run(own, &self->is_done);
+    gw_loop_unschedule(own, &give_up);
+}
+
+TEST(pullers_that_have_stopped_reading_do_not_stop_the_others) {
+    size_t size = 512 * GW_MIB; /* the least that has the largest pieces */
+    void *zeros = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    gw_artifact_spec spec = replica(true);
+    spec.files = &(gw_memory_file){"zeros", {zeros, size}};
+    spec.file_count = 1;
+    begin(0, spec);
+    assert_ok(await(0, GW_ARTIFACT_WHOLE));
+    gw_loop *own;
+    puller pullers[] = {{.wanted = 1}, {.wanted = 1}, {.wanted = 1}, {.wanted = 1},
+                        {.wanted = 1}, {.wanted = 1}, {.wanted = 8}};
+    size_t served = 0;
+    assert_ok(gw_loop_create(&own, &error));
+    for (; served < GW_COUNT(pullers); served++) {
+        pull(own, &pullers[served]);
+        if (pullers[served].got < pullers[served].wanted)
+            break;
+    }
+    gw_loop_destroy(own);
+    gw_transfer_end(transfers[0]);
+    transfers[0] = NULL;
+    munmap(zeros, size);
+    assert_int_equal(served, GW_COUNT(pullers));
+}
+
+/* As a worker does with a place in a cache that it shares. */
+typedef struct filler {
+    gw_thread thread;
+    gw_staging_request request;
+    gw_error outcome;
+} filler;
+
+static void *fill(void *context) {
+    filler *self = context;
+    gw_error *fault = &self->outcome;
+    int64_t give_up_ms = gw_now_ms() + 30000;
+    do {
+        gw_storage storage = GW_STORAGE_INIT;
+        self->request.is_busy = false;
+        gw_status status = gw_staging_open(&storage, &self->request, fault);
+        if (status == GW_OK && storage.staging.text[0])
+            status = gw_storage_write(&storage, 0, (const uint8_t *)"abcd", fault);
+        fault->status = status ? status : gw_staging_publish(&storage, fault);
+        gw_storage_close(&storage);
+    } while (self->request.is_busy && gw_now_ms() < give_up_ms);
+    return NULL;
+}
+
+TEST(those_who_share_a_cache_may_fill_and_repair_it_at_once) {
+    gw_listing two = {0};
+    gw_path target, victim;
+    assert_ok(gw_listing_add(&two, (gw_entry){"a", .size = 2}, &error));
+    assert_ok(gw_listing_add(&two, (gw_entry){"b", .size = 2}, &error));
+    assert_ok(gw_listing_finish(&two, &error));
+    assert_ok(gw_path_join(&target, state_directory, "place", &error));
+    assert_ok(gw_path_join(&victim, target.text, "b", &error));
+    for (int round = 0; round < 30; round++) {
+        filler fillers[4];
+        for (filler *each = fillers; each < fillers + GW_COUNT(fillers); each++) {
+            *each = (filler){.request = {&two, target.text, .repairs = true}};
+            assert_ok(gw_thread_start(&each->thread, "fill", fill, each, &error));
+        }
+        for (size_t i = 0; i < GW_COUNT(fillers); i++)
+            gw_thread_join(&fillers[i].thread);
+        for (size_t i = 0; i < GW_COUNT(fillers); i++)
+            assert_ok((error = fillers[i].outcome).status);
+        gw_mapped_file file;
+        assert_ok(gw_file_map(&file, victim.text, &error));
+        assert_memory_equal(file.bytes, "cd", 2);
+        gw_file_unmap(&file);
+        if (round % 2)
+            gw_directory_remove(target.text);
+        else
+            unlink(victim.text);
+    }
+    gw_listing_free(&two);
+}
+
 /* A peer that sends one listing, and then nothing. */
 static uint8_t listing[256];
 static Gw__Delivery listing_delivery;
@@ -127,9 +275,6 @@ static void make_listing(const char *path) {
 
 static void ignore_message(void *context, gw_message *message) {
     gw_message_release(message);
-}
-
-static void ignore_end(void *context, const gw_error *why) {
 }
 
 static void pull_called(void *context, gw_stream *stream) {

@@ -3,13 +3,17 @@
 import hashlib
 import os
 import random
+import re
 import shutil
 import signal
 import struct
+import subprocess
+from pathlib import Path
 
 import pytest
+from cluster import PROGRAM
 from distribute import peak_memory_at_exit
-from jobs import in_mount_namespace, on_a_terminal, result_of, tree, wait_until
+from jobs import gradwire, in_mount_namespace, on_a_terminal, result_of, tree, wait_until
 
 MIB = 2**20
 SIZE = 24 * MIB
@@ -26,6 +30,10 @@ def source(tmp_path):
     (directory / "inner-run").chmod(0o755)
     (directory / ".empty").touch()
     return directory
+
+
+def bytes_read(process):
+    return int(Path(f"/proc/{process.pid}/io").read_text().split()[1])
 
 
 class Transfer:
@@ -183,7 +191,6 @@ def test_a_damaged_piece_is_fetched_again(transfer, proxy, cluster, culprit):
 @pytest.mark.parametrize("back", ["at once", "after the last piece"])
 def test_the_coordinator_restarts(transfer, proxy, cluster, back):
     gate = proxy()
-
     sender = transfer.distribute(3, *gate.options)
     transfer.succeeded(transfer.receive("gone", "--linger", "0"))  # it must stay counted
     gate.allow(gate.passed + 8 * MIB)
@@ -212,6 +219,8 @@ def test_a_receiver_that_is_started_again_fetches_only_what_it_lacks(transfer, p
     first.send_signal(number)
     assert first.wait(30) == (1 if number == signal.SIGINT else -number)
     assert not transfer.target("r").exists()
+    if number == signal.SIGINT:
+        assert f"next attempt in {transfer.staging('r')}" in transfer.cluster.log.read_text()
     with (transfer.staging("r") / "weights.bin").open("r+b") as staged:
         staged.write(b"rot")
     gate.allow()
@@ -275,6 +284,45 @@ def test_a_source_that_changes_midway_fails_both_ends(transfer, proxy, source, h
     assert not transfer.target("r").exists()
 
 
+def test_a_finished_receiver_stands_in_for_a_source_that_changes(transfer, proxy, source):
+    gate = proxy(allowance=0)
+    sender = transfer.distribute(2)
+    early = transfer.receive("early", "--linger", "10m", *gate.options)
+    transfer.cluster.await_log("m is whole")
+    os.utime(source / "weights.bin", (0, 0))
+    late = transfer.receive("late")
+    assert "changed while it was being sent" in transfer.failed(sender, 2)
+    gate.allow()
+    transfer.succeeded(late)
+    transfer.succeeded(early)
+
+
+def test_a_source_that_is_started_again_may_wait_for_fewer(transfer):
+    mistaken = transfer.distribute(9)
+    receiver = transfer.receive("r", "--linger", "10m")
+    transfer.cluster.await_log("m is whole")
+    mistaken.kill()
+    assert transfer.succeeded(transfer.distribute(1, "--wait", "10s"))["receivers"] == 1
+    transfer.succeeded(receiver)
+
+
+def test_a_source_takes_no_credit_for_a_transfer_of_other_content(transfer, proxy, tmp_path):
+    """It is still hashing when that ends, or else it is refused."""
+    (tmp_path / "other").mkdir()
+    with (tmp_path / "other/zeros").open("wb") as zeros:
+        zeros.truncate(512 * MIB)
+    gate = proxy(allowance=SIZE - MIB)
+    sender, receiver = transfer.distribute(1, *gate.options), transfer.receive("r")
+    gate.await_passed(SIZE - MIB)
+    other = transfer.distribute(1, "--wait", "0.3s", directory=tmp_path / "other")
+    wait_until(lambda: bytes_read(other) > 32 * MIB)
+    gate.allow()
+    transfer.succeeded(sender)
+    transfer.succeeded(receiver)
+    words = result_of(other)[1].get("error", "")
+    assert "0 of 1 receivers have m" in words or "other content" in words
+
+
 def test_a_second_source_with_other_content_is_refused(transfer, source):
     other = shutil.copytree(source, source.with_name("other"))
     (other / "inner-run").write_bytes(b"!")
@@ -293,10 +341,8 @@ def test_a_target_that_holds_something_else_is_left_as_it_is(transfer, source, n
     before = tree(target)
     transfer.distribute(1)
     words = transfer.failed(transfer.receive("r"), 2)
-    assert (
-        f"already holds something else ({'inner/a b é.txt' if name == 'inner-run' else name}"
-        in words
-    )
+    assert "already holds something else" in words
+    assert f"{name} differs" in words
     assert tree(target) == before
 
 
@@ -306,6 +352,49 @@ def test_an_empty_directory_is_a_target_and_a_source(transfer, source):
     transfer.target("r").mkdir()
     transfer.distribute(1)
     assert transfer.succeeded(transfer.receive("r"))["files"] == 0
+
+
+@pytest.mark.parametrize("given", ["r/", "r/.", "link", "new/../r"])
+def test_an_empty_target_by_any_name_keeps_its_access(transfer, source, tmp_path, given):
+    transfer.target("r").mkdir(mode=0o700)
+    transfer.target("link").symlink_to("r")
+    transfer.distribute(1)
+    transfer.succeeded(transfer.cluster.spawn("receive", "m", f"{tmp_path}/{given}"))
+    assert tree(transfer.target("r")) == tree(source)
+    assert transfer.target("r").stat().st_mode & 0o777 == 0o700
+    assert transfer.target("link").is_symlink()
+
+
+def test_the_current_directory_is_not_pulled_from_under_the_shell(cluster, tmp_path):
+    options = ["--coordinator", cluster.address, "--wait", "0.1s"]
+    outcome = gradwire("receive", "m", ".", *options, cwd=tmp_path)
+    assert outcome.code == 2
+    assert "is the current directory" in outcome.stderr
+
+
+def test_a_target_that_is_not_utf_8_has_a_result(transfer):
+    transfer.distribute(1)
+    name = os.fsdecode(b"r\xff")
+    assert transfer.succeeded(transfer.receive(name))["directory"].endswith("/r?")
+
+
+def test_a_disk_that_fills_midway_is_named_and_the_transfer_resumes(transfer, source, tmp_path):
+    """Small files have no space reserved, and each takes a whole page."""
+    (source / "weights.bin").unlink()
+    for index in range(600):
+        (source / f"small-{index}").write_bytes(random.Random(index).randbytes(4100))
+    disk, said = transfer.target("disk"), tmp_path / "said"
+    disk.mkdir()
+    first = f"{PROGRAM} receive m {disk}/r 2>{said}; test $? = 1 -a ! -e {disk}/r"
+    host = in_mount_namespace(f"mount -t tmpfs -o size=4m none {disk}")
+    script = f'{first} && mount -o remount,size=8m {disk} && "$@" && diff -r {source} {disk}/r >&2'
+    transfer.distribute(1)
+    result = transfer.succeeded(
+        transfer.cluster.spawn("receive", "m", disk / "r", host=[*host, "sh", "-c", script, "sh"])
+    )
+    assert re.search(f"could not write {disk}/r/small-.*: No space left", said.read_text())
+    assert f"next attempt in {disk}/.r.gradwire-partial" in said.read_text()
+    assert result["bytes_received"] < result["bytes"]
 
 
 def test_a_full_disk_and_a_mount_point_are_named(transfer):
@@ -325,6 +414,16 @@ def test_a_stalled_transfer_names_the_peer_the_file_and_the_bytes(transfer, prox
     assert "no progress for 2.0 s" in words
     assert f"of {SIZE} bytes here and weights.bin whole up to byte " in words
     assert f"waiting for the source at {gate.address}" in words
+
+
+def test_a_source_that_dies_is_named(transfer, proxy):
+    gate = proxy(allowance=4 * MIB)
+    sender = transfer.distribute(1, *gate.options)
+    receiver = transfer.receive("r", "--timeout", "1s")
+    gate.await_passed(4 * MIB)
+    sender.kill()
+    gate.close()
+    assert f"the source at {gate.address}" in transfer.failed(receiver, 1)
 
 
 def test_each_gives_up_on_the_other_in_time(transfer):
@@ -350,6 +449,8 @@ def test_ten_thousand_small_files(transfer, source):
 
 
 def test_a_file_past_4_gib_arrives_in_bounded_memory(transfer, source):
+    if "ASAN_OPTIONS" in os.environ:
+        pytest.skip("a sanitizer's own memory would hide the receiver's")
     if shutil.disk_usage(source).free < 6 * 2**30:
         pytest.skip("this needs 6 GiB of free disk")
     with (source / "huge").open("wb") as huge:
@@ -359,7 +460,7 @@ def test_a_file_past_4_gib_arrives_in_bounded_memory(transfer, source):
     transfer.distribute(1)
     try:
         peak = peak_memory_at_exit(transfer.receive("r"))
-        assert tree(transfer.target("r")) == tree(source)
-        assert peak < 128 * MIB or "ASAN_OPTIONS" in os.environ
+        subprocess.run(["diff", "-rq", source, transfer.target("r")], check=True)
+        assert peak < 128 * MIB
     finally:
         shutil.rmtree(source.parent)
