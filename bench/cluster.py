@@ -48,9 +48,9 @@ class Cluster:
         self.address = listen
         self.start_coordinator(*options)
 
-    def start_coordinator(self, *options: str) -> None:
+    def start_coordinator(self, *options: str, host: Sequence[str] | None = None) -> None:
         self.coordinator = self.spawn(
-            "coordinator", "--listen", self.address, "--state", self.state, *options
+            "coordinator", "--listen", self.address, "--state", self.state, *options, host=host
         )
         self.address = read_json(self.coordinator)["address"]
 

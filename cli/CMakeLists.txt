@@ -1,7 +1,7 @@
 add_executable(gradwire
     eval.c local_model.c sample.c sampler.c transcript.c
     main.c bar.c children.c client.c courier.c flags.c job_view.c output.c role.c
-    bench_reduce.c coordinator.c distribute.c fetch.c receive.c server.c status.c submit.c train.c
+    bench_reduce.c checkpoint.c coordinator.c distribute.c fetch.c receive.c server.c status.c submit.c train.c
     worker.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire

@@ -11,6 +11,7 @@
 #include "common/settings/setting_list.h"
 
 #define ANSWER_MS 10000
+#define DAY_MS 86400000
 
 static gw_status apply_override(gw_settings *settings, const char *text, gw_error *error) {
     const char *equals = strchr(text, '=');
@@ -18,6 +19,10 @@ static gw_status apply_override(gw_settings *settings, const char *text, gw_erro
         return gw_fail(error, GW_INVALID, "--set %s: write section.key=value", text);
     char key[128];
     gw_format(key, sizeof key, "%.*s", (int)(equals - text), text);
+    if (strcmp(key, "train.steps") == 0 || strcmp(key, "train.epochs") == 0) {
+        gw_settings_drop_count(settings, "train.steps"); /* either replaces the other */
+        gw_settings_drop_count(settings, "train.epochs");
+    }
     return gw_settings_set(settings, key, equals + 1, "--set", ".", error);
 }
 
@@ -53,6 +58,7 @@ typedef struct listener {
     Gw__JobStatus **latest;
     gw_progress_view *view; /* or NULL */
     gw_status (*check)(gw_error *error);
+    bool is_slow; /* the job has the deadline */
     gw_error fault;
 } listener;
 
@@ -67,8 +73,14 @@ static void status_arrived(void *context, const void *response) {
 static gw_status ask(const gw_address *coordinator, const char *method,
                      const ProtobufCMessage *request, listener heard, gw_error *error) {
     bool was_reached = *heard.latest != NULL;
-    gw_call call = {coordinator, method,         request, &gw__job_status__descriptor,
-                    ANSWER_MS,   status_arrived, &heard,  heard.check};
+    gw_call call = {coordinator,
+                    method,
+                    request,
+                    &gw__job_status__descriptor,
+                    heard.is_slow ? DAY_MS : ANSWER_MS,
+                    status_arrived,
+                    &heard,
+                    heard.check};
     gw_status status = gw_call_run(&call, error);
     if (status == GW_OK && !*heard.latest)
         status = gw_fail(error, GW_UNREACHABLE, "it gave no answer");
@@ -102,6 +114,12 @@ static gw_status ask_about(const gw_address *coordinator, const char *method, co
 gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__JobStatus **status,
                         gw_error *error) {
     return ask_about(coordinator, GW_METHOD_GET_JOB, name, (listener){.latest = status}, error);
+}
+
+gw_status gw_client_checkpoint(const gw_address *coordinator, const char *name,
+                               Gw__JobStatus **status, gw_error *error) {
+    return ask_about(coordinator, GW_METHOD_CHECKPOINT_JOB, name,
+                     (listener){status, .is_slow = true}, error);
 }
 
 gw_status gw_client_follow(const gw_invocation *invocation, const char *name,

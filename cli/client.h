@@ -29,6 +29,9 @@ gw_status gw_client_submit(const gw_address *coordinator, const gw_settings *set
 gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__JobStatus **status,
                         gw_error *error);
 
+gw_status gw_client_checkpoint(const gw_address *coordinator, const char *name,
+                               Gw__JobStatus **status, gw_error *error);
+
 /* Shows the job's progress until it has ended, or until `check`, which may be NULL,
  * fails. */
 gw_status gw_client_follow(const gw_invocation *invocation, const char *name,

@@ -37,6 +37,10 @@ static void add_metrics(json_t *object, const Gw__Metrics *m) {
                                      "tokens_per_second", gw_json_number(m->tokens_per_second),
                                      "gradient_norm", gw_json_number(m->gradient_norm),
                                      "learning_rate", gw_json_number(m->learning_rate)));
+    json_object_update_new(object, json_pack("{s:o, s:o}", "epoch", gw_json_number(m->epoch),
+                                             "aux_loss", gw_json_number(m->aux_loss)));
+    if (m->bytes_raw == 0) /* the metrics of an earlier run */
+        return;
     json_object_set_new(object, "exchange",
                         json_pack("{s:I, s:I, s:o}", "bytes_raw", (json_int_t)m->bytes_raw,
                                   "bytes_sent", (json_int_t)m->bytes_sent, "hidden_share",
@@ -49,17 +53,25 @@ static void add_metrics(json_t *object, const Gw__Metrics *m) {
                                   "driver_allocations", (json_int_t)m->memory_driver_allocations));
 }
 
+static json_t *texts_json(char *const *texts, size_t count) {
+    json_t *array = json_array();
+    for (size_t i = 0; i < count; i++)
+        json_array_append_new(array, json_string(safe(texts[i]).text));
+    return array;
+}
+
 json_t *gw_job_json(const Gw__JobStatus *status) {
-    json_t *devices = json_array();
-    for (size_t i = 0; i < status->n_devices; i++)
-        json_array_append_new(devices, json_string(safe(status->devices[i]).text));
-    json_t *object =
-        json_pack("{s:s, s:s, s:I, s:I, s:n, s:o, s:n, s:i, s:i, s:i, s:o}", "name",
-                  safe(status->name).text, "state", state_name(status->state), "step",
-                  (json_int_t)status->step, "steps", (json_int_t)status->steps, "loss", "val_loss",
-                  gw_json_number(status->validation ? status->validation->loss : NAN),
-                  "tokens_per_second", "slots", status->slots, "workers", status->workers,
-                  "servers", status->servers, "devices", devices);
+    json_t *object = json_pack(
+        "{s:s, s:s, s:I, s:I, s:n, s:o, s:n, s:i, s:i, s:i, s:o}", "name", safe(status->name).text,
+        "state", state_name(status->state), "step", (json_int_t)status->step, "steps",
+        (json_int_t)status->steps, "loss", "val_loss",
+        gw_json_number(status->validation ? status->validation->loss : NAN), "tokens_per_second",
+        "slots", status->slots, "workers", status->workers, "servers", status->servers, "devices",
+        texts_json(status->devices, status->n_devices));
+    json_object_update_new(object, json_pack("{s:I, s:I, s:o}", "resumed_step",
+                                             (json_int_t)status->resumed_step, "checkpoint_step",
+                                             (json_int_t)status->checkpoint_step, "notices",
+                                             texts_json(status->notices, status->n_notices)));
     if (status->metrics)
         add_metrics(object, status->metrics);
     add_text(object, "waiting_for", status->waiting_for);
@@ -87,12 +99,22 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
     print_row("state", "%s", state_name(status->state));
     print_row("step", status->steps ? "%" PRIu64 " of %" PRIu64 : "%" PRIu64, status->step,
               status->steps);
+    if (status->resumed_step)
+        print_row("resumed",
+                  status->resumed_step < status->steps
+                      ? "after step %" PRIu64
+                      : "no need: it was already finished, at step %" PRIu64,
+                  status->resumed_step);
+    if (status->checkpoint_step)
+        print_row("checkpoint", "%s/step-%" PRIu64, status->output, status->checkpoint_step);
     print_row("waiting for", "%s", status->waiting_for);
     if (m)
         print_row("loss", "%.4f", m->loss);
+    if (m && m->aux_loss)
+        print_row("aux loss", "%.4f", m->aux_loss);
     if (status->validation)
         print_row("val loss", "%.4f", status->validation->loss);
-    if (m) {
+    if (m && m->bytes_raw) {
         print_row("speed", "%.0f tokens/s", m->tokens_per_second);
         print_row("exchange", "a worker sent %s for %s of gradients, %.0f%% of it behind compute",
                   gw_bytes_text((double)m->bytes_sent).text,
@@ -107,6 +129,8 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
     print_row("digest", "%s", status->digest);
     if (status->digest[0])
         print_row("model", "%s/final", status->output);
+    for (size_t i = 0; i < status->n_notices; i++)
+        print_row("notice", "%s", status->notices[i]);
     print_row("error", "%s", status->fault ? status->fault->message : "");
 }
 
@@ -117,8 +141,19 @@ static void describe_step(char *out, size_t size, const Gw__JobStatus *status) {
               gw_duration_text((double)(status->steps - m->step) * m->seconds_per_step).text);
 }
 
+static void show_news(gw_progress_view *view, const Gw__JobStatus *status) {
+    for (; view->notices_shown < status->n_notices; view->notices_shown++)
+        gw_log(GW_LOG_WARN, "job=%s %s", status->name, status->notices[view->notices_shown]);
+    if (status->resumed_step && !view->said_resumed)
+        gw_log(GW_LOG_INFO, "job=%s %s step %" PRIu64, status->name,
+               status->resumed_step < status->steps ? "resumes after" : "is already finished, at",
+               status->resumed_step);
+    view->said_resumed = status->resumed_step > 0;
+}
+
 void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
-    const Gw__Metrics *m = status->metrics;
+    const Gw__Metrics *m = status->metrics && status->metrics->bytes_raw ? status->metrics : NULL;
+    show_news(view, status);
     view->statuses_shown++;
     bool logged = m && m->logged && m->step != view->logged_step;
     bool validated = status->validation && status->validation->step != view->validated_step;

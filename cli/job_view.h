@@ -12,7 +12,8 @@ void gw_job_print_summary(const Gw__JobStatus *status);
 typedef struct gw_progress_view {
     bool json; /* also print each logged step and validation on stdout */
     gw_bar bar;
-    uint64_t statuses_shown, logged_step, validated_step;
+    uint64_t statuses_shown, logged_step, validated_step, notices_shown;
+    bool said_resumed;
     char waiting_for[256];
 } gw_progress_view;
 

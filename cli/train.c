@@ -8,7 +8,6 @@
 #include "cli/client.h"
 #include "common/base/log.h"
 #include "worker/backend/select.h"
-#include "worker/trainer/weights.h"
 
 enum {
     NODE_LIMIT = (GW_CHILD_LIMIT - 1) / 2
@@ -144,7 +143,9 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {"--threads", "N", GW_FLAG_COUNT, &cluster.threads,
          "for each worker (default: its share of the cores)", 1, 1024},
         {"--device", "DEVICE", GW_FLAG_TEXT, &device, "auto (the default), cpu, cuda or cuda:N"},
-        {"--output", "DIR", GW_FLAG_TEXT, &output, "where final/ goes (default: runs/NAME)"},
+        {"--output", "DIR", GW_FLAG_TEXT, &output,
+         "for final/, checkpoints and metrics; a job goes on from what is there (default: "
+         "runs/NAME)"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
@@ -161,7 +162,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     int lock;
     GW_TRY(gw_path_absolute(&cluster.output, output ? "." : "runs", output ? output : settings.name,
                             error));
-    GW_TRY(gw_output_prepare(cluster.output.text, error));
+    GW_TRY(gw_directory_create(cluster.output.text, error));
     GW_TRY(gw_directory_lock(cluster.output.text, &lock, error));
     gw_status status = run_job(invocation, &cluster, &settings, error);
     close(lock);

@@ -29,3 +29,6 @@ gradwire_part(settings
     USES gw_wire
     HIDES gw_manifest PkgConfig::yaml)
 gradwire_part(formats SOURCES npy.c safetensors.c USES gw_base HIDES PkgConfig::jansson)
+gradwire_part(records DIRECTORY formats
+    SOURCES checkpoint.c tensorboard.c
+    USES gw_wire PkgConfig::jansson)

@@ -1,6 +1,6 @@
 gradwire_part(aggregator SOURCES aggregator.c chunk_sum.c shard.c tenant.c USES gw_manifest gw_session)
 gradwire_part(coordinator
-    SOURCES cluster.c coordinator.c depot.c effects.c job.c job_start.c job_step.c job_watch.c
-            methods.c roster.c store.c tracker.c
-    USES gw_artifact gw_manifest gw_settings
+    SOURCES clerk.c cluster.c coordinator.c depot.c effects.c job.c job_output.c job_start.c
+            job_step.c job_watch.c journal.c methods.c output.c roster.c store.c tracker.c
+    USES gw_artifact gw_manifest gw_records gw_settings
     HIDES PkgConfig::sqlite)

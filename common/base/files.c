@@ -138,6 +138,15 @@ gw_status gw_directory_publish(const char *staged, const char *path, gw_error *e
     return sync_directory(parent.text, error);
 }
 
+gw_status gw_path_move_aside(const char *path, const char *name, const char *reason,
+                             gw_error *error) {
+    char aside[PATH_MAX + 64];
+    snprintf(aside, sizeof aside, "%s.%s", name, reason);
+    for (unsigned number = 2; gw_path_exists(aside); number++)
+        snprintf(aside, sizeof aside, "%s.%s-%u", name, reason, number);
+    return rename(path, aside) == 0 ? GW_OK : gw_fail_on_path(error, "rename", path);
+}
+
 gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error) {
     *descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (*descriptor < 0)

@@ -44,5 +44,13 @@ void gw_directory_remove(const char *path); /* with all in it; follows no links 
 /* Gives a finished directory its real name, durably and all at once. Never replaces anything. */
 gw_status gw_directory_publish(const char *staged, const char *path, gw_error *error);
 
+/* Renames what is in the way to NAME.REASON, with a number after that if it is taken. */
+gw_status gw_path_move_aside(const char *path, const char *name, const char *reason,
+                             gw_error *error);
+
+static inline gw_status gw_path_set_aside(const char *path, const char *reason, gw_error *error) {
+    return gw_path_move_aside(path, path, reason, error);
+}
+
 /* Holds a directory for this process until `*descriptor` is closed. */
 gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error);

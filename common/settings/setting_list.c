@@ -14,11 +14,15 @@ static const char *value_text(const gw_key *key, const void *value, gw_short_tex
         return key->choices[*(const uint64_t *)value];
     if (key->kind == GW_KEY_VALIDATION && validation->path.text[0])
         return validation->path.text;
-    if (key->kind == GW_KEY_NUMBER || key->kind == GW_KEY_VALIDATION)
-        gw_format(number->text, sizeof number->text, "%.17g", *(const double *)value);
-    else
+    if (key->kind != GW_KEY_NUMBER && key->kind != GW_KEY_VALIDATION) {
         gw_format(number->text, sizeof number->text, "%" PRIu64 "%s", *(const uint64_t *)value,
                   key->kind == GW_KEY_DURATION ? "ms" : "");
+        return number->text;
+    }
+    double read_back;
+    gw_format(number->text, sizeof number->text, "%.15g", *(const double *)value);
+    if (!gw_parse_number(number->text, &read_back) || read_back != *(const double *)value)
+        gw_format(number->text, sizeof number->text, "%.17g", *(const double *)value);
     return number->text;
 }
 

@@ -77,6 +77,13 @@ gw_status gw_settings_set(gw_settings *settings, const char *name, const char *v
     return GW_OK;
 }
 
+void gw_settings_drop_count(gw_settings *settings, const char *name) {
+    const gw_key *key = gw_key_find(name);
+    GW_ASSERT(key && key->kind == GW_KEY_INTEGER && !key->fallback);
+    memset((char *)settings + key->offset, 0, sizeof(uint64_t));
+    settings->origins[key - gw_keys][0] = '\0';
+}
+
 const char *gw_settings_origin(const gw_settings *settings, const char *name) {
     const gw_key *key = gw_key_find(name);
     GW_ASSERT(key);
@@ -152,10 +159,14 @@ static gw_status check_model(const gw_settings *settings, gw_error *error) {
 }
 
 gw_status gw_settings_check(const gw_settings *settings, gw_error *error) {
-    static const char *const required[] = {"name", "data.path", "train.steps", "train.batch"};
+    static const char *const required[] = {"name", "data.path", "train.batch"};
     GW_TRY(check_model(settings, error));
     for (size_t i = 0; i < GW_COUNT(required); i++)
         GW_TRY(require(settings, required[i], error));
+    if (settings->train.steps && settings->train.epochs)
+        return REFUSE("train.epochs", "give this or train.steps, not both");
+    if (!settings->train.epochs)
+        GW_TRY(require(settings, "train.steps", error));
     if (settings->train.slots > settings->train.batch)
         return REFUSE("train.slots", "%" PRIu64 " slots cannot share a batch of %" PRIu64,
                       settings->train.slots, settings->train.batch);

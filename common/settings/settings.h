@@ -61,6 +61,9 @@ void gw_settings_init(gw_settings *settings); /* to the defaults */
 gw_status gw_settings_set(gw_settings *settings, const char *key, const char *value,
                           const char *origin, const char *directory, gw_error *error);
 
+/* Leaves a count without a default open again. */
+void gw_settings_drop_count(gw_settings *settings, const char *key);
+
 /* Checks that nothing is missing, and that the values agree with each other. */
 gw_status gw_settings_check(const gw_settings *settings, gw_error *error);
 

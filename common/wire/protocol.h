@@ -13,6 +13,7 @@
 #define GW_METHOD_SUBMIT_JOB "/gradwire.v1.Coordinator/SubmitJob"
 #define GW_METHOD_GET_JOB "/gradwire.v1.Coordinator/GetJob"
 #define GW_METHOD_WATCH_JOB "/gradwire.v1.Coordinator/WatchJob"
+#define GW_METHOD_CHECKPOINT_JOB "/gradwire.v1.Coordinator/CheckpointJob"
 #define GW_METHOD_SHARE "/gradwire.v1.Coordinator/Share"
 #define GW_METHOD_UPLOAD "/gradwire.v1.Coordinator/Upload"
 #define GW_METHOD_PULL "/gradwire.v1.Peer/Pull"

@@ -36,6 +36,13 @@ gw_sha256_text gw_sha256_format(const gw_sha256 *digest) {
     return out;
 }
 
+gw_status gw_sha256_text_of(gw_piece bytes, gw_sha256_text *text, gw_error *error) {
+    gw_sha256 digest;
+    GW_TRY(gw_sha256_of(gw_reader_of(&bytes), &digest, error));
+    *text = gw_sha256_format(&digest);
+    return GW_OK;
+}
+
 bool gw_sha256_is_text(const char *text) {
     size_t digits = strspn(text, "0123456789abcdef");
     return digits == GW_SHA256_TEXT_BYTES - 1 && !text[digits];

@@ -58,14 +58,15 @@ static uint64_t next_job_id(gw_cluster *cluster) {
     return gw_random(++cluster->last_id, 0) | 1;
 }
 
-/* A name is free again once its job has ended without leaving a model behind. */
-static gw_status check_name_is_free(gw_cluster *cluster, const char *name, gw_error *error) {
+/* A job of the trainer goes on from whatever its name has left behind. */
+static gw_status check_name_is_free(gw_cluster *cluster, const char *name, bool is_fixed,
+                                    gw_error *error) {
     gw_job *holder = job_named(cluster, name);
     if (!holder && cluster->job_count >= JOB_LIMIT)
         return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %d jobs", JOB_LIMIT);
     if (holder && !gw_job_has_ended(holder))
         return gw_fail(error, GW_INVALID, "a job named %s is already queued or running", name);
-    if (holder && gw_job_status(holder)->digest[0])
+    if (holder && is_fixed && gw_job_status(holder)->digest[0])
         return gw_fail(error, GW_INVALID,
                        "a job named %s has already succeeded: give this one another name", name);
     return GW_OK;
@@ -116,24 +117,34 @@ static void schedule(gw_cluster *cluster, gw_moment at) {
     }
 }
 
-gw_status gw_cluster_submit(gw_cluster *cluster, const Gw__SubmitJobRequest *request, gw_moment at,
+gw_status gw_cluster_check_request(gw_cluster *cluster, const Gw__SubmitJobRequest *request,
+                                   gw_submission *submission, gw_error *error) {
+    gw_settings *settings = &submission->settings;
+    submission->request = request;
+    GW_TRY(gw_settings_from_list(settings, request->settings, request->n_settings, error));
+    if (request->n_inputs > GW_INPUT_LIMIT)
+        return gw_fail(error, GW_INVALID, "a job has at most %d inputs", GW_INPUT_LIMIT);
+    for (size_t i = 0; i < request->n_inputs; i++)
+        GW_TRY(gw_input_check(request->inputs[i], error));
+    if (!job_with_id(cluster, request->job_id))
+        GW_TRY(check_name_is_free(cluster, settings->name, false, error));
+    return gw_path_join(&submission->output, cluster->jobs_directory.text, settings->name, error);
+}
+
+gw_status gw_cluster_submit(gw_cluster *cluster, const gw_submission *submission, gw_moment at,
                             const Gw__JobStatus **status, gw_error *error) {
+    const Gw__SubmitJobRequest *request = submission->request;
     gw_job *job = job_with_id(cluster, request->job_id);
     if (!job) {
-        gw_settings settings;
-        gw_path output;
-        GW_TRY(gw_settings_from_list(&settings, request->settings, request->n_settings, error));
-        if (request->n_inputs > GW_INPUT_LIMIT)
-            return gw_fail(error, GW_INVALID, "a job has at most %d inputs", GW_INPUT_LIMIT);
-        for (size_t i = 0; i < request->n_inputs; i++)
-            GW_TRY(gw_input_check(request->inputs[i], error));
-        GW_TRY(check_name_is_free(cluster, settings.name, error));
-        GW_TRY(gw_path_join(&output, cluster->jobs_directory.text, settings.name, error));
-        GW_TRY(gw_job_create(request->job_id ? request->job_id : next_job_id(cluster), &settings,
-                             request, output.text, &job, error));
+        GW_TRY(gw_job_create(request->job_id ? request->job_id : next_job_id(cluster),
+                             &submission->settings, request, submission->output.text, &job, error));
+        if (gw_job_take_history(job, &submission->history, at, error) != GW_OK) {
+            gw_job_destroy(job);
+            return GW_EXHAUSTED;
+        }
         GW_TRY(add_job(cluster, job, error));
         gw_effects_store(at.effects, gw_job_status(job), cluster->generation);
-        gw_effects_log(at.effects, GW_LOG_INFO, "job=%s submitted", settings.name);
+        gw_effects_log(at.effects, GW_LOG_INFO, "job=%s submitted", gw_job_name(job));
         schedule(cluster, at);
     }
     *status = gw_job_status(job);
@@ -172,11 +183,27 @@ gw_status gw_cluster_expects_output(gw_cluster *cluster, uint64_t job_id, const 
     return GW_OK;
 }
 
-void gw_cluster_output_stored(gw_cluster *cluster, uint64_t job_id, gw_moment at) {
+void gw_cluster_output_stored(gw_cluster *cluster, uint64_t job_id, const char *name,
+                              gw_moment at) {
     gw_job *job = job_with_id(cluster, job_id);
     if (job)
-        gw_job_output_stored(job, at);
+        gw_job_output_stored(job, name, at);
     schedule(cluster, at);
+}
+
+void gw_cluster_output_done(gw_cluster *cluster, uint64_t job_id, gw_output_task task,
+                            const gw_error *outcome, gw_moment at) {
+    gw_job *job = job_with_id(cluster, job_id);
+    if (job)
+        gw_job_output_done(job, task, outcome, at);
+    schedule(cluster, at);
+}
+
+gw_status gw_cluster_request_checkpoint(gw_cluster *cluster, const char *name, uint64_t *step,
+                                        gw_error *error) {
+    const Gw__JobStatus *status;
+    GW_TRY(gw_cluster_job_status(cluster, name, &status, error));
+    return gw_job_request_checkpoint(job_named(cluster, name), step, error);
 }
 
 static void welcome(gw_cluster *cluster, gw_node *node, gw_moment at) {
@@ -259,7 +286,7 @@ static gw_status join_as_rank(gw_cluster *cluster, gw_node *node, const char *ho
     if (verdict)
         return (*error = *verdict).status;
     if (!job || gw_job_has_ended(job)) {
-        GW_TRY(check_name_is_free(cluster, asked->job_name, error));
+        GW_TRY(check_name_is_free(cluster, asked->job_name, true, error));
         GW_TRY(gw_job_create_fixed(next_job_id(cluster), asked, at, &job, error));
         GW_TRY(add_job(cluster, job, error));
     }
@@ -297,6 +324,8 @@ static gw_job *job_addressed(const gw_cluster *cluster, const gw_node *node,
         return job_with_id(cluster, message->evaluation->job_id);
     case GW__NODE_MESSAGE__KIND_FINISHED:
         return job_with_id(cluster, message->finished->job_id);
+    case GW__NODE_MESSAGE__KIND_NOTICE:
+        return job_with_id(cluster, message->notice->job_id);
     case GW__NODE_MESSAGE__KIND_FAILURE:
         return job_with_id(cluster, message->failure->job_id);
     default:

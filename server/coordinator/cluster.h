@@ -33,8 +33,20 @@ void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, c
                        gw_moment at);
 void gw_cluster_tick(gw_cluster *cluster, gw_moment at);
 
+/* A request is checked, the driver then reads the history in its output, and then it is submitted.
+ */
+typedef struct gw_submission {
+    const Gw__SubmitJobRequest *request;
+    gw_settings settings;
+    gw_path output;
+    gw_history history;
+} gw_submission;
+
+gw_status gw_cluster_check_request(gw_cluster *cluster, const Gw__SubmitJobRequest *request,
+                                   gw_submission *submission, gw_error *error);
+
 /* Statuses are valid until the next event. */
-gw_status gw_cluster_submit(gw_cluster *cluster, const Gw__SubmitJobRequest *request, gw_moment at,
+gw_status gw_cluster_submit(gw_cluster *cluster, const gw_submission *submission, gw_moment at,
                             const Gw__JobStatus **status, gw_error *error);
 gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw__JobStatus **status,
                                 gw_error *error);
@@ -45,4 +57,10 @@ bool gw_cluster_needs_input(const gw_cluster *cluster, const char *id);
 /* Gives the job's directory, if `name` may now be uploaded into it. */
 gw_status gw_cluster_expects_output(gw_cluster *cluster, uint64_t job_id, const char *name,
                                     const char **directory, gw_error *error);
-void gw_cluster_output_stored(gw_cluster *cluster, uint64_t job_id, gw_moment at);
+void gw_cluster_output_stored(gw_cluster *cluster, uint64_t job_id, const char *name, gw_moment at);
+void gw_cluster_output_done(gw_cluster *cluster, uint64_t job_id, gw_output_task task,
+                            const gw_error *outcome, gw_moment at);
+
+/* Gives the step that will be saved. */
+gw_status gw_cluster_request_checkpoint(gw_cluster *cluster, const char *name, uint64_t *step,
+                                        gw_error *error);

@@ -46,12 +46,8 @@ static void publish(gw_coordinator *coordinator, const char *name) {
     if (gw_cluster_job_status(coordinator->cluster, name, &status, &error) != GW_OK)
         return;
     for (size_t i = coordinator->caller_count; i-- > 0;) {
-        gw_caller *watcher = coordinator->callers[i];
-        if (strcmp(watcher->watching, name) != 0)
-            continue;
-        gw_stream_send(watcher->stream, &status->base, NULL);
-        if (gw_job_state_is_final(status->state))
-            gw_caller_hang_up(watcher, NULL);
+        if (strcmp(coordinator->callers[i]->watching, name) == 0)
+            gw_caller_inform(coordinator->callers[i], status);
     }
 }
 
@@ -62,7 +58,9 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
     const char *text = (const char *)bytes.bytes;
     gw_caller **target = find_caller(coordinator, effect->peer);
     if (effect->kind == GW_EFFECT_STORE)
-        return gw_store_put_job(coordinator->store, bytes, effect->generation, error);
+        return gw_store_put_job(coordinator->store, bytes, effect->number, error);
+    if (effect->kind == GW_EFFECT_OUTPUT)
+        return gw_clerk_do(coordinator->clerk, effect, bytes, error);
     if (effect->kind == GW_EFFECT_PUBLISH) {
         publish(coordinator, text);
     } else if (effect->kind == GW_EFFECT_LOG) {
@@ -193,7 +191,15 @@ static bool needs_input(void *coordinator, const char *id) {
 
 static void output_stored(void *context, uint64_t job_id, const char *name) {
     gw_coordinator *coordinator = context;
-    gw_cluster_output_stored(coordinator->cluster, job_id, gw_coordinator_now(coordinator));
+    gw_cluster_output_stored(coordinator->cluster, job_id, name, gw_coordinator_now(coordinator));
+    gw_coordinator_carry_out(coordinator);
+}
+
+static void output_done(void *context, uint64_t job_id, gw_output_task task,
+                        const gw_error *outcome) {
+    gw_coordinator *coordinator = context;
+    gw_cluster_output_done(coordinator->cluster, job_id, task, outcome,
+                           gw_coordinator_now(coordinator));
     gw_coordinator_carry_out(coordinator);
 }
 
@@ -215,6 +221,8 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
         {.limit_bytes = options->cache_bytes}, needs_input, output_stored, coordinator};
     GW_TRY(gw_path_absolute(&depot.cache.directory, options->state_directory, "inputs", error));
     GW_TRY(gw_depot_create(coordinator->loop, &depot, &coordinator->depot, error));
+    GW_TRY(
+        gw_clerk_create(coordinator->loop, output_done, coordinator, &coordinator->clerk, error));
     coordinator->options = *options;
     coordinator->tick = (gw_timer){.run = tick, .context = coordinator};
     gw_loop_schedule(coordinator->loop, &coordinator->tick, GW_TICK_MS);
@@ -240,9 +248,11 @@ void gw_coordinator_stop(gw_coordinator *coordinator) {
         gw_caller_hang_up(coordinator->callers[coordinator->caller_count - 1],
                           &(gw_error){GW_UNREACHABLE, "it shut down"});
     gw_depot_stop(coordinator->depot);
+    gw_clerk_stop(coordinator->clerk);
     gw_listener_close(coordinator->listener);
     gw_loop_destroy(coordinator->loop);
     gw_depot_destroy(coordinator->depot);
+    gw_clerk_destroy(coordinator->clerk);
     gw_tracker_destroy(coordinator->tracker);
     gw_cluster_destroy(coordinator->cluster);
     gw_store_close(coordinator->store);

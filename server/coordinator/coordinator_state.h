@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/rpc/listener.h"
+#include "server/coordinator/clerk.h"
 #include "server/coordinator/cluster.h"
 #include "server/coordinator/coordinator.h"
 #include "server/coordinator/depot.h"
@@ -26,6 +27,7 @@ struct gw_caller {
     gw_stream *probe; /* dials a server back */
     char host[GW_HOST_BYTES];
     char watching[GW_NAME_BYTES];
+    uint64_t awaited_step; /* if it watches only for that checkpoint */
 };
 
 struct gw_coordinator {
@@ -34,6 +36,7 @@ struct gw_coordinator {
     gw_listener *listener;
     gw_store *store;
     gw_depot *depot;
+    gw_clerk *clerk;
     gw_cluster *cluster;
     gw_tracker *tracker;
     gw_effects effects;
@@ -53,3 +56,6 @@ bool gw_coordinator_carry_out(gw_coordinator *coordinator);
 
 void gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream, const gw_purpose *purpose);
 void gw_caller_hang_up(gw_caller *caller, const gw_error *why);
+
+/* Tells a caller that is watching this job, and hangs up if that was all that it wanted. */
+void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status);

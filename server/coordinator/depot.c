@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/artifact/staging.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -17,7 +18,9 @@ typedef struct shelf {
     gw_artifact *artifact;
     char name[GW_ARTIFACT_NAME_BYTES];
     gw_path directory; /* empty for an input */
-    uint64_t job_id;   /* of an output that is arriving */
+    gw_file_set files; /* of a directory, if not all are meant */
+    bool is_too_large;
+    uint64_t job_id; /* of an output that is arriving */
     int64_t kept_until_ms;
     struct shelf *next;
 } shelf;
@@ -65,6 +68,7 @@ static void changed(void *context) {
     gw_artifact_status status = gw_artifact_measure(kept->artifact);
     if (status.phase == GW_ARTIFACT_FAILED) {
         gw_log(GW_LOG_WARN, "artifact=%.20s failed: %s", kept->name, status.fault.message);
+        kept->is_too_large = status.fault.status == GW_EXHAUSTED;
         clear(kept);
     } else if (status.phase == GW_ARTIFACT_WHOLE && kept->job_id) {
         clear(kept);
@@ -72,6 +76,18 @@ static void changed(void *context) {
     } else if (status.phase == GW_ARTIFACT_WHOLE && !kept->directory.text[0]) {
         kept->kept_until_ms = gw_now_ms() + UNCLAIMED_MS;
     }
+}
+
+/* A checkpoint that did not fit must not keep the disk full. */
+static void closed(void *context) {
+    shelf *gone = context;
+    gw_path staging;
+    gw_error error;
+    if (gone->job_id && gone->is_too_large &&
+        gw_target_staging(gone->directory.text, &staging, &error) == GW_OK)
+        gw_directory_remove(staging.text);
+    gw_file_set_free(&gone->files);
+    free(gone);
 }
 
 static shelf *find(const gw_depot *depot, const char *name, uint64_t job_id) {
@@ -99,7 +115,7 @@ static gw_status put_up(gw_depot *depot, gw_artifact_spec spec, shelf **out, gw_
     spec.name = added->name;
     spec.patience.still_ms = GW_PATIENCE_INIT.still_ms; /* the overall deadline is the caller's */
     spec.changed = changed;
-    spec.closed = free;
+    spec.closed = closed;
     spec.context = added;
     if (gw_artifact_open(depot->hub, &spec, &added->artifact, error) != GW_OK) {
         free(added);
@@ -146,13 +162,18 @@ void gw_depot_serve_input(gw_depot *depot, const char *id, gw_stream *stream) {
                         &(gw_error){GW_INVALID, "it does not have this: submit the job again"});
 }
 
-void gw_depot_serve_directory(gw_depot *depot, const char *name, const char *directory,
-                              gw_stream *stream) {
+void gw_depot_serve_files(gw_depot *depot, const char *name, gw_file_set *files,
+                          gw_stream *stream) {
     gw_error error;
-    gw_artifact_spec spec = {name ? name : "(an output)", .is_source = true, .directory = directory,
-                             .selection.is_live = !name};
-    shelf *kept = name ? find(depot, name, 0) : NULL;
-    if (kept || put_up(depot, spec, &kept, &error) == GW_OK)
+    gw_artifact_spec spec = {
+        name, .is_source = true, .directory = files->directory.text,
+        .selection = {(const char *const *)files->names, files->count, .is_live = !files->names}};
+    shelf *kept = files->names ? find(depot, name, 0) : NULL;
+    if (!kept && put_up(depot, spec, &kept, &error) == GW_OK) {
+        kept->files = *files;
+        *files = (gw_file_set){0};
+    }
+    if (kept)
         gw_artifact_serve(kept->artifact, stream);
     else
         gw_stream_close(stream, &error);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/artifact/artifact.h"
+#include "common/base/file_set.h"
 
 typedef struct gw_depot_options {
     gw_cache cache;
@@ -30,10 +31,9 @@ void gw_depot_take_upload(gw_depot *depot, const Gw__UploadLabel *label, const c
 
 void gw_depot_serve_input(gw_depot *depot, const char *id, gw_stream *stream);
 
-/* Those who give the same `name` share one reading of it. With NULL it is read as it is now, while
- * a job may be adding to it. */
-void gw_depot_serve_directory(gw_depot *depot, const char *name, const char *directory,
-                              gw_stream *stream);
+/* Those who give the same `name` share one reading of the files, and it may empty the set. A set
+ * with no names is its whole directory as it is now, while a job may be adding to it. */
+void gw_depot_serve_files(gw_depot *depot, const char *name, gw_file_set *files, gw_stream *stream);
 
 /* Closes what nobody needs any more. Call it every so often. */
 void gw_depot_sweep(gw_depot *depot);

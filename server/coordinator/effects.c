@@ -74,7 +74,13 @@ void gw_effects_probe(gw_effects *effects, gw_peer peer, const char *address) {
 }
 
 void gw_effects_store(gw_effects *effects, const Gw__JobStatus *status, uint64_t generation) {
-    add(effects, with_message(effects, (gw_effect){GW_EFFECT_STORE, .generation = generation},
+    add(effects,
+        with_message(effects, (gw_effect){GW_EFFECT_STORE, .number = generation}, &status->base));
+}
+
+void gw_effects_output(gw_effects *effects, gw_output_task task, const Gw__JobStatus *status,
+                       uint64_t keep) {
+    add(effects, with_message(effects, (gw_effect){GW_EFFECT_OUTPUT, (int)task, .number = keep},
                               &status->base));
 }
 

@@ -9,19 +9,31 @@
 typedef uint64_t gw_peer;
 
 typedef enum gw_effect_kind {
-    GW_EFFECT_SEND,    /* a packed message, to `peer` */
-    GW_EFFECT_CLOSE,   /* end `peer`'s session with status `code` and this text */
-    GW_EFFECT_PROBE,   /* call Identify at this address, and answer with gw_cluster_probed */
-    GW_EFFECT_STORE,   /* make this packed JobStatus and `generation` durable before going on */
+    GW_EFFECT_SEND,  /* a packed message, to `peer` */
+    GW_EFFECT_CLOSE, /* end `peer`'s session with status `code` and this text */
+    GW_EFFECT_PROBE, /* call Identify at this address, and answer with gw_cluster_probed */
+    GW_EFFECT_STORE, /* make this packed JobStatus and the generation `number` durable before going
+                        on */
     GW_EFFECT_PUBLISH, /* the job with this name has a new status */
+    GW_EFFECT_OUTPUT,  /* do the task `code` for this packed JobStatus, whose checkpoint.keep is
+                          `number` */
     GW_EFFECT_LOG      /* this text, at level `code` */
 } gw_effect_kind;
+
+/* A failure, and the end of a finalizing, come back through gw_cluster_output_done. */
+typedef enum gw_output_task {
+    GW_OUTPUT_BEGIN,    /* the job runs from its step on */
+    GW_OUTPUT_RECORD,   /* its metrics, and its validation if that is of the same step */
+    GW_OUTPUT_PRUNE,    /* behind its newest checkpoint */
+    GW_OUTPUT_FINALIZE, /* make final/ the model of its step */
+    GW_OUTPUT_END
+} gw_output_task;
 
 typedef struct gw_effect {
     gw_effect_kind kind;
     int code;
     gw_peer peer;
-    uint64_t generation;
+    uint64_t number;
     size_t offset, size; /* of its bytes; text ends with a NUL */
 } gw_effect;
 
@@ -55,6 +67,8 @@ void gw_effects_tell(gw_effects *effects, gw_peer peer, const Gw__CoordinatorMes
 void gw_effects_close(gw_effects *effects, gw_peer peer, const gw_error *why);
 void gw_effects_probe(gw_effects *effects, gw_peer peer, const char *address);
 void gw_effects_store(gw_effects *effects, const Gw__JobStatus *status, uint64_t generation);
+void gw_effects_output(gw_effects *effects, gw_output_task task, const Gw__JobStatus *status,
+                       uint64_t keep);
 void gw_effects_publish(gw_effects *effects, const char *job_name);
 void gw_effects_log(gw_effects *effects, gw_log_level level, const char *format, ...) GW_PRINTF(3);
 

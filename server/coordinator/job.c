@@ -77,7 +77,7 @@ gw_status gw_job_restore(const Gw__JobStatus *stored, gw_job **out, gw_error *er
     GW_TRY(create(stored->job_id, stored->name, stored->output, &defaults, out, error));
     gw_job *job = *out;
     job->phase = GW_PHASE_ENDED;
-    job->fixed = stored->steps == 0;
+    job->fixed = !stored->output[0];
     job->step = stored->step;
     job->steps = stored->steps;
     job->slots = stored->slots;
@@ -86,6 +86,10 @@ gw_status gw_job_restore(const Gw__JobStatus *stored, gw_job **out, gw_error *er
     gw_format(job->digest, sizeof job->digest, "%s", stored->digest);
     for (size_t i = 0; i < stored->n_devices; i++)
         gw_job_note_device(job, stored->devices[i]);
+    job->resumed_step = stored->resumed_step;
+    job->checkpoint_step = stored->checkpoint_step;
+    for (size_t i = 0; i < stored->n_notices; i++)
+        gw_job_keep_notice(job, stored->notices[i]);
     if (stored->metrics) {
         job->metrics = *stored->metrics;
         job->metrics.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__metrics__descriptor);
@@ -115,12 +119,14 @@ static void shed(gw_job *job) {
     free(job->losses);
     free(job->validations);
     gw_wire_free(job->request);
+    gw_wire_free(job->history);
     gw_wire_free(job->first_join);
     gw_wire_free(job->plan);
     job->settings = NULL;
     job->servers = NULL;
     job->losses = job->validations = NULL;
     job->request = NULL;
+    job->history = NULL;
     job->first_join = NULL;
     job->plan = NULL;
 }
@@ -129,6 +135,8 @@ void gw_job_destroy(gw_job *job) {
     if (!job)
         return;
     shed(job);
+    for (size_t i = 0; i < job->notice_count; i++)
+        free(job->notices[i]);
     free(job->members);
     free(job->output);
     free(job);
@@ -191,6 +199,11 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     status->output = job->output;
     status->devices = job->device_list;
     status->n_devices = job->device_count;
+    status->resumed_step = job->resumed_step;
+    status->checkpoint_step = job->checkpoint_step;
+    status->unsaved_step = job->unsaved_step;
+    status->notices = job->notices;
+    status->n_notices = job->notice_count;
     return status;
 }
 
@@ -211,6 +224,9 @@ void gw_job_tell_members(gw_job *job, gw_effect packed, gw_moment at) {
 
 void gw_job_end(gw_job *job, const gw_error *verdict, gw_moment at) {
     job->verdict = *verdict;
+    job->metrics.is_validated = false; /* it is too late to wait for that */
+    gw_job_record_if_whole(job, at);
+    gw_job_ask_output(job, GW_OUTPUT_END, at);
     gw_job_enter(job, GW_PHASE_ENDED, at);
     gw_effects_log(at.effects, verdict->status ? GW_LOG_WARN : GW_LOG_INFO,
                    "job=%s step=%" PRIu64 " %s: %s", job->name, job->step,
@@ -267,11 +283,10 @@ static void member_said(gw_job *job, uint32_t member, const Gw__NodeMessage *mes
         gw_job_finished(job, member, message->finished, at);
         break;
     case GW__NODE_MESSAGE__KIND_PROGRESS:
-        if (message->progress->metrics && message->progress->metrics->step <= job->step) {
-            job->metrics = *message->progress->metrics;
-            job->metrics.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__metrics__descriptor);
-            gw_effects_publish(at.effects, job->name);
-        }
+        gw_job_progressed(job, message->progress->metrics, at);
+        break;
+    case GW__NODE_MESSAGE__KIND_NOTICE:
+        gw_job_unsaved(job, message->notice, at);
         break;
     default:
         break;
@@ -304,6 +319,9 @@ void gw_job_node_gone(gw_job *job, gw_node *node, const char *why, gw_moment at)
         return;
     if (server && job->phase >= GW_PHASE_FINISHING) /* its work is done */
         *server = job->servers[--job->server_count];
+    else if (job->phase == GW_PHASE_COLLECTING &&
+             (node->member > 0 || job->checkpoint_step == job->steps))
+        job->members[node->member].node = NULL; /* and so is this one's */
     else if (why)
         gw_job_conclude(job, at, GW_FAILED, "lost %s after step %" PRIu64 ": %s", node->label,
                         job->step, why);

@@ -4,6 +4,7 @@
 
 #include "common/manifest/manifest.h"
 #include "common/settings/settings.h"
+#include "server/coordinator/history.h"
 #include "server/coordinator/node.h"
 
 typedef struct gw_job gw_job;
@@ -12,6 +13,9 @@ typedef struct gw_job gw_job;
 gw_status gw_job_create(uint64_t id, const gw_settings *settings,
                         const Gw__SubmitJobRequest *request, const char *output, gw_job **job,
                         gw_error *error);
+
+gw_status gw_job_take_history(gw_job *job, const gw_history *history, gw_moment at,
+                              gw_error *error);
 
 /* A job that its ranks bring, as the first of them describes it. */
 gw_status gw_job_create_fixed(uint64_t id, const Gw__FixedRank *first, gw_moment at, gw_job **job,
@@ -57,6 +61,10 @@ bool gw_job_needs_input(const gw_job *job, const char *id);
 
 /* Whether it has asked a worker for this directory of its output; and that it has come. */
 bool gw_job_expects_output(const gw_job *job, const char *name);
-void gw_job_output_stored(gw_job *job, gw_moment at);
+void gw_job_output_stored(gw_job *job, const char *name, gw_moment at);
+void gw_job_output_done(gw_job *job, gw_output_task task, const gw_error *outcome, gw_moment at);
+
+/* Gives the step that will be saved. */
+gw_status gw_job_request_checkpoint(gw_job *job, uint64_t *step, gw_error *error);
 
 void gw_job_tick(gw_job *job, gw_moment at);

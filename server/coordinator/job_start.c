@@ -53,6 +53,8 @@ void gw_job_assign(gw_job *job, gw_node *const *workers, uint32_t count, gw_mome
     assignment.settings = settings.items;
     assignment.n_settings = settings.count;
     assignment.output = job->output;
+    assignment.checkpoints = job->history->checkpoints;
+    assignment.n_checkpoints = job->history->n_checkpoints;
     assignment.inputs = job->request->inputs;
     assignment.n_inputs = job->request->n_inputs;
     gw_job_tell_members(
@@ -89,6 +91,9 @@ static gw_status compare_joins(const gw_job *job, const Gw__Join *theirs, const 
     if (job->fixed)
         GW_TRY(compare_ranks(theirs->fixed, newcomer, ours->fixed, first, error));
     GW_TRY(gw_manifest_compare(manifest_of(theirs), newcomer, manifest_of(ours), first, error));
+    if (theirs->step != ours->step)
+        return gw_fail(error, GW_FAILED, "%s restored step %" PRIu64 ", but %s step %" PRIu64,
+                       newcomer, theirs->step, first, ours->step);
     if (theirs->weights_digest != ours->weights_digest)
         return gw_fail(error, GW_INVALID, "%s and %s read different weights from model.from",
                        newcomer, first);
@@ -105,6 +110,9 @@ static gw_status take_join(gw_job *job, uint32_t member, const Gw__Join *join, g
         return gw_fail_within(error, "%s", gw_member_label(job, member));
     job->first_join = gw_wire_copy(&join->base, error);
     job->first_joiner = member;
+    job->saves = !job->fixed && join->steps > join->step;
+    if (job->saves)
+        gw_job_resume(job, join->step, join->steps);
     return job->first_join ? GW_OK : GW_EXHAUSTED;
 }
 
@@ -238,6 +246,7 @@ void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, uint64_t 
         gw_job_end(job, &error, at);
         return;
     }
+    gw_job_ask_output(job, GW_OUTPUT_BEGIN, at);
     gw_job_enter(job, GW_PHASE_PLANNING, at);
     gw_effects_log(at.effects, GW_LOG_INFO,
                    "job=%s plan=%" PRIu64 " slots=%u workers=%u servers=%u buckets=%zu chunks=%zu",

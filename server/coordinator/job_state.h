@@ -1,6 +1,6 @@
 /* The inside of a job, for the files that make up its state machine:
- * job.c (life and status), job_start.c (workers and the plan), job_step.c (commits and results)
- * and job_watch.c (what it waits for, and for how long). */
+ * job.c (life and status), job_start.c (workers and the plan), job_step.c (commits and results),
+ * job_output.c (metrics and checkpoints) and job_watch.c (what it waits for, and for how long). */
 #pragma once
 
 #include "server/coordinator/job.h"
@@ -11,7 +11,7 @@ typedef enum gw_phase {
     GW_PHASE_PLANNING, /* for the servers to accept */
     GW_PHASE_STEPPING,
     GW_PHASE_FINISHING,  /* for the last validation and the digests */
-    GW_PHASE_COLLECTING, /* for the model */
+    GW_PHASE_COLLECTING, /* for a last checkpoint, and final/ */
     GW_PHASE_ENDED
 } gw_phase;
 
@@ -31,11 +31,12 @@ typedef struct gw_job_server {
 /* The slots' losses, kept apart so that they are always added in slot order. */
 typedef struct gw_tally {
     uint64_t step, weight;
-    double loss;
+    double loss, aux_loss;
 } gw_tally;
 
 enum {
-    GW_DEVICE_KIND_LIMIT = 8
+    GW_DEVICE_KIND_LIMIT = 8,
+    GW_NOTICE_LIMIT = 16
 };
 
 struct gw_job {
@@ -71,11 +72,23 @@ struct gw_job {
     gw_tally *losses, *validations;
     uint32_t validation_count;
 
+    Gw__Assignment *history;  /* only its checkpoints */
+    Gw__Metrics last_metrics; /* of an earlier run, like the next */
+    Gw__Validation last_validation;
+    bool saves, is_checkpoint_wanted;
+    /* A checkpoint is copied, then sent, and then durable or given up. */
+    uint64_t copied_step, sent_step, checkpoint_step, unsaved_step;
+    uint64_t resumed_step, recorded_step;
+    gw_error coming_verdict; /* which waits for a checkpoint that is on its way */
+    char *notices[GW_NOTICE_LIMIT];
+    size_t notice_count;
+    int64_t published_ms;
+
     int64_t moved_ms; /* when anything last got done */
     char waiting_for[256];
     gw_error verdict;
     char digest[GW_SHA256_TEXT_BYTES];
-    bool has_model_to_collect;
+
     char devices[GW_DEVICE_KIND_LIMIT][64], *device_list[GW_DEVICE_KIND_LIMIT];
     size_t device_count;
     Gw__Metrics metrics;
@@ -108,3 +121,14 @@ void gw_job_reported(gw_job *job, uint32_t member, const Gw__Report *report, gw_
 void gw_job_evaluated(gw_job *job, uint32_t member, const Gw__Evaluation *evaluation, gw_moment at);
 void gw_job_finished(gw_job *job, uint32_t member, const Gw__Finished *finished, gw_moment at);
 void gw_job_heard(gw_job *job, uint32_t member, const Gw__Heartbeat *heartbeat, gw_moment at);
+
+void gw_job_notice(gw_job *job, gw_moment at, const char *format, ...) GW_PRINTF(3);
+void gw_job_keep_notice(gw_job *job, const char *text);
+void gw_job_ask_output(gw_job *job, gw_output_task task, gw_moment at);
+void gw_job_resume(gw_job *job, uint64_t step, uint64_t steps);
+void gw_job_progressed(gw_job *job, const Gw__Metrics *metrics, gw_moment at);
+void gw_job_record_if_whole(gw_job *job, gw_moment at);
+bool gw_job_plan_checkpoint(gw_job *job); /* at each commit: whether its step is one */
+void gw_job_unsaved(gw_job *job, const Gw__Notice *notice, gw_moment at);
+void gw_job_fail_once_saved(gw_job *job, const gw_error *verdict, gw_moment at);
+void gw_job_collect(gw_job *job, gw_moment at);

@@ -13,22 +13,25 @@ static uint32_t record(const gw_job *job, gw_tally *tallies, uint32_t member, ui
     for (size_t i = 0; i < count; i++) {
         uint32_t slot = losses[i]->slot;
         if (slot < job->slots && slot % job->member_count == member && tallies[slot].step < step) {
-            tallies[slot] = (gw_tally){step, losses[i]->weight, losses[i]->loss};
+            tallies[slot] =
+                (gw_tally){step, losses[i]->weight, losses[i]->loss, losses[i]->aux_loss};
             added++;
         }
     }
     return added;
 }
 
-static double mean_loss(const gw_job *job, const gw_tally *tallies, uint64_t step) {
-    double sum = 0, weight = 0;
+static gw_tally mean_of(const gw_job *job, const gw_tally *tallies, uint64_t step) {
+    gw_tally sum = {step};
     for (const gw_tally *tally = tallies; tally < tallies + job->slots; tally++) {
         if (tally->step == step && tally->weight > 0) {
-            sum += tally->loss * (double)tally->weight;
-            weight += (double)tally->weight;
+            sum.loss += tally->loss * (double)tally->weight;
+            sum.aux_loss += tally->aux_loss * (double)tally->weight;
+            sum.weight += tally->weight;
         }
     }
-    return weight > 0 ? sum / weight : NAN;
+    double weight = sum.weight > 0 ? (double)sum.weight : NAN;
+    return (gw_tally){step, sum.weight, sum.loss / weight, sum.aux_loss / weight};
 }
 
 static void fail_on_non_finite(gw_job *job, gw_moment at) {
@@ -37,13 +40,15 @@ static void fail_on_non_finite(gw_job *job, gw_moment at) {
     if (slot < job->slots)
         gw_format(source, sizeof source, "slot %u on %s", slot,
                   gw_member_label(job, slot % job->member_count));
-    gw_job_conclude(
-        job, at, GW_FAILED,
+    gw_error verdict;
+    gw_error_set(
+        &verdict, GW_FAILED,
         "step %" PRIu64 " is not finite, first in the gradient of %s from %s; likely causes "
         "are too high a learning rate, weights that were not finite, or the fp16 codec's range",
         job->step + 1,
         tensor < job->first_join->n_manifest ? job->first_join->manifest[tensor]->name : "?",
         source);
+    gw_job_fail_once_saved(job, &verdict, at);
 }
 
 static void commit(gw_job *job, gw_moment at) {
@@ -60,7 +65,10 @@ static void commit(gw_job *job, gw_moment at) {
     message.generation = job->generation;
     message.step = job->step;
     message.chain = job->chain;
-    message.loss = mean_loss(job, job->losses, job->step);
+    gw_tally mean = mean_of(job, job->losses, job->step);
+    message.loss = mean.loss;
+    message.aux_loss = mean.aux_loss;
+    message.is_checkpoint = gw_job_plan_checkpoint(job);
     message.non_finite = job->is_finite ? NULL : &job->non_finite;
     gw_job_tell_members(job, gw_effects_pack(at.effects, GW_TO_NODE(COMMIT, commit, &message)), at);
     if (job->step == job->steps)
@@ -110,32 +118,21 @@ void gw_job_evaluated(gw_job *job, uint32_t member, const Gw__Evaluation *evalua
         return;
     job->validation_count = 0;
     job->validation.step = evaluation->step;
-    job->validation.loss = mean_loss(job, job->validations, evaluation->step);
+    job->validation.loss = mean_of(job, job->validations, evaluation->step).loss;
+    gw_job_record_if_whole(job, at);
     gw_effects_publish(at.effects, job->name);
 }
 
-/* Only a model that every replica agrees on is given its name. */
-static void collect(gw_job *job, gw_moment at) {
-    Gw__Collect message = GW__COLLECT__INIT;
-    message.job_id = job->id;
-    gw_job_enter(job, GW_PHASE_COLLECTING, at);
-    gw_effects_tell(at.effects, job->members[0].node->peer, GW_TO_NODE(COLLECT, collect, &message));
-}
-
-bool gw_job_expects_output(const gw_job *job, const char *name) {
-    return job->phase == GW_PHASE_COLLECTING && strcmp(name, GW_FINAL_DIRECTORY) == 0;
-}
-
-void gw_job_output_stored(gw_job *job, gw_moment at) {
-    if (job->phase == GW_PHASE_COLLECTING)
-        gw_job_conclude(job, at, GW_OK, "digest %s", job->digest);
-}
-
 void gw_job_finished(gw_job *job, uint32_t member, const Gw__Finished *finished, gw_moment at) {
+    if (job->phase == GW_PHASE_JOINING && !job->fixed && finished->restored_step > 0) {
+        gw_job_resume(job, finished->restored_step, finished->restored_step);
+        job->saves = true;
+        gw_job_enter(job, GW_PHASE_FINISHING, at);
+    }
     if (job->phase != GW_PHASE_FINISHING || job->members[member].finished)
         return;
     job->members[member].finished = true;
-    job->has_model_to_collect |= member == 0 && finished->has_model;
+
     gw_job_moved(job, at);
     if (job->answer_count++ == 0) {
         job->first_answerer = member;
@@ -146,8 +143,8 @@ void gw_job_finished(gw_job *job, uint32_t member, const Gw__Finished *finished,
             job, at, GW_FAILED,
             "%s and %s ended with different weights: suspect the hardware of one of them",
             gw_member_label(job, member), gw_member_label(job, job->first_answerer));
-    else if (job->answer_count == job->member_count && job->has_model_to_collect)
-        collect(job, at);
+    else if (job->answer_count == job->member_count && job->saves)
+        gw_job_collect(job, at);
     else if (job->answer_count == job->member_count)
         gw_job_conclude(job, at, GW_OK, "digest %s", job->digest);
 }

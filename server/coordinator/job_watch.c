@@ -93,7 +93,11 @@ static void describe(const gw_job *job, char *out, size_t size) {
         gw_format(out, size, "%s to accept the plan (%u of %u servers have)",
                   job->servers[late].node->label, job->accepted_count, job->server_count);
     } else if (job->phase == GW_PHASE_COLLECTING) {
-        gw_format(out, size, "%s to upload the model", gw_member_label(job, 0));
+        if (job->checkpoint_step == job->steps)
+            gw_format(out, size, "the coordinator's disk to take " GW_FINAL_DIRECTORY "/");
+        else
+            gw_format(out, size, "%s to upload step %" PRIu64, gw_member_label(job, 0),
+                      job->sent_step);
     } else {
         while (job->members[late].finished)
             late++;
@@ -114,7 +118,9 @@ void gw_job_tick(gw_job *job, gw_moment at) {
         return;
     char what[sizeof job->waiting_for];
     describe(job, what, sizeof what);
-    if (still_ms < patience_ms)
+    if (still_ms >= patience_ms && job->coming_verdict.status != GW_OK)
+        gw_job_end(job, &job->coming_verdict, at);
+    else if (still_ms < patience_ms)
         gw_job_wait_for(job, what, at);
     else
         gw_job_conclude(job, at, GW_TIMEOUT,

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "server/coordinator/coordinator_state.h"
+#include "server/coordinator/output.h"
 
 static void node_spoke(gw_caller *from, const void *message) {
     gw_coordinator *coordinator = from->coordinator;
@@ -16,19 +17,23 @@ static void answer(gw_caller *to, const Gw__JobStatus *status, const gw_error *e
     gw_caller_hang_up(to, status ? NULL : error);
 }
 
+static gw_status submit(gw_coordinator *coordinator, const Gw__SubmitJobRequest *request,
+                        gw_submission *submission, const Gw__JobStatus **status, gw_error *error) {
+    GW_TRY(gw_cluster_check_request(coordinator->cluster, request, submission, error));
+    for (size_t i = 0; i < request->n_inputs; i++)
+        GW_TRY(gw_depot_keep_input(coordinator->depot, request->inputs[i], error));
+    GW_TRY(gw_output_read_history(submission->output.text, &submission->history, error));
+    return gw_cluster_submit(coordinator->cluster, submission, gw_coordinator_now(coordinator),
+                             status, error);
+}
+
 static void submit_job(gw_caller *from, const void *request) {
     gw_coordinator *coordinator = from->coordinator;
     const Gw__JobStatus *status = NULL;
-    const Gw__SubmitJobRequest *asked = request;
+    gw_submission submission = {0};
     gw_error error;
-    for (size_t i = 0; i < asked->n_inputs; i++) {
-        if (gw_depot_keep_input(coordinator->depot, asked->inputs[i], &error) != GW_OK) {
-            answer(from, NULL, &error);
-            return;
-        }
-    }
-    gw_cluster_submit(coordinator->cluster, request, gw_coordinator_now(coordinator), &status,
-                      &error);
+    submit(coordinator, request, &submission, &status, &error);
+    gw_history_free(&submission.history);
     if (gw_coordinator_carry_out(coordinator))
         answer(from, status, &error);
     else
@@ -55,6 +60,33 @@ static void watch_job(gw_caller *from, const void *request) {
         gw_stream_send(from->stream, &status->base, NULL);
     } else {
         answer(from, status, &error);
+    }
+}
+
+static void checkpoint_job(gw_caller *from, const void *request) {
+    const char *name = ((const Gw__JobRequest *)request)->name;
+    gw_error error;
+    if (gw_cluster_request_checkpoint(from->coordinator->cluster, name, &from->awaited_step,
+                                      &error) == GW_OK)
+        gw_format(from->watching, sizeof from->watching, "%s", name);
+    else
+        gw_caller_hang_up(from, &error);
+}
+
+void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status) {
+    uint64_t awaited = watcher->awaited_step;
+    bool has_ended = gw_job_state_is_final(status->state);
+    gw_error why;
+    if (awaited ? status->checkpoint_step >= awaited : has_ended) {
+        answer(watcher, status, NULL);
+    } else if (!awaited) {
+        gw_stream_send(watcher->stream, &status->base, NULL);
+    } else if (has_ended || status->unsaved_step >= awaited) {
+        gw_error_set(&why, GW_FAILED, "%s",
+                     status->fault       ? status->fault->message
+                     : status->n_notices ? status->notices[status->n_notices - 1]
+                                         : "it was not saved");
+        answer(watcher, NULL, &why);
     }
 }
 
@@ -85,20 +117,33 @@ static void upload(gw_caller *from, const void *first) {
         gw_depot_take_upload(coordinator->depot, label, output, hand_over(from));
 }
 
+/* `name` is a job's, alone or with a slash and one of its checkpoints. */
+static gw_status find_output(gw_cluster *cluster, const char *name, gw_file_set *files,
+                             gw_error *error) {
+    char job_name[GW_ARTIFACT_NAME_BYTES];
+    const char *checkpoint = strchrnul(name, '/');
+    const Gw__JobStatus *job;
+    gw_format(job_name, sizeof job_name, "%.*s", (int)(checkpoint - name), name);
+    GW_TRY(gw_cluster_job_status(cluster, job_name, &job, error));
+    if (!gw_path_exists(job->output))
+        return gw_fail(error, GW_INVALID, "the job has no output yet");
+    if (checkpoint[0])
+        return gw_output_list(job->output, checkpoint + 1, files, error);
+    return gw_path_absolute(&files->directory, "/", job->output, error);
+}
+
 static void pull(gw_caller *from, const void *first) {
     gw_coordinator *coordinator = from->coordinator;
     const char *name = ((const Gw__PullRequest *)first)->name;
-    const Gw__JobStatus *job;
+    gw_file_set files = {0};
     gw_error error;
     if (strncmp(name, GW_OUTPUT_PREFIX, strlen(GW_OUTPUT_PREFIX)) != 0)
         gw_depot_serve_input(coordinator->depot, name, hand_over(from));
-    else if (gw_cluster_job_status(coordinator->cluster, name + strlen(GW_OUTPUT_PREFIX), &job,
-                                   &error))
+    else if (find_output(coordinator->cluster, name + strlen(GW_OUTPUT_PREFIX), &files, &error))
         gw_caller_hang_up(from, &error);
-    else if (!gw_path_exists(job->output))
-        gw_caller_hang_up(from, &(gw_error){GW_INVALID, "the job has no output yet"});
     else
-        gw_depot_serve_directory(coordinator->depot, NULL, job->output, hand_over(from));
+        gw_depot_serve_files(coordinator->depot, name, &files, hand_over(from));
+    gw_file_set_free(&files);
 }
 
 #define CALLED(handler, type)                                                                      \
@@ -111,12 +156,17 @@ CALLED(node_spoke, node_message)
 CALLED(submit_job, submit_job_request)
 CALLED(get_job, job_request)
 CALLED(watch_job, job_request)
+CALLED(checkpoint_job, job_request)
 CALLED(member_spoke, standing)
 CALLED(upload, delivery)
 CALLED(pull, pull_request)
 
-const gw_method gw_coordinator_methods[] = {
-    {GW_METHOD_ATTEND, node_spoke_called},  {GW_METHOD_SUBMIT_JOB, submit_job_called},
-    {GW_METHOD_GET_JOB, get_job_called},    {GW_METHOD_WATCH_JOB, watch_job_called},
-    {GW_METHOD_SHARE, member_spoke_called}, {GW_METHOD_UPLOAD, upload_called},
-    {GW_METHOD_PULL, pull_called},          {0}};
+const gw_method gw_coordinator_methods[] = {{GW_METHOD_ATTEND, node_spoke_called},
+                                            {GW_METHOD_SUBMIT_JOB, submit_job_called},
+                                            {GW_METHOD_GET_JOB, get_job_called},
+                                            {GW_METHOD_WATCH_JOB, watch_job_called},
+                                            {GW_METHOD_CHECKPOINT_JOB, checkpoint_job_called},
+                                            {GW_METHOD_SHARE, member_spoke_called},
+                                            {GW_METHOD_UPLOAD, upload_called},
+                                            {GW_METHOD_PULL, pull_called},
+                                            {0}};

@@ -1,6 +1,5 @@
 """The program as a person meets it: help, bad input, output and leftovers."""
 
-import contextlib
 import os
 
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cluster import BUILD, PROGRAM, ROOT, last_json
-from jobs import TINY, gradwire, on_a_terminal, wait_until
+from jobs import TINY, gradwire, is_running, on_a_terminal, wait_until
 
 COMMANDS = [
     "train",
@@ -20,6 +19,7 @@ COMMANDS = [
     "worker",
     "submit",
     "status",
+    "checkpoint",
     "fetch",
     "distribute",
     "receive",
@@ -164,22 +164,6 @@ def test_a_result_that_cannot_be_written_is_a_failure(job):
 def test_a_terminal_gets_a_bar(job):
     shown = on_a_terminal(*job.arguments())
     assert re.search(rb"\r\[#+\] 12/12  loss .* ETA", shown)
-
-
-def test_a_finished_model_is_never_overwritten(job):
-    job.train()
-    weights = job.output / "final" / "model.safetensors"
-    before = weights.read_bytes()
-    outcome = job.attempt({"train.seed": 1}, output=job.output)
-    assert outcome.code == 2
-    assert "already holds a finished model" in outcome.stderr
-    assert weights.read_bytes() == before
-
-
-def is_running(pid):
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ")[-1][0] != "Z"
-    return False
 
 
 @pytest.fixture

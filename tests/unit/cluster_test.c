@@ -83,11 +83,13 @@ static gw_status submit(uint64_t id) {
         *(list[i] = &settings[i]) = (Gw__Setting){PROTOBUF_C_MESSAGE_INIT(&gw__setting__descriptor),
                                                   .key = pairs[i][0], .value = pairs[i][1]};
     const Gw__JobStatus *status;
-    return gw_cluster_submit(
-        cluster,
-        &(Gw__SubmitJobRequest){PROTOBUF_C_MESSAGE_INIT(&gw__submit_job_request__descriptor),
-                                .settings = list, .n_settings = GW_COUNT(list), .job_id = id},
-        at(), &status, &error);
+    Gw__SubmitJobRequest request = GW__SUBMIT_JOB_REQUEST__INIT;
+    request.settings = list;
+    request.n_settings = GW_COUNT(list);
+    request.job_id = id;
+    gw_submission submission = {0};
+    GW_TRY(gw_cluster_check_request(cluster, &request, &submission, &error));
+    return gw_cluster_submit(cluster, &submission, at(), &status, &error);
 }
 
 static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
@@ -217,7 +219,9 @@ TEST(a_job_succeeds_when_every_replica_has_the_same_digest) {
     expect("store release>2 release>3 release>1");
     assert_string_equal(job()->digest, "abc");
     assert_ok(submit(JOB)); /* a retry makes no second job */
-    assert_fails(submit(JOB + 1), GW_INVALID, "already succeeded");
+    expect("");
+    assert_ok(submit(JOB + 1));
+    assert_fails(submit(JOB + 2), GW_INVALID, "already queued or running");
 }
 
 static void run_all_steps(void) {

@@ -18,13 +18,21 @@ bool gw_itinerary_validates(const gw_itinerary *itinerary, uint64_t step) {
             (itinerary->eval_every > 0 && step % itinerary->eval_every == 0));
 }
 
-gw_share gw_itinerary_share(const gw_itinerary *itinerary, uint32_t slot, bool validation) {
-    return gw_slot_share(validation ? itinerary->validation->window_count : itinerary->batch, slot,
-                         itinerary->job_slots);
+uint64_t gw_itinerary_samples(const gw_itinerary *itinerary, uint64_t step) {
+    uint64_t samples = step * itinerary->batch;
+    return itinerary->sample_count ? GW_MIN(samples, itinerary->sample_count) : samples;
+}
+
+gw_share gw_itinerary_share(const gw_itinerary *itinerary, uint64_t step, uint32_t slot,
+                            bool validation) {
+    uint64_t total = validation ? itinerary->validation->window_count
+                                : gw_itinerary_samples(itinerary, step) -
+                                      gw_itinerary_samples(itinerary, step - 1);
+    return gw_slot_share(total, slot, itinerary->job_slots);
 }
 
 static gw_share current_share(const gw_itinerary *at) {
-    return gw_itinerary_share(at, at->slots[at->turn], at->validating);
+    return gw_itinerary_share(at, at->step, at->slots[at->turn], at->validating);
 }
 
 static void next_share(gw_itinerary *at) {

@@ -26,6 +26,7 @@ typedef struct gw_batch {
 typedef struct gw_itinerary {
     const gw_corpus *training, *validation; /* the latter may have no windows */
     uint64_t seed, batch, last_step, eval_every;
+    uint64_t sample_count; /* where the stream ends, which may make the last step short; or 0 */
     uint32_t micro_batch, job_slots;
     const uint32_t *slots; /* the worker's */
     uint32_t slot_count;
@@ -38,8 +39,12 @@ typedef struct gw_itinerary {
 
 bool gw_itinerary_validates(const gw_itinerary *itinerary, uint64_t step);
 
-/* A slot's sequences in each step, or in each validation. */
-gw_share gw_itinerary_share(const gw_itinerary *itinerary, uint32_t slot, bool validation);
+/* The sequences of all steps up to this one. */
+uint64_t gw_itinerary_samples(const gw_itinerary *itinerary, uint64_t step);
+
+/* A slot's sequences in a step, or in the validation after it. */
+gw_share gw_itinerary_share(const gw_itinerary *itinerary, uint64_t step, uint32_t slot,
+                            bool validation);
 
 /* Fills in `batch` and its tokens, and moves on. After the last one, `batch->sequences` is 0. */
 gw_status gw_itinerary_next(gw_itinerary *itinerary, gw_batch *batch, gw_error *error);

@@ -82,9 +82,19 @@ gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *
                             gw_participant_flush(&exchange->participant, handle, error));
 }
 
-gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss, gw_error *error) {
+gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,
+                                 gw_error *error) {
     GW_TRY(enter(exchange, error));
-    return leave(exchange, gw_participant_set_loss(&exchange->participant, slot, loss, error));
+    return leave(exchange,
+                 gw_participant_set_loss(&exchange->participant, slot, loss, aux_loss, error));
+}
+
+gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss, gw_error *error) {
+    return gw_exchange_set_losses(exchange, slot, loss, 0, error);
+}
+
+gw_commit_extras gw_exchange_extras(const gw_exchange *exchange) {
+    return (gw_commit_extras){exchange->participant.aux_loss, exchange->participant.is_checkpoint};
 }
 
 /* A commit counts even if the job has ended since. */

@@ -109,11 +109,13 @@ gw_status gw_participant_flush(gw_participant *p, gw_handle *handle, gw_error *e
     return GW_OK;
 }
 
-gw_status gw_participant_set_loss(gw_participant *p, uint32_t slot, double loss, gw_error *error) {
+gw_status gw_participant_set_loss(gw_participant *p, uint32_t slot, double loss, double aux_loss,
+                                  gw_error *error) {
     GW_TRY(require_step(p, error));
     for (uint32_t turn = 0; turn < p->outbox.turns_begun; turn++) {
         if (p->slots[turn] == slot) {
             p->turns[turn].loss = loss;
+            p->turns[turn].aux_loss = aux_loss;
             p->reported_losses[turn] = &p->turns[turn];
             return GW_OK;
         }
@@ -252,6 +254,8 @@ bool gw_participant_committed(gw_participant *p, const Gw__Commit *commit) {
         return false;
     p->stage = GW_STAGE_BETWEEN_STEPS;
     p->outcome = (gw_outcome){.loss = commit->loss, .finite = !commit->non_finite};
+    p->aux_loss = commit->aux_loss;
+    p->is_checkpoint = commit->is_checkpoint;
     if (commit->non_finite) {
         p->outcome.non_finite_slot = commit->non_finite->slot;
         p->outcome.non_finite_tensor =

@@ -30,6 +30,8 @@ typedef struct gw_participant {
     bool is_finite;
     Gw__NonFinite non_finite;
     gw_outcome outcome;
+    double aux_loss;
+    bool is_checkpoint;
 } gw_participant;
 
 /* `*participant` must stay where it is, and be freed even after a failure. */
@@ -45,7 +47,7 @@ gw_status gw_participant_push(gw_participant *participant, size_t tensor, const 
                               gw_handle *handle, gw_error *error);
 gw_status gw_participant_flush(gw_participant *participant, gw_handle *handle, gw_error *error);
 gw_status gw_participant_set_loss(gw_participant *participant, uint32_t slot, double loss,
-                                  gw_error *error);
+                                  double aux_loss, gw_error *error);
 gw_status gw_participant_ask_commit(gw_participant *participant, gw_error *error);
 
 /* GW_HANDLE_FAILED only for a handle that is not of this step. */

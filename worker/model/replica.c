@@ -37,15 +37,14 @@ void gw_replica_free(gw_replica *replica) {
     *replica = (gw_replica){0};
 }
 
-gw_status gw_replica_write(gw_replica *replica, uint32_t index, const float *values,
+gw_status gw_replica_write(gw_replica *replica, float *block, uint32_t index, const void *values,
                            gw_error *error) {
     gw_device *device = replica->device;
     const gw_parameter *tensor = &replica->parameters->tensors[index];
-    float *weights = replica->weights + tensor->offset;
-    device->table->upload(device, weights, values, tensor->count * sizeof(float));
-    if (replica->bf16_weights)
-        device->table->round_to_bf16(device, weights,
-                                     GW_ROUND_UP(tensor->count, GW_PARAMETER_ALIGNMENT),
+    float *to = block + tensor->offset;
+    device->table->upload(device, to, values, tensor->count * sizeof(float));
+    if (replica->bf16_weights && block == replica->weights)
+        device->table->round_to_bf16(device, to, GW_ROUND_UP(tensor->count, GW_PARAMETER_ALIGNMENT),
                                      replica->bf16_weights + tensor->offset);
     return gw_device_finish(device, error);
 }

@@ -26,8 +26,9 @@ static inline const void *gw_replica_product_weights(const gw_replica *replica) 
     return replica->bf16_weights ? (const void *)replica->bf16_weights : replica->weights;
 }
 
-/* Between one tensor's weights and host memory. Both wait for the device. */
-gw_status gw_replica_write(gw_replica *replica, uint32_t tensor, const float *values,
+/* Between one tensor and host memory: writing to the weights or a block of moments, and reading
+ * the weights. Both wait for the device. */
+gw_status gw_replica_write(gw_replica *replica, float *block, uint32_t tensor, const void *values,
                            gw_error *error);
 gw_status gw_replica_read(const gw_replica *replica, uint32_t tensor, float *values,
                           gw_error *error);

@@ -1,9 +1,6 @@
-#include "common/base/clock.h"
+
 #include "worker/trainer/schedule.h"
 #include "worker/trainer/trainer_state.h"
-
-/* Often enough for a progress bar, whatever train.log_every says. */
-#define REPORT_EVERY_US 200000
 
 typedef struct letter {
     gw_session *session;
@@ -23,30 +20,42 @@ static void send(const gw_trainer *trainer, const Gw__NodeMessage *message) {
 
 static bool is_logged(const gw_trainer *trainer, uint64_t step) {
     const gw_settings *settings = trainer->settings;
-    return step == 1 || step % settings->train.log_every == 0 || step == settings->train.steps;
-}
-
-bool gw_trainer_step_ended(gw_trainer *trainer, uint64_t step) {
-    int64_t now_us = trainer->step_ends_us[step % GW_PACE_STEPS] = gw_now_us();
-    return gw_trainer_leads(trainer) &&
-           (is_logged(trainer, step) || now_us - trainer->reported_us >= REPORT_EVERY_US);
+    return step == trainer->resumed_step + 1 || step % settings->train.log_every == 0 ||
+           step == settings->train.steps;
 }
 
 /* Over recent steps, and without the first once there are others: it warms everything up. */
 static double seconds_per_step(const gw_trainer *trainer, uint64_t step) {
-    uint64_t span = GW_CLAMP(step - 1, 1, GW_PACE_STEPS - 1);
+    uint64_t span = GW_CLAMP(step - trainer->resumed_step - 1, 1, GW_PACE_STEPS - 1);
     int64_t elapsed_us = trainer->step_ends_us[step % GW_PACE_STEPS] -
                          trainer->step_ends_us[(step - span) % GW_PACE_STEPS];
     return (double)GW_MAX(elapsed_us, 1) / 1e6 / (double)span;
 }
 
+static void add_times(Gw__Metrics *metrics, const gw_step_times *times) {
+    int64_t others_us =
+        times->data_us + times->exchange_us + times->optimizer_us + times->checkpoint_us;
+    metrics->data_seconds = (double)times->data_us / 1e6;
+    metrics->compute_seconds = (double)(times->ended_us - times->began_us - others_us) / 1e6;
+    metrics->exchange_seconds = (double)times->exchange_us / 1e6;
+    metrics->optimizer_seconds = (double)times->optimizer_us / 1e6;
+    metrics->checkpoint_seconds = (double)times->checkpoint_us / 1e6;
+}
+
 void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, double gradient_norm) {
+    const gw_itinerary *itinerary = &trainer->itinerary;
+    trainer->step_ends_us[step % GW_PACE_STEPS] = trainer->times.ended_us;
     const gw_statistics *exchange = gw_exchange_statistics(trainer->exchange);
     gw_pool_statistics memory = gw_pool_measure(trainer->device->memory);
     Gw__Metrics metrics = GW__METRICS__INIT;
     metrics.step = step;
     metrics.logged = is_logged(trainer, step);
+    metrics.is_validated = gw_itinerary_validates(itinerary, step);
+    metrics.epoch =
+        (double)gw_itinerary_samples(itinerary, step) / (double)itinerary->training->window_count;
     metrics.loss = loss;
+    metrics.aux_loss = gw_exchange_extras(trainer->exchange).aux_loss;
+    add_times(&metrics, &trainer->times);
     metrics.gradient_norm = gradient_norm;
     metrics.learning_rate = gw_learning_rate(trainer->settings, step);
     metrics.seconds_per_step = seconds_per_step(trainer, step);
@@ -69,7 +78,19 @@ void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, dou
     progress.job_id = trainer->assignment->job_id;
     progress.metrics = &metrics;
     send(trainer, GW_FROM_NODE(PROGRESS, progress, &progress));
-    trainer->reported_us = gw_now_us();
+}
+
+void gw_trainer_notice(gw_trainer *trainer, uint64_t unsaved_step, const char *format, ...) {
+    gw_error note;
+    va_list arguments;
+    va_start(arguments, format);
+    gw_format_list(note.message, sizeof note.message, format, arguments);
+    va_end(arguments);
+    Gw__Notice notice = GW__NOTICE__INIT;
+    notice.job_id = trainer->assignment->job_id;
+    notice.text = note.message;
+    notice.unsaved_step = unsaved_step;
+    send(trainer, GW_FROM_NODE(NOTICE, notice, &notice));
 }
 
 void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step) {
@@ -78,8 +99,8 @@ void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step) {
         Gw__SlotLoss loss = GW__SLOT_LOSS__INIT, *losses[] = {&loss};
         loss.slot = itinerary->slots[turn];
         loss.weight =
-            gw_itinerary_share(itinerary, loss.slot, true).count * trainer->inputs.context;
-        loss.loss = loss.weight ? trainer->readings[turn] / (double)loss.weight : 0;
+            gw_itinerary_share(itinerary, step, loss.slot, true).count * trainer->inputs.context;
+        loss.loss = loss.weight ? trainer->readings[2 * (size_t)turn] / (double)loss.weight : 0;
         Gw__Evaluation evaluation = GW__EVALUATION__INIT;
         evaluation.job_id = trainer->assignment->job_id;
         evaluation.step = step;
@@ -93,7 +114,7 @@ void gw_trainer_report_finished(gw_trainer *trainer, const char *digest) {
     Gw__Finished finished = GW__FINISHED__INIT;
     finished.job_id = trainer->assignment->job_id;
     finished.digest = (char *)digest;
-    finished.has_model = gw_trainer_leads(trainer);
+    finished.restored_step = trainer->exchange ? 0 : trainer->resumed_step;
     send(trainer, GW_FROM_NODE(FINISHED, finished, &finished));
 }
 

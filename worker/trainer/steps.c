@@ -1,11 +1,17 @@
 /* The training loop. */
 #include <math.h>
 
+#include "common/base/clock.h"
 #include "worker/trainer/schedule.h"
 #include "worker/trainer/trainer_state.h"
 
-/* The feed has the fences below this one. */
-#define READINGS_FENCE 2
+/* GW_TRY, which also adds the time that the call takes to one of the step's. */
+#define TIMED(part, call)                                                                          \
+    do {                                                                                           \
+        int64_t called_us = gw_now_us();                                                           \
+        GW_TRY(call);                                                                              \
+        trainer->times.part += gw_now_us() - called_us;                                            \
+    } while (0)
 
 /* A push fails only if the job has, and then so does the flush that follows. */
 static void push(void *context, uint32_t tensor) {
@@ -21,9 +27,10 @@ static void note_progress(void *context, uint32_t tensor) {
     gw_exchange_note_progress(((gw_trainer *)context)->exchange, &error);
 }
 
-static uint64_t tokens_of(const gw_trainer *trainer, uint32_t turn, bool validation) {
+static uint64_t tokens_of(const gw_trainer *trainer, uint64_t step, uint32_t turn,
+                          bool validation) {
     const gw_itinerary *itinerary = &trainer->itinerary;
-    return gw_itinerary_share(itinerary, itinerary->slots[turn], validation).count *
+    return gw_itinerary_share(itinerary, step, itinerary->slots[turn], validation).count *
            trainer->inputs.context;
 }
 
@@ -31,18 +38,20 @@ static uint64_t tokens_of(const gw_trainer *trainer, uint32_t turn, bool validat
  * Without `gradients`, this runs the slot's share of the validation data instead. */
 static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, float *gradients,
                           gw_error *error) {
-    uint64_t tokens = tokens_of(trainer, turn, !gradients);
+    uint64_t tokens = tokens_of(trainer, step, turn, !gradients);
     trainer->pushed = gradients;
     for (uint64_t done = 0; done < tokens;) {
         const gw_batch *batch;
         GW_TRY(gw_exchange_note_progress(trainer->exchange, error));
-        GW_TRY(gw_feed_take(&trainer->feed, &batch, error));
+        TIMED(data_us, gw_feed_take(&trainer->feed, &batch, error));
         GW_ASSERT(batch->step == step && batch->slot == trainer->itinerary.slots[turn] &&
                   batch->is_validation == !gradients);
         gw_pass pass = {.tokens = {batch->tokens, batch->sequences, trainer->inputs.context},
                         .weights = trainer->replica.weights,
                         .product_weights = gw_replica_product_weights(&trainer->replica),
-                        .loss_sum = &trainer->loss_sums[turn],
+                        .loss_sum = &trainer->loss_sums[2 * (size_t)turn],
+                        .aux_sum = gradients ? &trainer->loss_sums[2 * (size_t)turn + 1] : NULL,
+                        .aux_weight = (float)trainer->settings->train.aux_weight,
                         .gradients = gradients,
                         .gradient_scale = (float)(1 / (double)tokens),
                         .accumulate = done > 0,
@@ -56,12 +65,12 @@ static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, flo
 
 static void clear_losses(gw_trainer *trainer) {
     trainer->device->table->clear(trainer->device, trainer->loss_sums,
-                                  trainer->itinerary.slot_count * sizeof(double));
+                                  2 * sizeof(double) * trainer->itinerary.slot_count);
 }
 
 static gw_status read_losses(gw_trainer *trainer, gw_error *error) {
     trainer->device->table->download(trainer->device, trainer->readings, trainer->loss_sums,
-                                     trainer->itinerary.slot_count * sizeof(double));
+                                     2 * sizeof(double) * trainer->itinerary.slot_count);
     return gw_device_finish(trainer->device, error);
 }
 
@@ -74,28 +83,33 @@ static gw_status contribute(gw_trainer *trainer, const gw_step *step, gw_error *
     for (uint32_t turn = 0; turn < step->slot_count; turn++) {
         uint32_t side = (step->slot_count - 1 - turn) % 2;
         if (turn >= 2)
-            GW_TRY(gw_handle_wait(exchange, flushes[side], -1, error));
-        GW_TRY(
-            gw_exchange_begin(exchange, step->slots[turn], tokens_of(trainer, turn, false), error));
+            TIMED(exchange_us, gw_handle_wait(exchange, flushes[side], -1, error));
+        GW_TRY(gw_exchange_begin(exchange, step->slots[turn],
+                                 tokens_of(trainer, step->number, turn, false), error));
         GW_TRY(run_slot(trainer, step->number, turn, trainer->replica.gradients[side], error));
         GW_TRY(gw_exchange_flush(exchange, &flushes[side], error));
     }
     GW_TRY(read_losses(trainer, error));
-    for (uint32_t turn = 0; turn < step->slot_count; turn++)
-        GW_TRY(gw_exchange_set_loss(
-            exchange, step->slots[turn],
-            trainer->readings[turn] / (double)tokens_of(trainer, turn, false), error));
+    for (uint32_t turn = 0; turn < step->slot_count; turn++) {
+        double tokens = (double)GW_MAX(tokens_of(trainer, step->number, turn, false), 1);
+        const double *sums = &trainer->readings[2 * (size_t)turn];
+        GW_TRY(gw_exchange_set_losses(exchange, step->slots[turn], sums[0] / tokens,
+                                      sums[1] / tokens, error));
+    }
     return GW_OK;
 }
 
-/* The update is queued before the norm is awaited, so the device never idles for a report. */
-static gw_status apply(gw_trainer *trainer, uint64_t step, double loss, gw_error *error) {
+static double *square_sum_of(const gw_trainer *trainer) {
+    return &trainer->readings[2 * (size_t)trainer->itinerary.slot_count];
+}
+
+/* Only the leader waits for the device, to report the step. */
+static gw_status apply(gw_trainer *trainer, uint64_t step, gw_error *error) {
     gw_device *device = trainer->device;
     const gw_settings *settings = trainer->settings;
-    double *square_sum = &trainer->readings[trainer->itinerary.slot_count];
     gw_replica_measure_gradient(&trainer->replica);
-    device->table->download(device, square_sum, trainer->replica.square_sum, sizeof(double));
-    device->table->set_fence(device, READINGS_FENCE);
+    device->table->download(device, square_sum_of(trainer), trainer->replica.square_sum,
+                            sizeof(double));
     gw_replica_update(&trainer->replica,
                       &(gw_update){.step = step,
                                    .learning_rate = gw_learning_rate(settings, step),
@@ -104,10 +118,17 @@ static gw_status apply(gw_trainer *trainer, uint64_t step, double loss, gw_error
                                    .epsilon = settings->optimizer.eps,
                                    .weight_decay = settings->optimizer.weight_decay,
                                    .clip = settings->optimizer.clip});
-    if (!gw_trainer_step_ended(trainer, step))
-        return GW_OK;
-    GW_TRY(device->table->await_fence(device, READINGS_FENCE, error));
-    gw_trainer_report_step(trainer, step, loss, sqrt(*square_sum));
+    return gw_trainer_leads(trainer) ? gw_device_finish(device, error) : GW_OK;
+}
+
+/* The last copy is sent only now, so a checkpoint's weights are known to give a finite gradient,
+ * and all of its step's metrics are in. */
+static gw_status lead(gw_trainer *trainer, uint64_t step, double loss, gw_error *error) {
+    gw_saver_send(trainer->saver);
+    if (gw_exchange_extras(trainer->exchange).is_checkpoint)
+        TIMED(checkpoint_us, gw_saver_copy(trainer->saver, step, error));
+    trainer->times.ended_us = gw_now_us();
+    gw_trainer_report_step(trainer, step, loss, sqrt(*square_sum_of(trainer)));
     return GW_OK;
 }
 
@@ -121,14 +142,17 @@ static gw_status validate(gw_trainer *trainer, uint64_t step, gw_error *error) {
 }
 
 /* The slots are known only with the first step. */
-static gw_status start_feed(gw_trainer *trainer, const gw_step *first, gw_error *error) {
+static gw_status take_slots(gw_trainer *trainer, const gw_step *first, gw_error *error) {
     gw_itinerary *itinerary = &trainer->itinerary;
-    if (first->job_slots != itinerary->job_slots || first->number > itinerary->last_step)
+    if (first->job_slots != itinerary->job_slots || first->number != trainer->resumed_step + 1)
         return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
     itinerary->slots = first->slots;
     itinerary->slot_count = first->slot_count;
     itinerary->step = first->number;
-    gw_trainer_step_ended(trainer, first->number - 1);
+    gw_trainer_drop_resumed(trainer);
+    if (gw_trainer_leads(trainer))
+        GW_TRY(gw_saver_create(trainer, &trainer->saver, error));
+    trainer->step_ends_us[trainer->resumed_step % GW_PACE_STEPS] = gw_now_us();
     return gw_feed_init(&trainer->feed, trainer->device, itinerary,
                         (uint32_t)trainer->settings->data.prefetch,
                         (int64_t)trainer->settings->exchange.timeout_ms, error);
@@ -141,10 +165,13 @@ gw_status gw_trainer_run_steps(gw_trainer *trainer, gw_error *error) {
         GW_TRY(gw_exchange_next(trainer->exchange, &step, error));
         number = step->number;
         if (!trainer->feed.loader)
-            GW_TRY(start_feed(trainer, step, error));
+            GW_TRY(take_slots(trainer, step, error));
+        trainer->times = (gw_step_times){.began_us = gw_now_us()};
         GW_TRY(contribute(trainer, step, error));
-        GW_TRY(gw_exchange_commit(trainer->exchange, &outcome, error));
-        GW_TRY(apply(trainer, number, outcome->loss, error));
+        TIMED(exchange_us, gw_exchange_commit(trainer->exchange, &outcome, error));
+        TIMED(optimizer_us, apply(trainer, number, error));
+        if (gw_trainer_leads(trainer))
+            GW_TRY(lead(trainer, number, outcome->loss, error));
         if (gw_itinerary_validates(&trainer->itinerary, number))
             GW_TRY(validate(trainer, number, error));
     }

@@ -4,9 +4,16 @@
 
 /* Kernels count a pass's tokens in 32 bits. */
 #define PASS_TOKEN_LIMIT ((uint64_t)1 << 24)
+#define STEP_LIMIT 10000000000ULL
 
-static void plan_itinerary(gw_trainer *trainer) {
-    const gw_settings *settings = trainer->settings;
+static gw_status plan_itinerary(gw_trainer *trainer, gw_error *error) {
+    gw_settings *settings = trainer->settings;
+    uint64_t windows = trainer->inputs.training.window_count,
+             samples = settings->train.epochs * windows;
+    if (settings->train.epochs > STEP_LIMIT * settings->train.batch / windows)
+        return gw_fail(error, GW_INVALID, "train.epochs: that would be over 10^10 steps");
+    if (samples)
+        settings->train.steps = GW_DIVIDE_UP(samples, settings->train.batch);
     uint64_t share = GW_DIVIDE_UP(settings->train.batch, settings->train.slots);
     uint64_t asked = settings->train.micro_batch ? settings->train.micro_batch : share;
     trainer->itinerary = (gw_itinerary){.training = &trainer->inputs.training,
@@ -15,8 +22,10 @@ static void plan_itinerary(gw_trainer *trainer) {
                                         .batch = settings->train.batch,
                                         .last_step = settings->train.steps,
                                         .eval_every = settings->train.eval_every,
+                                        .sample_count = samples,
                                         .micro_batch = (uint32_t)GW_MIN(asked, share),
                                         .job_slots = (uint32_t)settings->train.slots};
+    return GW_OK;
 }
 
 static gw_status fail_to_fit(gw_trainer *trainer, size_t model_bytes, size_t pass_bytes,
@@ -52,9 +61,9 @@ static gw_status allocate(gw_trainer *trainer, gw_error *error) {
         gw_replica_init(&trainer->replica, device, parameters, slots > 1, error) ||
         gw_decoder_create(device, parameters, rows, &trainer->decoder, error))
         return fail_to_fit(trainer, model_bytes, pass_bytes, free_bytes, error);
-    GW_TRY(gw_pool_allocate(device->memory, slots * sizeof(double), device->stream,
+    GW_TRY(gw_pool_allocate(device->memory, 2 * slots * sizeof(double), device->stream,
                             (void **)&trainer->loss_sums, error));
-    return gw_pool_allocate(device->pinned_memory, (slots + 1) * sizeof(double), device->stream,
+    return gw_pool_allocate(device->pinned_memory, (2 * slots + 1) * sizeof(double), device->stream,
                             (void **)&trainer->readings, error);
 }
 
@@ -73,6 +82,8 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
                                 .job_id = trainer->assignment->job_id,
                                 .weights_digest = weights_digest,
                                 .data_digest = trainer->inputs.data_digest,
+                                .step = trainer->resumed_step,
+                                .steps = trainer->settings->train.steps,
                                 .insecure = trainer->workplace->insecure};
     gw_status status = gw_exchange_attach(&attachment, manifest, parameters->tensor_count,
                                           &trainer->exchange, error);
@@ -81,41 +92,6 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
         status =
             gw_exchange_bind(trainer->exchange, i,
                              trainer->replica.gradients[0] + parameters->tensors[i].offset, error);
-    return status;
-}
-
-/* The model goes from memory to the coordinator, once all replicas are known to agree. */
-static gw_status hand_in(gw_trainer *trainer, gw_error *error) {
-    uint64_t job_id = trainer->assignment->job_id;
-    char *bytes[2] = {0};
-    size_t sizes[2];
-    gw_sha256_text digest;
-    FILE *config = open_memstream(&bytes[0], &sizes[0]),
-         *weights = open_memstream(&bytes[1], &sizes[1]);
-    gw_status status = gw_pretrained_write_config(&trainer->inputs.origin,
-                                                  &trainer->inputs.parameters.shape, config, error);
-    if (status == GW_OK)
-        status = gw_weights_digest(&trainer->replica, weights, &digest, error);
-    fclose(config);
-    fclose(weights);
-    gw_memory_file files[] = {{GW_CONFIG_FILE, {(uint8_t *)bytes[0], sizes[0]}},
-                              {GW_WEIGHTS_FILE, {(uint8_t *)bytes[1], sizes[1]}}};
-    gw_artifact_spec spec = {GW_FINAL_DIRECTORY,
-                             .is_source = true,
-                             .files = files,
-                             .file_count = 2,
-                             .is_uploaded = true,
-                             .job_id = job_id,
-                             .patience = gw_job_patience(trainer->settings)};
-    if (status == GW_OK) {
-        gw_trainer_report_finished(trainer, digest.text);
-        status = gw_orders_await_collect(trainer->workplace->orders, job_id, error);
-    }
-    if (status == GW_OK)
-        status = gw_transfer_run(trainer->workplace->hub, &spec, GW_ARTIFACT_DONE, (gw_watcher){0},
-                                 NULL, error);
-    free(bytes[0]);
-    free(bytes[1]);
     return status;
 }
 
@@ -132,33 +108,58 @@ static gw_status read_assignment(gw_trainer *trainer, gw_error *error) {
     return GW_OK;
 }
 
+/* A new model is drawn only if there is no checkpoint. model.from is read in any case, since a
+ * checkpoint of other weights is refused. */
+static gw_status load(gw_trainer *trainer, uint64_t *digest, gw_error *error) {
+    uint64_t seed = trainer->settings->train.seed;
+    bool has_origin = trainer->inputs.origin.config;
+    if (has_origin)
+        GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, seed, digest, error));
+    GW_TRY(gw_identity_describe(&trainer->identity, trainer->assignment, trainer->settings,
+                                &trainer->inputs, *digest, error));
+    GW_TRY(gw_trainer_resume(trainer, error));
+    if (has_origin || trainer->resumed_step)
+        return GW_OK;
+    return gw_weights_load(&trainer->replica, &trainer->inputs, seed, digest, error);
+}
+
+static gw_status train(gw_trainer *trainer, uint64_t weights_digest, gw_error *error) {
+    GW_TRY(join(trainer, weights_digest, error));
+    gw_status status = gw_trainer_run_steps(trainer, error);
+    if (status == GW_EXHAUSTED &&
+        trainer->feed.loader) /* by a hair, or because another process took memory */
+        gw_append(error->message, sizeof error->message, ": lower train.micro_batch");
+    GW_TRY(status);
+    return trainer->saver ? gw_saver_copy(trainer->saver, trainer->settings->train.steps, error)
+                          : GW_OK;
+}
+
 static gw_status run(gw_trainer *trainer, gw_error *error) {
-    uint64_t weights_digest;
+    uint64_t weights_digest = 0;
+    gw_sha256_text digest;
     GW_TRY(read_assignment(trainer, error));
     GW_TRY(gw_trainer_pull_inputs(trainer, error));
     GW_TRY(gw_inputs_open_model(&trainer->inputs, trainer->settings, error));
     GW_TRY(gw_inputs_open_data(&trainer->inputs, trainer->settings, error));
-    plan_itinerary(trainer);
+    GW_TRY(plan_itinerary(trainer, error));
     GW_TRY(allocate(trainer, error));
-    GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
-                           &weights_digest, error));
-    GW_TRY(join(trainer, weights_digest, error));
-    gw_status status = gw_trainer_run_steps(trainer, error);
-    if (status == GW_EXHAUSTED) /* by a hair, or because another process took memory */
-        gw_append(error->message, sizeof error->message, ": lower train.micro_batch");
-    GW_TRY(status);
-
-    if (gw_trainer_leads(trainer))
-        return hand_in(trainer, error);
-    gw_sha256_text digest;
-    GW_TRY(gw_weights_digest(&trainer->replica, NULL, &digest, error));
+    GW_TRY(load(trainer, &weights_digest, error));
+    if (trainer->resumed_step < trainer->settings->train.steps)
+        GW_TRY(train(trainer, weights_digest, error));
+    GW_TRY(gw_weights_digest(&trainer->replica, &digest, error));
     gw_trainer_report_finished(trainer, digest.text);
-    return GW_OK;
+    if (!trainer->saver)
+        return GW_OK;
+    GW_TRY(gw_orders_await_collect(trainer->workplace->orders, trainer->assignment->job_id, error));
+    return gw_saver_send_last(trainer->saver, error);
 }
 
 static void destroy(gw_trainer *trainer) {
     gw_device *device = trainer->device;
     gw_error late;
+    gw_saver_destroy(trainer->saver);
+    gw_trainer_drop_resumed(trainer);
+    gw_checkpoint_free(&trainer->identity);
     gw_feed_free(&trainer->feed); /* it reads the exchange's list of slots */
     gw_exchange_close(trainer->exchange);
     gw_decoder_destroy(trainer->decoder);

@@ -1,15 +1,23 @@
-/* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, steps.c runs it,
- * and reports.c tells the coordinator how it goes. */
+/* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, resume.c its
+ * checkpoint, steps.c runs it, and reports.c tells the coordinator how it goes. */
 #pragma once
 
 #include "common/artifact/transfer.h"
 #include "common/settings/setting_list.h"
 #include "worker/model/decoder.h"
 #include "worker/trainer/feed.h"
+#include "worker/trainer/identity.h"
+#include "worker/trainer/saver.h"
 #include "worker/trainer/trainer.h"
 #include "worker/trainer/weights.h"
 
 #define GW_PACE_STEPS 32
+
+/* Where a step's time went. */
+typedef struct gw_step_times {
+    int64_t data_us, exchange_us, optimizer_us, checkpoint_us;
+    int64_t began_us, ended_us; /* the rest is compute */
+} gw_step_times;
 
 typedef struct gw_trainer {
     const gw_workplace *workplace;
@@ -24,14 +32,25 @@ typedef struct gw_trainer {
     gw_feed feed;
     gw_exchange *exchange;
 
-    double *loss_sums; /* [turn], on the device */
+    gw_checkpoint identity;
+    uint64_t resumed_step;
+    char resumed_name[GW_ARTIFACT_NAME_BYTES];
+    gw_transfer *resumed; /* until the other workers have it too */
+    gw_saver *saver;      /* the leader's */
+
+    double *loss_sums; /* [turn][2], on the device: the tokens' losses, and the auxiliary one */
     double *readings;  /* pinned: the same, and then the gradient's square sum */
     float *pushed;     /* the block of gradients that the running pass fills */
 
-    int64_t step_ends_us[GW_PACE_STEPS], reported_us;
+    gw_step_times times;
+    int64_t step_ends_us[GW_PACE_STEPS];
 } gw_trainer;
 
 gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error);
+
+/* Restores the replica and sets `resumed_step`, if the job has a whole checkpoint. */
+gw_status gw_trainer_resume(gw_trainer *trainer, gw_error *error);
+void gw_trainer_drop_resumed(gw_trainer *trainer);
 
 /* Gives a transfer up when the job ends. */
 gw_watcher gw_trainer_watcher(gw_trainer *trainer);
@@ -44,9 +63,11 @@ static inline bool gw_trainer_leads(const gw_trainer *trainer) {
     return trainer->itinerary.slots[0] == 0;
 }
 
-/* Notes that a step has ended, and says whether to report it. */
-bool gw_trainer_step_ended(gw_trainer *trainer, uint64_t step);
 void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, double gradient_norm);
+
+/* Any thread may. `unsaved_step` is 0 unless it is about a checkpoint that failed. */
+void gw_trainer_notice(gw_trainer *trainer, uint64_t unsaved_step, const char *format, ...)
+    GW_PRINTF(3);
 
 /* From `readings`. */
 void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step);

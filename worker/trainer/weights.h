@@ -8,10 +8,5 @@
 gw_status gw_weights_load(gw_replica *replica, const gw_inputs *inputs, uint64_t seed,
                           uint64_t *digest, gw_error *error);
 
-/* The SHA-256 of the tensors' bytes in their order. Also writes them to `file` as safetensors,
- * unless that is NULL. */
-gw_status gw_weights_digest(const gw_replica *replica, FILE *file, gw_sha256_text *digest,
-                            gw_error *error);
-
-/* Creates `output`, and refuses one that already has a model, before any work is spent. */
-gw_status gw_output_prepare(const char *output, gw_error *error);
+/* The SHA-256 of the tensors' bytes in their order. */
+gw_status gw_weights_digest(const gw_replica *replica, gw_sha256_text *digest, gw_error *error);

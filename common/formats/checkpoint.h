@@ -1,0 +1,47 @@
+/* A checkpoint's metadata, which docs/checkpoints.md describes. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/files.h"
+#include "common/base/text.h"
+#include "common/wire/sha256.h"
+
+#define GW_CHECKPOINT_FILE "checkpoint.json"
+#define GW_OPTIMIZER_FILE "optimizer.safetensors"
+#define GW_CHECKPOINT_FILE_LIMIT 64
+#define GW_CHECKPOINT_LIMIT_BYTES 65536
+
+typedef struct gw_checkpoint_file {
+    const char *name, *sha256;
+    uint64_t bytes;
+} gw_checkpoint_file;
+
+/* Everything points into `document`. */
+typedef struct gw_checkpoint {
+    json_t *document;
+    uint64_t step;
+    uint32_t slots;
+    json_t *settings, *model, *digests; /* objects of strings */
+    gw_checkpoint_file files[GW_CHECKPOINT_FILE_LIMIT];
+    size_t file_count;
+    bool is_of_later_format; /* which is a failure, but not damage */
+} gw_checkpoint;
+
+/* Free it even after a failure. */
+gw_status gw_checkpoint_parse(gw_checkpoint *checkpoint, gw_piece text, gw_error *error);
+void gw_checkpoint_free(gw_checkpoint *checkpoint);
+
+/* Reads the metadata in `directory`. Unless `text` is NULL it gets the bytes, for free(). */
+gw_status gw_checkpoint_read(gw_checkpoint *checkpoint, const char *directory, char **text,
+                             gw_error *error);
+
+/* The text of all but `document`, for free(); or NULL. */
+char *gw_checkpoint_format(const gw_checkpoint *checkpoint, gw_error *error);
+
+gw_status gw_checkpoint_check_file(const gw_checkpoint_file *file, gw_piece content,
+                                   gw_error *error);
+
+/* Between a step and its directory's name. */
+gw_short_text gw_checkpoint_name(uint64_t step);
+uint64_t gw_checkpoint_step(const char *name); /* 0 if it is none */

@@ -1,0 +1,134 @@
+#include "server/coordinator/clerk.h"
+
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+#include "common/rpc/message.h"
+#include "server/coordinator/journal.h"
+#include "server/coordinator/output.h"
+
+typedef struct open_journal {
+    uint64_t job_id;
+    gw_journal journal;
+    bool has_failed; /* which is said once */
+    struct open_journal *next;
+} open_journal;
+
+struct gw_clerk {
+    gw_loop *loop;
+    gw_lane *lane;
+    gw_clerk_report report;
+    void *context;
+    open_journal *journals;
+};
+
+typedef struct errand {
+    gw_clerk *clerk;
+    gw_output_task kind;
+    uint64_t job_id, step, keep;
+    gw_path output;
+    gw_error outcome;
+    gw_task task;
+} errand;
+
+gw_status gw_clerk_create(gw_loop *loop, gw_clerk_report report, void *context, gw_clerk **clerk,
+                          gw_error *error) {
+    GW_TRY(GW_NEW(*clerk, 1, error));
+    **clerk = (gw_clerk){loop, .report = report, .context = context};
+    return gw_lane_create("gw-output", &(*clerk)->lane, error);
+}
+
+static void close_journal(open_journal **link) {
+    open_journal *closed = *link;
+    *link = closed->next;
+    gw_journal_close(&closed->journal);
+    free(closed);
+}
+
+void gw_clerk_stop(gw_clerk *clerk) {
+    if (!clerk)
+        return;
+    gw_lane_destroy(clerk->lane);
+    clerk->report = NULL;
+}
+
+void gw_clerk_destroy(gw_clerk *clerk) {
+    while (clerk && clerk->journals)
+        close_journal(&clerk->journals);
+    free(clerk);
+}
+
+static void report_back(void *context) {
+    errand *done = context;
+    if (done->clerk->report)
+        done->clerk->report(done->clerk->context, done->job_id, done->kind, &done->outcome);
+    free(done);
+}
+
+static void run_errand(void *context) {
+    errand *asked = context;
+    if (asked->kind == GW_OUTPUT_PRUNE)
+        gw_output_prune(asked->output.text, asked->step, asked->keep);
+    if (asked->kind == GW_OUTPUT_FINALIZE)
+        asked->outcome.status =
+            gw_output_finalize(asked->output.text, asked->step, &asked->outcome);
+    asked->task.run = report_back;
+    gw_loop_post(asked->clerk->loop, &asked->task);
+}
+
+static gw_status begin(gw_clerk *clerk, const Gw__JobStatus *job, gw_error *error) {
+    gw_path real;
+    open_journal *added;
+    GW_TRY(gw_output_begin(job->output, job->step, error));
+    GW_TRY(GW_NEW(added, 1, error));
+    *added = (open_journal){job->job_id, .next = clerk->journals};
+    clerk->journals = added;
+    const char *output = realpath(job->output, real.text) ? real.text : job->output;
+    return gw_journal_open(&added->journal, output, job->step, error);
+}
+
+/* Returns whether there is anything left to do or to tell. */
+static bool do_at_once(gw_clerk *clerk, gw_output_task kind, const Gw__JobStatus *job,
+                       gw_error *outcome) {
+    open_journal **link = &clerk->journals;
+    while (*link && (*link)->job_id != job->job_id)
+        link = &(*link)->next;
+    if (kind == GW_OUTPUT_BEGIN)
+        outcome->status = begin(clerk, job, outcome);
+    if (kind == GW_OUTPUT_END && *link)
+        close_journal(link);
+    if (kind == GW_OUTPUT_RECORD && *link) {
+        bool is_validated = job->validation && job->validation->step == job->metrics->step;
+        if (gw_journal_add(&(*link)->journal, job->metrics, is_validated ? job->validation : NULL,
+                           outcome) == GW_OK ||
+            (*link)->has_failed)
+            return false;
+        (*link)->has_failed = true;
+    }
+    return outcome->status != GW_OK || kind == GW_OUTPUT_PRUNE || kind == GW_OUTPUT_FINALIZE;
+}
+
+gw_status gw_clerk_do(gw_clerk *clerk, const gw_effect *effect, gw_piece packed, gw_error *error) {
+    gw_output_task kind = (gw_output_task)effect->code;
+    gw_error outcome = {GW_OK};
+    gw_arena arena;
+    gw_arena_init(&arena);
+    const Gw__JobStatus *job =
+        gw_unpack(gw_reader_of(&packed), &gw__job_status__descriptor, &arena, NULL, error);
+    gw_status status = job ? GW_OK : GW_EXHAUSTED;
+    errand *asked;
+    if (job && do_at_once(clerk, kind, job, &outcome) &&
+        (status = GW_NEW(asked, 1, error)) == GW_OK) {
+        *asked = (errand){clerk,
+                          kind,
+                          job->job_id,
+                          kind == GW_OUTPUT_PRUNE ? job->checkpoint_step : job->step,
+                          effect->number,
+                          .outcome = outcome,
+                          .task = {run_errand, asked}};
+        snprintf(asked->output.text, sizeof asked->output.text, "%s", job->output);
+        gw_lane_post(clerk->lane, &asked->task);
+    }
+    gw_arena_clear(&arena);
+    return status;
+}

@@ -1,0 +1,22 @@
+/* Carries out what jobs ask for in their outputs. The slow parts run on a thread of its own, in the
+ * order in which they were asked for. Owned by the loop's thread. */
+#pragma once
+
+#include "common/rpc/loop.h"
+#include "server/coordinator/effects.h"
+
+/* Called on the loop, and never from within gw_clerk_do: for a task that failed or was slow. */
+typedef void (*gw_clerk_report)(void *context, uint64_t job_id, gw_output_task task,
+                                const gw_error *outcome);
+
+typedef struct gw_clerk gw_clerk;
+
+gw_status gw_clerk_create(gw_loop *loop, gw_clerk_report report, void *context, gw_clerk **clerk,
+                          gw_error *error);
+
+/* Stop it, destroy the loop, and then destroy it. Both take NULL. */
+void gw_clerk_stop(gw_clerk *clerk);
+void gw_clerk_destroy(gw_clerk *clerk);
+
+/* `job` is the packed status of a GW_EFFECT_OUTPUT. Fails only for lack of memory. */
+gw_status gw_clerk_do(gw_clerk *clerk, const gw_effect *effect, gw_piece job, gw_error *error);

@@ -1,0 +1,26 @@
+/* A job's metrics in its output: a line of metrics.jsonl for each step, and the same as TensorBoard
+ * events. A step costs two appends, and no sync. */
+#pragma once
+
+#include "common/base/files.h"
+#include "common/wire/protocol.h"
+
+#define GW_METRICS_FILE "metrics.jsonl"
+
+/* Files that are not open are -1. */
+typedef struct gw_journal {
+    gw_path directory;
+    int lines, events;
+} gw_journal;
+
+/* Takes back the lines of the steps after `step`, which will be run again. Close it in any case. */
+gw_status gw_journal_open(gw_journal *journal, const char *directory, uint64_t step,
+                          gw_error *error);
+void gw_journal_close(gw_journal *journal);
+
+/* `validation` may be NULL. A line that cannot be written whole is not written at all. */
+gw_status gw_journal_add(gw_journal *journal, const Gw__Metrics *metrics,
+                         const Gw__Validation *validation, gw_error *error);
+
+/* Leaves both as they are if there is no last line, or it has no validation. */
+void gw_journal_read_last(const char *directory, Gw__Metrics *metrics, Gw__Validation *validation);

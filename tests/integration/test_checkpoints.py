@@ -1,0 +1,355 @@
+"""Checkpoints, resuming and metrics, through real processes."""
+
+import hashlib
+import json
+import math
+import random
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cluster import PROGRAM, ROOT, Cluster
+from jobs import add_worker, gradwire, in_mount_namespace, is_running, result_of, tree, wait_until
+from safetensors.numpy import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+OFTEN = {"checkpoint.every": 4, "checkpoint.keep": 9}
+FOREVER = {"train.steps": 10**7, "checkpoint.every": 0}
+
+
+def checkpoints(output):
+    return sorted(int(path.name[5:]) for path in output.glob("step-*") if path.name[5:].isdigit())
+
+
+def metrics(output):
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def history(output):
+    keys = ["step", "epoch", "loss", "val_loss", "gradient_norm", "learning_rate"]
+    return [[line.get(key) for key in keys] for line in metrics(output)]
+
+
+def assert_whole(checkpoint):
+    metadata = json.loads((checkpoint / "checkpoint.json").read_text())
+    stated = metadata.pop("checksum")
+    text = json.dumps(metadata, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    assert hashlib.sha256(text.encode()).hexdigest() == stated
+    for name, facts in metadata["files"].items():
+        assert hashlib.sha256((checkpoint / name).read_bytes()).hexdigest() == facts["sha256"]
+    for path in checkpoint.glob("*.safetensors"):
+        assert all(np.isfinite(values).all() for values in load_file(path).values())
+
+
+def unfinish(output, last_step):
+    """Leaves what a run would have that had been killed before its next checkpoint was durable."""
+    shutil.rmtree(output / "final")
+    for step in checkpoints(output):
+        if step > last_step:
+            shutil.rmtree(output / f"step-{step}")
+
+
+def kill_when(arguments, condition, delay=0.0):
+    with subprocess.Popen([PROGRAM, *map(str, arguments)], stderr=subprocess.DEVNULL) as train:
+        try:
+            deadline = time.monotonic() + 60
+            while not condition():
+                assert train.poll() is None and time.monotonic() < deadline
+                time.sleep(0.0005)
+            children = Path(f"/proc/{train.pid}/task/{train.pid}/children").read_text().split()
+            time.sleep(delay)
+        finally:
+            train.kill()
+    wait_until(lambda: not any(map(is_running, children)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"train.precision": "bf16", "model.family": "mixtral", "model.experts": 4}],
+    ids=["gpt2", "mixtral in bf16"],
+)
+def test_kills_inside_saves_and_resumes_on_other_workers_change_no_bit(job, settings):
+    settings = settings | {"train.steps": 60, "train.eval_every": 3, "model.width": 96}
+    undisturbed = job.train(settings).result
+    expected, output = history(job.output), job.directory / "disturbed"
+    settings["checkpoint.every"] = 1
+    moments, torn = random.Random(5), 0
+    for kill in range(1, 7):
+        target = 7 * kill + moments.randrange(4)
+
+        def is_saving(target=target):
+            staged = [path.name for path in output.glob(".step-*.gradwire-partial")]
+            return any(int(name[6:].split(".")[0]) >= target for name in staged)
+
+        arguments = job.arguments(settings, output=output, workers=1 + kill % 3)
+        kill_when(arguments, is_saving, delay=moments.random() * 0.004 * (kill % 2))
+        torn += is_saving()
+        assert checkpoints(output)[-1] >= target - 1
+        for step in checkpoints(output):
+            assert_whole(output / f"step-{step}")
+    assert torn > 0
+    result = job.train(settings, output=output, workers=4, servers=2).result
+    assert result["resumed_step"] >= 41
+    assert (result["digest"], result["val_loss"]) == (
+        undisturbed["digest"],
+        undisturbed["val_loss"],
+    )
+    assert history(output) == expected
+    assert checkpoints(output) == [59, 60]
+    assert not list(output.glob(".*"))
+
+
+def test_slots_that_were_left_open_are_the_checkpoint_s(job):
+    job.file.write_text(job.file.read_text().replace("slots: 4, ", ""))
+    first = job.train(OFTEN, workers=3).result
+    unfinish(job.output, 4)
+    second = job.train(OFTEN, workers=1, output=job.output).result
+    assert (second["resumed_step"], second["slots"], second["digest"]) == (4, 3, first["digest"])
+
+
+def flip(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda at: flip(at / "model.safetensors", -5), "model.safetensors does not match"),
+        (lambda at: flip(at / "optimizer.safetensors", -5), "optimizer.safetensors does not match"),
+        (lambda at: (at / "optimizer.safetensors").write_bytes(b""), "has 0 bytes"),
+        (lambda at: (at / "model.safetensors").unlink(), "No such file"),
+        (lambda at: flip(at / "checkpoint.json", 27), "does not match its checksum"),
+        (lambda at: (at / "checkpoint.json").write_text("{"), "is not a JSON object"),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over_and_kept(job, spoil, words):
+    digest, output = job.train(OFTEN).result["digest"], job.output
+    unfinish(output, 8)
+    spoil(output / "step-8")
+    damaged = tree(output / "step-8")
+    outcome = job.train(OFTEN, output=output, workers=2)
+    assert (outcome.result["resumed_step"], outcome.result["digest"]) == (4, digest)
+    assert outcome.stderr.count("passed over step-8") == 1
+    assert words in outcome.result["notices"][0]
+    assert tree(output / "step-8.damaged") == damaged
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model.layers": 3}, "model.layers was 2, and is 3"),
+        ({"model.heads": 2}, "model.heads was 3, and is 2"),
+        ({"model.family": "llama"}, "model.family was gpt2, and is llama"),
+        ({"data.validation": 0.2}, "the data has changed"),
+        ({"train.batch": 12}, "train.batch was 10, and is 12"),
+        ({"train.seed": 1}, "train.seed was 7, and is 1"),
+        ({"train.steps": 11}, "step-12 is of step 12, beyond the job's 11 steps"),
+        ({}, "the data has changed"),
+    ],
+)
+def test_another_job_is_refused_and_nothing_is_touched(job, settings, words):
+    job.train()
+    output = job.output
+    (output / "cluster.log").unlink()
+    before = tree(output)
+    if not settings:
+        flip(job.data, 5000)
+    outcome = job.attempt(settings, output=output)
+    assert outcome.code == 2
+    assert words in outcome.stderr
+    (output / "cluster.log").unlink()
+    assert tree(output) == before
+
+
+def test_other_weights_in_model_from_are_refused(job):
+    job.train()
+    origin = job.output / "final"
+    lines = job.file.read_text().splitlines()
+    job.file.write_text("\n".join([lines[0], f"model: {{from: {origin}}}", *lines[2:]]))
+    job.train()
+    flip(origin / "model.safetensors", -4)
+    outcome = job.attempt({"train.steps": 20}, output=job.output)
+    assert (outcome.code, "model.from gave other weights" in outcome.stderr) == (2, True)
+
+
+def test_raised_steps_go_on_and_what_is_not_ours_stays(job):
+    settings = {"optimizer.schedule": "constant", "checkpoint.keep": 1}
+    digest = job.train(settings | {"train.steps": 20}).result["digest"]
+    output = job.directory / "ours"
+    (output / "step-3").mkdir(parents=True)
+    for name in ("step-3/notes", "metrics.jsonl"):
+        (output / name).write_text("mine\n")
+    job.train(settings, output=output)
+    for name in ("step-12/notes", "final/README.md"):
+        (output / name).write_text("mine\n")
+    outcome = job.train(settings | {"train.steps": 20}, output=output)
+    assert (outcome.result["resumed_step"], outcome.result["digest"]) == (12, digest)
+    assert "resumes after step 12" in outcome.stderr
+    assert checkpoints(output) == [3, 20]
+    assert_whole(output / "final")
+    for name in ("step-3/notes", "metrics.jsonl.old", "step-12.kept/notes", "final.kept/README.md"):
+        assert (output / name).read_text() == "mine\n"
+
+    changed = job.train({"train.steps": 21, "optimizer.lr": 0.1}, output=output).result
+    assert changed["notices"] == [
+        "changed since step-20 was written: optimizer.lr, optimizer.schedule"
+    ]
+
+
+@pytest.mark.parametrize("removed", [None, "step-12", "final"])
+def test_a_finished_job_says_so(job, removed):
+    first, output = job.train().result, job.output
+    final = tree(output / "final")
+    if removed:
+        shutil.rmtree(output / removed)
+    again = job.train(output=output, workers=2)
+    assert "is already finished, at step 12" in again.stderr
+    for key in ("state", "step", "digest", "loss", "val_loss"):
+        assert again.result[key] == first[key]
+    assert (tree(output / "final"), len(metrics(output))) == (final, 12)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda at: (at / "final/checkpoint.json").unlink(), "already holds a finished model"),
+        (lambda at: shutil.rmtree(at / "step-12"), "no whole checkpoint to go on from"),
+        (lambda at: (at / "step-12/checkpoint.json").write_text('{"format": 2}'), "has format 2"),
+    ],
+)
+def test_what_cannot_be_gone_on_from_is_never_overwritten(job, spoil, words):
+    job.train()
+    output = job.output
+    spoil(output)
+    final = tree(output / "final")
+    outcome = job.attempt({"train.steps": 20}, output=output)
+    assert (outcome.code, tree(output / "final")) == (2, final)
+    assert words in outcome.stderr
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    """With betas this near 1 and no learning, a step leaves all three blocks almost as they were."""
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "fixture")
+    still = ["optimizer.lr=0", "optimizer.beta1=0.999999999", "optimizer.beta2=0.999999999"]
+    options = [f"--set={each}" for each in ["train.steps=4", *still]]
+    outcome = gradwire(
+        "train", fixture / "job.yaml", "--output", fixture, "--device=cpu", "--json", *options
+    )
+    assert (outcome.code, outcome.result.get("resumed_step")) == (0, 3), outcome.stderr
+    for file in ("model.safetensors", "optimizer.safetensors"):
+        before, after = (load_file(fixture / step / file) for step in ("step-3", "step-4"))
+        assert before.keys() == after.keys()
+        for name, values in before.items():
+            assert values.any()
+            np.testing.assert_allclose(after[name], values, rtol=1e-4, atol=1e-9)
+
+
+def test_a_nan_names_its_origin_and_the_last_checkpoint_is_good(job):
+    """The rate rises by 100 a step, and the weights decay by a multiple of it."""
+    wild = {"optimizer.lr": 1000, "optimizer.warmup": 10, "optimizer.weight_decay": 1}
+    outcome = job.attempt(wild | {"train.steps": 100, "checkpoint.every": 1}, workers=2)
+    assert outcome.code == 1
+    for words in (
+        "is not finite",
+        "gradient of transformer.",
+        "from slot 0 on worker-",
+        "likely causes",
+    ):
+        assert words in outcome.result["error"]
+    assert checkpoints(job.output)[-1] == outcome.result["step"] - 1 > 0
+    last = job.output / f"step-{checkpoints(job.output)[-1]}"
+    assert_whole(last)
+    tame = {"optimizer.lr": 0, "train.steps": outcome.result["step"] + 2}
+    assert math.isfinite(job.train(tame, output=job.output).result["loss"])
+
+
+def test_a_checkpoint_on_request_and_a_full_disk(job):
+    with Cluster() as cluster:
+        cluster.coordinator.terminate()
+        cluster.coordinator.wait()
+        (cluster.state / "jobs").mkdir()
+        small = in_mount_namespace(f"mount -t tmpfs -o size=64m none {cluster.state}/jobs")
+        cluster.start_coordinator(host=small)
+        disk = Path(f"/proc/{cluster.coordinator.pid}/root{cluster.state}/jobs")
+        cluster.add("server")
+        add_worker(cluster)
+        result_of(job.submit(cluster, settings=FOREVER | {"checkpoint.keep": 1}))
+
+        code, first = result_of(cluster.spawn("checkpoint", "tiny"))
+        assert (code, checkpoints(disk / "tiny")) == (0, [first["checkpoint_step"]])
+
+        with pytest.raises(OSError, match="No space"):
+            (disk / "filler").write_bytes(bytes(2**26))
+        code, refusal = result_of(cluster.spawn("checkpoint", "tiny"))
+        assert code == 1
+        assert "was not saved" in refusal["error"] or "without some metrics" in refusal["error"]
+        assert checkpoints(disk / "tiny") == [first["checkpoint_step"]]
+        assert_whole(disk / f"tiny/step-{first['checkpoint_step']}")
+
+        (disk / "filler").unlink()
+        code, third = result_of(cluster.spawn("checkpoint", "tiny"))
+        assert (code, third["state"]) == (0, "running")
+        wait_until(lambda: checkpoints(disk / "tiny") == [third["checkpoint_step"]])
+
+
+def test_a_job_that_is_submitted_again_goes_on_after_its_coordinator_died(job, cluster):
+    settings = {"train.steps": 400, "checkpoint.every": 10}
+    cluster.add("server")
+    add_worker(cluster)
+    result_of(job.submit(cluster, settings=settings))
+    cluster.await_log("stored step-10")
+    cluster.coordinator.kill()
+    cluster.coordinator.wait()
+    cluster.start_coordinator()
+    add_worker(cluster)
+    code, result = result_of(job.submit(cluster, "--wait", settings=settings))
+    assert (code, result["digest"]) == (0, job.train(settings).result["digest"])
+    assert result["resumed_step"] >= 10
+
+
+def test_tensorboard_reads_each_step_once_with_the_numbers_of_the_lines(job):
+    settings = OFTEN | {"train.eval_every": 5}
+    job.train(settings)
+    output = job.output
+    unfinish(output, 4)
+    with (output / "metrics.jsonl").open("a") as lines:
+        lines.write('{"step": 13, "ep')
+    job.train(settings, output=output)
+    lines = metrics(output)
+    assert [line["step"] for line in lines] == list(range(1, 13))
+    assert [line["step"] for line in lines if "val_loss" in line] == [5, 10, 12]
+    assert [line["step"] for line in lines if line["checkpoint_seconds"]] == [4, 8]
+    assert all(line[f"{part}_seconds"] > 0 for line in lines for part in ("compute", "exchange"))
+    events = EventAccumulator(str(output / "tensorboard")).Reload()
+    assert set(events.Tags()["scalars"]) == set(lines[-1]) - {"step"}
+    for tag in events.Tags()["scalars"]:
+        written = [
+            (line["step"], pytest.approx(line[tag], rel=1e-6)) for line in lines if tag in line
+        ]
+        assert [(event.step, event.value) for event in events.Scalars(tag)] == written
+
+
+def test_epochs_end_with_a_short_batch_that_is_weighted_by_its_tokens(job):
+    """Without learning, the steps' losses must add up to the loss over all windows."""
+    job.data.write_text(job.data.read_text()[: 21 * 19 + 1])
+    settings = {"train.epochs": 2, "optimizer.lr": 0, "data.validation": job.data}
+    result = job.train(settings, workers=2).result
+    lines = metrics(job.output)
+    assert (result["steps"], lines[-1]["epoch"]) == (5, 2)
+    total = sum(
+        count * line["loss"] for count, line in zip([10, 10, 10, 10, 2], lines, strict=True)
+    )
+    assert total / 42 == pytest.approx(result["val_loss"], rel=1e-6)
+
+
+def test_a_short_batch_gives_the_gradient_of_its_own_mean(job):
+    job.data.write_text(job.data.read_text()[: 3 * 19 + 1])
+    settings = {"train.epochs": 1, "data.validation": 0, "exchange.codec": "none"}
+    short = job.train(settings).result
+    full = job.train(settings | {"train.batch": 3, "train.slots": 1}).result
+    assert short["gradient_norm"] == pytest.approx(full["gradient_norm"], rel=1e-5)

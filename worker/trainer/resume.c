@@ -1,0 +1,84 @@
+/* Finds the newest whole checkpoint. Every worker does so alike, and they pull it through each
+ * other. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "worker/trainer/trainer_state.h"
+
+/* GW_INVALID if it is damaged. */
+static gw_status pull(gw_trainer *trainer, const char *name, const gw_checkpoint *checkpoint,
+                      gw_error *error) {
+    gw_format(trainer->resumed_name, sizeof trainer->resumed_name, GW_OUTPUT_PREFIX "%s/%s",
+              trainer->settings->name, name);
+    gw_artifact_spec spec = {trainer->resumed_name, .is_shared = true, .is_at_coordinator = true,
+                             .patience = gw_job_patience(trainer->settings)};
+    for (size_t i = 0; i < checkpoint->file_count; i++)
+        spec.most_bytes += checkpoint->files[i].bytes;
+    GW_TRY(gw_transfer_begin(trainer->workplace->hub, &spec, &trainer->resumed, error));
+    GW_TRY(gw_transfer_await(trainer->resumed, GW_ARTIFACT_WHOLE, gw_trainer_watcher(trainer), NULL,
+                             error));
+    for (const gw_checkpoint_file *file = checkpoint->files;
+         file < checkpoint->files + checkpoint->file_count; file++)
+        GW_TRY(
+            gw_checkpoint_check_file(file, gw_transfer_file(trainer->resumed, file->name), error));
+    return GW_OK;
+}
+
+void gw_trainer_drop_resumed(gw_trainer *trainer) {
+    gw_transfer_end(trainer->resumed);
+    trainer->resumed = NULL;
+}
+
+/* Sets `resumed_step` if it is whole. */
+static gw_status try_checkpoint(gw_trainer *trainer, const char *name,
+                                const gw_checkpoint *checkpoint, gw_error *error) {
+    uint64_t steps = trainer->settings->train.steps;
+    if (gw_identity_check(&trainer->identity, checkpoint, error) != GW_OK) {
+        gw_append(error->message, sizeof error->message,
+                  ". Undo that, or start anew under another name or output");
+        return gw_fail_within(error, "%s cannot be resumed", name);
+    }
+    if (checkpoint->step > steps)
+        return gw_fail(error, GW_INVALID,
+                       "%s is of step %" PRIu64 ", beyond the job's %" PRIu64 " steps", name,
+                       checkpoint->step, steps);
+    if (strcmp(name, GW_FINAL_DIRECTORY) == 0 && checkpoint->step < steps)
+        return GW_OK;
+    gw_status status = pull(trainer, name, checkpoint, error);
+    if (status == GW_INVALID) {
+        gw_trainer_drop_resumed(trainer);
+        gw_trainer_notice(trainer, 0, "passed over %s: %s", name, error->message);
+        return gw_orders_check(trainer->workplace->orders, trainer->assignment->job_id, error);
+    }
+    if (status ||
+        gw_snapshot_restore(&trainer->replica, gw_transfer_file(trainer->resumed, GW_WEIGHTS_FILE),
+                            gw_transfer_file(trainer->resumed, GW_OPTIMIZER_FILE), error))
+        return gw_fail_within(error, "%s", name);
+    char changes[256];
+    gw_identity_list_changes(&trainer->identity, checkpoint, changes, sizeof changes);
+    if (changes[0])
+        gw_trainer_notice(trainer, 0, "changed since %s was written: %s", name, changes);
+    trainer->resumed_step = checkpoint->step;
+    return GW_OK;
+}
+
+gw_status gw_trainer_resume(gw_trainer *trainer, gw_error *error) {
+    const Gw__Assignment *assignment = trainer->assignment;
+    bool has_final = false;
+    for (size_t i = 0; i < assignment->n_checkpoints && !trainer->resumed_step; i++) {
+        const Gw__Checkpoint *found = assignment->checkpoints[i];
+        gw_checkpoint checkpoint;
+        gw_status status = gw_checkpoint_parse(
+            &checkpoint, (gw_piece){(uint8_t *)found->metadata, strlen(found->metadata)}, error);
+        if (status == GW_OK)
+            status = try_checkpoint(trainer, found->name, &checkpoint, error);
+        gw_checkpoint_free(&checkpoint);
+        GW_TRY(status);
+        has_final |= strcmp(found->name, GW_FINAL_DIRECTORY) == 0;
+    }
+    if (has_final && !trainer->resumed_step)
+        return gw_fail(error, GW_INVALID,
+                       "the output has a finished model, but no whole checkpoint to go on from: "
+                       "start a new job from it with model.from");
+    return GW_OK;
+}

@@ -1,0 +1,183 @@
+#include "worker/trainer/saver.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "worker/trainer/trainer_state.h"
+
+enum {
+    PROGRESS_MS = 250,
+    NOTICED_WAIT_MS = 1000
+};
+
+/* The files that are the same in every checkpoint come first. */
+struct gw_saver {
+    gw_trainer *trainer;
+    gw_snapshot snapshot;
+    gw_memory_file files[GW_CHECKPOINT_FILE_LIMIT + 1];
+    gw_mapped_file companions[GW_CHECKPOINT_FILE_LIMIT];
+    size_t file_count;
+    char *config;
+    uint64_t step;
+    bool has_copy;
+    gw_lane *lane;
+    gw_task task;
+
+    gw_monitor monitor; /* guards the rest */
+    bool is_busy;
+};
+
+static gw_status describe(const gw_saver *saver, char **text, gw_error *error) {
+    gw_checkpoint checkpoint = saver->trainer->identity;
+    gw_sha256_text digests[GW_CHECKPOINT_FILE_LIMIT];
+    checkpoint.step = saver->step;
+    for (size_t i = 0; i < saver->file_count; i++) {
+        const gw_memory_file *file = &saver->files[i];
+        GW_TRY(gw_sha256_text_of(file->content, &digests[i], error));
+        checkpoint.files[checkpoint.file_count++] =
+            (gw_checkpoint_file){file->path, digests[i].text, file->content.size};
+    }
+    *text = gw_checkpoint_format(&checkpoint, error);
+    return *text ? GW_OK : GW_EXHAUSTED;
+}
+
+static gw_status upload(gw_saver *saver, gw_error *error) {
+    gw_trainer *trainer = saver->trainer;
+    char *metadata;
+    if (!gw_snapshot_is_finite(&saver->snapshot))
+        return gw_fail(error, GW_FAILED,
+                       "the weights or the optimizer's moments are not finite; the likely cause is "
+                       "too high a learning rate");
+    GW_TRY(describe(saver, &metadata, error));
+    saver->files[saver->file_count] =
+        (gw_memory_file){GW_CHECKPOINT_FILE, {(uint8_t *)metadata, strlen(metadata)}};
+    gw_short_text name = gw_checkpoint_name(saver->step);
+    gw_artifact_spec spec = {name.text,
+                             .is_source = true,
+                             .files = saver->files,
+                             .file_count = saver->file_count + 1,
+                             .is_uploaded = true,
+                             .job_id = trainer->assignment->job_id,
+                             .patience = gw_job_patience(trainer->settings)};
+    gw_status status = gw_transfer_run(trainer->workplace->hub, &spec, GW_ARTIFACT_DONE,
+                                       gw_trainer_watcher(trainer), NULL, error);
+    free(metadata);
+    return status;
+}
+
+static void set_busy(gw_saver *saver, bool is_busy) {
+    gw_monitor_enter(&saver->monitor);
+    saver->is_busy = is_busy;
+    gw_monitor_notify(&saver->monitor);
+    gw_monitor_leave(&saver->monitor);
+}
+
+static void work(void *context) {
+    gw_saver *saver = context;
+    gw_error error;
+    if (saver->step == 0)
+        gw_snapshot_touch(&saver->snapshot);
+    else if (upload(saver, &error) != GW_OK)
+        gw_trainer_notice(saver->trainer, saver->step, "step-%" PRIu64 " was not saved: %s",
+                          saver->step, error.message);
+    set_busy(saver, false);
+}
+
+static void start_work(gw_saver *saver) {
+    set_busy(saver, true);
+    gw_lane_post(saver->lane, &saver->task);
+}
+
+static gw_status gather_files(gw_saver *saver, gw_error *error) {
+    const gw_inputs *inputs = &saver->trainer->inputs;
+    const gw_file_set *companions = &inputs->origin.companions;
+    if (companions->count + 3 > GW_CHECKPOINT_FILE_LIMIT)
+        return gw_fail(error, GW_INVALID, "model.from has too many tokenizer files");
+    for (size_t i = 0; i < companions->count; i++) {
+        gw_path path;
+        gw_mapped_file *file = &saver->companions[i];
+        GW_TRY(gw_path_join(&path, companions->directory.text, companions->names[i], error));
+        GW_TRY(gw_file_map(file, path.text, error));
+        saver->files[saver->file_count++] =
+            (gw_memory_file){companions->names[i], {file->bytes, file->size}};
+    }
+    size_t size;
+    FILE *stream = open_memstream(&saver->config, &size);
+    gw_status status = stream ? gw_pretrained_write_config(&inputs->origin,
+                                                           &inputs->parameters.shape, stream, error)
+                              : GW_OK;
+    if (!stream || fclose(stream) != 0)
+        return gw_fail(error, GW_EXHAUSTED, "out of memory: could not write the config");
+    const gw_image *weights = &saver->snapshot.weights, *optimizer = &saver->snapshot.optimizer;
+    saver->files[saver->file_count++] =
+        (gw_memory_file){GW_CONFIG_FILE, {(uint8_t *)saver->config, size}};
+    saver->files[saver->file_count++] =
+        (gw_memory_file){GW_WEIGHTS_FILE, {weights->bytes, weights->size}};
+    saver->files[saver->file_count++] =
+        (gw_memory_file){GW_OPTIMIZER_FILE, {optimizer->bytes, optimizer->size}};
+    return status;
+}
+
+gw_status gw_saver_create(gw_trainer *trainer, gw_saver **out, gw_error *error) {
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_saver *saver = *out;
+    *saver = (gw_saver){trainer, .task = {work, saver}};
+    gw_monitor_init(&saver->monitor);
+    if (gw_snapshot_init(&saver->snapshot, &trainer->inputs.parameters, error) != GW_OK)
+        return gw_fail_within(error, "the copy of the replica for checkpoints");
+    GW_TRY(gather_files(saver, error));
+    GW_TRY(gw_lane_create("gw-save", &saver->lane, error));
+    start_work(saver);
+    return GW_OK;
+}
+
+void gw_saver_destroy(gw_saver *saver) {
+    if (!saver)
+        return;
+    gw_lane_destroy(saver->lane);
+    for (size_t i = 0; i < GW_COUNT(saver->companions); i++)
+        gw_file_unmap(&saver->companions[i]);
+    gw_snapshot_free(&saver->snapshot);
+    gw_monitor_destroy(&saver->monitor);
+    free(saver->config);
+    free(saver);
+}
+
+static bool await_rest(gw_saver *saver, int64_t deadline_ms) {
+    gw_monitor_enter(&saver->monitor);
+    while (saver->is_busy && gw_monitor_wait(&saver->monitor, deadline_ms)) {
+    }
+    bool is_at_rest = !saver->is_busy;
+    gw_monitor_leave(&saver->monitor);
+    return is_at_rest;
+}
+
+/* The upload has deadlines of its own, so waiting for it counts as progress. */
+gw_status gw_saver_copy(gw_saver *saver, uint64_t step, gw_error *error) {
+    gw_trainer *trainer = saver->trainer;
+    int64_t began_ms = gw_now_ms();
+    while (!await_rest(saver, gw_now_ms() + PROGRESS_MS))
+        GW_TRY(gw_exchange_note_progress(trainer->exchange, error));
+    if (saver->step && step < trainer->settings->train.steps &&
+        gw_now_ms() - began_ms > NOTICED_WAIT_MS)
+        gw_trainer_notice(trainer, 0,
+                          "a checkpoint takes longer than the steps between two, so training "
+                          "waits: raise checkpoint.every");
+    saver->step = step;
+    saver->has_copy = true;
+    return gw_snapshot_take(&saver->snapshot, &trainer->replica, error);
+}
+
+void gw_saver_send(gw_saver *saver) {
+    if (saver->has_copy)
+        start_work(saver);
+    saver->has_copy = false;
+}
+
+gw_status gw_saver_send_last(gw_saver *saver, gw_error *error) {
+    if (upload(saver, error) != GW_OK)
+        return gw_fail_within(error, "the last step could not be saved");
+    return GW_OK;
+}
