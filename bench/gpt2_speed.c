@@ -37,7 +37,7 @@ static gw_status prepare(uint32_t batch, gw_error *error) {
     gw_status status = GW_OK;
     for (uint32_t i = 0; i < parameters.tensor_count && status == GW_OK; i++) {
         gw_parameters_draw(&parameters, i, 1, values);
-        status = gw_replica_write(&replica, i, values, error);
+        status = gw_replica_write(&replica, replica.weights, i, values, error);
     }
     free(values);
     GW_TRY(status);

@@ -92,7 +92,8 @@ static gw_status consider(gw_history *history, const char *output, const char *n
                      output, name);
     } else {
         gw_error_prefix(error, "passed over %s", name);
-        if (history->damage_count < GW_COUNT(history->damage))
+        bool matters = history->count == 0 || !step; /* an older one is not missed */
+        if (matters && history->damage_count < GW_COUNT(history->damage))
             history->damage[history->damage_count++] = *error;
         status = GW_OK;
     }

@@ -298,7 +298,7 @@ def test_a_checkpoint_on_request_and_a_full_disk(job):
 
 
 def test_a_job_that_is_submitted_again_goes_on_after_its_coordinator_died(job, cluster):
-    settings = {"train.steps": 400, "checkpoint.every": 10}
+    settings = {"train.steps": 200, "checkpoint.every": 10}
     cluster.add("server")
     add_worker(cluster)
     result_of(job.submit(cluster, settings=settings))

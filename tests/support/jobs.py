@@ -91,7 +91,7 @@ class Job:
     def arguments(self, settings=None, **flags):
         self.runs += 1
         self.output = self.directory / f"output-{self.runs}"
-        flags = {"device": "cpu", "output": self.output, **flags}
+        flags = {"device": "cpu", "threads": 1, "output": self.output, **flags}
         options = [f"--{name}={value}" for name, value in flags.items()]
         return ["train", self.file, *options, *overrides(settings)]
 
