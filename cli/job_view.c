@@ -110,7 +110,7 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
     print_row("waiting for", "%s", status->waiting_for);
     if (m)
         print_row("loss", "%.4f", m->loss);
-    if (m && m->aux_loss)
+    if (m && m->aux_loss != 0)
         print_row("aux loss", "%.4f", m->aux_loss);
     if (status->validation)
         print_row("val loss", "%.4f", status->validation->loss);

@@ -23,11 +23,12 @@ void gw_job_notice(gw_job *job, gw_moment at, const char *format, ...) {
     gw_effects_publish(at.effects, job->name);
 }
 
+/* Once there are too many, the last gives way to the newest. */
 void gw_job_keep_notice(gw_job *job, const char *text) {
     gw_error error;
-    char *copy = job->notice_count < GW_NOTICE_LIMIT
-                     ? gw_duplicate(text, strlen(text) + 1, 1, &error)
-                     : NULL;
+    char *copy = gw_duplicate(text, strlen(text) + 1, 1, &error);
+    if (copy && job->notice_count == GW_NOTICE_LIMIT)
+        free(job->notices[--job->notice_count]);
     if (copy)
         job->notices[job->notice_count++] = copy;
 }

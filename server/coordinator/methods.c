@@ -110,8 +110,10 @@ static void upload(gw_caller *from, const void *first) {
     const Gw__UploadLabel *label = ((const Gw__Delivery *)first)->label;
     const char *output = NULL;
     gw_error error = {GW_INVALID, "an upload must begin with its label"};
-    if (!label || (label->job_id && gw_cluster_expects_output(coordinator->cluster, label->job_id,
-                                                              label->name, &output, &error)))
+    if (!label ||
+        (label->job_id && gw_cluster_expects_output(coordinator->cluster, label->job_id,
+                                                    label->name, &output, &error)) ||
+        (output && gw_output_make_way(output, label->name, &error)))
         gw_caller_hang_up(from, &error);
     else
         gw_depot_take_upload(coordinator->depot, label, output, hand_over(from));

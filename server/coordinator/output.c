@@ -191,6 +191,13 @@ gw_status gw_output_begin(const char *output, uint64_t step, gw_error *error) {
     return status;
 }
 
+gw_status gw_output_make_way(const char *output, const char *name, gw_error *error) {
+    gw_path path = path_in(output, name);
+    if (!gw_path_exists(path.text) || gw_path_exists(path_in(path.text, GW_CHECKPOINT_FILE).text))
+        return GW_OK;
+    return gw_path_set_aside(path.text, "old", error);
+}
+
 static void sync_metrics(const char *output) {
     int file = open(path_in(output, GW_METRICS_FILE).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (file >= 0) {

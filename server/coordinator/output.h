@@ -15,6 +15,9 @@ gw_status gw_output_list(const char *output, const char *name, gw_file_set *file
 /* For a run from `step`: clears away unfinished checkpoints, and later ones, which are damaged. */
 gw_status gw_output_begin(const char *output, uint64_t step, gw_error *error);
 
+/* Before a checkpoint arrives: renames anything of its name that is none. */
+gw_status gw_output_make_way(const char *output, const char *name, gw_error *error);
+
 /* Once the checkpoint of `step` is durable: leaves the newest `keep` of those up to it. */
 void gw_output_prune(const char *output, uint64_t step, uint64_t keep);
 

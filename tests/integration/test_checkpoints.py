@@ -181,8 +181,8 @@ def test_raised_steps_go_on_and_what_is_not_ours_stays(job):
     settings = {"optimizer.schedule": "constant", "checkpoint.keep": 1}
     digest = job.train(settings | {"train.steps": 20}).result["digest"]
     output = job.directory / "ours"
-    (output / "step-3").mkdir(parents=True)
-    for name in ("step-3/notes", "metrics.jsonl"):
+    for name in ("step-3/notes", "step-20/notes", "metrics.jsonl"):
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
         (output / name).write_text("mine\n")
     job.train(settings, output=output)
     for name in ("step-12/notes", "final/README.md"):
@@ -192,7 +192,8 @@ def test_raised_steps_go_on_and_what_is_not_ours_stays(job):
     assert "resumes after step 12" in outcome.stderr
     assert checkpoints(output) == [3, 20]
     assert_whole(output / "final")
-    for name in ("step-3/notes", "metrics.jsonl.old", "step-12.kept/notes", "final.kept/README.md"):
+    kept = ["step-3/notes", "step-12.kept/notes", "step-20.old/notes", "final.kept/README.md"]
+    for name in [*kept, "metrics.jsonl.old"]:
         assert (output / name).read_text() == "mine\n"
 
     changed = job.train({"train.steps": 21, "optimizer.lr": 0.1}, output=output).result
@@ -287,7 +288,7 @@ def test_a_checkpoint_on_request_and_a_full_disk(job):
             (disk / "filler").write_bytes(bytes(2**26))
         code, refusal = result_of(cluster.spawn("checkpoint", "tiny"))
         assert code == 1
-        assert "was not saved" in refusal["error"] or "without some metrics" in refusal["error"]
+        assert "was not saved" in refusal["error"]
         assert checkpoints(disk / "tiny") == [first["checkpoint_step"]]
         assert_whole(disk / f"tiny/step-{first['checkpoint_step']}")
 

@@ -17,6 +17,8 @@ static int64_t now_ms;
 static Gw__CoordinatorMessage *last_sent;
 static uint64_t digests_read[2]; /* of weights and data, for the next Join */
 
+static bool saves; /* the workers say that they do, and output effects are traced */
+
 static gw_moment at(void) {
     return (gw_moment){now_ms, &effects};
 }
@@ -29,6 +31,8 @@ static void expect(const char *wanted) {
                            : effect->kind == GW_EFFECT_PROBE ? "probe"
                            : effect->kind == GW_EFFECT_CLOSE ? "close"
                                                              : NULL;
+        if (effect->kind == GW_EFFECT_OUTPUT && saves)
+            name = (const char *[]){"begin", "record", "prune", "finalize", "end"}[effect->code];
         if (effect->kind == GW_EFFECT_CLOSE)
             gw_format(error.message, sizeof error.message, "%s", gw_effect_bytes(&effects, effect));
         if (effect->kind == GW_EFFECT_SEND) {
@@ -75,9 +79,10 @@ static void expect_failure(const char *words) {
 }
 
 static gw_status submit(uint64_t id) {
-    static char *const pairs[][2] = {
-        {"name", "tiny"},     {"model.from", "/m"}, {"data.path", "/d"}, {"train.steps", "2"},
-        {"train.batch", "6"}, {"train.slots", "3"}, {"workers.min", "2"}};
+    static char *const pairs[][2] = {{"name", "tiny"},     {"model.from", "/m"},
+                                     {"data.path", "/d"},  {"train.steps", "2"},
+                                     {"train.batch", "6"}, {"train.slots", "3"},
+                                     {"workers.min", "2"}, {"checkpoint.every", "1"}};
     Gw__Setting settings[GW_COUNT(pairs)], *list[GW_COUNT(pairs)];
     for (size_t i = 0; i < GW_COUNT(pairs); i++)
         *(list[i] = &settings[i]) = (Gw__Setting){PROTOBUF_C_MESSAGE_INIT(&gw__setting__descriptor),
@@ -102,6 +107,7 @@ static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
     message.n_manifest = 1;
     message.weights_digest = digests_read[0];
     message.data_digest = digests_read[1];
+    message.steps = saves ? 3 : 0;
     digests_read[0] = digests_read[1] = 0;
     message.job_case = rank ? GW__JOIN__JOB_FIXED : GW__JOIN__JOB_ASSIGNED_JOB_ID;
     if (rank)
@@ -157,6 +163,7 @@ int tear_down(void **state) {
     gw_effects_free(&effects);
     gw_wire_free(last_sent);
     last_sent = NULL;
+    saves = false;
     return 0;
 }
 
@@ -175,7 +182,7 @@ static void assign_job(void) {
 static void start_job(void) {
     assign_job();
     join(3, 1000, NULL);
-    expect("store plan>1");
+    expect(saves ? "begin store plan>1" : "store plan>1");
     accept_plan();
     expect("plan>2 plan>3");
 }
@@ -246,6 +253,59 @@ TEST(a_server_that_is_lost_after_the_last_commit_does_no_harm) {
         say(peer,
             GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abc"})));
     assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_SUCCEEDED);
+}
+
+static void commit_step(uint64_t step) {
+    report(2, report_of(step));
+    report(3, report_of(step));
+    expect("commit>2 commit>3");
+}
+
+static gw_status may_upload(const char *name) {
+    const char *directory;
+    return gw_cluster_expects_output(cluster, JOB, name, &directory, &error);
+}
+
+TEST(a_checkpoint_is_taken_after_the_next_commit_and_the_last_once_all_digests_agree) {
+    saves = true;
+    start_job();
+    commit_step(1);
+    assert_true(last_sent->commit->is_checkpoint);
+    assert_fails(may_upload("step-1"), GW_FAILED, "no job is waiting");
+    commit_step(2);
+    assert_ok(may_upload("step-1"));
+    assert_fails(may_upload("../step-1"), GW_FAILED, "no job is waiting");
+    gw_cluster_output_stored(cluster, JOB, "step-1", at());
+    expect("prune");
+    commit_step(3);
+    Gw__Finished finished = {.job_id = JOB, .digest = "abc"};
+    say(2, GW_FROM_NODE(FINISHED, finished, &finished));
+    assert_fails(may_upload("step-3"), GW_FAILED, "no job is waiting");
+    say(3, GW_FROM_NODE(FINISHED, finished, &finished));
+    expect("collect>2");
+    gw_cluster_peer_lost(cluster, 3, "it died", at());
+    gw_cluster_output_stored(cluster, JOB, "step-3", at());
+    expect("prune finalize");
+    assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_RUNNING);
+    gw_cluster_output_done(cluster, JOB, GW_OUTPUT_FINALIZE, &(gw_error){GW_OK}, at());
+    expect("end store release>2 release>1");
+    assert_string_equal(job()->digest, "abc");
+}
+
+TEST(a_non_finite_step_lets_the_checkpoint_that_is_on_its_way_arrive) {
+    saves = true;
+    start_job();
+    commit_step(1);
+    commit_step(2);
+    Gw__Report spoilt = report_of(3);
+    spoilt.non_finite = &(Gw__NonFinite){.slot = 1};
+    report(2, spoilt);
+    report(3, spoilt);
+    expect("");
+    assert_fails(may_upload("step-2"), GW_FAILED, "no job is waiting");
+    gw_cluster_output_stored(cluster, JOB, "step-1", at());
+    expect("prune end store release>2 release>3 release>1");
+    expect_failure("step 3 is not finite");
 }
 
 TEST(reports_that_disagree_commit_nothing) {

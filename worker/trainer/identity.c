@@ -41,7 +41,7 @@ static int describe_model(json_t *object, const gw_inputs *inputs) {
                  {"rope_theta", shape->rope_theta}};
     int failed = put(object, "family", "%s", gw_key_find("model.family")->choices[shape->family]);
     for (size_t i = 0; i < GW_COUNT(sizes); i++)
-        failed |= sizes[i].value ? put(object, sizes[i].key, "%.7g", sizes[i].value) : 0;
+        failed |= sizes[i].value != 0 ? put(object, sizes[i].key, "%.7g", sizes[i].value) : 0;
     return failed | put(object, "tied", "%s", shape->has_own_head ? "false" : "true");
 }
 

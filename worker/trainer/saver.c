@@ -127,6 +127,14 @@ gw_status gw_saver_create(gw_trainer *trainer, gw_saver **out, gw_error *error) 
     gw_monitor_init(&saver->monitor);
     if (gw_snapshot_init(&saver->snapshot, &trainer->inputs.parameters, error) != GW_OK)
         return gw_fail_within(error, "the copy of the replica for checkpoints");
+    gw_device *device = trainer->device;
+    size_t bytes = saver->snapshot.weights.size + saver->snapshot.optimizer.size;
+    bool shares_memory = device->pinned_memory == device->memory;
+    if (bytes > (shares_memory ? device->table->free_bytes(device) : gw_usable_memory_bytes()))
+        return gw_fail(
+            error, GW_EXHAUSTED,
+            "the copy of the replica for checkpoints needs %s of host memory, which is not free",
+            gw_bytes_text((double)bytes).text);
     GW_TRY(gather_files(saver, error));
     GW_TRY(gw_lane_create("gw-save", &saver->lane, error));
     start_work(saver);
