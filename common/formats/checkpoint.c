@@ -1,7 +1,9 @@
 #include "common/formats/checkpoint.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/memory.h"
 
@@ -61,8 +63,8 @@ gw_status gw_checkpoint_parse(gw_checkpoint *checkpoint, gw_piece text, gw_error
     if (!json_is_object(document))
         return gw_fail(error, GW_INVALID, GW_CHECKPOINT_FILE " is not a JSON object");
     json_int_t format = json_integer_value(json_object_get(document, "format")), step, slots;
-    checkpoint->is_of_later_format = format > FORMAT_VERSION;
-    if (checkpoint->is_of_later_format)
+    checkpoint->may_be_sound = format > FORMAT_VERSION;
+    if (checkpoint->may_be_sound)
         return gw_fail(error, GW_INVALID,
                        "it has format %lld, from a later Gradwire; this reads %d", format,
                        FORMAT_VERSION);
@@ -88,9 +90,11 @@ gw_status gw_checkpoint_read(gw_checkpoint *checkpoint, const char *directory, c
     gw_mapped_file file;
     *checkpoint = (gw_checkpoint){0};
     GW_TRY(gw_path_join(&path, directory, GW_CHECKPOINT_FILE, error));
-    if (!gw_path_exists(path.text))
+    if (access(path.text, F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR))
         return gw_fail(error, GW_INVALID, "it has no " GW_CHECKPOINT_FILE);
-    GW_TRY(gw_file_map(&file, path.text, error));
+    checkpoint->may_be_sound = gw_file_map(&file, path.text, error) != GW_OK;
+    if (checkpoint->may_be_sound)
+        return gw_error_status(error);
     gw_status status = gw_checkpoint_parse(checkpoint, (gw_piece){file.bytes, file.size}, error);
     if (status == GW_OK && text && (status = GW_NEW(*text, file.size + 1, error)) == GW_OK)
         memcpy(*text, file.bytes, file.size);
@@ -131,6 +135,10 @@ gw_status gw_checkpoint_check_file(const gw_checkpoint_file *file, gw_piece cont
     if (strcmp(found.text, file->sha256) != 0)
         return gw_fail(error, GW_INVALID, "%s does not match its digest", file->name);
     return GW_OK;
+}
+
+bool gw_checkpoint_is_tensor_file(const gw_checkpoint_file *file) {
+    return strstr(file->name, ".safetensors") != NULL;
 }
 
 gw_short_text gw_checkpoint_name(uint64_t step) {

@@ -25,7 +25,7 @@ typedef struct gw_checkpoint {
     json_t *settings, *model, *digests; /* objects of strings */
     gw_checkpoint_file files[GW_CHECKPOINT_FILE_LIMIT];
     size_t file_count;
-    bool is_of_later_format; /* which is a failure, but not damage */
+    bool may_be_sound; /* after a failure: it is of a later format, or could not be read */
 } gw_checkpoint;
 
 /* Free it even after a failure. */
@@ -41,6 +41,7 @@ char *gw_checkpoint_format(const gw_checkpoint *checkpoint, gw_error *error);
 
 gw_status gw_checkpoint_check_file(const gw_checkpoint_file *file, gw_piece content,
                                    gw_error *error);
+bool gw_checkpoint_is_tensor_file(const gw_checkpoint_file *file);
 
 /* Between a step and its directory's name. */
 gw_short_text gw_checkpoint_name(uint64_t step);

@@ -16,6 +16,7 @@ typedef struct open_journal {
 
 struct gw_clerk {
     gw_loop *loop;
+    const gw_depot *depot;
     gw_lane *lane;
     gw_clerk_report report;
     void *context;
@@ -31,10 +32,10 @@ typedef struct errand {
     gw_task task;
 } errand;
 
-gw_status gw_clerk_create(gw_loop *loop, gw_clerk_report report, void *context, gw_clerk **clerk,
-                          gw_error *error) {
+gw_status gw_clerk_create(gw_loop *loop, const gw_depot *depot, gw_clerk_report report,
+                          void *context, gw_clerk **clerk, gw_error *error) {
     GW_TRY(GW_NEW(*clerk, 1, error));
-    **clerk = (gw_clerk){loop, .report = report, .context = context};
+    **clerk = (gw_clerk){loop, depot, .report = report, .context = context};
     return gw_lane_create("gw-output", &(*clerk)->lane, error);
 }
 
@@ -105,7 +106,9 @@ static bool do_at_once(gw_clerk *clerk, gw_output_task kind, const Gw__JobStatus
             return false;
         (*link)->has_failed = true;
     }
-    return outcome->status != GW_OK || kind == GW_OUTPUT_PRUNE || kind == GW_OUTPUT_FINALIZE;
+    if (kind == GW_OUTPUT_PRUNE) /* a fetch must not lose its files; the next one catches up */
+        return !gw_depot_is_serving(clerk->depot, job->output);
+    return outcome->status != GW_OK || kind == GW_OUTPUT_FINALIZE;
 }
 
 gw_status gw_clerk_do(gw_clerk *clerk, const gw_effect *effect, gw_piece packed, gw_error *error) {

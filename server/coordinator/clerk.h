@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/rpc/loop.h"
+#include "server/coordinator/depot.h"
 #include "server/coordinator/effects.h"
 
 /* Called on the loop, and never from within gw_clerk_do: for a task that failed or was slow. */
@@ -11,8 +12,8 @@ typedef void (*gw_clerk_report)(void *context, uint64_t job_id, gw_output_task t
 
 typedef struct gw_clerk gw_clerk;
 
-gw_status gw_clerk_create(gw_loop *loop, gw_clerk_report report, void *context, gw_clerk **clerk,
-                          gw_error *error);
+gw_status gw_clerk_create(gw_loop *loop, const gw_depot *depot, gw_clerk_report report,
+                          void *context, gw_clerk **clerk, gw_error *error);
 
 /* Stop it, destroy the loop, and then destroy it. Both take NULL. */
 void gw_clerk_stop(gw_clerk *clerk);

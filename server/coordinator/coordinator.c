@@ -221,8 +221,8 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
         {.limit_bytes = options->cache_bytes}, needs_input, output_stored, coordinator};
     GW_TRY(gw_path_absolute(&depot.cache.directory, options->state_directory, "inputs", error));
     GW_TRY(gw_depot_create(coordinator->loop, &depot, &coordinator->depot, error));
-    GW_TRY(
-        gw_clerk_create(coordinator->loop, output_done, coordinator, &coordinator->clerk, error));
+    GW_TRY(gw_clerk_create(coordinator->loop, coordinator->depot, output_done, coordinator,
+                           &coordinator->clerk, error));
     coordinator->options = *options;
     coordinator->tick = (gw_timer){.run = tick, .context = coordinator};
     gw_loop_schedule(coordinator->loop, &coordinator->tick, GW_TICK_MS);

@@ -179,6 +179,14 @@ void gw_depot_serve_files(gw_depot *depot, const char *name, gw_file_set *files,
         gw_stream_close(stream, &error);
 }
 
+bool gw_depot_is_serving(const gw_depot *depot, const char *directory) {
+    const shelf *kept = depot->shelves;
+    while (kept && (strcmp(kept->directory.text, directory) != 0 ||
+                    gw_artifact_measure(kept->artifact).pullers == 0))
+        kept = kept->next;
+    return kept != NULL;
+}
+
 void gw_depot_sweep(gw_depot *depot) {
     for (shelf *kept = depot->shelves, *next; kept; kept = next) {
         next = kept->next;

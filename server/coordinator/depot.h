@@ -37,3 +37,6 @@ void gw_depot_serve_files(gw_depot *depot, const char *name, gw_file_set *files,
 
 /* Closes what nobody needs any more. Call it every so often. */
 void gw_depot_sweep(gw_depot *depot);
+
+/* Whether anyone is pulling just that directory. */
+bool gw_depot_is_serving(const gw_depot *depot, const char *directory);

@@ -60,7 +60,8 @@ static size_t without_torn_end(gw_mapped_file file) {
     size_t length = GW_MIN(file.size - whole, strlen(LINE_START));
     bool is_torn =
         length > 0 && (!file.bytes[whole] || !memcmp(file.bytes + whole, LINE_START, length));
-    return is_torn ? whole : file.size;
+    bool is_one_object = is_torn && whole == 0 && file.bytes[file.size - 1] == '}'; /* another's */
+    return is_torn && !is_one_object ? whole : file.size;
 }
 
 /* Returns false on meeting a line that is not ours. */

@@ -82,7 +82,7 @@ static gw_status consider(gw_history *history, const char *output, const char *n
         status = gw_fail(error, GW_INVALID, "it is the checkpoint of another step");
     if (status == GW_OK) {
         status = remember(history, name, &checkpoint, text, error);
-    } else if (checkpoint.is_of_later_format || status != GW_INVALID) {
+    } else if (checkpoint.may_be_sound || status != GW_INVALID) {
         gw_error_prefix(error, "%s/%s", output, name);
     } else if (!step &&
                !gw_path_exists(path_in(path_in(output, name).text, GW_CHECKPOINT_FILE).text)) {
@@ -125,6 +125,13 @@ void gw_history_free(gw_history *history) {
         gw_wire_free(history->checkpoints[--history->count]);
 }
 
+static bool is_plainly_damaged(const char *directory, const gw_checkpoint_file *file) {
+    struct stat facts;
+    if (stat(path_in(directory, file->name).text, &facts) != 0)
+        return errno == ENOENT;
+    return !S_ISREG(facts.st_mode) || (uint64_t)facts.st_size != file->bytes;
+}
+
 gw_status gw_output_list(const char *output, const char *name, gw_file_set *files,
                          gw_error *error) {
     gw_checkpoint checkpoint;
@@ -133,15 +140,28 @@ gw_status gw_output_list(const char *output, const char *name, gw_file_set *file
     if (!realpath(path_in(output, name).text, files->directory.text))
         return gw_fail_on_path(error, "find", name);
     gw_status status = gw_checkpoint_read(&checkpoint, files->directory.text, NULL, error);
+    if (status == GW_OK)
+        status = gw_file_set_add(files, GW_CHECKPOINT_FILE, error);
     for (size_t i = 0; status == GW_OK && i < checkpoint.file_count; i++)
-        status = gw_file_set_add(files, checkpoint.files[i].name, error);
+        if (!is_plainly_damaged(files->directory.text, &checkpoint.files[i]))
+            status = gw_file_set_add(files, checkpoint.files[i].name, error);
     gw_checkpoint_free(&checkpoint);
     return status;
 }
 
-/* Removes the files that its metadata names, unless someone has plainly changed them. What is left
- * comes out of hiding, as `name`.kept. */
-static void dismantle(const char *hidden, const char *name) {
+static bool matches_digest(const char *directory, const gw_checkpoint_file *file) {
+    gw_mapped_file content;
+    gw_error error;
+    bool matches =
+        gw_file_map(&content, path_in(directory, file->name).text, &error) == GW_OK &&
+        gw_checkpoint_check_file(file, (gw_piece){content.bytes, content.size}, &error) == GW_OK;
+    gw_file_unmap(&content);
+    return matches;
+}
+
+/* Removes the files that its metadata names, unless someone has changed them. What is left comes
+ * out of hiding, as `name`.kept. With `trusts_size`, tensors are not read to find that out. */
+static void dismantle(const char *hidden, const char *name, bool trusts_size) {
     gw_checkpoint checkpoint;
     gw_error error;
     struct stat facts;
@@ -153,7 +173,9 @@ static void dismantle(const char *hidden, const char *name) {
         for (const gw_checkpoint_file *file = checkpoint.files;
              file < checkpoint.files + checkpoint.file_count; file++)
             if (lstat(path_in(hidden, file->name).text, &facts) == 0 &&
-                (uint64_t)facts.st_size == file->bytes)
+                (uint64_t)facts.st_size == file->bytes &&
+                ((trusts_size && gw_checkpoint_is_tensor_file(file)) ||
+                 matches_digest(hidden, file)))
                 unlink(path_in(hidden, file->name).text);
         unlink(path_in(hidden, GW_CHECKPOINT_FILE).text);
     }
@@ -174,7 +196,7 @@ static void clear_leftovers(const char *output) {
     }
     if (directory)
         closedir(directory);
-    dismantle(path_in(output, PRUNED).text, path_in(output, "step").text);
+    dismantle(path_in(output, PRUNED).text, path_in(output, "step").text, true);
 }
 
 gw_status gw_output_begin(const char *output, uint64_t step, gw_error *error) {
@@ -219,7 +241,7 @@ void gw_output_prune(const char *output, uint64_t step, uint64_t keep) {
         gw_checkpoint_free(&checkpoint);
         if (is_ours && list.steps[i] <= step && ++seen > keep &&
             rename(path.text, path_in(output, PRUNED).text) == 0)
-            dismantle(path_in(output, PRUNED).text, path.text);
+            dismantle(path_in(output, PRUNED).text, path.text, true);
     }
     free(list.steps);
 }
@@ -275,14 +297,8 @@ static bool has_weights_of(const char *directory, uint64_t step) {
     bool is_sound = gw_checkpoint_read(&checkpoint, directory, NULL, &error) == GW_OK &&
                     checkpoint.step == step;
     for (const gw_checkpoint_file *file = checkpoint.files;
-         is_sound && file < checkpoint.files + checkpoint.file_count; file++) {
-        gw_mapped_file content = {0};
-        is_sound = !strstr(file->name, ".safetensors") ||
-                   (gw_file_map(&content, path_in(directory, file->name).text, &error) == GW_OK &&
-                    gw_checkpoint_check_file(file, (gw_piece){content.bytes, content.size},
-                                             &error) == GW_OK);
-        gw_file_unmap(&content);
-    }
+         is_sound && file < checkpoint.files + checkpoint.file_count; file++)
+        is_sound = !gw_checkpoint_is_tensor_file(file) || matches_digest(directory, file);
     gw_checkpoint_free(&checkpoint);
     return is_sound;
 }
@@ -292,8 +308,6 @@ static gw_status replace_final(const char *output, uint64_t step, gw_error *erro
     gw_path from = path_in(output, gw_checkpoint_name(step).text),
             staged = path_in(output, NEW_FINAL);
     gw_path final = path_in(output, GW_FINAL_DIRECTORY), old = path_in(output, OLD_FINAL);
-    gw_directory_remove(staged.text);
-    dismantle(old.text, final.text);
     gw_status status = gw_checkpoint_read(&checkpoint, from.text, NULL, error);
     if (status == GW_OK)
         status = write_model(&checkpoint, from.text, staged.text, error);
@@ -303,7 +317,7 @@ static gw_status replace_final(const char *output, uint64_t step, gw_error *erro
     if (status == GW_OK)
         status = gw_directory_publish(staged.text, final.text, error);
     if (status == GW_OK) {
-        dismantle(old.text, final.text);
+        dismantle(old.text, final.text, false);
         return GW_OK;
     }
     gw_directory_remove(staged.text);
@@ -314,7 +328,10 @@ gw_status gw_output_finalize(const char *output, uint64_t step, gw_error *error)
     gw_path real;
     if (!realpath(output, real.text))
         return gw_fail_on_path(error, "find", output);
-    if (has_weights_of(path_in(real.text, GW_FINAL_DIRECTORY).text, step))
-        return GW_OK;
-    return replace_final(real.text, step, error);
+    gw_path final = path_in(real.text, GW_FINAL_DIRECTORY);
+    /* A run that was killed at its very end has no other chance to tidy up. */
+    clear_leftovers(real.text);
+    gw_directory_remove(path_in(real.text, NEW_FINAL).text);
+    dismantle(path_in(real.text, OLD_FINAL).text, final.text, false);
+    return has_weights_of(final.text, step) ? GW_OK : replace_final(real.text, step, error);
 }

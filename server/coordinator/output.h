@@ -9,7 +9,8 @@
 gw_status gw_output_read_history(const char *output, gw_history *history, gw_error *error);
 void gw_history_free(gw_history *history);
 
-/* The files that a checkpoint's metadata names. Free the set in any case. */
+/* A checkpoint's metadata, and those of its files that are there with the right size: so a transfer
+ * that fails says nothing against the checkpoint. Free the set in any case. */
 gw_status gw_output_list(const char *output, const char *name, gw_file_set *files, gw_error *error);
 
 /* For a run from `step`: clears away unfinished checkpoints, and later ones, which are damaged. */

@@ -121,8 +121,9 @@ def flip(path, offset):
     [
         (lambda at: flip(at / "model.safetensors", -5), "model.safetensors does not match"),
         (lambda at: flip(at / "optimizer.safetensors", -5), "optimizer.safetensors does not match"),
-        (lambda at: (at / "optimizer.safetensors").write_bytes(b""), "has 0 bytes"),
-        (lambda at: (at / "model.safetensors").unlink(), "No such file"),
+        (lambda at: (at / "optimizer.safetensors").write_bytes(b""), "has another size"),
+        (lambda at: (at / "model.safetensors").unlink(), "model.safetensors is missing"),
+        (lambda at: (at / "config.json").write_bytes(bytes(10**5)), "has another size"),
         (lambda at: flip(at / "checkpoint.json", 27), "does not match its checksum"),
         (lambda at: (at / "checkpoint.json").write_text("{"), "is not a JSON object"),
     ],
@@ -166,6 +167,22 @@ def test_another_job_is_refused_and_nothing_is_touched(job, settings, words):
     assert tree(output) == before
 
 
+@pytest.mark.parametrize("file", ["checkpoint.json", "optimizer.safetensors"])
+def test_a_checkpoint_that_cannot_be_read_for_now_is_not_called_damaged(job, file):
+    """A link to itself stands for a lack of permission, which would not stop root."""
+    digest, output = job.train().result["digest"], job.output
+    unfinish(output, 12)
+    path = output / "step-12" / file
+    away = path.rename(job.directory / file)
+    path.symlink_to(file)
+    outcome = job.attempt(output=output)
+    assert (outcome.code, checkpoints(output), len(metrics(output))) == (2, [12], 12)
+    assert f"step-12/{file}: Too many levels" in outcome.stderr
+    away.replace(path)
+    result = job.train(output=output).result
+    assert (result["resumed_step"], result["digest"]) == (12, digest)
+
+
 def test_other_weights_in_model_from_are_refused(job):
     job.train()
     origin = job.output / "final"
@@ -200,6 +217,43 @@ def test_raised_steps_go_on_and_what_is_not_ours_stays(job):
     assert changed["notices"] == [
         "changed since step-20 was written: optimizer.lr, optimizer.schedule"
     ]
+
+
+def test_what_was_changed_at_the_same_size_is_not_deleted(job):
+    output, theirs = job.directory / "ours", '{"step": 1, "loss": 2.5}'
+    output.mkdir()
+    (output / "metrics.jsonl").write_text(theirs)
+    job.train(OFTEN, output=output)
+    changed = ["final/model.safetensors", "final/config.json", "step-8/config.json"]
+    for name in changed:
+        flip(output / name, -5)
+    before = [(output / name).read_bytes() for name in changed]
+    job.train({"train.steps": 13}, output=output)
+    assert [(output / name.replace("/", ".kept/")).read_bytes() for name in changed] == before
+    assert (output / "metrics.jsonl.old").read_text() == theirs
+
+
+def test_a_run_that_was_killed_while_it_replaced_the_model_is_tidied_up(job):
+    job.train()
+    output = job.output
+    replaced = shutil.copytree(output / "final", job.directory / "replaced")
+    (replaced / "README.md").write_text("mine\n")
+    job.train({"train.steps": 13}, output=output)
+    replaced.rename(output / ".final.gradwire-replaced")
+    (output / "step-12").rename(output / ".gradwire-pruned")
+    job.train({"train.steps": 13}, output=output)
+    assert not list(output.glob(".*"))
+    assert [path.name for path in (output / "final.kept").iterdir()] == ["README.md"]
+
+
+def test_a_finished_model_whose_config_was_edited_is_still_finished(job):
+    digest, output = job.train().result["digest"], job.output
+    shutil.rmtree(output / "step-12")
+    with (output / "final/config.json").open("a") as config:
+        config.write("\n")
+    final = tree(output / "final")
+    again = job.train(output=output).result
+    assert (again["resumed_step"], again["digest"], tree(output / "final")) == (12, digest, final)
 
 
 @pytest.mark.parametrize("removed", [None, "step-12", "final"])
@@ -296,6 +350,51 @@ def test_a_checkpoint_on_request_and_a_full_disk(job):
         code, third = result_of(cluster.spawn("checkpoint", "tiny"))
         assert (code, third["state"]) == (0, "running")
         wait_until(lambda: checkpoints(disk / "tiny") == [third["checkpoint_step"]])
+
+
+def test_a_fetch_of_a_running_job_does_not_lose_its_checkpoint_to_pruning(job, proxy):
+    gate, back = proxy(allowance=2**20), job.directory / "back"
+    with Cluster(listen=gate.options[1]) as cluster:
+        cluster.add("server")
+        add_worker(cluster)
+        result_of(
+            job.submit(cluster, settings=FOREVER | {"checkpoint.keep": 1, "model.width": 240})
+        )
+
+        def save():
+            return result_of(cluster.spawn("checkpoint", "tiny"))[1]["checkpoint_step"]
+
+        first = save()
+        fetch = cluster.spawn("fetch", "tiny", back, "--coordinator", gate.address)
+        gate.await_passed(2**20)
+        save()
+        save()
+        gate.allow()
+        assert (result_of(fetch)[0], checkpoints(back)) == (0, [first])
+        assert_whole(back / f"step-{first}")
+        assert len(metrics(back)) >= first
+        last = save()
+        wait_until(lambda: checkpoints(cluster.state / "jobs/tiny") == [last])
+
+
+def test_tokenizer_files_go_through_submit_a_resume_and_fetch(job, cluster):
+    job.train()
+    origin, back = job.output / "final", job.directory / "back"
+    files = {"tokenizer.json": '{"model": {}}', "merges.txt": ""}
+    for name, content in files.items():
+        (origin / name).write_text(content)
+    np.save(job.directory / "tokens.npy", np.frombuffer(job.data.read_bytes(), np.uint8))
+    lines = job.file.read_text().splitlines()
+    lines[1:3] = [f"model: {{from: {origin}}}", "data: {path: tokens.npy}"]
+    job.file.write_text("\n".join(lines))
+    cluster.add("server")
+    add_worker(cluster)
+    for steps, resumed in [(4, 0), (8, 4)]:
+        code, result = result_of(job.submit(cluster, "--wait", settings={"train.steps": steps}))
+        assert (code, result["resumed_step"], result["notices"]) == (0, resumed, [])
+    assert result_of(cluster.spawn("fetch", "tiny", back))[0] == 0
+    for directory in ("final", "step-8"):
+        assert {name: (back / directory / name).read_text() for name in files} == files
 
 
 def test_a_job_that_is_submitted_again_goes_on_after_its_coordinator_died(job, cluster):

@@ -5,22 +5,32 @@
 
 #include "worker/trainer/trainer_state.h"
 
-/* GW_INVALID if it is damaged. */
 static gw_status pull(gw_trainer *trainer, const char *name, const gw_checkpoint *checkpoint,
                       gw_error *error) {
     gw_format(trainer->resumed_name, sizeof trainer->resumed_name, GW_OUTPUT_PREFIX "%s/%s",
               trainer->settings->name, name);
     gw_artifact_spec spec = {trainer->resumed_name, .is_shared = true, .is_at_coordinator = true,
+                             .most_bytes = GW_CHECKPOINT_LIMIT_BYTES,
                              .patience = gw_job_patience(trainer->settings)};
     for (size_t i = 0; i < checkpoint->file_count; i++)
         spec.most_bytes += checkpoint->files[i].bytes;
     GW_TRY(gw_transfer_begin(trainer->workplace->hub, &spec, &trainer->resumed, error));
-    GW_TRY(gw_transfer_await(trainer->resumed, GW_ARTIFACT_WHOLE, gw_trainer_watcher(trainer), NULL,
-                             error));
+    return gw_transfer_await(trainer->resumed, GW_ARTIFACT_WHOLE, gw_trainer_watcher(trainer), NULL,
+                             error);
+}
+
+/* The small files of final/ are its owner's to edit. */
+static gw_status check_files(const gw_transfer *pulled, const gw_checkpoint *checkpoint,
+                             bool is_final, gw_error *error) {
     for (const gw_checkpoint_file *file = checkpoint->files;
-         file < checkpoint->files + checkpoint->file_count; file++)
-        GW_TRY(
-            gw_checkpoint_check_file(file, gw_transfer_file(trainer->resumed, file->name), error));
+         file < checkpoint->files + checkpoint->file_count; file++) {
+        gw_piece content = gw_transfer_file(pulled, file->name);
+        if (is_final && !gw_checkpoint_is_tensor_file(file))
+            continue;
+        if (!content.bytes)
+            return gw_fail(error, GW_INVALID, "%s is missing, or has another size", file->name);
+        GW_TRY(gw_checkpoint_check_file(file, content, error));
+    }
     return GW_OK;
 }
 
@@ -42,9 +52,12 @@ static gw_status try_checkpoint(gw_trainer *trainer, const char *name,
         return gw_fail(error, GW_INVALID,
                        "%s is of step %" PRIu64 ", beyond the job's %" PRIu64 " steps", name,
                        checkpoint->step, steps);
-    if (strcmp(name, GW_FINAL_DIRECTORY) == 0 && checkpoint->step < steps)
+    bool is_final = strcmp(name, GW_FINAL_DIRECTORY) == 0;
+    if (is_final && checkpoint->step < steps)
         return GW_OK;
-    gw_status status = pull(trainer, name, checkpoint, error);
+    if (pull(trainer, name, checkpoint, error) != GW_OK)
+        return gw_fail_within(error, "%s could not be read", name);
+    gw_status status = check_files(trainer->resumed, checkpoint, is_final, error);
     if (status == GW_INVALID) {
         gw_trainer_drop_resumed(trainer);
         gw_trainer_notice(trainer, 0, "passed over %s: %s", name, error->message);
