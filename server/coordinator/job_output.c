@@ -95,8 +95,12 @@ bool gw_job_plan_checkpoint(gw_job *job) {
 }
 
 gw_status gw_job_request_checkpoint(gw_job *job, uint64_t *step, gw_error *error) {
-    if (job->fixed || job->phase == GW_PHASE_QUEUED || job->phase == GW_PHASE_ENDED)
-        return gw_fail(error, GW_INVALID, "job %s is not a running job of the trainer", job->name);
+    if (job->fixed)
+        return gw_fail(error, GW_INVALID, "job %s is a program's own, which must save itself",
+                       job->name);
+    if (job->phase == GW_PHASE_QUEUED || job->phase == GW_PHASE_ENDED)
+        return gw_fail(error, GW_INVALID, "job %s %s, so there is no step to save", job->name,
+                       job->phase == GW_PHASE_QUEUED ? "is still queued" : "has ended");
     job->is_checkpoint_wanted = true;
     *step = job->step + (job->phase < GW_PHASE_FINISHING);
     return GW_OK;

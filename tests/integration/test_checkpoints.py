@@ -57,7 +57,8 @@ def kill_when(arguments, condition, delay=0.0):
         try:
             deadline = time.monotonic() + 60
             while not condition():
-                assert train.poll() is None and time.monotonic() < deadline
+                assert train.poll() is None
+                assert time.monotonic() < deadline
                 time.sleep(0.0005)
             children = Path(f"/proc/{train.pid}/task/{train.pid}/children").read_text().split()
             time.sleep(delay)
@@ -288,7 +289,7 @@ def test_what_cannot_be_gone_on_from_is_never_overwritten(job, spoil, words):
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    """With betas this near 1 and no learning, a step leaves all three blocks almost as they were."""
+    """With betas this near 1 and no learning, a step barely changes any of the three blocks."""
     fixture = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "fixture")
     still = ["optimizer.lr=0", "optimizer.beta1=0.999999999", "optimizer.beta2=0.999999999"]
     options = [f"--set={each}" for each in ["train.steps=4", *still]]
@@ -350,6 +351,15 @@ def test_a_checkpoint_on_request_and_a_full_disk(job):
         code, third = result_of(cluster.spawn("checkpoint", "tiny"))
         assert (code, third["state"]) == (0, "running")
         wait_until(lambda: checkpoints(disk / "tiny") == [third["checkpoint_step"]])
+
+
+def test_a_checkpoint_of_a_job_that_is_not_running_is_refused_with_the_reason(job, cluster):
+    result_of(job.submit(cluster))
+    assert "is still queued" in result_of(cluster.spawn("checkpoint", "tiny"))[1]["error"]
+    cluster.add("server")
+    add_worker(cluster)
+    cluster.await_log("succeeded")
+    assert "has ended" in result_of(cluster.spawn("checkpoint", "tiny"))[1]["error"]
 
 
 def test_a_fetch_of_a_running_job_does_not_lose_its_checkpoint_to_pruning(job, proxy):
