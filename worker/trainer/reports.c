@@ -25,11 +25,15 @@ static bool is_logged(const gw_trainer *trainer, uint64_t step) {
 }
 
 /* Over recent steps, and without the first once there are others: it warms everything up. */
-static double seconds_per_step(const gw_trainer *trainer, uint64_t step) {
+static void add_pace(Gw__Metrics *metrics, const gw_trainer *trainer, uint64_t step) {
     uint64_t span = GW_CLAMP(step - trainer->resumed_step - 1, 1, GW_PACE_STEPS - 1);
     int64_t elapsed_us = trainer->step_ends_us[step % GW_PACE_STEPS] -
                          trainer->step_ends_us[(step - span) % GW_PACE_STEPS];
-    return (double)GW_MAX(elapsed_us, 1) / 1e6 / (double)span;
+    uint64_t samples = gw_itinerary_samples(&trainer->itinerary, step) -
+                       gw_itinerary_samples(&trainer->itinerary, step - span);
+    double seconds = (double)GW_MAX(elapsed_us, 1) / 1e6;
+    metrics->seconds_per_step = seconds / (double)span;
+    metrics->tokens_per_second = (double)(samples * trainer->inputs.context) / seconds;
 }
 
 static void add_times(Gw__Metrics *metrics, const gw_step_times *times) {
@@ -58,9 +62,7 @@ void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, dou
     add_times(&metrics, &trainer->times);
     metrics.gradient_norm = gradient_norm;
     metrics.learning_rate = gw_learning_rate(trainer->settings, step);
-    metrics.seconds_per_step = seconds_per_step(trainer, step);
-    metrics.tokens_per_second = (double)(trainer->settings->train.batch * trainer->inputs.context) /
-                                metrics.seconds_per_step;
+    add_pace(&metrics, trainer, step);
     metrics.bytes_raw = exchange->bytes_raw;
     metrics.bytes_sent = exchange->bytes_sent;
     metrics.hidden_share = exchange->hidden_share;
