@@ -6,6 +6,9 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 
+/* Beyond this, the manifest's memory is taken from that of the pieces. */
+#define LONG_MANIFEST_BYTES (2 * GW_MIB)
+
 void gw_artifact_advance(gw_artifact *artifact) {
     gw_loop_post(artifact->hub->loop, &artifact->advance);
 }
@@ -77,6 +80,10 @@ gw_status gw_artifact_listed(gw_artifact *artifact, gw_error *error) {
     if (!artifact->spec.is_source)
         GW_TRY(gw_picker_init(&artifact->picker, listing->piece_count, listing->piece_bytes,
                               gw_random_id(), error));
+    if (listing->packed.size + listing->piece_count * sizeof(gw_sha256) > LONG_MANIFEST_BYTES) {
+        artifact->picker.in_flight_bytes /= 2;
+        artifact->recent.is_frugal = true;
+    }
     artifact->is_listed = true;
     artifact->phase = GW_ARTIFACT_MOVING;
     artifact->listed_ms = artifact->now_ms;

@@ -1,5 +1,6 @@
 /* A receiver's links: it dials whom the plan names, asks what the picker says, and has each piece
  * verified and written on a lane. */
+#include <malloc.h>
 #include <string.h>
 
 #include "common/artifact/artifact_state.h"
@@ -255,11 +256,15 @@ static void received(void *context, gw_message *message) {
         gw_unpack(gw_message_reader(message), &gw__delivery__descriptor, &arena, &payload, &error);
     if (!delivery)
         error.status = GW_UNREACHABLE; /* damaged on the way, for all we know */
+    bool is_long_listing = delivery && payload.remaining > GW_MIB &&
+                           delivery->kind == GW__DELIVERY_KIND__DELIVERY_KIND_LISTING;
     gw_artifact_advance(link->artifact);
     if (!delivery || take_delivery(link, delivery, payload, &error) != GW_OK)
         link_failed(link, error);
     gw_arena_clear(&arena);
     gw_message_release(message);
+    if (is_long_listing) /* every link sends it, and pieces do not fit the holes that it leaves */
+        malloc_trim(0);
 }
 
 static void ended(void *context, const gw_error *why) {

@@ -150,25 +150,55 @@ static gw_status adopt(gw_listing *listing, const Gw__Listing *message, gw_error
             return gw_fail(error, GW_INVALID, "the path '%.200s' has a zero byte", path);
         GW_TRY(gw_listing_add(listing, (gw_entry){path, entry->kind, .size = entry->size}, error));
     }
-    listing->piece_bytes = message->piece_bytes;
-    if (message->piece_bytes < LEAST_PIECE_BYTES || message->piece_bytes > GW_PIECE_LIMIT_BYTES ||
-        message->piece_bytes % LEAST_PIECE_BYTES != 0 ||
-        listing->bytes > (uint64_t)message->piece_bytes * GW_FULL_PIECE_LIMIT)
-        return gw_fail(error, GW_INVALID, "its pieces of %u bytes are too large, small or many",
-                       message->piece_bytes);
-    return lay_out(listing, error);
+    if (message->piece_bytes)
+        listing->piece_bytes = message->piece_bytes;
+    return GW_OK;
 }
 
+static uint64_t take_varint(gw_piece bytes, size_t *at) {
+    uint64_t value = 0;
+    for (unsigned shift = 0; shift < 64 && *at < bytes.size; shift += 7) {
+        value |= (uint64_t)(bytes.bytes[*at] & 0x7f) << shift;
+        if (bytes.bytes[(*at)++] < 0x80)
+            break;
+    }
+    return value;
+}
+
+/* The protobuf field that begins at `start`. Whether it is well formed is for gw_unpack to say. */
+static gw_piece field_at(gw_piece message, size_t start) {
+    size_t at = start;
+    uint64_t type = take_varint(message, &at) & 7;
+    uint64_t rest = type == PROTOBUF_C_WIRE_TYPE_64BIT   ? 8
+                    : type == PROTOBUF_C_WIRE_TYPE_32BIT ? 4
+                                                         : take_varint(message, &at);
+    if (type != PROTOBUF_C_WIRE_TYPE_VARINT)
+        at += GW_MIN(rest, message.size - at);
+    return (gw_piece){message.bytes + start, at - start};
+}
+
+/* Each field is a Listing by itself. Decoded all at once, they would take four times their size. */
 gw_status gw_listing_unpack(gw_listing *listing, gw_reader packed, gw_error *error) {
     uint8_t *bytes;
     GW_TRY(make_packed(listing, packed.remaining, &bytes, error));
-    gw_arena arena;
-    gw_arena_init(&arena);
-    const Gw__Listing *message = gw_unpack(packed, &gw__listing__descriptor, &arena, NULL, error);
-    gw_status status = message ? adopt(listing, message, error) : GW_INVALID;
-    gw_arena_clear(&arena);
     gw_reader_take(&packed, bytes, packed.remaining);
-    return status;
+    for (size_t start = 0; start < listing->packed.size;) {
+        gw_piece field = field_at(listing->packed, start);
+        gw_arena arena;
+        gw_arena_init(&arena);
+        const Gw__Listing *message =
+            gw_unpack(gw_reader_of(&field), &gw__listing__descriptor, &arena, NULL, error);
+        gw_status status = message ? adopt(listing, message, error) : GW_INVALID;
+        gw_arena_clear(&arena);
+        GW_TRY(status);
+        start += field.size;
+    }
+    if (listing->piece_bytes < LEAST_PIECE_BYTES || listing->piece_bytes > GW_PIECE_LIMIT_BYTES ||
+        listing->piece_bytes % LEAST_PIECE_BYTES != 0 ||
+        listing->bytes > (uint64_t)listing->piece_bytes * GW_FULL_PIECE_LIMIT)
+        return gw_fail(error, GW_INVALID, "its pieces of %u bytes are too large, small or many",
+                       listing->piece_bytes);
+    return lay_out(listing, error);
 }
 
 void gw_listing_free(gw_listing *listing) {

@@ -5,7 +5,8 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 
-#define IN_FLIGHT_LIMIT_BYTES (24 * GW_MIB) /* over all links */
+/* Over all links. It may be held twice: by gRPC, and on its way to the disk. */
+#define IN_FLIGHT_LIMIT_BYTES (18 * GW_MIB)
 
 enum {
     SLOW_FACTOR = 4,
@@ -19,6 +20,7 @@ gw_status gw_picker_init(gw_picker *picker, uint32_t piece_count, uint32_t piece
     picker->piece_count = piece_count;
     picker->piece_bytes = piece_bytes;
     picker->seed = seed;
+    picker->in_flight_bytes = IN_FLIGHT_LIMIT_BYTES;
     GW_TRY(GW_NEW(picker->lacking, (2 + GW_LINK_LIMIT) * words, error));
     picker->asked = picker->lacking + words;
     for (size_t i = 0; i < GW_LINK_LIMIT; i++)
@@ -101,8 +103,8 @@ static uint32_t window_of(const gw_picker *picker, const gw_picker_link *link) {
     uint64_t sharers = 0;
     for (size_t i = 0; i < GW_LINK_LIMIT; i++)
         sharers += picker->links[i].is_open;
-    uint64_t most =
-        GW_MIN(IN_FLIGHT_LIMIT_BYTES / picker->piece_bytes / GW_MAX(sharers, 1), GW_WINDOW_LIMIT);
+    uint64_t most = GW_CLAMP(picker->in_flight_bytes / picker->piece_bytes / GW_MAX(sharers, 1), 1,
+                             GW_WINDOW_LIMIT);
     int64_t wanted = link->pace_us ? 1 + 3 * link->quickest_us / (2 * link->pace_us) : 0;
     return (uint32_t)GW_MIN((uint64_t)GW_MAX(wanted, 2), most);
 }

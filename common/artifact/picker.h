@@ -33,6 +33,7 @@ typedef struct gw_picker_link {
 
 typedef struct gw_picker {
     uint32_t piece_count, piece_bytes;
+    size_t in_flight_bytes; /* over all links, of which each may owe one piece; may be lowered */
     uint64_t *lacking, *asked;
     uint32_t judged;      /* pieces known to be held or lacking */
     uint32_t part, parts; /* with no parts, sources are not asked */

@@ -38,8 +38,9 @@ static void forget(gw_recent *recent, gw_copy **place) {
 }
 
 void gw_recent_keep(gw_recent *recent, gw_copy *copy) {
+    size_t limit_bytes = KEPT_LIMIT_BYTES / (recent->is_frugal ? 3 : 1);
     while (recent->end - recent->oldest == GW_COUNT(recent->copies) ||
-           recent->bytes + copy->capacity > KEPT_LIMIT_BYTES)
+           recent->bytes + copy->capacity > limit_bytes)
         forget(recent, place_at(recent, recent->oldest++));
     *place_at(recent, recent->end++) = copy;
     recent->bytes += copy->capacity;

@@ -17,6 +17,7 @@ typedef struct gw_copy {
 typedef struct gw_recent {
     gw_copy *copies[128]; /* a ring */
     size_t oldest, end, bytes;
+    bool is_frugal;  /* keeps a third as much */
     gw_copy *spares; /* aligned blocks that come and go would leave the heap full of holes */
 } gw_recent;
 

@@ -80,3 +80,30 @@ TEST(small_files_share_pieces_and_a_large_one_has_its_own) {
         assert_int_equal(gw_piece_entry(&listing, i)->path[0], "acdddef"[i]);
     }
 }
+
+static gw_status receive_bytes(const void *bytes, size_t size) {
+    gw_listing_free(&listing);
+    return gw_listing_unpack(&listing, gw_reader_of(&(gw_piece){bytes, size}), &error);
+}
+
+TEST(fields_may_come_in_any_order_among_unknown_ones_but_must_be_whole) {
+    static const uint8_t bytes[] = {0x12, 5,    0x0a, 1,    'a', 0x10, 9,       /* 9 bytes in "a" */
+                                    0x1d, 1,    2,    3,    4,                  /* a fixed32 */
+                                    0x08, 0x80, 0x80, 0x08,                     /* 128 KiB */
+                                    0x21, 1,    2,    3,    4,   5,    6, 7, 8, /* a fixed64 */
+                                    0x12, 3,    0x0a, 1,    'b'};
+    assert_ok(receive_bytes(bytes, sizeof bytes));
+    assert_int_equal(listing.count, 2);
+    assert_int_equal(listing.bytes, 9);
+    assert_int_equal(listing.piece_bytes, PIECE);
+    for (size_t cut = 1; cut < 5; cut++)
+        assert_fails(receive_bytes(bytes, sizeof bytes - cut), GW_INVALID, "malformed");
+}
+
+/* Decoded together, these would fill the 128 MiB that any message may take. */
+TEST(entries_are_judged_as_they_are_decoded) {
+    static uint8_t bytes[GW_LISTING_LIMIT_BYTES];
+    for (size_t i = 0; i < sizeof bytes; i += 2)
+        bytes[i] = 0x12;
+    assert_fails(receive_bytes(bytes, sizeof bytes), GW_INVALID, "the path ''");
+}

@@ -137,3 +137,11 @@ TEST(the_window_grows_to_fill_a_link_with_a_long_delay) {
     }
     assert_near((double)last_us / PIECES / PIECE_US, 1.05, 0.05);
 }
+
+TEST(a_budget_too_small_to_share_leaves_each_link_one_piece) {
+    gw_picker *picker = &nodes[0].picker;
+    uint32_t piece;
+    picker->in_flight_bytes = GW_MIB;
+    assert_true(gw_picker_next(picker, 2, 0, &piece));
+    assert_false(gw_picker_next(picker, 2, 0, &piece));
+}
