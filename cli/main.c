@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "cli/command.h"
 #include "cli/output.h"
@@ -59,6 +60,9 @@ static void configure_process(void) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);            /* a write then fails with an error */
     setenv("GRPC_VERBOSITY", "NONE", 0); /* we word its faults ourselves */
+    struct rlimit files; /* each peer takes one, and the usual soft limit is 1,024 */
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     /* gRPC allocates for every chunk. Giving that back to the kernel each time costs a third of the
      * exchange's speed in page faults. */
     mallopt(M_MMAP_THRESHOLD, (int)(32 * GW_MIB));

@@ -146,8 +146,10 @@ void gw_depot_take_upload(gw_depot *depot, const Gw__UploadLabel *label, const c
     gw_artifact_spec spec = {label->name, .directory = output ? target.text : NULL,
                              .most_bytes = label->bytes, .job_id = label->job_id};
     shelf *kept = find(depot, label->name, label->job_id);
-    if (kept || ((!output || gw_path_join(&target, output, label->name, &error) == GW_OK) &&
-                 put_up(depot, spec, &kept, &error) == GW_OK))
+    if (!output && !gw_sha256_is_text(label->name))
+        gw_stream_close(stream, &(gw_error){GW_INVALID, "an input must be named by its id"});
+    else if (kept || ((!output || gw_path_join(&target, output, label->name, &error) == GW_OK) &&
+                      put_up(depot, spec, &kept, &error) == GW_OK))
         gw_artifact_accept(kept->artifact, stream);
     else
         gw_stream_close(stream, &error);
