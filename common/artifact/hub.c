@@ -2,7 +2,7 @@
 #include "common/base/memory.h"
 
 /* A lane waits for each write, and a disk needs several at once. */
-#define LEAST_LANES 4U
+#define LEAST_LANES 2U
 
 /* A lane that is given a piece must not take the core from the network's thread, which is about to
  * sleep anyway. */

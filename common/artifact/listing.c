@@ -9,6 +9,7 @@
 
 /* Pieces should be many, to keep a ring busy, and large, since each costs some messages. */
 #define LEAST_PIECE_BYTES (128 * GW_KIB)
+#define USUAL_PIECE_BYTES GW_MIB /* beyond it they only cost memory */
 #define WANTED_PIECES 256
 
 static const char *path_fault(const char *path) {
@@ -126,9 +127,11 @@ gw_status gw_listing_finish(gw_listing *listing, gw_error *error) {
     if (listing->count > 0)
         qsort(listing->entries, listing->count, sizeof(gw_entry), compare_entries);
     listing->piece_bytes = LEAST_PIECE_BYTES;
-    while (listing->piece_bytes < GW_PIECE_LIMIT_BYTES &&
+    while (listing->piece_bytes < USUAL_PIECE_BYTES &&
            listing->bytes / listing->piece_bytes >= 2UL * WANTED_PIECES)
         listing->piece_bytes *= 2;
+    if (listing->bytes > USUAL_PIECE_BYTES * GW_FULL_PIECE_LIMIT)
+        listing->piece_bytes = GW_PIECE_LIMIT_BYTES;
     GW_TRY(lay_out(listing, error));
     Gw__Entry *entries = NULL, **pointers = NULL;
     bool packed = GW_NEW(entries, listing->count, error) == GW_OK &&

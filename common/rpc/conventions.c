@@ -10,6 +10,9 @@
     { .type = GRPC_ARG_INTEGER, .key = (char *)(name), .value.integer = (int)(number) }
 
 static grpc_arg arguments[] = {
+    /* Only for bulk flow: a piece takes few reads. */
+    INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, GW_MIB),
+
     /* Defaults that would hurt: a silently shared port, a proxy on loopback, heartbeats queued
      * behind gradients on one connection, and hidden buffering for retries. */
     INTEGER(GRPC_ARG_ALLOW_REUSEPORT, 0),
@@ -34,19 +37,18 @@ static grpc_arg arguments[] = {
     INTEGER(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 16 * GW_MIB - 1),
     INTEGER(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, GW_MESSAGE_LIMIT_BYTES),
 
-    /* Read buffers would grow to 4 MiB, and no longer be in cache
-     * when they are used again. */
+    /* Only for fixed flow. Read buffers would grow to 4 MiB, and no longer be in cache when they
+     * are used again. */
     INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 128 * GW_KIB),
-    /* Last, since bulk flow leaves it out. A fixed window bounds what a paused stream can pile up.
-     * Probing lets it grow until a server holds whole gradients, which on loopback halves the
-     * speed. */
+    /* A fixed window bounds what a paused stream can pile up. Probing lets it grow until a server
+     * holds whole gradients, which on loopback halves the speed. */
     INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
 };
 
 const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow) {
     static const grpc_channel_args by_flow[] = {
-        [GW_FLOW_FIXED] = {GW_COUNT(arguments), arguments},
-        [GW_FLOW_BULK] = {GW_COUNT(arguments) - 1, arguments}};
+        [GW_FLOW_FIXED] = {GW_COUNT(arguments) - 1, arguments + 1},
+        [GW_FLOW_BULK] = {GW_COUNT(arguments) - 2, arguments}};
     return &by_flow[flow];
 }
 
