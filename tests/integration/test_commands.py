@@ -1,7 +1,6 @@
 """The program as a person meets it: help, bad input, output and leftovers."""
 
 import os
-
 import re
 import signal
 import socket
