@@ -9,7 +9,6 @@
 #include "worker/model/decoder.h"
 
 #define USUAL_PASS_TOKENS 1024
-#define PASS_TOKEN_LIMIT ((uint64_t)1 << 24) /* kernels count them in 32 bits */
 #define PROGRESS_EVERY_MS 10000
 
 typedef struct evaluation {
@@ -26,7 +25,7 @@ static gw_status prepare(evaluation *work, uint64_t asked_batch, gw_error *error
     uint64_t batch = asked_batch ? asked_batch : GW_DIVIDE_UP(USUAL_PASS_TOKENS, inputs->context);
     work->batch = (uint32_t)GW_MIN(batch, inputs->training.window_count);
     size_t rows = (size_t)work->batch * inputs->context, tokens = rows + work->batch;
-    if (rows > PASS_TOKEN_LIMIT)
+    if (rows > GW_PASS_TOKEN_LIMIT)
         return gw_fail(error, GW_INVALID,
                        "a pass of %zu tokens is over the limit of 2^24: lower --batch", rows);
     GW_TRY(gw_local_model_load(&work->model, error));

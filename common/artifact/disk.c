@@ -119,8 +119,8 @@ static gw_status survey_piece(gw_survey *survey, uint32_t piece, uint8_t *bytes,
     if (gw_storage_has_hole(&artifact->storage, piece))
         return GW_OK;
     GW_TRY(gw_storage_read(&artifact->storage, piece, bytes, error));
-    GW_TRY(gw_sha256_of(gw_reader_of(&(gw_piece){bytes, gw_piece_size(&artifact->listing, piece)}),
-                        &digest, error));
+    GW_TRY(
+        gw_sha256_of((gw_piece){bytes, gw_piece_size(&artifact->listing, piece)}, &digest, error));
     if (artifact->spec.is_source)
         artifact->digests[piece] = digest;
     if (memcmp(&digest, &artifact->digests[piece], sizeof digest) == 0)

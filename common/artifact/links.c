@@ -95,7 +95,7 @@ static gw_status store(gw_chore *chore, gw_error *error) {
     arrival *arrived = (arrival *)chore;
     gw_sha256 digest;
     gw_piece piece = {arrived->copy->bytes, arrived->copy->size};
-    GW_TRY(gw_sha256_of(gw_reader_of(&piece), &digest, error));
+    GW_TRY(gw_sha256_of(piece, &digest, error));
     arrived->is_sound = !memcmp(&digest, &chore->artifact->digests[arrived->piece], sizeof digest);
     if (!arrived->is_sound)
         return GW_OK;

@@ -216,13 +216,6 @@ static bool create_entry(int root, const gw_entry *entry) {
     return created;
 }
 
-static gw_status fail_on_entry(const gw_storage *storage, const char *verb, const char *entry,
-                               gw_error *error) {
-    gw_path path;
-    gw_format(path.text, sizeof path.text, "%s/%s", storage->path.text, entry);
-    return gw_fail_on_path(error, verb, path.text);
-}
-
 gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_error *error) {
     const gw_listing *listing = request->listing;
     gw_path target;
@@ -239,7 +232,7 @@ gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_e
     gw_status status = check_space(storage, kept_bytes, error);
     for (size_t i = 0; i < listing->count && status == GW_OK; i++)
         if (!create_entry(storage->root, &listing->entries[i]))
-            status = fail_on_entry(storage, "create", listing->entries[i].path, error);
+            status = gw_storage_fail(storage, "create", &listing->entries[i], error);
     if (status != GW_OK && kept_bytes == 0) /* it would only take space, with nothing to resume */
         gw_directory_remove(storage->staging.text);
     return status;
@@ -269,7 +262,7 @@ gw_status gw_staging_publish(const gw_storage *storage, gw_error *error) {
         return gw_fail_on_path(error, "sync", storage->path.text);
     for (size_t i = 0; listing->count <= SINGLY_SYNCED_LIMIT && i < listing->count; i++)
         if (!sync_entry(storage->root, &listing->entries[i]))
-            return fail_on_entry(storage, "sync", listing->entries[i].path, error);
+            return gw_storage_fail(storage, "sync", &listing->entries[i], error);
     if (!storage->staging.text[0])
         return GW_OK;
     inherit_access(storage);

@@ -38,6 +38,7 @@ static gw_status add_file(gw_listing *listing, const char *whole_path, const cha
 
 /* A directory's `fts_number` is the number of entries that there were before it. */
 static gw_status visit(FTSENT *found, const char *path, gw_listing *listing, gw_error *error) {
+    GW_TRY(gw_walk_check(found, error));
     switch (found->fts_info) {
     case FTS_D:
         found->fts_number = (long)listing->count;
@@ -48,14 +49,6 @@ static gw_status visit(FTSENT *found, const char *path, gw_listing *listing, gw_
         return gw_listing_add(
             listing, (gw_entry){(char *)path, .kind = GW__ENTRY_KIND__ENTRY_KIND_EMPTY_DIRECTORY},
             error);
-    case FTS_DC:
-        return gw_fail(error, GW_INVALID, "%s is a link to a directory that it lies in",
-                       found->fts_path);
-    case FTS_DNR:
-    case FTS_ERR:
-    case FTS_NS:
-        errno = found->fts_errno;
-        return gw_fail_on_path(error, "read", found->fts_path);
     default:
         return add_file(listing, found->fts_path, path, found->fts_statp, error);
     }
@@ -155,10 +148,10 @@ static uint8_t *memory_of(const gw_storage *storage, span part) {
     return storage->blocks[part.entry - storage->listing->entries] + part.offset;
 }
 
-static gw_status fail_on_file(const gw_storage *storage, const char *verb, span part,
-                              gw_error *error) {
+gw_status gw_storage_fail(const gw_storage *storage, const char *verb, const gw_entry *entry,
+                          gw_error *error) {
     gw_path path;
-    gw_format(path.text, sizeof path.text, "%s/%s", storage->path.text, part.entry->path);
+    gw_format(path.text, sizeof path.text, "%s/%s", storage->path.text, entry->path);
     return gw_fail_on_path(error, verb, path.text);
 }
 
@@ -205,12 +198,12 @@ static ssize_t move_span(gw_storage *storage, int file, span part, uint8_t *byte
 static gw_status read_span(gw_storage *storage, span part, uint8_t *out, gw_error *error) {
     int file = open_span(storage, part, O_RDONLY);
     if (file < 0)
-        return fail_on_file(storage, "read", part, error);
+        return gw_storage_fail(storage, "read", part.entry, error);
     ssize_t got = move_span(storage, file, part, out, false);
     struct stat facts;
     gw_status status = GW_OK;
     if (got < 0 || fstat(file, &facts) != 0)
-        status = fail_on_file(storage, "read", part, error);
+        status = gw_storage_fail(storage, "read", part.entry, error);
     else if ((size_t)got < part.size ||
              (storage->is_stamped && stamp_of(&facts) != part.entry->stamp))
         status = gw_fail(error, GW_INVALID, "%s/%s changed while it was being sent",
@@ -234,15 +227,15 @@ gw_status gw_storage_read(gw_storage *storage, uint32_t piece, uint8_t *out, gw_
 static gw_status write_span(gw_storage *storage, span part, const uint8_t *bytes, gw_error *error) {
     int file = open_span(storage, part, O_WRONLY | O_NOFOLLOW);
     if (file < 0)
-        return fail_on_file(storage, "write", part, error);
+        return gw_storage_fail(storage, "write", part.entry, error);
     gw_status status = move_span(storage, file, part, (uint8_t *)bytes, true) == (ssize_t)part.size
                            ? GW_OK
-                           : fail_on_file(storage, "write", part, error);
+                           : gw_storage_fail(storage, "write", part.entry, error);
     uint64_t before = atomic_fetch_add(&storage->bytes_written, part.size);
     if (before % WRITE_BACK_EVERY_BYTES + part.size >= WRITE_BACK_EVERY_BYTES)
         sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE);
     if (close(file) != 0 && status == GW_OK) /* where NFS reports a full disk */
-        return fail_on_file(storage, "write", part, error);
+        return gw_storage_fail(storage, "write", part.entry, error);
     return status;
 }
 

@@ -53,3 +53,7 @@ gw_status gw_storage_write(gw_storage *storage, uint32_t piece, const uint8_t *b
 
 /* Whether a piece of a staged directory has certainly never been written. */
 bool gw_storage_has_hole(const gw_storage *storage, uint32_t piece);
+
+/* As gw_fail_on_path, for an entry under the directory's own name. */
+gw_status gw_storage_fail(const gw_storage *storage, const char *verb, const gw_entry *entry,
+                          gw_error *error);

@@ -161,8 +161,7 @@ static gw_status read_parcel(gw_chore *chore, gw_error *error) {
     GW_TRY(gw_storage_read(&artifact->storage, piece, read->copy->bytes, error));
     if (!read->order.is_suspect)
         return GW_OK;
-    GW_TRY(gw_sha256_of(gw_reader_of(&(gw_piece){read->copy->bytes, read->copy->size}), &digest,
-                        error));
+    GW_TRY(gw_sha256_of((gw_piece){read->copy->bytes, read->copy->size}, &digest, error));
     if (memcmp(&digest, &artifact->digests[piece], sizeof digest) == 0)
         return GW_OK;
     return gw_fail(error, GW_INVALID, "in %.200s, %s changed while it was being sent",

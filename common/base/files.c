@@ -48,6 +48,16 @@ gw_status gw_fail_on_path(gw_error *error, const char *verb, const char *path) {
     return gw_fail(error, status, "could not %s %s: %s", verb, path, strerror(errno));
 }
 
+gw_status gw_walk_check(const FTSENT *found, gw_error *error) {
+    if (found->fts_info == FTS_DC)
+        return gw_fail(error, GW_INVALID, "%s is a link to a directory that it lies in",
+                       found->fts_path);
+    if (found->fts_info != FTS_DNR && found->fts_info != FTS_ERR && found->fts_info != FTS_NS)
+        return GW_OK;
+    errno = found->fts_errno;
+    return gw_fail_on_path(error, "read", found->fts_path);
+}
+
 static gw_status map_descriptor(gw_mapped_file *file, int descriptor, const char *path,
                                 gw_error *error) {
     struct stat facts;

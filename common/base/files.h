@@ -1,6 +1,7 @@
 /* Files and directories. Every fault names its path. */
 #pragma once
 
+#include <fts.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -24,6 +25,9 @@ bool gw_path_exists(const char *path);
 
 /* Words errno as "could not VERB PATH: reason". */
 gw_status gw_fail_on_path(gw_error *error, const char *verb, const char *path);
+
+/* Fails for what a walk that follows links could not read, and for a loop. */
+gw_status gw_walk_check(const FTSENT *found, gw_error *error);
 
 /* A regular file, mapped for reading. An empty one has NULL `bytes`. */
 typedef struct gw_mapped_file {

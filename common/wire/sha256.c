@@ -19,13 +19,9 @@ gw_status gw_hasher_end(gw_hasher *hasher, gw_sha256 *digest, gw_error *error) {
     return hashed ? GW_OK : gw_fail(error, GW_FAILED, "OpenSSL could not compute SHA-256");
 }
 
-gw_status gw_sha256_of(gw_reader bytes, gw_sha256 *digest, gw_error *error) {
+gw_status gw_sha256_of(gw_piece bytes, gw_sha256 *digest, gw_error *error) {
     gw_hasher hasher = gw_hasher_begin();
-    while (bytes.remaining > 0) {
-        gw_piece piece = gw_reader_peek(&bytes);
-        gw_hasher_add(&hasher, piece.bytes, piece.size);
-        gw_reader_take(&bytes, NULL, piece.size);
-    }
+    gw_hasher_add(&hasher, bytes.bytes, bytes.size);
     return gw_hasher_end(&hasher, digest, error);
 }
 
@@ -38,7 +34,7 @@ gw_sha256_text gw_sha256_format(const gw_sha256 *digest) {
 
 gw_status gw_sha256_text_of(gw_piece bytes, gw_sha256_text *text, gw_error *error) {
     gw_sha256 digest;
-    GW_TRY(gw_sha256_of(gw_reader_of(&bytes), &digest, error));
+    GW_TRY(gw_sha256_of(bytes, &digest, error));
     *text = gw_sha256_format(&digest);
     return GW_OK;
 }

@@ -29,7 +29,7 @@ gw_hasher gw_hasher_begin(void);
 void gw_hasher_add(gw_hasher *hasher, const void *bytes, size_t size);
 gw_status gw_hasher_end(gw_hasher *hasher, gw_sha256 *digest, gw_error *error);
 
-gw_status gw_sha256_of(gw_reader bytes, gw_sha256 *digest, gw_error *error);
+gw_status gw_sha256_of(gw_piece bytes, gw_sha256 *digest, gw_error *error);
 gw_sha256_text gw_sha256_format(const gw_sha256 *digest);
 gw_status gw_sha256_text_of(gw_piece bytes, gw_sha256_text *text, gw_error *error);
 bool gw_sha256_is_text(const char *text);

@@ -286,7 +286,7 @@ static void member_said(gw_job *job, uint32_t member, const Gw__NodeMessage *mes
         gw_job_progressed(job, message->progress->metrics, at);
         break;
     case GW__NODE_MESSAGE__KIND_NOTICE:
-        gw_job_unsaved(job, message->notice, at);
+        gw_job_noticed(job, message->notice, at);
         break;
     default:
         break;

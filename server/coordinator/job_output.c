@@ -154,7 +154,7 @@ void gw_job_output_stored(gw_job *job, const char *name, gw_moment at) {
     save_ended(job, at);
 }
 
-void gw_job_unsaved(gw_job *job, const Gw__Notice *notice, gw_moment at) {
+void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at) {
     gw_job_notice(job, at, "%s", notice->text);
     job->unsaved_step = GW_MAX(job->unsaved_step, notice->unsaved_step);
     save_ended(job, at);

@@ -129,6 +129,6 @@ void gw_job_resume(gw_job *job, uint64_t step, uint64_t steps);
 void gw_job_progressed(gw_job *job, const Gw__Metrics *metrics, gw_moment at);
 void gw_job_record_if_whole(gw_job *job, gw_moment at);
 bool gw_job_plan_checkpoint(gw_job *job); /* at each commit: whether its step is one */
-void gw_job_unsaved(gw_job *job, const Gw__Notice *notice, gw_moment at);
+void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
 void gw_job_fail_once_saved(gw_job *job, const gw_error *verdict, gw_moment at);
 void gw_job_collect(gw_job *job, gw_moment at);

@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <dirent.h>
-#include <errno.h>
 #include <fnmatch.h>
 #include <fts.h>
 #include <string.h>
@@ -84,24 +83,13 @@ static uint32_t advance(const pattern *glob, uint32_t places, const char *name) 
 
 static gw_status visit(const FTSENT *found, const char *name, bool matches, gw_file_set *files,
                        gw_error *error) {
-    switch (found->fts_info) {
-    case FTS_D:
-    case FTS_DP:
+    GW_TRY(gw_walk_check(found, error));
+    if (!matches || found->fts_info == FTS_D || found->fts_info == FTS_DP)
         return GW_OK;
-    case FTS_DC:
-        return gw_fail(error, GW_INVALID, "%s is a link to a directory that it lies in",
-                       found->fts_path);
-    case FTS_DNR:
-    case FTS_ERR:
-    case FTS_NS:
-        errno = found->fts_errno;
-        return gw_fail_on_path(error, "read", found->fts_path);
-    default:
-        if (matches && files->count == SHARD_LIMIT)
-            return gw_fail(error, GW_INVALID, "%s has over %d files: join them into larger ones",
-                           files->directory.text, SHARD_LIMIT);
-        return matches ? gw_file_set_add(files, name, error) : GW_OK;
-    }
+    if (files->count == SHARD_LIMIT)
+        return gw_fail(error, GW_INVALID, "%s has over %d files: join them into larger ones",
+                       files->directory.text, SHARD_LIMIT);
+    return gw_file_set_add(files, name, error);
 }
 
 /* A directory's `fts_number` is its set of places. */

@@ -4,6 +4,9 @@
 #include "worker/backend/device.h"
 #include "worker/model/parameters.h"
 
+/* Kernels count a pass's tokens in 32 bits. */
+#define GW_PASS_TOKEN_LIMIT ((uint64_t)1 << 24)
+
 /* Owns the activations. Driven by the device's thread. */
 typedef struct gw_decoder gw_decoder;
 

@@ -2,8 +2,6 @@
 #include "common/base/memory.h"
 #include "worker/trainer/trainer_state.h"
 
-/* Kernels count a pass's tokens in 32 bits. */
-#define PASS_TOKEN_LIMIT ((uint64_t)1 << 24)
 #define STEP_LIMIT 10000000000ULL
 
 static gw_status plan_itinerary(gw_trainer *trainer, gw_error *error) {
@@ -49,7 +47,7 @@ static gw_status allocate(gw_trainer *trainer, gw_error *error) {
     const gw_parameters *parameters = &trainer->inputs.parameters;
     size_t slots = trainer->itinerary.job_slots;
     size_t rows = (size_t)trainer->itinerary.micro_batch * trainer->inputs.context;
-    if (rows > PASS_TOKEN_LIMIT)
+    if (rows > GW_PASS_TOKEN_LIMIT)
         return gw_fail(error, GW_INVALID,
                        "a pass of %zu tokens is over the limit of 2^24: lower train.micro_batch",
                        rows);
