@@ -3,7 +3,7 @@
 set(copies ${CMAKE_CURRENT_BINARY_DIR}/renamed)
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-foreach(name common aggregator artifact coordinator)
+foreach(name common aggregator artifact coordinator record)
     set(path gradwire/v1/${name})
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path}.proto)
     file(READ ${path}.proto text)

@@ -79,6 +79,8 @@ const gw_key gw_keys[] = {
      "bytes a second; a transfer of the model or the data may take 45 s and its size at this rate"},
 
     {KEY(workers.min), GW_KEY_INTEGER, 1, GW_SLOT_LIMIT, "1", "workers that the job waits for"},
+    {KEY(workers.attempts), GW_KEY_INTEGER, 1, 1000, "3",
+     "the job fails once this many workers were lost with the same slot of the same step"},
 
     {KEY(checkpoint.every), GW_KEY_INTEGER, 0, 1e10, "1000",
      "steps between checkpoints; 0 for only the last"},

@@ -45,7 +45,7 @@ typedef struct gw_settings {
         uint64_t codec, bucket_bytes, in_flight, timeout_ms, least_rate;
     } exchange;
     struct {
-        uint64_t min;
+        uint64_t min, attempts;
     } workers;
     struct {
         uint64_t every, keep;

@@ -6,6 +6,7 @@
 #include "common/wire/sha256.h"
 #include "gradwire/v1/aggregator.pb-c.h"
 #include "gradwire/v1/coordinator.pb-c.h"
+#include "gradwire/v1/record.pb-c.h"
 
 #define GW_PROTOCOL_VERSION 1
 
@@ -14,6 +15,7 @@
 #define GW_METHOD_GET_JOB "/gradwire.v1.Coordinator/GetJob"
 #define GW_METHOD_WATCH_JOB "/gradwire.v1.Coordinator/WatchJob"
 #define GW_METHOD_CHECKPOINT_JOB "/gradwire.v1.Coordinator/CheckpointJob"
+#define GW_METHOD_DRAIN_NODE "/gradwire.v1.Coordinator/DrainNode"
 #define GW_METHOD_SHARE "/gradwire.v1.Coordinator/Share"
 #define GW_METHOD_UPLOAD "/gradwire.v1.Coordinator/Upload"
 #define GW_METHOD_PULL "/gradwire.v1.Peer/Pull"
