@@ -5,14 +5,14 @@
 static gw_status begin(gw_staging *staging, const gw_staging_needs *needs, uint8_t **buffers,
                        gw_error *error) {
     *buffers = gw_allocate_aligned(needs->buffers * needs->buffer_bytes, error);
-    ((gw_host_staging *)staging)->buffers = *buffers;
     return *buffers ? GW_OK : GW_EXHAUSTED;
 }
 
 static void end(gw_staging *staging) {
-    gw_host_staging *host = (gw_host_staging *)staging;
-    free(host->buffers);
-    host->buffers = NULL;
+}
+
+static void release(gw_staging *staging, uint8_t *buffers) {
+    free(buffers);
 }
 
 static void bucket_ready(gw_staging *staging, uint32_t bucket) {
@@ -40,6 +40,7 @@ gw_staging *gw_host_staging_init(gw_host_staging *staging) {
     *staging = (gw_host_staging){.table = {.in_host_memory = true,
                                            .begin = begin,
                                            .end = end,
+                                           .release = release,
                                            .bucket_ready = bucket_ready,
                                            .encode = encode,
                                            .encoded = already_done,

@@ -20,10 +20,15 @@ struct gw_staging {
      */
     bool in_host_memory;
 
-    /* Begins a plan. `*buffers` is one block of buffers * buffer_bytes, valid until `end`. */
+    /* Begins a plan. `*buffers` is one block of buffers * buffer_bytes, or NULL after a failure.
+     * `end` follows in either case. */
     gw_status (*begin)(gw_staging *staging, const gw_staging_needs *needs, uint8_t **buffers,
                        gw_error *error);
     void (*end)(gw_staging *staging);
+
+    /* The block outlives its plan, since a write to a frozen server may hold it. On any thread, at
+     * any time between that plan's `end` and the end of the staging itself. Takes NULL. */
+    void (*release)(gw_staging *staging, uint8_t *buffers);
 
     /* On the pushing thread: the work that it has ordered so far completes this bucket. */
     void (*bucket_ready)(gw_staging *staging, uint32_t bucket);
@@ -44,7 +49,6 @@ struct gw_staging {
 
 typedef struct gw_host_staging {
     gw_staging table;
-    uint8_t *buffers;
 } gw_host_staging;
 
 gw_staging *gw_host_staging_init(gw_host_staging *staging);

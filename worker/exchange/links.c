@@ -303,6 +303,8 @@ bool gw_links_destroy(gw_links *links) {
     gw_loop_call(exchange->loop, nothing, NULL); /* no task of ours is queued or running after it */
     if (links->staging_begun)
         exchange->staging->end(exchange->staging);
+    if (links->server_count > 0)
+        exchange->staging->release(exchange->staging, links->servers[0].parcels[0].buffer);
     free(links->runs);
     free(links->servers);
     free(links);

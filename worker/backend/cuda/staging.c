@@ -57,6 +57,7 @@ static gw_status allocate(cuda_staging *staging, direction *way, size_t buffers,
 static gw_status begin(gw_staging *table, const gw_staging_needs *needs, uint8_t **buffers,
                        gw_error *error) {
     cuda_staging *staging = enter(table);
+    *buffers = NULL;
     staging->buffer_bytes = needs->buffer_bytes;
     GW_TRY(allocate(staging, &staging->out, needs->buffers, error));
     GW_TRY(allocate(staging, &staging->in, ARRIVAL_BUFFERS, error));
@@ -66,23 +67,30 @@ static gw_status begin(gw_staging *table, const gw_staging_needs *needs, uint8_t
                               gw_cuda_create_event(&staging->bucket_events[staging->bucket_count]),
                               "creating an event", error));
     *buffers = staging->out.pinned;
+    staging->out.pinned = NULL; /* the caller's from now on */
     return GW_OK;
 }
 
+static void release(gw_staging *table, uint8_t *buffers) {
+    gw_pool *pinned_memory = ((cuda_staging *)table)->cuda->device.pinned_memory;
+    gw_error error;
+    GW_ASSERT(gw_pool_release(pinned_memory, buffers, NULL, &error) == GW_OK);
+}
+
 /* The streams may still use the caller's gradients, which it is about to free. */
-static void release(cuda_staging *staging, direction *way) {
+static void end_direction(cuda_staging *staging, direction *way) {
     gw_device *device = &staging->cuda->device;
     gw_error error;
     cudaStreamSynchronize(way->stream);
     GW_ASSERT(gw_pool_release(device->memory, way->on_device, NULL, &error) == GW_OK);
-    GW_ASSERT(gw_pool_release(device->pinned_memory, way->pinned, NULL, &error) == GW_OK);
+    release(&staging->table, way->pinned);
     way->on_device = way->pinned = NULL;
 }
 
 static void end(gw_staging *table) {
     cuda_staging *staging = enter(table);
-    release(staging, &staging->out);
-    release(staging, &staging->in);
+    end_direction(staging, &staging->out);
+    end_direction(staging, &staging->in);
     while (staging->bucket_count > 0)
         cudaEventDestroy(staging->bucket_events[--staging->bucket_count]);
     free(staging->bucket_events);
@@ -171,7 +179,7 @@ gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
     cuda_staging *staging;
     GW_TRY(GW_NEW(staging, 1, error));
     staging->table =
-        (gw_staging){false, begin, end, bucket_ready, encode, encoded, decode, decoded};
+        (gw_staging){false, begin, end, release, bucket_ready, encode, encoded, decode, decoded};
     staging->cuda = cuda;
     cuda->device.staging = &staging->table;
     for (size_t i = 0; i < ARRIVAL_BUFFERS; i++)
