@@ -7,6 +7,7 @@
 #include "tests/backend/trial.h"
 #include "worker/model/decoder.h"
 #include "worker/model/generator.h"
+#include "worker/model/replica.h"
 
 #define IN(name, what, count, size) trial_tensor(t, name, what, READ, count, -(size), size)
 #define OUT(name, what, count) trial_tensor(t, name, what, WRITTEN, count, 0, 0)
@@ -226,6 +227,12 @@ static void update(trial *t, const uint32_t *s) {
     RUN(adamw, &step);
 }
 
+/* words, the first one's index */
+static void fingerprint(trial *t, const uint32_t *s) {
+    RUN(fingerprint, IN("words", FLOATS, s[0], 1e9), s[0], s[1],
+        trial_given(t, "sum", BYTES, UPDATED, sizeof(uint64_t), &(uint64_t){UINT64_MAX - 5}));
+}
+
 enum {
     CHUNKS = 7, /* more than a device has buffers for results */
     RUNS = 3
@@ -294,6 +301,15 @@ static void staging(trial *t, const uint32_t *s) {
         OUT("the average, as the next operation saw it", BYTES, 2 * whole));
     trial_require(t, gw_device_finish(t->device, &t->error));
     staging->end(staging);
+
+    uint8_t *next_buffers; /* a later plan must leave the first one's alone */
+    trial_require(t, staging->begin(staging, &needs, &next_buffers, &t->error));
+    memset(next_buffers, 0x55, CHUNKS * needs.buffer_bytes);
+    GW_ASSERT(memcmp(buffers, next_buffers, needs.buffer_bytes) != 0);
+    staging->release(staging, buffers);
+    staging->end(staging);
+    staging->release(staging, next_buffers);
+    staging->release(staging, NULL);
 }
 
 /* layers, heads, width, vocab, context, sequences; for a Llama, kv heads and head width; and for a
@@ -357,6 +373,50 @@ static void generator(trial *t, const uint32_t *s) {
     free(logits);
     gw_generator_destroy(model);
     gw_parameters_free(&parameters);
+}
+
+static uint64_t fingerprint_of(trial *t, gw_replica *replica, bool with_moments) {
+    uint64_t sum;
+    trial_require(t, gw_replica_fingerprint(replica, with_moments, &sum, &t->error));
+    return sum;
+}
+
+/* As for the decoder. A replica's fingerprint sees the end of every tensor, and no gap. */
+static void replica(trial *t, const uint32_t *s) {
+    gw_parameters all;
+    gw_replica clean, dirty;
+    float *values;
+    const float *rubbish = random_model(t, s, &all).weights;
+    trial_require(t, GW_NEW(values, all.values, &t->error));
+    trial_require(t, gw_replica_init(&clean, t->device, &all, false, &t->error));
+    trial_require(t, gw_replica_init(&dirty, t->device, &all, true, &t->error));
+    GW_ASSERT(fingerprint_of(t, &clean, true) != 0);
+    RUN(download, values, rubbish, all.values * sizeof(float));
+    trial_require(t, gw_device_finish(t->device, &t->error));
+    RUN(upload, dirty.weights, values, all.values * sizeof(float));
+    RUN(upload, dirty.second_moments, values, all.values * sizeof(float));
+    for (uint32_t i = 0; i < all.tensor_count; i++) {
+        trial_require(t, gw_replica_write(&clean, clean.weights, i, values + 1, &t->error));
+        trial_require(t, gw_replica_write(&dirty, dirty.weights, i, values + 1, &t->error));
+    }
+    uint64_t sum = fingerprint_of(t, &clean, true);
+    GW_ASSERT(fingerprint_of(t, &dirty, false) == sum && fingerprint_of(t, &dirty, true) != sum);
+    gw_replica_clear_moments(&dirty);
+    GW_ASSERT(fingerprint_of(t, &dirty, true) == sum);
+    for (const gw_parameter *at = all.tensors; at < all.tensors + all.tensor_count; at++) {
+        uint64_t before = sum;
+        RUN(clear, dirty.weights + at->offset + at->count - 1, 1); /* the lowest byte */
+        RUN(upload, dirty.first_moments + at->offset, values, sizeof(float));
+        sum = fingerprint_of(t, &dirty, false);
+        GW_ASSERT(sum != before || *(uint8_t *)(values + at->count) == 0);
+        GW_ASSERT(fingerprint_of(t, &dirty, true) != sum);
+        gw_replica_clear_moments(&dirty);
+    }
+    trial_given(t, "fingerprint", BYTES, READ, sizeof sum, &sum);
+    gw_replica_free(&clean);
+    gw_replica_free(&dirty);
+    free(values);
+    gw_parameters_free(&all);
 }
 
 #define CASE(function, ...) #function "(" #__VA_ARGS__ ")", function, .sizes = {__VA_ARGS__ }
@@ -456,6 +516,11 @@ const backend_case backend_cases[] = {
     {CASE(update, 33001, 1, 3), .exact = true},
     {CASE(update, 100001, 1, 3), .exact = true, .large = true},
 
+    {CASE(fingerprint, 1, 0), .exact = true},
+    {CASE(fingerprint, 1027, 77), .exact = true},
+    {CASE(fingerprint, 200002, UINT32_MAX - 70000), .exact = true},
+    {CASE(fingerprint, 40000001, 5), .exact = true, .large = true},
+
     {CASE(staging, GW_CODEC_NONE, 1001), .exact = true},
     {CASE(staging, GW_CODEC_BF16, 70001), .exact = true},
     {CASE(staging, GW_CODEC_FP16, 20002), .exact = true},
@@ -472,6 +537,9 @@ const backend_case backend_cases[] = {
     {CASE(decoder, 1, 2, 16, 70, 26, 2, 2, 8, 3, 3)}, /* the first pass's places are padded */
     {CASE(decoder, 2, 9, 576, 5000, 300, 2, 3, 64), .large = true},
     {CASE(decoder, 2, 9, 576, 5001, 300, 2, 3, 64, 3, 3), .large = true},
+
+    {CASE(replica, 1, 2, 22, 257, 13), .exact = true},
+    {CASE(replica, 1, 2, 16, 71, 3, 0, 1, 6, 3, 2), .exact = true},
 
     {CASE(generator, 2, 3, 21, 257, 13, 1)},
     {CASE(generator, 1, 4, 16, 71, 70, 1, 2, 6)},

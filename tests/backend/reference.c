@@ -396,6 +396,19 @@ static void round_to_bf16(gw_device *device, const float *values, size_t count, 
         out[i] = gw_bf16_from_float(values[i]);
 }
 
+static void fingerprint(gw_device *device, const void *words, size_t count, size_t first_index,
+                        uint64_t *sum) {
+    const uint64_t wrap = 1ULL << 32;
+    for (size_t i = 0; i < count; i++) {
+        const uint8_t *word = (const uint8_t *)words + 4 * i;
+        uint64_t factor = (first_index + i) % wrap * 2654435761U % wrap;
+        factor = (factor ^ factor / 32768) * 739982445U % wrap;
+        factor = (factor ^ factor / 65536) / 2 * 2 + 1;
+        for (unsigned byte = 0; byte < 4; byte++)
+            *sum += word[byte] * factor << 8 * byte;
+    }
+}
+
 void become_reference(gw_device *device) {
     static gw_device_table table;
     table = *device->table;
@@ -421,5 +434,6 @@ void become_reference(gw_device *device) {
     table.square_sum = square_sum;
     table.adamw = adamw;
     table.round_to_bf16 = round_to_bf16;
+    table.fingerprint = fingerprint;
     device->table = &table;
 }

@@ -73,6 +73,11 @@ typedef struct gw_device_table {
     void (*square_sum)(gw_device *device, const float *values, size_t count, double *sum);
     void (*adamw)(gw_device *device, const gw_adamw *step);
     void (*round_to_bf16)(gw_device *device, const float *values, size_t count, uint16_t *out);
+
+    /* Adds `count` 32-bit words to `sum` as fingerprint.h says, numbering them from `first_index`.
+     * They begin at a multiple of 16 bytes. */
+    void (*fingerprint)(gw_device *device, const void *words, size_t count, size_t first_index,
+                        uint64_t *sum);
 } gw_device_table;
 
 struct gw_device {

@@ -13,6 +13,7 @@ typedef struct gw_replica {
     uint16_t *bf16_weights; /* NULL in fp32 */
     float *gradients[2];    /* the update reads the first; the second exists if asked for */
     double *square_sum;     /* of the gradient, before clipping */
+    uint64_t *fingerprint;  /* where one is summed */
 } gw_replica;
 
 size_t gw_replica_bytes(gw_device *device, const gw_parameters *parameters, bool two_gradients);
@@ -32,6 +33,13 @@ gw_status gw_replica_write(gw_replica *replica, float *block, uint32_t tensor, c
                            gw_error *error);
 gw_status gw_replica_read(const gw_replica *replica, uint32_t tensor, float *values,
                           gw_error *error);
+
+void gw_replica_clear_moments(gw_replica *replica);
+
+/* Equal for replicas of one precision whose tensors have the same bits, on any backend, and never
+ * 0. It covers the weights and their bf16 copy, but no gap. Waits for the device. */
+gw_status gw_replica_fingerprint(gw_replica *replica, bool with_moments, uint64_t *fingerprint,
+                                 gw_error *error);
 
 typedef struct gw_update {
     uint64_t step; /* from 1 */

@@ -81,6 +81,7 @@ static const gw_device_table table = {
     .square_sum = gw_cpu_square_sum,
     .adamw = gw_cpu_adamw,
     .round_to_bf16 = gw_cpu_round_to_bf16,
+    .fingerprint = gw_cpu_fingerprint,
 };
 
 static gw_status prepare(gw_cpu *cpu, gw_error *error) {

@@ -1,6 +1,7 @@
 #include "worker/backend/cpu/kernels.h"
 
 #include "common/simd/vector.h"
+#include "worker/backend/fingerprint.h"
 #include "worker/backend/optimizer.h"
 
 /* Runs the statement for each vector of `count` values. `at` is where it begins and `lanes` how
@@ -297,11 +298,22 @@ static void adamw(const gw_adamw *shared, size_t first, size_t count, float clip
     }
 }
 
+static uint64_t fingerprint(const uint8_t *words, size_t count, uint32_t first_index) {
+    uint64_t sum = 0;
+    uint32_t index = first_index;
+    for (size_t at = 0; at < count; at++, index++) {
+        uint32_t word;
+        memcpy(&word, words + at * sizeof word, sizeof word);
+        sum += gw_fingerprint_term(word, index);
+    }
+    return sum;
+}
+
 const gw_cpu_kernels GW_ISA_NAME(gw_cpu_kernels) = {
     widen,         narrow,        add,
     norm,          norm_backward, gelu,
     gelu_backward, swiglu,        swiglu_backward,
     rotate,        dispatch,      combine,
     cross_entropy, softmax,       softmax_backward,
-    square_sum,    adamw,
+    square_sum,    adamw,         fingerprint,
 };

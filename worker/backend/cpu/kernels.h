@@ -32,6 +32,7 @@ typedef struct gw_cpu_kernels {
 
     double (*square_sum)(const float *tile, size_t count);
     void (*adamw)(const gw_adamw *step, size_t first, size_t count, float clip_factor);
+    uint64_t (*fingerprint)(const uint8_t *words, size_t count, uint32_t first_index);
 } gw_cpu_kernels;
 
 GW_ISA_DECLARE(gw_cpu_kernels, gw_cpu_kernels);

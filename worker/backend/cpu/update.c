@@ -57,3 +57,25 @@ void gw_cpu_adamw(gw_device *device, const gw_adamw *step) {
 void gw_cpu_round_to_bf16(gw_device *device, const float *values, size_t count, uint16_t *out) {
     gw_cpu_of(device)->kernels->narrow(out, values, count, true);
 }
+
+typedef struct fingerprint_work {
+    const uint8_t *words;
+    size_t count, first_index;
+    _Atomic uint64_t *sum;
+} fingerprint_work;
+
+static void fingerprint_stretch(gw_cpu *cpu, const void *context, size_t stretch, uint32_t thread) {
+    const fingerprint_work *work = context;
+    size_t first = stretch * STRETCH_VALUES;
+    *work->sum += cpu->kernels->fingerprint(work->words + first * sizeof(uint32_t),
+                                            stretch_values(work->count, stretch),
+                                            (uint32_t)(work->first_index + first));
+}
+
+void gw_cpu_fingerprint(gw_device *device, const void *words, size_t count, size_t first_index,
+                        uint64_t *sum) {
+    _Atomic uint64_t total = 0;
+    gw_cpu_for_each(gw_cpu_of(device), GW_DIVIDE_UP(count, STRETCH_VALUES), fingerprint_stretch,
+                    &(fingerprint_work){words, count, first_index, &total});
+    *sum += total;
+}

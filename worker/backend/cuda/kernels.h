@@ -94,6 +94,8 @@ cudaError_t gw_kernel_square_sum(gw_queue queue, const float *values, size_t cou
 cudaError_t gw_kernel_adamw(gw_queue queue, gw_adamw step);
 cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t count,
                                     uint16_t *out);
+cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t count,
+                                  size_t first_index, uint64_t *sum);
 
 /* For any codec but `none`, which is a copy. The bytes are aligned to 4, and the values need not
  * be. */

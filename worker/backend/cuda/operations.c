@@ -178,6 +178,13 @@ static void round_to_bf16(gw_device *device, const float *values, size_t count, 
                   "rounding weights");
 }
 
+static void fingerprint(gw_device *device, const void *words, size_t count, size_t first_index,
+                        uint64_t *sum) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_fingerprint(gw_cuda_queue(cuda), words, count, first_index, sum),
+                  "a fingerprint");
+}
+
 const gw_device_table gw_cuda_table = {
     .destroy = gw_cuda_destroy,
     .free_bytes = free_bytes,
@@ -209,4 +216,5 @@ const gw_device_table gw_cuda_table = {
     .square_sum = square_sum,
     .adamw = adamw,
     .round_to_bf16 = round_to_bf16,
+    .fingerprint = fingerprint,
 };

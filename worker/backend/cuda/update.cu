@@ -1,5 +1,6 @@
-/* The gradient norm and AdamW. Compiled without contraction: these must give the CPU's bits. */
+/* The operations over all parameters. Compiled without contraction, to give the CPU's bits. */
 #include "worker/backend/cuda/common.cuh"
+#include "worker/backend/fingerprint.h"
 #include "worker/backend/optimizer.h"
 
 namespace {
@@ -75,6 +76,24 @@ __global__ void round_unaligned_to_bf16(const float *values, size_t count, uint1
     }
 }
 
+using total = unsigned long long; /* as atomicAdd takes it */
+
+__global__ void fingerprint(const uint32_t *words, size_t count, uint32_t first_index, total *sum) {
+    total own = 0;
+    BY_THREAD(item, count / 4) {
+        auto four = reinterpret_cast<const pack<uint32_t, 4> *>(words)[item];
+        uint32_t index = first_index + static_cast<uint32_t>(item * 4);
+        EACH(i, 4) own += gw_fingerprint_term(four.at[i], index + static_cast<uint32_t>(i));
+    }
+    BY_THREAD(item, count % 4) {
+        size_t at = count - 1 - item;
+        own += gw_fingerprint_term(words[at], first_index + static_cast<uint32_t>(at));
+    }
+    own = across_block(own, total{0}, [](total value) { return warp_sum(value); });
+    if (threadIdx.x == 0)
+        atomicAdd(sum, own);
+}
+
 } // namespace
 
 cudaError_t gw_kernel_square_sum(gw_queue queue, const float *values, size_t count,
@@ -93,4 +112,12 @@ cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t 
     if (reinterpret_cast<uintptr_t>(values) % 16 != 0 || reinterpret_cast<uintptr_t>(out) % 8 != 0)
         return launch(queue, for_threads(count), round_unaligned_to_bf16, values, count, out);
     return launch(queue, for_threads(count / 4), round_to_bf16, values, count, out);
+}
+
+cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t count,
+                                  size_t first_index, uint64_t *sum) {
+    geometry shape = for_threads(count / 4);
+    shape.shared_bytes = BLOCK_THREADS / WARP * sizeof(total);
+    return launch(queue, shape, fingerprint, static_cast<const uint32_t *>(words), count,
+                  static_cast<uint32_t>(first_index), reinterpret_cast<total *>(sum));
 }

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 #include <tuple>
+#include <utility>
 
 #include <cuda_runtime_api.h>
 
@@ -72,6 +73,11 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
     const uint64_t *values = emulated_warp_exchange(mask, value);
     return static_cast<unsigned>(*std::max_element(values, values + 32));
+}
+
+/* A fiber yields only at a barrier. */
+inline unsigned long long atomicAdd(unsigned long long *sum, unsigned long long term) {
+    return std::exchange(*sum, *sum + term);
 }
 
 inline int __ffs(int bits) {
