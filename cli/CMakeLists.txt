@@ -1,8 +1,10 @@
 add_executable(gradwire
     eval.c local_model.c sample.c sampler.c transcript.c
-    main.c bar.c children.c client.c courier.c flags.c job_view.c output.c role.c
-    bench_reduce.c checkpoint.c coordinator.c distribute.c fetch.c receive.c server.c status.c submit.c train.c
-    worker.c)
+    main.c bar.c client.c contact.c courier.c flags.c output.c role.c
+    event_view.c job_view.c progress_view.c
+    child.c local_cluster.c signals.c
+    bench_reduce.c checkpoint.c coordinator.c distribute.c drain.c fetch.c receive.c server.c status.c submit.c
+    train.c wait.c worker.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer PkgConfig::jansson)

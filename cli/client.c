@@ -5,13 +5,9 @@
 #include "cli/job_view.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
-#include "common/rpc/call.h"
 #include "common/settings/job_file.h"
 #include "common/settings/keys.h"
 #include "common/settings/setting_list.h"
-
-#define ANSWER_MS 10000
-#define DAY_MS 86400000
 
 static gw_status apply_override(gw_settings *settings, const char *text, gw_error *error) {
     const char *equals = strchr(text, '=');
@@ -57,86 +53,75 @@ void gw_client_print_keys(void) {
 typedef struct listener {
     Gw__JobStatus **latest;
     gw_progress_view *view; /* or NULL */
-    gw_status (*check)(gw_error *error);
-    bool is_slow; /* the job has the deadline */
-    gw_error fault;
+    bool is_slow;           /* the job has the deadline */
 } listener;
 
-static void status_arrived(void *context, const void *response) {
-    listener *heard = context;
+static gw_status status_arrived(void *context, const void *answer, gw_error *error) {
+    const listener *heard = context;
+    const Gw__JobStatus *status = answer, *earlier = *heard->latest;
+    if (earlier && earlier->job_id != status->job_id)
+        return gw_fail(error, GW_FAILED,
+                       "another job has taken the name %s, so how this one ended is not known",
+                       earlier->name);
+    Gw__JobStatus *copy = gw_wire_copy(answer, error);
+    if (!copy)
+        return GW_EXHAUSTED;
     gw_wire_free(*heard->latest);
-    *heard->latest = gw_wire_copy(response, &heard->fault);
+    *heard->latest = copy;
     if (heard->view)
-        gw_progress_show(heard->view, response);
+        gw_progress_show(heard->view, status);
+    return GW_OK;
 }
 
-static gw_status ask(const gw_address *coordinator, const char *method,
-                     const ProtobufCMessage *request, listener heard, gw_error *error) {
-    bool was_reached = *heard.latest != NULL;
-    gw_call call = {coordinator,
-                    method,
-                    request,
-                    &gw__job_status__descriptor,
-                    heard.is_slow ? DAY_MS : ANSWER_MS,
-                    status_arrived,
-                    &heard,
-                    heard.check};
-    gw_status status = gw_call_run(&call, error);
-    if (status == GW_OK && !*heard.latest)
-        status = gw_fail(error, GW_UNREACHABLE, "it gave no answer");
-    if (status == GW_UNREACHABLE)
-        gw_error_prefix(error, "%s the coordinator at %s", was_reached ? "lost" : "could not reach",
-                        gw_address_format(coordinator).text);
+static gw_status ask(gw_contact *contact, const char *method, const ProtobufCMessage *request,
+                     listener heard, gw_error *error) {
+    gw_question question = {method, request, &gw__job_status__descriptor, status_arrived, &heard};
+    if (heard.is_slow)
+        return gw_contact_await(contact, &question, error);
+    gw_status status = gw_contact_ask(contact, &question, error);
+    if (status == GW_INVALID && *heard.latest) /* which is no fault of the user's input */
+        return gw_fail(error, GW_FAILED,
+                       "the coordinator no longer knows job %s: has it lost its --state?",
+                       (*heard.latest)->name);
     return status;
 }
 
-gw_status gw_client_submit(const gw_address *coordinator, const gw_settings *settings,
+gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
                            const gw_uploads *uploads, Gw__JobStatus **status, gw_error *error) {
     gw_setting_list list;
     gw_setting_list_init(&list, settings);
     Gw__SubmitJobRequest request = GW__SUBMIT_JOB_REQUEST__INIT;
     request.settings = list.items;
     request.n_settings = list.count;
-    request.job_id = gw_random_id();
+    request.job_id = gw_random_id(); /* so that asking again makes no second job */
     request.inputs = (Gw__Input **)uploads->items;
     request.n_inputs = uploads->count;
-    return ask(coordinator, GW_METHOD_SUBMIT_JOB, &request.base, (listener){.latest = status},
-               error);
+    return ask(contact, GW_METHOD_SUBMIT_JOB, &request.base, (listener){.latest = status}, error);
 }
 
-static gw_status ask_about(const gw_address *coordinator, const char *method, const char *name,
+static gw_status ask_about(gw_contact *contact, const char *method, const char *name,
                            listener heard, gw_error *error) {
     Gw__JobRequest request = GW__JOB_REQUEST__INIT;
     request.name = (char *)name;
-    return ask(coordinator, method, &request.base, heard, error);
+    return ask(contact, method, &request.base, heard, error);
 }
 
-gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__JobStatus **status,
+gw_status gw_client_get(gw_contact *contact, const char *name, Gw__JobStatus **status,
                         gw_error *error) {
-    return ask_about(coordinator, GW_METHOD_GET_JOB, name, (listener){.latest = status}, error);
+    return ask_about(contact, GW_METHOD_GET_JOB, name, (listener){.latest = status}, error);
 }
 
-gw_status gw_client_checkpoint(const gw_address *coordinator, const char *name,
-                               Gw__JobStatus **status, gw_error *error) {
-    return ask_about(coordinator, GW_METHOD_CHECKPOINT_JOB, name,
-                     (listener){status, .is_slow = true}, error);
+gw_status gw_client_checkpoint(gw_contact *contact, const char *name, Gw__JobStatus **status,
+                               gw_error *error) {
+    return ask_about(contact, GW_METHOD_CHECKPOINT_JOB, name, (listener){status, .is_slow = true},
+                     error);
 }
 
-gw_status gw_client_follow(const gw_invocation *invocation, const char *name,
-                           gw_status (*check)(gw_error *error), Gw__JobStatus **status,
-                           gw_error *error) {
-    const gw_address *coordinator = &invocation->node.coordinator;
-    gw_progress_view view = {.json = invocation->json};
-
-    /* A watch also breaks when this process is suspended, so only an unanswered one is final. */
-    gw_status followed;
-    uint64_t shown;
-    do {
-        shown = view.statuses_shown;
-        followed = ask_about(coordinator, GW_METHOD_WATCH_JOB, name,
-                             (listener){status, &view, .check = check}, error);
-    } while (followed == GW_UNREACHABLE && view.statuses_shown > shown);
-    gw_bar_end(&view.bar);
+gw_status gw_client_follow(gw_contact *contact, const char *name, gw_progress_view *view,
+                           Gw__JobStatus **status, gw_error *error) {
+    gw_status followed =
+        ask_about(contact, GW_METHOD_WATCH_JOB, name, (listener){status, .view = view}, error);
+    gw_bar_end(&view->bar);
     return followed;
 }
 

@@ -1,7 +1,8 @@
 /* What the commands that talk to a coordinator about a job share. */
 #pragma once
 
-#include "cli/command.h"
+#include "cli/contact.h"
+#include "cli/progress_view.h"
 #include "common/settings/setting_list.h"
 #include "worker/trainer/inputs.h"
 
@@ -22,21 +23,20 @@ typedef struct gw_uploads {
     size_t count;
 } gw_uploads;
 
-/* Each of these replaces `*status`, which starts as NULL, with the latest that it heard. Free it
- * with gw_wire_free. */
-gw_status gw_client_submit(const gw_address *coordinator, const gw_settings *settings,
+/* Each of these replaces `*status`, which starts as NULL, with the latest that it heard, and fails
+ * rather than replace it with another job's. Free it with gw_wire_free. */
+gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
                            const gw_uploads *uploads, Gw__JobStatus **status, gw_error *error);
-gw_status gw_client_get(const gw_address *coordinator, const char *name, Gw__JobStatus **status,
+gw_status gw_client_get(gw_contact *contact, const char *name, Gw__JobStatus **status,
                         gw_error *error);
 
-gw_status gw_client_checkpoint(const gw_address *coordinator, const char *name,
-                               Gw__JobStatus **status, gw_error *error);
+/* Asks once, as gw_contact_await does. */
+gw_status gw_client_checkpoint(gw_contact *contact, const char *name, Gw__JobStatus **status,
+                               gw_error *error);
 
-/* Shows the job's progress until it has ended, or until `check`, which may be NULL,
- * fails. */
-gw_status gw_client_follow(const gw_invocation *invocation, const char *name,
-                           gw_status (*check)(gw_error *error), Gw__JobStatus **status,
-                           gw_error *error);
+/* Shows the job's progress until it has ended. */
+gw_status gw_client_follow(gw_contact *contact, const char *name, gw_progress_view *view,
+                           Gw__JobStatus **status, gw_error *error);
 
 void gw_client_print(const gw_invocation *invocation, const Gw__JobStatus *status);
 

@@ -2,12 +2,12 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "common/base/log.h"
+#include "cli/event_view.h"
 #include "common/base/numbers.h"
 #include "common/base/text.h"
+
+#define SUMMARY_EVENTS 5
 
 static const char *state_name(Gw__JobState state) {
     static const char *const names[] = {"unknown",   "queued", "running",  "paused",
@@ -60,7 +60,7 @@ static json_t *texts_json(char *const *texts, size_t count) {
     return array;
 }
 
-json_t *gw_job_json(const Gw__JobStatus *status) {
+json_t *gw_job_progress_json(const Gw__JobStatus *status) {
     json_t *object = json_pack(
         "{s:s, s:s, s:I, s:I, s:n, s:o, s:n, s:i, s:i, s:i, s:o}", "name", safe(status->name).text,
         "state", state_name(status->state), "step", (json_int_t)status->step, "steps",
@@ -72,11 +72,21 @@ json_t *gw_job_json(const Gw__JobStatus *status) {
                                              (json_int_t)status->resumed_step, "checkpoint_step",
                                              (json_int_t)status->checkpoint_step, "notices",
                                              texts_json(status->notices, status->n_notices)));
+    json_object_set_new(object, "slow_workers",
+                        texts_json(status->slow_workers, status->n_slow_workers));
     if (status->metrics)
         add_metrics(object, status->metrics);
     add_text(object, "waiting_for", status->waiting_for);
     add_text(object, "error", status->fault ? status->fault->message : "");
     add_text(object, "digest", status->digest);
+    return object;
+}
+
+json_t *gw_job_json(const Gw__JobStatus *status) {
+    json_t *object = gw_job_progress_json(status), *events = json_array();
+    for (size_t i = 0; i < status->n_events; i++)
+        json_array_append_new(events, gw_event_json(status->events[i]));
+    json_object_set_new(object, "events", events);
     add_text(object, "output", status->output);
     return object;
 }
@@ -91,6 +101,18 @@ static void print_row(const char *label, const char *format, ...) {
     va_end(arguments);
     if (value.text[0])
         printf("%-12s %s\n", label, value.text);
+}
+
+static void print_events(const Gw__JobStatus *status) {
+    size_t first = status->n_events - GW_MIN(status->n_events, SUMMARY_EVENTS);
+    for (size_t i = first; i < status->n_events; i++) {
+        const Gw__Event *event = status->events[i];
+        char label[32];
+        gw_format(label, sizeof label, "event %" PRIu64, event->number);
+        print_row(label, "%s", gw_event_cause(event).text);
+        if (event->is_over)
+            print_row("", "took %s", gw_event_cost(event).text);
+    }
 }
 
 void gw_job_print_summary(const Gw__JobStatus *status) {
@@ -126,58 +148,13 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
     for (size_t i = 0; i < status->n_devices; i++)
         print_row(i ? "" : "devices", "%s%s", status->devices[i],
                   i ? " (mixed: the digest depends on who computed which slot)" : "");
+    for (size_t i = 0; i < status->n_slow_workers; i++)
+        print_row("slow", "%s", status->slow_workers[i]);
+    print_events(status);
     print_row("digest", "%s", status->digest);
     if (status->digest[0])
         print_row("model", "%s/final", status->output);
     for (size_t i = 0; i < status->n_notices; i++)
         print_row("notice", "%s", status->notices[i]);
     print_row("error", "%s", status->fault ? status->fault->message : "");
-}
-
-static void describe_step(char *out, size_t size, const Gw__JobStatus *status) {
-    const Gw__Metrics *m = status->metrics;
-    gw_format(out, size, "%" PRIu64 "/%" PRIu64 "  loss %.4f  norm %.2f  %.0f tokens/s  ETA %s",
-              m->step, status->steps, m->loss, m->gradient_norm, m->tokens_per_second,
-              gw_duration_text((double)(status->steps - m->step) * m->seconds_per_step).text);
-}
-
-static void show_news(gw_progress_view *view, const Gw__JobStatus *status) {
-    for (; view->notices_shown < status->n_notices; view->notices_shown++)
-        gw_log(GW_LOG_WARN, "job=%s %s", status->name, status->notices[view->notices_shown]);
-    if (status->resumed_step && !view->said_resumed)
-        gw_log(GW_LOG_INFO, "job=%s %s step %" PRIu64, status->name,
-               status->resumed_step < status->steps ? "resumes after" : "is already finished, at",
-               status->resumed_step);
-    view->said_resumed = status->resumed_step > 0;
-}
-
-void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
-    const Gw__Metrics *m = status->metrics && status->metrics->bytes_raw ? status->metrics : NULL;
-    show_news(view, status);
-    view->statuses_shown++;
-    bool logged = m && m->logged && m->step != view->logged_step;
-    bool validated = status->validation && status->validation->step != view->validated_step;
-    bool waits = strcmp(view->waiting_for, status->waiting_for) != 0 && status->waiting_for[0];
-    gw_format(view->waiting_for, sizeof view->waiting_for, "%s", status->waiting_for);
-    if (view->json && (logged || validated))
-        gw_bar_clear(&view->bar);
-    char text[160];
-    if (m)
-        describe_step(text, sizeof text, status);
-    if (logged && !gw_bar_can_be_drawn())
-        gw_log(GW_LOG_INFO, "job=%s step %s", status->name, text);
-    if (validated)
-        gw_log(GW_LOG_INFO, "job=%s step %" PRIu64 "  validation loss %.4f", status->name,
-               status->validation->step, status->validation->loss);
-    if (waits)
-        gw_log(GW_LOG_INFO, "job=%s waiting for %s", status->name, status->waiting_for);
-    if (view->json && (logged || validated) && !gw_job_state_is_final(status->state)) {
-        json_t *line = gw_job_json(status);
-        json_object_del(line, "output"); /* that is for the result */
-        gw_print_json(line);
-    }
-    if (m)
-        gw_bar_draw(&view->bar, m->step, status->steps, text, logged);
-    view->logged_step = logged ? m->step : view->logged_step;
-    view->validated_step = validated ? status->validation->step : view->validated_step;
 }

@@ -9,10 +9,10 @@
 #include "common/base/log.h"
 
 static const gw_command *const commands[] = {
-    &gw_train_command,        &gw_coordinator_command, &gw_server_command,     &gw_worker_command,
-    &gw_submit_command,       &gw_status_command,      &gw_checkpoint_command, &gw_fetch_command,
-    &gw_distribute_command,   &gw_receive_command,     &gw_eval_command,       &gw_sample_command,
-    &gw_bench_reduce_command,
+    &gw_train_command,  &gw_coordinator_command, &gw_server_command,       &gw_worker_command,
+    &gw_submit_command, &gw_status_command,      &gw_wait_command,         &gw_checkpoint_command,
+    &gw_drain_command,  &gw_fetch_command,       &gw_distribute_command,   &gw_receive_command,
+    &gw_eval_command,   &gw_sample_command,      &gw_bench_reduce_command,
 };
 
 static void print_overview(FILE *out) {

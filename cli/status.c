@@ -2,10 +2,12 @@
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
-    const gw_flag flags[] = {{"JOB", NULL, GW_FLAG_TEXT, &name, "the job's name"}, {0}};
+    gw_contact contact = {&invocation->node.coordinator, .patience_ms = GW_USUAL_PATIENCE};
+    const gw_flag flags[] = {
+        {"JOB", NULL, GW_FLAG_TEXT, &name, "the job's name"}, GW_CONTACT_FLAG(contact), {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     Gw__JobStatus *job = NULL;
-    gw_status status = gw_client_get(&invocation->node.coordinator, name, &job, error);
+    gw_status status = gw_client_get(&contact, name, &job, error);
     if (status == GW_OK)
         gw_client_print(invocation, job);
     gw_wire_free(job);

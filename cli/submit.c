@@ -45,9 +45,9 @@ static gw_status upload_all(gw_invocation *invocation, const gw_settings *settin
 }
 
 /* Before the uploads, which may take long. */
-static gw_status check_name(const gw_invocation *invocation, const char *name, gw_error *error) {
+static gw_status check_name(gw_contact *contact, const char *name, gw_error *error) {
     Gw__JobStatus *job = NULL;
-    gw_status status = gw_client_get(&invocation->node.coordinator, name, &job, error);
+    gw_status status = gw_client_get(contact, name, &job, error);
     bool is_taken = status == GW_OK && !gw_job_state_is_final(job->state);
     gw_wire_free(job);
     if (is_taken)
@@ -55,22 +55,24 @@ static gw_status check_name(const gw_invocation *invocation, const char *name, g
     return status == GW_INVALID ? GW_OK : status;
 }
 
-static gw_status submit(gw_invocation *invocation, const gw_settings *settings,
+static gw_status submit(gw_invocation *invocation, gw_contact *contact, const gw_settings *settings,
                         const gw_inputs *inputs, Gw__JobStatus **job, gw_error *error) {
     gw_uploads uploads = {0};
-    GW_TRY(check_name(invocation, settings->name, error));
+    GW_TRY(check_name(contact, settings->name, error));
     GW_TRY(upload_all(invocation, settings, inputs, &uploads, error));
-    return gw_client_submit(&invocation->node.coordinator, settings, &uploads, job, error);
+    return gw_client_submit(contact, settings, &uploads, job, error);
 }
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL;
     gw_texts overrides = {0};
     bool wait = false;
+    gw_contact contact = {&invocation->node.coordinator, .patience_ms = GW_USUAL_PATIENCE};
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file; its model and data are uploaded"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
         {"--wait", NULL, GW_FLAG_SWITCH, &wait, "show the job's progress until it has ended"},
+        GW_CONTACT_FLAG(contact),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     gw_settings settings;
@@ -80,11 +82,12 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     if (status == GW_OK)
         status = gw_client_open_inputs(&settings, !settings.data.mounted, &inputs, error);
     if (status == GW_OK)
-        status = submit(invocation, &settings, &inputs, &job, error);
+        status = submit(invocation, &contact, &settings, &inputs, &job, error);
     gw_inputs_close(&inputs);
     if (status == GW_OK && wait) {
         gw_log(GW_LOG_INFO, "job=%s goes on if this is interrupted", settings.name);
-        status = gw_client_follow(invocation, settings.name, NULL, &job, error);
+        gw_progress_view view = {.json = invocation->json};
+        status = gw_client_follow(&contact, settings.name, &view, &job, error);
     }
     if (status == GW_OK && wait)
         status = gw_client_conclude(invocation, job, error);

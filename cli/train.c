@@ -4,126 +4,157 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/children.h"
 #include "cli/client.h"
+#include "cli/local_cluster.h"
 #include "common/base/log.h"
-#include "worker/backend/select.h"
+#include "server/coordinator/output.h"
 
-enum {
-    NODE_LIMIT = (GW_CHILD_LIMIT - 1) / 2
-};
-
-typedef struct local_cluster {
-    uint64_t workers, servers, threads;
-    gw_device_choice device;
-    gw_device_survey survey;
-    gw_path output, state, log;
-} local_cluster;
+/* Gives the job to the cluster and follows it, on a thread of its own: the main one tends the
+ * processes meanwhile. */
+typedef struct follower {
+    gw_local_cluster *cluster;
+    const gw_settings *settings;
+    gw_contact contact;
+    gw_progress_view view;
+    gw_local_phase last_phase; /* in which its calls go on */
+    Gw__JobStatus *job;
+    gw_status outcome;
+    gw_error why;
+} follower;
 
 /* The coordinator keeps a job's output under its state directory, so that place is made a link. */
-static gw_status prepare_state(local_cluster *cluster, const char *job, gw_error *error) {
+static gw_status prepare_state(gw_local_options *options, const char *output, const char *job,
+                               gw_error *error) {
     gw_path path;
-    GW_TRY(gw_path_join(&cluster->log, cluster->output.text, "cluster.log", error));
-    GW_TRY(gw_path_join(&cluster->state, cluster->output.text, ".gradwire-cluster", error));
-    gw_directory_remove(cluster->state.text); /* what a killed run left */
-    GW_TRY(gw_path_join(&path, cluster->state.text, "jobs", error));
+    GW_TRY(gw_path_join(&options->log, output, "cluster.log", error));
+    GW_TRY(gw_path_join(&options->state, output, ".gradwire-cluster", error));
+    gw_directory_remove(options->state.text); /* what a killed run left */
+    GW_TRY(gw_path_join(&path, options->state.text, "jobs", error));
     GW_TRY(gw_directory_create(path.text, error));
     GW_TRY(gw_path_join(&path, path.text, job, error));
     return symlink("../..", path.text) == 0 ? GW_OK : gw_fail_on_path(error, "create", path.text);
 }
 
-static gw_status start_node(const local_cluster *cluster, const char *coordinator, bool is_worker,
-                            uint64_t index, gw_error *error) {
-    const char *role = is_worker ? "worker" : "server";
-    uint64_t spare_cores = gw_usable_cores() / (cluster->workers + cluster->servers);
-    char name[32], threads[32], device[32] = "cpu";
-    gw_format(name, sizeof name, "%s-%" PRIu64, role, index + 1);
-    gw_format(threads, sizeof threads, "%" PRIu64,
-              is_worker ? cluster->threads : GW_CLAMP(spare_cores, 1, 4));
-    if (cluster->survey.gpus > 0)
-        gw_format(device, sizeof device, "cuda:%d",
-                  cluster->device.ordinal >= 0 ? cluster->device.ordinal
-                                               : (int)index % cluster->survey.gpus);
-    const char *arguments[] = {role,        "--json", "--coordinator",
-                               coordinator, "--name", name,
-                               "--threads", threads,  is_worker ? "--device" : NULL,
-                               device,      NULL};
-    return gw_children_start(name, arguments, cluster->log.text, error);
+/* The coordinator would count the workers that are there when the job starts, and a death at that
+ * moment must not change the result. */
+static gw_status settle_slots(gw_settings *settings, uint64_t workers, const char *output,
+                              gw_error *error) {
+    if (settings->train.slots)
+        return GW_OK;
+    gw_history history;
+    bool is_new = gw_output_read_history(output, &history, error) == GW_OK && history.slots == 0;
+    gw_history_free(&history);
+    char slots[32];
+    gw_format(slots, sizeof slots, "%" PRIu64, GW_MIN(workers, settings->train.batch));
+    return is_new ? gw_settings_set(settings, "train.slots", slots, "--workers", ".", error)
+                  : GW_OK;
 }
 
-static gw_status start_cluster(const local_cluster *cluster, gw_address *coordinator,
-                               gw_error *error) {
+static gw_status check_cluster(void *context, gw_error *error) {
+    follower *self = context;
+    gw_local_cluster_note_step(self->cluster, self->job ? self->job->step : 0);
+    if (gw_local_cluster_phase(self->cluster) > self->last_phase)
+        return gw_fail(error, GW_FAILED, "the cluster has stopped");
+    return GW_OK;
+}
+
+static gw_status submit_and_follow(follower *self, gw_error *error) {
+    const char *name = self->settings->name;
+    self->last_phase = GW_LOCAL_DRAINING;
+    /* The workers are on this machine, so nothing is uploaded. */
+    GW_TRY(gw_client_submit(&self->contact, self->settings, &(gw_uploads){0}, &self->job, error));
+    gw_status status = gw_client_follow(&self->contact, name, &self->view, &self->job, error);
+    if (status == GW_OK || gw_local_cluster_phase(self->cluster) != GW_LOCAL_DRAINED)
+        return status;
+    self->last_phase = GW_LOCAL_DRAINED;
+    return gw_client_get(&self->contact, name, &self->job, error);
+}
+
+static void *follow(void *context) {
+    follower *self = context;
+    self->outcome = submit_and_follow(self, &self->why);
+    gw_local_cluster_release(self->cluster);
+    return NULL;
+}
+
+static gw_status run_cluster(const gw_local_options *options, gw_address *coordinator,
+                             follower *following, gw_error *error) {
     /* Every process is ours and on loopback. */
     unsetenv("GRADWIRE_TLS");
     /* Idle threads that spin would take the cores from the other processes. */
-    if (cluster->workers * cluster->threads > gw_usable_cores())
+    if (options->workers * options->threads > gw_usable_cores())
         setenv("OMP_WAIT_POLICY", "passive", 0);
-    const char *arguments[] = {"coordinator",       "--json", "--listen", "127.0.0.1:0", "--state",
-                               cluster->state.text, NULL};
-    GW_TRY(gw_children_start("the coordinator", arguments, cluster->log.text, error));
-    GW_TRY(gw_children_await(coordinator, error));
-    gw_address_text address = gw_address_format(coordinator);
-    for (uint64_t i = 0; i < cluster->servers; i++)
-        GW_TRY(start_node(cluster, address.text, false, i, error));
-    for (uint64_t i = 0; i < cluster->workers; i++)
-        GW_TRY(start_node(cluster, address.text, true, i, error));
-    GW_TRY(gw_children_await(&(gw_address){0}, error));
-    return gw_children_check(error);
+    GW_TRY(gw_local_cluster_start(options, &following->cluster, coordinator, error));
+    following->contact = (gw_contact){
+        coordinator, GW_USUAL_PATIENCE, {check_cluster, following}, .was_reached = true};
+    gw_thread thread = {0};
+    GW_TRY(gw_thread_start(&thread, "gw-follower", follow, following, error));
+    gw_status status = gw_local_cluster_tend(following->cluster, error);
+    gw_thread_join(&thread);
+    if (status != GW_OK)
+        return status;
+    *error = following->why;
+    return following->outcome;
+}
+
+static void word_interruption(const Gw__JobStatus *job, gw_error *why) {
+    gw_error_set(why, GW_FAILED, "interrupted after step %" PRIu64 "; ", job->step);
+    if (job->checkpoint_step)
+        gw_append(why->message, sizeof why->message,
+                  "step %" PRIu64 " is saved, and the same command goes on from there",
+                  job->checkpoint_step);
+    else
+        gw_append(why->message, sizeof why->message, "no step was saved");
 }
 
 /* Without the coordinator's last word, the result is what was last heard, and why it stopped. */
-static gw_status conclude(gw_invocation *invocation, const local_cluster *cluster,
-                          const Gw__JobStatus *heard, gw_status followed, gw_error *error) {
+static gw_status conclude(gw_invocation *invocation, const char *output, const Gw__JobStatus *heard,
+                          bool was_interrupted, gw_error *error) {
     gw_error cause = *error;
     Gw__JobStatus result = *heard;
     Gw__Fault fault;
-    result.output = (char *)cluster->output.text;
-    if (gw_children_were_interrupted() && !heard->digest[0]) {
-        result.state = GW__JOB_STATE__JOB_STATE_CANCELLED;
-        gw_error_set(&cause, GW_FAILED, "interrupted after step %" PRIu64, heard->step);
-    } else if (followed != GW_OK) {
-        result.state = GW__JOB_STATE__JOB_STATE_FAILED;
-    }
-    if (result.state != heard->state) {
+    result.output = (char *)output;
+    if (!gw_job_state_is_final(heard->state)) {
+        if (was_interrupted)
+            word_interruption(heard, &cause);
         fault = gw_fault_from_error(&cause);
         result.fault = &fault;
+        result.waiting_for = "";
+        result.state =
+            was_interrupted ? GW__JOB_STATE__JOB_STATE_CANCELLED : GW__JOB_STATE__JOB_STATE_FAILED;
     }
     return gw_client_conclude(invocation, &result, error);
 }
 
-static gw_status run_job(gw_invocation *invocation, local_cluster *cluster,
-                         const gw_settings *settings, gw_error *error) {
-    GW_TRY(prepare_state(cluster, settings->name, error));
+static gw_status run_job(gw_invocation *invocation, gw_local_options *options, const char *output,
+                         gw_settings *settings, gw_error *error) {
+    GW_TRY(settle_slots(settings, options->workers, output, error));
+    GW_TRY(prepare_state(options, output, settings->name, error));
     gw_log(GW_LOG_INFO, "job=%s workers=%" PRIu64 " servers=%" PRIu64 ", on %s, %s", settings->name,
-           cluster->workers, cluster->servers, cluster->survey.gpus ? "GPUs" : "the CPU",
-           cluster->survey.reason);
-    gw_children_catch_signals();
-    Gw__JobStatus *job = NULL;
-    gw_status status = start_cluster(cluster, &invocation->node.coordinator, error);
-    if (status == GW_OK) /* the workers are on this machine, so nothing is uploaded */
-        status = gw_client_submit(&invocation->node.coordinator, settings, &(gw_uploads){0}, &job,
-                                  error);
-    if (status == GW_OK)
-        status = gw_client_follow(invocation, settings->name, gw_children_check, &job, error);
-    gw_children_stop();
-    gw_directory_remove(cluster->state.text);
-    if (job)
-        status = conclude(invocation, cluster, job, status, error);
-    else if (gw_children_were_interrupted())
+           options->workers, options->servers, options->survey.gpus ? "GPUs" : "the CPU",
+           options->survey.reason);
+    follower following = {.settings = settings, .view = {.json = invocation->json}};
+    gw_status status = run_cluster(options, &invocation->node.coordinator, &following, error);
+    bool was_interrupted = gw_local_cluster_was_interrupted(following.cluster);
+    gw_local_cluster_destroy(following.cluster);
+    gw_directory_remove(options->state.text);
+    if (following.job)
+        status = conclude(invocation, output, following.job, was_interrupted, error);
+    else if (was_interrupted)
         status = gw_fail(error, GW_FAILED, "interrupted before the job began");
-    gw_wire_free(job);
+    gw_wire_free(following.job);
     return status;
 }
 
-static gw_status size_cluster(local_cluster *cluster, const gw_settings *settings,
+static gw_status size_cluster(gw_local_options *cluster, const gw_settings *settings,
                               gw_error *error) {
     if (cluster->workers == 0)
         cluster->workers = GW_MAX(settings->workers.min,
                                   cluster->device.ordinal < 0 ? (uint64_t)cluster->survey.gpus : 1);
-    if (cluster->workers < settings->workers.min || cluster->workers > NODE_LIMIT) {
+    if (cluster->workers < settings->workers.min || cluster->workers > GW_LOCAL_NODE_LIMIT) {
         gw_error_set(error, GW_INVALID,
                      "the job would wait forever for %" PRIu64 " workers, with %" PRIu64,
-                     settings->workers.min, GW_MIN(cluster->workers, NODE_LIMIT));
+                     settings->workers.min, GW_MIN(cluster->workers, GW_LOCAL_NODE_LIMIT));
         return gw_settings_blame(settings, "workers.min", error);
     }
     if (cluster->threads == 0)
@@ -134,12 +165,12 @@ static gw_status size_cluster(local_cluster *cluster, const gw_settings *setting
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL, *device = "auto", *output = NULL;
     gw_texts overrides = {0};
-    local_cluster cluster = {.servers = 1};
+    gw_local_options cluster = {.servers = 1};
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file"},
         {"--workers", "N", GW_FLAG_COUNT, &cluster.workers, "(default: one for each GPU, or 1)", 1,
-         NODE_LIMIT},
-        {"--servers", "N", GW_FLAG_COUNT, &cluster.servers, "(default: 1)", 1, NODE_LIMIT},
+         GW_LOCAL_NODE_LIMIT},
+        {"--servers", "N", GW_FLAG_COUNT, &cluster.servers, "(default: 1)", 1, GW_LOCAL_NODE_LIMIT},
         {"--threads", "N", GW_FLAG_COUNT, &cluster.threads,
          "for each worker (default: its share of the cores)", 1, 1024},
         {"--device", "DEVICE", GW_FLAG_TEXT, &device, "auto (the default), cpu, cuda or cuda:N"},
@@ -160,11 +191,12 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     GW_TRY(size_cluster(&cluster, &settings, error));
 
     int lock;
-    GW_TRY(gw_path_absolute(&cluster.output, output ? "." : "runs", output ? output : settings.name,
+    gw_path directory;
+    GW_TRY(gw_path_absolute(&directory, output ? "." : "runs", output ? output : settings.name,
                             error));
-    GW_TRY(gw_directory_create(cluster.output.text, error));
-    GW_TRY(gw_directory_lock(cluster.output.text, &lock, error));
-    gw_status status = run_job(invocation, &cluster, &settings, error);
+    GW_TRY(gw_directory_create(directory.text, error));
+    GW_TRY(gw_directory_lock(directory.text, &lock, error));
+    gw_status status = run_job(invocation, &cluster, directory.text, &settings, error);
     close(lock);
     return status;
 }

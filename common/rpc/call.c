@@ -3,7 +3,7 @@
 #include "common/base/clock.h"
 #include "common/base/text.h"
 
-#define CHECK_MS 250
+#define CHECK_MS 50
 
 typedef struct running_call {
     const gw_call *call;
@@ -26,9 +26,8 @@ static void received(void *context, gw_message *message) {
     gw_arena_init(&arena);
     const void *response = gw_unpack(gw_message_reader(message), running->call->response_type,
                                      &arena, NULL, running->error);
-    if (response)
-        running->call->responded(running->call->context, response);
-    else
+    if (!response ||
+        running->call->responded(running->call->context, response, running->error) != GW_OK)
         give_up(running);
     gw_arena_clear(&arena);
     gw_message_release(message);
@@ -49,7 +48,8 @@ static void patience_ended(void *context) {
 
 static void check(void *context) {
     running_call *running = context;
-    if (running->call->check(running->error) == GW_OK)
+    gw_call_check wanted = running->call->check;
+    if (wanted.run(wanted.context, running->error) == GW_OK)
         gw_loop_schedule(running->loop, &running->check, CHECK_MS);
     else
         give_up(running);
@@ -66,7 +66,7 @@ gw_status gw_call_run(const gw_call *call, gw_error *error) {
         gw_stream_send(running.stream, call->request, NULL);
         gw_stream_finish_sending(running.stream);
         gw_loop_schedule(running.loop, &running.patience, call->first_response_ms);
-        if (call->check)
+        if (call->check.run)
             gw_loop_schedule(running.loop, &running.check, CHECK_MS);
         gw_loop_run(running.loop, &running.done);
     }

@@ -3,15 +3,22 @@
 
 #include "common/rpc/stream.h"
 
+/* Unless `run` is NULL, it is asked often; a fault ends the call. */
+typedef struct gw_call_check {
+    gw_status (*run)(void *context, gw_error *error);
+    void *context;
+} gw_call_check;
+
 typedef struct gw_call {
     const gw_address *address;
     const char *method;
     const ProtobufCMessage *request;
     const ProtobufCMessageDescriptor *response_type;
     int64_t first_response_ms; /* how long to wait for it; later ones may take any time */
-    void (*responded)(void *context, const void *response); /* valid until it returns */
+    /* The response is valid until this returns. A fault ends the call. */
+    gw_status (*responded)(void *context, const void *response, gw_error *error);
     void *context;
-    gw_status (*check)(gw_error *error); /* unless NULL, asked often; a fault ends the call */
+    gw_call_check check;
 } gw_call;
 
 /* Returns when the server has ended the call. */

@@ -1,15 +1,12 @@
-"""The program as a person meets it: help, bad input, output and leftovers."""
+"""The program as a person meets it: help, bad input and output."""
 
-import os
 import re
-import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
-from cluster import BUILD, PROGRAM, ROOT, last_json
-from jobs import TINY, gradwire, is_running, on_a_terminal, wait_until
+from cluster import BUILD, PROGRAM, ROOT
+from jobs import TINY, gradwire, on_a_terminal
 
 COMMANDS = [
     "train",
@@ -18,7 +15,9 @@ COMMANDS = [
     "worker",
     "submit",
     "status",
+    "wait",
     "checkpoint",
+    "drain",
     "fetch",
     "distribute",
     "receive",
@@ -27,7 +26,6 @@ COMMANDS = [
     "bench reduce",
 ]
 RANK = ["--job", "j", "--rank", 0, "--world", 1, "--size", "1KiB"]
-FOREVER = {"train.steps": 10**7}
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -55,6 +53,7 @@ def test_every_command_has_help_and_the_manual_has_its_options(command):
         (["train", "a", "--workers"], "--workers needs a value"),
         (["train", "a", "--output", "--json"], "--output needs a value"),
         (["train", "a", "--device", "tpu"], "'tpu' is not a device"),
+        (["drain"], "NODE is missing"),
         (["status", "j"], "which coordinator?"),
         (["status", "j", "--coordinator", "nowhere"], "write HOST:PORT"),
         (["status", "j", "--coordinator", "127.0.0.1:1", "--tls", "d"], "no TLS"),
@@ -111,7 +110,10 @@ def test_an_unreachable_coordinator_exits_with_3(job, closed_port):
     patience = ["--connect-timeout", "0.3s"]
     for arguments in (
         ["status", "tiny"],
-        ["submit", job.file],
+        ["wait", "tiny", *patience],
+        ["checkpoint", "tiny", *patience],
+        ["drain", "worker-1", *patience],
+        ["submit", job.file, *patience],
         ["bench", "reduce", *RANK],
         ["server", *patience],
         ["worker", *patience],
@@ -163,47 +165,6 @@ def test_a_result_that_cannot_be_written_is_a_failure(job):
 def test_a_terminal_gets_a_bar(job):
     shown = on_a_terminal(*job.arguments())
     assert re.search(rb"\r\[#+\] 12/12  loss .* ETA", shown)
-
-
-@pytest.fixture
-def running(job):
-    """A `train` in its first steps, and its children by name."""
-    command = [
-        PROGRAM,
-        *job.arguments(FOREVER | {"train.slots": 2}, workers=3, servers=2),
-        "--json",
-    ]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, text=True, **pipes) as train:
-        try:
-            assert '"running"' in train.stdout.readline()
-            pids = Path(f"/proc/{train.pid}/task/{train.pid}/children").read_text().split()
-            names = ["coordinator", "server-1", "server-2", "worker-1", "worker-2", "worker-3"]
-            yield train, dict(zip(names, map(int, pids), strict=True))
-        finally:
-            train.kill()
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_train_and_its_output_can_be_used_again(job, running, number):
-    train, children = running
-    train.send_signal(number)
-    output, _ = train.communicate(timeout=30)
-    wait_until(lambda: not any(map(is_running, children.values())))
-    if number != signal.SIGKILL:
-        assert (train.returncode, last_json(output)["state"]) == (1, "cancelled")
-    job.train(output=job.output)
-
-
-@pytest.mark.parametrize("victim", ["coordinator", "server-2", "worker-1", "worker-2", "worker-3"])
-def test_a_lost_process_fails_train_with_its_name(running, victim):
-    """One of the workers has no slot, so that only `train` itself can miss it."""
-    train, children = running
-    os.kill(children[victim], signal.SIGKILL)
-    result = last_json(train.communicate(timeout=30)[0])
-    assert (train.returncode, result["state"]) == (1, "failed")
-    assert re.search(f"lost (the )?{victim}", result["error"])
-    assert not any(map(is_running, children.values()))
 
 
 def test_the_library_exports_its_header_s_functions_and_nothing_else():

@@ -1,0 +1,36 @@
+/* A copy of this program that runs as a role, and never outlives it. For the main thread, at whose
+ * end the kernel kills the child. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "common/rpc/address.h"
+
+/* Starts as zeros, and may be started again once it has ended. */
+typedef struct gw_child {
+    pid_t pid;  /* 0 unless it runs */
+    int output; /* its stdout while it runs, or -1 once that has ended */
+
+    /* What it has said. */
+    bool is_ready;
+    gw_address address; /* where it listens */
+    gw_error last_words;
+
+    char line[2048];
+    size_t line_length;
+} gw_child;
+
+/* `arguments` follow the program's name and end with NULL. Its stderr is appended to `log`. */
+gw_status gw_child_start(gw_child *child, const char *const *arguments, const char *log,
+                         gw_error *error);
+
+/* Takes in what it has printed, without waiting. */
+void gw_child_listen(gw_child *child);
+
+/* Whether it has just ended, without waiting. `how` then tells that, and is GW_INVALID if it
+ * refused its input, and GW_UNREACHABLE if a signal ended it. */
+bool gw_child_reap(gw_child *child, gw_error *how);
+
+/* Both do nothing unless it runs. Killing waits for its end. */
+void gw_child_signal(const gw_child *child, int number);
+void gw_child_kill(gw_child *child);

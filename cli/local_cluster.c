@@ -1,0 +1,287 @@
+#include "cli/local_cluster.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+#include "cli/child.h"
+#include "cli/signals.h"
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/numbers.h"
+#include "common/base/text.h"
+#include "common/base/thread.h"
+
+enum {
+    READY_MS = 120000, /* a GPU's driver can be that slow to start */
+    SAVE_MS = 600000,  /* for a step and a checkpoint */
+    STOP_MS = 3000,
+    DEATH_LIMIT = 10, /* of one process, while the job gets no further */
+    SHORT_LIFE_MS = 250,
+    FIRST_DELAY_MS = 10,
+    LONGEST_DELAY_MS = 2000
+};
+
+/* A place in the cluster, which one process after another fills. */
+typedef struct member {
+    gw_child child;
+    char name[32];
+    uint32_t number; /* within its role, from 0 */
+    bool was_ever_ready;
+    int64_t started_ms, due_ms;
+    int64_t delay_ms; /* before the next start, should this process not last either */
+    uint32_t deaths;  /* since the job first reached `step` */
+    uint64_t step;
+} member;
+
+struct gw_local_cluster {
+    const gw_local_options *options;
+    gw_address address;
+    member *members, *servers, *workers, *end; /* the coordinator is the first */
+    struct pollfd *watched;                    /* for each member, and then for signals */
+    int wishes;                                /* to stop */
+    int64_t deadline_ms;                       /* of the phase */
+
+    _Atomic gw_local_phase phase;
+    _Atomic uint64_t highest_step;
+    atomic_bool is_released;
+};
+
+static gw_status start_coordinator(gw_local_cluster *cluster, gw_error *error) {
+    const gw_local_options *options = cluster->options;
+    gw_address_text address = gw_address_format(&cluster->address);
+    const char *arguments[] = {"coordinator",       "--json", "--listen", address.text, "--state",
+                               options->state.text, NULL};
+    return gw_child_start(&cluster->members->child, arguments, options->log.text, error);
+}
+
+static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *error) {
+    const gw_local_options *options = cluster->options;
+    bool is_worker = node >= cluster->workers;
+    uint64_t spare_cores = gw_usable_cores() / (options->workers + options->servers);
+    gw_address_text coordinator = gw_address_format(&cluster->address);
+    char threads[32], device[32] = "cpu";
+    gw_format(threads, sizeof threads, "%" PRIu64,
+              is_worker ? options->threads : GW_CLAMP(spare_cores, 1, 4));
+    if (options->survey.gpus > 0)
+        gw_format(device, sizeof device, "cuda:%d",
+                  options->device.ordinal >= 0 ? options->device.ordinal
+                                               : (int)node->number % options->survey.gpus);
+    const char *arguments[] = {is_worker ? "worker" : "server",
+                               "--json",
+                               "--coordinator",
+                               coordinator.text,
+                               "--name",
+                               node->name,
+                               "--threads",
+                               threads,
+                               is_worker ? "--device" : NULL,
+                               device,
+                               NULL};
+    return gw_child_start(&node->child, arguments, options->log.text, error);
+}
+
+static bool is_wanted(const gw_local_cluster *cluster, const member *one) {
+    if (one != cluster->members && cluster->address.port == 0)
+        return false;
+    return cluster->phase < (one >= cluster->workers ? GW_LOCAL_DRAINING : GW_LOCAL_STOPPED);
+}
+
+/* Decides whether and when a process that has ended is started again. */
+static gw_status mourn(gw_local_cluster *cluster, member *lost, const gw_error *how,
+                       gw_error *error) {
+    uint64_t step = cluster->highest_step;
+    lost->deaths = step > lost->step ? 1 : lost->deaths + 1;
+    lost->step = step;
+    if (!lost->was_ever_ready && how->status != GW_UNREACHABLE)
+        return gw_fail(error, how->status, "%s did not start: %s", lost->name, how->message);
+    if (lost->deaths == DEATH_LIMIT)
+        return gw_fail(error, GW_FAILED,
+                       "lost %s %d times while the job got no further than step %" PRIu64
+                       ": %s (see %s)",
+                       lost->name, DEATH_LIMIT, step, how->message, cluster->options->log.text);
+    gw_log(GW_LOG_WARN, "starting %s again: %s", lost->name, how->message);
+    if (lost->child.is_ready && gw_now_ms() - lost->started_ms >= SHORT_LIFE_MS)
+        lost->delay_ms = 0;
+    lost->due_ms = gw_now_ms() + lost->delay_ms;
+    lost->delay_ms = GW_CLAMP(2 * lost->delay_ms, FIRST_DELAY_MS, LONGEST_DELAY_MS);
+    return GW_OK;
+}
+
+static gw_status start_those_due(gw_local_cluster *cluster, int64_t *wake_ms, gw_error *error) {
+    for (member *one = cluster->members; one < cluster->end; one++) {
+        if (one->child.pid || !is_wanted(cluster, one))
+            continue;
+        if (one->due_ms > gw_now_ms()) {
+            *wake_ms = GW_MIN(*wake_ms, one->due_ms);
+            continue;
+        }
+        one->started_ms = gw_now_ms();
+        GW_TRY(one == cluster->members ? start_coordinator(cluster, error)
+                                       : start_node(cluster, one, error));
+    }
+    return GW_OK;
+}
+
+/* Starts what is missing, and waits for the next event or the phase's deadline. */
+static gw_status turn(gw_local_cluster *cluster, gw_error *error) {
+    size_t count = (size_t)(cluster->end - cluster->members);
+    int64_t wake_ms = cluster->deadline_ms;
+    GW_TRY(start_those_due(cluster, &wake_ms, error));
+    for (size_t i = 0; i < count; i++) {
+        const gw_child *child = &cluster->members[i].child;
+        cluster->watched[i] = (struct pollfd){child->pid ? child->output : -1, .events = POLLIN};
+    }
+    poll(cluster->watched, count + 1,
+         wake_ms == GW_NEVER ? -1 : (int)GW_MAX(wake_ms - gw_now_ms(), 0));
+    cluster->wishes = gw_signals_take();
+    for (member *one = cluster->members; one < cluster->end; one++) {
+        gw_error how;
+        if (cluster->watched[one - cluster->members].revents)
+            gw_child_listen(&one->child);
+        bool has_ended = gw_child_reap(&one->child, &how);
+        one->was_ever_ready |= one->child.is_ready;
+        if (one == cluster->members && one->child.is_ready)
+            cluster->address = one->child.address;
+        if (has_ended && is_wanted(cluster, one))
+            GW_TRY(mourn(cluster, one, &how, error));
+    }
+    return GW_OK;
+}
+
+static gw_status create(const gw_local_options *options, gw_local_cluster **out, gw_error *error) {
+    size_t count = 1 + options->servers + options->workers;
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_local_cluster *cluster = *out;
+    cluster->options = options;
+    cluster->address = (gw_address){"127.0.0.1", 0};
+    GW_TRY(GW_NEW(cluster->members, count, error));
+    cluster->servers = cluster->members + 1;
+    cluster->workers = cluster->servers + options->servers;
+    cluster->end = cluster->members + count;
+    gw_format(cluster->members->name, sizeof cluster->members->name, "the coordinator");
+    for (member *node = cluster->servers; node < cluster->end; node++) {
+        bool is_worker = node >= cluster->workers;
+        node->number = (uint32_t)(node - (is_worker ? cluster->workers : cluster->servers));
+        gw_format(node->name, sizeof node->name, "%s-%u", is_worker ? "worker" : "server",
+                  node->number + 1);
+    }
+    GW_TRY(GW_NEW(cluster->watched, count + 1, error));
+    cluster->watched[count].events = POLLIN;
+    return gw_signals_catch(&cluster->watched[count].fd, error);
+}
+
+static const member *first_unready(const gw_local_cluster *cluster) {
+    for (const member *one = cluster->members; one < cluster->end; one++)
+        if (!one->child.pid || !one->child.is_ready)
+            return one;
+    return NULL;
+}
+
+gw_status gw_local_cluster_start(const gw_local_options *options, gw_local_cluster **out,
+                                 gw_address *coordinator, gw_error *error) {
+    GW_TRY(create(options, out, error));
+    gw_local_cluster *cluster = *out;
+    cluster->deadline_ms = gw_now_ms() + READY_MS;
+    for (const member *late; (late = first_unready(cluster));) {
+        if (gw_now_ms() >= cluster->deadline_ms)
+            return gw_fail(error, GW_FAILED, "%s did not start: it said nothing for %s", late->name,
+                           gw_duration_text(READY_MS / 1e3).text);
+        GW_TRY(turn(cluster, error));
+        if (cluster->wishes)
+            return gw_fail(error, GW_FAILED, "interrupted");
+    }
+    cluster->phase = GW_LOCAL_RUNNING;
+    cluster->deadline_ms = GW_NEVER;
+    *coordinator = cluster->address;
+    return GW_OK;
+}
+
+/* One that has not registered yet has nothing to hand over. */
+static void ask_to_leave(gw_local_cluster *cluster, member *first, member *end, int64_t within_ms) {
+    cluster->deadline_ms = gw_now_ms() + within_ms;
+    for (member *one = first; one < end; one++) {
+        gw_child_signal(&one->child, one->child.is_ready ? SIGTERM : SIGKILL);
+        gw_child_signal(&one->child, SIGCONT);
+    }
+}
+
+static bool may_yet_leave(const gw_local_cluster *cluster, const member *first, const member *end) {
+    while (first < end && !first->child.pid)
+        first++;
+    return first < end && gw_now_ms() < cluster->deadline_ms;
+}
+
+static void kill_all(member *first, member *end) {
+    for (member *one = first; one < end; one++) /* so that they go side by side */
+        gw_child_signal(&one->child, SIGKILL);
+    for (member *one = first; one < end; one++)
+        gw_child_kill(&one->child);
+}
+
+static void stop_gently(gw_local_cluster *cluster, member *first, member *end) {
+    gw_error ignored; /* nothing is started or missed any more */
+    ask_to_leave(cluster, first, end, STOP_MS);
+    while (cluster->wishes < 2 && may_yet_leave(cluster, first, end))
+        turn(cluster, &ignored);
+    kill_all(first, end);
+}
+
+static void follow_interruption(gw_local_cluster *cluster) {
+    if (cluster->phase == GW_LOCAL_RUNNING) {
+        gw_log(GW_LOG_INFO, "waiting up to %s for the workers to save; Ctrl-C again stops at once",
+               gw_duration_text(SAVE_MS / 1e3).text);
+        cluster->phase = GW_LOCAL_DRAINING;
+        ask_to_leave(cluster, cluster->workers, cluster->end, SAVE_MS);
+    }
+    if (cluster->phase == GW_LOCAL_DRAINING &&
+        !may_yet_leave(cluster, cluster->workers, cluster->end)) {
+        cluster->phase = GW_LOCAL_DRAINED;
+        cluster->deadline_ms = GW_NEVER;
+    }
+}
+
+gw_status gw_local_cluster_tend(gw_local_cluster *cluster, gw_error *error) {
+    gw_status status = GW_OK;
+    while (status == GW_OK && cluster->wishes < 2 && !cluster->is_released) {
+        if (cluster->wishes)
+            follow_interruption(cluster);
+        status = turn(cluster, error);
+    }
+    cluster->phase = GW_LOCAL_STOPPED;
+    if (cluster->is_released) { /* the coordinator last, since the others say goodbye to it */
+        stop_gently(cluster, cluster->servers, cluster->end);
+        stop_gently(cluster, cluster->members, cluster->servers);
+    }
+    kill_all(cluster->members, cluster->end);
+    return status;
+}
+
+bool gw_local_cluster_was_interrupted(const gw_local_cluster *cluster) {
+    return cluster && cluster->wishes > 0;
+}
+
+void gw_local_cluster_destroy(gw_local_cluster *cluster) {
+    if (!cluster)
+        return;
+    kill_all(cluster->members, cluster->end);
+    free(cluster->members);
+    free(cluster->watched);
+    free(cluster);
+}
+
+gw_local_phase gw_local_cluster_phase(const gw_local_cluster *cluster) {
+    return cluster->phase;
+}
+
+void gw_local_cluster_note_step(gw_local_cluster *cluster, uint64_t step) {
+    if (step > cluster->highest_step)
+        cluster->highest_step = step;
+}
+
+void gw_local_cluster_release(gw_local_cluster *cluster) {
+    cluster->is_released = true;
+    gw_signals_wake();
+}

@@ -1,0 +1,43 @@
+/* A coordinator, servers and workers as children of this process, which are started again when they
+ * end. For the main thread, except where it says otherwise; one for each process. */
+#pragma once
+
+#include "common/base/files.h"
+#include "common/rpc/address.h"
+#include "worker/backend/select.h"
+
+#define GW_LOCAL_NODE_LIMIT 1024 /* of each role */
+
+typedef struct gw_local_options {
+    uint64_t workers, servers, threads;
+    gw_device_choice device;
+    gw_device_survey survey;
+    gw_path state, log;
+} gw_local_options;
+
+typedef enum gw_local_phase {
+    GW_LOCAL_STARTING,
+    GW_LOCAL_RUNNING,
+    GW_LOCAL_DRAINING, /* after Ctrl-C: the workers save the job, and leave */
+    GW_LOCAL_DRAINED,
+    GW_LOCAL_STOPPED
+} gw_local_phase;
+
+typedef struct gw_local_cluster gw_local_cluster;
+
+/* Returns once every process is ready. Destroy the cluster in any case. From here on, SIGINT,
+ * SIGTERM and SIGHUP do not end this process. */
+gw_status gw_local_cluster_start(const gw_local_options *options, gw_local_cluster **cluster,
+                                 gw_address *coordinator, gw_error *error);
+
+/* Keeps the processes running until the cluster is released, and then stops them. Stops them at
+ * once on a second Ctrl-C, and if one keeps dying, which is a failure. */
+gw_status gw_local_cluster_tend(gw_local_cluster *cluster, gw_error *error);
+
+bool gw_local_cluster_was_interrupted(const gw_local_cluster *cluster);
+void gw_local_cluster_destroy(gw_local_cluster *cluster);
+
+/* For any thread. A step that is higher than all before excuses the deaths so far. */
+gw_local_phase gw_local_cluster_phase(const gw_local_cluster *cluster);
+void gw_local_cluster_note_step(gw_local_cluster *cluster, uint64_t step);
+void gw_local_cluster_release(gw_local_cluster *cluster);

@@ -1,0 +1,69 @@
+#include "cli/signals.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+#include "common/base/clock.h"
+#include "common/base/numbers.h"
+
+/* One wish can come twice: `timeout` signals its child, and then the whole group. */
+#define ECHO_MS 20
+
+static const int caught[] = {SIGINT, SIGTERM, SIGHUP, SIGCHLD};
+static int bell = -1;
+static atomic_int wishes;
+static atomic_llong first_wish_ms;
+
+void gw_signals_wake(void) {
+    eventfd_write(bell, 1);
+}
+
+/* A terminal that closes may hang up several times, and nobody is impatient then. */
+static void note(int number) {
+    int callers_errno = errno;
+    if (number != SIGCHLD && wishes == 0) {
+        first_wish_ms = gw_now_ms();
+        wishes = 1;
+    } else if (number != SIGCHLD && number != SIGHUP && gw_now_ms() - first_wish_ms > ECHO_MS) {
+        wishes = 2;
+    }
+    gw_signals_wake();
+    errno = callers_errno;
+}
+
+gw_status gw_signals_catch(int *descriptor, gw_error *error) {
+    *descriptor = bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (bell < 0)
+        return gw_fail(error, GW_EXHAUSTED, "could not wait for signals: %s", strerror(errno));
+    struct sigaction action = {.sa_handler = note, .sa_flags = SA_RESTART | SA_NOCLDSTOP}, earlier;
+    sigemptyset(&action.sa_mask);
+    for (size_t i = 0; i < GW_COUNT(caught); i++)
+        sigaddset(&action.sa_mask, caught[i]);
+    for (size_t i = 0; i < GW_COUNT(caught); i++) {
+        sigaction(caught[i], NULL, &earlier);
+        if (caught[i] != SIGHUP || earlier.sa_handler != SIG_IGN) /* as under nohup */
+            sigaction(caught[i], &action, NULL);
+    }
+    pthread_sigmask(SIG_UNBLOCK, &action.sa_mask, NULL);
+    return GW_OK;
+}
+
+int gw_signals_take(void) {
+    eventfd_read(bell, &(eventfd_t){0});
+    return wishes;
+}
+
+void gw_signals_forget(void) {
+    for (size_t i = 0; i < GW_COUNT(caught); i++) {
+        struct sigaction earlier;
+        sigaction(caught[i], NULL, &earlier);
+        if (earlier.sa_handler != SIG_IGN)
+            signal(caught[i], SIG_DFL);
+    }
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+}
