@@ -73,6 +73,7 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
                                "--json",
                                "--coordinator",
                                coordinator.text,
+                               "--connect-timeout=10m", /* a replica outlasts our own patience */
                                "--name",
                                node->name,
                                "--threads",

@@ -89,6 +89,8 @@ void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error) {
         {"Broken pipe", "the connection was closed"},
         {"Cancelling all calls", "it shut down"},
         {"Deadline Exceeded", "no answer in time"},
+        {"connection attempt timed out", "it does not answer"},
+        {"keepalive watchdog", "it does not answer"},
     };
     for (size_t i = 0; i < GW_COUNT(plainly); i++)
         if ((status == GW_UNREACHABLE || status == GW_TIMEOUT) &&

@@ -29,7 +29,8 @@ def await_follower(cluster, command):
 def test_wait_gives_the_result_and_the_exit_code_of_submit(job, cluster):
     cluster.add("server")
     add_worker(cluster)
-    for settings, code in [({}, 0), ({"name": "wild", "optimizer.lr": 1e30}, 1)]:
+    wild = FOREVER | {"name": "wild", "optimizer.lr": 1000, "optimizer.weight_decay": 1}
+    for settings, code in [({}, 0), (wild, 1)]:
         submitted = result_of(job.submit(cluster, "--wait", settings=settings))
         assert submitted[0] == code
         assert result_of(cluster.spawn("wait", submitted[1]["name"])) == submitted

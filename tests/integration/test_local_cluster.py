@@ -11,7 +11,6 @@ import pytest
 from cluster import PROGRAM
 from jobs import Job, Outcome, is_running, wait_until
 
-# Every step is printed, and a test that does not read cannot miss the job by more than a pipeful.
 LONG = {"train.steps": 300, "train.slots": 2, "train.log_every": 1}
 FOREVER = {"train.steps": 10**7, "train.log_every": 20}
 
