@@ -23,7 +23,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_role_init(&role, invocation, &options.listen);
     GW_TRY(gw_coordinator_start(&options, &coordinator, error));
     gw_role_ready(&role, "coordinator");
-    gw_status status = gw_role_wait(&role, error);
+    gw_status status = gw_role_wait(&role, NULL, error);
     gw_coordinator_stop(coordinator);
     return status;
 }

@@ -4,9 +4,14 @@
 /* More cannot be fed by one network thread. */
 #define DEFAULT_THREAD_LIMIT 4
 
+static void hand_over(void *aggregator) {
+    gw_aggregator_hand_over(aggregator);
+}
+
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_aggregator_options options = {.memory_bytes = gw_usable_memory_bytes() / 4 * 3, .weight = 1};
     uint64_t threads = GW_MIN(gw_usable_cores(), DEFAULT_THREAD_LIMIT);
+    uint64_t grace_ms = GW_GRACE_MS;
     const gw_flag flags[] = {
         {"--memory", "BYTES", GW_FLAG_BYTES, &options.memory_bytes,
          "the most that jobs may reserve (default: 3/4 of the machine's)", 0x1p20, 0x1p50},
@@ -14,6 +19,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "its share of the chunks, relative to other servers (default: 1)", 1e-6, 1e6},
         {"--threads", "N", GW_FLAG_COUNT, &threads,
          "one for the network, and the rest for sums (default: the cores, up to 4)", 1, 256},
+        GW_GRACE_FLAG(grace_ms),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.node = invocation->node;
@@ -23,9 +29,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_role role;
     gw_aggregator *aggregator;
     gw_role_init(&role, invocation, &options.endpoint.advertise);
-    GW_TRY(gw_aggregator_start(&options, (gw_node_events){gw_role_ready, gw_role_give_up, &role},
-                               &aggregator, error));
-    gw_status status = gw_role_wait(&role, error);
+    GW_TRY(gw_aggregator_start(&options, gw_role_events(&role), &aggregator, error));
+    gw_status status = gw_role_wait(&role, &(gw_handover){hand_over, aggregator, grace_ms}, error);
     gw_aggregator_stop(aggregator);
     return status;
 }

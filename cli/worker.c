@@ -1,13 +1,28 @@
 #include "worker/trainer/worker.h"
 
+#include <unistd.h>
+
 #include "cli/role.h"
 #include "common/base/log.h"
 #include "worker/backend/select.h"
+
+static void hand_over(void *worker) {
+    gw_worker_hand_over(worker);
+}
+
+/* An orderly exit would wait for the device as well. */
+static void abandon(gw_status status, const gw_error *error) {
+    gw_log(status ? GW_LOG_ERROR : GW_LOG_WARN, "%s",
+           status ? error->message : "exiting in the middle of a pass");
+    fflush(stdout);
+    _exit(status != GW_OK);
+}
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *device_name = "auto", *cache = NULL;
     gw_worker_options options = {0};
     uint64_t threads = gw_usable_cores();
+    uint64_t grace_ms = GW_GRACE_MS;
     const gw_flag flags[] = {
         {"--device", "DEVICE", GW_FLAG_TEXT, &device_name,
          "auto (the default), cpu, cuda or cuda:N"},
@@ -17,6 +32,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "where jobs' models and data are kept (default: ~/.cache/gradwire/artifacts)"},
         {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache.limit_bytes,
          "the most that they may take (default: half of the disk)", 1, 0x1p60},
+        GW_GRACE_FLAG(grace_ms),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(cache ? gw_path_absolute(&options.cache.directory, ".", cache, error)
@@ -38,11 +54,11 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
 
     gw_worker *worker;
-    gw_status status = gw_worker_start(
-        &options, device, (gw_node_events){gw_role_ready, gw_role_give_up, &role}, &worker, error);
+    gw_status status = gw_worker_start(&options, device, gw_role_events(&role), &worker, error);
     if (status == GW_OK) {
-        status = gw_role_wait(&role, error);
-        gw_worker_stop(worker);
+        status = gw_role_wait(&role, &(gw_handover){hand_over, worker, grace_ms}, error);
+        if (!gw_worker_stop(worker))
+            abandon(status, error);
     }
     gw_device_destroy(device);
     return status;

@@ -20,7 +20,8 @@ if(GRADWIRE_BACKENDS_ONLY)
     return()
 endif()
 
-set(exchange_sources exchange.c links.c membership.c meter.c outbox.c participant.c)
+set(exchange_sources duties.c exchange.c links.c membership.c meter.c outbox.c participant.c
+    tenure.c vigil.c)
 gradwire_part(exchange SOURCES ${exchange_sources} USES gw_manifest gw_session)
 
 # libgradwire, for other programs: the same objects, with only the public header and its symbols.
@@ -37,8 +38,7 @@ gradwire_part(data
 gradwire_part(trainer
     SOURCES data_input.c feed.c inputs.c model_input.c pretrained.c weights.c
             json_file.c model_config.c weight_files.c
-
-            identity.c orders.c reports.c resume.c saver.c schedule.c snapshot.c steps.c supplies.c
-            trainer.c worker.c
+            engagement.c identity.c orders.c reports.c resume.c saver.c schedule.c sharing.c
+            snapshot.c steps.c supplies.c trainer.c worker.c
     USES gw_artifact gw_data gw_exchange gw_formats gw_model gw_records gw_settings
     HIDES PkgConfig::jansson)

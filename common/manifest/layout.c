@@ -56,6 +56,7 @@ static bool fill(gw_layout *layout, const gw_cuts *cuts) {
             *chunk = (gw_chunk){.values = cuts->chunk_values[index],
                                 .bucket = bucket,
                                 .server = cuts->chunk_servers[index]};
+            chunk->offset = index ? chunk[-1].offset + chunk[-1].bytes : 0;
             if (chunk->values == 0 || chunk->values > GW_CHUNK_VALUE_LIMIT ||
                 chunk->server >= layout->server_count || !fill_chunk(layout, chunk, &at))
                 return false;

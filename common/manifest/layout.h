@@ -29,6 +29,7 @@ typedef struct gw_span {
 typedef struct gw_chunk {
     const gw_span *spans;
     uint32_t span_count, values, bytes, bucket, server;
+    uint64_t offset; /* of its bytes among all chunks', which no other cuts would change */
 } gw_chunk;
 
 typedef struct gw_range {

@@ -8,7 +8,8 @@
 
 enum {
     RETRY_MS = 200,
-    LEAST_ATTEMPT_MS = 1000
+    LEAST_ATTEMPT_MS = 1000,
+    LONGEST_ATTEMPT_MS = 10000
 };
 
 struct gw_session {
@@ -19,13 +20,21 @@ struct gw_session {
     Gw__Register *registration;
     gw_session_listener *listeners;
     gw_stream *stream;
-    gw_timer timer; /* the next attempt, the end of this one, or the next heartbeat */
-    bool registered, said_waiting;
-    int64_t give_up_ms;
+    gw_timer timer;           /* the next attempt, the end of this one, or the next heartbeat */
+    char name[GW_NAME_BYTES]; /* as the coordinator last gave it */
+    bool registered, said_waiting, has_job, is_draining, is_over;
+    bool can_be_dismissed;
+    int64_t heard_ms, patience_ms, give_up_ms; /* the first is 0 until it has been welcomed */
     int64_t heartbeat_ms, lease_ms;
-    int64_t
-        silent_ms; /* counted in heartbeats, so that a stall of our own is not held against it */
+
+    /* Counted in heartbeats, so that a stall of our own is not held against the coordinator. */
+    int64_t silent_ms;
 };
+
+#define TELL_LISTENERS(session, function, ...)                                                     \
+    for (gw_session_listener *each = (session)->listeners; each; each = each->next)                \
+        if (each->function)                                                                        \
+    each->function(each->context, ##__VA_ARGS__)
 
 static void schedule(gw_session *session, void (*run)(void *), int64_t delay_ms) {
     session->timer.run = run;
@@ -35,34 +44,64 @@ static void schedule(gw_session *session, void (*run)(void *), int64_t delay_ms)
 static void connect_now(void *context);
 
 static void begin_connecting(gw_session *session) {
-    session->give_up_ms = gw_now_ms() + (int64_t)session->options.connect_timeout_ms;
+    const gw_node_options *options = &session->options;
+    session->patience_ms = (int64_t)GW_MAX(options->connect_timeout_ms,
+                                           session->heard_ms ? options->return_timeout_ms : 0);
+    session->give_up_ms = gw_now_ms() + session->patience_ms;
     session->said_waiting = false;
     schedule(session, connect_now, 0);
 }
 
+static void end(gw_session *session, const gw_error *why) {
+    gw_stream_abort(session->stream);
+    session->stream = NULL;
+    session->registered = false;
+    session->is_over = true;
+    gw_loop_unschedule(session->loop, &session->timer);
+    TELL_LISTENERS(session, lost, why);
+    TELL_LISTENERS(session, ended, why);
+}
+
+static void give_up(gw_session *session, const gw_error *why) {
+    end(session, why);
+    session->events.gave_up(session->events.context, why);
+}
+
+static void dismiss(gw_session *session) {
+    gw_session_leave(session);
+    if (session->events.dismissed)
+        session->events.dismissed(session->events.context);
+}
+
+static Gw__Register describe(gw_session *session) {
+    Gw__Register registration = *session->registration;
+    registration.name = session->name[0] ? session->name : registration.name;
+    registration.is_draining = session->is_draining;
+    registration.away_ms = session->heard_ms ? (uint64_t)(gw_now_ms() - session->heard_ms) : 0;
+    TELL_LISTENERS(session, fill_registration, &registration);
+    session->has_job = registration.job_id != 0;
+    return registration;
+}
+
+/* A node that was good enough before is likelier refused for a passing reason. */
 static void attempt_failed(gw_session *session, gw_error why) {
-    double patience_s = (double)session->options.connect_timeout_ms / 1e3;
-    if (why.status == GW_INVALID || why.status == GW_EXHAUSTED) {
+    if (!session->heard_ms && (why.status == GW_INVALID || why.status == GW_EXHAUSTED)) {
         gw_error_prefix(&why, "the coordinator at %s refused this node", session->coordinator.text);
-    } else if (gw_now_ms() >= session->give_up_ms) {
+    } else if (gw_now_ms() >= session->give_up_ms && !session->has_job) {
         why.status = GW_UNREACHABLE;
         gw_error_prefix(&why, "could not reach the coordinator at %s", session->coordinator.text);
     } else {
         if (!session->said_waiting)
-            gw_log(GW_LOG_WARN, "waiting up to %s for the coordinator at %s: %s",
-                   gw_duration_text(patience_s).text, session->coordinator.text, why.message);
+            gw_log(GW_LOG_WARN, "waiting %s%s for the coordinator at %s: %s",
+                   session->has_job ? "with its job" : "up to ",
+                   session->has_job ? ""
+                                    : gw_duration_text((double)session->patience_ms / 1e3).text,
+                   session->coordinator.text, why.message);
         session->said_waiting = true;
         schedule(session, connect_now, RETRY_MS);
         return;
     }
-    session->events.gave_up(session->events.context, &why);
-}
-
-static void tell_of_loss(gw_session *session, const gw_error *why) {
-    session->registered = false;
-    for (gw_session_listener *listener = session->listeners; listener; listener = listener->next)
-        if (listener->lost)
-            listener->lost(listener->context, why);
+    give_up(session, &why);
 }
 
 static void ended(void *context, const gw_error *why) {
@@ -76,13 +115,10 @@ static void ended(void *context, const gw_error *why) {
     gw_error loss;
     gw_error_set(&loss, GW_UNREACHABLE, "lost the coordinator at %s: %s", session->coordinator.text,
                  why->message);
-    tell_of_loss(session, &loss);
-    if (session->registration->role == GW__ROLE__ROLE_LIBRARY) {
-        session->events.gave_up(session->events.context, &loss);
-    } else {
-        gw_log(GW_LOG_WARN, "%s", loss.message);
-        begin_connecting(session);
-    }
+    gw_log(GW_LOG_WARN, "%s", loss.message);
+    session->registered = false;
+    TELL_LISTENERS(session, lost, &loss);
+    begin_connecting(session);
 }
 
 static void break_off(gw_session *session, const gw_error *why) {
@@ -94,6 +130,12 @@ static void answer_overdue(void *context) {
     break_off(context, &(gw_error){GW_UNREACHABLE, "it does not answer"});
 }
 
+void gw_session_beat(gw_session *session) {
+    Gw__Heartbeat heartbeat = GW__HEARTBEAT__INIT;
+    TELL_LISTENERS(session, fill_heartbeat, &heartbeat);
+    gw_session_send(session, GW_FROM_NODE(HEARTBEAT, heartbeat, &heartbeat));
+}
+
 static void beat(void *context) {
     gw_session *session = context;
     if (session->silent_ms >= session->lease_ms) {
@@ -101,20 +143,39 @@ static void beat(void *context) {
         return;
     }
     session->silent_ms += session->heartbeat_ms;
-    Gw__Heartbeat heartbeat = GW__HEARTBEAT__INIT;
-    for (gw_session_listener *listener = session->listeners; listener; listener = listener->next)
-        if (listener->fill_heartbeat)
-            listener->fill_heartbeat(listener->context, &heartbeat);
-    gw_session_send(session, GW_FROM_NODE(HEARTBEAT, heartbeat, &heartbeat));
+    TELL_LISTENERS(session, ticked, session->heartbeat_ms, session->lease_ms);
+    gw_session_beat(session);
     schedule(session, beat, session->heartbeat_ms);
 }
 
+static void ask_to_go(gw_session *session) {
+    Gw__Drain drain = GW__DRAIN__INIT;
+    describe(session);
+    if (session->registered ? !session->can_be_dismissed : !session->has_job)
+        dismiss(session);
+    else
+        gw_session_send(session, GW_FROM_NODE(DRAIN, drain, &drain));
+}
+
 static void welcomed(gw_session *session, const Gw__Welcome *welcome) {
+    static const gw_error too_old = {
+        GW_INVALID, "the coordinator is of an earlier release than this worker: upgrade it first"};
+    if (!welcome->recovers && session->registration->role == GW__ROLE__ROLE_TRAINER) {
+        give_up(session, &too_old);
+        return;
+    }
     session->registered = true;
+    session->can_be_dismissed = welcome->recovers;
+    session->heard_ms = gw_now_ms();
     session->heartbeat_ms = (int64_t)GW_CLAMP(welcome->heartbeat_ms, 10, 60000);
     session->lease_ms = (int64_t)GW_MIN(welcome->lease_ms, 3600000);
+    gw_format(session->name, sizeof session->name, "%s", welcome->name);
     schedule(session, beat, session->heartbeat_ms);
-    session->events.registered(session->events.context, welcome->name);
+    TELL_LISTENERS(session, welcomed);
+    if (session->events.registered)
+        session->events.registered(session->events.context, welcome->name);
+    if (session->is_draining)
+        ask_to_go(session);
 }
 
 static void received(void *context, gw_message *raw) {
@@ -126,14 +187,17 @@ static void received(void *context, gw_message *raw) {
         gw_message_reader(raw), &gw__coordinator_message__descriptor, &arena, NULL, &error);
     gw_message_release(raw);
     session->silent_ms = 0;
-    if (!message)
+    session->heard_ms = session->registered ? gw_now_ms() : session->heard_ms;
+    if (!message) {
         break_off(session, &error);
-    else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_WELCOME && !session->registered)
+    } else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_WELCOME &&
+               !session->registered) {
         welcomed(session, message->welcome);
-    else
-        for (gw_session_listener *each = session->listeners; each; each = each->next)
-            if (each->received)
-                each->received(each->context, message);
+    } else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_DISMISSAL) {
+        dismiss(session);
+    } else {
+        TELL_LISTENERS(session, received, message);
+    }
     gw_arena_clear(&arena);
 }
 
@@ -142,16 +206,21 @@ static void connect_now(void *context) {
     static const gw_stream_handler handler = {received, ended};
     gw_session *session = context;
     gw_error error;
+    Gw__Register registration = describe(session);
+    if (session->is_draining && !session->has_job) {
+        dismiss(session);
+        return;
+    }
     if (gw_stream_open(session->loop, &session->options.coordinator, GW_METHOD_ATTEND, GW_NEVER,
                        &session->stream, &error) != GW_OK) {
-        session->events.gave_up(session->events.context, &error);
+        give_up(session, &error);
         return;
     }
     gw_stream_handle(session->stream, &handler, session);
-    gw_stream_send(session->stream,
-                   &GW_FROM_NODE(REGISTRATION, registration, session->registration)->base, NULL);
-    int64_t left_ms = session->give_up_ms - gw_now_ms();
-    schedule(session, answer_overdue, GW_MAX(left_ms, LEAST_ATTEMPT_MS));
+    gw_stream_send(session->stream, &GW_FROM_NODE(REGISTRATION, registration, &registration)->base,
+                   NULL);
+    int64_t left_ms = session->has_job ? LONGEST_ATTEMPT_MS : session->give_up_ms - gw_now_ms();
+    schedule(session, answer_overdue, GW_CLAMP(left_ms, LEAST_ATTEMPT_MS, LONGEST_ATTEMPT_MS));
 }
 
 gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
@@ -165,6 +234,7 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
     whole.protocol_version = GW_PROTOCOL_VERSION;
     whole.process_id = gw_random_id();
     whole.name = options->name ? (char *)options->name : "";
+    whole.recovers = true;
     whole.codecs = codecs;
     whole.n_codecs = GW_CODEC_COUNT;
 
@@ -185,15 +255,24 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
     return GW_OK;
 }
 
+static void begin_draining(void *context) {
+    gw_session *session = context;
+    session->is_draining = true;
+    if (!session->is_over)
+        ask_to_go(session);
+}
+
+void gw_session_drain(gw_session *session) {
+    gw_loop_call(session->loop, begin_draining, session);
+}
+
 void gw_session_leave(gw_session *session) {
     Gw__Leave leave = GW__LEAVE__INIT;
-    if (gw_session_send(session, GW_FROM_NODE(LEAVE, leave, &leave)))
+    if (gw_session_send(session, GW_FROM_NODE(LEAVE, leave, &leave))) {
         gw_stream_close(session->stream, NULL);
-    else
-        gw_stream_abort(session->stream);
-    session->stream = NULL;
-    gw_loop_unschedule(session->loop, &session->timer);
-    tell_of_loss(session, &(gw_error){GW_FAILED, "this process is stopping"});
+        session->stream = NULL;
+    }
+    end(session, &(gw_error){GW_FAILED, "this process is stopping"});
 }
 
 void gw_session_close(gw_session *session) {

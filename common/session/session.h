@@ -12,6 +12,7 @@ typedef struct gw_node_options {
     const char *name;            /* or NULL, for the coordinator to choose */
     uint64_t connect_timeout_ms; /* how long to keep trying, at the start and after a loss */
     bool insecure;               /* plain text is allowed off loopback */
+    uint64_t return_timeout_ms;  /* how long to keep trying after a loss, if that is longer */
 } gw_node_options;
 
 /* How a node that runs in the background tells its program. Called on the loop's thread. */
@@ -19,24 +20,36 @@ typedef struct gw_node_events {
     void (*registered)(void *context, const char *name);
     void (*gave_up)(void *context, const gw_error *why);
     void *context;
+    void (*dismissed)(void *context); /* it has handed its work over; may be NULL */
 } gw_node_events;
 
 /* A part of the node that takes an interest in the session. Any function may be NULL. */
 typedef struct gw_session_listener {
     void (*received)(void *context, const Gw__CoordinatorMessage *message);
+    void (*fill_registration)(void *context, Gw__Register *registration);
+    void (*welcomed)(void *context);
+    void (*ticked)(void *context, int64_t elapsed_ms, int64_t lease_ms); /* before a heartbeat */
     void (*fill_heartbeat)(void *context, Gw__Heartbeat *heartbeat);
-    void (*lost)(void *context, const gw_error *why); /* the coordinator has forgotten this node */
+    void (*lost)(void *context, const gw_error *why);  /* the coordinator has forgotten this node */
+    void (*ended)(void *context, const gw_error *why); /* and it will not register again */
     void *context;
     struct gw_session_listener *next;
 } gw_session_listener;
 
 typedef struct gw_session gw_session;
 
-/* Begins to connect. `registration` needs only what is particular to its role. A library's session
- * gives up at its first loss; the others register again. */
+/* Begins to connect, and registers again after every loss. `registration` needs only what is
+ * particular to its role. A node that names a job there may hold its only replica, and so never
+ * gives up. */
 gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
                           const Gw__Register *registration, gw_node_events events,
                           gw_session **session, gw_error *error);
+
+/* On any thread but the loop's: asks to hand the node's work over, and be dismissed. */
+void gw_session_drain(gw_session *session);
+
+/* Sends a heartbeat ahead of its time. */
+void gw_session_beat(gw_session *session);
 
 /* Says goodbye, for good. Closing does so too, and frees it. */
 void gw_session_leave(gw_session *session);

@@ -17,6 +17,22 @@ void gw_error_from_fault(gw_error *error, const Gw__Fault *fault) {
                  fault ? fault->message : "no reason was given");
 }
 
+Gw__NonFinite gw_non_finite_copy(const Gw__NonFinite *from) {
+    Gw__NonFinite copy = GW__NON_FINITE__INIT;
+    copy.slot = from->slot;
+    copy.tensor = from->tensor;
+    return copy;
+}
+
+void gw_commit_copy(Gw__Commit *to, Gw__NonFinite *storage, const Gw__Commit *from) {
+    *to = *from;
+    to->base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__commit__descriptor);
+    if (from->non_finite) {
+        *storage = gw_non_finite_copy(from->non_finite);
+        to->non_finite = storage;
+    }
+}
+
 void *gw_wire_copy(const ProtobufCMessage *message, gw_error *error) {
     uint8_t *bytes = gw_allocate(protobuf_c_message_get_packed_size(message), 1, error);
     if (!bytes)

@@ -52,6 +52,10 @@ static inline bool gw_job_state_is_final(Gw__JobState state) {
     return state >= GW__JOB_STATE__JOB_STATE_SUCCEEDED;
 }
 
+/* Copies that allocate nothing. A commit's `non_finite` goes to `storage`. */
+Gw__NonFinite gw_non_finite_copy(const Gw__NonFinite *from);
+void gw_commit_copy(Gw__Commit *to, Gw__NonFinite *storage, const Gw__Commit *from);
+
 /* A deep copy, for gw_wire_free. NULL if memory ran out. */
 void *gw_wire_copy(const ProtobufCMessage *message, gw_error *error);
 void gw_wire_free(void *message);

@@ -7,7 +7,10 @@
 #include "common/base/memory.h"
 #include "server/aggregator/tenant.h"
 
-#define STRANGER_LIMIT 16384
+enum {
+    STRANGER_LIMIT = 16384,
+    PULSES_IN_A_LEASE = 10
+};
 
 typedef struct tenancy {
     uint64_t job_id, generation;
@@ -30,6 +33,7 @@ struct gw_aggregator {
     size_t tenancy_count, tenancy_capacity;
     stranger *strangers;
     size_t stranger_count;
+    int64_t since_pulse_ms;
 };
 
 static tenancy *find_tenancy(gw_aggregator *aggregator, uint64_t job_id) {
@@ -89,6 +93,16 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
         end_tenancy(aggregator, find_tenancy(aggregator, message->release->job_id));
 }
 
+static void pulse(void *context, int64_t elapsed_ms, int64_t lease_ms) {
+    gw_aggregator *aggregator = context;
+    aggregator->since_pulse_ms += elapsed_ms;
+    if (aggregator->since_pulse_ms < lease_ms / PULSES_IN_A_LEASE)
+        return;
+    aggregator->since_pulse_ms = 0;
+    for (size_t i = 0; i < aggregator->tenancy_count; i++)
+        gw_tenant_pulse(aggregator->tenancies[i].tenant);
+}
+
 static void forget_stranger(void *context, const gw_error *why) {
     stranger *gone = context, **link = &gone->aggregator->strangers;
     while (*link != gone)
@@ -109,7 +123,7 @@ static void stranger_spoke(void *context, gw_message *message) {
         gw_message_reader(message), &gw__contribution__descriptor, &arena, &payload, &error);
     tenancy *owner = first ? find_tenancy(from.aggregator, first->job_id) : NULL;
     if (owner && owner->generation == first->generation) {
-        gw_tenant_admit(owner->tenant, first->process_id, from.stream, message);
+        gw_tenant_admit(owner->tenant, first, from.stream, message);
     } else {
         gw_message_release(message);
         gw_stream_close(from.stream, &error);
@@ -159,8 +173,10 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
     registration.weight = options->weight;
     GW_TRY(gw_session_open(premises->loop, &options->node, &registration, events,
                            &aggregator->session, error));
-    aggregator->session_listener = (gw_session_listener){
-        .received = coordinator_said, .lost = end_all_tenancies, .context = aggregator};
+    aggregator->session_listener = (gw_session_listener){.received = coordinator_said,
+                                                         .ticked = pulse,
+                                                         .lost = end_all_tenancies,
+                                                         .context = aggregator};
     gw_session_listen(aggregator->session, &aggregator->session_listener);
     return gw_loop_start(premises->loop, error);
 }
@@ -174,6 +190,10 @@ gw_status gw_aggregator_start(gw_aggregator_options *options, gw_node_events eve
         *aggregator = NULL;
     }
     return status;
+}
+
+void gw_aggregator_hand_over(gw_aggregator *aggregator) {
+    gw_session_drain(aggregator->session);
 }
 
 void gw_aggregator_stop(gw_aggregator *aggregator) {

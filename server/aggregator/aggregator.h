@@ -16,4 +16,7 @@ typedef struct gw_aggregator gw_aggregator;
 /* Listens, and goes on in the background. Writes the addresses that it chose to `*options`. */
 gw_status gw_aggregator_start(gw_aggregator_options *options, gw_node_events events,
                               gw_aggregator **aggregator, gw_error *error);
+
+/* Asks to be taken out of its plans at their next commits. Its events say when it has been. */
+void gw_aggregator_hand_over(gw_aggregator *aggregator);
 void gw_aggregator_stop(gw_aggregator *aggregator);

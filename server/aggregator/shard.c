@@ -12,6 +12,7 @@ typedef struct chunk_order {
 
 struct gw_shard {
     gw_layout layout;
+    uint64_t job_id, generation;
     uint32_t server, slots;
     uint64_t *slot_workers;
     chunk_order *chunks;
@@ -23,8 +24,11 @@ gw_status gw_shard_create(const Gw__Plan *plan, uint32_t server, uint64_t hold_b
                           gw_shard **out, gw_error *error) {
     gw_shard *shard;
     GW_TRY(GW_NEW(shard, 1, error));
-    *shard = (gw_shard){
-        .server = server, .slots = (uint32_t)plan->n_slot_workers, .hold_bytes = hold_bytes};
+    *shard = (gw_shard){.job_id = plan->job_id,
+                        .generation = plan->generation,
+                        .server = server,
+                        .slots = (uint32_t)plan->n_slot_workers,
+                        .hold_bytes = hold_bytes};
     if (gw_layout_from_plan(&shard->layout, plan, error) ||
         GW_NEW(shard->chunks, shard->layout.chunk_count, error) ||
         GW_NEW(shard->pending, shard->slots, error) ||
@@ -63,6 +67,8 @@ bool gw_shard_find_worker(const gw_shard *shard, uint64_t process_id, uint32_t *
 
 static gw_status check(const gw_shard *shard, const gw_contribution *offered, gw_error *error) {
     const gw_layout *layout = &shard->layout;
+    if (offered->job_id != shard->job_id || offered->generation != shard->generation)
+        return gw_fail(error, GW_INVALID, "a new plan needs a new stream");
     if (offered->chunk >= layout->chunk_count ||
         layout->chunks[offered->chunk].server != shard->server)
         return gw_fail(error, GW_INVALID, "chunk %u is not this server's", offered->chunk);

@@ -6,7 +6,7 @@
 
 /* The caller owns this, but must keep it alive from gw_shard_offer until it is handed back. */
 typedef struct gw_contribution {
-    uint64_t step, weight;
+    uint64_t job_id, generation, step, weight;
     uint32_t chunk, slot, worker;
     gw_codec codec;
     gw_reader payload;

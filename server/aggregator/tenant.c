@@ -30,6 +30,7 @@ typedef struct inlet {
     gw_tenant *tenant;
     gw_stream *stream;
     uint32_t worker;
+    bool wants_pulses;
 } inlet;
 
 struct gw_tenant {
@@ -275,11 +276,10 @@ static gw_status parse(const inlet *from, gw_message *message, gw_contribution *
     const Gw__Contribution *header = gw_unpack(
         gw_message_reader(message), &gw__contribution__descriptor, &arena, &payload, error);
     gw_status status = header ? GW_OK : GW_INVALID;
-    if (header &&
-        (header->job_id != from->tenant->job_id || header->generation != from->tenant->generation))
-        status = gw_fail(error, GW_INVALID, "a new plan needs a new stream");
-    else if (header)
-        *out = (gw_contribution){.step = header->step,
+    if (header)
+        *out = (gw_contribution){.job_id = header->job_id,
+                                 .generation = header->generation,
+                                 .step = header->step,
                                  .weight = header->weight,
                                  .chunk = header->chunk,
                                  .slot = header->slot,
@@ -331,17 +331,28 @@ static void ended(void *context, const gw_error *why) {
     ((inlet *)context)->stream = NULL;
 }
 
-void gw_tenant_admit(gw_tenant *tenant, uint64_t process_id, gw_stream *stream, gw_message *first) {
+void gw_tenant_admit(gw_tenant *tenant, const Gw__Contribution *header, gw_stream *stream,
+                     gw_message *first) {
     static const gw_stream_handler handler = {received, ended};
     uint32_t worker;
-    if (!gw_shard_find_worker(tenant->shard, process_id, &worker) ||
+    if (!gw_shard_find_worker(tenant->shard, header->process_id, &worker) ||
         tenant->inlets[worker].tenant) {
         gw_message_release(first);
         gw_stream_close(stream, &(gw_error){GW_INVALID, "this process is not in the plan, or has "
                                                         "opened its stream before"});
         return;
     }
-    tenant->inlets[worker] = (inlet){tenant, stream, worker};
+    tenant->inlets[worker] = (inlet){tenant, stream, worker, header->is_greeting};
     gw_stream_handle(stream, &handler, &tenant->inlets[worker]);
-    received(&tenant->inlets[worker], first);
+    if (header->is_greeting)
+        gw_message_release(first);
+    else
+        received(&tenant->inlets[worker], first);
+}
+
+void gw_tenant_pulse(gw_tenant *tenant) {
+    Gw__Result nothing = GW__RESULT__INIT;
+    for (uint32_t i = 0; i < tenant->inlet_count; i++)
+        if (tenant->inlets[i].stream && tenant->inlets[i].wants_pulses)
+            gw_stream_send(tenant->inlets[i].stream, &nothing.base, NULL);
 }

@@ -23,4 +23,8 @@ gw_status gw_tenant_create(gw_premises *premises, const Gw__Plan *plan, uint32_t
 void gw_tenant_close(gw_tenant *tenant);
 
 /* Takes ownership of a worker's stream, and of the first message that came on it. */
-void gw_tenant_admit(gw_tenant *tenant, uint64_t process_id, gw_stream *stream, gw_message *first);
+void gw_tenant_admit(gw_tenant *tenant, const Gw__Contribution *header, gw_stream *stream,
+                     gw_message *first);
+
+/* Shows the workers that their links are alive. */
+void gw_tenant_pulse(gw_tenant *tenant);

@@ -16,7 +16,7 @@ typedef struct open_journal {
 
 struct gw_clerk {
     gw_loop *loop;
-    const gw_depot *depot;
+    gw_depot *depot;
     gw_lane *lane;
     gw_clerk_report report;
     void *context;
@@ -28,11 +28,12 @@ typedef struct errand {
     gw_output_task kind;
     uint64_t job_id, step, keep;
     gw_path output;
+    gw_history history;
     gw_error outcome;
     gw_task task;
 } errand;
 
-gw_status gw_clerk_create(gw_loop *loop, const gw_depot *depot, gw_clerk_report report,
+gw_status gw_clerk_create(gw_loop *loop, gw_depot *depot, gw_clerk_report report,
                           void *context, gw_clerk **clerk, gw_error *error) {
     GW_TRY(GW_NEW(*clerk, 1, error));
     **clerk = (gw_clerk){loop, depot, .report = report, .context = context};
@@ -62,7 +63,8 @@ void gw_clerk_destroy(gw_clerk *clerk) {
 static void report_back(void *context) {
     errand *done = context;
     if (done->clerk->report)
-        done->clerk->report(done->clerk->context, done->job_id, done->kind, &done->outcome);
+        done->clerk->report(done->clerk->context, done->job_id, done->kind, &done->history, &done->outcome);
+    gw_history_free(&done->history);
     free(done);
 }
 
@@ -73,19 +75,27 @@ static void run_errand(void *context) {
     if (asked->kind == GW_OUTPUT_FINALIZE)
         asked->outcome.status =
             gw_output_finalize(asked->output.text, asked->step, &asked->outcome);
+    if (asked->kind == GW_OUTPUT_SURVEY &&
+        gw_output_read_history(asked->output.text, &asked->history, &asked->outcome) == GW_OK)
+        asked->outcome.status = GW_OK;
     asked->task.run = report_back;
     gw_loop_post(asked->clerk->loop, &asked->task);
 }
 
-static gw_status begin(gw_clerk *clerk, const Gw__JobStatus *job, gw_error *error) {
+static gw_status open_journal_of(gw_clerk *clerk, const Gw__JobStatus *job, gw_error *error) {
     gw_path real;
     open_journal *added;
-    GW_TRY(gw_output_begin(job->output, job->step, error));
     GW_TRY(GW_NEW(added, 1, error));
     *added = (open_journal){job->job_id, .next = clerk->journals};
     clerk->journals = added;
     const char *output = realpath(job->output, real.text) ? real.text : job->output;
     return gw_journal_open(&added->journal, output, job->step, error);
+}
+
+static gw_status begin(gw_clerk *clerk, const Gw__JobStatus *job, gw_error *error) {
+    gw_depot_cancel_uploads(clerk->depot, job->job_id);
+    GW_TRY(gw_output_begin(job->output, job->step, error));
+    return open_journal_of(clerk, job, error);
 }
 
 /* Returns whether there is anything left to do or to tell. */
@@ -94,10 +104,12 @@ static bool do_at_once(gw_clerk *clerk, gw_output_task kind, const Gw__JobStatus
     open_journal **link = &clerk->journals;
     while (*link && (*link)->job_id != job->job_id)
         link = &(*link)->next;
+    if ((kind == GW_OUTPUT_END || kind == GW_OUTPUT_BEGIN) && *link)
+        close_journal(link);
     if (kind == GW_OUTPUT_BEGIN)
         outcome->status = begin(clerk, job, outcome);
-    if (kind == GW_OUTPUT_END && *link)
-        close_journal(link);
+    if (kind == GW_OUTPUT_REOPEN)
+        outcome->status = open_journal_of(clerk, job, outcome);
     if (kind == GW_OUTPUT_RECORD && *link) {
         bool is_validated = job->validation && job->validation->step == job->metrics->step;
         if (gw_journal_add(&(*link)->journal, job->metrics, is_validated ? job->validation : NULL,
@@ -108,7 +120,7 @@ static bool do_at_once(gw_clerk *clerk, gw_output_task kind, const Gw__JobStatus
     }
     if (kind == GW_OUTPUT_PRUNE) /* a fetch must not lose its files; the next one catches up */
         return !gw_depot_is_serving(clerk->depot, job->output);
-    return outcome->status != GW_OK || kind == GW_OUTPUT_FINALIZE;
+    return outcome->status != GW_OK || kind == GW_OUTPUT_FINALIZE || kind == GW_OUTPUT_SURVEY;
 }
 
 gw_status gw_clerk_do(gw_clerk *clerk, const gw_effect *effect, gw_piece packed, gw_error *error) {

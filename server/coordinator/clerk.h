@@ -5,14 +5,15 @@
 #include "common/rpc/loop.h"
 #include "server/coordinator/depot.h"
 #include "server/coordinator/effects.h"
+#include "server/coordinator/history.h"
 
 /* Called on the loop, and never from within gw_clerk_do: for a task that failed or was slow. */
 typedef void (*gw_clerk_report)(void *context, uint64_t job_id, gw_output_task task,
-                                const gw_error *outcome);
+                                const gw_history *surveyed, const gw_error *outcome);
 
 typedef struct gw_clerk gw_clerk;
 
-gw_status gw_clerk_create(gw_loop *loop, const gw_depot *depot, gw_clerk_report report,
+gw_status gw_clerk_create(gw_loop *loop, gw_depot *depot, gw_clerk_report report,
                           void *context, gw_clerk **clerk, gw_error *error);
 
 /* Stop it, destroy the loop, and then destroy it. Both take NULL. */

@@ -9,6 +9,8 @@
 
 #define JOB_LIMIT 65536
 
+static const gw_error job_is_gone = {GW_FAILED, "the job has ended"};
+
 struct gw_cluster {
     int64_t lease_ms;
     gw_path jobs_directory;
@@ -54,8 +56,10 @@ static gw_job *job_with_id(const gw_cluster *cluster, uint64_t id) {
     return NULL;
 }
 
-static uint64_t next_job_id(gw_cluster *cluster) {
-    return gw_random(++cluster->last_id, 0) | 1;
+/* An `id` of 0 is made up. */
+static gw_job_terms terms_for(gw_cluster *cluster, uint64_t id) {
+    return (gw_job_terms){id ? id : gw_random(++cluster->last_id, 0) | 1, cluster->lease_ms,
+                          &cluster->generation};
 }
 
 /* A job of the trainer goes on from whatever its name has left behind. */
@@ -91,11 +95,25 @@ static gw_status add_job(gw_cluster *cluster, gw_job *job, gw_error *error) {
     return GW_OK;
 }
 
-gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobStatus *stored,
-                                 gw_error *error) {
+gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobRecord *record,
+                                 const gw_history *history, gw_moment at, gw_error *error) {
     gw_job *job;
-    GW_TRY(gw_job_restore(stored, &job, error));
+    GW_TRY(gw_job_restore(terms_for(cluster, record->status->job_id), record, history, at, &job,
+                          error));
     return add_job(cluster, job, error);
+}
+
+static void dismiss_drained(gw_cluster *cluster, gw_moment at) {
+    Gw__Dismissal dismissal = GW__DISMISSAL__INIT;
+    for (size_t i = cluster->roster.count; i-- > 0;) {
+        gw_node *node = cluster->roster.nodes[i];
+        if (!node->is_draining || !node->welcomed || node->job || node->tenancies > 0)
+            continue;
+        gw_effects_log(at.effects, GW_LOG_INFO, "%s is drained", node->label);
+        gw_effects_tell(at.effects, node->peer, GW_TO_NODE(DISMISSAL, dismissal, &dismissal));
+        gw_effects_close(at.effects, node->peer, &(gw_error){GW_OK, ""});
+        gw_roster_remove(&cluster->roster, node);
+    }
 }
 
 /* The oldest job chooses first. Every job uses all the servers. */
@@ -104,17 +122,15 @@ static void schedule(gw_cluster *cluster, gw_moment at) {
         gw_job *job = cluster->jobs[i];
         if (gw_job_has_ended(job))
             continue;
+        const gw_roster *roster = &cluster->roster;
         gw_codec codec = gw_job_codec(job);
-        uint32_t servers =
-            gw_roster_available(&cluster->roster, GW__ROLE__ROLE_SERVER, codec, cluster->servers);
-        uint32_t idle =
-            gw_roster_available(&cluster->roster, GW__ROLE__ROLE_TRAINER, codec, cluster->workers);
-        uint32_t wanted = gw_job_workers_wanted(job, idle, servers, at);
-        if (wanted > 0)
-            gw_job_assign(job, cluster->workers, wanted, at);
-        else if (gw_job_needs_plan(job) && servers > 0)
-            gw_job_plan(job, cluster->servers, servers, ++cluster->generation, at);
+        gw_offering offering = {
+            cluster->workers, cluster->servers,
+            gw_roster_available(roster, GW__ROLE__ROLE_TRAINER, codec, cluster->workers),
+            gw_roster_available(roster, GW__ROLE__ROLE_SERVER, codec, cluster->servers)};
+        gw_job_advance(job, &offering, at);
     }
+    dismiss_drained(cluster, at);
 }
 
 gw_status gw_cluster_check_request(gw_cluster *cluster, const Gw__SubmitJobRequest *request,
@@ -136,14 +152,14 @@ gw_status gw_cluster_submit(gw_cluster *cluster, const gw_submission *submission
     const Gw__SubmitJobRequest *request = submission->request;
     gw_job *job = job_with_id(cluster, request->job_id);
     if (!job) {
-        GW_TRY(gw_job_create(request->job_id ? request->job_id : next_job_id(cluster),
+        GW_TRY(gw_job_create(terms_for(cluster, request->job_id),
                              &submission->settings, request, submission->output.text, &job, error));
         if (gw_job_take_history(job, &submission->history, at, error) != GW_OK) {
             gw_job_destroy(job);
             return GW_EXHAUSTED;
         }
         GW_TRY(add_job(cluster, job, error));
-        gw_effects_store(at.effects, gw_job_status(job), cluster->generation);
+        gw_job_store(job, at);
         gw_effects_log(at.effects, GW_LOG_INFO, "job=%s submitted", gw_job_name(job));
         schedule(cluster, at);
     }
@@ -177,8 +193,9 @@ bool gw_cluster_needs_input(const gw_cluster *cluster, const char *id) {
 gw_status gw_cluster_expects_output(gw_cluster *cluster, uint64_t job_id, const char *name,
                                     const char **directory, gw_error *error) {
     gw_job *job = job_with_id(cluster, job_id);
-    if (!job || !gw_job_expects_output(job, name))
+    if (!job)
         return gw_fail(error, GW_FAILED, "no job is waiting for '%.80s'", name);
+    GW_TRY(gw_job_expects_output(job, name, error));
     *directory = gw_job_status(job)->output;
     return GW_OK;
 }
@@ -199,6 +216,34 @@ void gw_cluster_output_done(gw_cluster *cluster, uint64_t job_id, gw_output_task
     schedule(cluster, at);
 }
 
+void gw_cluster_surveyed(gw_cluster *cluster, uint64_t job_id, const gw_history *history,
+                         gw_moment at) {
+    gw_job *job = job_with_id(cluster, job_id);
+    gw_error error;
+    if (job && !gw_job_has_ended(job) && gw_job_take_history(job, history, at, &error) != GW_OK)
+        gw_job_output_done(job, GW_OUTPUT_SURVEY, &error, at);
+    schedule(cluster, at);
+}
+
+static void drain(gw_cluster *cluster, gw_node *node, gw_moment at) {
+    if (!node->is_draining)
+        gw_effects_log(at.effects, GW_LOG_INFO, "%s is draining", node->label);
+    node->is_draining = true;
+    schedule(cluster, at);
+}
+
+gw_status gw_cluster_drain(gw_cluster *cluster, const char *name, gw_moment at, gw_peer *peer,
+                           gw_error *error) {
+    gw_node *node;
+    GW_TRY(gw_roster_find_named(&cluster->roster, name, &node, error));
+    if (node->role == GW__ROLE__ROLE_LIBRARY || !node->recovers)
+        return gw_fail(error, GW_INVALID, "%s cannot hand its work over: it is %s", node->label,
+                       node->recovers ? "a program's own rank" : "of an earlier release");
+    *peer = node->peer;
+    drain(cluster, node, at);
+    return GW_OK;
+}
+
 gw_status gw_cluster_request_checkpoint(gw_cluster *cluster, const char *name, uint64_t *step,
                                         gw_error *error) {
     const Gw__JobStatus *status;
@@ -211,47 +256,16 @@ static void welcome(gw_cluster *cluster, gw_node *node, gw_moment at) {
     message.name = node->name;
     message.lease_ms = (uint64_t)cluster->lease_ms;
     message.heartbeat_ms = GW_TICK_MS;
+    message.recovers = true;
     node->welcomed = true;
     node->heard_ms = at.now_ms;
     gw_effects_tell(at.effects, node->peer, GW_TO_NODE(WELCOME, welcome, &message));
     gw_effects_log(at.effects, GW_LOG_INFO, "%s registered", node->label);
-    schedule(cluster, at);
 }
 
 static void refuse(gw_peer peer, const char *who, const gw_error *why, gw_moment at) {
     gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", who, why->message);
     gw_effects_close(at.effects, peer, why);
-}
-
-static void register_node(gw_cluster *cluster, gw_peer peer, const char *host,
-                          const Gw__NodeMessage *message, gw_moment at) {
-    gw_error error = {GW_INVALID, "a session must begin with Register"};
-    gw_node *node;
-    if (message->kind_case != GW__NODE_MESSAGE__KIND_REGISTRATION ||
-        gw_roster_add(&cluster->roster, peer, host, message->registration, &node, &error))
-        refuse(peer, host, &error, at);
-    else if (node->role == GW__ROLE__ROLE_SERVER)
-        gw_effects_probe(at.effects, peer, node->address);
-    else
-        welcome(cluster, node, at);
-}
-
-void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, const char *why,
-                       gw_moment at) {
-    gw_node *node = gw_roster_find(&cluster->roster, peer);
-    if (!node || node->welcomed)
-        return;
-    if (process_id == node->process_id) {
-        welcome(cluster, node, at);
-        return;
-    }
-    gw_error error;
-    gw_error_set(&error, GW_INVALID,
-                 "it advertises %s, but dialling that failed (%s): set --advertise to an address "
-                 "at which the other nodes reach it",
-                 node->address, process_id ? "another server answers there" : why);
-    refuse(peer, node->name, &error, at);
-    gw_roster_remove(&cluster->roster, node);
 }
 
 /* `why` is NULL for a node that left on purpose. */
@@ -262,6 +276,66 @@ static void remove_node(gw_cluster *cluster, gw_node *node, const char *why, gw_
         gw_effects_log(at.effects, GW_LOG_INFO, "%s left", node->label);
     for (size_t i = 0; i < cluster->job_count; i++)
         gw_job_node_gone(cluster->jobs[i], node, why, at);
+    gw_roster_remove(&cluster->roster, node);
+}
+
+/* A process has one session, so it has given up any earlier one. */
+static void end_earlier_session(gw_cluster *cluster, uint64_t process_id, gw_moment at) {
+    static const gw_error why = {GW_UNREACHABLE, "it has connected anew"};
+    gw_node *earlier = gw_roster_find_process(&cluster->roster, process_id);
+    if (!earlier)
+        return;
+    gw_effects_close(at.effects, earlier->peer, &why);
+    remove_node(cluster, earlier, why.message, at);
+}
+
+static void take_back(gw_cluster *cluster, gw_node *node, uint64_t job_id, gw_moment at) {
+    gw_job *job = job_with_id(cluster, job_id);
+    if (job)
+        gw_job_take_back(job, node, at);
+    else
+        gw_effects_send(at.effects, node->peer,
+                        gw_effects_pack_release(at.effects, job_id, &job_is_gone));
+}
+
+static void register_node(gw_cluster *cluster, gw_peer peer, const char *host,
+                          const Gw__NodeMessage *message, gw_moment at) {
+    gw_error error = {GW_INVALID, "a session must begin with Register"};
+    if (message->kind_case != GW__NODE_MESSAGE__KIND_REGISTRATION) {
+        refuse(peer, host, &error, at);
+        return;
+    }
+    const Gw__Register *asked = message->registration;
+    gw_node *node;
+    end_earlier_session(cluster, asked->process_id, at);
+    if (gw_roster_add(&cluster->roster, peer, host, asked, &node, &error) != GW_OK) {
+        refuse(peer, host, &error, at);
+    } else if (node->role == GW__ROLE__ROLE_SERVER) {
+        gw_effects_probe(at.effects, peer, node->address);
+    } else {
+        welcome(cluster, node, at);
+        if (node->role == GW__ROLE__ROLE_TRAINER && node->recovers && asked->job_id)
+            take_back(cluster, node, asked->job_id, at);
+    }
+    schedule(cluster, at);
+}
+
+void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, const char *why,
+                       gw_moment at) {
+    gw_node *node = gw_roster_find(&cluster->roster, peer);
+    if (!node || node->welcomed)
+        return;
+    if (process_id == node->process_id) {
+        welcome(cluster, node, at);
+        schedule(cluster, at);
+        return;
+    }
+    gw_error error;
+    gw_error_set(&error, GW_INVALID,
+                 "it advertises %s, but dialling that failed (%s): set --advertise to an address "
+                 "at which the other nodes reach it",
+                 node->address, process_id ? "another server answers there" : why);
+    refuse(peer, node->name, &error, at);
     gw_roster_remove(&cluster->roster, node);
 }
 
@@ -281,13 +355,20 @@ static gw_status join_as_rank(gw_cluster *cluster, gw_node *node, const char *ho
         return gw_fail(error, GW_INVALID, "only a library without a job may ask for a rank");
     gw_format(node->label, sizeof node->label, "rank %u (%s)", asked->rank, host);
 
-    gw_job *job = job_named(cluster, asked->job_name);
-    const gw_error *verdict = job ? gw_job_verdict_for_latecomer(job, asked, at) : NULL;
-    if (verdict)
-        return (*error = *verdict).status;
+    uint64_t known_id = join->position ? join->position->job_id : 0;
+    gw_job *job = known_id ? job_with_id(cluster, known_id) : job_named(cluster, asked->job_name);
+    if (job && !known_id)
+        gw_job_give_way(job, node, join, at);
+    const gw_error *verdict = job        ? gw_job_verdict_for_latecomer(job, node, join, at)
+                              : known_id ? &job_is_gone
+                                         : NULL;
+    if (verdict) {
+        *error = *verdict;
+        return error->status = gw_error_status(error);
+    }
     if (!job || gw_job_has_ended(job)) {
         GW_TRY(check_name_is_free(cluster, asked->job_name, true, error));
-        GW_TRY(gw_job_create_fixed(next_job_id(cluster), asked, at, &job, error));
+        GW_TRY(gw_job_create_fixed(terms_for(cluster, 0), asked, at, &job, error));
         GW_TRY(add_job(cluster, job, error));
     }
     return gw_job_admit_rank(job, node, join, at, error);
@@ -295,14 +376,14 @@ static gw_status join_as_rank(gw_cluster *cluster, gw_node *node, const char *ho
 
 static void join(gw_cluster *cluster, gw_node *node, const char *host,
                  const Gw__NodeMessage *message, gw_moment at) {
-    gw_error error = {GW_FAILED, "the job has ended"};
+    gw_error error = job_is_gone;
     uint64_t id = 0;
     bool taken;
     if (message->join->job_case == GW__JOIN__JOB_FIXED) {
         taken = join_as_rank(cluster, node, host, message->join, at, &error) == GW_OK;
     } else {
         id = message->join->assigned_job_id;
-        taken = node->job && gw_job_id(node->job) == id;
+        taken = node->role == GW__ROLE__ROLE_TRAINER && node->job && gw_job_id(node->job) == id;
         if (taken)
             gw_job_received(node->job, node, message, at);
     }
@@ -324,6 +405,8 @@ static gw_job *job_addressed(const gw_cluster *cluster, const gw_node *node,
         return job_with_id(cluster, message->evaluation->job_id);
     case GW__NODE_MESSAGE__KIND_FINISHED:
         return job_with_id(cluster, message->finished->job_id);
+    case GW__NODE_MESSAGE__KIND_POSITION:
+        return job_with_id(cluster, message->position->job_id);
     case GW__NODE_MESSAGE__KIND_NOTICE:
         return job_with_id(cluster, message->notice->job_id);
     case GW__NODE_MESSAGE__KIND_FAILURE:
@@ -339,10 +422,7 @@ static void route(gw_cluster *cluster, gw_node *node, const Gw__NodeMessage *mes
     if (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT)
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(HEARTBEAT, heartbeat, &answer));
     gw_job *job = job_addressed(cluster, node, message);
-    if (!job || gw_job_has_ended(job))
-        return;
-    gw_job_received(job, node, message, at);
-    if (gw_job_has_ended(job))
+    if (job && !gw_job_has_ended(job) && gw_job_received(job, node, message, at))
         schedule(cluster, at);
 }
 
@@ -359,6 +439,8 @@ void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
         gw_cluster_peer_lost(cluster, peer, NULL, at);
     } else if (message->kind_case == GW__NODE_MESSAGE__KIND_JOIN) {
         join(cluster, node, host, message, at);
+    } else if (message->kind_case == GW__NODE_MESSAGE__KIND_DRAIN) {
+        drain(cluster, node, at);
     } else {
         route(cluster, node, message, at);
     }

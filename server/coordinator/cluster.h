@@ -21,7 +21,9 @@ gw_status gw_cluster_create(const gw_cluster_options *options, gw_cluster **clus
                             gw_error *error);
 void gw_cluster_destroy(gw_cluster *cluster);
 
-gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobStatus *stored, gw_error *error);
+/* Before any other event. `history` is that of the job's output, if it has one and has not ended. */
+gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobRecord *record,
+                                 const gw_history *history, gw_moment at, gw_error *error);
 
 /* `host` is where the session comes from. */
 void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
@@ -64,3 +66,10 @@ void gw_cluster_output_done(gw_cluster *cluster, uint64_t job_id, gw_output_task
 /* Gives the step that will be saved. */
 gw_status gw_cluster_request_checkpoint(gw_cluster *cluster, const char *name, uint64_t *step,
                                         gw_error *error);
+
+void gw_cluster_surveyed(gw_cluster *cluster, uint64_t job_id, const gw_history *history,
+                         gw_moment at);
+
+/* Gives the node's session, which is closed with GW_OK once the node has handed its work over. */
+gw_status gw_cluster_drain(gw_cluster *cluster, const char *name, gw_moment at, gw_peer *peer,
+                           gw_error *error);

@@ -4,6 +4,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "server/coordinator/coordinator_state.h"
+#include "server/coordinator/output.h"
 
 enum {
     PROBE_MS = 3000,
@@ -15,7 +16,7 @@ gw_moment gw_coordinator_now(gw_coordinator *coordinator) {
     int64_t clock_ms = gw_now_ms();
     coordinator->running_ms += GW_MIN(clock_ms - coordinator->clock_read_ms, 2L * GW_TICK_MS);
     coordinator->clock_read_ms = clock_ms;
-    return (gw_moment){coordinator->running_ms, &coordinator->effects};
+    return (gw_moment){coordinator->running_ms, &coordinator->effects, gw_wall_time_s()};
 }
 
 static int compare_peer(const void *peer, const void *item) {
@@ -51,6 +52,16 @@ static void publish(gw_coordinator *coordinator, const char *name) {
     }
 }
 
+/* Ends a node's session, and answers whoever was waiting for it to drain. */
+static void end_session(gw_caller *node, const gw_error *why) {
+    gw_coordinator *coordinator = node->coordinator;
+    gw_peer peer = node->peer;
+    gw_caller_hang_up(node, why);
+    for (size_t i = coordinator->caller_count; i-- > 0;)
+        if (coordinator->callers[i]->draining == peer)
+            gw_caller_report_drain(coordinator->callers[i], why);
+}
+
 static gw_status start_probe(gw_caller *server, const char *address, gw_error *error);
 
 static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect, gw_error *error) {
@@ -58,7 +69,7 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
     const char *text = (const char *)bytes.bytes;
     gw_caller **target = find_caller(coordinator, effect->peer);
     if (effect->kind == GW_EFFECT_STORE)
-        return gw_store_put_job(coordinator->store, bytes, effect->number, error);
+        return gw_store_put_job(coordinator->store, bytes, error);
     if (effect->kind == GW_EFFECT_OUTPUT)
         return gw_clerk_do(coordinator->clerk, effect, bytes, error);
     if (effect->kind == GW_EFFECT_PUBLISH) {
@@ -69,7 +80,7 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
         gw_stream_send_packed((*target)->stream, bytes);
     } else if (target && effect->kind == GW_EFFECT_CLOSE) {
         gw_error_set(error, (gw_status)effect->code, "%s", text);
-        gw_caller_hang_up(*target, error);
+        end_session(*target, error);
     } else if (target && effect->kind == GW_EFFECT_PROBE) {
         return start_probe(*target, text, error);
     }
@@ -131,7 +142,7 @@ static void drop(gw_caller *gone, const gw_error *why) {
     gw_cluster_peer_lost(coordinator->cluster, gone->peer, why->message,
                          gw_coordinator_now(coordinator));
     gw_tracker_peer_lost(coordinator->tracker, gone->peer, gw_coordinator_now(coordinator));
-    gw_caller_hang_up(gone, why);
+    end_session(gone, why);
     gw_coordinator_carry_out(coordinator);
 }
 
@@ -181,8 +192,23 @@ static void tick(void *context) {
         gw_loop_schedule(coordinator->loop, &coordinator->tick, GW_TICK_MS);
 }
 
-static gw_status restore_job(void *cluster, const Gw__JobStatus *stored, gw_error *error) {
-    return gw_cluster_restore_job(cluster, stored, error);
+static gw_status reopen_files(gw_coordinator *coordinator, const Gw__JobRecord *record,
+                              gw_history *history, gw_error *error) {
+    GW_TRY(gw_output_read_history(record->status->output, history, error));
+    for (size_t i = 0; i < record->request->n_inputs; i++)
+        GW_TRY(gw_depot_keep_input(coordinator->depot, record->request->inputs[i], error));
+    return GW_OK;
+}
+
+static gw_status restore_job(void *context, const Gw__JobRecord *record, gw_error *error) {
+    gw_coordinator *coordinator = context;
+    gw_history history = {0};
+    if (record->request && reopen_files(coordinator, record, &history, error) != GW_OK)
+        history.fault = *error;
+    gw_status status = gw_cluster_restore_job(coordinator->cluster, record, &history,
+                                              gw_coordinator_now(coordinator), error);
+    gw_history_free(&history);
+    return status;
 }
 
 static bool needs_input(void *coordinator, const char *id) {
@@ -196,10 +222,13 @@ static void output_stored(void *context, uint64_t job_id, const char *name) {
 }
 
 static void output_done(void *context, uint64_t job_id, gw_output_task task,
-                        const gw_error *outcome) {
+                        const gw_history *history, const gw_error *outcome) {
     gw_coordinator *coordinator = context;
-    gw_cluster_output_done(coordinator->cluster, job_id, task, outcome,
-                           gw_coordinator_now(coordinator));
+    gw_moment now = gw_coordinator_now(coordinator);
+    if (task == GW_OUTPUT_SURVEY && outcome->status == GW_OK)
+        gw_cluster_surveyed(coordinator->cluster, job_id, history, now);
+    else
+        gw_cluster_output_done(coordinator->cluster, job_id, task, outcome, now);
     gw_coordinator_carry_out(coordinator);
 }
 
@@ -215,7 +244,6 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
     GW_TRY(gw_store_open(options->state_directory, &coordinator->store, error));
     GW_TRY(gw_store_generation(coordinator->store, &cluster.generation, error));
     GW_TRY(gw_cluster_create(&cluster, &coordinator->cluster, error));
-    GW_TRY(gw_store_each_job(coordinator->store, restore_job, coordinator->cluster, error));
     GW_TRY(gw_tracker_create(&coordinator->tracker, error));
     gw_depot_options depot = {
         {.limit_bytes = options->cache_bytes}, needs_input, output_stored, coordinator};
@@ -224,6 +252,9 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
     GW_TRY(gw_clerk_create(coordinator->loop, coordinator->depot, output_done, coordinator,
                            &coordinator->clerk, error));
     coordinator->options = *options;
+    GW_TRY(gw_store_each_job(coordinator->store, restore_job, coordinator, error));
+    if (!gw_coordinator_carry_out(coordinator))
+        return (*error = coordinator->effects.fault).status;
     coordinator->tick = (gw_timer){.run = tick, .context = coordinator};
     gw_loop_schedule(coordinator->loop, &coordinator->tick, GW_TICK_MS);
     return gw_loop_start(coordinator->loop, error);

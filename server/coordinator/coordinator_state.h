@@ -28,6 +28,8 @@ struct gw_caller {
     char host[GW_HOST_BYTES];
     char watching[GW_NAME_BYTES];
     uint64_t awaited_step; /* if it watches only for that checkpoint */
+    gw_peer draining;      /* the node that it waits for, and its name */
+    char drained_name[GW_NAME_BYTES];
 };
 
 struct gw_coordinator {
@@ -59,3 +61,6 @@ void gw_caller_hang_up(gw_caller *caller, const gw_error *why);
 
 /* Tells a caller that is watching this job, and hangs up if that was all that it wanted. */
 void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status);
+
+/* Tells a caller how the session of the node that it drained has ended, and hangs up. */
+void gw_caller_report_drain(gw_caller *caller, const gw_error *ending);

@@ -155,6 +155,14 @@ void gw_depot_take_upload(gw_depot *depot, const Gw__UploadLabel *label, const c
         gw_stream_close(stream, &error);
 }
 
+void gw_depot_cancel_uploads(gw_depot *depot, uint64_t job_id) {
+    for (shelf *kept = depot->shelves, *next; kept; kept = next) {
+        next = kept->next;
+        if (kept->job_id == job_id)
+            clear(kept);
+    }
+}
+
 void gw_depot_serve_input(gw_depot *depot, const char *id, gw_stream *stream) {
     shelf *kept = find(depot, id, 0);
     if (kept)

@@ -29,6 +29,8 @@ gw_status gw_depot_keep_input(gw_depot *depot, const Gw__Input *input, gw_error 
 void gw_depot_take_upload(gw_depot *depot, const Gw__UploadLabel *label, const char *output,
                           gw_stream *stream);
 
+void gw_depot_cancel_uploads(gw_depot *depot, uint64_t job_id);
+
 void gw_depot_serve_input(gw_depot *depot, const char *id, gw_stream *stream);
 
 /* Those who give the same `name` share one reading of the files, and it may empty the set. A set

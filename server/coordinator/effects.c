@@ -73,9 +73,8 @@ void gw_effects_probe(gw_effects *effects, gw_peer peer, const char *address) {
     add_text(effects, (gw_effect){GW_EFFECT_PROBE, .peer = peer}, address);
 }
 
-void gw_effects_store(gw_effects *effects, const Gw__JobStatus *status, uint64_t generation) {
-    add(effects,
-        with_message(effects, (gw_effect){GW_EFFECT_STORE, .number = generation}, &status->base));
+void gw_effects_store(gw_effects *effects, const Gw__JobRecord *record) {
+    add(effects, with_message(effects, (gw_effect){.kind = GW_EFFECT_STORE}, &record->base));
 }
 
 void gw_effects_output(gw_effects *effects, gw_output_task task, const Gw__JobStatus *status,

@@ -12,8 +12,7 @@ typedef enum gw_effect_kind {
     GW_EFFECT_SEND,  /* a packed message, to `peer` */
     GW_EFFECT_CLOSE, /* end `peer`'s session with status `code` and this text */
     GW_EFFECT_PROBE, /* call Identify at this address, and answer with gw_cluster_probed */
-    GW_EFFECT_STORE, /* make this packed JobStatus and the generation `number` durable before going
-                        on */
+    GW_EFFECT_STORE, /* make this packed JobRecord durable before going on */
     GW_EFFECT_PUBLISH, /* the job with this name has a new status */
     GW_EFFECT_OUTPUT,  /* do the task `code` for this packed JobStatus, whose checkpoint.keep is
                           `number` */
@@ -22,11 +21,13 @@ typedef enum gw_effect_kind {
 
 /* A failure, and the end of a finalizing, come back through gw_cluster_output_done. */
 typedef enum gw_output_task {
-    GW_OUTPUT_BEGIN,    /* the job runs from its step on */
+    GW_OUTPUT_BEGIN,    /* the job runs from its step on, and what came later is void */
     GW_OUTPUT_RECORD,   /* its metrics, and its validation if that is of the same step */
     GW_OUTPUT_PRUNE,    /* behind its newest checkpoint */
     GW_OUTPUT_FINALIZE, /* make final/ the model of its step */
-    GW_OUTPUT_END
+    GW_OUTPUT_END,
+    GW_OUTPUT_REOPEN, /* it goes on after a restart, and all that it has written stands */
+    GW_OUTPUT_SURVEY  /* read its history, and answer with gw_cluster_surveyed */
 } gw_output_task;
 
 typedef struct gw_effect {
@@ -49,6 +50,7 @@ typedef struct gw_effects {
 typedef struct gw_moment {
     int64_t now_ms;
     gw_effects *effects;
+    double wall_s; /* since 1970; it only labels events */
 } gw_moment;
 
 void gw_effects_clear(gw_effects *effects);
@@ -66,7 +68,7 @@ void gw_effects_tell(gw_effects *effects, gw_peer peer, const Gw__CoordinatorMes
 
 void gw_effects_close(gw_effects *effects, gw_peer peer, const gw_error *why);
 void gw_effects_probe(gw_effects *effects, gw_peer peer, const char *address);
-void gw_effects_store(gw_effects *effects, const Gw__JobStatus *status, uint64_t generation);
+void gw_effects_store(gw_effects *effects, const Gw__JobRecord *record);
 void gw_effects_output(gw_effects *effects, gw_output_task task, const Gw__JobStatus *status,
                        uint64_t keep);
 void gw_effects_publish(gw_effects *effects, const char *job_name);

@@ -17,4 +17,6 @@ typedef struct gw_history {
 
     Gw__Metrics metrics; /* the last that were written, if their step is not 0 */
     Gw__Validation validation;
+
+    gw_error fault; /* why a job that was under way cannot go on with its files, if it cannot */
 } gw_history;

@@ -33,9 +33,12 @@ void gw_job_keep_notice(gw_job *job, const char *text) {
         job->notices[job->notice_count++] = copy;
 }
 
+/* There is one for every step, so the events stay out of it. */
 void gw_job_ask_output(gw_job *job, gw_output_task task, gw_moment at) {
+    Gw__JobStatus status = *gw_job_status(job);
+    status.n_events = 0;
     if (job->settings)
-        gw_effects_output(at.effects, task, gw_job_status(job), job->settings->checkpoint.keep);
+        gw_effects_output(at.effects, task, &status, job->settings->checkpoint.keep);
 }
 
 gw_status gw_job_take_history(gw_job *job, const gw_history *history, gw_moment at,
@@ -43,7 +46,9 @@ gw_status gw_job_take_history(gw_job *job, const gw_history *history, gw_moment 
     Gw__Assignment found = GW__ASSIGNMENT__INIT;
     found.checkpoints = (Gw__Checkpoint **)history->checkpoints;
     found.n_checkpoints = history->count;
+    gw_wire_free(job->history);
     job->history = gw_wire_copy(&found.base, error);
+    job->surveyed_round = job->asked_round;
     job->slots =
         job->slots ? job->slots : (uint32_t)GW_MIN(history->slots, job->settings->train.batch);
     job->last_metrics = history->metrics;
@@ -53,10 +58,17 @@ gw_status gw_job_take_history(gw_job *job, const gw_history *history, gw_moment 
     return job->history ? GW_OK : GW_EXHAUSTED;
 }
 
-void gw_job_resume(gw_job *job, uint64_t step, uint64_t steps) {
-    job->steps = steps;
-    job->step = job->resumed_step = job->checkpoint_step = step;
-    if (step == steps && job->last_metrics.step == step) {
+/* The job's step is that of a checkpoint, or 0. */
+void gw_job_begin_output(gw_job *job, gw_moment at) {
+    job->saving = (gw_saving){.wanted_step = job->saving.wanted_step, .durable_step = job->step};
+    job->recorded_step = job->step;
+    if (job->metrics.step > job->step)
+        job->metrics.step = 0;
+    if (job->validation.step > job->step)
+        job->validation.step = 0;
+    if (job->step < job->steps) {
+        gw_job_ask_output(job, GW_OUTPUT_BEGIN, at);
+    } else if (job->last_metrics.step == job->step) {
         job->metrics = job->last_metrics;
         job->validation = job->last_validation;
     }
@@ -64,7 +76,7 @@ void gw_job_resume(gw_job *job, uint64_t step, uint64_t steps) {
 
 /* A step has one line, so one that validates waits for that. */
 void gw_job_record_if_whole(gw_job *job, gw_moment at) {
-    if (job->metrics.step <= GW_MAX(job->recorded_step, job->resumed_step) ||
+    if (job->metrics.step <= job->recorded_step ||
         (job->metrics.is_validated && job->validation.step != job->metrics.step))
         return;
     job->recorded_step = job->metrics.step;
@@ -83,15 +95,31 @@ void gw_job_progressed(gw_job *job, const Gw__Metrics *metrics, gw_moment at) {
     gw_effects_publish(at.effects, job->name);
 }
 
+static uint64_t settled_step(const gw_saving *saving) {
+    return GW_MAX(saving->durable_step, saving->unsaved_step);
+}
+
+/* One that went missing with its worker, or in a restart, is made up for at the next commit. */
 bool gw_job_plan_checkpoint(gw_job *job) {
-    if (job->copied_step)
-        job->sent_step = job->copied_step;
+    gw_saving *saving = &job->saving;
+    if (saving->copier) {
+        saving->sender = saving->copier;
+        saving->sent_step = saving->copied_step;
+    }
     uint64_t every = job->settings ? job->settings->checkpoint.every : 0;
+    uint64_t due_step = GW_MAX(every ? job->step - job->step % every : 0,
+                               saving->wanted_step <= job->step ? saving->wanted_step : 0);
     bool is_due = job->saves && job->step < job->steps &&
-                  (job->is_checkpoint_wanted || (every && job->step % every == 0));
-    job->is_checkpoint_wanted = false;
-    job->copied_step = is_due ? job->step : 0;
+                  due_step > GW_MAX(settled_step(saving), saving->sender ? saving->sent_step : 0);
+    saving->copier = is_due ? job->slot_members[0] : NULL;
+    saving->copied_step = job->step;
     return is_due;
+}
+
+void gw_job_forget_saver(gw_job *job, const gw_node *node) {
+    gw_saving *saving = &job->saving;
+    saving->copier = saving->copier == node ? NULL : saving->copier;
+    saving->sender = saving->sender == node ? NULL : saving->sender;
 }
 
 gw_status gw_job_request_checkpoint(gw_job *job, uint64_t *step, gw_error *error) {
@@ -101,69 +129,86 @@ gw_status gw_job_request_checkpoint(gw_job *job, uint64_t *step, gw_error *error
     if (job->phase == GW_PHASE_QUEUED || job->phase == GW_PHASE_ENDED)
         return gw_fail(error, GW_INVALID, "job %s %s, so there is no step to save", job->name,
                        job->phase == GW_PHASE_QUEUED ? "is still queued" : "has ended");
-    job->is_checkpoint_wanted = true;
-    *step = job->step + (job->phase < GW_PHASE_FINISHING);
+    *step = job->saving.wanted_step = job->step + !gw_job_is_at_last_step(job);
     return GW_OK;
 }
 
-static bool is_saving(const gw_job *job) {
-    return job->sent_step > GW_MAX(job->checkpoint_step, job->unsaved_step);
+/* A stage: the step as it stands. The last one has to be saved, so that is tried again. */
+bool gw_job_save(gw_job *job, gw_moment at) {
+    Gw__Order order = {.kind = GW__ORDER_KIND__ORDER_KIND_SAVE};
+    gw_saving *saving = &job->saving;
+    bool is_last = gw_job_is_at_last_step(job);
+    if (!job->saves || job->step <= (is_last ? saving->durable_step : settled_step(saving)))
+        return false;
+    if (gw_job_await_orders(job, order.kind))
+        return true;
+    gw_node *saver = NULL;
+    GW_EACH_MEMBER(job, node)
+        if (gw_job_is_held_by(job, node) && (!saver || node == saving->sender))
+            saver = node;
+    if (!saver)
+        return false;
+    gw_job_order(job, saver, order, at);
+    saving->copier = NULL;
+    saving->sender = saver;
+    saving->sent_step = saving->ordered_step = job->step;
+    return gw_job_await_orders(job, order.kind);
+}
+
+void gw_job_close_if_saved(gw_job *job, gw_moment at) {
+    const gw_saving *saving = &job->saving;
+    if (job->coming_verdict.status != GW_OK &&
+        (!saving->sender || saving->sent_step <= settled_step(saving)))
+        gw_job_end(job, &job->coming_verdict, at);
 }
 
 void gw_job_fail_once_saved(gw_job *job, const gw_error *verdict, gw_moment at) {
     job->coming_verdict = *verdict;
-    if (is_saving(job))
-        gw_job_enter(job, GW_PHASE_COLLECTING, at);
-    else
-        gw_job_end(job, verdict, at);
+    gw_job_enter(job, GW_PHASE_CLOSING, at);
+    gw_job_close_if_saved(job, at);
 }
 
-/* Only a model that every replica agrees on is kept. */
-void gw_job_collect(gw_job *job, gw_moment at) {
-    Gw__Collect message = GW__COLLECT__INIT;
-    message.job_id = job->id;
-    job->sent_step = job->step;
-    gw_job_enter(job, GW_PHASE_COLLECTING, at);
-    if (job->checkpoint_step == job->step)
-        gw_job_ask_output(job, GW_OUTPUT_FINALIZE, at);
-    else
-        gw_effects_tell(at.effects, job->members[0].node->peer,
-                        GW_TO_NODE(COLLECT, collect, &message));
-}
-
-bool gw_job_expects_output(const gw_job *job, const char *name) {
+/* A step's weights are known to be good once the next is committed, or they have been compared. */
+gw_status gw_job_expects_output(const gw_job *job, const char *name, gw_error *error) {
     uint64_t step = gw_checkpoint_step(name);
-    return job->phase != GW_PHASE_ENDED && step > job->resumed_step &&
-           step >= job->checkpoint_step && step <= job->sent_step;
-}
-
-static void save_ended(gw_job *job, gw_moment at) {
-    gw_effects_publish(at.effects, job->name);
-    if (job->coming_verdict.status != GW_OK && !is_saving(job))
-        gw_job_end(job, &job->coming_verdict, at);
+    if (job->phase != GW_PHASE_ENDED && job->saves && step > job->resumed_step &&
+        step >= job->saving.durable_step && (step < job->step || step == job->saving.ordered_step))
+        return GW_OK;
+    if (job->absentee_count > 0)
+        return gw_fail(error, GW_UNREACHABLE, "it is still finding its jobs");
+    return gw_fail(error, GW_FAILED, "no job is waiting for '%.80s'", name);
 }
 
 void gw_job_output_stored(gw_job *job, const char *name, gw_moment at) {
-    if (!gw_job_expects_output(job, name))
+    gw_error error;
+    if (gw_job_expects_output(job, name, &error) != GW_OK)
         return;
-    job->checkpoint_step = gw_checkpoint_step(name);
+    job->saving.durable_step = gw_checkpoint_step(name);
+    job->survey_round++;
+    job->ties = 0;
     gw_effects_log(at.effects, GW_LOG_INFO, "job=%s stored %s", job->name, name);
     gw_job_ask_output(job, GW_OUTPUT_PRUNE, at);
-    if (job->checkpoint_step == job->steps)
-        gw_job_ask_output(job, GW_OUTPUT_FINALIZE, at);
-    save_ended(job, at);
+    gw_effects_publish(at.effects, job->name);
 }
 
 void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at) {
+    gw_saving *saving = &job->saving;
+    if (gw_job_is_at_last_step(job) && notice->unsaved_step == job->step) {
+        if (++saving->failures >= job->attempts)
+            gw_job_conclude(job, at, GW_FAILED, "the last step could not be saved: %s",
+                            notice->text);
+        return;
+    }
     gw_job_notice(job, at, "%s", notice->text);
-    job->unsaved_step = GW_MAX(job->unsaved_step, notice->unsaved_step);
-    save_ended(job, at);
+    if (notice->unsaved_step <= job->step)
+        saving->unsaved_step = GW_MAX(saving->unsaved_step, notice->unsaved_step);
+    gw_effects_publish(at.effects, job->name);
 }
 
 void gw_job_output_done(gw_job *job, gw_output_task task, const gw_error *outcome, gw_moment at) {
     if (job->phase == GW_PHASE_ENDED || task == GW_OUTPUT_PRUNE)
         return;
-    if (task == GW_OUTPUT_RECORD)
+    if (task == GW_OUTPUT_RECORD || task == GW_OUTPUT_REOPEN)
         gw_job_notice(job, at, "going on without some metrics: %s", outcome->message);
     else if (outcome->status != GW_OK)
         gw_job_end(job, outcome, at);

@@ -1,24 +1,21 @@
-/* A running job: reports and commits, validations, and the final digests. */
+/* A step's reports, its commit, and the validation after it. */
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
+#include "common/base/clock.h"
+#include "common/base/memory.h"
 #include "common/base/random.h"
 #include "server/coordinator/job_state.h"
 
-/* Records a member's own slots, and returns how many were new. */
-static uint32_t record(const gw_job *job, gw_tally *tallies, uint32_t member, uint64_t step,
-                       Gw__SlotLoss *const *losses, size_t count) {
-    uint32_t added = 0;
+/* With an `owner`, only its own slots count. */
+static void record(const gw_job *job, gw_tally *tallies, const gw_node *owner, uint64_t step,
+                   Gw__SlotLoss *const *losses, size_t count) {
     for (size_t i = 0; i < count; i++) {
         uint32_t slot = losses[i]->slot;
-        if (slot < job->slots && slot % job->member_count == member && tallies[slot].step < step) {
+        if (slot < job->slots && (!owner || job->slot_members[slot] == owner))
             tallies[slot] =
                 (gw_tally){step, losses[i]->weight, losses[i]->loss, losses[i]->aux_loss};
-            added++;
-        }
     }
-    return added;
 }
 
 static gw_tally mean_of(const gw_job *job, const gw_tally *tallies, uint64_t step) {
@@ -38,113 +35,143 @@ static void fail_on_non_finite(gw_job *job, gw_moment at) {
     uint32_t slot = job->non_finite.slot, tensor = job->non_finite.tensor;
     char source[256] = "the encoded mean";
     if (slot < job->slots)
-        gw_format(source, sizeof source, "slot %u on %s", slot,
-                  gw_member_label(job, slot % job->member_count));
+        gw_format(source, sizeof source, "slot %u on %s", slot, job->slot_members[slot]->label);
     gw_error verdict;
     gw_error_set(
         &verdict, GW_FAILED,
         "step %" PRIu64 " is not finite, first in the gradient of %s from %s; likely causes "
         "are too high a learning rate, weights that were not finite, or the fp16 codec's range",
         job->step + 1,
-        tensor < job->first_join->n_manifest ? job->first_join->manifest[tensor]->name : "?",
-        source);
+        tensor < job->reference->n_manifest ? job->reference->manifest[tensor]->name : "?", source);
     gw_job_fail_once_saved(job, &verdict, at);
+}
+
+void gw_job_keep_commit(gw_job *job, const Gw__Commit *commit) {
+    gw_commit_copy(&job->commit, &job->commit_non_finite, commit);
 }
 
 static void commit(gw_job *job, gw_moment at) {
     job->step++;
     job->chain = gw_random(job->chain, job->report_digest);
-    job->answer_count = 0;
-    for (uint32_t i = 0; i < job->member_count; i++) {
-        gw_member *member = &job->members[i];
-        member->reported = member->waiting = false;
-        member->slots_sent = 0;
-    }
+    job->fingerprint = job->report_count = job->validation_count = 0;
+    job->has_stepped = true;
+    bool has_recovered = gw_job_close_events(job, at);
+    gw_job_time_step(job, at);
+
     Gw__Commit message = GW__COMMIT__INIT;
-    message.job_id = job->id;
+    gw_tally mean = mean_of(job, job->losses, job->step);
+    message.job_id = job->terms.id;
     message.generation = job->generation;
     message.step = job->step;
     message.chain = job->chain;
-    gw_tally mean = mean_of(job, job->losses, job->step);
     message.loss = mean.loss;
     message.aux_loss = mean.aux_loss;
-    message.is_checkpoint = gw_job_plan_checkpoint(job);
     message.non_finite = job->is_finite ? NULL : &job->non_finite;
-    gw_job_tell_members(job, gw_effects_pack(at.effects, GW_TO_NODE(COMMIT, commit, &message)), at);
-    if (job->step == job->steps)
-        job->phase = GW_PHASE_FINISHING;
-}
-
-static void take_first_report(gw_job *job, uint32_t member, const Gw__Report *report) {
-    job->first_answerer = member;
-    job->report_digest = report->digest;
-    job->is_finite = !report->non_finite;
-    gw__non_finite__init(&job->non_finite);
-    if (report->non_finite) {
-        job->non_finite.slot = report->non_finite->slot;
-        job->non_finite.tensor = report->non_finite->tensor;
+    message.is_checkpoint = gw_job_plan_checkpoint(job);
+    message.ends_plan = job->step == job->steps || job->change_wanted_ms != GW_NEVER;
+    gw_job_keep_commit(job, &message);
+    gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(COMMIT, commit, &message));
+    GW_EACH_MEMBER (job, node) {
+        gw_member *member = &node->member;
+        if (member->slot_count == 0)
+            continue;
+        gw_effects_send(at.effects, node->peer, packed);
+        member->step = job->step;
+        member->chain = job->chain;
+        member->has_reported = member->is_waiting = false;
+        member->slots_sent = 0;
     }
+    if (has_recovered)
+        gw_job_store(job, at);
+    if (message.ends_plan)
+        gw_job_end_plan(job, at);
 }
 
-void gw_job_reported(gw_job *job, uint32_t member, const Gw__Report *report, gw_moment at) {
+static void take_first_report(gw_job *job, const gw_node *node, const Gw__Report *report) {
+    job->first_reporter = node;
+    job->report_digest = report->digest;
+    job->report_fingerprint = report->fingerprint;
+    job->is_finite = !report->non_finite;
+    if (report->non_finite)
+        job->non_finite = gw_non_finite_copy(report->non_finite);
+}
+
+/* A gradient from corrupt weights is in everyone's results, so such a step is not committed. */
+static bool check_agreement(gw_job *job, const gw_node *node, const Gw__Report *report,
+                            gw_moment at) {
+    bool has_other_weights = report->fingerprint && job->report_fingerprint &&
+                             report->fingerprint != job->report_fingerprint;
+    if (report->digest == job->report_digest && !has_other_weights)
+        return true;
+    gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_RESULTS_DIFFERED};
+    gw_error_set(&upset.cause, GW_FAILED,
+                 "%s and %s %s step %" PRIu64 ": suspect %s of one of them", node->label,
+                 job->first_reporter->label,
+                 has_other_weights ? "had different weights in" : "received different results for",
+                 report->step, has_other_weights ? "the hardware" : "the memory or the network");
+    gw_job_disagreed(job, &upset, at);
+    return false;
+}
+
+void gw_job_reported(gw_job *job, gw_node *node, const Gw__Report *report, gw_moment at) {
+    gw_member *member = &node->member;
     if (job->phase != GW_PHASE_STEPPING || report->generation != job->generation ||
-        report->step != job->step + 1 || job->members[member].reported)
+        report->step != job->step + 1 || member->slot_count == 0 || member->has_reported)
         return;
-    job->members[member].reported = true;
+    member->has_reported = true;
     gw_job_moved(job, at);
-    record(job, job->losses, member, report->step, report->losses, report->n_losses);
-    if (job->answer_count++ == 0)
-        take_first_report(job, member, report);
-    if (report->digest != job->report_digest)
-        gw_job_conclude(job, at, GW_FAILED,
-                        "%s and %s received different results for step %" PRIu64
-                        ": suspect the memory or the network of one of them",
-                        gw_member_label(job, member), gw_member_label(job, job->first_answerer),
-                        report->step);
-    else if (job->answer_count == job->member_count && !job->is_finite && !job->fixed)
-        fail_on_non_finite(job, at);
-    else if (job->answer_count == job->member_count)
+    gw_job_time_report(job, node, report);
+    record(job, job->losses, node, report->step, report->losses, report->n_losses);
+    if (job->report_count++ == 0)
+        take_first_report(job, node, report);
+    if (!check_agreement(job, node, report, at) || job->report_count < job->planned_count)
+        return;
+    if (job->is_finite || job->fixed)
         commit(job, at);
+    else
+        fail_on_non_finite(job, at);
 }
 
-/* No worker can validate step n + 1 before all have validated step n: a commit lies between. */
-void gw_job_evaluated(gw_job *job, uint32_t member, const Gw__Evaluation *evaluation,
-                      gw_moment at) {
-    if (evaluation->step != job->step || job->step == 0)
+/* Whoever validates a slot gets the same bits, so it does not matter who, or how often. */
+void gw_job_evaluated(gw_job *job, const Gw__Evaluation *evaluation, gw_moment at) {
+    if (evaluation->step != job->step || job->step == 0 || job->validation.step == job->step)
         return;
-    job->validation_count += record(job, job->validations, member, evaluation->step,
-                                    evaluation->losses, evaluation->n_losses);
+    record(job, job->validations, NULL, job->step, evaluation->losses, evaluation->n_losses);
+    while (job->validation_count < job->slots &&
+           job->validations[job->validation_count].step == job->step)
+        job->validation_count++;
     if (job->validation_count < job->slots)
         return;
-    job->validation_count = 0;
-    job->validation.step = evaluation->step;
-    job->validation.loss = mean_of(job, job->validations, evaluation->step).loss;
+    job->validation.step = job->step;
+    job->validation.loss = mean_of(job, job->validations, job->step).loss;
     gw_job_record_if_whole(job, at);
     gw_effects_publish(at.effects, job->name);
 }
 
-void gw_job_finished(gw_job *job, uint32_t member, const Gw__Finished *finished, gw_moment at) {
-    if (job->phase == GW_PHASE_JOINING && !job->fixed && finished->restored_step > 0) {
-        gw_job_resume(job, finished->restored_step, finished->restored_step);
-        job->saves = true;
-        gw_job_enter(job, GW_PHASE_FINISHING, at);
+/* For the slots of a worker that was lost before it had validated them. */
+bool gw_job_complete_validation(gw_job *job, gw_moment at) {
+    Gw__Order order = {.kind = GW__ORDER_KIND__ORDER_KIND_VALIDATE};
+    if (gw_job_await_orders(job, order.kind))
+        return true;
+    uint32_t able = 0, missing = 0, *slots;
+    GW_EACH_MEMBER (job, node)
+        able += gw_job_is_held_by(job, node) && node->member.validates;
+    if (able == 0 || job->recorded_step >= job->step || job->validation.step == job->step ||
+        GW_NEW(slots, job->slots, &at.effects->fault) != GW_OK)
+        return false;
+    for (uint32_t slot = 0; slot < job->slots; slot++)
+        if (job->validations[slot].step != job->step)
+            slots[missing++] = slot;
+    order.slots = slots;
+    GW_EACH_MEMBER (job, node) {
+        if (missing == 0 || able == 0 || !gw_job_is_held_by(job, node) || !node->member.validates)
+            continue;
+        order.n_slots = GW_DIVIDE_UP(missing, able);
+        gw_job_order(job, node, order, at);
+        order.slots += order.n_slots;
+        missing -= (uint32_t)order.n_slots;
+        able--;
     }
-    if (job->phase != GW_PHASE_FINISHING || job->members[member].finished)
-        return;
-    job->members[member].finished = true;
-
-    gw_job_moved(job, at);
-    if (job->answer_count++ == 0) {
-        job->first_answerer = member;
-        gw_format(job->digest, sizeof job->digest, "%s", finished->digest);
-    }
-    if (strcmp(finished->digest, job->digest) != 0)
-        gw_job_conclude(
-            job, at, GW_FAILED,
-            "%s and %s ended with different weights: suspect the hardware of one of them",
-            gw_member_label(job, member), gw_member_label(job, job->first_answerer));
-    else if (job->answer_count == job->member_count && job->saves)
-        gw_job_collect(job, at);
-    else if (job->answer_count == job->member_count)
-        gw_job_conclude(job, at, GW_OK, "digest %s", job->digest);
+    free(slots);
+    return gw_job_await_orders(job, order.kind);
 }

@@ -6,9 +6,9 @@
 #include <jansson.h>
 #include <math.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "common/base/clock.h"
 #include "common/base/numbers.h"
 #include "common/base/text.h"
 #include "common/formats/tensorboard.h"
@@ -33,12 +33,6 @@ static const struct {
     NUMBER(exchange_seconds),
     NUMBER(optimizer_seconds),
     NUMBER(checkpoint_seconds)};
-
-static double wall_time_s(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
 
 /* The line that ends before `end`, with its newline. Its object is NULL unless we wrote it. */
 static json_t *line_before(gw_mapped_file file, size_t end, size_t *start) {
@@ -113,14 +107,14 @@ gw_status gw_journal_open(gw_journal *journal, const char *directory, uint64_t s
 
     gw_path path;
     char name[64];
-    gw_format(name, sizeof name, "events.out.tfevents.%017.6f", wall_time_s());
+    gw_format(name, sizeof name, "events.out.tfevents.%017.6f", gw_wall_time_s());
     GW_TRY(gw_path_join(&path, directory, "tensorboard", error));
     GW_TRY(gw_directory_create(path.text, error));
     GW_TRY(gw_path_join(&path, path.text, name, error));
     journal->events = open(path.text, O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);
     if (journal->events < 0)
         return gw_fail_on_path(error, "create", path.text);
-    gw_events events = gw_events_begin(wall_time_s(), step + 1);
+    gw_events events = gw_events_begin(gw_wall_time_s(), step + 1);
     return append(journal, journal->events, events.bytes, events.size, error);
 }
 
@@ -151,7 +145,7 @@ gw_status gw_journal_add(gw_journal *journal, const Gw__Metrics *metrics,
                            each->value);
     length += snprintf(line + length, sizeof line - (size_t)length, "}\n");
     GW_TRY(append(journal, journal->lines, line, (size_t)length, error));
-    gw_events events = gw_events_of_step(wall_time_s(), metrics->step, scalars, count);
+    gw_events events = gw_events_of_step(gw_wall_time_s(), metrics->step, scalars, count);
     return append(journal, journal->events, events.bytes, events.size, error);
 }
 

@@ -90,6 +90,28 @@ void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status) {
     }
 }
 
+static void drain_node(gw_caller *from, const void *request) {
+    gw_coordinator *coordinator = from->coordinator;
+    const char *name = ((const Gw__NodeRequest *)request)->name;
+    gw_error error;
+    gw_format(from->drained_name, sizeof from->drained_name, "%s", name);
+    if (gw_cluster_drain(coordinator->cluster, name, gw_coordinator_now(coordinator),
+                         &from->draining, &error) != GW_OK)
+        gw_caller_hang_up(from, &error);
+    gw_coordinator_carry_out(coordinator);
+}
+
+void gw_caller_report_drain(gw_caller *caller, const gw_error *ending) {
+    Gw__DrainedNode drained = GW__DRAINED_NODE__INIT;
+    drained.name = caller->drained_name;
+    gw_error why;
+    gw_error_set(&why, GW_FAILED, "%s was lost before it had handed its work over: %s",
+                 drained.name, ending->message);
+    if (ending->status == GW_OK)
+        gw_stream_send(caller->stream, &drained.base, NULL);
+    gw_caller_hang_up(caller, ending->status == GW_OK ? NULL : &why);
+}
+
 static void member_spoke(gw_caller *from, const void *standing) {
     gw_coordinator *coordinator = from->coordinator;
     gw_tracker_received(coordinator->tracker, from->peer, standing,
@@ -159,6 +181,7 @@ CALLED(submit_job, submit_job_request)
 CALLED(get_job, job_request)
 CALLED(watch_job, job_request)
 CALLED(checkpoint_job, job_request)
+CALLED(drain_node, node_request)
 CALLED(member_spoke, standing)
 CALLED(upload, delivery)
 CALLED(pull, pull_request)
@@ -168,7 +191,8 @@ const gw_method gw_coordinator_methods[] = {{GW_METHOD_ATTEND, node_spoke_called
                                             {GW_METHOD_GET_JOB, get_job_called},
                                             {GW_METHOD_WATCH_JOB, watch_job_called},
                                             {GW_METHOD_CHECKPOINT_JOB, checkpoint_job_called},
-                                            {GW_METHOD_SHARE, member_spoke_called},
+                                            {GW_METHOD_DRAIN_NODE, drain_node_called},
+{GW_METHOD_SHARE, member_spoke_called},
                                             {GW_METHOD_UPLOAD, upload_called},
                                             {GW_METHOD_PULL, pull_called},
                                             {0}};

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/numbers.h"
 
 static size_t position_of(const gw_roster *roster, gw_peer peer) {
     size_t low = 0, high = roster->count;
@@ -20,6 +21,45 @@ static size_t position_of(const gw_roster *roster, gw_peer peer) {
 gw_node *gw_roster_find(const gw_roster *roster, gw_peer peer) {
     size_t at = position_of(roster, peer);
     return at < roster->count && roster->nodes[at]->peer == peer ? roster->nodes[at] : NULL;
+}
+
+gw_node *gw_roster_find_process(const gw_roster *roster, uint64_t process_id) {
+    for (size_t i = 0; i < roster->count; i++)
+        if (roster->nodes[i]->process_id == process_id)
+            return roster->nodes[i];
+    return NULL;
+}
+
+static gw_node *node_named(const gw_roster *roster, const char *name) {
+    for (size_t i = 0; i < roster->count; i++)
+        if (strcmp(roster->nodes[i]->name, name) == 0)
+            return roster->nodes[i];
+    return NULL;
+}
+
+gw_status gw_roster_find_named(const gw_roster *roster, const char *name, gw_node **node,
+                               gw_error *error) {
+    *node = node_named(roster, name);
+    if (*node)
+        return GW_OK;
+    gw_suggestion suggestion = {.typed = name};
+    for (size_t i = 0; i < roster->count; i++)
+        gw_suggestion_consider(&suggestion, roster->nodes[i]->name);
+    gw_error_set(error, GW_INVALID, "there is no node named '%.80s'", name);
+    if (suggestion.best)
+        gw_append(error->message, sizeof error->message, "; did you mean '%s'?", suggestion.best);
+    return GW_INVALID;
+}
+
+/* A name in a message must mean one node. */
+static void name_node(gw_roster *roster, gw_node *node, const char *asked) {
+    static const char *const stems[] = {"", "server", "worker", "client"};
+    gw_format(node->name, sizeof node->name, "%s", asked);
+    if (asked[0] && node_named(roster, asked))
+        gw_format(node->name, sizeof node->name, "%.40s.%" PRIu64, asked, node->peer);
+    while (!node->name[0] || node_named(roster, node->name))
+        gw_format(node->name, sizeof node->name, "%s-%u", stems[node->role],
+                  ++roster->named[node->role]);
 }
 
 static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_error *error) {
@@ -41,15 +81,11 @@ static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_er
     }
     if (roster->count >= GW_NODE_LIMIT)
         return gw_fail(error, GW_EXHAUSTED, "there are already %d nodes", GW_NODE_LIMIT);
-    for (size_t i = 0; i < roster->count; i++) /* it will try again, once that lease has run out */
-        if (roster->nodes[i]->process_id == asked->process_id)
-            return gw_fail(error, GW_UNREACHABLE, "this process's earlier session is still open");
     return GW_OK;
 }
 
 gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
                         const Gw__Register *asked, gw_node **out, gw_error *error) {
-    static const char *const stems[] = {"", "server", "worker", "client"};
     GW_TRY(check(roster, asked, error));
     GW_TRY(gw_reserve(&roster->nodes, &roster->capacity, roster->count + 1, sizeof(void *), error));
     gw_node *node;
@@ -57,16 +93,11 @@ gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
     *node = (gw_node){.peer = peer,
                       .process_id = asked->process_id,
                       .role = asked->role,
+                      .recovers = asked->recovers,
+                      .is_draining = asked->is_draining,
+                      .away_ms = (int64_t)GW_MIN(asked->away_ms, INT32_MAX),
                       .weight = asked->weight};
-    if (asked->name[0])
-        gw_format(node->name, sizeof node->name, "%s", asked->name);
-    else
-        gw_format(node->name, sizeof node->name, "%s-%u", stems[node->role],
-                  ++roster->named[node->role]);
-    for (size_t i = 0; i < roster->count; i++) /* a name in a message must mean one node */
-        if (strcmp(roster->nodes[i]->name, node->name) == 0)
-            gw_format(node->name, sizeof node->name, "%.40s.%" PRIu64, roster->nodes[i]->name,
-                      peer);
+    name_node(roster, node, asked->name);
     gw_format(node->address, sizeof node->address, "%s", asked->address);
     gw_format(node->device, sizeof node->device, "%s", asked->device);
     gw_format(node->label, sizeof node->label, "%s (%s)", node->name,
@@ -99,7 +130,8 @@ uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec co
     uint32_t count = 0;
     for (size_t i = 0; i < roster->count; i++) {
         gw_node *node = roster->nodes[i];
-        if (node->role == role && node->welcomed && !node->job && gw_node_knows_codec(node, codec))
+        if (node->role == role && node->welcomed && !node->job && !node->is_draining &&
+            gw_node_knows_codec(node, codec))
             out[count++] = node;
     }
     return count;

@@ -16,8 +16,11 @@ gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
                         const Gw__Register *registration, gw_node **node, gw_error *error);
 
 gw_node *gw_roster_find(const gw_roster *roster, gw_peer peer);
+gw_node *gw_roster_find_process(const gw_roster *roster, uint64_t process_id);
+gw_status gw_roster_find_named(const gw_roster *roster, const char *name, gw_node **node,
+                               gw_error *error);
 void gw_roster_remove(gw_roster *roster, gw_node *node); /* and frees it */
 void gw_roster_free(gw_roster *roster);
 
-/* Writes those that are welcomed, without a job and know `codec` to `out`, and counts them. */
+/* Writes those that are welcomed, staying, without a job and know `codec` to `out`, and counts them. */
 uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec codec, gw_node **out);

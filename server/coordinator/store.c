@@ -5,17 +5,18 @@
 
 #include "common/base/files.h"
 #include "common/base/memory.h"
+#include "common/base/numbers.h"
 
-/* Kept in the database's user_version. A later format must migrate from this one. */
-#define FORMAT_VERSION 1
+/* Each takes the database from one format to the next; its user_version says how many it has had. */
+static const char *const migrations[] = {
+    "CREATE TABLE jobs ("
+    "  name TEXT PRIMARY KEY,"
+    "  generation INTEGER NOT NULL," /* never falls, even for a new job */
+    "  status BLOB NOT NULL);",      /* a gradwire.v1.JobStatus */
+    "ALTER TABLE jobs ADD COLUMN record BLOB;" /* the rest of its gradwire.v1.JobRecord */
+};
 
-static const char schema[] = "BEGIN;"
-                             "CREATE TABLE jobs ("
-                             "  name TEXT PRIMARY KEY,"
-                             "  generation INTEGER NOT NULL," /* never falls, even for a new job */
-                             "  status BLOB NOT NULL);"       /* a gradwire.v1.JobStatus */
-                             "PRAGMA user_version = 1;"
-                             "COMMIT;";
+#define FORMAT_VERSION ((int)GW_COUNT(migrations))
 
 struct gw_store {
     int lock;
@@ -57,8 +58,13 @@ static gw_status open_database(gw_store *store, const char *directory, gw_error 
     if (version > FORMAT_VERSION)
         return gw_fail(error, GW_INVALID, "%s has format %d, from a later Gradwire; this reads %d",
                        store->path.text, (int)version, FORMAT_VERSION);
-    if (version == 0 && sqlite3_exec(store->database, schema, NULL, NULL, NULL) != SQLITE_OK)
-        return database_fault(store, error);
+    for (; version < FORMAT_VERSION; version++) {
+        char sql[512];
+        snprintf(sql, sizeof sql, "BEGIN; %s PRAGMA user_version = %d; COMMIT;", migrations[version],
+                 (int)version + 1);
+        if (sqlite3_exec(store->database, sql, NULL, NULL, NULL) != SQLITE_OK)
+            return database_fault(store, error);
+    }
     return GW_OK;
 }
 
@@ -86,44 +92,64 @@ gw_status gw_store_generation(gw_store *store, uint64_t *generation, gw_error *e
     return read_number(store, "SELECT max(generation) FROM jobs", generation, error);
 }
 
-static Gw__JobStatus *unpack(gw_store *store, gw_piece packed, gw_error *error) {
-    Gw__JobStatus *status = gw__job_status__unpack(NULL, packed.size, packed.bytes);
-    if (!status)
-        gw_error_set(error, GW_INVALID, "%s holds a damaged job", store->path.text);
-    return status;
+static void *column(sqlite3_stmt *query, int index, const ProtobufCMessageDescriptor *type) {
+    const uint8_t *bytes = sqlite3_column_blob(query, index);
+    return protobuf_c_message_unpack(type, NULL, (size_t)sqlite3_column_bytes(query, index), bytes);
 }
 
 gw_status gw_store_each_job(gw_store *store,
-                            gw_status (*visit)(void *context, const Gw__JobStatus *, gw_error *),
+                            gw_status (*visit)(void *context, const Gw__JobRecord *, gw_error *),
                             void *context, gw_error *error) {
     sqlite3_stmt *query;
-    GW_TRY(prepare(store, "SELECT status FROM jobs ORDER BY rowid", &query, error));
+    GW_TRY(prepare(store, "SELECT status, record FROM jobs ORDER BY rowid", &query, error));
     gw_status status = GW_OK;
     while (status == GW_OK && sqlite3_step(query) == SQLITE_ROW) {
-        const uint8_t *bytes = sqlite3_column_blob(query, 0);
-        Gw__JobStatus *job =
-            unpack(store, (gw_piece){bytes, (size_t)sqlite3_column_bytes(query, 0)}, error);
-        status = job ? visit(context, job, error) : GW_INVALID;
+        Gw__JobStatus *job = column(query, 0, &gw__job_status__descriptor);
+        Gw__JobRecord *rest = column(query, 1, &gw__job_record__descriptor);
+        if (job && rest) {
+            Gw__JobRecord whole = *rest;
+            whole.status = job;
+            status = visit(context, &whole, error);
+        } else {
+            status = gw_fail(error, GW_INVALID, "%s holds a damaged job", store->path.text);
+        }
         gw_wire_free(job);
+        gw_wire_free(rest);
     }
     gw_status finished = finish(store, query, error);
     return status ? status : finished;
 }
 
-gw_status gw_store_put_job(gw_store *store, gw_piece packed, uint64_t generation, gw_error *error) {
+static gw_status bind_message(sqlite3_stmt *statement, int index, const ProtobufCMessage *message,
+                              gw_error *error) {
+    uint8_t *bytes;
+    GW_TRY(GW_NEW(bytes, protobuf_c_message_get_packed_size(message), error));
+    sqlite3_bind_blob64(statement, index, bytes, protobuf_c_message_pack(message, bytes), free);
+    return GW_OK;
+}
+
+static gw_status put(gw_store *store, Gw__JobRecord record, gw_error *error) {
+    const Gw__JobStatus *job = record.status;
     sqlite3_stmt *insert;
     GW_TRY(prepare(store,
-                   "INSERT INTO jobs VALUES (?1, ?2, ?3) ON CONFLICT (name) "
-                   "DO UPDATE SET generation = max(generation, ?2), status = ?3",
+                   "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4) ON CONFLICT (name) "
+                   "DO UPDATE SET generation = max(generation, ?2), status = ?3, record = ?4",
                    &insert, error));
-    Gw__JobStatus *job = unpack(store, packed, error);
-    if (job) {
-        sqlite3_bind_text(insert, 1, job->name, -1, SQLITE_STATIC);
-        sqlite3_bind_int64(insert, 2, (sqlite3_int64)generation);
-        sqlite3_bind_blob(insert, 3, packed.bytes, (int)packed.size, SQLITE_STATIC);
+    record.status = NULL;
+    sqlite3_bind_text(insert, 1, job->name, -1, SQLITE_STATIC);
+    sqlite3_bind_int64(insert, 2, (sqlite3_int64)record.generation);
+    bool is_bound = bind_message(insert, 3, &job->base, error) == GW_OK &&
+                    bind_message(insert, 4, &record.base, error) == GW_OK;
+    if (is_bound)
         sqlite3_step(insert);
-    }
     gw_status status = finish(store, insert, error);
-    gw_wire_free(job);
-    return job ? status : GW_INVALID;
+    return is_bound ? status : GW_EXHAUSTED;
+}
+
+gw_status gw_store_put_job(gw_store *store, gw_piece packed, gw_error *error) {
+    Gw__JobRecord *record = gw__job_record__unpack(NULL, packed.size, packed.bytes);
+    gw_status status =
+        record ? put(store, *record, error) : gw_fail(error, GW_EXHAUSTED, "out of memory");
+    gw_wire_free(record);
+    return status;
 }

@@ -1,5 +1,5 @@
 /* The coordinator's state directory: a lock, and an SQLite database of jobs and the generation.
- * Written when a job is submitted, planned or ended; never for a step. */
+ * Written when a job is submitted, planned, recovered or ended; never for a step. */
 #pragma once
 
 #include "common/base/reader.h"
@@ -16,8 +16,8 @@ gw_status gw_store_generation(gw_store *store, uint64_t *generation, gw_error *e
 
 /* The oldest first. */
 gw_status gw_store_each_job(gw_store *store,
-                            gw_status (*visit)(void *context, const Gw__JobStatus *, gw_error *),
+                            gw_status (*visit)(void *context, const Gw__JobRecord *, gw_error *),
                             void *context, gw_error *error);
 
-/* `status` is a packed JobStatus, which replaces any of its name. Durable on return. */
-gw_status gw_store_put_job(gw_store *store, gw_piece status, uint64_t generation, gw_error *error);
+/* `record` is a packed JobRecord, which replaces any of its name. Durable on return. */
+gw_status gw_store_put_job(gw_store *store, gw_piece record, gw_error *error);

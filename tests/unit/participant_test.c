@@ -174,7 +174,7 @@ TEST(calls_out_of_order_say_what_is_missing) {
 TEST(communication_is_hidden_until_the_caller_waits) {
     gw_meter meter = {0};
     gw_chunk chunk = {.values = 1000, .bytes = 2000};
-    assert_ok(gw_meter_init(&meter, 1, &error));
+    assert_ok(gw_meter_begin_plan(&meter, 1, &error));
     gw_meter_leaving(&meter, &chunk, true, 1000000);
     gw_meter_left(&meter, true, 2000000);
     gw_meter_waiting(&meter, true, 4000000);

@@ -4,15 +4,22 @@
 #include "common/base/clock.h"
 #include "worker/exchange/exchange_state.h"
 
+gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error) {
+    if (exchange->verdict.status != GW_OK)
+        return (*error = exchange->verdict).status;
+    if (gw_tenure_is_called_off(&exchange->tenure))
+        return gw_fail(error, GW_UNREACHABLE, "the job has changed its plan");
+    return GW_OK;
+}
+
 /* Takes the lock. On success, answer with `leave`. */
 static gw_status enter(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
     exchange->progress++;
-    if (exchange->verdict.status == GW_OK)
-        return GW_OK;
-    *error = exchange->verdict;
-    gw_monitor_leave(&exchange->monitor);
-    return error->status;
+    gw_status status = gw_exchange_obstacle(exchange, error);
+    if (status != GW_OK)
+        gw_monitor_leave(&exchange->monitor);
+    return status;
 }
 
 static gw_status leave(gw_exchange *exchange, gw_status status) {
@@ -22,11 +29,11 @@ static gw_status leave(gw_exchange *exchange, gw_status status) {
 
 /* Sets off the buckets that became whole since there were `before` departures. */
 static gw_status depart_and_leave(gw_exchange *exchange, uint32_t before, gw_status status) {
-    const gw_outbox *outbox = &exchange->participant.outbox;
+    const gw_outbox *outbox = &exchange->tenure.participant.outbox;
     bool any = outbox->departure_count > before;
     for (uint32_t i = before; i < outbox->departure_count; i++)
         exchange->staging->bucket_ready(exchange->staging, outbox->departures[i].bucket);
-    bool collecting = exchange->participant.stage == GW_STAGE_COLLECTING;
+    bool collecting = exchange->tenure.participant.stage == GW_STAGE_COLLECTING;
     gw_monitor_leave(&exchange->monitor);
     if (any || collecting)
         gw_loop_post(exchange->loop, &exchange->pump);
@@ -54,22 +61,24 @@ gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average, 
 
 gw_status gw_exchange_next(gw_exchange *exchange, const gw_step **step, gw_error *error) {
     GW_TRY(enter(exchange, error));
-    *step = &exchange->participant.step;
-    return leave(exchange, gw_participant_next(&exchange->participant, error));
+    *step = &exchange->tenure.participant.step;
+    return leave(exchange, gw_participant_next(&exchange->tenure.participant, error));
 }
 
 gw_status gw_exchange_begin(gw_exchange *exchange, uint32_t slot, uint64_t weight,
                             gw_error *error) {
     GW_TRY(enter(exchange, error));
-    return leave(exchange, gw_participant_begin(&exchange->participant, slot, weight, error));
+    return leave(exchange,
+                 gw_participant_begin(&exchange->tenure.participant, slot, weight, error));
 }
 
 gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
                            gw_handle *handle, gw_error *error) {
     GW_TRY(check_tensor(exchange, tensor, error));
     GW_TRY(enter(exchange, error));
-    uint32_t before = exchange->participant.outbox.departure_count;
-    gw_status status = gw_participant_push(&exchange->participant, tensor, gradient, handle, error);
+    uint32_t before = exchange->tenure.participant.outbox.departure_count;
+    gw_status status =
+        gw_participant_push(&exchange->tenure.participant, tensor, gradient, handle, error);
     if (status != GW_OK)
         gw_error_prefix(error, "tensor %s", exchange->join->manifest[tensor]->name);
     return depart_and_leave(exchange, before, status);
@@ -77,52 +86,57 @@ gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gra
 
 gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *error) {
     GW_TRY(enter(exchange, error));
-    uint32_t before = exchange->participant.outbox.departure_count;
+    uint32_t before = exchange->tenure.participant.outbox.departure_count;
     return depart_and_leave(exchange, before,
-                            gw_participant_flush(&exchange->participant, handle, error));
+                            gw_participant_flush(&exchange->tenure.participant, handle, error));
 }
 
 gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,
                                  gw_error *error) {
     GW_TRY(enter(exchange, error));
-    return leave(exchange,
-                 gw_participant_set_loss(&exchange->participant, slot, loss, aux_loss, error));
+    return leave(exchange, gw_participant_set_loss(&exchange->tenure.participant, slot, loss,
+                                                   aux_loss, error));
 }
 
 gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss, gw_error *error) {
     return gw_exchange_set_losses(exchange, slot, loss, 0, error);
 }
 
-gw_commit_extras gw_exchange_extras(const gw_exchange *exchange) {
-    return (gw_commit_extras){exchange->participant.aux_loss, exchange->participant.is_checkpoint};
+gw_status gw_exchange_set_evidence(gw_exchange *exchange, uint64_t fingerprint, uint64_t compute_us,
+                                   gw_error *error) {
+    GW_TRY(enter(exchange, error));
+    exchange->tenure.participant.fingerprint = fingerprint;
+    exchange->tenure.participant.compute_us = compute_us;
+    return leave(exchange, GW_OK);
 }
 
 /* A commit counts even if the job has ended since. */
 static gw_status await_commit(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
     gw_meter_waiting(&exchange->meter, true, gw_now_us());
-    const gw_stage *stage = &exchange->participant.stage;
-    while (*stage != GW_STAGE_BETWEEN_STEPS && exchange->verdict.status == GW_OK)
+    const gw_stage *stage = &exchange->tenure.participant.stage;
+    while (*stage != GW_STAGE_BETWEEN_STEPS && gw_exchange_obstacle(exchange, error) == GW_OK)
         gw_monitor_wait(&exchange->monitor, GW_NEVER);
     gw_meter_waiting(&exchange->meter, false, gw_now_us());
-    return leave(exchange,
-                 *stage == GW_STAGE_BETWEEN_STEPS ? GW_OK : (*error = exchange->verdict).status);
+    return leave(exchange, *stage == GW_STAGE_BETWEEN_STEPS ? GW_OK : gw_error_status(error));
 }
 
 gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, gw_error *error) {
     GW_TRY(enter(exchange, error));
-    uint32_t before = exchange->participant.outbox.departure_count;
+    uint32_t before = exchange->tenure.participant.outbox.departure_count;
     GW_TRY(depart_and_leave(exchange, before,
-                            gw_participant_ask_commit(&exchange->participant, error)));
+                            gw_participant_ask_commit(&exchange->tenure.participant, error)));
     GW_TRY(await_commit(exchange, error));
     if (outcome)
-        *outcome = &exchange->participant.outcome;
+        *outcome = &exchange->tenure.participant.outcome;
     return exchange->staging->decoded(exchange->staging, error);
 }
 
 static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
-    gw_handle_state state = gw_participant_test(&exchange->participant, handle);
-    return state < GW_HANDLE_DONE && exchange->verdict.status != GW_OK ? GW_HANDLE_FAILED : state;
+    gw_handle_state state = gw_participant_test(&exchange->tenure.participant, handle);
+    gw_error unused;
+    return state < GW_HANDLE_DONE && gw_exchange_obstacle(exchange, &unused) ? GW_HANDLE_FAILED
+                                                                             : state;
 }
 
 gw_handle_state gw_handle_test(gw_exchange *exchange, gw_handle handle) {
@@ -133,14 +147,14 @@ gw_handle_state gw_handle_test(gw_exchange *exchange, gw_handle handle) {
 }
 
 static gw_status explain(const gw_exchange *exchange, gw_handle_state state, gw_error *error) {
-    if (state == GW_HANDLE_FAILED && exchange->verdict.status != GW_OK)
-        return (*error = exchange->verdict).status;
+    if (state == GW_HANDLE_FAILED)
+        GW_TRY(gw_exchange_obstacle(exchange, error));
     if (state == GW_HANDLE_FAILED)
         return gw_fail(error, GW_INVALID, "the handle is not one of this step's");
     if (state >= GW_HANDLE_DONE)
         return GW_OK;
     return gw_fail(error, GW_TIMEOUT, "step %" PRIu64 " is still waiting for %s",
-                   exchange->participant.step.number,
+                   exchange->tenure.participant.step.number,
                    exchange->waiting_for[0]    ? exchange->waiting_for
                    : state == GW_HANDLE_QUEUED ? "the bucket to fill and leave"
                                                : "the servers and the other workers");
@@ -162,7 +176,7 @@ gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeou
 
 bool gw_handle_cancel(gw_exchange *exchange, gw_handle handle) {
     gw_monitor_enter(&exchange->monitor);
-    bool cancelled = gw_participant_cancel(&exchange->participant, handle);
+    bool cancelled = gw_participant_cancel(&exchange->tenure.participant, handle);
     gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
     return cancelled;

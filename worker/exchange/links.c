@@ -16,7 +16,7 @@ typedef struct parcel {
     gw_consignment consignment;
     Gw__Contribution header;
     gw_run *runs;
-    uint8_t *buffer;
+    uint8_t *buffer, *place; /* its own, and where this chunk is encoded */
     gw_task task;
     gw_loan loan;
 } parcel;
@@ -25,21 +25,20 @@ struct server_link {
     gw_links *links;
     uint32_t server;
     gw_stream *stream;
-    char label[GW_NAME_BYTES + GW_ADDRESS_BYTES];
     parcel parcels[PARCELS_PER_LINK];
 };
 
+/* One plan's. They outlast it for as long as a write to a frozen server holds a parcel. */
 struct gw_links {
     gw_exchange *exchange;
     const gw_layout *layout;
     server_link *servers;
     uint32_t server_count;
     gw_run *runs; /* each parcel's, and then those of the result being decoded */
-    bool staging_begun;
-    gw_error loss;        /* of a link, until the coordinator has been told */
-    uint32_t parcels_out; /* guarded by the exchange's monitor */
+    uint8_t *buffers;
+    bool is_cut, is_retired;
+    uint32_t parcels_out, parcels_unsent; /* the latter still read the layout and the gradients */
 
-    gw_lane *encoder;
     gw_task_queue encoding; /* the encoder's: parcels that a device is still working on */
     gw_task encoder_failed;
     gw_error encoder_fault;
@@ -49,49 +48,69 @@ static const gw_chunk *chunk_of(const parcel *held) {
     return &held->link->links->layout->chunks[held->consignment.chunk];
 }
 
+static void free_if_unused(gw_links *links) {
+    if (!links->is_retired || links->parcels_out > 0)
+        return;
+    links->exchange->staging->release(links->exchange->staging, links->buffers);
+    free(links->runs);
+    free(links->servers);
+    free(links);
+}
+
 static void parcel_returned(void *context) {
     parcel *returned = context;
     gw_links *links = returned->link->links;
     gw_exchange *exchange = links->exchange;
-    gw_participant *participant = &exchange->participant;
+    gw_participant *participant = &exchange->tenure.participant;
+    bool has_left = returned->link->stream != NULL; /* a broken stream drops what it has */
     returned->out = false;
-    gw_monitor_enter(&exchange->monitor);
     links->parcels_out--;
-    exchange->progress++;
-    gw_meter_left(&exchange->meter,
-                  gw_participant_is_last_turn(participant, returned->consignment.turn),
-                  gw_now_us());
-    /* A chunk that a broken stream dropped has not been sent. */
-    if (!returned->link->stream ||
+    gw_monitor_enter(&exchange->monitor);
+    exchange->parcels_out--;
+    if (has_left) {
+        exchange->progress++;
+        gw_vigil_moved(&exchange->tenure.vigil);
+        gw_meter_left(&exchange->meter,
+                      gw_participant_is_last_turn(participant, returned->consignment.turn),
+                      gw_now_us());
+    }
+    if (!has_left ||
         gw_participant_sent(participant, returned->header.step, &returned->consignment))
         gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
-    if (returned->link->stream)
+    if (has_left)
         gw_links_pump(exchange);
+    else
+        free_if_unused(links);
 }
 
 static void send_from(parcel *ready, const void *payload) {
-    gw_exchange *exchange = ready->link->links->exchange;
-    gw_monitor_enter(&exchange->monitor);
-    gw_meter_leaving(&exchange->meter, chunk_of(ready),
-                     gw_participant_is_last_turn(&exchange->participant, ready->consignment.turn),
-                     gw_now_us());
-    gw_monitor_leave(&exchange->monitor);
+    gw_links *links = ready->link->links;
+    gw_exchange *exchange = links->exchange;
     gw_loan_begin(&ready->loan, exchange->loop, (gw_piece){payload, chunk_of(ready)->bytes});
-    if (ready->link->stream)
+    if (ready->link->stream) {
+        gw_monitor_enter(&exchange->monitor);
+        gw_meter_leaving(
+            &exchange->meter, chunk_of(ready),
+            gw_participant_is_last_turn(&exchange->tenure.participant, ready->consignment.turn),
+            gw_now_us());
+        gw_monitor_leave(&exchange->monitor);
         gw_stream_send(ready->link->stream, &ready->header.base, &ready->loan);
+    }
     gw_loan_end(&ready->loan);
+    if (--links->parcels_unsent == 0 && links->is_cut) /* the next plan may be waiting for that */
+        gw_loop_post(exchange->loop, &exchange->pump);
 }
 
 static void send_encoded(void *context) {
-    send_from(context, ((parcel *)context)->buffer);
+    send_from(context, ((parcel *)context)->place);
 }
 
 static void begin_encoding(parcel *taken) {
     gw_links *links = taken->link->links;
     gw_staging *staging = links->exchange->staging;
     staging->encode(staging, chunk_of(taken)->bucket, links->layout->codec, taken->runs,
-                    chunk_of(taken)->span_count, taken->buffer);
+                    chunk_of(taken)->span_count, taken->place);
 }
 
 static void encoder_failed(void *context) {
@@ -108,7 +127,7 @@ static void encode(void *context) {
     begin_encoding(taken);
     taken->task.run = send_encoded;
     gw_task_queue_push(&links->encoding, &taken->task);
-    if (!staging->in_host_memory && gw_lane_has_backlog(links->encoder))
+    if (!staging->in_host_memory && gw_lane_has_backlog(links->exchange->encoder))
         return;
     if (links->encoder_fault.status == GW_OK && staging->encoded(staging, &links->encoder_fault))
         gw_loop_post(links->exchange->loop, &links->encoder_failed);
@@ -116,12 +135,17 @@ static void encode(void *context) {
         gw_loop_post(links->exchange->loop, task);
 }
 
-static void dispatch(parcel *taken) {
+static void dispatch(parcel *taken, uint8_t *kept, bool is_encoded) {
     gw_links *links = taken->link->links;
-    if (links->layout->codec != GW_CODEC_NONE || !links->exchange->staging->in_host_memory) {
+    links->parcels_out++;
+    links->parcels_unsent++;
+    taken->place = kept ? kept : taken->buffer;
+    if (is_encoded) {
+        send_encoded(taken);
+    } else if (links->layout->codec != GW_CODEC_NONE || !links->exchange->staging->in_host_memory) {
         taken->task = (gw_task){.run = encode, .context = taken};
-        gw_lane_post(links->encoder, &taken->task);
-    } else if (chunk_of(taken)->span_count == 1 && taken->runs[0].values) {
+        gw_lane_post(links->exchange->encoder, &taken->task);
+    } else if (!kept && chunk_of(taken)->span_count == 1 && taken->runs[0].values) {
         send_from(taken, taken->runs[0].values);
     } else {
         begin_encoding(taken); /* only a copy, and made here to keep the stream's order */
@@ -131,48 +155,32 @@ static void dispatch(parcel *taken) {
 
 static void fill_link(server_link *link) {
     gw_exchange *exchange = link->links->exchange;
+    gw_participant *participant = &exchange->tenure.participant;
     for (parcel *each = link->parcels; each < link->parcels + PARCELS_PER_LINK; each++) {
         if (each->out || !link->stream)
             continue;
+        bool is_encoded = false;
         gw_monitor_enter(&exchange->monitor);
-        each->out = gw_participant_take(&exchange->participant, link->server, &each->consignment,
+        each->out = gw_participant_take(participant, link->server, &each->consignment,
                                         &each->header, each->runs);
-        link->links->parcels_out += each->out;
+        uint8_t *kept =
+            each->out ? gw_participant_place_for(participant, each->consignment.chunk, &is_encoded)
+                      : NULL;
+        exchange->parcels_out += each->out;
         gw_monitor_leave(&exchange->monitor);
         if (!each->out)
             return;
-        dispatch(each);
+        dispatch(each, kept, is_encoded);
     }
 }
 
 static void report_if_due(gw_exchange *exchange) {
     Gw__Report report;
     gw_monitor_enter(&exchange->monitor);
-    bool due = gw_participant_take_report(&exchange->participant, &report);
+    bool due = gw_tenure_take_report(&exchange->tenure, &report);
     gw_monitor_leave(&exchange->monitor);
     if (due && exchange->session)
         gw_session_send(exchange->session, GW_FROM_NODE(REPORT, report, &report));
-}
-
-/* Between steps it can wait: after a job's last step, a lost link does not matter. */
-static void report_loss(gw_links *links) {
-    gw_exchange *exchange = links->exchange;
-    gw_monitor_enter(&exchange->monitor);
-    bool in_step = exchange->participant.stage != GW_STAGE_BETWEEN_STEPS;
-    gw_monitor_leave(&exchange->monitor);
-    if (in_step) {
-        gw_exchange_complain(exchange, &links->loss);
-        links->loss.status = GW_OK;
-    }
-}
-
-void gw_links_pump(void *context) {
-    gw_exchange *exchange = context;
-    if (exchange->links->loss.status != GW_OK)
-        report_loss(exchange->links);
-    for (uint32_t i = 0; i < exchange->links->server_count; i++)
-        fill_link(&exchange->links->servers[i]);
-    report_if_due(exchange);
 }
 
 static gw_status store_result(server_link *link, const Gw__Result *result, gw_reader payload,
@@ -183,11 +191,14 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
                    (size_t)links->server_count * PARCELS_PER_LINK * links->layout->most_chunk_spans;
     bool wanted;
     gw_monitor_enter(&exchange->monitor);
-    gw_status status = gw_participant_check_result(&exchange->participant, link->server, result,
-                                                   payload.remaining, &wanted, error);
+    gw_vigil_heard(&exchange->tenure.vigil, link->server);
+    gw_status status = gw_participant_check_result(&exchange->tenure.participant, link->server,
+                                                   result, payload.remaining, &wanted, error);
     const gw_chunk *chunk = wanted ? &links->layout->chunks[result->chunk] : NULL;
     for (uint32_t i = 0; chunk && i < chunk->span_count; i++) {
-        float *average = exchange->averages[chunk->spans[i].tensor];
+        float *average = gw_participant_has_average(&exchange->tenure.participant, result->chunk)
+                             ? NULL
+                             : exchange->averages[chunk->spans[i].tensor];
         runs[i] =
             gw_span_run(&chunk->spans[i], average ? average + chunk->spans[i].offset : NULL, 0);
     }
@@ -201,7 +212,8 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
 
     gw_monitor_enter(&exchange->monitor);
     exchange->progress++;
-    bool whole = gw_participant_stored(&exchange->participant, result, digest);
+    gw_vigil_moved(&exchange->tenure.vigil);
+    bool whole = gw_participant_stored(&exchange->tenure.participant, result, digest);
     gw_meter_result(&exchange->meter, chunk, whole, gw_now_us());
     if (whole)
         gw_monitor_notify(&exchange->monitor);
@@ -214,8 +226,11 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
 static void ended(void *context, const gw_error *why) {
     server_link *link = context;
     link->stream = NULL;
-    gw_error_set(&link->links->loss, GW_FAILED, "lost %s: %s", link->label, why->message);
-    report_loss(link->links);
+    gw_exchange *exchange = link->links->exchange;
+    gw_monitor_enter(&exchange->monitor);
+    gw_vigil_ended(&exchange->tenure.vigil, link->server, why->message);
+    gw_monitor_leave(&exchange->monitor);
+    gw_session_beat(exchange->session);
 }
 
 static void received(void *context, gw_message *message) {
@@ -234,33 +249,37 @@ static void received(void *context, gw_message *message) {
     gw_message_release(message);
 }
 
-static gw_status connect_link(server_link *link, const Gw__PlannedServer *server, gw_error *error) {
+static gw_status connect_link(server_link *link, const Gw__Plan *plan, gw_error *error) {
     static const gw_stream_handler handler = {received, ended};
+    const Gw__PlannedServer *server = plan->servers[link->server];
     gw_exchange *exchange = link->links->exchange;
     gw_address address;
-    gw_format(link->label, sizeof link->label, "%s (%s)", server->name, server->address);
     if (gw_address_parse(server->address, &address, error) ||
         gw_address_check_plain_text(&address, exchange->insecure, error) ||
         gw_stream_open(exchange->loop, &address, GW_METHOD_EXCHANGE, GW_NEVER, &link->stream,
                        error))
         return gw_fail_within(error, "%s", server->name);
     gw_stream_handle(link->stream, &handler, link);
+    Gw__Contribution greeting = GW__CONTRIBUTION__INIT;
+    greeting.job_id = plan->job_id;
+    greeting.generation = plan->generation;
+    greeting.process_id = exchange->tenure.process_id;
+    greeting.is_greeting = true;
+    if (server->pulses)
+        gw_stream_send(link->stream, &greeting.base, NULL);
     return GW_OK;
 }
 
-gw_status gw_links_open(gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
-    const gw_layout *layout = &exchange->participant.layout;
+static gw_status open_links(gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
+    const gw_layout *layout = &exchange->tenure.participant.layout;
     GW_TRY(GW_NEW(exchange->links, 1, error));
     gw_links *links = exchange->links;
     *links = (gw_links){exchange, layout, .encoder_failed = {encoder_failed, links}};
     gw_staging_needs needs = {layout->bucket_count, layout->server_count * PARCELS_PER_LINK,
                               GW_ROUND_UP((size_t)layout->most_chunk_bytes, 64)};
-    uint8_t *buffers;
+    GW_TRY(exchange->staging->begin(exchange->staging, &needs, &links->buffers, error));
     GW_TRY(GW_NEW(links->servers, layout->server_count, error));
     GW_TRY(GW_NEW(links->runs, (size_t)(needs.buffers + 1) * layout->most_chunk_spans, error));
-    GW_TRY(gw_lane_create("gw-encode", &links->encoder, error));
-    links->staging_begun = true;
-    GW_TRY(exchange->staging->begin(exchange->staging, &needs, &buffers, error));
     links->server_count = layout->server_count;
     for (uint32_t server = 0; server < links->server_count; server++) {
         server_link *link = &links->servers[server];
@@ -269,44 +288,103 @@ gw_status gw_links_open(gw_exchange *exchange, const Gw__Plan *plan, gw_error *e
             size_t index = (size_t)server * PARCELS_PER_LINK + i;
             link->parcels[i] = (parcel){.link = link,
                                         .runs = links->runs + index * layout->most_chunk_spans,
-                                        .buffer = buffers + index * needs.buffer_bytes,
+                                        .buffer = links->buffers + index * needs.buffer_bytes,
                                         .loan.returned = {parcel_returned, &link->parcels[i]}};
         }
-        GW_TRY(connect_link(link, plan->servers[server], error));
+        GW_TRY(connect_link(link, plan, error));
     }
     return GW_OK;
 }
 
 void gw_links_cut(gw_links *links) {
-    for (uint32_t i = 0; links && i < links->server_count; i++) {
+    if (!links || links->is_cut)
+        return;
+    links->is_cut = true;
+    for (uint32_t i = 0; i < links->server_count; i++) {
         gw_stream_abort(links->servers[i].stream);
         links->servers[i].stream = NULL;
     }
+    gw_monitor_enter(&links->exchange->monitor);
+    gw_meter_abandon(&links->exchange->meter, gw_now_us());
+    gw_monitor_leave(&links->exchange->monitor);
+}
+
+static void retire_links(gw_exchange *exchange) {
+    gw_links *links = exchange->links;
+    if (!links)
+        return;
+    exchange->staging->end(exchange->staging);
+    exchange->links = NULL;
+    links->is_retired = true;
+    free_if_unused(links);
+}
+
+static gw_status check_fit(const gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
+    bool fits = plan->n_tensor_values == exchange->join->n_manifest;
+    for (size_t i = 0; fits && i < plan->n_tensor_values; i++)
+        fits = plan->tensor_values[i] == gw_tensor_values(exchange->join->manifest[i]);
+    return fits ? GW_OK : gw_fail(error, GW_FAILED, "the plan does not fit this worker's manifest");
+}
+
+static gw_status adopt(gw_exchange *exchange, Gw__Plan **plan, gw_error *error) {
+    GW_TRY(gw_tenure_adopt(&exchange->tenure, exchange->staging, plan, error));
+    GW_TRY(check_fit(exchange, *plan, error));
+    GW_TRY(gw_meter_begin_plan(&exchange->meter, exchange->tenure.participant.layout.bucket_count,
+                               error));
+    retire_links(exchange);
+    return open_links(exchange, *plan, error);
+}
+
+/* A caller that is already at work must not see what a failure leaves half built. */
+static void adopt_if_due(gw_exchange *exchange) {
+    Gw__Plan *plan = NULL;
+    gw_error error;
+    gw_monitor_enter(&exchange->monitor);
+    bool is_due =
+        exchange->tenure.next_plan && exchange->verdict.status == GW_OK &&
+        (exchange->tenure.is_fixed || (exchange->is_idle && !exchange->tenure.is_stepping));
+    bool has_failed = is_due && adopt(exchange, &plan, &error) != GW_OK;
+    if (has_failed && exchange->planned)
+        exchange->verdict = error;
+    exchange->tenure.is_plan_live &= !has_failed;
+    exchange->planned |= is_due && !has_failed;
+    gw_monitor_notify(&exchange->monitor);
+    gw_monitor_leave(&exchange->monitor);
+    gw_wire_free(plan);
+    if (has_failed) {
+        gw_links_cut(exchange->links);
+        gw_exchange_complain(exchange, &error);
+    }
+}
+
+/* Only this thread changes `is_plan_live`. */
+void gw_links_pump(void *context) {
+    gw_exchange *exchange = context;
+    if (!exchange->tenure.is_plan_live) {
+        gw_links_cut(exchange->links);
+        if (exchange->session && (!exchange->links || exchange->links->parcels_unsent == 0))
+            adopt_if_due(exchange);
+    }
+    for (uint32_t i = 0; exchange->links && i < exchange->links->server_count; i++)
+        fill_link(&exchange->links->servers[i]);
+    report_if_due(exchange);
 }
 
 static void nothing(void *context) {
 }
 
-bool gw_links_destroy(gw_links *links) {
-    if (!links)
-        return true;
-    gw_exchange *exchange = links->exchange;
-    gw_lane_destroy(links->encoder);
+bool gw_links_destroy(gw_exchange *exchange) {
+    gw_lane_destroy(exchange->encoder);
     int64_t deadline_ms = gw_now_ms() + 2L * GW_DEAD_LINK_MS;
     gw_monitor_enter(&exchange->monitor);
-    while (links->parcels_out > 0 && gw_monitor_wait(&exchange->monitor, deadline_ms)) {
+    while (exchange->parcels_out > 0 && gw_monitor_wait(&exchange->monitor, deadline_ms)) {
     }
-    bool settled = links->parcels_out == 0;
+    bool settled = exchange->parcels_out == 0;
     gw_monitor_leave(&exchange->monitor);
     if (!settled)
         return false;
-    gw_loop_call(exchange->loop, nothing, NULL); /* no task of ours is queued or running after it */
-    if (links->staging_begun)
-        exchange->staging->end(exchange->staging);
-    if (links->server_count > 0)
-        exchange->staging->release(exchange->staging, links->servers[0].parcels[0].buffer);
-    free(links->runs);
-    free(links->servers);
-    free(links);
+    if (exchange->loop) /* no task of ours is queued or running after it */
+        gw_loop_call(exchange->loop, nothing, NULL);
+    retire_links(exchange);
     return true;
 }

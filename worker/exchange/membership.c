@@ -7,7 +7,10 @@
 #include "common/session/environment.h"
 #include "worker/exchange/exchange_state.h"
 
-#define DEFAULT_CONNECT_TIMEOUT_MS 5000
+enum {
+    DEFAULT_CONNECT_TIMEOUT_MS = 5000,
+    DEFAULT_TIMEOUT_MS = 30000
+};
 
 /* The size of the options in the first release. */
 #define FIRST_OPTIONS_BYTES (offsetof(gw_exchange_options, insecure) + sizeof(bool))
@@ -18,49 +21,31 @@ static void accept_verdict(void *context, const gw_error *why) {
     gw_monitor_enter(&exchange->monitor);
     if (exchange->verdict.status == GW_OK)
         exchange->verdict = *why;
+    gw_tenure_cut_off(&exchange->tenure);
     gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
 }
 
 void gw_exchange_complain(gw_exchange *exchange, const gw_error *why) {
     if (!exchange->session ||
-        !gw_session_send_failure(exchange->session, exchange->participant.job_id, why))
+        !gw_session_send_failure(exchange->session, exchange->tenure.job_id, why))
         accept_verdict(exchange, why);
 }
 
-static gw_status adopt_plan(gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
-    GW_TRY(gw_participant_init(&exchange->participant, plan,
-                               gw_session_process_id(exchange->session), error));
-    bool fits = plan->n_tensor_values == exchange->join->n_manifest;
-    for (size_t i = 0; fits && i < plan->n_tensor_values; i++)
-        fits = plan->tensor_values[i] == gw_tensor_values(exchange->join->manifest[i]);
-    if (!fits)
-        return gw_fail(error, GW_FAILED, "the plan does not fit this worker's manifest");
-    GW_TRY(gw_meter_init(&exchange->meter, exchange->participant.layout.bucket_count, error));
-    return gw_links_open(exchange, plan, error);
-}
-
-/* Until `planned` is set, the caller's thread looks at nothing that this fills in. */
-static void plan_arrived(gw_exchange *exchange, const Gw__Plan *plan) {
+static void take_instruction(gw_exchange *exchange, const Gw__CoordinatorMessage *message) {
+    gw_tenure *tenure = &exchange->tenure;
     gw_error error;
-    if (exchange->participant.job_id)
-        return;
-    if (adopt_plan(exchange, plan, &error) != GW_OK) {
-        gw_exchange_complain(exchange, &error);
-        return;
-    }
     gw_monitor_enter(&exchange->monitor);
-    exchange->planned = true;
-    gw_monitor_notify(&exchange->monitor);
-    gw_monitor_leave(&exchange->monitor);
-}
-
-static void commit_arrived(gw_exchange *exchange, const Gw__Commit *commit) {
-    gw_monitor_enter(&exchange->monitor);
-    exchange->meter.totals.steps += gw_participant_committed(&exchange->participant, commit);
+    uint64_t before = tenure->step;
+    gw_status status = exchange->verdict.status ? GW_OK : gw_tenure_told(tenure, message, &error);
+    exchange->meter.totals.steps += tenure->step != before;
     exchange->waiting_for[0] = '\0';
     gw_monitor_leave(&exchange->monitor);
     gw_monitor_notify(&exchange->monitor);
+    if (!tenure->is_plan_live)
+        gw_links_pump(exchange);
+    if (status != GW_OK)
+        gw_exchange_complain(exchange, &error);
 }
 
 static void waiting_arrived(gw_exchange *exchange, const Gw__Waiting *waiting) {
@@ -82,11 +67,9 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     gw_error verdict = {GW_FAILED, "the job has ended"};
     switch (message->kind_case) {
     case GW__COORDINATOR_MESSAGE__KIND_PLAN:
-        if (is_ours(exchange, message->plan->job_id))
-            plan_arrived(exchange, message->plan);
-        break;
     case GW__COORDINATOR_MESSAGE__KIND_COMMIT:
-        commit_arrived(exchange, message->commit);
+    case GW__COORDINATOR_MESSAGE__KIND_ORDER:
+        take_instruction(exchange, message);
         break;
     case GW__COORDINATOR_MESSAGE__KIND_WAITING:
         waiting_arrived(exchange, message->waiting);
@@ -107,24 +90,51 @@ static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
     gw_monitor_enter(&exchange->monitor);
     heartbeat->progress = exchange->progress;
     heartbeat->waiting = exchange->meter.waiters > 0;
-    if (exchange->participant.stage != GW_STAGE_BETWEEN_STEPS) {
-        heartbeat->step = exchange->participant.step.number;
-        heartbeat->slots_sent = gw_outbox_turns_sent(&exchange->participant.outbox);
-    }
+    gw_tenure_fill_heartbeat(&exchange->tenure, heartbeat);
+    gw_monitor_leave(&exchange->monitor);
+}
+
+static void ticked(void *context, int64_t elapsed_ms, int64_t lease_ms) {
+    gw_exchange *exchange = context;
+    gw_monitor_enter(&exchange->monitor);
+    gw_vigil_tick(&exchange->tenure.vigil, elapsed_ms, lease_ms);
+    gw_monitor_leave(&exchange->monitor);
+}
+
+static void session_lost(void *context, const gw_error *why) {
+    gw_exchange *exchange = context;
+    gw_links_cut(exchange->links);
+    gw_monitor_enter(&exchange->monitor);
+    gw_tenure_cut_off(&exchange->tenure);
+    gw_format(exchange->waiting_for, sizeof exchange->waiting_for, "the coordinator");
+    gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
 }
 
 static void send_join(void *context) {
     gw_exchange *exchange = context;
-    exchange->listener = (gw_session_listener){coordinator_said, fill_heartbeat, accept_verdict,
-                                               .context = exchange};
-    gw_session_listen(exchange->session, &exchange->listener);
-    if (!gw_session_send(exchange->session, GW_FROM_NODE(JOIN, join, exchange->join)))
-        accept_verdict(exchange, &(gw_error){GW_UNREACHABLE, "lost the coordinator"});
+    Gw__Join join = *exchange->join;
+    gw_monitor_enter(&exchange->monitor);
+    Gw__Position position = gw_tenure_position(&exchange->tenure);
+    join.position = &position;
+    if (exchange->verdict.status == GW_OK)
+        gw_session_send(exchange->session, GW_FROM_NODE(JOIN, join, &join));
+    gw_monitor_leave(&exchange->monitor);
 }
 
-static void registered(void *context, const char *name) {
-    send_join(context);
+static void begin_tenure(void *context) {
+    gw_exchange *exchange = context;
+    gw_tenure_init(&exchange->tenure, exchange->owns_session ? 0 : exchange->join->assigned_job_id,
+                   gw_session_process_id(exchange->session));
+    exchange->listener = (gw_session_listener){.received = coordinator_said,
+                                               .welcomed = send_join,
+                                               .ticked = ticked,
+                                               .fill_heartbeat = fill_heartbeat,
+                                               .lost = session_lost,
+                                               .ended = accept_verdict,
+                                               .context = exchange};
+    gw_session_listen(exchange->session, &exchange->listener);
+    send_join(exchange);
 }
 
 static gw_status describe_tensor(const gw_tensor *tensor, Gw__Tensor *out, gw_error *error) {
@@ -163,7 +173,11 @@ static gw_status create(gw_exchange **out, gw_error *error) {
     GW_TRY(GW_NEW(*out, 1, error));
     gw_monitor_init(&(*out)->monitor);
     (*out)->pump = (gw_task){.run = gw_links_pump, .context = *out};
-    return GW_OK;
+    if (gw_lane_create("gw-encode", &(*out)->encoder, error) == GW_OK)
+        return GW_OK;
+    gw_exchange_close(*out);
+    *out = NULL;
+    return gw_error_status(error);
 }
 
 /* The coordinator bounds this wait, and the lease bounds the coordinator. */
@@ -215,8 +229,10 @@ static void open_session(void *context) {
     Gw__Register registration = GW__REGISTER__INIT;
     registration.role = GW__ROLE__ROLE_LIBRARY;
     request->status = gw_session_open(exchange->loop, &request->node, &registration,
-                                      (gw_node_events){registered, accept_verdict, exchange},
+                                      (gw_node_events){NULL, accept_verdict, exchange},
                                       &exchange->session, request->error);
+    if (request->status == GW_OK)
+        begin_tenure(exchange);
 }
 
 static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_options *options,
@@ -233,7 +249,8 @@ static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_option
         exchange,
         error,
         {.insecure = options->insecure,
-         .connect_timeout_ms = patience_ms ? patience_ms : DEFAULT_CONNECT_TIMEOUT_MS}};
+         .connect_timeout_ms = patience_ms ? patience_ms : DEFAULT_CONNECT_TIMEOUT_MS,
+         .return_timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS}};
     GW_TRY(gw_environment_coordinator(options->coordinator, &request.node.coordinator, error));
     GW_TRY(gw_environment_security(&request.node.insecure, error));
     GW_TRY(gw_loop_hold_shared(&exchange->loop, error));
@@ -259,23 +276,23 @@ gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *m
     exchange->session = attachment->session;
     exchange->staging = attachment->staging;
     exchange->insecure = attachment->insecure;
+    exchange->planned = true; /* it will wait for duties instead */
     Gw__Join join = GW__JOIN__INIT;
     join.job_case = GW__JOIN__JOB_ASSIGNED_JOB_ID;
     join.assigned_job_id = attachment->job_id;
     join.weights_digest = attachment->weights_digest;
     join.data_digest = attachment->data_digest;
-    join.step = attachment->step;
     join.steps = attachment->steps;
     gw_status status = keep_join(exchange, join, manifest, tensor_count, error);
     if (status == GW_OK)
-        gw_loop_call(exchange->loop, send_join, exchange);
+        gw_loop_call(exchange->loop, begin_tenure, exchange);
     return finish_opening(out, status, error);
 }
 
 static void leave(void *context) {
     gw_exchange *exchange = context;
     gw_links_cut(exchange->links);
-    if (exchange->owns_session && exchange->participant.stage != GW_STAGE_BETWEEN_STEPS)
+    if (exchange->owns_session && exchange->tenure.participant.stage != GW_STAGE_BETWEEN_STEPS)
         gw_exchange_complain(exchange, &(gw_error){GW_FAILED, "it left in the middle of a step"});
     if (exchange->owns_session)
         gw_session_close(exchange->session);
@@ -289,13 +306,13 @@ void gw_exchange_close(gw_exchange *exchange) {
         return;
     if (exchange->loop)
         gw_loop_call(exchange->loop, leave, exchange);
-    if (!gw_links_destroy(exchange->links)) {
+    if (!gw_links_destroy(exchange)) {
         gw_log(GW_LOG_WARN, "a write to a frozen server never ended; its buffers stay allocated");
         return;
     }
     if (exchange->owns_session)
         gw_loop_release_shared();
-    gw_participant_free(&exchange->participant);
+    gw_tenure_free(&exchange->tenure);
     gw_meter_free(&exchange->meter);
     gw_monitor_destroy(&exchange->monitor);
     gw_wire_free(exchange->join);

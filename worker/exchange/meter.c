@@ -4,7 +4,11 @@
 
 #include "common/base/memory.h"
 
-gw_status gw_meter_init(gw_meter *meter, uint32_t bucket_count, gw_error *error) {
+gw_status gw_meter_begin_plan(gw_meter *meter, uint32_t bucket_count, gw_error *error) {
+    if (meter->totals.bucket_count == bucket_count)
+        return GW_OK;
+    if (meter->bucket_began_us)
+        return gw_fail(error, GW_FAILED, "the new plan has other buckets than the last");
     GW_TRY(GW_NEW(meter->bucket_began_us, bucket_count, error));
     GW_TRY(GW_NEW(meter->bucket_seconds, bucket_count, error));
     GW_TRY(GW_NEW(meter->snapshot_bucket_seconds, bucket_count, error));
@@ -51,6 +55,13 @@ void gw_meter_result(gw_meter *meter, const gw_chunk *chunk, bool bucket_whole, 
         meter->bucket_seconds[chunk->bucket] = (double)(now_us - *began_us) / 1e6;
         *began_us = 0;
     }
+}
+
+void gw_meter_abandon(gw_meter *meter, int64_t now_us) {
+    account(meter, now_us);
+    meter->under_way = 0;
+    for (size_t bucket = 0; bucket < meter->totals.bucket_count; bucket++)
+        meter->bucket_began_us[bucket] = 0;
 }
 
 void gw_meter_waiting(gw_meter *meter, bool waiting, int64_t now_us) {

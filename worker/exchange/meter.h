@@ -14,13 +14,17 @@ typedef struct gw_meter {
     double *bucket_seconds, *snapshot_bucket_seconds;
 } gw_meter;
 
-gw_status gw_meter_init(gw_meter *meter, uint32_t bucket_count, gw_error *error);
+/* A meter starts as zeros. Every plan of a job has the same buckets. */
+gw_status gw_meter_begin_plan(gw_meter *meter, uint32_t bucket_count, gw_error *error);
 void gw_meter_free(gw_meter *meter);
 
 /* A chunk of the last turn is under way until its result has come; another, until it has left. */
 void gw_meter_leaving(gw_meter *meter, const gw_chunk *chunk, bool last_turn, int64_t now_us);
 void gw_meter_left(gw_meter *meter, bool last_turn, int64_t now_us);
 void gw_meter_result(gw_meter *meter, const gw_chunk *chunk, bool bucket_whole, int64_t now_us);
+
+/* Whatever is under way will not arrive. */
+void gw_meter_abandon(gw_meter *meter, int64_t now_us);
 
 /* The caller begins or ends a wait. */
 void gw_meter_waiting(gw_meter *meter, bool waiting, int64_t now_us);

@@ -43,6 +43,18 @@ void gw_outbox_reset(gw_outbox *outbox) {
     outbox->turn_open = false;
 }
 
+gw_status gw_outbox_rewind(gw_outbox *outbox, gw_error *error) {
+    const gw_layout *layout = outbox->layout;
+    for (uint32_t i = 0; i < outbox->departure_count; i++)
+        outbox->departures[i].chunks_unsent =
+            layout->buckets[outbox->departures[i].bucket].chunks.count;
+    for (uint32_t turn = 0; turn < outbox->turns_begun; turn++)
+        outbox->buckets_unsent[turn] = layout->bucket_count;
+    outbox->started_count = outbox->in_flight = 0;
+    free(outbox->cursors);
+    return GW_NEW(outbox->cursors, layout->server_count, error);
+}
+
 void gw_outbox_begin_turn(gw_outbox *outbox) {
     const gw_layout *layout = outbox->layout;
     GW_ASSERT(!outbox->turn_open && outbox->turns_begun < outbox->turn_count);

@@ -48,6 +48,10 @@ gw_status gw_outbox_init(gw_outbox *outbox, const gw_layout *layout, uint32_t tu
 void gw_outbox_free(gw_outbox *outbox);
 
 void gw_outbox_reset(gw_outbox *outbox); /* for a new step */
+
+/* For a layout with the same buckets: all that is whole is to be sent again. */
+gw_status gw_outbox_rewind(gw_outbox *outbox, gw_error *error);
+
 void gw_outbox_begin_turn(gw_outbox *outbox);
 
 /* Both are for the open turn, and append the buckets that they complete to `departures`. */

@@ -1,6 +1,7 @@
 #include "worker/exchange/participant.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "common/base/memory.h"
 
@@ -26,6 +27,7 @@ gw_status gw_participant_init(gw_participant *participant, const Gw__Plan *plan,
     GW_TRY(GW_NEW(p->reported_losses, p->step.slot_count, error));
     GW_TRY(GW_NEW(p->awaited, p->layout.chunk_count, error));
     GW_TRY(GW_NEW(p->results_missing, p->layout.bucket_count, error));
+    GW_TRY(GW_NEW(p->is_delivered, p->layout.bucket_count, error));
     return gw_outbox_init(&p->outbox, &p->layout, p->step.slot_count, plan->in_flight, error);
 }
 
@@ -37,7 +39,108 @@ void gw_participant_free(gw_participant *participant) {
     free(participant->reported_losses);
     free(participant->awaited);
     free(participant->results_missing);
+    free(participant->is_delivered);
+    free(participant->kept);
+    free(participant->is_kept);
     *participant = (gw_participant){0};
+}
+
+static void await_all_results(gw_participant *p) {
+    for (uint32_t bucket = 0; bucket < p->layout.bucket_count; bucket++)
+        p->results_missing[bucket] = p->layout.buckets[bucket].chunks.count;
+    p->buckets_missing = p->layout.bucket_count;
+    p->digest = 0;
+    p->is_finite = true;
+}
+
+static void fill_runs(const gw_participant *p, uint32_t turn, const gw_chunk *chunk, gw_run *runs) {
+    for (uint32_t i = 0; i < chunk->span_count; i++) {
+        const gw_span *span = &chunk->spans[i];
+        float *gradient = (float *)gw_outbox_pushed(&p->outbox, turn, span->tensor)->gradient;
+        runs[i] =
+            gw_span_run(span, gradient ? gradient + span->offset : NULL,
+                        gw_rounding_key(p->seed, p->step.number, p->slots[turn], span->tensor));
+    }
+}
+
+static uint64_t bytes_before(const gw_layout *layout, uint32_t bucket) {
+    const gw_chunk *last = &layout->chunks[layout->chunk_count - 1];
+    return bucket < layout->bucket_count
+               ? layout->chunks[layout->buckets[bucket].chunks.first].offset
+               : last->offset + last->bytes;
+}
+
+gw_status gw_participant_keep_contributions(gw_participant *p, gw_error *error) {
+    if (p->step.slot_count != 1)
+        return gw_fail(error, GW_FAILED, "the plan gives this rank more than one slot");
+    GW_TRY(GW_NEW(p->is_kept, p->layout.chunk_count, error));
+    p->kept = gw_allocate_aligned(bytes_before(&p->layout, p->layout.bucket_count), error);
+    return p->kept ? GW_OK : gw_fail_within(error, "the copy of the gradient for a resend");
+}
+
+uint8_t *gw_participant_place_for(gw_participant *p, uint32_t chunk, bool *is_encoded) {
+    *is_encoded = p->kept && p->is_kept[chunk];
+    if (!p->kept)
+        return NULL;
+    p->is_kept[chunk] = true;
+    return p->kept + p->layout.chunks[chunk].offset;
+}
+
+static bool has_begun_to_leave(const gw_participant *p, const gw_chunk *chunk) {
+    return p->stage != GW_STAGE_BETWEEN_STEPS &&
+           gw_outbox_has_started(&p->outbox, 0, (gw_range){chunk->bucket, 1});
+}
+
+/* The next plan may cut a bucket elsewhere, so one that is kept in part is kept whole. */
+static gw_status keep_begun_buckets(gw_participant *p, gw_staging *staging, gw_error *error) {
+    gw_run *runs;
+    GW_TRY(GW_NEW(runs, p->layout.most_chunk_spans, error));
+    for (uint32_t i = 0; i < p->layout.chunk_count; i++) {
+        const gw_chunk *chunk = &p->layout.chunks[i];
+        if (p->is_kept[i] || !has_begun_to_leave(p, chunk))
+            continue;
+        fill_runs(p, 0, chunk, runs);
+        staging->encode(staging, chunk->bucket, p->layout.codec, runs, chunk->span_count,
+                        p->kept + chunk->offset);
+    }
+    free(runs);
+    return staging->encoded(staging, error);
+}
+
+static bool has_same_buckets(const gw_layout *old, const gw_layout *new) {
+    bool is_same = old->codec == new->codec && old->bucket_count == new->bucket_count;
+    for (uint32_t bucket = 0; is_same && bucket <= old->bucket_count; bucket++)
+        is_same = bytes_before(old, bucket) == bytes_before(new, bucket);
+    return is_same;
+}
+
+gw_status gw_participant_replan(gw_participant *p, const Gw__Plan *plan, gw_staging *staging,
+                                gw_error *error) {
+    gw_layout layout = {0};
+    GW_TRY(keep_begun_buckets(p, staging, error));
+    gw_status status = gw_layout_from_plan(&layout, plan, error);
+    if (status == GW_OK &&
+        (!has_same_buckets(&p->layout, &layout) || layout.tensor_count != p->layout.tensor_count ||
+         plan->n_slot_workers != p->step.job_slots ||
+         plan->slot_workers[p->slots[0]] != p->process_id))
+        status = gw_fail(error, GW_FAILED, "the new plan has other buckets or slots than the last");
+    if (status != GW_OK) {
+        gw_layout_free(&layout);
+        return status;
+    }
+    gw_layout_free(&p->layout);
+    p->layout = layout;
+    p->generation = plan->generation;
+    p->stage = p->stage == GW_STAGE_REPORTED ? GW_STAGE_COLLECTING : p->stage;
+    await_all_results(p);
+    free(p->awaited);
+    free(p->is_kept);
+    p->is_kept = NULL;
+    GW_TRY(GW_NEW(p->awaited, layout.chunk_count, error));
+    GW_TRY(GW_NEW(p->is_kept, layout.chunk_count, error));
+    for (uint32_t i = 0; i < layout.chunk_count; i++)
+        p->is_kept[i] = has_begun_to_leave(p, &layout.chunks[i]);
+    return gw_outbox_rewind(&p->outbox, error);
 }
 
 gw_status gw_participant_next(gw_participant *p, gw_error *error) {
@@ -47,11 +150,11 @@ gw_status gw_participant_next(gw_participant *p, gw_error *error) {
     p->stage = GW_STAGE_COMPUTING;
     p->step.number++;
     gw_outbox_reset(&p->outbox);
-    for (uint32_t bucket = 0; bucket < p->layout.bucket_count; bucket++)
-        p->results_missing[bucket] = p->layout.buckets[bucket].chunks.count;
-    p->buckets_missing = p->layout.bucket_count;
-    p->digest = 0;
-    p->is_finite = true;
+    await_all_results(p);
+    memset(p->is_delivered, 0, p->layout.bucket_count * sizeof(bool));
+    if (p->kept)
+        memset(p->is_kept, 0, p->layout.chunk_count * sizeof(bool));
+    p->has_left = false;
     return GW_OK;
 }
 
@@ -137,7 +240,7 @@ gw_status gw_participant_ask_commit(gw_participant *p, gw_error *error) {
 
 static bool has_results(const gw_participant *p, gw_range buckets) {
     for (uint32_t i = 0; i < buckets.count; i++)
-        if (p->results_missing[buckets.first + i] > 0)
+        if (!p->is_delivered[buckets.first + i])
             return false;
     return true;
 }
@@ -152,7 +255,8 @@ gw_handle_state gw_participant_test(const gw_participant *p, gw_handle handle) {
         return GW_HANDLE_CANCELLED;
     gw_range buckets =
         is_flush ? (gw_range){0, p->layout.bucket_count} : p->layout.tensor_buckets[tensor];
-    if (has_results(p, buckets) || (is_flush && p->outbox.buckets_unsent[turn] == 0))
+    if (has_results(p, buckets) ||
+        (is_flush && (p->has_left || p->outbox.buckets_unsent[turn] == 0)))
         return GW_HANDLE_DONE;
     return gw_outbox_has_started(&p->outbox, turn, buckets) ? GW_HANDLE_IN_PROGRESS
                                                             : GW_HANDLE_QUEUED;
@@ -179,14 +283,7 @@ bool gw_participant_take(gw_participant *p, uint32_t server, gw_consignment *nex
     header->process_id = p->process_id;
     header->slot = turn->slot;
     header->weight = turn->weight;
-
-    const gw_chunk *chunk = &p->layout.chunks[next->chunk];
-    for (uint32_t i = 0; i < chunk->span_count; i++) {
-        const gw_span *span = &chunk->spans[i];
-        float *gradient = (float *)gw_outbox_pushed(&p->outbox, next->turn, span->tensor)->gradient;
-        runs[i] = gw_span_run(span, gradient ? gradient + span->offset : NULL,
-                              gw_rounding_key(p->seed, p->step.number, turn->slot, span->tensor));
-    }
+    fill_runs(p, next->turn, &p->layout.chunks[next->chunk], runs);
     p->awaited[next->chunk] = gw_participant_is_last_turn(p, next->turn);
     return true;
 }
@@ -196,7 +293,9 @@ bool gw_participant_sent(gw_participant *p, uint64_t step, const gw_consignment 
     if (step != p->step.number)
         return false;
     gw_outbox_sent(&p->outbox, sent);
-    return p->outbox.buckets_unsent[sent->turn] == 0;
+    bool is_whole = p->outbox.buckets_unsent[sent->turn] == 0;
+    p->has_left |= is_whole && p->kept;
+    return is_whole;
 }
 
 gw_status gw_participant_check_result(const gw_participant *p, uint32_t server,
@@ -222,11 +321,11 @@ bool gw_participant_stored(gw_participant *p, const Gw__Result *result, uint64_t
     if (result->non_finite &&
         gw_non_finite_precedes(result->non_finite, p->is_finite ? NULL : &p->non_finite)) {
         p->is_finite = false;
-        gw__non_finite__init(&p->non_finite);
-        p->non_finite.slot = result->non_finite->slot;
-        p->non_finite.tensor = result->non_finite->tensor;
+        p->non_finite = gw_non_finite_copy(result->non_finite);
     }
-    bool whole = --p->results_missing[p->layout.chunks[result->chunk].bucket] == 0;
+    uint32_t bucket = p->layout.chunks[result->chunk].bucket;
+    bool whole = --p->results_missing[bucket] == 0;
+    p->is_delivered[bucket] |= whole;
     p->buckets_missing -= whole;
     return whole;
 }
@@ -240,6 +339,8 @@ bool gw_participant_take_report(gw_participant *p, Gw__Report *report) {
     report->generation = p->generation;
     report->step = p->step.number;
     report->digest = p->digest;
+    report->fingerprint = p->fingerprint;
+    report->compute_us = p->compute_us;
     report->non_finite = p->is_finite ? NULL : &p->non_finite;
     report->losses = p->reported_losses;
     for (uint32_t turn = 0; turn < p->step.slot_count; turn++)

@@ -4,6 +4,7 @@
 
 #include <gradwire/gradwire.h>
 
+#include "common/codec/staging.h"
 #include "common/manifest/manifest.h"
 #include "worker/exchange/outbox.h"
 
@@ -26,6 +27,16 @@ typedef struct gw_participant {
     bool *awaited; /* [chunk]: all our contributions have gone, and no result has come */
     uint32_t *results_missing; /* [bucket] */
     uint32_t buckets_missing;
+    bool *
+        is_delivered; /* [bucket]: its average is the caller's, under this plan or an earlier one */
+
+    /* A fixed rank's: its contribution as it was sent, since the caller's memory may have changed.
+     */
+    uint8_t *kept;
+    bool *is_kept; /* [chunk] */
+    bool has_left; /* all of it */
+
+    uint64_t fingerprint, compute_us; /* for the report */
     uint64_t digest;
     bool is_finite;
     Gw__NonFinite non_finite;
@@ -38,6 +49,14 @@ typedef struct gw_participant {
 gw_status gw_participant_init(gw_participant *participant, const Gw__Plan *plan,
                               uint64_t process_id, gw_error *error);
 void gw_participant_free(gw_participant *participant);
+
+/* For a fixed rank, which can then go on under another plan at any point of a step. */
+gw_status gw_participant_keep_contributions(gw_participant *participant, gw_error *error);
+
+/* Takes the step that is under way to a new plan. No chunk that was taken may still be waiting to
+ * be encoded. After a failure the participant can only be freed. */
+gw_status gw_participant_replan(gw_participant *participant, const Gw__Plan *plan,
+                                gw_staging *staging, gw_error *error);
 
 /* The caller's events. Each checks that it comes in order. */
 gw_status gw_participant_next(gw_participant *participant, gw_error *error);
@@ -58,6 +77,9 @@ bool gw_participant_cancel(gw_participant *participant, gw_handle handle);
 bool gw_participant_take(gw_participant *participant, uint32_t server, gw_consignment *next,
                          Gw__Contribution *header, gw_run *runs);
 
+/* Where a chunk that was just taken is to be encoded, or already has been; NULL if none is kept. */
+uint8_t *gw_participant_place_for(gw_participant *participant, uint32_t chunk, bool *is_encoded);
+
 /* Returns true if that completed a slot. */
 bool gw_participant_sent(gw_participant *participant, uint64_t step, const gw_consignment *sent);
 
@@ -69,6 +91,12 @@ static inline bool gw_participant_is_last_turn(const gw_participant *participant
 gw_status gw_participant_check_result(const gw_participant *participant, uint32_t server,
                                       const Gw__Result *result, size_t payload_bytes, bool *wanted,
                                       gw_error *error);
+
+/* A result that is only being fetched again still counts for the digest, but must not be written.
+ */
+static inline bool gw_participant_has_average(const gw_participant *participant, uint32_t chunk) {
+    return participant->is_delivered[participant->layout.chunks[chunk].bucket];
+}
 
 /* A wanted result has been decoded. Returns true if that completed its bucket. */
 bool gw_participant_stored(gw_participant *participant, const Gw__Result *result, uint64_t digest);

@@ -1,47 +1,77 @@
-#include "worker/trainer/orders.h"
+/* What a trainer does between two plans. */
+#include "worker/trainer/trainer_state.h"
 
-#include "common/base/clock.h"
-
-void gw_orders_begin(gw_orders *orders, uint64_t job_id) {
-    gw_monitor_enter(&orders->monitor);
-    orders->job_id = job_id;
-    orders->collect = false;
-    gw_monitor_notify(&orders->monitor);
-    gw_monitor_leave(&orders->monitor);
+static void begin_reload(gw_trainer *trainer) {
+    gw_trainer_stop_sharing(trainer);
+    gw_saver_drop_copy(trainer->saver);
+    trainer->last.step = 0;
 }
 
-void gw_orders_collect(gw_orders *orders, uint64_t job_id) {
-    gw_monitor_enter(&orders->monitor);
-    orders->collect |= orders->job_id == job_id;
-    gw_monitor_notify(&orders->monitor);
-    gw_monitor_leave(&orders->monitor);
+static void end_reload(gw_trainer *trainer, uint64_t step) {
+    trainer->step = trainer->loaded_step = step;
+    trainer->is_pristine = false;
 }
 
-void gw_orders_end(gw_orders *orders, uint64_t job_id, const gw_error *why) {
-    gw_monitor_enter(&orders->monitor);
-    if (job_id == 0 || job_id == orders->job_id) {
-        orders->job_id = 0;
-        orders->verdict = *why;
+static gw_status restore(gw_trainer *trainer, const Gw__Order *order, gw_error *error) {
+    uint64_t step = 0, digest;
+    bool is_pristine = trainer->is_pristine;
+    begin_reload(trainer);
+    trainer->is_pristine = false;
+    GW_TRY(gw_trainer_resume(trainer, order, &step, error));
+    if (step == 0 && !is_pristine) {
+        gw_replica_clear_moments(&trainer->replica);
+        GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
+                               &digest, error));
     }
-    gw_monitor_notify(&orders->monitor);
-    gw_monitor_leave(&orders->monitor);
+    end_reload(trainer, step);
+    return GW_OK;
 }
 
-static gw_status check(gw_orders *orders, uint64_t job_id, bool awaits_collect, gw_error *error) {
-    gw_monitor_enter(&orders->monitor);
-    while (awaits_collect && orders->job_id == job_id && !orders->collect)
-        gw_monitor_wait(&orders->monitor, GW_NEVER);
-    bool has_ended = orders->job_id != job_id;
-    if (has_ended)
-        *error = orders->verdict;
-    gw_monitor_leave(&orders->monitor);
-    return has_ended ? gw_error_status(error) : GW_OK;
+static gw_status fetch(gw_trainer *trainer, const Gw__Order *order, gw_error *error) {
+    begin_reload(trainer);
+    end_reload(trainer, order->step);
+    if (gw_trainer_fetch(trainer, order->artifact, error) != GW_OK)
+        return gw_fail_within(error, "the replica could not be fetched");
+    return GW_OK;
 }
 
-gw_status gw_orders_check(gw_orders *orders, uint64_t job_id, gw_error *error) {
-    return check(orders, job_id, false, error);
+/* The last metrics may have been lost with the leader, or with the coordinator. */
+static gw_status carry_out(gw_trainer *trainer, const Gw__Order *order, gw_error *error) {
+    switch (order->kind) {
+    case GW__ORDER_KIND__ORDER_KIND_INSPECT:
+        GW_TRY(gw_device_finish(trainer->device, error));
+        gw_trainer_report_step(trainer);
+        return GW_OK;
+    case GW__ORDER_KIND__ORDER_KIND_RESTORE:
+        return restore(trainer, order, error);
+    case GW__ORDER_KIND__ORDER_KIND_OFFER:
+        gw_trainer_offer(trainer, order->artifact);
+        return GW_OK;
+    case GW__ORDER_KIND__ORDER_KIND_FETCH:
+        return fetch(trainer, order, error);
+    case GW__ORDER_KIND__ORDER_KIND_VALIDATE:
+        return gw_trainer_validate(trainer, order->slots, order->n_slots, error);
+    case GW__ORDER_KIND__ORDER_KIND_SAVE:
+        GW_TRY(gw_saver_create(trainer, &trainer->saver, error));
+        return gw_saver_save(trainer->saver, trainer->step, error);
+    default:
+        return gw_fail(error, GW_FAILED, "it does not know the coordinator's order: upgrade it");
+    }
 }
 
-gw_status gw_orders_await_collect(gw_orders *orders, uint64_t job_id, gw_error *error) {
-    return check(orders, job_id, true, error);
+gw_status gw_trainer_obey(gw_trainer *trainer, const Gw__Order *order, gw_error *error) {
+    gw_sha256_text digest;
+    gw_feed_free(&trainer->feed);
+    GW_TRY(carry_out(trainer, order, error));
+    gw_findings findings = {
+        trainer->step, .validates = trainer->step > 0 &&
+                                    gw_itinerary_validates(&trainer->itinerary, trainer->step)};
+    if (trainer->step == trainer->settings->train.steps) {
+        GW_TRY(gw_weights_digest(&trainer->replica, &digest, error));
+        findings.digest = digest.text;
+    } else {
+        GW_TRY(gw_replica_fingerprint(&trainer->replica, true, &findings.fingerprint, error));
+    }
+    gw_exchange_answer(trainer->exchange, &findings);
+    return GW_OK;
 }

@@ -1,32 +1,45 @@
+#include <math.h>
 
 #include "worker/trainer/schedule.h"
 #include "worker/trainer/trainer_state.h"
 
 typedef struct letter {
-    gw_session *session;
+    const gw_trainer *trainer;
     const Gw__NodeMessage *message;
+    const gw_error *resignation;
+    bool was_engaged;
 } letter;
 
+/* Engagements begin on this thread too, so nothing is sent in the name of the next. */
 static void send_letter(void *context) {
-    const letter *outgoing = context;
-    gw_session_send(outgoing->session, outgoing->message);
+    letter *outgoing = context;
+    const gw_workplace *workplace = outgoing->trainer->workplace;
+    uint64_t job_id = outgoing->trainer->assignment->job_id;
+    gw_error unused;
+    outgoing->was_engaged =
+        gw_engagement_check(workplace->engagement, outgoing->trainer->engagement, &unused) == GW_OK;
+    if (outgoing->was_engaged && outgoing->message) {
+        gw_session_send(workplace->session, outgoing->message);
+    } else if (outgoing->was_engaged) {
+        gw_engagement_end(workplace->engagement, job_id, outgoing->resignation);
+        gw_session_send_failure(workplace->session, job_id, outgoing->resignation);
+    }
 }
 
-/* If the session is gone, so is the job, and the exchange will say so. */
+/* The coordinator asks again for whatever it missed, and needs. */
 static void send(const gw_trainer *trainer, const Gw__NodeMessage *message) {
-    gw_loop_call(trainer->workplace->loop, send_letter,
-                 &(letter){trainer->workplace->session, message});
+    gw_loop_call(trainer->workplace->loop, send_letter, &(letter){trainer, message});
 }
 
 static bool is_logged(const gw_trainer *trainer, uint64_t step) {
     const gw_settings *settings = trainer->settings;
-    return step == trainer->resumed_step + 1 || step % settings->train.log_every == 0 ||
+    return step == trainer->loaded_step + 1 || step % settings->train.log_every == 0 ||
            step == settings->train.steps;
 }
 
 /* Over recent steps, and without the first once there are others: it warms everything up. */
 static void add_pace(Gw__Metrics *metrics, const gw_trainer *trainer, uint64_t step) {
-    uint64_t span = GW_CLAMP(step - trainer->resumed_step - 1, 1, GW_PACE_STEPS - 1);
+    uint64_t span = GW_CLAMP(step - trainer->loaded_step - 1, 1, GW_PACE_STEPS - 1);
     int64_t elapsed_us = trainer->step_ends_us[step % GW_PACE_STEPS] -
                          trainer->step_ends_us[(step - span) % GW_PACE_STEPS];
     uint64_t samples = gw_itinerary_samples(&trainer->itinerary, step) -
@@ -46,9 +59,11 @@ static void add_times(Gw__Metrics *metrics, const gw_step_times *times) {
     metrics->checkpoint_seconds = (double)times->checkpoint_us / 1e6;
 }
 
-void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, double gradient_norm) {
+void gw_trainer_report_step(gw_trainer *trainer) {
     const gw_itinerary *itinerary = &trainer->itinerary;
-    trainer->step_ends_us[step % GW_PACE_STEPS] = trainer->times.ended_us;
+    uint64_t step = trainer->last.step;
+    if (step == 0)
+        return;
     const gw_statistics *exchange = gw_exchange_statistics(trainer->exchange);
     gw_pool_statistics memory = gw_pool_measure(trainer->device->memory);
     Gw__Metrics metrics = GW__METRICS__INIT;
@@ -57,10 +72,10 @@ void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, dou
     metrics.is_validated = gw_itinerary_validates(itinerary, step);
     metrics.epoch =
         (double)gw_itinerary_samples(itinerary, step) / (double)itinerary->training->window_count;
-    metrics.loss = loss;
-    metrics.aux_loss = gw_exchange_extras(trainer->exchange).aux_loss;
-    add_times(&metrics, &trainer->times);
-    metrics.gradient_norm = gradient_norm;
+    metrics.loss = trainer->last.loss;
+    metrics.aux_loss = trainer->last.aux_loss;
+    add_times(&metrics, &trainer->last.times);
+    metrics.gradient_norm = sqrt(*gw_trainer_square_sum(trainer));
     metrics.learning_rate = gw_learning_rate(trainer->settings, step);
     add_pace(&metrics, trainer, step);
     metrics.bytes_raw = exchange->bytes_raw;
@@ -112,18 +127,8 @@ void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step) {
     }
 }
 
-void gw_trainer_report_finished(gw_trainer *trainer, const char *digest) {
-    Gw__Finished finished = GW__FINISHED__INIT;
-    finished.job_id = trainer->assignment->job_id;
-    finished.digest = (char *)digest;
-    finished.restored_step = trainer->exchange ? 0 : trainer->resumed_step;
-    send(trainer, GW_FROM_NODE(FINISHED, finished, &finished));
-}
-
-void gw_trainer_report_failure(gw_trainer *trainer, const gw_error *why) {
-    Gw__Fault fault = gw_fault_from_error(why);
-    Gw__Failure failure = GW__FAILURE__INIT;
-    failure.job_id = trainer->assignment->job_id;
-    failure.fault = &fault;
-    send(trainer, GW_FROM_NODE(FAILURE, failure, &failure));
+bool gw_trainer_resign(gw_trainer *trainer, const gw_error *why) {
+    letter last = {trainer, .resignation = why};
+    gw_loop_call(trainer->workplace->loop, send_letter, &last);
+    return last.was_engaged;
 }

@@ -7,16 +7,13 @@
 
 static gw_status pull(gw_trainer *trainer, const char *name, const gw_checkpoint *checkpoint,
                       gw_error *error) {
-    gw_format(trainer->resumed_name, sizeof trainer->resumed_name, GW_OUTPUT_PREFIX "%s/%s",
-              trainer->settings->name, name);
-    gw_artifact_spec spec = {trainer->resumed_name, .is_shared = true, .is_at_coordinator = true,
-                             .most_bytes = GW_CHECKPOINT_LIMIT_BYTES,
-                             .patience = gw_job_patience(trainer->settings)};
+    char path[GW_ARTIFACT_NAME_BYTES];
+    gw_format(path, sizeof path, GW_OUTPUT_PREFIX "%s/%s", trainer->settings->name, name);
+    gw_artifact_spec spec = {path, .is_at_coordinator = true,
+                             .most_bytes = GW_CHECKPOINT_LIMIT_BYTES};
     for (size_t i = 0; i < checkpoint->file_count; i++)
         spec.most_bytes += checkpoint->files[i].bytes;
-    GW_TRY(gw_transfer_begin(trainer->workplace->hub, &spec, &trainer->resumed, error));
-    return gw_transfer_await(trainer->resumed, GW_ARTIFACT_WHOLE, gw_trainer_watcher(trainer), NULL,
-                             error);
+    return gw_trainer_pull(trainer, spec, error);
 }
 
 /* The small files of final/ are its owner's to edit. */
@@ -34,14 +31,9 @@ static gw_status check_files(const gw_transfer *pulled, const gw_checkpoint *che
     return GW_OK;
 }
 
-void gw_trainer_drop_resumed(gw_trainer *trainer) {
-    gw_transfer_end(trainer->resumed);
-    trainer->resumed = NULL;
-}
-
-/* Sets `resumed_step` if it is whole. */
+/* Sets `*step` if it is whole. */
 static gw_status try_checkpoint(gw_trainer *trainer, const char *name,
-                                const gw_checkpoint *checkpoint, gw_error *error) {
+                                const gw_checkpoint *checkpoint, uint64_t *step, gw_error *error) {
     uint64_t steps = trainer->settings->train.steps;
     if (gw_identity_check(&trainer->identity, checkpoint, error) != GW_OK) {
         gw_append(error->message, sizeof error->message,
@@ -57,39 +49,37 @@ static gw_status try_checkpoint(gw_trainer *trainer, const char *name,
         return GW_OK;
     if (pull(trainer, name, checkpoint, error) != GW_OK)
         return gw_fail_within(error, "%s could not be read", name);
-    gw_status status = check_files(trainer->resumed, checkpoint, is_final, error);
+    gw_status status = check_files(trainer->shared, checkpoint, is_final, error);
     if (status == GW_INVALID) {
-        gw_trainer_drop_resumed(trainer);
+        gw_trainer_stop_sharing(trainer);
         gw_trainer_notice(trainer, 0, "passed over %s: %s", name, error->message);
-        return gw_orders_check(trainer->workplace->orders, trainer->assignment->job_id, error);
+        return gw_exchange_check(trainer->exchange, error);
     }
-    if (status ||
-        gw_snapshot_restore(&trainer->replica, gw_transfer_file(trainer->resumed, GW_WEIGHTS_FILE),
-                            gw_transfer_file(trainer->resumed, GW_OPTIMIZER_FILE), error))
+    if (status || gw_trainer_load_pulled(trainer, error))
         return gw_fail_within(error, "%s", name);
     char changes[256];
     gw_identity_list_changes(&trainer->identity, checkpoint, changes, sizeof changes);
     if (changes[0])
         gw_trainer_notice(trainer, 0, "changed since %s was written: %s", name, changes);
-    trainer->resumed_step = checkpoint->step;
+    *step = checkpoint->step;
     return GW_OK;
 }
 
-gw_status gw_trainer_resume(gw_trainer *trainer, gw_error *error) {
-    const Gw__Assignment *assignment = trainer->assignment;
+gw_status gw_trainer_resume(gw_trainer *trainer, const Gw__Order *order, uint64_t *step,
+                            gw_error *error) {
     bool has_final = false;
-    for (size_t i = 0; i < assignment->n_checkpoints && !trainer->resumed_step; i++) {
-        const Gw__Checkpoint *found = assignment->checkpoints[i];
+    for (size_t i = 0; i < order->n_checkpoints && !*step; i++) {
+        const Gw__Checkpoint *found = order->checkpoints[i];
         gw_checkpoint checkpoint;
         gw_status status = gw_checkpoint_parse(
             &checkpoint, (gw_piece){(uint8_t *)found->metadata, strlen(found->metadata)}, error);
         if (status == GW_OK)
-            status = try_checkpoint(trainer, found->name, &checkpoint, error);
+            status = try_checkpoint(trainer, found->name, &checkpoint, step, error);
         gw_checkpoint_free(&checkpoint);
         GW_TRY(status);
         has_final |= strcmp(found->name, GW_FINAL_DIRECTORY) == 0;
     }
-    if (has_final && !trainer->resumed_step)
+    if (has_final && !*step)
         return gw_fail(error, GW_INVALID,
                        "the output has a finished model, but no whole checkpoint to go on from: "
                        "start a new job from it with model.from");

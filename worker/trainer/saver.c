@@ -43,7 +43,7 @@ static gw_status describe(const gw_saver *saver, char **text, gw_error *error) {
     return *text ? GW_OK : GW_EXHAUSTED;
 }
 
-static gw_status upload(gw_saver *saver, gw_error *error) {
+static gw_status upload(gw_saver *saver, gw_watcher watcher, gw_error *error) {
     gw_trainer *trainer = saver->trainer;
     char *metadata;
     if (!gw_snapshot_is_finite(&saver->snapshot))
@@ -61,8 +61,8 @@ static gw_status upload(gw_saver *saver, gw_error *error) {
                              .is_uploaded = true,
                              .job_id = trainer->assignment->job_id,
                              .patience = gw_job_patience(trainer->settings)};
-    gw_status status = gw_transfer_run(trainer->workplace->hub, &spec, GW_ARTIFACT_DONE,
-                                       gw_trainer_watcher(trainer), NULL, error);
+    gw_status status =
+        gw_transfer_run(trainer->workplace->hub, &spec, GW_ARTIFACT_DONE, watcher, NULL, error);
     free(metadata);
     return status;
 }
@@ -74,14 +74,18 @@ static void set_busy(gw_saver *saver, bool is_busy) {
     gw_monitor_leave(&saver->monitor);
 }
 
+static void report_unsaved(const gw_saver *saver, const gw_error *why) {
+    gw_trainer_notice(saver->trainer, saver->step, "step-%" PRIu64 " was not saved: %s",
+                      saver->step, why->message);
+}
+
 static void work(void *context) {
     gw_saver *saver = context;
     gw_error error;
     if (saver->step == 0)
         gw_snapshot_touch(&saver->snapshot);
-    else if (upload(saver, &error) != GW_OK)
-        gw_trainer_notice(saver->trainer, saver->step, "step-%" PRIu64 " was not saved: %s",
-                          saver->step, error.message);
+    else if (upload(saver, gw_trainer_watcher(saver->trainer), &error) != GW_OK)
+        report_unsaved(saver, &error);
     set_busy(saver, false);
 }
 
@@ -121,20 +125,14 @@ static gw_status gather_files(gw_saver *saver, gw_error *error) {
 }
 
 gw_status gw_saver_create(gw_trainer *trainer, gw_saver **out, gw_error *error) {
+    if (*out)
+        return GW_OK;
     GW_TRY(GW_NEW(*out, 1, error));
     gw_saver *saver = *out;
     *saver = (gw_saver){trainer, .task = {work, saver}};
     gw_monitor_init(&saver->monitor);
-    if (gw_snapshot_init(&saver->snapshot, &trainer->inputs.parameters, error) != GW_OK)
-        return gw_fail_within(error, "the copy of the replica for checkpoints");
-    gw_device *device = trainer->device;
-    size_t bytes = saver->snapshot.weights.size + saver->snapshot.optimizer.size;
-    bool shares_memory = device->pinned_memory == device->memory;
-    if (bytes > (shares_memory ? device->table->free_bytes(device) : gw_usable_memory_bytes()))
-        return gw_fail(
-            error, GW_EXHAUSTED,
-            "the copy of the replica for checkpoints needs %s of host memory, which is not free",
-            gw_bytes_text((double)bytes).text);
+    if (gw_snapshot_init(&saver->snapshot, &trainer->replica, error) != GW_OK)
+        return gw_fail_within(error, "checkpoints");
     GW_TRY(gather_files(saver, error));
     GW_TRY(gw_lane_create("gw-save", &saver->lane, error));
     start_work(saver);
@@ -179,13 +177,23 @@ gw_status gw_saver_copy(gw_saver *saver, uint64_t step, gw_error *error) {
 }
 
 void gw_saver_send(gw_saver *saver) {
-    if (saver->has_copy)
+    if (saver && saver->has_copy)
         start_work(saver);
-    saver->has_copy = false;
+    gw_saver_drop_copy(saver);
 }
 
-gw_status gw_saver_send_last(gw_saver *saver, gw_error *error) {
-    if (upload(saver, error) != GW_OK)
-        return gw_fail_within(error, "the last step could not be saved");
+void gw_saver_drop_copy(gw_saver *saver) {
+    if (saver)
+        saver->has_copy = false;
+}
+
+gw_status gw_saver_save(gw_saver *saver, uint64_t step, gw_error *error) {
+    gw_error why;
+    GW_TRY(gw_saver_copy(saver, step, error));
+    gw_saver_drop_copy(saver);
+    if (upload(saver, gw_trainer_duty_watcher(saver->trainer), &why) == GW_OK)
+        return GW_OK;
+    GW_TRY(gw_exchange_check(saver->trainer->exchange, error));
+    report_unsaved(saver, &why);
     return GW_OK;
 }

@@ -5,6 +5,7 @@
 #include "common/base/floats.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/base/thread.h"
 #include "common/formats/safetensors.h"
 
 /* What follows a tensor's name, in each file. The moments are called as in PyTorch. */
@@ -59,10 +60,18 @@ static gw_status init_image(gw_image *image, const gw_parameters *parameters,
     return status;
 }
 
-gw_status gw_snapshot_init(gw_snapshot *snapshot, const gw_parameters *parameters,
-                           gw_error *error) {
-    GW_TRY(init_image(&snapshot->weights, parameters, weight_suffixes, error));
-    return init_image(&snapshot->optimizer, parameters, moment_suffixes, error);
+gw_status gw_snapshot_init(gw_snapshot *snapshot, const gw_replica *replica, gw_error *error) {
+    gw_device *device = replica->device;
+    if (init_image(&snapshot->weights, replica->parameters, weight_suffixes, error) ||
+        init_image(&snapshot->optimizer, replica->parameters, moment_suffixes, error))
+        return gw_fail_within(error, "a copy of the replica");
+    size_t bytes = snapshot->weights.size + snapshot->optimizer.size;
+    bool shares_memory = device->pinned_memory == device->memory;
+    if (bytes > (shares_memory ? device->table->free_bytes(device) : gw_usable_memory_bytes()))
+        return gw_fail(error, GW_EXHAUSTED,
+                       "a copy of the replica needs %s of host memory, which is not free",
+                       gw_bytes_text((double)bytes).text);
+    return GW_OK;
 }
 
 void gw_snapshot_free(gw_snapshot *snapshot) {

@@ -14,7 +14,8 @@ typedef struct gw_snapshot {
     gw_image weights, optimizer;
 } gw_snapshot;
 
-gw_status gw_snapshot_init(gw_snapshot *snapshot, const gw_parameters *parameters, gw_error *error);
+/* Fails if the host has no room for it. */
+gw_status gw_snapshot_init(gw_snapshot *snapshot, const gw_replica *replica, gw_error *error);
 void gw_snapshot_free(gw_snapshot *snapshot);
 
 /* Makes the system provide its pages now, so that the first copy need not wait for that. */

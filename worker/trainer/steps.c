@@ -1,5 +1,5 @@
-/* The training loop. */
-#include <math.h>
+/* A step, and the validation after it. */
+#include <string.h>
 
 #include "common/base/clock.h"
 #include "worker/trainer/schedule.h"
@@ -13,7 +13,7 @@
         trainer->times.part += gw_now_us() - called_us;                                            \
     } while (0)
 
-/* A push fails only if the job has, and then so does the flush that follows. */
+/* A push fails only if the step has, and then so does the flush that follows. */
 static void push(void *context, uint32_t tensor) {
     gw_trainer *trainer = context;
     gw_error error;
@@ -99,8 +99,20 @@ static gw_status contribute(gw_trainer *trainer, const gw_step *step, gw_error *
     return GW_OK;
 }
 
-static double *square_sum_of(const gw_trainer *trainer) {
-    return &trainer->readings[2 * (size_t)trainer->itinerary.slot_count];
+/* The fingerprint is taken after the last pass, so that it vouches for the weights of all of them,
+ * and while the gradients are still leaving. A worker that is alone has nobody to differ from. */
+static gw_status give_evidence(gw_trainer *trainer, const gw_step *step, gw_error *error) {
+    const gw_step_times *times = &trainer->times;
+    int64_t compute_us = gw_now_us() - times->began_us - times->exchange_us;
+    uint64_t fingerprint = 0;
+    if (step->slot_count < step->job_slots)
+        GW_TRY(gw_replica_fingerprint(&trainer->replica, false, &fingerprint, error));
+    return gw_exchange_set_evidence(trainer->exchange, fingerprint, (uint64_t)compute_us, error);
+}
+
+/* The worker with slot 0 speaks for the job, and writes its checkpoints. */
+static bool leads(const gw_trainer *trainer) {
+    return trainer->itinerary.slots[0] == 0;
 }
 
 /* Only the leader waits for the device, to report the step. */
@@ -108,7 +120,7 @@ static gw_status apply(gw_trainer *trainer, uint64_t step, gw_error *error) {
     gw_device *device = trainer->device;
     const gw_settings *settings = trainer->settings;
     gw_replica_measure_gradient(&trainer->replica);
-    device->table->download(device, square_sum_of(trainer), trainer->replica.square_sum,
+    device->table->download(device, gw_trainer_square_sum(trainer), trainer->replica.square_sum,
                             sizeof(double));
     gw_replica_update(&trainer->replica,
                       &(gw_update){.step = step,
@@ -118,62 +130,86 @@ static gw_status apply(gw_trainer *trainer, uint64_t step, gw_error *error) {
                                    .epsilon = settings->optimizer.eps,
                                    .weight_decay = settings->optimizer.weight_decay,
                                    .clip = settings->optimizer.clip});
-    return gw_trainer_leads(trainer) ? gw_device_finish(device, error) : GW_OK;
+    return leads(trainer) ? gw_device_finish(device, error) : GW_OK;
 }
 
 /* The last copy is sent only now, so a checkpoint's weights are known to give a finite gradient,
  * and all of its step's metrics are in. */
-static gw_status lead(gw_trainer *trainer, uint64_t step, double loss, gw_error *error) {
+static gw_status conclude(gw_trainer *trainer, double loss, gw_error *error) {
+    gw_commit_extras extras = gw_exchange_extras(trainer->exchange);
     gw_saver_send(trainer->saver);
-    if (gw_exchange_extras(trainer->exchange).is_checkpoint)
-        TIMED(checkpoint_us, gw_saver_copy(trainer->saver, step, error));
-    trainer->times.ended_us = gw_now_us();
-    gw_trainer_report_step(trainer, step, loss, sqrt(*square_sum_of(trainer)));
+    if (leads(trainer) && extras.is_checkpoint)
+        TIMED(checkpoint_us, gw_saver_copy(trainer->saver, trainer->step, error));
+    trainer->step_ends_us[trainer->step % GW_PACE_STEPS] = trainer->times.ended_us = gw_now_us();
+    trainer->last = (gw_applied_step){trainer->step, loss, extras.aux_loss, trainer->times};
+    if (leads(trainer))
+        gw_trainer_report_step(trainer);
     return GW_OK;
 }
 
-static gw_status validate(gw_trainer *trainer, uint64_t step, gw_error *error) {
+static gw_status validate(gw_trainer *trainer, gw_error *error) {
     clear_losses(trainer);
     for (uint32_t turn = 0; turn < trainer->itinerary.slot_count; turn++)
-        GW_TRY(run_slot(trainer, step, turn, NULL, error));
+        GW_TRY(run_slot(trainer, trainer->step, turn, NULL, error));
     GW_TRY(read_losses(trainer, error));
-    gw_trainer_report_validation(trainer, step);
+    gw_trainer_report_validation(trainer, trainer->step);
     return GW_OK;
 }
 
-/* The slots are known only with the first step. */
-static gw_status take_slots(gw_trainer *trainer, const gw_step *first, gw_error *error) {
+/* From the next step on, or from the validation of the last. */
+static gw_status start_feed(gw_trainer *trainer, const uint32_t *slots, size_t count,
+                            bool is_validating, gw_error *error) {
     gw_itinerary *itinerary = &trainer->itinerary;
-    if (first->job_slots != itinerary->job_slots || first->number != trainer->resumed_step + 1)
-        return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
-    itinerary->slots = first->slots;
-    itinerary->slot_count = first->slot_count;
-    itinerary->step = first->number;
-    gw_trainer_drop_resumed(trainer);
-    if (gw_trainer_leads(trainer))
-        GW_TRY(gw_saver_create(trainer, &trainer->saver, error));
-    trainer->step_ends_us[trainer->resumed_step % GW_PACE_STEPS] = gw_now_us();
+    bool fits = count > 0 && count <= itinerary->job_slots;
+    for (size_t i = 0; fits && i < count; i++)
+        fits = slots[i] < itinerary->job_slots;
+    if (!fits)
+        return gw_fail(error, GW_FAILED, "its slots do not fit the job's settings");
+    itinerary->slots = memcpy(trainer->slots, slots, count * sizeof *slots);
+    itinerary->slot_count = (uint32_t)count;
+    itinerary->step = trainer->step + !is_validating;
+    itinerary->validating = is_validating;
     return gw_feed_init(&trainer->feed, trainer->device, itinerary,
                         (uint32_t)trainer->settings->data.prefetch,
                         (int64_t)trainer->settings->exchange.timeout_ms, error);
 }
 
-gw_status gw_trainer_run_steps(gw_trainer *trainer, gw_error *error) {
-    for (uint64_t number = 0; number < trainer->settings->train.steps;) {
-        const gw_step *step;
-        const gw_outcome *outcome;
-        GW_TRY(gw_exchange_next(trainer->exchange, &step, error));
-        number = step->number;
-        if (!trainer->feed.loader)
-            GW_TRY(take_slots(trainer, step, error));
-        trainer->times = (gw_step_times){.began_us = gw_now_us()};
-        GW_TRY(contribute(trainer, step, error));
-        TIMED(exchange_us, gw_exchange_commit(trainer->exchange, &outcome, error));
-        TIMED(optimizer_us, apply(trainer, number, error));
-        if (gw_trainer_leads(trainer))
-            GW_TRY(lead(trainer, number, outcome->loss, error));
-        if (gw_itinerary_validates(&trainer->itinerary, number))
-            GW_TRY(validate(trainer, number, error));
-    }
-    return GW_OK;
+gw_status gw_trainer_validate(gw_trainer *trainer, const uint32_t *slots, size_t count,
+                              gw_error *error) {
+    GW_TRY(start_feed(trainer, slots, count, true, error));
+    gw_status status = validate(trainer, error);
+    gw_feed_free(&trainer->feed);
+    return status;
+}
+
+static bool feeds(const gw_trainer *trainer, const gw_step *step) {
+    return trainer->feed.loader && trainer->itinerary.slot_count == step->slot_count &&
+           memcmp(trainer->slots, step->slots, step->slot_count * sizeof *step->slots) == 0;
+}
+
+static gw_status begin_plan(gw_trainer *trainer, const gw_step *first, gw_error *error) {
+    if (first->job_slots != trainer->itinerary.job_slots || first->number != trainer->step + 1 ||
+        first->number > trainer->settings->train.steps)
+        return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
+    gw_trainer_stop_sharing(trainer);
+    gw_feed_free(&trainer->feed);
+    if (first->slots[0] == 0)
+        GW_TRY(gw_saver_create(trainer, &trainer->saver, error));
+    if (trainer->step == trainer->loaded_step)
+        trainer->step_ends_us[trainer->step % GW_PACE_STEPS] = gw_now_us();
+    return start_feed(trainer, first->slots, first->slot_count, false, error);
+}
+
+gw_status gw_trainer_step(gw_trainer *trainer, const gw_step *step, gw_error *error) {
+    const gw_outcome *outcome;
+    if (!feeds(trainer, step))
+        GW_TRY(begin_plan(trainer, step, error));
+    trainer->times = (gw_step_times){.began_us = gw_now_us()};
+    GW_TRY(contribute(trainer, step, error));
+    GW_TRY(give_evidence(trainer, step, error));
+    TIMED(exchange_us, gw_exchange_commit(trainer->exchange, &outcome, error));
+    TIMED(optimizer_us, apply(trainer, ++trainer->step, error));
+    GW_TRY(conclude(trainer, outcome->loss, error));
+    return gw_itinerary_validates(&trainer->itinerary, trainer->step) ? validate(trainer, error)
+                                                                      : GW_OK;
 }

@@ -4,13 +4,22 @@
 #include "common/base/log.h"
 #include "worker/trainer/trainer_state.h"
 
-static gw_status check_orders(void *context, const gw_artifact_status *status, gw_error *error) {
+static gw_status check_engagement(void *context, const gw_artifact_status *status,
+                                  gw_error *error) {
     const gw_trainer *trainer = context;
-    return gw_orders_check(trainer->workplace->orders, trainer->assignment->job_id, error);
+    return gw_engagement_check(trainer->workplace->engagement, trainer->engagement, error);
 }
 
 gw_watcher gw_trainer_watcher(gw_trainer *trainer) {
-    return (gw_watcher){check_orders, trainer};
+    return (gw_watcher){check_engagement, trainer};
+}
+
+static gw_status check_duty(void *exchange, const gw_artifact_status *status, gw_error *error) {
+    return gw_exchange_check(exchange, error);
+}
+
+gw_watcher gw_trainer_duty_watcher(gw_trainer *trainer) {
+    return (gw_watcher){check_duty, trainer->exchange};
 }
 
 static gw_status pull(gw_trainer *trainer, const Gw__Input *input, gw_transfer **transfer,

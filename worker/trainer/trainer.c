@@ -59,6 +59,7 @@ static gw_status allocate(gw_trainer *trainer, gw_error *error) {
         gw_replica_init(&trainer->replica, device, parameters, slots > 1, error) ||
         gw_decoder_create(device, parameters, rows, &trainer->decoder, error))
         return fail_to_fit(trainer, model_bytes, pass_bytes, free_bytes, error);
+    GW_TRY(GW_NEW(trainer->slots, slots, error));
     GW_TRY(gw_pool_allocate(device->memory, 2 * slots * sizeof(double), device->stream,
                             (void **)&trainer->loss_sums, error));
     return gw_pool_allocate(device->pinned_memory, (2 * slots + 1) * sizeof(double), device->stream,
@@ -80,7 +81,6 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
                                 .job_id = trainer->assignment->job_id,
                                 .weights_digest = weights_digest,
                                 .data_digest = trainer->inputs.data_digest,
-                                .step = trainer->resumed_step,
                                 .steps = trainer->settings->train.steps,
                                 .insecure = trainer->workplace->insecure};
     gw_status status = gw_exchange_attach(&attachment, manifest, parameters->tensor_count,
@@ -106,59 +106,55 @@ static gw_status read_assignment(gw_trainer *trainer, gw_error *error) {
     return GW_OK;
 }
 
-/* A new model is drawn only if there is no checkpoint. model.from is read in any case, since a
- * checkpoint of other weights is refused. */
-static gw_status load(gw_trainer *trainer, uint64_t *digest, gw_error *error) {
-    uint64_t seed = trainer->settings->train.seed;
-    bool has_origin = trainer->inputs.origin.config;
-    if (has_origin)
-        GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, seed, digest, error));
-    GW_TRY(gw_identity_describe(&trainer->identity, trainer->assignment, trainer->settings,
-                                &trainer->inputs, *digest, error));
-    GW_TRY(gw_trainer_resume(trainer, error));
-    if (has_origin || trainer->resumed_step)
-        return GW_OK;
-    return gw_weights_load(&trainer->replica, &trainer->inputs, seed, digest, error);
+/* model.from is read even if a checkpoint will replace it, since one of other weights is refused.
+ */
+static gw_status identify(gw_trainer *trainer, uint64_t *digest, gw_error *error) {
+    trainer->is_pristine = trainer->inputs.origin.config != NULL;
+    if (trainer->is_pristine)
+        GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
+                               digest, error));
+    return gw_identity_describe(&trainer->identity, trainer->assignment, trainer->settings,
+                                &trainer->inputs, *digest, error);
 }
 
-static gw_status train(gw_trainer *trainer, uint64_t weights_digest, gw_error *error) {
-    GW_TRY(join(trainer, weights_digest, error));
-    gw_status status = gw_trainer_run_steps(trainer, error);
-    if (status == GW_EXHAUSTED &&
-        trainer->feed.loader) /* by a hair, or because another process took memory */
-        gw_append(error->message, sizeof error->message, ": lower train.micro_batch");
-    GW_TRY(status);
-    return trainer->saver ? gw_saver_copy(trainer->saver, trainer->settings->train.steps, error)
-                          : GW_OK;
+/* It ends only by failing: at the latest, with the news that the job has ended. */
+static gw_status serve(gw_trainer *trainer, gw_error *error) {
+    for (gw_duty duty;;) {
+        GW_TRY(gw_exchange_await_duty(trainer->exchange, &duty, error));
+        gw_status status = duty.order ? gw_trainer_obey(trainer, duty.order, error)
+                                      : gw_trainer_step(trainer, duty.step, error);
+        /* By a hair, or because another process took memory. */
+        if (status == GW_EXHAUSTED && duty.step && trainer->feed.loader)
+            gw_append(error->message, sizeof error->message, ": lower train.micro_batch");
+        if (status != GW_OK && !gw_exchange_was_called_off(trainer->exchange, status))
+            return status;
+        if (status != GW_OK)
+            gw_feed_free(&trainer->feed);
+    }
 }
 
 static gw_status run(gw_trainer *trainer, gw_error *error) {
     uint64_t weights_digest = 0;
-    gw_sha256_text digest;
     GW_TRY(read_assignment(trainer, error));
     GW_TRY(gw_trainer_pull_inputs(trainer, error));
     GW_TRY(gw_inputs_open_model(&trainer->inputs, trainer->settings, error));
     GW_TRY(gw_inputs_open_data(&trainer->inputs, trainer->settings, error));
     GW_TRY(plan_itinerary(trainer, error));
     GW_TRY(allocate(trainer, error));
-    GW_TRY(load(trainer, &weights_digest, error));
-    if (trainer->resumed_step < trainer->settings->train.steps)
-        GW_TRY(train(trainer, weights_digest, error));
-    GW_TRY(gw_weights_digest(&trainer->replica, &digest, error));
-    gw_trainer_report_finished(trainer, digest.text);
-    if (!trainer->saver)
-        return GW_OK;
-    GW_TRY(gw_orders_await_collect(trainer->workplace->orders, trainer->assignment->job_id, error));
-    return gw_saver_send_last(trainer->saver, error);
+    GW_TRY(identify(trainer, &weights_digest, error));
+    GW_TRY(join(trainer, weights_digest, error));
+    /* The exchange does not know of a release that came before it. */
+    GW_TRY(gw_engagement_check(trainer->workplace->engagement, trainer->engagement, error));
+    return serve(trainer, error);
 }
 
 static void destroy(gw_trainer *trainer) {
     gw_device *device = trainer->device;
     gw_error late;
     gw_saver_destroy(trainer->saver);
-    gw_trainer_drop_resumed(trainer);
+    gw_trainer_stop_sharing(trainer);
     gw_checkpoint_free(&trainer->identity);
-    gw_feed_free(&trainer->feed); /* it reads the exchange's list of slots */
+    gw_feed_free(&trainer->feed);
     gw_exchange_close(trainer->exchange);
     gw_decoder_destroy(trainer->decoder);
     gw_replica_free(&trainer->replica);
@@ -171,19 +167,18 @@ static void destroy(gw_trainer *trainer) {
     gw_device_finish(device, &late); /* a fault of this job is not the next one's */
     gw_pool_trim(device->memory);
     gw_pool_trim(device->pinned_memory);
+    free(trainer->slots);
     free(trainer->settings);
 }
 
-void gw_train(const gw_workplace *workplace, const Gw__Assignment *assignment) {
+void gw_train(const gw_workplace *workplace, const Gw__Assignment *assignment,
+              uint64_t engagement) {
     gw_error error;
-    gw_trainer trainer = {workplace, assignment, .device = workplace->device};
-    gw_status status = run(&trainer, &error);
-    const char *name = trainer.settings ? trainer.settings->name : "?";
-    if (status != GW_OK) {
-        gw_trainer_report_failure(&trainer, &error); /* first, since tidying up may take a while */
-        gw_log(GW_LOG_WARN, "job=%s failed: %s", name, error.message);
-    } else {
-        gw_log(GW_LOG_INFO, "job=%s finished", name);
-    }
+    gw_trainer trainer = {workplace, assignment, engagement, .device = workplace->device};
+    run(&trainer, &error);
+    bool has_failed = gw_trainer_resign(&trainer, &error); /* first: tidying up may take a while */
+    gw_log(has_failed ? GW_LOG_WARN : GW_LOG_INFO, "job=%s %s: %s",
+           trainer.settings ? trainer.settings->name : "?", has_failed ? "failed" : "left",
+           error.message);
     destroy(&trainer);
 }

@@ -4,7 +4,7 @@
 #include "common/artifact/artifact.h"
 #include "worker/backend/device.h"
 #include "worker/exchange/attach.h"
-#include "worker/trainer/orders.h"
+#include "worker/trainer/engagement.h"
 
 /* What a worker lends to each of its jobs. */
 typedef struct gw_workplace {
@@ -13,9 +13,9 @@ typedef struct gw_workplace {
     gw_session *session;
     gw_hub *hub;
     gw_cache cache;
-    gw_orders *orders;
+    gw_engagement *engagement;
     bool insecure;
 } gw_workplace;
 
-/* Loads, joins, trains and finishes, on the calling thread. The coordinator hears how it ended. */
-void gw_train(const gw_workplace *workplace, const Gw__Assignment *assignment);
+/* Loads, joins, and does its duties on the calling thread, until that engagement has ended. */
+void gw_train(const gw_workplace *workplace, const Gw__Assignment *assignment, uint64_t engagement);

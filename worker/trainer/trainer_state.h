@@ -1,5 +1,6 @@
-/* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, resume.c its
- * checkpoint, steps.c runs it, and reports.c tells the coordinator how it goes. */
+/* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, steps.c runs its
+ * steps and orders.c what comes between plans, resume.c and sharing.c bring it a replica, and
+ * reports.c tells the coordinator how it goes. */
 #pragma once
 
 #include "common/artifact/transfer.h"
@@ -19,51 +20,76 @@ typedef struct gw_step_times {
     int64_t began_us, ended_us; /* the rest is compute */
 } gw_step_times;
 
+typedef struct gw_applied_step {
+    uint64_t step; /* 0 if the replica has had none here */
+    double loss, aux_loss;
+    gw_step_times times;
+} gw_applied_step;
+
 typedef struct gw_trainer {
     const gw_workplace *workplace;
     const Gw__Assignment *assignment;
+    uint64_t engagement;
     gw_settings *settings; /* with train.slots decided, and the paths as they are here */
     gw_transfer *supplies[GW_INPUT_LIMIT];
     gw_device *device;
     gw_inputs inputs;
     gw_itinerary itinerary; /* only for its shares: the feed has its own copy */
+    uint32_t *slots;        /* that the itinerary points to */
     gw_replica replica;
     gw_decoder *decoder;
-    gw_feed feed;
+    gw_feed feed; /* empty whenever its next batch may not be the one that is wanted */
     gw_exchange *exchange;
 
     gw_checkpoint identity;
-    uint64_t resumed_step;
-    char resumed_name[GW_ARTIFACT_NAME_BYTES];
-    gw_transfer *resumed; /* until the other workers have it too */
-    gw_saver *saver;      /* the leader's */
+    uint64_t step, loaded_step; /* the replica's: now, and when it came here */
+    bool is_pristine;           /* it is still as model.from gave it */
+    gw_saver *saver;            /* once it has led, or been told to save */
+
+    /* A replica that was pulled or is offered, for other workers to pull until the next step. */
+    gw_transfer *shared;
+    char shared_name[GW_ARTIFACT_NAME_BYTES];
+    gw_snapshot offered;
+    gw_memory_file offered_files[2];
 
     double *loss_sums; /* [turn][2], on the device: the tokens' losses, and the auxiliary one */
-    double *readings;  /* pinned: the same, and then the gradient's square sum */
+    double *readings;  /* pinned: the same, and last the gradient's square sum */
     float *pushed;     /* the block of gradients that the running pass fills */
 
     gw_step_times times;
+    gw_applied_step last;
     int64_t step_ends_us[GW_PACE_STEPS];
 } gw_trainer;
 
 gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error);
 
-/* Restores the replica and sets `resumed_step`, if the job has a whole checkpoint. */
-gw_status gw_trainer_resume(gw_trainer *trainer, gw_error *error);
-void gw_trainer_drop_resumed(gw_trainer *trainer);
-
-/* Gives a transfer up when the job ends. */
+/* These give a transfer up: when the worker has no part in the job, and when its duty is over. */
 gw_watcher gw_trainer_watcher(gw_trainer *trainer);
+gw_watcher gw_trainer_duty_watcher(gw_trainer *trainer);
 
-/* All steps, with their validations. */
-gw_status gw_trainer_run_steps(gw_trainer *trainer, gw_error *error);
+/* The two kinds of duty. A step includes the validation that follows it. */
+gw_status gw_trainer_step(gw_trainer *trainer, const gw_step *step, gw_error *error);
+gw_status gw_trainer_obey(gw_trainer *trainer, const Gw__Order *order, gw_error *error);
 
-/* The worker with slot 0 speaks for the job, and writes its output. */
-static inline bool gw_trainer_leads(const gw_trainer *trainer) {
-    return trainer->itinerary.slots[0] == 0;
+gw_status gw_trainer_validate(gw_trainer *trainer, const uint32_t *slots, size_t count,
+                              gw_error *error);
+
+/* Loads the first of the order's checkpoints that is whole. Leaves `*step` 0 if none is. */
+gw_status gw_trainer_resume(gw_trainer *trainer, const Gw__Order *order, uint64_t *step,
+                            gw_error *error);
+
+gw_status gw_trainer_pull(gw_trainer *trainer, gw_artifact_spec spec, gw_error *error);
+gw_status gw_trainer_load_pulled(gw_trainer *trainer, gw_error *error);
+gw_status gw_trainer_fetch(gw_trainer *trainer, const char *name, gw_error *error);
+void gw_trainer_offer(gw_trainer *trainer, const char *name); /* a failure becomes a notice */
+void gw_trainer_stop_sharing(gw_trainer *trainer);
+
+static inline double *gw_trainer_square_sum(const gw_trainer *trainer) {
+    return &trainer->readings[2 * (size_t)trainer->itinerary.job_slots];
 }
 
-void gw_trainer_report_step(gw_trainer *trainer, uint64_t step, double loss, double gradient_norm);
+/* Of `last`, if there is one. The device must have finished it. */
+void gw_trainer_report_step(gw_trainer *trainer);
 
 /* Any thread may. `unsaved_step` is 0 unless it is about a checkpoint that failed. */
 void gw_trainer_notice(gw_trainer *trainer, uint64_t unsaved_step, const char *format, ...)
@@ -71,7 +97,6 @@ void gw_trainer_notice(gw_trainer *trainer, uint64_t unsaved_step, const char *f
 
 /* From `readings`. */
 void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step);
-void gw_trainer_report_finished(gw_trainer *trainer, const char *digest);
 
-/* The coordinator ignores it if the job had already ended. */
-void gw_trainer_report_failure(gw_trainer *trainer, const gw_error *why);
+/* Ends the engagement, and tells the coordinator why. Returns false if it had already ended. */
+bool gw_trainer_resign(gw_trainer *trainer, const gw_error *why);

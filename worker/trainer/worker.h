@@ -17,5 +17,9 @@ typedef struct gw_worker gw_worker;
 gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node_events events,
                           gw_worker **worker, gw_error *error);
 
-/* Leaves the cluster, which fails a running job, and waits for the pass that is under way. */
-void gw_worker_stop(gw_worker *worker);
+/* Asks to finish the step and hand over. Its events say when it has. */
+void gw_worker_hand_over(gw_worker *worker);
+
+/* Leaves the cluster, and waits a while for the pass that is under way. Returns false if that has
+ * not ended: the worker and its device are then still in use, and the process should exit. */
+bool gw_worker_stop(gw_worker *worker);

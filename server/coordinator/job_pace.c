@@ -1,0 +1,159 @@
+/* Slots follow the workers' measured speeds. Who computes a slot has no bearing on its bits. */
+#include <stdlib.h>
+
+#include "server/coordinator/job_state.h"
+
+/* Speeds are taken over windows, and believed once several in a row agree. */
+enum {
+    WINDOW_MS = 1000,
+    WINDOW_STEPS = 3,
+    PERSISTENT_WINDOWS = 3
+};
+
+#define SLOW_RATIO 1.5 /* to the median worker's time for a token */
+#define WORTHWHILE_GAIN 1.15
+
+static int compare_paces(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double pace_of(const gw_node *node, bool is_dealt) {
+    return is_dealt ? node->member.dealt_pace : node->member.pace;
+}
+
+/* The lower one, so that of two workers one can be slow. 1 if no pace is known. */
+static double median_pace(const gw_job *job, bool is_dealt) {
+    size_t count = 0;
+    GW_EACH_MEMBER(job, node)
+        if (pace_of(node, is_dealt) > 0 && count < job->slots)
+            job->paces[count++] = pace_of(node, is_dealt);
+    qsort(job->paces, count, sizeof(double), compare_paces);
+    return count ? job->paces[(count - 1) / 2] : 1;
+}
+
+/* Each slot goes to whoever would finish it first, which is also the order in which the servers
+ * need them; the last ones go to those who still have none. Equal workers take turns. Returns the
+ * time of the step. `out` may be NULL. */
+static double deal(const gw_job *job, bool is_dealt, gw_node **out) {
+    double usual = median_pace(job, is_dealt), longest = 0, *busy = job->paces;
+    uint32_t empty_handed = job->planned_count;
+    for (uint32_t i = 0; i < job->planned_count; i++)
+        busy[i] = 0;
+    for (uint32_t slot = 0; slot < job->slots; slot++) {
+        gw_node *best = NULL;
+        double best_end = 0, *best_busy = busy, *its_busy = busy;
+        GW_EACH_MEMBER(job, node) {
+            if (!gw_job_is_held_by(job, node) || (!is_dealt && node->member.slot_count == 0))
+                continue;
+            double end = *its_busy + (pace_of(node, is_dealt) > 0 ? pace_of(node, is_dealt) : usual);
+            if ((*its_busy == 0 || job->slots - slot > empty_handed) && (!best || end < best_end))
+                best = node, best_end = end, best_busy = its_busy;
+            its_busy++;
+        }
+        empty_handed -= *best_busy == 0;
+        *best_busy = best_end;
+        longest = GW_MAX(longest, best_end);
+        if (out)
+            out[slot] = best;
+    }
+    return longest;
+}
+
+void gw_job_deal_slots(gw_job *job) {
+    job->planned_count = gw_job_count_holders(job);
+    GW_ASSERT(job->planned_count > 0 && job->planned_count <= job->slots);
+    if (!job->fixed)
+        deal(job, true, job->slot_members);
+    GW_EACH_MEMBER(job, node) {
+        node->member.window_us = node->member.window_weight = 0;
+        if (job->fixed)
+            job->slot_members[node->member.rank] = node;
+    }
+    for (uint32_t slot = 0; slot < job->slots; slot++)
+        job->slot_members[slot]->member.slot_count++;
+    job->window_steps = job->uneven_windows = 0;
+}
+
+/* A plan's first step, which warms things up, is left out. */
+void gw_job_time_report(gw_job *job, gw_node *node, const Gw__Report *report) {
+    if (job->window_steps == 0)
+        return;
+    node->member.window_us += report->compute_us;
+    for (size_t i = 0; i < report->n_losses; i++)
+        node->member.window_weight += report->losses[i]->weight;
+}
+
+static bool is_slow(const gw_node *node) {
+    return node->member.slow_windows >= PERSISTENT_WINDOWS;
+}
+
+gw_node *gw_job_slowest(const gw_job *job) {
+    gw_node *slowest = NULL;
+    GW_EACH_MEMBER(job, node)
+        if (is_slow(node) && gw_job_is_held_by(job, node) &&
+            (!slowest || node->member.pace > slowest->member.pace))
+            slowest = node;
+    return slowest;
+}
+
+void gw_job_name_slow_workers(gw_job *job) {
+    double usual = median_pace(job, false);
+    job->slow_count = 0;
+    GW_EACH_MEMBER(job, node) {
+        if (!is_slow(node) || job->slow_count == GW_SLOW_LIMIT)
+            continue;
+        char *text = job->slow_list[job->slow_count] = job->slow[job->slow_count];
+        gw_format(text, sizeof job->slow[0], "%s takes %.1f times as long as the others",
+                  node->label, node->member.pace / usual);
+        job->slow_count++;
+    }
+}
+
+/* Returns the time of a step as the slots lie now. */
+static double measure_paces(gw_job *job) {
+    double longest = 0;
+    GW_EACH_MEMBER(job, node) {
+        gw_member *member = &node->member;
+        if (member->window_weight > 0)
+            member->pace = (double)member->window_us / (double)member->window_weight;
+        member->window_us = member->window_weight = 0;
+        longest = GW_MAX(longest, member->slot_count * member->pace);
+    }
+    double usual = median_pace(job, false);
+    GW_EACH_MEMBER(job, node) {
+        gw_member *member = &node->member;
+        member->slow_windows = member->pace > SLOW_RATIO * usual ? member->slow_windows + 1 : 0;
+    }
+    gw_job_name_slow_workers(job);
+    return longest;
+}
+
+static void close_window(gw_job *job, gw_moment at) {
+    double present = measure_paces(job);
+    double gain = job->slots > job->planned_count ? present / deal(job, false, NULL) : 1;
+    job->uneven_windows = gain > WORTHWHILE_GAIN ? job->uneven_windows + 1 : 0;
+    if (job->uneven_windows < PERSISTENT_WINDOWS || job->step == job->steps)
+        return;
+    GW_EACH_MEMBER(job, node)
+        node->member.dealt_pace = node->member.pace;
+    gw_job_note_event(job, GW__EVENT_KIND__EVENT_KIND_SLOTS_DEALT, at,
+                      "the workers' speeds differ, and another deal should be %.1f times as fast",
+                      gain);
+    gw_job_want_new_plan(job, at);
+}
+
+void gw_job_time_step(gw_job *job, gw_moment at) {
+    job->longest_step_ms = GW_MAX(job->longest_step_ms, at.now_ms - job->step_began_ms);
+    job->step_began_ms = at.now_ms;
+    job->steps_timed += job->steps_timed < UINT32_MAX;
+    if (job->fixed || job->is_brittle)
+        return;
+    bool is_whole = job->window_steps >= WINDOW_STEPS && at.now_ms - job->window_began_ms >= WINDOW_MS;
+    if (is_whole)
+        close_window(job, at);
+    if (is_whole || job->window_steps == 0) {
+        job->window_began_ms = at.now_ms;
+        job->window_steps = 0;
+    }
+    job->window_steps++;
+}
