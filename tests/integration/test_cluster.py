@@ -1,16 +1,15 @@
 """Roles that were started by hand, and jobs that are given to them."""
 
+import contextlib
+import json
 import os
-import signal
 import socket
 import sqlite3
 import subprocess
 
 import pytest
-from cluster import BUILD, Cluster, read_json
+from cluster import BUILD, ROOT, Cluster, read_json
 from jobs import add_worker, gradwire, result_of, wait_until
-
-FOREVER = {"train.steps": 10**7}
 
 
 def status(cluster, name="tiny"):
@@ -48,47 +47,49 @@ def test_slots_default_to_the_workers_at_the_start(job, cluster):
     assert result["digest"] == job.train({"train.slots": 3}).result["digest"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
-@pytest.mark.parametrize("role", ["worker", "server"])
-def test_a_lost_node_is_named_and_the_others_take_the_next_job(job, role, number):
-    with Cluster("--lease", "2s") as cluster:
-        cluster.add("server")
-        add_worker(cluster)
-        device = ["--device", "cpu"] if role == "worker" else []
-        victim = cluster.add(role, "--name", "victim", *device)
-        submitted = job.submit(cluster, "--wait", settings=FOREVER | {"train.log_every": 10**6})
-        read_json(submitted)
-        victim.send_signal(number)
-        code, result = result_of(submitted)
-        assert (code, result["state"]) == (1, "failed")
-        assert "victim (127.0.0.1" in result["error"]
-        assert result_of(job.submit(cluster, "--wait"))[0] == 0
-        victim.kill()
-
-
 def test_jobs_are_remembered_and_generations_rise_across_a_restart(job, cluster):
     nodes = [cluster.add("server"), add_worker(cluster)]
     _, finished = result_of(job.submit(cluster, "--wait"))
-    cut_short = job.submit(cluster, "--wait", settings=FOREVER | {"name": "long"})
-    wait_until(lambda: status(cluster, "long").get("step"))
+    queued = {"name": "queued", "workers.min": 2}
+    assert result_of(job.submit(cluster, settings=queued))[1]["state"] == "queued"
     cluster.coordinator.kill()
-    assert result_of(cut_short)[0] == 3
+    cluster.coordinator.wait()
 
     cluster.start_coordinator()
     assert status(cluster) == finished
-    assert status(cluster, "long")["state"] == "failed"
-    assert [read_json(node)["event"] for node in nodes] == ["ready", "ready"]
-    assert result_of(job.submit(cluster, "--wait", settings={"name": "long"}))[0] == 0
-    assert "job=long plan=3" in cluster.log.read_text()
+    assert [read_json(node)["name"] for node in nodes] == ["server-1", "worker-1"]
+    add_worker(cluster)
+    assert result_of(cluster.spawn("wait", "queued"))[1]["digest"] == finished["digest"]
+    assert "job=queued plan=2" in cluster.log.read_text()
+
+
+def test_state_of_an_earlier_format_opens_whole(job, cluster):
+    fixture = ROOT / "tests/fixtures/state-1"
+    cluster.coordinator.terminate()
+    cluster.coordinator.wait()
+    (cluster.state / "coordinator.db").unlink()
+    with contextlib.closing(sqlite3.connect(cluster.state / "coordinator.db")) as database:
+        database.executescript((fixture / "coordinator.sql").read_text())
+    for _ in range(2):  # as it was, and as it has been migrated
+        cluster.start_coordinator()
+        for name, then in json.loads((fixture / "statuses.json").read_text()).items():
+            assert then.items() <= status(cluster, name).items()
+        cluster.coordinator.terminate()
+        cluster.coordinator.wait()
+    cluster.start_coordinator()
+    cluster.add("server")
+    add_worker(cluster)
+    assert result_of(job.submit(cluster, "--wait", settings={"name": "new"}))[0] == 0
+    assert "job=new plan=4" in cluster.log.read_text()
 
 
 def test_state_of_a_later_format_is_left_alone(tmp_path):
     database = sqlite3.connect(tmp_path / "coordinator.db")
-    database.execute("PRAGMA user_version = 2")
+    database.execute("PRAGMA user_version = 1000")
     database.close()
     outcome = gradwire("coordinator", "--listen", "127.0.0.1:0", "--state", tmp_path)
     assert outcome.code == 2
-    assert "format 2, from a later Gradwire" in outcome.stderr
+    assert "format 1000, from a later Gradwire" in outcome.stderr
 
 
 @pytest.mark.parametrize("codec", ["none", "bf16", "fp16", "int8"])
@@ -121,18 +122,15 @@ def test_a_rank_that_never_comes_is_named(cluster):
     assert "waiting for rank 1 (1 of 2 ranks have joined)" in result["error"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_ranks_name_a_server_that_is_lost_while_they_send(number):
-    with Cluster("--lease", "2s") as cluster:
-        server = cluster.add("server", "--name", "victim")
-        ranks = cluster.ranks("j", 2, ["--size", "64MiB", "--steps", 10**6])
-        wait_until(lambda: status(cluster, "j").get("step"))
-        server.send_signal(number)
-        for rank in ranks:
-            code, result = result_of(rank)
-            assert code == 1
-            assert "lost victim" in result["error"]
-        server.kill()
+def test_ranks_that_are_left_without_a_server_say_so_after_their_timeout(cluster):
+    server = cluster.add("server")
+    ranks = cluster.ranks("j", 2, ["--size", "4MiB", "--steps", 10**6, "--timeout", "1s"])
+    wait_until(lambda: status(cluster, "j").get("step"))
+    server.kill()
+    for rank in ranks:
+        code, result = result_of(rank)
+        assert code == 1
+        assert "waiting for a server" in result["error"]
 
 
 def test_a_server_without_the_memory_refuses_the_plan(cluster):

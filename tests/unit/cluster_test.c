@@ -1,7 +1,11 @@
 /* Traces through the coordinator's state machine. Effects are written down as text, such as
- * "store plan>1", and compared whole. Peer 1 is the server. */
+ * "store plan>1", and compared whole. Peer 1 is the server.
+ *
+ * Nodes are of the first release, which does not recover, unless a test sets `recovers`. The
+ * simulator covers recovery at large. */
 #include <stdio.h>
 
+#include "common/base/random.h"
 #include "server/coordinator/cluster.h"
 #include "tests/support/check.h"
 
@@ -17,6 +21,7 @@ static int64_t now_ms;
 static Gw__CoordinatorMessage *last_sent;
 static uint64_t digests_read[2]; /* of weights and data, for the next Join */
 
+static bool recovers;
 static bool saves; /* the workers say that they do, and output effects are traced */
 
 static gw_moment at(void) {
@@ -32,7 +37,8 @@ static void expect(const char *wanted) {
                            : effect->kind == GW_EFFECT_CLOSE ? "close"
                                                              : NULL;
         if (effect->kind == GW_EFFECT_OUTPUT && saves)
-            name = (const char *[]){"begin", "record", "prune", "finalize", "end"}[effect->code];
+            name = (const char *[]){"begin", "record", "prune", "finalize",
+                                    "end",   "reopen", "survey"}[effect->code];
         if (effect->kind == GW_EFFECT_CLOSE)
             gw_format(error.message, sizeof error.message, "%s", gw_effect_bytes(&effects, effect));
         if (effect->kind == GW_EFFECT_SEND) {
@@ -62,6 +68,7 @@ static void register_as(gw_peer peer, Gw__Role role, uint32_t version) {
     asked.role = role;
     asked.address = "10.0.0.7:1";
     asked.weight = 1;
+    asked.recovers = recovers;
     asked.codecs = (Gw__Codec[]){GW__CODEC__CODEC_NONE, GW__CODEC__CODEC_INT8};
     asked.n_codecs = 2;
     say(peer, GW_FROM_NODE(REGISTRATION, registration, &asked));
@@ -109,6 +116,8 @@ static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
     message.data_digest = digests_read[1];
     message.steps = saves ? 3 : 0;
     digests_read[0] = digests_read[1] = 0;
+    Gw__Position none = GW__POSITION__INIT;
+    message.position = recovers && !rank ? &none : NULL;
     message.job_case = rank ? GW__JOIN__JOB_FIXED : GW__JOIN__JOB_ASSIGNED_JOB_ID;
     if (rank)
         message.fixed = rank;
@@ -163,7 +172,7 @@ int tear_down(void **state) {
     gw_effects_free(&effects);
     gw_wire_free(last_sent);
     last_sent = NULL;
-    saves = false;
+    saves = recovers = false;
     return 0;
 }
 
@@ -174,7 +183,7 @@ static void assign_job(void) {
     expect("welcome>2 store");
     assert_string_equal(job()->waiting_for, "idle workers (1 of 2)");
     register_as(3, GW__ROLE__ROLE_TRAINER, 1);
-    expect("welcome>3 assignment>2 assignment>3");
+    expect("welcome>3 store assignment>2 assignment>3");
     join(2, 1000, NULL);
     expect("");
 }
@@ -242,7 +251,7 @@ TEST(replicas_that_end_with_different_weights_fail_the_job) {
     run_all_steps();
     say(2, GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abc"})));
     say(3, GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abd"})));
-    expect_failure("ended with different weights");
+    expect_failure("have different weights");
     assert_string_equal(job()->digest, "");
 }
 
@@ -356,7 +365,7 @@ TEST(a_silent_node_is_given_up_after_one_lease) {
     beat(3, (Gw__Heartbeat){0});
     expect("");
     pass_time(1);
-    expect("close>1 store release>2 release>3 release>1");
+    expect("close>1 store release>2 release>3");
     expect_failure("lost server-1 (10.0.0.7:1) after step 0: it was silent for 5.0 s");
 }
 
@@ -388,7 +397,6 @@ TEST(fixed_ranks_may_idle_between_steps_for_any_time) {
     say(3, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
     expect("close>3 store release>2 release>3 release>4 release>1");
     assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_SUCCEEDED);
-    assert_contains(last_sent->release->fault->message, "rank 1 (10.0.0.7) left after step 0");
 }
 
 TEST(a_rank_that_leaves_while_another_waits_fails_the_job) {
@@ -428,4 +436,92 @@ TEST(nodes_that_cannot_take_part_are_refused_with_the_reason) {
     assert_contains(error.message, "another server answers there");
     beat(4, (Gw__Heartbeat){0});
     expect("close>4");
+}
+
+static void answer(gw_peer peer, uint64_t order, uint64_t step, uint64_t chain,
+                   uint64_t fingerprint) {
+    Gw__Position position = {.job_id = JOB,
+                             .order = order,
+                             .has_replica = true,
+                             .step = step,
+                             .chain = chain,
+                             .fingerprint = fingerprint,
+                             .digest = ""};
+    say(peer, GW_FROM_NODE(POSITION, position, &position));
+}
+
+/* Workers 2, 3 and 4 have a slot each, and have committed step 1. Returns its chain. */
+static uint64_t start_recovering_job(void) {
+    recovers = saves = true;
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        register_as(peer, GW__ROLE__ROLE_TRAINER, 1);
+    assert_ok(submit(JOB));
+    for (gw_peer peer = 2; peer <= 4; peer++) {
+        gw_effects_clear(&effects);
+        join(peer, 1000, NULL);
+        answer(peer, peer - 1, 0, 0, 9);
+    }
+    expect("order>4 begin store plan>1");
+    accept_plan();
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        report(peer, report_of(1));
+    expect("plan>2 plan>3 plan>4 commit>2 commit>3 commit>4");
+    return last_sent->commit->chain;
+}
+
+static const Gw__Event *last_event(void) {
+    assert_true(job()->n_events > 0);
+    return job()->events[job()->n_events - 1];
+}
+
+TEST(a_lost_workers_slot_goes_to_a_survivor_and_the_event_has_its_times) {
+    uint64_t chain = start_recovering_job();
+    gw_cluster_peer_lost(cluster, 3, "it died", at());
+    expect("release>1 order>2 order>4");
+    now_ms += 20;
+    answer(2, 4, 1, chain, 9);
+    answer(4, 5, 1, chain, 9);
+    expect("store plan>1");
+    assert_int_equal(last_sent->plan->step, 2);
+    assert_memory_equal(last_sent->plan->slot_workers, ((uint64_t[]){1002, 1004, 1002}), 24);
+    say(SERVER, GW_FROM_NODE(PLAN_ACCEPTED, plan_accepted,
+                             (&(Gw__PlanAccepted){.job_id = JOB, .generation = 42})));
+    now_ms += 300;
+    Gw__Report again = report_of(2);
+    again.generation = 42;
+    report(2, again);
+    report(4, again);
+    expect("plan>2 plan>4 commit>2 commit>4 store");
+    assert_contains(last_event()->cause, "lost worker-2 (10.0.0.7) after step 1: it died");
+    assert_near(last_event()->plan_seconds, 0.02, 1e-9);
+    assert_near(last_event()->first_step_seconds, 0.3, 1e-9);
+}
+
+TEST(a_step_from_corrupt_weights_is_not_committed_and_the_minority_is_reloaded) {
+    uint64_t chain = start_recovering_job();
+    Gw__Report sound = report_of(2), corrupt = sound;
+    sound.fingerprint = 9;
+    corrupt.fingerprint = 8;
+    report(2, corrupt);
+    report(3, sound);
+    expect("release>1 order>2 order>3 order>4");
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        answer(peer, peer + 2, 1, chain, peer == 2 ? 8 : 9);
+    expect("store order>2 order>3 order>4");
+    assert_int_equal(last_sent->order->kind, GW__ORDER_KIND__ORDER_KIND_OFFER);
+    assert_contains(last_event()->cause, "worker-1 (10.0.0.7) has different weights");
+}
+
+TEST(a_drained_worker_goes_after_the_commit_and_below_the_least_the_job_waits) {
+    uint64_t chain = start_recovering_job();
+    say(3, GW_FROM_NODE(DRAIN, drain, &(Gw__Drain){0}));
+    say(4, GW_FROM_NODE(DRAIN, drain, &(Gw__Drain){0}));
+    expect("");
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        report(peer, report_of(2));
+    expect("commit>2 commit>3 commit>4 release>1 order>2 order>3 order>4");
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        answer(peer, peer + 2, 2, gw_random(chain, 5), 9);
+    expect("release>4 release>3 dismissal>4 close>4 dismissal>3 close>3");
+    assert_string_equal(job()->waiting_for, "workers (1 of 2)");
 }

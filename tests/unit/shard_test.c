@@ -10,7 +10,9 @@ static gw_shard *make_shard(uint64_t hold_bytes) {
 }
 
 static gw_contribution from_slot(uint32_t slot, uint32_t chunk) {
-    return (gw_contribution){.step = 1,
+    return (gw_contribution){.job_id = 7,
+                             .generation = 3,
+                             .step = 1,
                              .weight = 10 + slot,
                              .chunk = chunk,
                              .slot = slot,
