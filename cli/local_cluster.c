@@ -24,6 +24,9 @@ enum {
     LONGEST_DELAY_MS = 2000
 };
 
+/* A node's, which is never to end before ours. */
+#define PATIENCE "10m"
+
 /* A place in the cluster, which one process after another fills. */
 typedef struct member {
     gw_child child;
@@ -73,7 +76,8 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
                                "--json",
                                "--coordinator",
                                coordinator.text,
-                               "--connect-timeout=10m", /* a replica outlasts our own patience */
+                               "--connect-timeout=" PATIENCE,
+                               "--grace=" PATIENCE,
                                "--name",
                                node->name,
                                "--threads",

@@ -103,8 +103,9 @@ static void word_interruption(const Gw__JobStatus *job, gw_error *why) {
         gw_append(why->message, sizeof why->message,
                   "step %" PRIu64 " is saved, and the same command goes on from there",
                   job->checkpoint_step);
-    else
-        gw_append(why->message, sizeof why->message, "no step was saved");
+    else /* it may not have come as far as reading an earlier run's checkpoint */
+        gw_append(why->message, sizeof why->message,
+                  "this run saved nothing, and the same command starts where it did");
 }
 
 /* Without the coordinator's last word, the result is what was last heard, and why it stopped. */

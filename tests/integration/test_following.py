@@ -133,7 +133,9 @@ def workers(job, cluster):
     follower = job.submit(cluster, "--wait", settings=FOREVER)
     read_json(follower)
     follower.kill()
-    return workers
+    yield workers
+    for worker in workers:  # which would wait to save the job, with the coordinator gone
+        worker.kill()
 
 
 def test_a_drained_worker_exits_and_status_has_the_event(cluster, workers):

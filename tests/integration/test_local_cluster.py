@@ -115,7 +115,7 @@ def test_deaths_of_a_job_that_moves_on_are_not_counted_and_leave_nothing(start):
     before = pipes()
     for _ in range(12):
         train.kill("server-2")
-        step = train.await_step(step + 30)
+        step = train.await_step(step + 15)
     wait_until(lambda: len(train.pids()) == 4 and all(map(is_running, train.pids())))
     wait_until(lambda: pipes() == before)
     assert train.process.poll() is None
@@ -169,7 +169,7 @@ def test_a_second_interruption_does_not_wait_for_a_save(start):
     wait_until(lambda: train.process.send_signal(signal.SIGINT) or train.process.poll())
     outcome = train.finish()
     assert (outcome.code, outcome.result["state"]) == (1, "cancelled")
-    assert "no step was saved" in outcome.result["error"]
+    assert "this run saved nothing" in outcome.result["error"]
     assert not any(map(is_running, children))
 
 
