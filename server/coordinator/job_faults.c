@@ -131,7 +131,23 @@ void gw_job_evict(gw_job *job, gw_node *worker, const gw_upset *upset, gw_moment
     send_away(job, worker, upset, true, at);
 }
 
+/* A worker may report a broken link first, and so end the plan. The loss explains that: it is the
+ * event to tell, and no reason to do without the server if it returns. */
+static bool is_missed(gw_job *job, const gw_node *server) {
+    gw_bar *bar = find_bar(job, server->process_id);
+    if (bar)
+        *bar = job->bars[--job->bar_count];
+    for (uint32_t i = 0; job->phase == GW_PHASE_REGROUPING && i < job->server_id_count; i++)
+        if (job->server_ids[i] == server->process_id)
+            return !job->is_brittle && !gw_job_is_at_last_step(job);
+    return false;
+}
+
 static void server_gone(gw_job *job, gw_job_server *server, const gw_upset *upset, gw_moment at) {
+    if (!server) {
+        gw_job_recover_from(job, upset, at);
+        return;
+    }
     server->node->tenancies--;
     *server = job->servers[--job->server_count];
     if (gw_job_has_plan(job))
@@ -140,19 +156,20 @@ static void server_gone(gw_job *job, gw_job_server *server, const gw_upset *upse
 
 void gw_job_node_gone(gw_job *job, gw_node *node, const char *why, gw_moment at) {
     gw_job_server *server = gw_job_find_server(job, node->process_id);
-    if (node->job != job && !server)
+    bool is_server = (why && node->role == GW__ROLE__ROLE_SERVER && is_missed(job, node)) || server;
+    if (node->job != job && !is_server)
         return;
-    if (job->fixed && !server) {
+    if (job->fixed && !is_server) {
         gw_job_rank_gone(job, node, why, at);
         return;
     }
     int64_t silent_ms = at.now_ms - node->heard_ms;
-    gw_upset upset = {server ? GW__EVENT_KIND__EVENT_KIND_SERVER_LOST
-                             : GW__EVENT_KIND__EVENT_KIND_WORKER_LOST,
+    gw_upset upset = {is_server ? GW__EVENT_KIND__EVENT_KIND_SERVER_LOST
+                                : GW__EVENT_KIND__EVENT_KIND_WORKER_LOST,
                       silent_ms >= job->terms.lease_ms ? silent_ms : 0};
     gw_error_set(&upset.cause, GW_FAILED, "%s%s%s after step %" PRIu64 "%s%s", why ? "lost " : "",
                  node->label, why ? "" : " left", job->step, why ? ": " : "", why ? why : "");
-    if (server) {
+    if (is_server) {
         server_gone(job, server, &upset, at);
         return;
     }
