@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import select
+import signal
 import subprocess
 import tempfile
 import time
@@ -93,11 +95,35 @@ class Cluster:
                 raise TimeoutError(f"the log does not have {words!r} {count} times")
             time.sleep(0.02)
 
+    def last_step(self, job: str) -> int:
+        """The last in the job's metrics.jsonl, which is cheap enough to ask every millisecond."""
+        try:
+            with (self.state / "jobs" / job / "metrics.jsonl").open("rb") as metrics:
+                metrics.seek(max(metrics.seek(0, os.SEEK_END) - 2048, 0))
+                steps = re.findall(rb'{"step": (\d+),', metrics.read())
+        except FileNotFoundError:
+            return 0
+        return int(steps[-1]) if steps else 0
+
     def ranks(self, job: str, world: int, options: Sequence[object]) -> list[Process]:
         return [
             self.spawn("bench", "reduce", "--job", job, "--rank", rank, "--world", world, *options)
             for rank in range(world)
         ]
+
+    def stop(self) -> None:
+        """The coordinator goes last, since the others hand over to it."""
+        self.processes.sort(key=lambda process: process is not self.coordinator)
+        for process in self.processes:
+            process.send_signal(signal.SIGCONT)
+        for process in reversed(self.processes):
+            process.terminate()
+            try:
+                process.communicate(timeout=5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.communicate()
+        self.processes.clear()
 
     def __enter__(self) -> "Cluster":
         return self
@@ -108,13 +134,7 @@ class Cluster:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        for process in reversed(self.processes):
-            process.terminate()
-            try:
-                process.communicate(timeout=5)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.communicate()
+        self.stop()
         if error:
             print(self.log.read_text())
         self._directory.cleanup()

@@ -116,6 +116,19 @@ def add_worker(cluster, *options, **where):
     return cluster.add("worker", "--device", "cpu", "--threads", 1, *options, **where)
 
 
+def weights_digest(directory):
+    """As a job's `digest` is defined."""
+    content = (directory / "model.safetensors").read_bytes()
+    return hashlib.sha256(content[8 + int.from_bytes(content[:8], "little") :]).hexdigest()
+
+
+def history(output):
+    """What each whole line of a job's metrics has that no fault may change."""
+    lines = map(json.loads, (output / "metrics.jsonl").read_text().split("\n")[:-1])
+    fields = ("step", "loss", "aux_loss", "gradient_norm", "learning_rate", "val_loss")
+    return [{field: line.get(field) for field in fields} for line in lines]
+
+
 def tree(directory):
     """What a directory holds, with links followed: the SHA-256 of each file, and each directory."""
     found = {}
