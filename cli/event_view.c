@@ -37,8 +37,10 @@ json_t *gw_event_json(const Gw__Event *event) {
 
 gw_event_text gw_event_cause(const Gw__Event *event) {
     gw_event_text out;
-    gw_format(out.text, sizeof out.text, "after step %" PRIu64 ": %.512s", event->step,
+    gw_format(out.text, sizeof out.text, "%.512s",
               event->cause[0] ? event->cause : kind_name(event->kind).text);
+    if (!strstr(out.text, "after step"))
+        gw_append(out.text, sizeof out.text, ", after step %" PRIu64, event->step);
     if (event->steps_lost)
         gw_append(out.text, sizeof out.text, " (steps lost: %" PRIu64 ")", event->steps_lost);
     return out;

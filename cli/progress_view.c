@@ -36,7 +36,7 @@ static void show_events(gw_progress_view *view, const Gw__JobStatus *status) {
         bool is_news = view->has_begun || !event->is_over;
         if (is_news && event->number > view->begun_event)
             gw_log(gw_event_is_fault(event) ? GW_LOG_WARN : GW_LOG_INFO,
-                   "job=%s event %" PRIu64 ", %s", status->name, event->number,
+                   "job=%s event %" PRIu64 ": %s", status->name, event->number,
                    gw_event_cause(event).text);
         view->begun_event = GW_MAX(view->begun_event, event->number);
         if (!event->is_over || event->number <= view->ended_event)

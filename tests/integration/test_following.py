@@ -146,7 +146,9 @@ def test_a_drained_worker_exits_and_status_has_the_event(cluster, workers):
     assert (result["state"], result["workers"], result["slow_workers"]) == ("running", 1, [])
     event = next(event for event in result["events"] if event["kind"] == "node_drained")
     assert "goes" in event["cause"]
-    assert f"after step {event['step']}: {event['cause']}" in status(cluster).stdout
+    row = next(row for row in status(cluster).stdout.splitlines() if event["cause"] in row)
+    assert row.split()[:2] == ["event", str(event["number"])]
+    assert row.count(f"after step {event['step']}") == 1
     assert set(event) == {"number", "time", "kind", "cause", "step", "steps_lost"} | {
         f"{phase}_seconds" for phase in ("detect", "plan", "transfer", "first_step")
     }

@@ -95,7 +95,7 @@ def test_a_process_that_ends_is_started_again_and_no_bit_changes(
     assert (event["number"], event["kind"], event["steps_lost"]) == (1, kind, 0)
     assert event["first_step_seconds"] >= 0
     assert f"{victim} again: it " in outcome.stderr
-    assert outcome.stderr.count("event 1, after step") == 1
+    assert outcome.stderr.count(f"event 1: {event['cause']}") == 1
     assert outcome.stderr.count("event 1 is over") == 1
     assert not any("events" in line for line in outcome.lines[:-1])
     steps = [line["step"] for line in outcome.lines[:-1]]
