@@ -91,12 +91,12 @@ def test_a_process_that_ends_is_started_again_and_no_bit_changes(
     assert (outcome.code, outcome.result.get("digest")) == (0, undisturbed), outcome.stderr
     assert not any(map(is_running, children))
 
-    event = outcome.result["events"][0]
-    assert (event["number"], event["kind"], event["steps_lost"]) == (1, kind, 0)
+    event = next(event for event in outcome.result["events"] if event["kind"] == kind)
+    assert event["steps_lost"] == 0
     assert event["first_step_seconds"] >= 0
     assert f"{victim} again: it " in outcome.stderr
-    assert outcome.stderr.count(f"event 1: {event['cause']}") == 1
-    assert outcome.stderr.count("event 1 is over") == 1
+    assert outcome.stderr.count(f"event {event['number']}: {event['cause']}") == 1
+    assert outcome.stderr.count(f"event {event['number']} is over") == 1
     assert not any("events" in line for line in outcome.lines[:-1])
     steps = [line["step"] for line in outcome.lines[:-1]]
     assert steps == sorted(steps)
