@@ -43,7 +43,7 @@ static double deal(const gw_job *job, bool is_dealt, gw_node **out) {
         gw_node *best = NULL;
         double best_end = 0, *best_busy = busy, *its_busy = busy;
         GW_EACH_MEMBER(job, node) {
-            if (!gw_job_is_held_by(job, node) || (!is_dealt && node->member.slot_count == 0))
+            if (is_dealt ? !gw_job_is_held_by(job, node) : node->member.slot_count == 0)
                 continue;
             double end = *its_busy + (pace_of(node, is_dealt) > 0 ? pace_of(node, is_dealt) : usual);
             if ((*its_busy == 0 || job->slots - slot > empty_handed) && (!best || end < best_end))

@@ -6,6 +6,7 @@ A test ends by saving one, and demands the bits of an undisturbed run of as many
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -374,7 +375,8 @@ def slowed(process):
 def test_a_slow_worker_gets_fewer_slots_is_named_and_gives_way_to_a_spare(run):
     run.start(workers=2, settings={"train.batch": 48, "train.eval_every": 0})
     with slowed(run.workers[0]):
-        run.await_event("slots_dealt")
+        gain = re.search(r"(\S+) times as fast", run.await_event("slots_dealt")["cause"])
+        assert 1 < float(gain[1]) <= 2  # for one slot where it had two
         assert "w0" in wait_until(lambda: run.status()["slow_workers"])[0]
         for _ in range(3):  # two have a slot to take, and one is left over
             run.add_worker()
