@@ -20,14 +20,16 @@ gw_status gw_thread_start(gw_thread *thread, const char *name, void *(*run)(void
     pthread_sigmask(SIG_SETMASK, &all, &callers_signals);
     fegetenv(&callers_modes);
     fesetenv(FE_DFL_ENV);
+    thread->started = true; /* first, since the new thread may read it at once */
     int code = pthread_create(&thread->handle, NULL, run, context);
     fesetenv(&callers_modes);
     pthread_sigmask(SIG_SETMASK, &callers_signals, NULL);
-    if (code != 0)
+    if (code != 0) {
+        thread->started = false;
         return gw_fail(error, GW_EXHAUSTED, "could not start the thread %s: %s", name,
                        strerror(code));
+    }
     pthread_setname_np(thread->handle, name);
-    thread->started = true;
     return GW_OK;
 }
 
