@@ -7,6 +7,7 @@
 
 enum {
     FLAG_LIMIT = 32,
+    NODE_RETURN_TIMEOUT_MS = 3600000,
     NODE_CONNECT_TIMEOUT_MS = 20000
 };
 
@@ -42,7 +43,8 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
           "where the others reach it, if that is not where it listens"}},
         {GW_REACH_SERVES,
          {"--connect-timeout", "TIME", GW_FLAG_DURATION, &node->connect_timeout_ms,
-          "how long to wait for the coordinator (default: 20s)", 0, 864e5}},
+          "how long to wait for the coordinator (default: 20s; 1h for a node that has lost it)", 0,
+          864e5}},
         {GW_REACH_LISTENS,
          {"--insecure", NULL, GW_FLAG_SWITCH, &node->insecure,
           "allow plain text off loopback (or GRADWIRE_INSECURE=1)"}},
@@ -161,8 +163,12 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
         return gw_fail(error, GW_INVALID, "only the help was asked for");
     }
     invocation->json = has_argument(invocation, "--json"); /* also for a fault in an earlier flag */
-    node->connect_timeout_ms = NODE_CONNECT_TIMEOUT_MS;
+    node->connect_timeout_ms = UINT64_MAX;
     GW_TRY(take_all(&set, invocation, error));
+    if (node->connect_timeout_ms == UINT64_MAX) {
+        node->connect_timeout_ms = NODE_CONNECT_TIMEOUT_MS;
+        node->return_timeout_ms = NODE_RETURN_TIMEOUT_MS;
+    }
     if (set.tls)
         return gw_fail(error, GW_INVALID, "--tls: " GW_NO_TLS_TEXT);
     if (node->name && gw_name_check(node->name, error) != GW_OK)

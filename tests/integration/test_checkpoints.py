@@ -407,19 +407,21 @@ def test_tokenizer_files_go_through_submit_a_resume_and_fetch(job, cluster):
         assert {name: (back / directory / name).read_text() for name in files} == files
 
 
-def test_a_job_that_is_submitted_again_goes_on_after_its_coordinator_died(job, cluster):
-    settings = {"train.steps": 200, "checkpoint.every": 10}
+def test_a_job_goes_on_from_its_checkpoint_after_all_but_its_server_died(job, cluster):
+    settings = {"train.steps": 1000, "checkpoint.every": 10}
     cluster.add("server")
-    add_worker(cluster)
+    worker = add_worker(cluster)
     result_of(job.submit(cluster, settings=settings))
     cluster.await_log("stored step-10")
-    cluster.coordinator.kill()
-    cluster.coordinator.wait()
-    cluster.start_coordinator()
-    add_worker(cluster)
-    code, result = result_of(job.submit(cluster, "--wait", settings=settings))
+    for process in (worker, cluster.coordinator):
+        process.kill()
+        process.wait()
+    cluster.start_coordinator("--lease", "1s")
+    add_worker(cluster, "--cache", job.directory / "empty")
+    code, result = result_of(cluster.spawn("wait", "tiny"))
     assert (code, result["digest"]) == (0, job.train(settings).result["digest"])
-    assert result["resumed_step"] >= 10
+    last = result["events"][-1]
+    assert last["step"] - last["steps_lost"] >= 10
 
 
 def test_tensorboard_reads_each_step_once_with_the_numbers_of_the_lines(job):

@@ -14,6 +14,7 @@
  *
  * Any thread may call these, but one at a time; only gw_handle_test and gw_handle_wait may run
  * beside other calls. Every wait ends: by the job's timeout, or by the lease on a silent peer.
+ * A lost server or coordinator only delays a step, within that timeout. A lost rank fails the job.
  * Once the job has failed, every call gives its reason, in the same words on every worker.
  * An exchange does not survive fork: a child must leave it alone.
  *
