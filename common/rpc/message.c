@@ -58,7 +58,16 @@ gw_reader gw_message_reader(const gw_message *message) {
                        .remaining = message->buffer->data.raw.slice_buffer.length};
 }
 
+/* gRPC orders what it is handed before its callback, by means that ThreadSanitizer cannot see. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define NOTE_HANDOVER(half, loan) __tsan_##half(loan)
+#else
+#define NOTE_HANDOVER(half, loan) (void)0
+#endif
+
 static void end_loan(void *loan) {
+    NOTE_HANDOVER(acquire, loan);
     gw_loan_end(loan);
 }
 
@@ -72,6 +81,7 @@ grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payl
             prefix[prefix_bytes++] = (uint8_t)(length | 0x80);
         prefix[prefix_bytes++] = (uint8_t)length;
         atomic_fetch_add(&payload->holders, 1);
+        NOTE_HANDOVER(release, payload);
         slices[slice_count++] = grpc_slice_new_with_user_data(
             (void *)payload->memory.bytes, payload->memory.size, end_loan, payload);
     }

@@ -131,8 +131,12 @@ static void encode(void *context) {
         return;
     if (links->encoder_fault.status == GW_OK && staging->encoded(staging, &links->encoder_fault))
         gw_loop_post(links->exchange->loop, &links->encoder_failed);
-    for (gw_task *task; (task = gw_task_queue_pop(&links->encoding));)
-        gw_loop_post(links->exchange->loop, task);
+    /* The links may be freed as soon as their last parcel is back. */
+    gw_loop *loop = links->exchange->loop;
+    gw_task_queue encoded = links->encoding;
+    links->encoding = (gw_task_queue){0};
+    for (gw_task *task; (task = gw_task_queue_pop(&encoded));)
+        gw_loop_post(loop, task);
 }
 
 static void dispatch(parcel *taken, uint8_t *kept, bool is_encoded) {
