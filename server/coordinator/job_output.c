@@ -199,6 +199,8 @@ void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at) {
                             notice->text);
         return;
     }
+    if (notice->unsaved_step && notice->unsaved_step < saving->durable_step)
+        return; /* it was held up by a fault, and a later one has overtaken it */
     gw_job_notice(job, at, "%s", notice->text);
     if (notice->unsaved_step <= job->step)
         saving->unsaved_step = GW_MAX(saving->unsaved_step, notice->unsaved_step);
