@@ -158,11 +158,13 @@ class Chaos:
         self.cluster.await_log(f"job={name} submitted")
         first = self.random.randrange(10)
         wait_until(lambda: has_reached(first))
-        while self.faults < self.fault_count and not printed.done():
+        while self.faults < self.fault_count:
             self.disturb(self.cluster.state / "jobs" / name)
             goal = self.cluster.last_step(name) + 5
             wait_until(lambda goal=goal: has_reached(goal))
             self.measure()
+            if printed.done():
+                break
         return last_json(printed.result(timeout=600))
 
     def run_jobs(self, job, settings):
