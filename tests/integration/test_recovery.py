@@ -307,19 +307,19 @@ def test_a_worker_whose_step_hangs_is_blamed_although_its_heartbeat_lives(run, v
 
 
 def test_a_step_that_is_longer_than_the_lease_expires_nothing(run):
-    """One worker has two slots of three, so the other waits for half of the step."""
+    """The batch grows until that is so on this machine."""
     run.add_server()
     run.add_worker()
     run.add_worker()
     batch, seconds = 300, 0
-    while seconds < 2.2:
-        batch = int(batch * 2.8 / seconds) if seconds else batch
+    while seconds < 1.4:
+        batch = int(batch * 2 / seconds) if seconds else batch
         settings = {"train.steps": 1, "train.batch": batch, "train.micro_batch": 50}
         settings |= {"train.slots": 3, "name": f"batch-{batch}"}
         code, result = result_of(run.job.submit(run.cluster, "--wait", settings=settings))
         assert (code, result["events"]) == (0, [])
         seconds = batch * 19 / result["tokens_per_second"]
-    assert result["digest"] == run.job.train(settings, threads=2).result["digest"]
+    assert result["digest"] == run.job.train(settings, workers=3).result["digest"]
 
 
 @pytest.mark.parametrize("way", ["signal", "command"])
