@@ -73,3 +73,9 @@ void gw_cluster_surveyed(gw_cluster *cluster, uint64_t job_id, const gw_history 
 /* Gives the node's session, which is closed with GW_OK once the node has handed its work over. */
 gw_status gw_cluster_drain(gw_cluster *cluster, const char *name, gw_moment at, gw_peer *peer,
                            gw_error *error);
+
+/* Each shows all there are, the oldest first. What it gives is valid only within the call. */
+void gw_cluster_each_job(gw_cluster *cluster, void (*visit)(void *context, const Gw__JobStatus *),
+                         void *context);
+void gw_cluster_each_node(gw_cluster *cluster, gw_moment at,
+                          void (*visit)(void *context, const Gw__NodeStatus *), void *context);
