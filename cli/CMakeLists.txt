@@ -1,10 +1,19 @@
 add_executable(gradwire
-    eval.c local_model.c sample.c sampler.c transcript.c
-    main.c bar.c client.c contact.c courier.c flags.c output.c role.c
-    event_view.c job_view.c progress_view.c
-    child.c local_cluster.c signals.c
-    bench_reduce.c checkpoint.c coordinator.c distribute.c drain.c fetch.c receive.c server.c status.c submit.c
-    train.c wait.c worker.c)
+    main.c flags.c output.c
+
+    # A file for each command.
+    train.c coordinator.c server.c worker.c
+    submit.c status.c wait.c fetch.c checkpoint.c drain.c
+    distribute.c receive.c eval.c sample.c bench_reduce.c
+
+    # Calls to a coordinator.
+    client/client.c client/contact.c client/courier.c
+    # What people see.
+    view/bar.c view/event_view.c view/job_view.c view/progress_view.c
+    # This process and its children.
+    process/child.c process/local_cluster.c process/role.c process/signals.c
+    # A model on this machine.
+    model/local_model.c model/sampler.c model/transcript.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer PkgConfig::jansson)

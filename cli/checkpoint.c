@@ -1,4 +1,4 @@
-#include "cli/client.h"
+#include "cli/client/client.h"
 #include "common/base/log.h"
 
 /* A coordinator that has restarted has forgotten the wish, but may have granted it first. */

@@ -1,6 +1,6 @@
 #include "server/coordinator/coordinator.h"
 
-#include "cli/role.h"
+#include "cli/process/role.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_role role;

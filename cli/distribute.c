@@ -1,4 +1,4 @@
-#include "cli/courier.h"
+#include "cli/client/courier.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     uint64_t receivers = 0;

@@ -1,4 +1,4 @@
-#include "cli/contact.h"
+#include "cli/client/contact.h"
 #include "cli/output.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"

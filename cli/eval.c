@@ -1,7 +1,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "cli/local_model.h"
+#include "cli/model/local_model.h"
 #include "cli/output.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"

@@ -1,5 +1,5 @@
-#include "cli/client.h"
-#include "cli/courier.h"
+#include "cli/client/client.h"
+#include "cli/client/courier.h"
 #include "common/base/log.h"
 
 static gw_status check_job(const gw_invocation *invocation, const char *name, gw_error *error) {

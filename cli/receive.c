@@ -1,4 +1,4 @@
-#include "cli/courier.h"
+#include "cli/client/courier.h"
 #include "common/base/log.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {

@@ -1,9 +1,9 @@
 #include <strings.h>
 
-#include "cli/local_model.h"
+#include "cli/model/local_model.h"
+#include "cli/model/sampler.h"
+#include "cli/model/transcript.h"
 #include "cli/output.h"
-#include "cli/sampler.h"
-#include "cli/transcript.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "worker/model/generator.h"

@@ -1,4 +1,4 @@
-#include "cli/role.h"
+#include "cli/process/role.h"
 #include "server/aggregator/aggregator.h"
 
 /* More cannot be fed by one network thread. */

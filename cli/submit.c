@@ -1,7 +1,7 @@
 #include <string.h>
 
-#include "cli/client.h"
-#include "cli/courier.h"
+#include "cli/client/client.h"
+#include "cli/client/courier.h"
 #include "common/base/log.h"
 #include "worker/trainer/inputs.h"
 

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/client.h"
-#include "cli/local_cluster.h"
+#include "cli/client/client.h"
+#include "cli/process/local_cluster.h"
 #include "common/base/log.h"
 #include "server/coordinator/output.h"
 

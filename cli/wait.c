@@ -1,4 +1,4 @@
-#include "cli/client.h"
+#include "cli/client/client.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;

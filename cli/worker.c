@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "cli/role.h"
+#include "cli/process/role.h"
 #include "common/base/log.h"
 #include "worker/backend/select.h"
 

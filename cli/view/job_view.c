@@ -1,9 +1,9 @@
-#include "cli/job_view.h"
+#include "cli/view/job_view.h"
 
 #include <inttypes.h>
 #include <math.h>
 
-#include "cli/event_view.h"
+#include "cli/view/event_view.h"
 #include "common/base/numbers.h"
 #include "common/base/text.h"
 

@@ -1,4 +1,4 @@
-#include "cli/child.h"
+#include "cli/process/child.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/signals.h"
+#include "cli/process/signals.h"
 #include "common/base/files.h"
 #include "common/base/text.h"
 

@@ -1,4 +1,4 @@
-#include "cli/courier.h"
+#include "cli/client/courier.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "cli/local_model.h"
+#include "cli/model/local_model.h"
 
 #include <string.h>
 

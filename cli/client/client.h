@@ -1,8 +1,8 @@
 /* What the commands that talk to a coordinator about a job share. */
 #pragma once
 
-#include "cli/contact.h"
-#include "cli/progress_view.h"
+#include "cli/client/contact.h"
+#include "cli/view/progress_view.h"
 #include "common/settings/setting_list.h"
 #include "worker/trainer/inputs.h"
 

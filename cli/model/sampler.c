@@ -1,4 +1,4 @@
-#include "cli/sampler.h"
+#include "cli/model/sampler.h"
 
 #include <math.h>
 #include <stdbool.h>

@@ -1,10 +1,10 @@
-#include "cli/progress_view.h"
+#include "cli/view/progress_view.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#include "cli/event_view.h"
-#include "cli/job_view.h"
+#include "cli/view/event_view.h"
+#include "cli/view/job_view.h"
 #include "common/base/log.h"
 #include "common/base/numbers.h"
 #include "common/base/text.h"

@@ -3,8 +3,8 @@
 
 #include <signal.h>
 
-#include "cli/bar.h"
 #include "cli/command.h"
+#include "cli/view/bar.h"
 #include "common/artifact/transfer.h"
 
 typedef struct gw_courier {

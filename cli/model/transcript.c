@@ -1,4 +1,4 @@
-#include "cli/transcript.h"
+#include "cli/model/transcript.h"
 
 #include <string.h>
 

@@ -1,12 +1,12 @@
-#include "cli/local_cluster.h"
+#include "cli/process/local_cluster.h"
 
 #include <inttypes.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
 
-#include "cli/child.h"
-#include "cli/signals.h"
+#include "cli/process/child.h"
+#include "cli/process/signals.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"

@@ -1,8 +1,8 @@
-#include "cli/client.h"
+#include "cli/client/client.h"
 
 #include <string.h>
 
-#include "cli/job_view.h"
+#include "cli/view/job_view.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/settings/job_file.h"

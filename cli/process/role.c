@@ -1,4 +1,4 @@
-#include "cli/role.h"
+#include "cli/process/role.h"
 
 #include <stdlib.h>
 #include <string.h>

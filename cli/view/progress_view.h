@@ -1,7 +1,7 @@
 /* Shows a job while it runs, on stderr: a bar on a terminal, and plain lines elsewhere. */
 #pragma once
 
-#include "cli/bar.h"
+#include "cli/view/bar.h"
 #include "common/wire/protocol.h"
 
 /* Start it with only `json` set. */

@@ -1,4 +1,4 @@
-#include "cli/event_view.h"
+#include "cli/view/event_view.h"
 
 #include <ctype.h>
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-#include "cli/bar.h"
+#include "cli/view/bar.h"
 
 #include <stdio.h>
 #include <stdlib.h>
