@@ -4,6 +4,7 @@ import pytest
 from cluster import Cluster
 from jobs import Job
 from proxy import Proxy
+from stubs import generate
 
 
 @pytest.fixture
@@ -22,3 +23,9 @@ def proxy():
     """Makes proxies, and closes them after the test."""
     with ExitStack() as made:
         yield lambda **options: made.enter_context(closing(Proxy(**options)))
+
+
+@pytest.fixture(scope="session")
+def stubs(tmp_path_factory):
+    pytest.importorskip("grpc_tools", reason="grpcio-tools is not installed")
+    return generate(tmp_path_factory.mktemp("stubs"))

@@ -1,0 +1,27 @@
+"""Python's stock gRPC stubs, generated from the .proto files and nothing else."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+PROTO = Path(__file__).parents[2] / "proto"
+
+
+def generate(directory):
+    """Every message, enum value and stub under its own name, as in `stubs.CoordinatorStub`.
+
+    `directory` is where another process finds the modules.
+    """
+    files = sorted(PROTO.glob("gradwire/v1/*.proto"))
+    outputs = [f"--python_out={directory}", f"--grpc_python_out={directory}"]
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}"]
+    subprocess.run([*protoc, *outputs, *files], check=True, timeout=120)
+    sys.path.insert(0, str(directory))
+    names = {}
+    for file in files:
+        for suffix in ("pb2", "pb2_grpc"):
+            names |= vars(importlib.import_module(f"gradwire.v1.{file.stem}_{suffix}"))
+    public = {name: value for name, value in names.items() if name[0].isupper()}
+    return SimpleNamespace(**public, directory=directory)
