@@ -176,7 +176,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     GW_TRY(gw_codec_from_name(options->codec, &b.codec, error));
     gw_address_text coordinator = gw_address_format(&invocation->node.coordinator);
     options->coordinator = coordinator.text;
-    options->insecure = invocation->node.insecure;
+    options->insecure = invocation->node.security.insecure;
     options->connect_timeout_ms = 1000;
     options->rank = (uint32_t)rank;
     options->world = (uint32_t)world;

@@ -17,7 +17,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "the most that jobs' inputs may take there (default: half of the disk)", 1, 0x1p60},
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
-    options.insecure = invocation->node.insecure;
+    options.security = invocation->node.security;
 
     gw_coordinator *coordinator;
     gw_role_init(&role, invocation, &options.listen);

@@ -45,7 +45,7 @@ static gw_status drain(gw_contact *contact, const char *name, gw_error *error) {
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
-    gw_contact contact = {&invocation->node.coordinator, .patience_ms = GW_USUAL_PATIENCE};
+    gw_contact contact = {&invocation->node, .patience_ms = GW_USUAL_PATIENCE};
     const gw_flag flags[] = {{"NODE", NULL, GW_FLAG_TEXT, &name, "a worker's or a server's name"},
                              GW_CONTACT_FLAG(contact),
                              {0}};

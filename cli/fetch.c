@@ -4,7 +4,7 @@
 
 static gw_status check_job(const gw_invocation *invocation, const char *name, gw_error *error) {
     Gw__JobStatus *job = NULL;
-    gw_contact contact = {.coordinator = &invocation->node.coordinator};
+    gw_contact contact = {.node = &invocation->node};
     gw_status status = gw_client_get(&contact, name, &job, error);
     if (status == GW_OK && job->state != GW__JOB_STATE__JOB_STATE_SUCCEEDED)
         gw_log(GW_LOG_WARN, "job=%s has not succeeded, so this is only what it has written so far",

@@ -46,7 +46,7 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
           "how long to wait for the coordinator (default: 20s; 1h for a node that has lost it)", 0,
           864e5}},
         {GW_REACH_LISTENS,
-         {"--insecure", NULL, GW_FLAG_SWITCH, &node->insecure,
+         {"--insecure", NULL, GW_FLAG_SWITCH, &node->security.insecure,
           "allow plain text off loopback (or GRADWIRE_INSECURE=1)"}},
         {GW_REACH_LISTENS, {"--tls", "DIR", GW_FLAG_TEXT, &set->tls, "refused: " GW_NO_TLS_TEXT}},
         {GW_REACH_LOCAL,
@@ -174,9 +174,9 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
     if (node->name && gw_name_check(node->name, error) != GW_OK)
         return gw_fail_within(error, "--name");
     if (reach >= GW_REACH_LISTENS)
-        GW_TRY(gw_environment_security(&node->insecure, error));
+        GW_TRY(gw_environment_security(&node->security.insecure, error));
     if (reach < GW_REACH_CONNECTS)
         return GW_OK;
     GW_TRY(gw_environment_coordinator(set.coordinator, &node->coordinator, error));
-    return gw_address_check_plain_text(&node->coordinator, node->insecure, error);
+    return gw_security_check(node->security, &node->coordinator, error);
 }

@@ -67,7 +67,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL;
     gw_texts overrides = {0};
     bool wait = false;
-    gw_contact contact = {&invocation->node.coordinator, .patience_ms = GW_USUAL_PATIENCE};
+    gw_contact contact = {&invocation->node, .patience_ms = GW_USUAL_PATIENCE};
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file; its model and data are uploaded"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},

@@ -77,16 +77,16 @@ static void *follow(void *context) {
     return NULL;
 }
 
-static gw_status run_cluster(const gw_local_options *options, gw_address *coordinator,
+static gw_status run_cluster(const gw_local_options *options, gw_node_options *node,
                              follower *following, gw_error *error) {
     /* Every process is ours and on loopback. */
     unsetenv("GRADWIRE_TLS");
     /* Idle threads that spin would take the cores from the other processes. */
     if (options->workers * options->threads > gw_usable_cores())
         setenv("OMP_WAIT_POLICY", "passive", 0);
-    GW_TRY(gw_local_cluster_start(options, &following->cluster, coordinator, error));
-    following->contact = (gw_contact){
-        coordinator, GW_USUAL_PATIENCE, {check_cluster, following}, .was_reached = true};
+    GW_TRY(gw_local_cluster_start(options, &following->cluster, &node->coordinator, error));
+    following->contact =
+        (gw_contact){node, GW_USUAL_PATIENCE, {check_cluster, following}, .was_reached = true};
     gw_thread thread = {0};
     GW_TRY(gw_thread_start(&thread, "gw-follower", follow, following, error));
     gw_status status = gw_local_cluster_tend(following->cluster, error);
@@ -135,7 +135,7 @@ static gw_status run_job(gw_invocation *invocation, gw_local_options *options, c
            options->workers, options->servers, options->survey.gpus ? "GPUs" : "the CPU",
            options->survey.reason);
     follower following = {.settings = settings, .view = {.json = invocation->json}};
-    gw_status status = run_cluster(options, &invocation->node.coordinator, &following, error);
+    gw_status status = run_cluster(options, &invocation->node, &following, error);
     bool was_interrupted = gw_local_cluster_was_interrupted(following.cluster);
     gw_local_cluster_destroy(following.cluster);
     gw_directory_remove(options->state.text);

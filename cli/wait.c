@@ -2,7 +2,7 @@
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
-    gw_contact contact = {&invocation->node.coordinator, .patience_ms = GW_USUAL_PATIENCE};
+    gw_contact contact = {&invocation->node, .patience_ms = GW_USUAL_PATIENCE};
     const gw_flag flags[] = {
         {"JOB", NULL, GW_FLAG_TEXT, &name, "the job's name"}, GW_CONTACT_FLAG(contact), {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));

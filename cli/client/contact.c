@@ -22,7 +22,7 @@ typedef struct attempt {
 static void note_presence(gw_contact *contact) {
     if (contact->is_absent)
         gw_log(GW_LOG_INFO, "the coordinator at %s answers",
-               gw_address_format(contact->coordinator).text);
+               gw_address_format(&contact->node->coordinator).text);
     contact->is_absent = false;
     contact->was_reached = true;
 }
@@ -39,14 +39,15 @@ static gw_status responded(void *context, const void *answer, gw_error *error) {
 static gw_status call_once(gw_contact *contact, const gw_question *question, int64_t answer_ms,
                            gw_error *error) {
     attempt made = {contact, question};
-    gw_call call = {contact->coordinator,
+    gw_call call = {&contact->node->coordinator,
                     question->method,
                     question->request,
                     question->answer_type,
                     answer_ms,
                     responded,
                     &made,
-                    contact->check};
+                    contact->check,
+                    contact->node->security.tls};
     gw_status status = gw_call_run(&call, error);
     if (status == GW_OK && !made.was_answered)
         return gw_fail(error, GW_UNREACHABLE, "it gave no answer");
@@ -62,7 +63,7 @@ gw_status gw_contact_pause(const gw_contact *contact, gw_error *error) {
 
 /* `error` tells why a call broke. Fails once the patience has run out. */
 static gw_status bear_absence(gw_contact *contact, int64_t called_ms, gw_error *error) {
-    gw_address_text address = gw_address_format(contact->coordinator);
+    gw_address_text address = gw_address_format(&contact->node->coordinator);
     int64_t patience_ms = contact->patience_ms != GW_USUAL_PATIENCE ? (int64_t)contact->patience_ms
                           : contact->was_reached                    ? LATER_PATIENCE_MS
                                                                     : FIRST_PATIENCE_MS;
@@ -102,5 +103,5 @@ gw_status gw_contact_bear_break(const gw_contact *contact, unsigned earlier, gw_
     if (earlier + 1 < BREAK_LIMIT)
         return gw_contact_pause(contact, error);
     return gw_fail_within(error, "the call to the coordinator at %s broke %d times",
-                          gw_address_format(contact->coordinator).text, BREAK_LIMIT);
+                          gw_address_format(&contact->node->coordinator).text, BREAK_LIMIT);
 }

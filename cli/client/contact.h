@@ -3,14 +3,15 @@
 
 #include "cli/command.h"
 #include "common/rpc/call.h"
+#include "common/session/session.h"
 
 /* A patience that is short until the coordinator has answered once, and long from then on. */
 #define GW_USUAL_PATIENCE UINT64_MAX
 
 typedef struct gw_contact {
-    const gw_address *coordinator;
-    uint64_t patience_ms; /* for each of its absences */
-    gw_call_check check;  /* is also asked between calls */
+    const gw_node_options *node; /* its coordinator and security */
+    uint64_t patience_ms;        /* for each of its absences */
+    gw_call_check check;         /* is also asked between calls */
 
     bool was_reached;
     bool is_absent;

@@ -96,8 +96,8 @@ bool gw_line_dial(gw_artifact *artifact, gw_line *line, const char *method) {
     if (line->stream || artifact->now_ms < line->redial_ms)
         return false;
     line->redial_ms = artifact->now_ms + GW_REDIAL_MS;
-    return gw_stream_open_bulk(hub->loop, &hub->node.coordinator, method, &line->stream,
-                               &line->why) == GW_OK;
+    return gw_stream_open_bulk(hub->loop, hub->node.security.tls, &hub->node.coordinator, method,
+                               &line->stream, &line->why) == GW_OK;
 }
 
 void gw_line_broke(gw_artifact *artifact, gw_line *line, const gw_error *why) {

@@ -24,7 +24,7 @@ gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **out
 }
 
 gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error) {
-    static const gw_method methods[] = {{GW_METHOD_PULL, gw_supply_called}, {0}};
+    static const gw_method methods[] = {{GW_METHOD_PULL, gw_supply_called, GW_NODES}, {0}};
     GW_TRY(
         gw_endpoint_listen(hub->loop, &hub->node, endpoint, methods, hub, &hub->listener, error));
     hub->address = gw_address_format(&endpoint->advertise);

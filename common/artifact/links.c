@@ -291,8 +291,9 @@ static void dial(gw_link *link) {
     gw_stream *stream;
     gw_error error;
     if (gw_address_parse(link->address, &address, &error) ||
-        gw_address_check_plain_text(&address, hub->node.insecure, &error) ||
-        gw_stream_open_bulk(hub->loop, &address, GW_METHOD_PULL, &stream, &error)) {
+        gw_security_check(hub->node.security, &address, &error) ||
+        gw_stream_open_bulk(hub->loop, hub->node.security.tls, &address, GW_METHOD_PULL, &stream,
+                            &error)) {
         link_failed(link, error);
         return;
     }

@@ -36,6 +36,10 @@ static void dispatch(gw_listener *listener, gw_stream *stream) {
     const gw_method *method = listener->methods;
     while (method->path && grpc_slice_str_cmp(listener->details.method, method->path) != 0)
         method++;
+    if (method->path && !method->callers) {
+        gw_stream_close(stream, &(gw_error){GW_INVALID, "nobody may call this method"});
+        return;
+    }
     if (method->path && !listener->closing) {
         method->called(listener->context, stream);
         return;
@@ -66,7 +70,7 @@ static void shutdown_completed(void *context, bool succeeded) {
     destroy_if_done(listener);
 }
 
-gw_status gw_listener_open(gw_loop *loop, gw_address *address, gw_flow flow,
+gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *address, gw_flow flow,
                            const gw_method *methods, void *context, gw_listener **out,
                            gw_error *error) {
     GW_TRY(gw_address_prepare_listen(address, error));

@@ -9,10 +9,11 @@ typedef struct gw_method {
     const char *path; /* "/package.Service/Method"; NULL ends a table */
     /* Takes ownership of `stream`: handle it, or close it. */
     void (*called)(void *context, gw_stream *stream);
+    gw_roles callers; /* with or without TLS, a method that names none is refused */
 } gw_method;
 
 /* Listens on `*address`, and rewrites it with the numeric host and the port that it got. */
-gw_status gw_listener_open(gw_loop *loop, gw_address *address, gw_flow flow,
+gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *address, gw_flow flow,
                            const gw_method *methods, void *context, gw_listener **listener,
                            gw_error *error);
 

@@ -188,8 +188,9 @@ static void start_call(gw_stream *stream, const grpc_op *status) {
     start_batch(stream, status, 1, &stream->on_status);
 }
 
-static gw_status dial(gw_loop *loop, const gw_address *address, const char *method, gw_flow flow,
-                      int64_t deadline_ms, gw_stream **out, gw_error *error) {
+static gw_status dial(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+                      const char *method, gw_flow flow, int64_t deadline_ms, gw_stream **out,
+                      gw_error *error) {
     GW_TRY(create(loop, out, error));
     gw_stream *stream = *out;
     int family = gw_address_family(address);
@@ -214,14 +215,15 @@ static gw_status dial(gw_loop *loop, const gw_address *address, const char *meth
     return GW_OK;
 }
 
-gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *method,
-                         int64_t deadline_ms, gw_stream **stream, gw_error *error) {
-    return dial(loop, address, method, GW_FLOW_FIXED, deadline_ms, stream, error);
+gw_status gw_stream_open(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+                         const char *method, int64_t deadline_ms, gw_stream **stream,
+                         gw_error *error) {
+    return dial(loop, tls, address, method, GW_FLOW_FIXED, deadline_ms, stream, error);
 }
 
-gw_status gw_stream_open_bulk(gw_loop *loop, const gw_address *address, const char *method,
-                              gw_stream **stream, gw_error *error) {
-    return dial(loop, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
+gw_status gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+                              const char *method, gw_stream **stream, gw_error *error) {
+    return dial(loop, tls, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
 }
 
 gw_stream *gw_stream_accept(gw_loop *loop, grpc_call *call) {

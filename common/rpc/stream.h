@@ -2,8 +2,8 @@
  * Everything here happens on the loop's thread, and no function calls a handler back directly. */
 #pragma once
 
-#include "common/rpc/address.h"
 #include "common/rpc/message.h"
+#include "common/rpc/security.h"
 
 /* A connection whose peer acknowledges nothing for this long is closed. */
 #define GW_DEAD_LINK_MS 20000
@@ -23,13 +23,15 @@ typedef struct gw_stream_handler {
     void (*ended)(void *context, const gw_error *why);
 } gw_stream_handler;
 
-/* Calls `method` on a connection of the stream's own. `deadline_ms` may be GW_NEVER. */
-gw_status gw_stream_open(gw_loop *loop, const gw_address *address, const char *method,
-                         int64_t deadline_ms, gw_stream **stream, gw_error *error);
+/* Calls `method` on a connection of the stream's own, in plain text if `tls` is NULL.
+ * `deadline_ms` may be GW_NEVER. */
+gw_status gw_stream_open(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+                         const char *method, int64_t deadline_ms, gw_stream **stream,
+                         gw_error *error);
 
 /* The same, for a call that receives with GW_FLOW_BULK and has no deadline. */
-gw_status gw_stream_open_bulk(gw_loop *loop, const gw_address *address, const char *method,
-                              gw_stream **stream, gw_error *error);
+gw_status gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+                              const char *method, gw_stream **stream, gw_error *error);
 
 /* Starts reading. */
 void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void *context);

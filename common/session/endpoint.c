@@ -8,7 +8,7 @@
 /* The coordinator's name may not resolve until it has started. The program holds its signals back
  * for later, so they are looked for here. */
 static gw_status find_own_host(const gw_node_options *node, gw_address *own, gw_error *error) {
-    GW_TRY(gw_address_check_plain_text(&node->coordinator, node->insecure, error));
+    GW_TRY(gw_security_check(node->security, &node->coordinator, error));
     int64_t give_up_ms = gw_now_ms() + (int64_t)node->connect_timeout_ms;
     sigset_t stops;
     sigemptyset(&stops);
@@ -31,8 +31,9 @@ gw_status gw_endpoint_listen(gw_loop *loop, const gw_node_options *node, gw_endp
     gw_address *listen = &endpoint->listen, *advertise = &endpoint->advertise;
     if (!listen->host[0])
         GW_TRY(find_own_host(node, listen, error));
-    GW_TRY(gw_address_check_plain_text(listen, node->insecure, error));
-    GW_TRY(gw_listener_open(loop, listen, GW_FLOW_FIXED, methods, context, listener, error));
+    GW_TRY(gw_security_check(node->security, listen, error));
+    GW_TRY(gw_listener_open(loop, node->security.tls, listen, GW_FLOW_FIXED, methods, context,
+                            listener, error));
     if (!advertise->host[0] && gw_address_is_wildcard(listen))
         GW_TRY(find_own_host(node, advertise, error));
     if (!advertise->host[0])

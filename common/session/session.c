@@ -211,8 +211,8 @@ static void connect_now(void *context) {
         dismiss(session);
         return;
     }
-    if (gw_stream_open(session->loop, &session->options.coordinator, GW_METHOD_ATTEND, GW_NEVER,
-                       &session->stream, &error) != GW_OK) {
+    if (gw_stream_open(session->loop, session->options.security.tls, &session->options.coordinator,
+                       GW_METHOD_ATTEND, GW_NEVER, &session->stream, &error) != GW_OK) {
         give_up(session, &error);
         return;
     }
@@ -226,7 +226,7 @@ static void connect_now(void *context) {
 gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
                           const Gw__Register *registration, gw_node_events events, gw_session **out,
                           gw_error *error) {
-    GW_TRY(gw_address_check_plain_text(&options->coordinator, options->insecure, error));
+    GW_TRY(gw_security_check(options->security, &options->coordinator, error));
     Gw__Codec codecs[GW_CODEC_COUNT];
     for (int codec = 0; codec < GW_CODEC_COUNT; codec++)
         codecs[codec] = (Gw__Codec)codec;

@@ -11,8 +11,8 @@ typedef struct gw_node_options {
     gw_address coordinator;
     const char *name;            /* or NULL, for the coordinator to choose */
     uint64_t connect_timeout_ms; /* how long to keep trying, at the start and after a loss */
-    bool insecure;               /* plain text is allowed off loopback */
-    uint64_t return_timeout_ms;  /* how long to keep trying after a loss, if that is longer */
+    gw_security security;
+    uint64_t return_timeout_ms; /* how long to keep trying after a loss, if that is longer */
 } gw_node_options;
 
 /* How a node that runs in the background tells its program. Called on the loop's thread. */

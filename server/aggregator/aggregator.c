@@ -155,8 +155,9 @@ static void identify_called(void *context, gw_stream *stream) {
 
 static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options,
                        gw_node_events events, gw_error *error) {
-    static const gw_method methods[] = {
-        {GW_METHOD_EXCHANGE, exchange_called}, {GW_METHOD_IDENTIFY, identify_called}, {0}};
+    static const gw_method methods[] = {{GW_METHOD_EXCHANGE, exchange_called, GW_NODES},
+                                        {GW_METHOD_IDENTIFY, identify_called, GW_NODES},
+                                        {0}};
     gw_premises *premises = &aggregator->premises;
     premises->free_bytes = options->memory_bytes;
     GW_TRY(gw_loop_create(&premises->loop, error));

@@ -1,13 +1,13 @@
 /* The coordinator: it connects the cluster's state machine to the network, a clock and a disk. */
 #pragma once
 
-#include "common/rpc/address.h"
+#include "common/rpc/security.h"
 
 typedef struct gw_coordinator_options {
     gw_address listen;
     const char *state_directory;
     uint64_t lease_ms;
-    bool insecure;
+    gw_security security;
     uint64_t cache_bytes; /* for jobs' inputs; 0 for half of the disk */
 
     /* Called on its own thread if it cannot go on. */

@@ -186,13 +186,14 @@ CALLED(member_spoke, standing)
 CALLED(upload, delivery)
 CALLED(pull, pull_request)
 
-const gw_method gw_coordinator_methods[] = {{GW_METHOD_ATTEND, node_spoke_called},
-                                            {GW_METHOD_SUBMIT_JOB, submit_job_called},
-                                            {GW_METHOD_GET_JOB, get_job_called},
-                                            {GW_METHOD_WATCH_JOB, watch_job_called},
-                                            {GW_METHOD_CHECKPOINT_JOB, checkpoint_job_called},
-                                            {GW_METHOD_DRAIN_NODE, drain_node_called},
-{GW_METHOD_SHARE, member_spoke_called},
-                                            {GW_METHOD_UPLOAD, upload_called},
-                                            {GW_METHOD_PULL, pull_called},
-                                            {0}};
+const gw_method gw_coordinator_methods[] = {
+    {GW_METHOD_ATTEND, node_spoke_called, GW_NODES},
+    {GW_METHOD_SUBMIT_JOB, submit_job_called, GW_OPERATORS},
+    {GW_METHOD_GET_JOB, get_job_called, GW_OPERATORS},
+    {GW_METHOD_WATCH_JOB, watch_job_called, GW_OPERATORS},
+    {GW_METHOD_CHECKPOINT_JOB, checkpoint_job_called, GW_OPERATORS},
+    {GW_METHOD_DRAIN_NODE, drain_node_called, GW_OPERATORS},
+    {GW_METHOD_SHARE, member_spoke_called, GW_NODES},
+    {GW_METHOD_UPLOAD, upload_called, GW_EITHER_ROLE},
+    {GW_METHOD_PULL, pull_called, GW_EITHER_ROLE},
+    {0}};

@@ -106,7 +106,7 @@ static void note_return(void *context) {
     ends.returned = true;
 }
 
-static const gw_method methods[] = {{"/test/Echo", called}, {0}};
+static const gw_method methods[] = {{"/test/Echo", called, GW_NODES}, {0}};
 
 static void call(const char *method, uint32_t answers, int64_t timeout_ms) {
     static const gw_stream_handler handler = {client_received, client_ended};
@@ -115,13 +115,13 @@ static void call(const char *method, uint32_t answers, int64_t timeout_ms) {
     for (size_t i = 0; i < sizeof ends.sent; i++)
         ends.sent[i] = (uint8_t)(i % 251);
     assert_ok(gw_loop_create(&ends.loop, &error));
-    assert_ok(gw_listener_open(ends.loop, &ends.address, GW_FLOW_FIXED, methods, NULL,
+    assert_ok(gw_listener_open(ends.loop, NULL, &ends.address, GW_FLOW_FIXED, methods, NULL,
                                &ends.listener, &error));
     gw_listener *second;
-    assert_fails(
-        gw_listener_open(ends.loop, &ends.address, GW_FLOW_FIXED, methods, NULL, &second, &error),
-        GW_INVALID, "the port is already in use");
-    assert_ok(gw_stream_open(ends.loop, &ends.address, method, gw_now_ms() + timeout_ms,
+    assert_fails(gw_listener_open(ends.loop, NULL, &ends.address, GW_FLOW_FIXED, methods, NULL,
+                                  &second, &error),
+                 GW_INVALID, "the port is already in use");
+    assert_ok(gw_stream_open(ends.loop, NULL, &ends.address, method, gw_now_ms() + timeout_ms,
                              &ends.client, &error));
     gw_stream_handle(ends.client, &handler, NULL);
 

@@ -12,7 +12,7 @@ typedef struct gw_attachment {
     gw_session *session;
     gw_staging *staging; /* gradients and averages are in its kind of memory */
     uint64_t job_id, weights_digest, data_digest, steps;
-    bool insecure;
+    gw_security security;
 } gw_attachment;
 
 /* Joins without a replica, and does not wait. Closing it leaves the session open. */

@@ -13,7 +13,8 @@ struct gw_exchange {
     gw_session *session;
     gw_staging *staging;
     gw_host_staging host_staging;
-    bool owns_session, insecure;
+    gw_security security;
+    bool owns_session; /* and its credentials */
     Gw__Join *join;
     gw_lane *encoder;
 

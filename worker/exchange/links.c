@@ -259,9 +259,9 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, gw_error 
     gw_exchange *exchange = link->links->exchange;
     gw_address address;
     if (gw_address_parse(server->address, &address, error) ||
-        gw_address_check_plain_text(&address, exchange->insecure, error) ||
-        gw_stream_open(exchange->loop, &address, GW_METHOD_EXCHANGE, GW_NEVER, &link->stream,
-                       error))
+        gw_security_check(exchange->security, &address, error) ||
+        gw_stream_open(exchange->loop, exchange->security.tls, &address, GW_METHOD_EXCHANGE,
+                       GW_NEVER, &link->stream, error))
         return gw_fail_within(error, "%s", server->name);
     gw_stream_handle(link->stream, &handler, link);
     Gw__Contribution greeting = GW__CONTRIBUTION__INIT;

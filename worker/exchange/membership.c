@@ -248,14 +248,14 @@ static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_option
     session_request request = {
         exchange,
         error,
-        {.insecure = options->insecure,
+        {.security.insecure = options->insecure,
          .connect_timeout_ms = patience_ms ? patience_ms : DEFAULT_CONNECT_TIMEOUT_MS,
          .return_timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS}};
     GW_TRY(gw_environment_coordinator(options->coordinator, &request.node.coordinator, error));
-    GW_TRY(gw_environment_security(&request.node.insecure, error));
+    GW_TRY(gw_environment_security(&request.node.security.insecure, error));
     GW_TRY(gw_loop_hold_shared(&exchange->loop, error));
     exchange->owns_session = true;
-    exchange->insecure = request.node.insecure;
+    exchange->security = request.node.security;
     exchange->staging = gw_host_staging_init(&exchange->host_staging);
     gw_loop_call(exchange->loop, open_session, &request);
     return request.status;
@@ -275,7 +275,7 @@ gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *m
     exchange->loop = attachment->loop;
     exchange->session = attachment->session;
     exchange->staging = attachment->staging;
-    exchange->insecure = attachment->insecure;
+    exchange->security = attachment->security;
     exchange->planned = true; /* it will wait for duties instead */
     Gw__Join join = GW__JOIN__INIT;
     join.job_case = GW__JOIN__JOB_ASSIGNED_JOB_ID;

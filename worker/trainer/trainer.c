@@ -82,7 +82,7 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
                                 .weights_digest = weights_digest,
                                 .data_digest = trainer->inputs.data_digest,
                                 .steps = trainer->settings->train.steps,
-                                .insecure = trainer->workplace->insecure};
+                                .security = trainer->workplace->security};
     gw_status status = gw_exchange_attach(&attachment, manifest, parameters->tensor_count,
                                           &trainer->exchange, error);
     free(manifest);

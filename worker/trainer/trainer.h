@@ -14,7 +14,7 @@ typedef struct gw_workplace {
     gw_hub *hub;
     gw_cache cache;
     gw_engagement *engagement;
-    bool insecure;
+    gw_security security;
 } gw_workplace;
 
 /* Loads, joins, and does its duties on the calling thread, until that engagement has ended. */

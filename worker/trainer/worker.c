@@ -151,7 +151,7 @@ gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node
     (*worker)->workplace = (gw_workplace){.device = device,
                                           .cache = options->cache,
                                           .engagement = &(*worker)->engagement,
-                                          .insecure = options->node.insecure};
+                                          .security = options->node.security};
     gw_monitor_init(&(*worker)->monitor);
     gw_monitor_init(&(*worker)->engagement.monitor);
     gw_status status = start(*worker, options, events, error);
