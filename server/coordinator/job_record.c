@@ -22,13 +22,14 @@ void gw_job_store(gw_job *job, gw_moment at) {
     Gw__JobRecord record = GW__JOB_RECORD__INIT;
     record.status = &status;
     record.generation = job->generation;
+    /* Also after the end, when a rank may still be owed the last commit. */
+    record.chain = job->chain;
+    record.commit = job->commit.step ? &job->commit : NULL;
     if (!gw_job_has_ended(job)) {
         status.step = job->step;
         record.request = job->request;
         record.reference = job->reference;
-        record.chain = job->chain;
         record.fingerprint = job->fingerprint;
-        record.commit = job->commit.step ? &job->commit : NULL;
         record.is_brittle = job->is_brittle;
         record.servers = job->server_ids;
         record.n_servers = job->server_id_count;
@@ -64,8 +65,9 @@ static void take_status(gw_job *job, const Gw__JobStatus *stored) {
 }
 
 /* `why` is for one that had not ended, and cannot go on. */
-static gw_status restore_ended(gw_job_terms terms, const Gw__JobStatus *stored, const gw_error *why,
+static gw_status restore_ended(gw_job_terms terms, const Gw__JobRecord *record, const gw_error *why,
                                gw_job **out, gw_error *error) {
+    const Gw__JobStatus *stored = record->status;
     gw_settings defaults;
     gw_settings_init(&defaults);
     GW_TRY(gw_job_create_bare(terms, stored->name, stored->output, &defaults, out, error));
@@ -74,10 +76,16 @@ static gw_status restore_ended(gw_job_terms terms, const Gw__JobStatus *stored, 
     job->phase = GW_PHASE_ENDED;
     job->fixed = !stored->output[0];
     job->server_id_count = stored->servers;
+    job->generation = record->generation;
+    job->chain = record->chain;
+    if (record->commit)
+        gw_job_keep_commit(job, record->commit);
     if (!gw_job_state_is_final(stored->state))
         job->verdict = *why;
     else if (stored->state != GW__JOB_STATE__JOB_STATE_SUCCEEDED)
         gw_error_from_fault(&job->verdict, stored->fault);
+    else
+        gw_error_set(&job->verdict, GW_OK, "the job ended after step %" PRIu64, job->step);
     return GW_OK;
 }
 
@@ -170,8 +178,7 @@ gw_status gw_job_restore(gw_job_terms terms, const Gw__JobRecord *record, const 
         go_on(*job, record, history, at, &why) == GW_OK)
         return GW_OK;
     gw_job_destroy(*job);
-    GW_TRY(restore_ended(terms, record->status, &why, job, error));
-    (*job)->generation = record->generation;
+    GW_TRY(restore_ended(terms, record, &why, job, error));
     if (!gw_job_state_is_final(record->status->state))
         gw_job_store(*job, at);
     return GW_OK;
