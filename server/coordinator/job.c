@@ -55,6 +55,7 @@ gw_status gw_job_fix_slots(gw_job *job, uint32_t slots, gw_error *error) {
     job->slots = slots;
     GW_TRY(GW_NEW(job->slot_members, slots, error));
     GW_TRY(GW_NEW(job->paces, slots, error));
+    GW_TRY(GW_NEW(job->bids, slots, error));
     GW_TRY(GW_NEW(job->losses, slots, error));
     return GW_NEW(job->validations, slots, error);
 }
@@ -71,6 +72,7 @@ static void shed(gw_job *job) {
     DROP(job->servers, free);
     DROP(job->server_ids, free);
     DROP(job->paces, free);
+    DROP(job->bids, free);
     DROP(job->losses, free);
     DROP(job->validations, free);
     DROP(job->trouble.casualties, free);

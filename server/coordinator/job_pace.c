@@ -31,30 +31,56 @@ static double median_pace(const gw_job *job, bool is_dealt) {
     return count ? job->paces[(count - 1) / 2] : 1;
 }
 
+static bool outbids(const gw_bid *a, const gw_bid *b) {
+    return a->end < b->end || (a->end == b->end && a->seniority < b->seniority);
+}
+
+/* Restores a heap with the best bid first, of which only the one at `place` is out of order. */
+static void sink(gw_bid *bids, uint32_t count, uint32_t place) {
+    gw_bid sinking = bids[place];
+    for (uint32_t child; (child = 2 * place + 1) < count; place = child) {
+        child += child + 1 < count && outbids(&bids[child + 1], &bids[child]);
+        if (!outbids(&bids[child], &sinking))
+            break;
+        bids[place] = bids[child];
+    }
+    bids[place] = sinking;
+}
+
+static uint32_t gather_bids(const gw_job *job, bool is_dealt) {
+    double usual = median_pace(job, is_dealt);
+    uint32_t count = 0;
+    GW_EACH_MEMBER (job, node) {
+        if (is_dealt ? !gw_job_is_held_by(job, node) : node->member.slot_count == 0)
+            continue;
+        double pace = pace_of(node, is_dealt) > 0 ? pace_of(node, is_dealt) : usual;
+        job->bids[count] = (gw_bid){node, pace, .end = pace, .seniority = count};
+        count++;
+    }
+    for (uint32_t place = count / 2; place-- > 0;)
+        sink(job->bids, count, place);
+    return count;
+}
+
 /* Each slot goes to whoever would finish it first, which is also the order in which the servers
  * need them; the last ones go to those who still have none. Equal workers take turns. Returns the
  * time of the step. `out` may be NULL. */
 static double deal(const gw_job *job, bool is_dealt, gw_node **out) {
-    double usual = median_pace(job, is_dealt), longest = 0, *busy = job->paces;
-    uint32_t empty_handed = job->planned_count;
-    for (uint32_t i = 0; i < job->planned_count; i++)
-        busy[i] = 0;
+    uint32_t count = gather_bids(job, is_dealt), empty_handed = count;
+    gw_bid *best = job->bids;
+    double longest = 0;
     for (uint32_t slot = 0; slot < job->slots; slot++) {
-        gw_node *best = NULL;
-        double best_end = 0, *best_busy = busy, *its_busy = busy;
-        GW_EACH_MEMBER(job, node) {
-            if (is_dealt ? !gw_job_is_held_by(job, node) : node->member.slot_count == 0)
-                continue;
-            double end = *its_busy + (pace_of(node, is_dealt) > 0 ? pace_of(node, is_dealt) : usual);
-            if ((*its_busy == 0 || job->slots - slot > empty_handed) && (!best || end < best_end))
-                best = node, best_end = end, best_busy = its_busy;
-            its_busy++;
+        while (best->has_slot && job->slots - slot == empty_handed) {
+            *best = job->bids[--count];
+            sink(job->bids, count, 0);
         }
-        empty_handed -= *best_busy == 0;
-        *best_busy = best_end;
-        longest = GW_MAX(longest, best_end);
         if (out)
-            out[slot] = best;
+            out[slot] = best->node;
+        longest = GW_MAX(longest, best->end);
+        empty_handed -= !best->has_slot;
+        best->has_slot = true;
+        best->end += best->pace;
+        sink(job->bids, count, 0);
     }
     return longest;
 }

@@ -36,6 +36,14 @@ typedef struct gw_tally {
     double loss, aux_loss;
 } gw_tally;
 
+/* When a worker would finish one more slot, while they are being dealt. */
+typedef struct gw_bid {
+    gw_node *node;
+    double pace, end;
+    uint32_t seniority;
+    bool has_slot;
+} gw_bid;
+
 /* A node that the job waits for to come back. */
 typedef struct gw_absentee {
     uint64_t process_id;
@@ -140,6 +148,7 @@ struct gw_job {
     int64_t step_began_ms, longest_step_ms, window_began_ms;
     uint32_t steps_timed, window_steps, uneven_windows;
     double *paces; /* [slot], scratch */
+    gw_bid *bids;  /* likewise */
     char slow[GW_SLOW_LIMIT][192], *slow_list[GW_SLOW_LIMIT];
     size_t slow_count;
 
