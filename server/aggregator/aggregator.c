@@ -71,11 +71,29 @@ static gw_status take_plan(gw_aggregator *aggregator, const Gw__Plan *plan, gw_e
     return GW_OK;
 }
 
+static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
+    const gw_premises *premises = &((gw_aggregator *)context)->premises;
+    heartbeat->memory_reserved = premises->memory_bytes - premises->free_bytes;
+}
+
+/* The heartbeat says how full it is now, so that the job can tell when it has more room. */
+static void refuse_plan(gw_aggregator *aggregator, const Gw__Plan *plan, const gw_error *why) {
+    gw_premises *premises = &aggregator->premises;
+    Gw__Fault fault = gw_fault_from_error(why);
+    Gw__Failure failure = GW__FAILURE__INIT;
+    failure.job_id = plan->job_id;
+    failure.fault = &fault;
+    failure.is_busy = premises->refused_bytes && premises->refused_bytes <= premises->memory_bytes;
+    premises->refused_bytes = 0;
+    gw_log(GW_LOG_WARN, "job=%s refused a plan: %s", plan->job_name, why->message);
+    gw_session_beat(aggregator->session);
+    gw_session_send(aggregator->session, GW_FROM_NODE(FAILURE, failure, &failure));
+}
+
 static void answer_plan(gw_aggregator *aggregator, const Gw__Plan *plan) {
     gw_error error;
     if (take_plan(aggregator, plan, &error) != GW_OK) {
-        gw_log(GW_LOG_WARN, "job=%s refused a plan: %s", plan->job_name, error.message);
-        gw_session_send_failure(aggregator->session, plan->job_id, &error);
+        refuse_plan(aggregator, plan, &error);
         return;
     }
     gw_log(GW_LOG_INFO, "job=%s accepted plan %" PRIu64, plan->job_name, plan->generation);
@@ -159,7 +177,7 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
                                         {GW_METHOD_IDENTIFY, identify_called, GW_NODES},
                                         {0}};
     gw_premises *premises = &aggregator->premises;
-    premises->free_bytes = options->memory_bytes;
+    premises->memory_bytes = premises->free_bytes = options->memory_bytes;
     GW_TRY(gw_loop_create(&premises->loop, error));
     GW_TRY(GW_NEW(premises->lanes, options->threads, error));
     for (; premises->lane_count + 1 < options->threads; premises->lane_count++)
@@ -172,10 +190,12 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
     registration.role = GW__ROLE__ROLE_SERVER;
     registration.address = address.text;
     registration.weight = options->weight;
+    registration.memory_bytes = options->memory_bytes;
     GW_TRY(gw_session_open(premises->loop, &options->node, &registration, events,
                            &aggregator->session, error));
     aggregator->session_listener = (gw_session_listener){.received = coordinator_said,
                                                          .ticked = pulse,
+                                                         .fill_heartbeat = fill_heartbeat,
                                                          .lost = end_all_tenancies,
                                                          .context = aggregator};
     gw_session_listen(aggregator->session, &aggregator->session_listener);

@@ -135,6 +135,7 @@ static gw_status reserve(gw_tenant *tenant, uint32_t server, gw_error *error) {
     tenant->result_bytes = layout->codec == GW_CODEC_NONE ? 0 : layout->most_chunk_bytes;
     uint64_t bytes = chunks * (tenant->values_bytes + tenant->result_bytes) + HOLD_BYTES +
                      (uint64_t)tenant->inlet_count * layout->most_chunk_bytes;
+    tenant->premises->refused_bytes = bytes > tenant->premises->free_bytes ? bytes : 0;
     if (!charge(tenant, bytes))
         return gw_fail(error, GW_EXHAUSTED,
                        "its shard needs %s, and %s of its --memory is free: raise that, or add "

@@ -10,7 +10,8 @@ typedef struct gw_premises {
     gw_loop *loop;
     gw_lane **lanes; /* with none, sums are done on the loop's thread */
     uint32_t lane_count;
-    uint64_t free_bytes;
+    uint64_t memory_bytes, free_bytes;
+    uint64_t refused_bytes; /* that the last plan needed, if they were not free */
 } gw_premises;
 
 typedef struct gw_tenant gw_tenant;

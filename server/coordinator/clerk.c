@@ -1,8 +1,11 @@
 #include "server/coordinator/clerk.h"
 
+#include <dirent.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "common/rpc/message.h"
 #include "server/coordinator/journal.h"
 #include "server/coordinator/output.h"
@@ -21,6 +24,8 @@ struct gw_clerk {
     gw_clerk_report report;
     void *context;
     open_journal *journals;
+    gw_path trash;
+    gw_task empty_trash;
 };
 
 typedef struct errand {
@@ -33,11 +38,43 @@ typedef struct errand {
     gw_task task;
 } errand;
 
-gw_status gw_clerk_create(gw_loop *loop, gw_depot *depot, gw_clerk_report report,
-                          void *context, gw_clerk **clerk, gw_error *error) {
+static void empty_trash(void *context) {
+    const char *trash = ((gw_clerk *)context)->trash.text;
+    DIR *directory = opendir(trash);
+    for (const struct dirent *found; directory && (found = readdir(directory));) {
+        gw_path path;
+        gw_error unused;
+        if (found->d_name[0] != '.' && gw_path_join(&path, trash, found->d_name, &unused) == GW_OK)
+            gw_directory_remove(path.text);
+    }
+    if (directory)
+        closedir(directory);
+}
+
+gw_status gw_clerk_discard(gw_clerk *clerk, const char *output, gw_error *error) {
+    char name[32];
+    gw_path place;
+    gw_format(name, sizeof name, "%016" PRIx64, gw_random_id());
+    GW_TRY(gw_path_join(&place, clerk->trash.text, name, error));
+    if (!gw_path_exists(output))
+        return GW_OK;
+    GW_TRY(gw_directory_create(clerk->trash.text, error));
+    if (rename(output, place.text) != 0)
+        return gw_fail_on_path(error, "remove", output);
+    gw_lane_post(clerk->lane, &clerk->empty_trash);
+    return GW_OK;
+}
+
+gw_status gw_clerk_create(gw_loop *loop, gw_depot *depot, const char *jobs_directory,
+                          gw_clerk_report report, void *context, gw_clerk **clerk,
+                          gw_error *error) {
     GW_TRY(GW_NEW(*clerk, 1, error));
     **clerk = (gw_clerk){loop, depot, .report = report, .context = context};
-    return gw_lane_create("gw-output", &(*clerk)->lane, error);
+    (*clerk)->empty_trash = (gw_task){empty_trash, *clerk};
+    GW_TRY(gw_path_join(&(*clerk)->trash, jobs_directory, ".deleted", error));
+    GW_TRY(gw_lane_create("gw-output", &(*clerk)->lane, error));
+    gw_lane_post((*clerk)->lane, &(*clerk)->empty_trash); /* what a crash has left */
+    return GW_OK;
 }
 
 static void close_journal(open_journal **link) {
@@ -63,7 +100,8 @@ void gw_clerk_destroy(gw_clerk *clerk) {
 static void report_back(void *context) {
     errand *done = context;
     if (done->clerk->report)
-        done->clerk->report(done->clerk->context, done->job_id, done->kind, &done->history, &done->outcome);
+        done->clerk->report(done->clerk->context, done->job_id, done->kind, &done->history,
+                            &done->outcome);
     gw_history_free(&done->history);
     free(done);
 }
@@ -106,6 +144,8 @@ static bool do_at_once(gw_clerk *clerk, gw_output_task kind, const Gw__JobStatus
         link = &(*link)->next;
     if ((kind == GW_OUTPUT_END || kind == GW_OUTPUT_BEGIN) && *link)
         close_journal(link);
+    if (kind == GW_OUTPUT_END)
+        gw_depot_cancel_uploads(clerk->depot, job->job_id);
     if (kind == GW_OUTPUT_BEGIN)
         outcome->status = begin(clerk, job, outcome);
     if (kind == GW_OUTPUT_REOPEN)

@@ -13,8 +13,8 @@ typedef void (*gw_clerk_report)(void *context, uint64_t job_id, gw_output_task t
 
 typedef struct gw_clerk gw_clerk;
 
-gw_status gw_clerk_create(gw_loop *loop, gw_depot *depot, gw_clerk_report report,
-                          void *context, gw_clerk **clerk, gw_error *error);
+gw_status gw_clerk_create(gw_loop *loop, gw_depot *depot, const char *jobs_directory,
+                          gw_clerk_report report, void *context, gw_clerk **clerk, gw_error *error);
 
 /* Stop it, destroy the loop, and then destroy it. Both take NULL. */
 void gw_clerk_stop(gw_clerk *clerk);
@@ -22,3 +22,6 @@ void gw_clerk_destroy(gw_clerk *clerk);
 
 /* `job` is the packed status of a GW_EFFECT_OUTPUT. Fails only for lack of memory. */
 gw_status gw_clerk_do(gw_clerk *clerk, const gw_effect *effect, gw_piece job, gw_error *error);
+
+/* Takes a job's output away at once, and removes its files in the background. */
+gw_status gw_clerk_discard(gw_clerk *clerk, const char *output, gw_error *error);

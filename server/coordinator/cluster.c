@@ -8,6 +8,7 @@
 #include "server/coordinator/roster.h"
 
 #define JOB_LIMIT 65536
+#define LISTED_JOB_LIMIT 1024U /* of one server */
 
 static const gw_error job_is_gone = {GW_FAILED, "the job has ended"};
 
@@ -67,13 +68,28 @@ static gw_status check_name_is_free(gw_cluster *cluster, const char *name, bool 
                                     gw_error *error) {
     gw_job *holder = job_named(cluster, name);
     if (!holder && cluster->job_count >= JOB_LIMIT)
-        return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %d jobs", JOB_LIMIT);
+        return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %d jobs: delete some",
+                       JOB_LIMIT);
+    if (holder && gw_job_status(holder)->state == GW__JOB_STATE__JOB_STATE_PAUSED)
+        return gw_fail(error, GW_INVALID, "a job named %s is paused: resume it, or cancel it",
+                       name);
     if (holder && !gw_job_has_ended(holder))
         return gw_fail(error, GW_INVALID, "a job named %s is already queued or running", name);
     if (holder && is_fixed && gw_job_status(holder)->digest[0])
         return gw_fail(error, GW_INVALID,
                        "a job named %s has already succeeded: give this one another name", name);
     return GW_OK;
+}
+
+static void remove_job_named(gw_cluster *cluster, const char *name) {
+    size_t kept = 0;
+    for (size_t i = 0; i < cluster->job_count; i++) {
+        if (strcmp(gw_job_name(cluster->jobs[i]), name) == 0)
+            gw_job_destroy(cluster->jobs[i]);
+        else
+            cluster->jobs[kept++] = cluster->jobs[i];
+    }
+    cluster->job_count = kept;
 }
 
 /* Takes ownership of `job`, which replaces any of its name. */
@@ -83,15 +99,8 @@ static gw_status add_job(gw_cluster *cluster, gw_job *job, gw_error *error) {
         gw_job_destroy(job);
         return GW_EXHAUSTED;
     }
-    size_t kept = 0;
-    for (size_t i = 0; i < cluster->job_count; i++) {
-        if (strcmp(gw_job_name(cluster->jobs[i]), gw_job_name(job)) == 0)
-            gw_job_destroy(cluster->jobs[i]);
-        else
-            cluster->jobs[kept++] = cluster->jobs[i];
-    }
-    cluster->jobs[kept] = job;
-    cluster->job_count = kept + 1;
+    remove_job_named(cluster, gw_job_name(job));
+    cluster->jobs[cluster->job_count++] = job;
     return GW_OK;
 }
 
@@ -116,8 +125,13 @@ static void dismiss_drained(gw_cluster *cluster, gw_moment at) {
     }
 }
 
-/* The oldest job chooses first. Every job uses all the servers. */
+/* The oldest job chooses first, and every job uses all the servers. Small jobs must not starve one
+ * that needs many workers; but one that needs more than there are holds nobody up. */
 static void schedule(gw_cluster *cluster, gw_moment at) {
+    const gw_job *ahead = NULL;
+    uint32_t trainers = 0;
+    for (size_t i = 0; i < cluster->roster.count; i++)
+        trainers += cluster->roster.nodes[i]->role == GW__ROLE__ROLE_TRAINER;
     for (size_t i = 0; i < cluster->job_count; i++) {
         gw_job *job = cluster->jobs[i];
         if (gw_job_has_ended(job))
@@ -127,8 +141,11 @@ static void schedule(gw_cluster *cluster, gw_moment at) {
         gw_offering offering = {
             cluster->workers, cluster->servers,
             gw_roster_available(roster, GW__ROLE__ROLE_TRAINER, codec, cluster->workers),
-            gw_roster_available(roster, GW__ROLE__ROLE_SERVER, codec, cluster->servers)};
+            gw_roster_available(roster, GW__ROLE__ROLE_SERVER, codec, cluster->servers), ahead};
         gw_job_advance(job, &offering, at);
+        uint32_t awaited = gw_job_workers_awaited(job);
+        if (!ahead && awaited > offering.worker_count && awaited <= trainers)
+            ahead = job;
     }
     dismiss_drained(cluster, at);
 }
@@ -152,15 +169,14 @@ gw_status gw_cluster_submit(gw_cluster *cluster, const gw_submission *submission
     const Gw__SubmitJobRequest *request = submission->request;
     gw_job *job = job_with_id(cluster, request->job_id);
     if (!job) {
-        GW_TRY(gw_job_create(terms_for(cluster, request->job_id),
-                             &submission->settings, request, submission->output.text, &job, error));
+        GW_TRY(gw_job_create(terms_for(cluster, request->job_id), &submission->settings, request,
+                             submission->output.text, &job, error));
         if (gw_job_take_history(job, &submission->history, at, error) != GW_OK) {
             gw_job_destroy(job);
             return GW_EXHAUSTED;
         }
         GW_TRY(add_job(cluster, job, error));
-        gw_job_store(job, at);
-        gw_effects_log(at.effects, GW_LOG_INFO, "job=%s submitted", gw_job_name(job));
+        gw_job_submitted(job, at);
         schedule(cluster, at);
     }
     *status = gw_job_status(job);
@@ -181,6 +197,70 @@ gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw_
     if (suggestion.best)
         gw_append(error->message, sizeof error->message, "; did you mean '%s'?", suggestion.best);
     return GW_INVALID;
+}
+
+static gw_status find_job(gw_cluster *cluster, const Gw__JobRequest *request, gw_job **job,
+                          gw_error *error) {
+    const Gw__JobStatus *status;
+    GW_TRY(gw_cluster_job_status(cluster, request->name, &status, error));
+    if (request->job_id && request->job_id != status->job_id)
+        return gw_fail(error, GW_INVALID, "another job has taken the name %s", status->name);
+    *job = job_named(cluster, request->name);
+    return GW_OK;
+}
+
+gw_status gw_cluster_look_up(gw_cluster *cluster, const Gw__JobRequest *request,
+                             const Gw__JobStatus **status, gw_error *error) {
+    gw_job *job;
+    GW_TRY(find_job(cluster, request, &job, error));
+    *status = gw_job_status(job);
+    return GW_OK;
+}
+
+gw_status gw_cluster_control(gw_cluster *cluster, const Gw__JobRequest *request, gw_control control,
+                             gw_moment at, gw_error *error) {
+    gw_job *job;
+    GW_TRY(find_job(cluster, request, &job, error));
+    GW_TRY(gw_job_control(job, control, at, error));
+    schedule(cluster, at);
+    return GW_OK;
+}
+
+gw_status gw_cluster_delete(gw_cluster *cluster, const Gw__JobRequest *request, gw_moment at,
+                            gw_error *error) {
+    gw_job *job;
+    GW_TRY(find_job(cluster, request, &job, error));
+    if (!gw_job_has_ended(job))
+        return gw_fail(error, GW_INVALID, "job %s has not ended: cancel it first",
+                       gw_job_name(job));
+    gw_effects_delete(at.effects, gw_job_name(job));
+    gw_effects_log(at.effects, GW_LOG_INFO, "job=%s deleted", gw_job_name(job));
+    remove_job_named(cluster, request->name);
+    return GW_OK;
+}
+
+void gw_cluster_each_job(gw_cluster *cluster, void (*visit)(void *context, const Gw__JobStatus *),
+                         void *context) {
+    for (size_t i = 0; i < cluster->job_count; i++)
+        visit(context, gw_job_status(cluster->jobs[i]));
+}
+
+void gw_cluster_each_node(gw_cluster *cluster, gw_moment at,
+                          void (*visit)(void *context, const Gw__NodeStatus *), void *context) {
+    char *names[LISTED_JOB_LIMIT];
+    for (size_t i = 0; i < cluster->roster.count; i++) {
+        gw_node *node = cluster->roster.nodes[i];
+        Gw__NodeStatus status = gw_node_status(node, at.now_ms);
+        status.jobs = names;
+        if (node->job)
+            names[status.n_jobs++] = (char *)gw_job_name(node->job);
+        for (size_t j = cluster->job_count;
+             j-- > 0 && status.n_jobs < GW_MIN(node->tenancies, LISTED_JOB_LIMIT);)
+            if (gw_job_is_served_by(cluster->jobs[j], node))
+                names[status.n_jobs++] = (char *)gw_job_name(cluster->jobs[j]);
+        if (node->welcomed)
+            visit(context, &status);
+    }
 }
 
 bool gw_cluster_needs_input(const gw_cluster *cluster, const char *id) {
@@ -419,8 +499,10 @@ static gw_job *job_addressed(const gw_cluster *cluster, const gw_node *node,
 static void route(gw_cluster *cluster, gw_node *node, const Gw__NodeMessage *message,
                   gw_moment at) {
     Gw__Heartbeat answer = GW__HEARTBEAT__INIT;
-    if (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT)
+    if (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT) {
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(HEARTBEAT, heartbeat, &answer));
+        node->memory_reserved = message->heartbeat->memory_reserved;
+    }
     gw_job *job = job_addressed(cluster, node, message);
     if (job && !gw_job_has_ended(job) && gw_job_received(job, node, message, at))
         schedule(cluster, at);

@@ -21,7 +21,8 @@ gw_status gw_cluster_create(const gw_cluster_options *options, gw_cluster **clus
                             gw_error *error);
 void gw_cluster_destroy(gw_cluster *cluster);
 
-/* Before any other event. `history` is that of the job's output, if it has one and has not ended. */
+/* Before any other event. `history` is that of the job's output, if it has one and has not ended.
+ */
 gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobRecord *record,
                                  const gw_history *history, gw_moment at, gw_error *error);
 
@@ -52,6 +53,14 @@ gw_status gw_cluster_submit(gw_cluster *cluster, const gw_submission *submission
                             const Gw__JobStatus **status, gw_error *error);
 gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw__JobStatus **status,
                                 gw_error *error);
+
+gw_status gw_cluster_look_up(gw_cluster *cluster, const Gw__JobRequest *request,
+                             const Gw__JobStatus **status, gw_error *error);
+
+gw_status gw_cluster_control(gw_cluster *cluster, const Gw__JobRequest *request, gw_control control,
+                             gw_moment at, gw_error *error);
+gw_status gw_cluster_delete(gw_cluster *cluster, const Gw__JobRequest *request, gw_moment at,
+                            gw_error *error);
 
 /* Whether a job that has not ended was submitted with this artifact. */
 bool gw_cluster_needs_input(const gw_cluster *cluster, const char *id);

@@ -52,6 +52,23 @@ static void publish(gw_coordinator *coordinator, const char *name) {
     }
 }
 
+static gw_status add_to_log(gw_coordinator *coordinator, gw_piece effect, gw_error *error) {
+    const char *name = (const char *)effect.bytes;
+    size_t name_bytes = strlen(name) + 1;
+    Gw__LogLine *line =
+        gw__log_line__unpack(NULL, effect.size - name_bytes, effect.bytes + name_bytes);
+    if (!line)
+        return gw_fail(error, GW_EXHAUSTED, "out of memory");
+    gw_logbook_add(&coordinator->logbook, name, line);
+    for (size_t i = 0; i < coordinator->caller_count; i++) {
+        const gw_caller *caller = coordinator->callers[i];
+        if (caller->follows_log && strcmp(caller->watching, name) == 0)
+            gw_stream_send(caller->stream, &line->base, NULL);
+    }
+    gw_wire_free(line);
+    return GW_OK;
+}
+
 /* Ends a node's session, and answers whoever was waiting for it to drain. */
 static void end_session(gw_caller *node, const gw_error *why) {
     gw_coordinator *coordinator = node->coordinator;
@@ -72,6 +89,12 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
         return gw_store_put_job(coordinator->store, bytes, error);
     if (effect->kind == GW_EFFECT_OUTPUT)
         return gw_clerk_do(coordinator->clerk, effect, bytes, error);
+    if (effect->kind == GW_EFFECT_JOB_LOG)
+        return add_to_log(coordinator, bytes, error);
+    if (effect->kind == GW_EFFECT_DELETE) {
+        gw_logbook_remove(&coordinator->logbook, text);
+        return gw_store_delete_job(coordinator->store, text, error);
+    }
     if (effect->kind == GW_EFFECT_PUBLISH) {
         publish(coordinator, text);
     } else if (effect->kind == GW_EFFECT_LOG) {
@@ -240,10 +263,12 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
     GW_TRY(gw_listener_open(coordinator->loop, options->security.tls, &options->listen,
                             GW_FLOW_BULK, gw_coordinator_methods, coordinator,
                             &coordinator->listener, error));
-    gw_path jobs;
-    gw_cluster_options cluster = {(int64_t)options->lease_ms, jobs.text, .id_seed = gw_random_id()};
-    GW_TRY(gw_path_absolute(&jobs, options->state_directory, "jobs", error));
+    gw_path *jobs = &coordinator->jobs_directory;
+    gw_cluster_options cluster = {(int64_t)options->lease_ms, jobs->text,
+                                  .id_seed = gw_random_id()};
+    GW_TRY(gw_path_absolute(jobs, options->state_directory, "jobs", error));
     GW_TRY(gw_store_open(options->state_directory, &coordinator->store, error));
+    GW_TRY(gw_logbook_open(&coordinator->logbook, options->state_directory, error));
     GW_TRY(gw_store_generation(coordinator->store, &cluster.generation, error));
     GW_TRY(gw_cluster_create(&cluster, &coordinator->cluster, error));
     GW_TRY(gw_tracker_create(&coordinator->tracker, error));
@@ -251,8 +276,8 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
         {.limit_bytes = options->cache_bytes}, needs_input, output_stored, coordinator};
     GW_TRY(gw_path_absolute(&depot.cache.directory, options->state_directory, "inputs", error));
     GW_TRY(gw_depot_create(coordinator->loop, &depot, &coordinator->depot, error));
-    GW_TRY(gw_clerk_create(coordinator->loop, coordinator->depot, output_done, coordinator,
-                           &coordinator->clerk, error));
+    GW_TRY(gw_clerk_create(coordinator->loop, coordinator->depot, jobs->text, output_done,
+                           coordinator, &coordinator->clerk, error));
     coordinator->options = *options;
     GW_TRY(gw_store_each_job(coordinator->store, restore_job, coordinator, error));
     if (!gw_coordinator_carry_out(coordinator))

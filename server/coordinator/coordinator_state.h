@@ -7,6 +7,7 @@
 #include "server/coordinator/cluster.h"
 #include "server/coordinator/coordinator.h"
 #include "server/coordinator/depot.h"
+#include "server/coordinator/logbook.h"
 #include "server/coordinator/store.h"
 #include "server/coordinator/tracker.h"
 
@@ -27,8 +28,9 @@ struct gw_caller {
     gw_stream *probe; /* dials a server back */
     char host[GW_HOST_BYTES];
     char watching[GW_NAME_BYTES];
-    uint64_t awaited_step; /* if it watches only for that checkpoint */
-    gw_peer draining;      /* the node that it waits for, and its name */
+    uint64_t awaited_step;          /* if it watches only for that checkpoint */
+    bool awaits_pause, follows_log; /* or only for these */
+    gw_peer draining;               /* the node that it waits for, and its name */
     char drained_name[GW_NAME_BYTES];
 };
 
@@ -37,6 +39,8 @@ struct gw_coordinator {
     gw_loop *loop;
     gw_listener *listener;
     gw_store *store;
+    gw_logbook logbook;
+    gw_path jobs_directory;
     gw_depot *depot;
     gw_clerk *clerk;
     gw_cluster *cluster;

@@ -87,6 +87,21 @@ void gw_effects_publish(gw_effects *effects, const char *job_name) {
     add_text(effects, (gw_effect){.kind = GW_EFFECT_PUBLISH}, job_name);
 }
 
+void gw_effects_delete(gw_effects *effects, const char *job_name) {
+    add_text(effects, (gw_effect){.kind = GW_EFFECT_DELETE}, job_name);
+}
+
+void gw_effects_job_log(gw_effects *effects, const char *job_name, const Gw__LogLine *line) {
+    gw_effect effect = {.kind = GW_EFFECT_JOB_LOG};
+    size_t name_bytes = strlen(job_name) + 1;
+    uint8_t *room = make_room(effects, &effect, name_bytes + gw__log_line__get_packed_size(line));
+    if (room) {
+        memcpy(room, job_name, name_bytes);
+        gw__log_line__pack(line, room + name_bytes);
+    }
+    add(effects, effect);
+}
+
 void gw_effects_log(gw_effects *effects, gw_log_level level, const char *format, ...) {
     char text[768];
     va_list arguments;

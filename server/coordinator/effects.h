@@ -9,14 +9,16 @@
 typedef uint64_t gw_peer;
 
 typedef enum gw_effect_kind {
-    GW_EFFECT_SEND,  /* a packed message, to `peer` */
-    GW_EFFECT_CLOSE, /* end `peer`'s session with status `code` and this text */
-    GW_EFFECT_PROBE, /* call Identify at this address, and answer with gw_cluster_probed */
-    GW_EFFECT_STORE, /* make this packed JobRecord durable before going on */
+    GW_EFFECT_SEND,    /* a packed message, to `peer` */
+    GW_EFFECT_CLOSE,   /* end `peer`'s session with status `code` and this text */
+    GW_EFFECT_PROBE,   /* call Identify at this address, and answer with gw_cluster_probed */
+    GW_EFFECT_STORE,   /* make this packed JobRecord durable before going on */
     GW_EFFECT_PUBLISH, /* the job with this name has a new status */
     GW_EFFECT_OUTPUT,  /* do the task `code` for this packed JobStatus, whose checkpoint.keep is
                           `number` */
-    GW_EFFECT_LOG      /* this text, at level `code` */
+    GW_EFFECT_LOG,     /* this text, at level `code` */
+    GW_EFFECT_JOB_LOG, /* after a job's name, a packed LogLine for its log */
+    GW_EFFECT_DELETE   /* remove all that is kept for the job with this name */
 } gw_effect_kind;
 
 /* A failure, and the end of a finalizing, come back through gw_cluster_output_done. */
@@ -72,6 +74,8 @@ void gw_effects_store(gw_effects *effects, const Gw__JobRecord *record);
 void gw_effects_output(gw_effects *effects, gw_output_task task, const Gw__JobStatus *status,
                        uint64_t keep);
 void gw_effects_publish(gw_effects *effects, const char *job_name);
+void gw_effects_delete(gw_effects *effects, const char *job_name);
+void gw_effects_job_log(gw_effects *effects, const char *job_name, const Gw__LogLine *line);
 void gw_effects_log(gw_effects *effects, gw_log_level level, const char *format, ...) GW_PRINTF(3);
 
 /* A Release for `job_id`, with `why` as its fault unless that is NULL or GW_OK. */

@@ -113,6 +113,14 @@ gw_codec gw_job_codec(const gw_job *job) {
     return job->codec;
 }
 
+bool gw_job_is_served_by(const gw_job *job, const gw_node *server) {
+    return gw_job_find_server(job, server->process_id) != NULL;
+}
+
+uint32_t gw_job_workers_awaited(const gw_job *job) {
+    return job->phase == GW_PHASE_QUEUED && !job->is_paused ? gw_job_least_workers(job) : 0;
+}
+
 bool gw_job_needs_input(const gw_job *job, const char *id) {
     for (size_t i = 0; job->request && i < job->request->n_inputs; i++)
         if (strcmp(job->request->inputs[i]->id, id) == 0)
@@ -130,6 +138,16 @@ void gw_job_note_device(gw_job *job, const char *device) {
     }
 }
 
+static Gw__JobState state_of(const gw_job *job) {
+    if (job->phase == GW_PHASE_QUEUED)
+        return job->is_paused ? GW__JOB_STATE__JOB_STATE_PAUSED : GW__JOB_STATE__JOB_STATE_QUEUED;
+    if (job->phase != GW_PHASE_ENDED)
+        return GW__JOB_STATE__JOB_STATE_RUNNING;
+    return job->is_cancelled              ? GW__JOB_STATE__JOB_STATE_CANCELLED
+           : job->verdict.status != GW_OK ? GW__JOB_STATE__JOB_STATE_FAILED
+                                          : GW__JOB_STATE__JOB_STATE_SUCCEEDED;
+}
+
 const Gw__JobStatus *gw_job_status(gw_job *job) {
     Gw__JobStatus *status = &job->status;
     bool failed = job->verdict.status != GW_OK;
@@ -137,10 +155,7 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     gw__job_status__init(status);
     status->name = job->name;
     status->job_id = job->terms.id;
-    status->state = job->phase == GW_PHASE_QUEUED  ? GW__JOB_STATE__JOB_STATE_QUEUED
-                    : job->phase != GW_PHASE_ENDED ? GW__JOB_STATE__JOB_STATE_RUNNING
-                    : failed                       ? GW__JOB_STATE__JOB_STATE_FAILED
-                                                   : GW__JOB_STATE__JOB_STATE_SUCCEEDED;
+    status->state = state_of(job);
     /* After a restart, its metrics know better until a worker is back. */
     status->step = GW_MAX(job->step, job->recorded_step);
     status->steps = job->steps;
@@ -164,7 +179,31 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     status->n_events = job->chronicle.count;
     status->slow_workers = job->slow_list;
     status->n_slow_workers = job->slow_count;
+    status->submitted_time = job->submitted_s;
+    status->ended_time = job->ended_s;
+    status->is_pausing = job->is_pausing;
+    gw_job_advise(job, status);
     return status;
+}
+
+void gw_job_log(const gw_job *job, gw_log_level level, gw_moment at, const char *format, ...) {
+    char text[700];
+    va_list arguments;
+    va_start(arguments, format);
+    gw_format_list(text, sizeof text, format, arguments);
+    va_end(arguments);
+    Gw__LogLine line = GW__LOG_LINE__INIT;
+    line.time = at.wall_s;
+    line.level = (Gw__LogLevel)level;
+    line.text = text;
+    gw_effects_log(at.effects, level, "job=%s %s", job->name, text);
+    gw_effects_job_log(at.effects, job->name, &line);
+}
+
+void gw_job_submitted(gw_job *job, gw_moment at) {
+    job->submitted_s = at.wall_s;
+    gw_job_store(job, at);
+    gw_job_log(job, GW_LOG_INFO, at, "submitted");
 }
 
 void gw_job_enter(gw_job *job, gw_phase phase, gw_moment at) {
@@ -186,11 +225,16 @@ void gw_job_end(gw_job *job, const gw_error *verdict, gw_moment at) {
     job->planned_count = job->planned_count ? job->planned_count : job->member_count;
     job->moved_ms = at.now_ms;
     job->waiting_for[0] = '\0';
+    job->ended_s = at.wall_s;
+    job->is_pausing = false;
     gw_job_store(job, at);
+    gw_job_log(job, verdict->status ? GW_LOG_WARN : GW_LOG_INFO, at, "step=%" PRIu64 " %s: %s",
+               job->step,
+               job->is_cancelled ? "cancelled"
+               : verdict->status ? "failed"
+                                 : "succeeded",
+               verdict->message);
     gw_effects_publish(at.effects, job->name);
-    gw_effects_log(at.effects, verdict->status ? GW_LOG_WARN : GW_LOG_INFO,
-                   "job=%s step=%" PRIu64 " %s: %s", job->name, job->step,
-                   verdict->status ? "failed" : "succeeded", verdict->message);
 
     /* To a rank that wants another step, a job that has ended well is a fault all the same. */
     gw_error told = *verdict;
@@ -250,7 +294,7 @@ bool gw_job_received(gw_job *job, gw_node *node, const Gw__NodeMessage *message,
     if (node->job != job && !server)
         return false;
     if (message->kind_case == GW__NODE_MESSAGE__KIND_FAILURE) {
-        gw_job_node_failed(job, node, message->failure->fault, at);
+        gw_job_node_failed(job, node, message->failure, at);
         return true;
     }
     if (!server)

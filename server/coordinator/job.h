@@ -31,7 +31,17 @@ gw_status gw_job_restore(gw_job_terms terms, const Gw__JobRecord *record, const 
 
 void gw_job_destroy(gw_job *job);
 
-void gw_job_store(gw_job *job, gw_moment at);
+/* It has been given its history, and now takes its place in the queue. */
+void gw_job_submitted(gw_job *job, gw_moment at);
+
+typedef enum gw_control {
+    GW_CONTROL_PAUSE,
+    GW_CONTROL_RESUME,
+    GW_CONTROL_CANCEL
+} gw_control;
+
+/* A pause has happened once the status says so, and has failed if it no longer `is_pausing`. */
+gw_status gw_job_control(gw_job *job, gw_control control, gw_moment at, gw_error *error);
 
 /* Points into the job, and is valid until its next event. */
 const Gw__JobStatus *gw_job_status(gw_job *job);
@@ -40,11 +50,16 @@ const char *gw_job_name(const gw_job *job);
 uint64_t gw_job_id(const gw_job *job);
 bool gw_job_has_ended(const gw_job *job);
 gw_codec gw_job_codec(const gw_job *job);
+bool gw_job_is_served_by(const gw_job *job, const gw_node *server);
+
+/* How many idle workers it needs to leave the queue; 0 if it is not waiting there. */
+uint32_t gw_job_workers_awaited(const gw_job *job);
 
 /* The nodes that a job may take: idle trainers, and servers. It may reorder and shorten both. */
 typedef struct gw_offering {
     gw_node **workers, **servers;
     uint32_t worker_count, server_count;
+    const gw_job *ahead; /* an older job that must leave the queue first, or NULL */
 } gw_offering;
 
 /* Takes the nodes that it wants, and does whatever comes next on its way to a plan. Call it after

@@ -34,8 +34,7 @@ Gw__Event *gw_job_note_event(gw_job *job, Gw__EventKind kind, gw_moment at, cons
     event.cause = cause;
     event.step = GW_MAX(job->step, job->recorded_step);
     gw_chronicle_add(chronicle, &event);
-    gw_effects_log(at.effects, GW_LOG_INFO, "job=%s step=%" PRIu64 " %s", job->name, event.step,
-                   cause);
+    gw_job_log(job, GW_LOG_INFO, at, "step=%" PRIu64 " %s", event.step, cause);
     gw_effects_publish(at.effects, job->name);
     return chronicle->count ? chronicle->events[chronicle->count - 1] : NULL;
 }
@@ -75,10 +74,10 @@ bool gw_job_close_events(gw_job *job, gw_moment at) {
     if (open == chronicle->count)
         return false;
     if (job->phase == GW_PHASE_STEPPING)
-        gw_effects_log(at.effects, GW_LOG_INFO,
-                       "job=%s step=%" PRIu64 " recovered: plan %.3f s, transfer %.3f s, first step "
-                       "%.3f s",
-                       job->name, job->step, plan_s, transfer_s, first_step_s);
+        gw_job_log(job, GW_LOG_INFO, at,
+                   "step=%" PRIu64 " recovered: plan %.3f s, transfer %.3f s, first step "
+                   "%.3f s",
+                   job->step, plan_s, transfer_s, first_step_s);
     gw_effects_publish(at.effects, job->name);
     return true;
 }

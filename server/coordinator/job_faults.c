@@ -20,7 +20,7 @@ static gw_bar *find_bar(const gw_job *job, uint64_t process_id) {
     return NULL;
 }
 
-void gw_job_bar(gw_job *job, const gw_node *node, gw_moment at) {
+gw_bar *gw_job_bar(gw_job *job, const gw_node *node, gw_moment at) {
     gw_bar *bar = find_bar(job, node->process_id);
     if (!bar && job->bar_count == BAR_LIMIT)
         memmove(job->bars, job->bars + 1, --job->bar_count * sizeof *bar);
@@ -30,17 +30,26 @@ void gw_job_bar(gw_job *job, const gw_node *node, gw_moment at) {
     if (bar) {
         bar->since_ms = at.now_ms;
         bar->count++;
+        bar->busy_bytes = 0;
     }
+    return bar;
+}
+
+/* A server that was busy is worth asking again once it has more room. */
+static bool is_barred(const gw_job *job, const gw_node *node, bool is_in_need, gw_moment at) {
+    const gw_bar *bar = find_bar(job, node->process_id);
+    if (!bar || node->memory_reserved < bar->busy_bytes)
+        return false;
+    int64_t unit_ms = is_in_need && !bar->busy_bytes ? BAR_IN_NEED_MS : BAR_MS;
+    return at.now_ms - bar->since_ms < unit_ms << GW_MIN(bar->count - 1, BAR_DOUBLINGS);
 }
 
 uint32_t gw_job_sift(const gw_job *job, gw_node **nodes, uint32_t count, bool is_in_need,
                      gw_moment at) {
     uint32_t kept = 0;
-    int64_t unit_ms = is_in_need ? BAR_IN_NEED_MS : BAR_MS;
     for (uint32_t i = 0; i < count; i++) {
         gw_node *node = nodes[i];
-        const gw_bar *bar = find_bar(job, node->process_id);
-        if (bar && at.now_ms - bar->since_ms < unit_ms << GW_MIN(bar->count - 1, BAR_DOUBLINGS))
+        if (is_barred(job, node, is_in_need, at))
             continue;
         nodes[i] = nodes[kept];
         nodes[kept++] = node;
@@ -91,7 +100,8 @@ static void count_casualty(gw_job *job, const gw_node *worker, const gw_error *c
             losses += had_slot(&trouble->casualties[i], slot);
         if (losses >= job->attempts)
             gw_error_set(&job->coming_verdict, GW_FAILED,
-                         "step %" PRIu64 " has cost %u workers that had slot %u (workers.attempts); "
+                         "step %" PRIu64
+                         " has cost %u workers that had slot %u (workers.attempts); "
                          "the last time: %s",
                          trouble->step, losses, slot, cause->message);
     }
@@ -175,19 +185,44 @@ void gw_job_node_gone(gw_job *job, gw_node *node, const char *why, gw_moment at)
     }
     if (why && (gw_job_is_held_by(job, node) || node->member.held_generation))
         job->mourned_until_ms = at.now_ms + job->terms.lease_ms;
-    bool is_done = job->digest[0] && job->saving.sender != node; /* its weights have been compared */
+    bool is_done =
+        job->digest[0] && job->saving.sender != node; /* its weights have been compared */
     if (is_done || do_without(job, node, &upset, why != NULL, at))
         gw_job_unseat(job, node, at);
 }
 
+static bool has_found_a_server_busy(const gw_job *job) {
+    for (size_t i = 0; i < job->bar_count; i++)
+        if (job->bars[i].busy_bytes && !gw_job_find_server(job, job->bars[i].process_id))
+            return true;
+    return false;
+}
+
+/* Jobs take turns at the servers' memory. Returns false if no other job is in the way. */
+static bool wait_for_room(gw_job *job, const gw_node *server, bool is_busy, const gw_error *cause,
+                          gw_moment at) {
+    gw_format(job->lack_of_room, sizeof job->lack_of_room, "%s", cause->message);
+    if (job->phase != GW_PHASE_PLANNING || (!is_busy && !has_found_a_server_busy(job)))
+        return false;
+    gw_bar *bar = gw_job_bar(job, server, at);
+    if (bar && is_busy)
+        bar->busy_bytes = server->memory_reserved;
+    gw_job_end_plan(job, at);
+    gw_job_drop_servers(job, at);
+    return true;
+}
+
 /* Bad input would be as bad for the next worker, unless the others are already at work on it. */
-void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Fault *fault, gw_moment at) {
+void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Failure *failure, gw_moment at) {
     bool is_server = node->job != job;
     gw_upset upset = {is_server ? GW__EVENT_KIND__EVENT_KIND_SERVER_FAILED
                                 : GW__EVENT_KIND__EVENT_KIND_WORKER_FAILED};
-    gw_error_from_fault(&upset.cause, fault);
+    gw_error_from_fault(&upset.cause, failure->fault);
     gw_error_prefix(&upset.cause, "%s", node->label);
     gw_status status = upset.cause.status;
+    if (is_server && status == GW_EXHAUSTED &&
+        wait_for_room(job, node, failure->is_busy, &upset.cause, at))
+        return;
     bool is_newcomer = !is_server && !gw_job_is_held_by(job, node) && gw_job_count_holders(job) > 0;
     bool is_final = job->has_stepped ? !is_server && !is_newcomer && status == GW_INVALID
                                      : status != GW_UNREACHABLE && !is_newcomer;

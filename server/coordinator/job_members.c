@@ -49,10 +49,10 @@ gw_status gw_job_seat(gw_job *job, gw_node *node, gw_moment at, gw_error *error)
     size_t kinds = job->device_count;
     gw_job_note_device(job, node->device);
     if (kinds == 1 && job->device_count == 2)
-        gw_effects_log(at.effects, GW_LOG_WARN,
-                       "job=%s mixes kinds of device (%s and %s): its replicas will agree, but its "
-                       "digest depends on who computes which slot",
-                       job->name, job->devices[0], job->devices[1]);
+        gw_job_log(job, GW_LOG_WARN, at,
+                   "mixes kinds of device (%s and %s): its replicas will agree, but its "
+                   "digest depends on who computes which slot",
+                   job->devices[0], job->devices[1]);
     return GW_OK;
 }
 
@@ -98,21 +98,28 @@ static void assign(gw_job *job, gw_node *const *workers, uint32_t count, gw_mome
 /* The number of slots is on disk before any worker hears it. */
 static bool leave_queue(gw_job *job, const gw_offering *offering, gw_moment at) {
     uint32_t needed = gw_job_least_workers(job), idle = offering->worker_count;
-    char missing[128] = "";
+    char missing[192] = "";
+    if (job->is_paused)
+        return false;
     if (idle < needed)
         gw_append(missing, sizeof missing, "idle workers (%u of %u)%s", idle, needed,
                   offering->server_count ? "" : " and ");
     if (offering->server_count == 0)
         gw_append(missing, sizeof missing, "a server");
+    if (!missing[0] && offering->ahead)
+        gw_append(missing, sizeof missing, "its turn, behind job %s", offering->ahead->name);
     gw_job_wait_for(job, missing, at);
     if (missing[0])
         return false;
     gw_error error;
     uint32_t most = (uint32_t)GW_MIN(job->settings->train.batch, GW_SLOT_LIMIT);
-    if (gw_job_fix_slots(job, job->slots ? job->slots : GW_MIN(idle, most), &error) != GW_OK) {
+    if (!job->slot_members &&
+        gw_job_fix_slots(job, job->slots ? job->slots : GW_MIN(idle, most), &error) != GW_OK) {
         gw_job_end(job, &error, at);
         return false;
     }
+    if (job->generation)
+        gw_chronicle_halt(&job->chronicle, at);
     gw_job_enter(job, GW_PHASE_REGROUPING, at);
     gw_job_store(job, at);
     return true;
@@ -133,7 +140,8 @@ static uint32_t count_vacancies(const gw_job *job) {
 
 void gw_job_recruit(gw_job *job, gw_offering *offering, gw_moment at) {
     bool is_first = job->phase == GW_PHASE_QUEUED;
-    if (job->fixed || job->is_brittle || (is_first && !leave_queue(job, offering, at)))
+    if (job->fixed || job->is_brittle || job->is_pausing ||
+        (is_first && !leave_queue(job, offering, at)))
         return;
     gw_node **workers = offering->workers;
     bool is_in_need = job->member_count < gw_job_least_workers(job);
@@ -141,7 +149,8 @@ void gw_job_recruit(gw_job *job, gw_offering *offering, gw_moment at) {
     uint32_t vacancies = willing ? count_vacancies(job) : 0, count = 0;
     gw_error error;
     for (uint32_t i = 0; i < willing && count < vacancies; i++)
-        if ((is_first || workers[i]->recovers) && gw_job_seat(job, workers[i], at, &error) == GW_OK)
+        if (((is_first && !job->generation) || workers[i]->recovers) &&
+            gw_job_seat(job, workers[i], at, &error) == GW_OK)
             workers[count++] = workers[i];
     if (count > 0)
         assign(job, workers, count, at);

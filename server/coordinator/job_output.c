@@ -8,6 +8,7 @@
 
 /* Often enough for a progress bar, whatever train.log_every says. */
 #define PUBLISH_EVERY_MS 200
+#define PROGRESS_LINES 2000
 
 void gw_job_notice(gw_job *job, gw_moment at, const char *format, ...) {
     gw_error note;
@@ -18,7 +19,7 @@ void gw_job_notice(gw_job *job, gw_moment at, const char *format, ...) {
     for (size_t i = 0; i < job->notice_count; i++) /* every worker finds the same */
         if (strcmp(job->notices[i], note.message) == 0)
             return;
-    gw_effects_log(at.effects, GW_LOG_WARN, "job=%s %s", job->name, note.message);
+    gw_job_log(job, GW_LOG_WARN, at, "%s", note.message);
     gw_job_keep_notice(job, note.message);
     gw_effects_publish(at.effects, job->name);
 }
@@ -62,6 +63,7 @@ gw_status gw_job_take_history(gw_job *job, const gw_history *history, gw_moment 
 void gw_job_begin_output(gw_job *job, gw_moment at) {
     job->saving = (gw_saving){.wanted_step = job->saving.wanted_step, .durable_step = job->step};
     job->recorded_step = job->step;
+    job->logged_step = 0;
     if (job->metrics.step > job->step)
         job->metrics.step = 0;
     if (job->validation.step > job->step)
@@ -74,6 +76,27 @@ void gw_job_begin_output(gw_job *job, gw_moment at) {
     }
 }
 
+/* However long a job is, its progress must not push all else out of its log. */
+static void log_progress(gw_job *job, gw_moment at) {
+    const Gw__Metrics *metrics = &job->metrics;
+    bool is_validated = job->validation.step == metrics->step;
+    if ((!metrics->logged && !is_validated) ||
+        (job->logged_step && metrics->step < job->steps &&
+         metrics->step - job->logged_step < job->steps / PROGRESS_LINES))
+        return;
+    char text[192];
+    gw_format(text, sizeof text, "step=%" PRIu64 " loss %.4f, norm %.2f, %.0f tokens/s",
+              metrics->step, metrics->loss, metrics->gradient_norm, metrics->tokens_per_second);
+    if (is_validated)
+        gw_append(text, sizeof text, ", validation loss %.4f", job->validation.loss);
+    Gw__LogLine line = GW__LOG_LINE__INIT;
+    line.time = at.wall_s;
+    line.text = text;
+    line.step = job->logged_step = metrics->step;
+    line.loss = metrics->loss;
+    gw_effects_job_log(at.effects, job->name, &line);
+}
+
 /* A step has one line, so one that validates waits for that. */
 void gw_job_record_if_whole(gw_job *job, gw_moment at) {
     if (job->metrics.step <= job->recorded_step ||
@@ -81,6 +104,7 @@ void gw_job_record_if_whole(gw_job *job, gw_moment at) {
         return;
     job->recorded_step = job->metrics.step;
     gw_job_ask_output(job, GW_OUTPUT_RECORD, at);
+    log_progress(job, at);
 }
 
 void gw_job_progressed(gw_job *job, const Gw__Metrics *metrics, gw_moment at) {
@@ -128,7 +152,9 @@ gw_status gw_job_request_checkpoint(gw_job *job, uint64_t *step, gw_error *error
                        job->name);
     if (job->phase == GW_PHASE_QUEUED || job->phase == GW_PHASE_ENDED)
         return gw_fail(error, GW_INVALID, "job %s %s, so there is no step to save", job->name,
-                       job->phase == GW_PHASE_QUEUED ? "is still queued" : "has ended");
+                       job->phase == GW_PHASE_ENDED ? "has ended"
+                       : job->is_paused             ? "is paused"
+                                                    : "is still queued");
     *step = job->saving.wanted_step = job->step + !gw_job_is_at_last_step(job);
     return GW_OK;
 }
@@ -143,7 +169,7 @@ bool gw_job_save(gw_job *job, gw_moment at) {
     if (gw_job_await_orders(job, order.kind))
         return true;
     gw_node *saver = NULL;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (gw_job_is_held_by(job, node) && (!saver || node == saving->sender))
             saver = node;
     if (!saver)
@@ -186,7 +212,7 @@ void gw_job_output_stored(gw_job *job, const char *name, gw_moment at) {
     job->saving.durable_step = gw_checkpoint_step(name);
     job->survey_round++;
     job->ties = 0;
-    gw_effects_log(at.effects, GW_LOG_INFO, "job=%s stored %s", job->name, name);
+    gw_job_log(job, GW_LOG_INFO, at, "stored %s", name);
     gw_job_ask_output(job, GW_OUTPUT_PRUNE, at);
     gw_effects_publish(at.effects, job->name);
 }

@@ -24,7 +24,7 @@ static double pace_of(const gw_node *node, bool is_dealt) {
 /* The lower one, so that of two workers one can be slow. 1 if no pace is known. */
 static double median_pace(const gw_job *job, bool is_dealt) {
     size_t count = 0;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (pace_of(node, is_dealt) > 0 && count < job->slots)
             job->paces[count++] = pace_of(node, is_dealt);
     qsort(job->paces, count, sizeof(double), compare_paces);
@@ -90,7 +90,7 @@ void gw_job_deal_slots(gw_job *job) {
     GW_ASSERT(job->planned_count > 0 && job->planned_count <= job->slots);
     if (!job->fixed)
         deal(job, true, job->slot_members);
-    GW_EACH_MEMBER(job, node) {
+    GW_EACH_MEMBER (job, node) {
         node->member.window_us = node->member.window_weight = 0;
         if (job->fixed)
             job->slot_members[node->member.rank] = node;
@@ -102,6 +102,7 @@ void gw_job_deal_slots(gw_job *job) {
 
 /* A plan's first step, which warms things up, is left out. */
 void gw_job_time_report(gw_job *job, gw_node *node, const Gw__Report *report) {
+    node->member.compute_us = report->compute_us;
     if (job->window_steps == 0)
         return;
     node->member.window_us += report->compute_us;
@@ -109,14 +110,10 @@ void gw_job_time_report(gw_job *job, gw_node *node, const Gw__Report *report) {
         node->member.window_weight += report->losses[i]->weight;
 }
 
-static bool is_slow(const gw_node *node) {
-    return node->member.slow_windows >= PERSISTENT_WINDOWS;
-}
-
 gw_node *gw_job_slowest(const gw_job *job) {
     gw_node *slowest = NULL;
-    GW_EACH_MEMBER(job, node)
-        if (is_slow(node) && gw_job_is_held_by(job, node) &&
+    GW_EACH_MEMBER (job, node)
+        if (node->member.is_slow && gw_job_is_held_by(job, node) &&
             (!slowest || node->member.pace > slowest->member.pace))
             slowest = node;
     return slowest;
@@ -125,8 +122,8 @@ gw_node *gw_job_slowest(const gw_job *job) {
 void gw_job_name_slow_workers(gw_job *job) {
     double usual = median_pace(job, false);
     job->slow_count = 0;
-    GW_EACH_MEMBER(job, node) {
-        if (!is_slow(node) || job->slow_count == GW_SLOW_LIMIT)
+    GW_EACH_MEMBER (job, node) {
+        if (!node->member.is_slow || job->slow_count == GW_SLOW_LIMIT)
             continue;
         char *text = job->slow_list[job->slow_count] = job->slow[job->slow_count];
         gw_format(text, sizeof job->slow[0], "%s takes %.1f times as long as the others",
@@ -138,7 +135,7 @@ void gw_job_name_slow_workers(gw_job *job) {
 /* Returns the time of a step as the slots lie now. */
 static double measure_paces(gw_job *job) {
     double longest = 0;
-    GW_EACH_MEMBER(job, node) {
+    GW_EACH_MEMBER (job, node) {
         gw_member *member = &node->member;
         if (member->window_weight > 0)
             member->pace = (double)member->window_us / (double)member->window_weight;
@@ -146,9 +143,10 @@ static double measure_paces(gw_job *job) {
         longest = GW_MAX(longest, member->slot_count * member->pace);
     }
     double usual = median_pace(job, false);
-    GW_EACH_MEMBER(job, node) {
+    GW_EACH_MEMBER (job, node) {
         gw_member *member = &node->member;
         member->slow_windows = member->pace > SLOW_RATIO * usual ? member->slow_windows + 1 : 0;
+        member->is_slow = member->slow_windows >= PERSISTENT_WINDOWS;
     }
     gw_job_name_slow_workers(job);
     return longest;
@@ -160,7 +158,7 @@ static void close_window(gw_job *job, gw_moment at) {
     job->uneven_windows = gain > WORTHWHILE_GAIN ? job->uneven_windows + 1 : 0;
     if (job->uneven_windows < PERSISTENT_WINDOWS || job->step == job->steps)
         return;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         node->member.dealt_pace = node->member.pace;
     gw_job_note_event(job, GW__EVENT_KIND__EVENT_KIND_SLOTS_DEALT, at,
                       "the workers' speeds differ, and another deal should be %.1f times as fast",
@@ -169,12 +167,15 @@ static void close_window(gw_job *job, gw_moment at) {
 }
 
 void gw_job_time_step(gw_job *job, gw_moment at) {
+    if (!job->fixed && !job->is_brittle)
+        gw_job_weigh_step(job, at.now_ms - job->step_began_ms);
     job->longest_step_ms = GW_MAX(job->longest_step_ms, at.now_ms - job->step_began_ms);
     job->step_began_ms = at.now_ms;
     job->steps_timed += job->steps_timed < UINT32_MAX;
     if (job->fixed || job->is_brittle)
         return;
-    bool is_whole = job->window_steps >= WINDOW_STEPS && at.now_ms - job->window_began_ms >= WINDOW_MS;
+    bool is_whole =
+        job->window_steps >= WINDOW_STEPS && at.now_ms - job->window_began_ms >= WINDOW_MS;
     if (is_whole)
         close_window(job, at);
     if (is_whole || job->window_steps == 0) {

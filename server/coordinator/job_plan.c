@@ -117,10 +117,10 @@ void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment
     }
     gw_job_enter(job, GW_PHASE_PLANNING, at);
     gw_job_store(job, at);
-    gw_effects_log(at.effects, GW_LOG_INFO,
-                   "job=%s plan=%" PRIu64 " slots=%u workers=%u servers=%u buckets=%zu chunks=%zu",
-                   job->name, job->generation, job->slots, job->planned_count, job->server_count,
-                   job->plan->n_bucket_chunks, job->plan->n_chunk_values);
+    gw_job_log(job, GW_LOG_INFO, at,
+               "plan=%" PRIu64 " slots=%u workers=%u servers=%u buckets=%zu chunks=%zu",
+               job->generation, job->slots, job->planned_count, job->server_count,
+               job->plan->n_bucket_chunks, job->plan->n_chunk_values);
     gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(PLAN, plan, job->plan));
     for (uint32_t i = 0; i < job->server_count; i++)
         gw_effects_send(at.effects, job->servers[i].node->peer, packed);
@@ -145,6 +145,8 @@ void gw_job_plan_accepted(gw_job *job, gw_job_server *server, const Gw__PlanAcce
     gw_wire_free(job->plan);
     job->plan = NULL;
     job->transfer_round++;
+    job->lack_of_room[0] = '\0';
+    job->advice = (gw_advice){0};
     job->is_under_way = true;
     job->chronicle.planned_ms = job->step_began_ms = at.now_ms;
     gw_job_enter(job, GW_PHASE_STEPPING, at);

@@ -33,12 +33,13 @@ gw_status gw_job_create_fixed(gw_job_terms terms, const Gw__FixedRank *first, gw
     job->fixed = job->is_anchored = true;
     job->phase = GW_PHASE_REGROUPING;
     job->moved_ms = at.now_ms;
+    job->submitted_s = at.wall_s;
     *out = job;
     return GW_OK;
 }
 
 static const gw_node *holder_of(const gw_job *job, uint32_t rank) {
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (node->member.rank == rank)
             return node;
     return NULL;
@@ -99,8 +100,8 @@ const gw_error *gw_job_verdict_for_latecomer(gw_job *job, gw_node *node, const G
 /* Leaving between steps is how such a job ends. */
 void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at) {
     if (!why) {
-        gw_job_conclude(job, at, gw_job_is_anyone_waiting(job) ? GW_FAILED : GW_OK, "%s left after step %" PRIu64,
-                        node->label, job->step);
+        gw_job_conclude(job, at, gw_job_is_anyone_waiting(job) ? GW_FAILED : GW_OK,
+                        "%s left after step %" PRIu64, node->label, job->step);
         return;
     }
     gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_LINK_LOST, at.now_ms - node->heard_ms};
@@ -128,7 +129,7 @@ bool gw_job_await_ranks(gw_job *job, gw_moment at) {
         return gw_job_is_held_up(job, "rank %u (%u of %u ranks have joined)", late,
                                  job->member_count, job->slots);
     }
-    GW_EACH_MEMBER(job, node) {
+    GW_EACH_MEMBER (job, node) {
         if (!gw_job_is_held_by(job, node)) {
             gw_job_conclude(job, at, GW_FAILED,
                             "%s is at step %" PRIu64 ", and cannot reach the job's step %" PRIu64,

@@ -11,7 +11,7 @@
 /* A restart waits for these: whoever holds the replica, or may. */
 static size_t list_workers(const gw_job *job, uint64_t *ids) {
     size_t count = 0;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (gw_job_is_held_by(job, node))
             ids[job->fixed ? node->member.rank : count] = node->process_id, count++;
     return job->fixed ? job->slots : count;
@@ -45,6 +45,10 @@ static void take_status(gw_job *job, const Gw__JobStatus *stored) {
     job->steps = stored->steps;
     job->slots = stored->slots;
     job->planned_count = stored->workers;
+    job->submitted_s = stored->submitted_time;
+    job->ended_s = stored->ended_time;
+    job->is_paused = stored->state == GW__JOB_STATE__JOB_STATE_PAUSED;
+    job->is_cancelled = stored->state == GW__JOB_STATE__JOB_STATE_CANCELLED;
     gw_format(job->digest, sizeof job->digest, "%s", stored->digest);
     for (size_t i = 0; i < stored->n_devices; i++)
         gw_job_note_device(job, stored->devices[i]);
@@ -143,11 +147,11 @@ static gw_status go_on(gw_job *job, const Gw__JobRecord *record, const gw_histor
     take_status(job, record->status);
     if (!job->fixed)
         GW_TRY(gw_job_take_history(job, history, at, error));
-    if (record->status->state == GW__JOB_STATE__JOB_STATE_QUEUED)
-        return GW_OK;
-    if (!job->fixed)
+    bool is_running = record->status->state == GW__JOB_STATE__JOB_STATE_RUNNING;
+    if (!job->fixed && (is_running || record->generation))
         GW_TRY(gw_job_fix_slots(job, record->status->slots, error));
-    gw_job_enter(job, GW_PHASE_REGROUPING, at);
+    if (is_running)
+        gw_job_enter(job, GW_PHASE_REGROUPING, at);
     if (record->generation == 0 || !record->reference)
         return GW_OK;
     job->reference = gw_wire_copy(&record->reference->base, error);
@@ -163,6 +167,8 @@ static gw_status go_on(gw_job *job, const Gw__JobRecord *record, const gw_histor
         gw_job_keep_commit(job, record->commit);
     if (!job->fixed)
         take_output(job, history, at);
+    if (!is_running)
+        return GW_OK;
     gw_chronicle_halt(&job->chronicle, at);
     gw_job_note_event(job, GW__EVENT_KIND__EVENT_KIND_COORDINATOR_RESTARTED, at,
                       "the coordinator was restarted");

@@ -88,7 +88,7 @@ static bool finalize_if_saved(gw_job *job, gw_moment at) {
 static bool finish_if_done(gw_job *job, gw_moment at) {
     if (!gw_job_is_at_last_step(job))
         return false;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (gw_job_is_held_by(job, node))
             gw_format(job->digest, sizeof job->digest, "%s", node->member.digest);
     if (!job->digest[0])
@@ -102,7 +102,7 @@ static bool finish_if_done(gw_job *job, gw_moment at) {
 
 static bool hand_over(gw_job *job, gw_moment at) {
     uint32_t staying = 0, leaving = 0;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         *(node->is_draining ? &leaving : &staying) += gw_job_is_held_by(job, node);
     if (leaving > 0 && staying == 0 && gw_job_save(job, at))
         return true;
@@ -129,7 +129,7 @@ static void shed_surplus(gw_job *job, gw_moment at) {
 static bool staff(gw_job *job, gw_moment at) {
     shed_surplus(job, at);
     uint32_t holders = gw_job_count_holders(job);
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (!node->member.has_joined && job->member_count >= gw_job_least_workers(job) &&
             (holders < gw_job_least_workers(job) || job->generation == 0))
             return gw_job_is_held_up(job, "%s to load the model and the data", node->label);
@@ -138,8 +138,11 @@ static bool staff(gw_job *job, gw_moment at) {
 
 static uint32_t choose_servers(const gw_job *job, gw_offering *offering, gw_moment at) {
     uint32_t count = gw_job_sift(job, offering->servers, offering->server_count, false, at);
-    if (count == 0 && !gw_job_has_plan(job))
-        count = gw_job_sift(job, offering->servers, offering->server_count, true, at);
+    if (count > 0 || gw_job_has_plan(job))
+        return GW_MIN(count, GW_SERVER_LIMIT);
+    count = gw_job_sift(job, offering->servers, offering->server_count, true, at);
+    if (job->lack_of_room[0] && count < offering->server_count)
+        return 0; /* fewer would each need more */
     return GW_MIN(count, GW_SERVER_LIMIT);
 }
 
@@ -149,6 +152,9 @@ static void plan_if_served(gw_job *job, gw_offering *offering, gw_moment at) {
         gw_job_is_held_up(job, "the last plan's servers to come back");
     } else if (count > 0) {
         gw_job_plan(job, offering->servers, count, at);
+    } else if (job->lack_of_room[0] && offering->server_count > 0) {
+        gw_job_is_held_up(job, "room on %s", job->lack_of_room);
+        gw_job_wait_for(job, job->obstacle, at);
     } else {
         gw_job_is_held_up(job,
                           offering->server_count ? "a server that has not just failed it"
@@ -160,7 +166,7 @@ static void plan_if_served(gw_job *job, gw_offering *offering, gw_moment at) {
 }
 
 static bool is_transferring(const gw_job *job) {
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (node->member.order && (node->member.order_kind == GW__ORDER_KIND__ORDER_KIND_FETCH ||
                                    node->member.order_kind == GW__ORDER_KIND__ORDER_KIND_RESTORE))
             return true;
@@ -173,13 +179,19 @@ static bool await_offers(gw_job *job, gw_moment at) {
 }
 
 static void regroup(gw_job *job, gw_offering *offering, gw_moment at) {
-    static bool (*const trainer_stages[])(gw_job *, gw_moment) = {
-        finalize_if_saved,       close_if_doomed,
-        await_absent_workers,    secure_replica,
-        gw_job_compare_replicas, gw_job_complete_validation,
-        finish_if_done,          gw_job_spread_replica,
-        hand_over,               await_offers,
-        staff};
+    static bool (*const trainer_stages[])(gw_job *, gw_moment) = {finalize_if_saved,
+                                                                  close_if_doomed,
+                                                                  await_absent_workers,
+                                                                  gw_job_pause_if_empty,
+                                                                  secure_replica,
+                                                                  gw_job_compare_replicas,
+                                                                  gw_job_complete_validation,
+                                                                  finish_if_done,
+                                                                  gw_job_pause_once_saved,
+                                                                  gw_job_spread_replica,
+                                                                  hand_over,
+                                                                  await_offers,
+                                                                  staff};
     bool must_wait = job->fixed && gw_job_await_ranks(job, at);
     for (size_t i = 0; !job->fixed && !must_wait && i < GW_COUNT(trainer_stages); i++)
         must_wait = trainer_stages[i](job, at);
@@ -190,9 +202,9 @@ static void regroup(gw_job *job, gw_offering *offering, gw_moment at) {
 
 /* A worker that comes back to find its place taken is a spare. */
 static void look_for_better_plan(gw_job *job, gw_offering *offering, gw_moment at) {
-    bool is_better = choose_servers(job, offering, at) > job->server_count;
+    bool is_better = job->is_pausing || choose_servers(job, offering, at) > job->server_count;
     uint32_t seats = job->slots + (gw_job_slowest(job) != NULL);
-    GW_EACH_MEMBER(job, node) {
+    GW_EACH_MEMBER (job, node) {
         is_better |= node->is_draining;
         seats -= node->member.slot_count > 0 && !node->is_draining;
     }
@@ -215,7 +227,7 @@ void gw_job_advance(gw_job *job, gw_offering *offering, gw_moment at) {
         gw_job_close_if_saved(job, at);
         return;
     }
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         gw_job_catch_up(job, node, at);
     if (!job->fixed && !await_absent_workers(job, at))
         let_idlers_go(job, at);

@@ -169,13 +169,17 @@ static bool await_survey(gw_job *job, gw_moment at) {
     return gw_job_is_held_up(job, "the coordinator's disk to list the checkpoints");
 }
 
+bool gw_job_is_mourning(const gw_job *job, gw_moment at) {
+    return at.now_ms < job->mourned_until_ms &&
+           GW_MAX(job->step, job->recorded_step) > job->saving.durable_step;
+}
+
 /* Until a worker has loaded a checkpoint, one that comes back with the replica still saves the
  * steps since. */
 bool gw_job_find_replica(gw_job *job, gw_moment at) {
     if (gw_job_count_holders(job) > 0)
         return false;
-    if (at.now_ms < job->mourned_until_ms &&
-        GW_MAX(job->step, job->recorded_step) > job->saving.durable_step)
+    if (gw_job_is_mourning(job, at))
         return gw_job_is_held_up(job, "a worker that has the replica to come back");
     if (await_survey(job, at))
         return true;

@@ -58,6 +58,7 @@ typedef struct gw_bar {
     uint64_t process_id;
     int64_t since_ms;
     uint32_t count;
+    uint64_t busy_bytes; /* that other jobs had of a server which had no room; or 0 */
 } gw_bar;
 
 /* A worker that was lost in the troubled step, and a bit for each slot that it had. */
@@ -89,6 +90,13 @@ typedef struct gw_saving {
     uint32_t failures; /* of the last step's */
 } gw_saving;
 
+/* Where the steps' time goes, as running means. */
+typedef struct gw_advice {
+    uint64_t steps, slowest_id;
+    double step_s, network_s, data_s, slowest_s;
+    char slowest[sizeof((gw_node *)0)->label], hint[192];
+} gw_advice;
+
 struct gw_job {
     gw_job_terms terms;
     char name[GW_NAME_BYTES];
@@ -96,6 +104,8 @@ struct gw_job {
     gw_settings *settings;         /* NULL for a job of fixed ranks, and after the end */
     Gw__SubmitJobRequest *request; /* likewise */
     char *output;
+    double submitted_s, ended_s;
+    bool is_pausing, is_paused, is_cancelled;
     bool fixed;
     bool is_brittle;   /* it has a worker that cannot follow it to another plan */
     bool is_under_way; /* its workers have had a plan */
@@ -116,6 +126,7 @@ struct gw_job {
     bool *has_heard; /* [rank]: of the verdict, or of the job at all */
     gw_bar *bars;
     size_t bar_count, bar_capacity;
+    char lack_of_room[GW_CAUSE_BYTES]; /* if that is why a server refused the last plan */
     uint64_t last_order;
 
     uint64_t generation;    /* 0 before the first plan */
@@ -151,6 +162,7 @@ struct gw_job {
     gw_bid *bids;  /* likewise */
     char slow[GW_SLOW_LIMIT][192], *slow_list[GW_SLOW_LIMIT];
     size_t slow_count;
+    gw_advice advice;
 
     Gw__Assignment *history;                            /* only its checkpoints */
     uint64_t survey_round, asked_round, surveyed_round; /* the first rises when they change */
@@ -158,7 +170,7 @@ struct gw_job {
     Gw__Validation last_validation;
     bool saves;
     gw_saving saving;
-    uint64_t resumed_step, recorded_step;
+    uint64_t resumed_step, recorded_step, logged_step;
     gw_error coming_verdict; /* which waits for a checkpoint */
     char *notices[GW_NOTICE_LIMIT];
     size_t notice_count;
@@ -204,10 +216,28 @@ gw_status gw_job_fix_slots(gw_job *job, uint32_t slots, gw_error *error);
 void gw_job_enter(gw_job *job, gw_phase phase, gw_moment at);
 void gw_job_note_device(gw_job *job, const char *device);
 
+/* To the coordinator's log, and to the job's own. */
+void gw_job_log(const gw_job *job, gw_log_level level, gw_moment at, const char *format, ...)
+    GW_PRINTF(4);
+
 /* Ends the job for everyone, in the same words. */
 void gw_job_end(gw_job *job, const gw_error *verdict, gw_moment at);
 void gw_job_conclude(gw_job *job, gw_moment at, gw_status status, const char *format, ...)
     GW_PRINTF(4);
+
+/* job_record.c */
+
+void gw_job_store(gw_job *job, gw_moment at);
+
+/* job_control.c: two stages, for a job that has no replica and for one that has. */
+
+bool gw_job_pause_if_empty(gw_job *job, gw_moment at);
+bool gw_job_pause_once_saved(gw_job *job, gw_moment at);
+
+/* job_advice.c */
+
+void gw_job_weigh_step(gw_job *job, int64_t step_ms);
+void gw_job_advise(gw_job *job, Gw__JobStatus *status);
 
 /* job_members.c: workers come and go. */
 
@@ -238,6 +268,7 @@ void gw_job_answered(gw_job *job, gw_node *node, const Gw__Position *position, g
 void gw_job_finished(gw_job *job, gw_node *node, const Gw__Finished *finished, gw_moment at);
 void gw_job_catch_up(gw_job *job, gw_node *node, gw_moment at);
 bool gw_job_await_orders(gw_job *job, Gw__OrderKind kind);
+bool gw_job_is_mourning(const gw_job *job, gw_moment at); /* a lost replica may yet come back */
 bool gw_job_find_replica(gw_job *job, gw_moment at);
 bool gw_job_compare_replicas(gw_job *job, gw_moment at);
 bool gw_job_spread_replica(gw_job *job, gw_moment at);
@@ -269,11 +300,11 @@ typedef struct gw_upset {
 
 void gw_job_recover_from(gw_job *job, const gw_upset *upset, gw_moment at);
 void gw_job_evict(gw_job *job, gw_node *worker, const gw_upset *upset, gw_moment at);
-void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Fault *fault, gw_moment at);
+void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Failure *failure, gw_moment at);
 void gw_job_links_broke(gw_job *job, gw_node *worker, const Gw__Heartbeat *heartbeat, gw_moment at);
 void gw_job_disagreed(gw_job *job, const gw_upset *upset, gw_moment at);
 void gw_job_acquit(gw_job *job, const gw_node *worker);
-void gw_job_bar(gw_job *job, const gw_node *node, gw_moment at);
+gw_bar *gw_job_bar(gw_job *job, const gw_node *node, gw_moment at);
 
 /* Moves those that are not barred to the front, and counts them. A job in need forgives sooner. */
 uint32_t gw_job_sift(const gw_job *job, gw_node **nodes, uint32_t count, bool is_in_need,

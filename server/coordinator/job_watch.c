@@ -19,8 +19,7 @@ void gw_job_wait_for(gw_job *job, const char *what, gw_moment at) {
     gw_effects_publish(at.effects, job->name);
     if (!what[0])
         return;
-    gw_effects_log(at.effects, GW_LOG_INFO, "job=%s step=%" PRIu64 " waiting for %s", job->name,
-                   job->step, what);
+    gw_job_log(job, GW_LOG_INFO, at, "step=%" PRIu64 " waiting for %s", job->step, what);
     Gw__Waiting waiting = GW__WAITING__INIT;
     waiting.job_id = job->terms.id;
     waiting.reason = job->waiting_for;
@@ -64,7 +63,7 @@ void gw_job_heard(gw_job *job, gw_node *node, const Gw__Heartbeat *heartbeat, gw
 bool gw_job_is_anyone_waiting(const gw_job *job) {
     if (!job->fixed || !job->is_under_way)
         return true;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         if (node->member.is_waiting || node->member.has_reported)
             return true;
     return false;
@@ -74,7 +73,7 @@ bool gw_job_is_anyone_waiting(const gw_job *job) {
 static gw_node *blame_step(gw_job *job) {
     gw_node *blamed = NULL;
     uint32_t lowest = job->slots;
-    GW_EACH_MEMBER(job, node)
+    GW_EACH_MEMBER (job, node)
         node->member.slots_seen = 0;
     for (uint32_t slot = 0; slot < job->slots && lowest == job->slots; slot++) {
         gw_member *member = &job->slot_members[slot]->member;
@@ -183,9 +182,10 @@ void gw_job_tick(gw_job *job, gw_moment at) {
                       : job->phase == GW_PHASE_PLANNING ? blame_planning(job)
                                                         : NULL;
     if (job->phase == GW_PHASE_CLOSING)
-        gw_job_is_held_up(job, "%s", job->coming_verdict.status == GW_OK
-                                         ? "the coordinator's disk to take " GW_FINAL_DIRECTORY "/"
-                                         : "a checkpoint to arrive");
+        gw_job_is_held_up(job, "%s",
+                          job->coming_verdict.status == GW_OK
+                              ? "the coordinator's disk to take " GW_FINAL_DIRECTORY "/"
+                              : "a checkpoint to arrive");
     if (still_ms < patience_ms)
         gw_job_wait_for(job, job->obstacle, at);
     else

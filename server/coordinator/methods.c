@@ -43,7 +43,7 @@ static void submit_job(gw_caller *from, const void *request) {
 static const Gw__JobStatus *look_up(gw_caller *from, const Gw__JobRequest *request,
                                     gw_error *error) {
     const Gw__JobStatus *status = NULL;
-    gw_cluster_job_status(from->coordinator->cluster, request->name, &status, error);
+    gw_cluster_look_up(from->coordinator->cluster, request, &status, error);
     return status;
 }
 
@@ -66,27 +66,156 @@ static void watch_job(gw_caller *from, const void *request) {
 static void checkpoint_job(gw_caller *from, const void *request) {
     const char *name = ((const Gw__JobRequest *)request)->name;
     gw_error error;
-    if (gw_cluster_request_checkpoint(from->coordinator->cluster, name, &from->awaited_step,
+    if (look_up(from, request, &error) &&
+        gw_cluster_request_checkpoint(from->coordinator->cluster, name, &from->awaited_step,
                                       &error) == GW_OK)
         gw_format(from->watching, sizeof from->watching, "%s", name);
     else
         gw_caller_hang_up(from, &error);
 }
 
+/* Gives the status afterwards, or NULL having answered. */
+static const Gw__JobStatus *control(gw_caller *from, const Gw__JobRequest *request,
+                                    gw_control asked) {
+    gw_coordinator *coordinator = from->coordinator;
+    gw_error error;
+    gw_status status = gw_cluster_control(coordinator->cluster, request, asked,
+                                          gw_coordinator_now(coordinator), &error);
+    if (!gw_coordinator_carry_out(coordinator))
+        status = (error = coordinator->effects.fault).status;
+    const Gw__JobStatus *job = status == GW_OK ? look_up(from, request, &error) : NULL;
+    if (!job)
+        gw_caller_hang_up(from, &error);
+    return job;
+}
+
+static void pause_job(gw_caller *from, const void *request) {
+    const Gw__JobStatus *status = control(from, request, GW_CONTROL_PAUSE);
+    if (!status)
+        return;
+    from->awaits_pause = true;
+    gw_format(from->watching, sizeof from->watching, "%s", status->name);
+    gw_caller_inform(from, status);
+}
+
+static void resume_job(gw_caller *from, const void *request) {
+    const Gw__JobStatus *status = control(from, request, GW_CONTROL_RESUME);
+    if (status)
+        answer(from, status, NULL);
+}
+
+static void cancel_job(gw_caller *from, const void *request) {
+    const Gw__JobStatus *status = control(from, request, GW_CONTROL_CANCEL);
+    if (status)
+        answer(from, status, NULL);
+}
+
+/* The output goes first, so that a crash leaves a job to delete again and no stray files. */
+static gw_status discard_output(gw_coordinator *coordinator, const Gw__JobStatus *job,
+                                gw_error *error) {
+    gw_path output;
+    GW_TRY(gw_path_join(&output, coordinator->jobs_directory.text, job->name, error));
+    return gw_job_state_is_final(job->state)
+               ? gw_clerk_discard(coordinator->clerk, output.text, error)
+               : GW_OK;
+}
+
+static void delete_job(gw_caller *from, const void *request) {
+    gw_coordinator *coordinator = from->coordinator;
+    gw_error error;
+    const Gw__JobStatus *job = look_up(from, request, &error);
+    Gw__JobStatus *last = job ? gw_wire_copy(&job->base, &error) : NULL;
+    bool is_deleted = last && discard_output(coordinator, last, &error) == GW_OK &&
+                      gw_cluster_delete(coordinator->cluster, request,
+                                        gw_coordinator_now(coordinator), &error) == GW_OK;
+    if (gw_coordinator_carry_out(coordinator))
+        answer(from, is_deleted ? last : NULL, &error);
+    else
+        answer(from, NULL, &coordinator->effects.fault);
+    gw_wire_free(last);
+}
+
+static void send_brief(void *to, const Gw__JobStatus *job) {
+    Gw__JobStatus brief = *job;
+    brief.n_events = brief.n_notices = 0;
+    gw_stream_send(((gw_caller *)to)->stream, &brief.base, NULL);
+}
+
+static void list_jobs(gw_caller *from, const void *request) {
+    gw_cluster_each_job(from->coordinator->cluster, send_brief, from);
+    gw_caller_hang_up(from, NULL);
+}
+
+typedef struct node_listing {
+    gw_stream *stream;
+    const char *job;
+} node_listing;
+
+static void send_node(void *context, const Gw__NodeStatus *node) {
+    const node_listing *listing = context;
+    bool is_wanted = !listing->job[0];
+    for (size_t i = 0; i < node->n_jobs; i++)
+        is_wanted |= strcmp(node->jobs[i], listing->job) == 0;
+    if (is_wanted)
+        gw_stream_send(listing->stream, &node->base, NULL);
+}
+
+static void list_nodes(gw_caller *from, const void *request) {
+    gw_coordinator *coordinator = from->coordinator;
+    node_listing listing = {from->stream, ((const Gw__ListNodesRequest *)request)->job};
+    gw_cluster_each_node(coordinator->cluster, gw_coordinator_now(coordinator), send_node,
+                         &listing);
+    gw_caller_hang_up(from, NULL);
+}
+
+static void send_line(void *to, const Gw__LogLine *line) {
+    gw_stream_send(((gw_caller *)to)->stream, &line->base, NULL);
+}
+
+static void read_log(gw_caller *from, const void *message) {
+    const Gw__LogRequest *request = message;
+    gw_coordinator *coordinator = from->coordinator;
+    const Gw__JobStatus *job;
+    gw_error error;
+    if (gw_cluster_job_status(coordinator->cluster, request->name, &job, &error) ||
+        gw_logbook_read(&coordinator->logbook, job->name, request->after, send_line, from,
+                        &error)) {
+        gw_caller_hang_up(from, &error);
+    } else if (!request->follow || gw_job_state_is_final(job->state)) {
+        gw_caller_hang_up(from, NULL);
+    } else {
+        from->follows_log = true;
+        gw_format(from->watching, sizeof from->watching, "%s", job->name);
+    }
+}
+
+static void refuse_as_unsaved(gw_caller *waiting, const Gw__JobStatus *job) {
+    gw_error why;
+    gw_error_set(&why, GW_FAILED, "%s",
+                 job->fault                            ? job->fault->message
+                 : job->digest[0]                      ? "it finished first"
+                 : job->unsaved_step && job->n_notices ? job->notices[job->n_notices - 1]
+                 : waiting->awaits_pause               ? "it was resumed meanwhile"
+                                                       : "it was paused first");
+    answer(waiting, NULL, &why);
+}
+
 void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status) {
     uint64_t awaited = watcher->awaited_step;
     bool has_ended = gw_job_state_is_final(status->state);
-    gw_error why;
-    if (awaited ? status->checkpoint_step >= awaited : has_ended) {
+    bool is_paused = status->state == GW__JOB_STATE__JOB_STATE_PAUSED;
+    if (watcher->follows_log) {
+        if (has_ended)
+            gw_caller_hang_up(watcher, NULL);
+    } else if (watcher->awaits_pause ? is_paused
+               : awaited             ? status->checkpoint_step >= awaited
+                                     : has_ended) {
         answer(watcher, status, NULL);
-    } else if (!awaited) {
+    } else if (!awaited && !watcher->awaits_pause) {
         gw_stream_send(watcher->stream, &status->base, NULL);
-    } else if (has_ended || status->unsaved_step >= awaited) {
-        gw_error_set(&why, GW_FAILED, "%s",
-                     status->fault       ? status->fault->message
-                     : status->n_notices ? status->notices[status->n_notices - 1]
-                                         : "it was not saved");
-        answer(watcher, NULL, &why);
+    } else if (awaited ? has_ended || is_paused || status->unsaved_step >= awaited
+                       : !status->is_pausing) {
+        refuse_as_unsaved(watcher, status);
     }
 }
 
@@ -181,6 +310,13 @@ CALLED(submit_job, submit_job_request)
 CALLED(get_job, job_request)
 CALLED(watch_job, job_request)
 CALLED(checkpoint_job, job_request)
+CALLED(pause_job, job_request)
+CALLED(resume_job, job_request)
+CALLED(cancel_job, job_request)
+CALLED(delete_job, job_request)
+CALLED(list_jobs, list_jobs_request)
+CALLED(list_nodes, list_nodes_request)
+CALLED(read_log, log_request)
 CALLED(drain_node, node_request)
 CALLED(member_spoke, standing)
 CALLED(upload, delivery)
@@ -192,6 +328,13 @@ const gw_method gw_coordinator_methods[] = {
     {GW_METHOD_GET_JOB, get_job_called, GW_OPERATORS},
     {GW_METHOD_WATCH_JOB, watch_job_called, GW_OPERATORS},
     {GW_METHOD_CHECKPOINT_JOB, checkpoint_job_called, GW_OPERATORS},
+    {GW_METHOD_PAUSE_JOB, pause_job_called, GW_OPERATORS},
+    {GW_METHOD_RESUME_JOB, resume_job_called, GW_OPERATORS},
+    {GW_METHOD_CANCEL_JOB, cancel_job_called, GW_OPERATORS},
+    {GW_METHOD_DELETE_JOB, delete_job_called, GW_OPERATORS},
+    {GW_METHOD_LIST_JOBS, list_jobs_called, GW_OPERATORS},
+    {GW_METHOD_LIST_NODES, list_nodes_called, GW_OPERATORS},
+    {GW_METHOD_READ_LOG, read_log_called, GW_OPERATORS},
     {GW_METHOD_DRAIN_NODE, drain_node_called, GW_OPERATORS},
     {GW_METHOD_SHARE, member_spoke_called, GW_NODES},
     {GW_METHOD_UPLOAD, upload_called, GW_EITHER_ROLE},

@@ -33,7 +33,9 @@ typedef struct gw_member {
     /* Microseconds for a token: as the slots were dealt by, and as last measured. 0 is unknown. */
     double dealt_pace, pace;
     uint64_t window_us, window_weight;
+    uint64_t compute_us; /* in its last step */
     uint32_t slow_windows;
+    bool is_slow;
 } gw_member;
 
 typedef struct gw_node {
@@ -47,8 +49,9 @@ typedef struct gw_node {
     bool recovers, is_draining;
     int64_t heard_ms, away_ms;
 
-    char address[GW_ADDRESS_BYTES]; /* a server's */
+    char address[GW_ADDRESS_BYTES]; /* where a server listens, or another comes from */
     double weight;
+    uint64_t memory_bytes, memory_reserved;
     uint32_t tenancies; /* the plans that it is in */
 
     char device[64]; /* a worker's */

@@ -96,12 +96,13 @@ gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
                       .recovers = asked->recovers,
                       .is_draining = asked->is_draining,
                       .away_ms = (int64_t)GW_MIN(asked->away_ms, INT32_MAX),
+                      .memory_bytes = asked->memory_bytes,
                       .weight = asked->weight};
     name_node(roster, node, asked->name);
-    gw_format(node->address, sizeof node->address, "%s", asked->address);
+    gw_format(node->address, sizeof node->address, "%s",
+              node->role == GW__ROLE__ROLE_SERVER ? asked->address : host);
     gw_format(node->device, sizeof node->device, "%s", asked->device);
-    gw_format(node->label, sizeof node->label, "%s (%s)", node->name,
-              node->role == GW__ROLE__ROLE_SERVER ? node->address : host);
+    gw_format(node->label, sizeof node->label, "%s (%s)", node->name, node->address);
     for (size_t i = 0; i < asked->n_codecs; i++)
         if ((unsigned)asked->codecs[i] < GW_CODEC_COUNT)
             node->codecs |= 1U << asked->codecs[i];
@@ -135,4 +136,24 @@ uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec co
             out[count++] = node;
     }
     return count;
+}
+
+Gw__NodeStatus gw_node_status(gw_node *node, int64_t now_ms) {
+    Gw__NodeStatus status = GW__NODE_STATUS__INIT;
+    status.slots = node->job ? node->member.slot_count : 0;
+    status.name = node->name;
+    status.role = node->role;
+    status.state = node->is_draining                 ? GW__NODE_STATE__NODE_STATE_DRAINING
+                   : status.slots || node->tenancies ? GW__NODE_STATE__NODE_STATE_WORKING
+                   : node->job                       ? GW__NODE_STATE__NODE_STATE_JOINING
+                                                     : GW__NODE_STATE__NODE_STATE_IDLE;
+    status.address = node->address;
+    status.silent_seconds = (double)(now_ms - node->heard_ms) / 1e3;
+    status.device = node->device;
+    status.compute_seconds = status.slots ? (double)node->member.compute_us / 1e6 : 0;
+    status.is_slow = node->job && node->member.is_slow;
+    status.weight = node->weight;
+    status.memory_bytes = node->memory_bytes;
+    status.memory_reserved = node->memory_reserved;
+    return status;
 }

@@ -22,5 +22,9 @@ gw_status gw_roster_find_named(const gw_roster *roster, const char *name, gw_nod
 void gw_roster_remove(gw_roster *roster, gw_node *node); /* and frees it */
 void gw_roster_free(gw_roster *roster);
 
-/* Writes those that are welcomed, staying, without a job and know `codec` to `out`, and counts them. */
+/* Writes those that are welcomed, staying, without a job and know `codec` to `out`, and counts
+ * them. */
 uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec codec, gw_node **out);
+
+/* All but its jobs. It points into the node. */
+Gw__NodeStatus gw_node_status(gw_node *node, int64_t now_ms);

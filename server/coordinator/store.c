@@ -7,14 +7,19 @@
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
 
-/* Each takes the database from one format to the next; its user_version says how many it has had. */
+/* Each takes the database from one format to the next; its user_version says how many it has had.
+ */
 static const char *const migrations[] = {
     "CREATE TABLE jobs ("
     "  name TEXT PRIMARY KEY,"
-    "  generation INTEGER NOT NULL," /* never falls, even for a new job */
-    "  status BLOB NOT NULL);",      /* a gradwire.v1.JobStatus */
-    "ALTER TABLE jobs ADD COLUMN record BLOB;" /* the rest of its gradwire.v1.JobRecord */
-};
+    "  generation INTEGER NOT NULL,"              /* never falls, even for a new job */
+    "  status BLOB NOT NULL);",                   /* a gradwire.v1.JobStatus */
+    "ALTER TABLE jobs ADD COLUMN record BLOB;"    /* the rest of its gradwire.v1.JobRecord */
+    "ALTER TABLE jobs ADD COLUMN submitted REAL;" /* its place in the queue */
+    "CREATE TABLE deleted (generation INTEGER NOT NULL);" /* one row: the highest of those jobs */
+    "INSERT INTO deleted VALUES (0);"
+    "CREATE TRIGGER keep_generation AFTER DELETE ON jobs BEGIN"
+    "  UPDATE deleted SET generation = max(generation, old.generation); END;"};
 
 #define FORMAT_VERSION ((int)GW_COUNT(migrations))
 
@@ -59,9 +64,9 @@ static gw_status open_database(gw_store *store, const char *directory, gw_error 
         return gw_fail(error, GW_INVALID, "%s has format %d, from a later Gradwire; this reads %d",
                        store->path.text, (int)version, FORMAT_VERSION);
     for (; version < FORMAT_VERSION; version++) {
-        char sql[512];
-        snprintf(sql, sizeof sql, "BEGIN; %s PRAGMA user_version = %d; COMMIT;", migrations[version],
-                 (int)version + 1);
+        char sql[1024];
+        snprintf(sql, sizeof sql, "BEGIN; %s PRAGMA user_version = %d; COMMIT;",
+                 migrations[version], (int)version + 1);
         if (sqlite3_exec(store->database, sql, NULL, NULL, NULL) != SQLITE_OK)
             return database_fault(store, error);
     }
@@ -89,7 +94,10 @@ void gw_store_close(gw_store *store) {
 }
 
 gw_status gw_store_generation(gw_store *store, uint64_t *generation, gw_error *error) {
-    return read_number(store, "SELECT max(generation) FROM jobs", generation, error);
+    return read_number(store,
+                       "SELECT max(generation) FROM (SELECT generation FROM jobs UNION ALL SELECT "
+                       "generation FROM deleted)",
+                       generation, error);
 }
 
 static void *column(sqlite3_stmt *query, int index, const ProtobufCMessageDescriptor *type) {
@@ -101,7 +109,8 @@ gw_status gw_store_each_job(gw_store *store,
                             gw_status (*visit)(void *context, const Gw__JobRecord *, gw_error *),
                             void *context, gw_error *error) {
     sqlite3_stmt *query;
-    GW_TRY(prepare(store, "SELECT status, record FROM jobs ORDER BY rowid", &query, error));
+    GW_TRY(
+        prepare(store, "SELECT status, record FROM jobs ORDER BY submitted, rowid", &query, error));
     gw_status status = GW_OK;
     while (status == GW_OK && sqlite3_step(query) == SQLITE_ROW) {
         Gw__JobStatus *job = column(query, 0, &gw__job_status__descriptor);
@@ -131,13 +140,15 @@ static gw_status bind_message(sqlite3_stmt *statement, int index, const Protobuf
 static gw_status put(gw_store *store, Gw__JobRecord record, gw_error *error) {
     const Gw__JobStatus *job = record.status;
     sqlite3_stmt *insert;
-    GW_TRY(prepare(store,
-                   "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4) ON CONFLICT (name) "
-                   "DO UPDATE SET generation = max(generation, ?2), status = ?3, record = ?4",
-                   &insert, error));
+    GW_TRY(prepare(
+        store,
+        "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (name) "
+        "DO UPDATE SET generation = max(generation, ?2), status = ?3, record = ?4, submitted = ?5",
+        &insert, error));
     record.status = NULL;
     sqlite3_bind_text(insert, 1, job->name, -1, SQLITE_STATIC);
     sqlite3_bind_int64(insert, 2, (sqlite3_int64)record.generation);
+    sqlite3_bind_double(insert, 5, job->submitted_time);
     bool is_bound = bind_message(insert, 3, &job->base, error) == GW_OK &&
                     bind_message(insert, 4, &record.base, error) == GW_OK;
     if (is_bound)
@@ -152,4 +163,12 @@ gw_status gw_store_put_job(gw_store *store, gw_piece packed, gw_error *error) {
         record ? put(store, *record, error) : gw_fail(error, GW_EXHAUSTED, "out of memory");
     gw_wire_free(record);
     return status;
+}
+
+gw_status gw_store_delete_job(gw_store *store, const char *name, gw_error *error) {
+    sqlite3_stmt *removal;
+    GW_TRY(prepare(store, "DELETE FROM jobs WHERE name = ?1", &removal, error));
+    sqlite3_bind_text(removal, 1, name, -1, SQLITE_STATIC);
+    sqlite3_step(removal);
+    return finish(store, removal, error);
 }

@@ -21,3 +21,4 @@ gw_status gw_store_each_job(gw_store *store,
 
 /* `record` is a packed JobRecord, which replaces any of its name. Durable on return. */
 gw_status gw_store_put_job(gw_store *store, gw_piece record, gw_error *error);
+gw_status gw_store_delete_job(gw_store *store, const char *name, gw_error *error);

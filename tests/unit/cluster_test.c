@@ -525,3 +525,70 @@ TEST(a_drained_worker_goes_after_the_commit_and_below_the_least_the_job_waits) {
     expect("release>4 release>3 dismissal>4 close>4 dismissal>3 close>3");
     assert_string_equal(job()->waiting_for, "workers (1 of 2)");
 }
+
+static gw_status control(gw_control asked) {
+    return gw_cluster_control(cluster, &(Gw__JobRequest){.name = "tiny"}, asked, at(), &error);
+}
+
+/* Up to the order to save step 2. */
+static uint64_t begin_pause(void) {
+    uint64_t chain = gw_random(start_recovering_job(), 5);
+    assert_ok(control(GW_CONTROL_PAUSE));
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        report(peer, report_of(2));
+    gw_effects_clear(&effects);
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        answer(peer, peer + 2, 2, chain, 9);
+    expect("order>2");
+    assert_int_equal(last_sent->order->kind, GW__ORDER_KIND__ORDER_KIND_SAVE);
+    return chain;
+}
+
+TEST(a_pause_frees_the_workers_only_once_the_step_is_durable) {
+    begin_pause();
+    gw_cluster_output_stored(cluster, JOB, "step-2", at());
+    expect("prune release>4 release>3 release>2 store");
+    assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_PAUSED);
+    assert_fails(submit(JOB + 1), GW_INVALID, "is paused");
+    assert_ok(control(GW_CONTROL_RESUME));
+    expect("store store assignment>2 assignment>3 assignment>4 survey");
+}
+
+TEST(a_pause_that_cannot_save_leaves_the_job_running) {
+    uint64_t chain = begin_pause();
+    say(2, GW_FROM_NODE(
+               NOTICE, notice,
+               (&(Gw__Notice){.job_id = JOB, .text = "the disk is full", .unsaved_step = 2})));
+    answer(2, 7, 2, chain, 9);
+    expect("store plan>1");
+    assert_false(job()->is_pausing);
+}
+
+TEST(only_a_job_that_has_ended_can_be_deleted) {
+    start_recovering_job();
+    Gw__JobRequest request = {.name = "tiny"}, other = {.name = "tiny", .job_id = JOB + 1};
+    assert_fails(gw_cluster_delete(cluster, &request, at(), &error), GW_INVALID, "cancel it first");
+    for (int again = 0; again < 2; again++)
+        assert_ok(control(GW_CONTROL_CANCEL));
+    expect("end store release>2 release>3 release>4 release>1");
+    assert_fails(control(GW_CONTROL_RESUME), GW_INVALID, "already been cancelled");
+    assert_fails(gw_cluster_delete(cluster, &other, at(), &error), GW_INVALID, "another job");
+    assert_ok(gw_cluster_delete(cluster, &request, at(), &error));
+    assert_fails(control(GW_CONTROL_CANCEL), GW_INVALID, "there is no job");
+}
+
+TEST(a_job_waits_for_a_busy_server_until_that_has_more_room) {
+    assign_job();
+    join(3, 1000, NULL);
+    expect("store plan>1");
+    beat(SERVER, (Gw__Heartbeat){.memory_reserved = 100});
+    Gw__Fault full = {.cause = GW__CAUSE__CAUSE_EXHAUSTED, .message = "it is full"};
+    say(SERVER, GW_FROM_NODE(FAILURE, failure,
+                             (&(Gw__Failure){.job_id = JOB, .fault = &full, .is_busy = true})));
+    pass_time(3000);
+    expect("release>1");
+    assert_string_equal(job()->waiting_for, "room on server-1 (10.0.0.7:1): it is full");
+    beat(SERVER, (Gw__Heartbeat){.memory_reserved = 99});
+    pass_time(250);
+    expect("store plan>1");
+}

@@ -1,0 +1,24 @@
+/* Jobs' logs, in a directory of the coordinator's state. A job's name has NAME.jsonl and, once that
+ * has been full, NAME.old. Each begins with {"format": 1}, and then has an object for each LogLine.
+ * Nothing is synced, and a line that cannot be written is dropped. Owned by one thread. */
+#pragma once
+
+#include "common/base/files.h"
+#include "common/wire/protocol.h"
+
+typedef struct gw_logbook {
+    gw_path directory;
+    double last_time;
+} gw_logbook;
+
+gw_status gw_logbook_open(gw_logbook *logbook, const char *state_directory, gw_error *error);
+
+/* First moves the line's time on, if that is needed to put it after the last. */
+void gw_logbook_add(gw_logbook *logbook, const char *job_name, Gw__LogLine *line);
+
+/* Shows the lines that came after that time, the oldest first. */
+gw_status gw_logbook_read(const gw_logbook *logbook, const char *job_name, double after,
+                          void (*visit)(void *context, const Gw__LogLine *), void *context,
+                          gw_error *error);
+
+void gw_logbook_remove(const gw_logbook *logbook, const char *job_name);
