@@ -191,7 +191,7 @@ static void node_spoke(sim_end *end, const void *message) {
         *from = (caller){current->caller_count, end};
     }
     sim_coordinator_workload.messages++;
-    sim_oracle_heard(end->far->owner, message);
+    sim_oracle_heard(end->far, message);
     gw_cluster_received(current->cluster, from->peer, "here", message, now());
     carry_out();
 }
@@ -269,7 +269,8 @@ static void write_job_file(const sim_job *job, job_file *file) {
     set_text(file, "exchange.codec", gw_codec_names[job->model.codec]);
     set_number(file, "train.steps", job->model.steps);
     set_number(file, "train.batch", job->model.slots);
-    set_number(file, "train.slots", job->model.slots);
+    if (job->least_workers < job->model.slots) /* or else the workers at the start decide */
+        set_number(file, "train.slots", job->model.slots);
     set_number(file, "train.seed", job->model.seed);
     set_number(file, "exchange.bucket", job->bucket_bytes);
     set_number(file, "exchange.in_flight", job->in_flight);

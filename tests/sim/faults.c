@@ -9,7 +9,8 @@ enum {
     DISK_PATIENCE_MS = 600000, /* how long the coordinator waits for a worker that loads or saves */
     FOREVER_MS = 100000000,
     LONG_ABSENCE_MS = 2000,
-    AFTERMATH_MS = 12000, /* an attempt to connect may outlast the fault by this much */
+    LONG_RANK_ABSENCE_MS = 1000, /* a rank has only 2 s to come back */
+    AFTERMATH_MS = 12000,        /* an attempt to connect may outlast the fault by this much */
     ANY_ROLE = -1
 };
 
@@ -57,7 +58,8 @@ static void hamper(sim_process *process, int64_t duration_ms) {
          !sim_was_out_of_reach(process)))
         process->hampered_since_ms = sim.now_ms;
     process->hampered_until_ms = GW_MAX(process->hampered_until_ms, sim.now_ms + duration_ms);
-    if (process->role == SIM_RANK)
+    if (process->role == SIM_RANK &&
+        process->hampered_until_ms - process->hampered_since_ms >= LONG_RANK_ABSENCE_MS)
         sim_oracle_rank_harmed(sim_as_worker(process)->job);
 }
 
@@ -102,7 +104,7 @@ void sim_crash(sim_process *process, bool is_silent) {
     if (is_silent && !is_coordinator)
         unsettle(SIM_LEASE_MS);
     if (process->role == SIM_RANK)
-        hamper(process, 0);
+        hamper(process, FOREVER_MS);
     process->has_vanished = is_silent && !is_coordinator;
     sim_kill(process, !is_silent ? 0 : is_coordinator ? outage_ms : GW_DEAD_LINK_MS);
     restart_after(process, outage_ms);
@@ -162,7 +164,7 @@ static void hang(void) {
     if (!victim)
         return;
     SIM_TRACE(victim, "FAULT: hangs for %" PRId64 " ms", duration_ms);
-    unsettle(is_for_good ? 2 * DISK_PATIENCE_MS : duration_ms);
+    unsettle(is_for_good ? 2L * DISK_PATIENCE_MS : duration_ms);
     hamper(victim, duration_ms);
     sim_worker *worker = sim_as_worker(victim);
     worker->hung_until_ms = GW_MAX(worker->hung_until_ms, sim.now_ms + duration_ms);

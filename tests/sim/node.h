@@ -21,6 +21,7 @@ typedef struct sim_node {
     bool is_registered, has_job, is_draining;
     bool will_fail; /* a server at its next plan, a trainer in its next step, and say so */
     int64_t heard_ms, silent_ms, heartbeat_ms, lease_ms;
+    const sim_end *drained_stream; /* the oracle's: on which its Drain has been heard */
 } sim_node;
 
 void sim_node_start(sim_node *node, const sim_conduct *conduct);

@@ -122,6 +122,11 @@ static void check_order(sim_process *to, const Gw__Order *order) {
 
 /* ---- Plans. ---- */
 
+static bool is_known_to_drain(const sim_process *node) {
+    const sim_end *stream = ((const sim_node *)node)->drained_stream;
+    return stream && !stream->far->is_closed;
+}
+
 static void note_plan(sim_job *job, const Gw__Plan *plan) {
     sim_ledger *ledger = job->ledger;
     const Gw__JobRecord *record = job->shelf->record;
@@ -149,6 +154,8 @@ static void check_plan(const sim_process *to, const Gw__Plan *plan) {
     sim_job *job = sim_job_named(plan->job_name);
     if (plan->generation != job->ledger->generation || job->ledger->next_step == 0)
         note_plan(job, plan);
+    SIM_REQUIRE(to->role != SIM_SERVER || !is_known_to_drain(to), "%s drains, and is given a plan",
+                to->name);
     SIM_REQUIRE(to->role == SIM_SERVER || job->ledger->acceptances_missing == 0,
                 "%s is given plan %" PRIu64 " before every server has accepted it", to->name,
                 plan->generation);
@@ -169,6 +176,8 @@ static void check_reporter(const sim_job *job, const sim_worker *worker, const G
                     worker->reported_step == commit->step,
                 "step %" PRIu64 " is committed before %s holds the results of plan %" PRIu64,
                 commit->step, name, commit->generation);
+    SIM_REQUIRE(commit->ends_plan || !is_known_to_drain(&worker->node.process),
+                "%s drains, and is kept for another step", name);
     SIM_REQUIRE(worker->has_right_mean,
                 "step %" PRIu64 " is committed, and %s holds another mean than that of every slot",
                 commit->step, name);
@@ -265,7 +274,9 @@ void sim_oracle_corrupted(sim_worker *worker, uint32_t witnesses) {
 
 /* ---- The job's output. ---- */
 
-void sim_oracle_heard(sim_process *from, const Gw__NodeMessage *message) {
+void sim_oracle_heard(const sim_end *from, const Gw__NodeMessage *message) {
+    if (message->kind_case == GW__NODE_MESSAGE__KIND_DRAIN)
+        ((sim_node *)from->owner)->drained_stream = from;
     if (message->kind_case != GW__NODE_MESSAGE__KIND_PROGRESS)
         return;
     sim_ledger *ledger = sim_job_with_id(message->progress->job_id)->ledger;

@@ -26,7 +26,7 @@ void sim_oracle_judge_end(const sim_job *job);
 
 /* The coordinator. */
 void sim_oracle_coordinator_started(void);
-void sim_oracle_heard(sim_process *from, const Gw__NodeMessage *message);
+void sim_oracle_heard(const sim_end *from, const Gw__NodeMessage *message);
 void sim_oracle_sending(sim_process *to, const Gw__CoordinatorMessage *message);
 void sim_oracle_session_closed(const sim_end *end, const char *why);
 void sim_oracle_storing(sim_job *job, const Gw__JobRecord *record);

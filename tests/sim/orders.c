@@ -121,7 +121,7 @@ static void begin_reload(sim_trainer *trainer, sim_activity *how) {
     trainer->saver.has_copy = false;
     trainer->worker.applied_step = 0;
     trainer->give_up_ms = sim.now_ms + sim_trainer_patience_ms(trainer);
-    sim_thread_after(&trainer->worker, sim_between(0, 40), how);
+    sim_thread_after(&trainer->worker, sim_between(0, 2 * scenario.storage_ms), how);
 }
 
 void sim_trainer_obey(sim_worker *worker) {

@@ -38,7 +38,7 @@ typedef struct sim_scenario {
     sim_temper temper;
     uint32_t fault_count;
     bool spares_ranks;   /* no fault keeps a rank from the coordinator for long */
-    int64_t storage_ms;  /* the most that an upload or an errand on the disk takes */
+    int64_t storage_ms;  /* about the most that a transfer or an errand on the disk takes */
     uint64_t hold_bytes; /* of a server's early contributions */
 } sim_scenario;
 

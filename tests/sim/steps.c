@@ -93,7 +93,8 @@ static void ask_commit(sim_worker *worker) {
     uint64_t tokens = 0;
     for (uint32_t turn = 0; turn < step->slot_count; turn++)
         tokens += sim_slot_weight(model, step->number, step->slots[turn]);
-    participant->compute_us = sim_trainer_of(worker)->compute_ms * 100 * tokens / step->slot_count;
+    participant->compute_us =
+        sim_trainer_of(worker)->compute_ms * 100 * tokens / GW_MAX(step->slot_count, 1);
     participant->fingerprint = step->slot_count < step->job_slots
                                    ? sim_replica_fingerprint(model, worker->replica, false)
                                    : 0;
