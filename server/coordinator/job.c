@@ -92,7 +92,7 @@ void gw_job_destroy(gw_job *job) {
         free(job->notices[i]);
     for (size_t i = 0; i < job->chronicle.count; i++)
         gw_wire_free(job->chronicle.events[i]);
-    free(job->has_heard);
+    free(job->hearers);
     free(job->output);
     free(job);
 }

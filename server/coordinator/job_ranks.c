@@ -26,7 +26,7 @@ gw_status gw_job_create_fixed(gw_job_terms terms, const Gw__FixedRank *first, gw
     settings.train.seed = first->seed;
     gw_job *job;
     GW_TRY(gw_job_create_bare(terms, first->job_name, "", &settings, &job, error));
-    if (gw_job_fix_slots(job, first->world, error) || GW_NEW(job->has_heard, first->world, error)) {
+    if (gw_job_fix_slots(job, first->world, error) || GW_NEW(job->hearers, first->world, error)) {
         gw_job_destroy(job);
         return GW_EXHAUSTED;
     }
@@ -63,7 +63,7 @@ gw_status gw_job_admit_rank(gw_job *job, gw_node *node, const Gw__Join *join, gw
     if (asked->world != job->slots) {
         gw_job_compare_join(job, join, node->label, error);
         if (asked->rank < job->slots)
-            job->has_heard[asked->rank] = true;
+            job->hearers[asked->rank] = node->process_id;
         gw_job_end(job, error, at);
         return GW_INVALID;
     }
@@ -73,7 +73,7 @@ gw_status gw_job_admit_rank(gw_job *job, gw_node *node, const Gw__Join *join, gw
                        job->name, holder->label);
     GW_TRY(gw_job_seat(job, node, at, error));
     node->member.rank = asked->rank;
-    job->has_heard[asked->rank] = true;
+    job->hearers[asked->rank] = node->process_id;
     gw_job_joined(job, node, join, at);
     return GW_OK;
 }
@@ -90,10 +90,14 @@ const gw_error *gw_job_verdict_for_latecomer(gw_job *job, gw_node *node, const G
         gw_job_catch_up(job, node, at);
         return &job->verdict;
     }
-    if (job->verdict.status != GW_INVALID || !job->has_heard || asked->world != job->slots ||
-        job->has_heard[asked->rank] || at.now_ms - job->moved_ms > job->timeout_ms)
+    if (!job->hearers || asked->world != job->slots)
         return NULL;
-    job->has_heard[asked->rank] = true;
+    if (job->hearers[asked->rank] == node->process_id) /* it never had a plan, with the job's id */
+        return &job->verdict;
+    if (job->verdict.status != GW_INVALID || job->hearers[asked->rank] ||
+        at.now_ms - job->moved_ms > job->timeout_ms)
+        return NULL;
+    job->hearers[asked->rank] = node->process_id;
     return &job->verdict;
 }
 

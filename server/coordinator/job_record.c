@@ -117,6 +117,8 @@ static gw_status await_last_plan(gw_job *job, const Gw__JobRecord *record, gw_mo
         if (!worker)
             return gw_fail(error, GW_EXHAUSTED, "out of memory");
         worker->rank = i;
+        if (job->fixed && i < job->slots)
+            job->hearers[i] = record->workers[i];
         gw_format(worker->cause, sizeof worker->cause,
                   "lost rank %u: it did not come back after the coordinator's restart", i);
     }

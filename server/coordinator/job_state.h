@@ -123,7 +123,7 @@ struct gw_job {
     char referee[sizeof((gw_node *)0)->label];
     gw_absentee *absentees;
     size_t absentee_count, absentee_capacity;
-    bool *has_heard; /* [rank]: of the verdict, or of the job at all */
+    uint64_t *hearers; /* [rank]: the process that has heard of the job, or of its verdict; or 0 */
     gw_bar *bars;
     size_t bar_count, bar_capacity;
     char lack_of_room[GW_CAUSE_BYTES]; /* if that is why a server refused the last plan */

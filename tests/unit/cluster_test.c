@@ -21,6 +21,8 @@ static int64_t now_ms;
 static Gw__CoordinatorMessage *last_sent;
 static uint64_t digests_read[2]; /* of weights and data, for the next Join */
 
+static Gw__Position *rank_position; /* for the next Join of a rank, or NULL */
+
 static bool recovers;
 static bool saves; /* the workers say that they do, and output effects are traced */
 
@@ -117,7 +119,8 @@ static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
     message.steps = saves ? 3 : 0;
     digests_read[0] = digests_read[1] = 0;
     Gw__Position none = GW__POSITION__INIT;
-    message.position = recovers && !rank ? &none : NULL;
+    message.position = rank ? rank_position : recovers ? &none : NULL;
+    rank_position = NULL;
     message.job_case = rank ? GW__JOIN__JOB_FIXED : GW__JOIN__JOB_ASSIGNED_JOB_ID;
     if (rank)
         message.fixed = rank;
@@ -424,6 +427,50 @@ TEST(a_rank_that_comes_after_a_mismatch_hears_of_it_too) {
     assert_contains(last_sent->release->fault->message, "[11] on rank 1");
     join_as_rank(5, 0, 10); /* the next attempt starts afresh */
     expect("");
+}
+
+TEST(a_rank_that_was_away_before_its_first_plan_hears_which_one_was_lost) {
+    recovers = true;
+    for (uint32_t rank = 0; rank < 3; rank++)
+        join_as_rank(2 + rank, rank, 10);
+    gw_cluster_peer_lost(cluster, 2, "it crashed", at());
+    pass_time(1000);
+    gw_cluster_peer_lost(cluster, 3, "its stream broke", at());
+    pass_time(1000);
+    join_as_rank(3, 1, 10);
+    expect("release>3");
+    assert_contains(last_sent->release->fault->message, "lost rank 0");
+}
+
+/* From the last record that was stored. */
+static void restart(void) {
+    const gw_effect *stored = effects.items + effects.count - 1;
+    while (stored->kind != GW_EFFECT_STORE)
+        stored--;
+    Gw__JobRecord *record =
+        gw__job_record__unpack(NULL, stored->size, gw_effect_bytes(&effects, stored));
+    gw_cluster_destroy(cluster);
+    assert_ok(gw_cluster_create(&(gw_cluster_options){LEASE_MS, "/jobs", 41, 2}, &cluster, &error));
+    assert_ok(gw_cluster_restore_job(cluster, record, &(gw_history){0}, at(), &error));
+    gw_wire_free(record);
+}
+
+TEST(a_rank_gets_the_last_commit_of_a_job_that_ended_before_a_restart) {
+    recovers = true;
+    for (uint32_t rank = 0; rank < 3; rank++)
+        join_as_rank(2 + rank, rank, 10);
+    accept_plan();
+    Gw__Report held = report_of(1);
+    held.job_id = job()->job_id;
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        report(peer, held);
+    say(2, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
+    restart();
+    Gw__Position position = {.job_id = held.job_id, .has_replica = true, .report = &held};
+    rank_position = &position;
+    join_as_rank(3, 1, 10);
+    expect("commit>3 release>3");
+    assert_contains(last_sent->release->fault->message, "ended after step 1");
 }
 
 TEST(nodes_that_cannot_take_part_are_refused_with_the_reason) {
