@@ -302,6 +302,25 @@ void sim_coordinator_submit(void *context) {
         sim_after(RETRY_MS, NULL, NULL, sim_coordinator_submit, job);
 }
 
+/* It is refused before the job has been submitted, and after its end. */
+static void control(const sim_job *job, gw_control asked) {
+    Gw__JobRequest request = GW__JOB_REQUEST__INIT;
+    gw_error error;
+    request.name = (char *)job->name;
+    if (is_listening() && !gw_cluster_control(current->cluster, &request, asked, now(), &error))
+        carry_out();
+}
+
+void sim_coordinator_pause(const sim_job *job) {
+    control(job, GW_CONTROL_PAUSE);
+}
+
+void sim_coordinator_resume(void *job) {
+    control(job, GW_CONTROL_RESUME);
+    if (!is_listening())
+        sim_after(RETRY_MS, NULL, NULL, sim_coordinator_resume, job);
+}
+
 void sim_coordinator_drain(const sim_process *node) {
     gw_error error;
     gw_peer peer;

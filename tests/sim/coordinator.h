@@ -12,9 +12,10 @@ sim_process *sim_coordinator_process(void);
 /* It will crash among the effects of an event, after passing over `spared` that have several. */
 void sim_coordinator_doom(int64_t spared);
 
-/* An operator's requests. The first is repeated until it has been stored; the others may be lost.
- */
+/* An operator's requests. The first two are repeated until they hold; the others may be lost. */
 void sim_coordinator_submit(void *job);
+void sim_coordinator_resume(void *job);
+void sim_coordinator_pause(const sim_job *job);
 void sim_coordinator_drain(const sim_process *node);
 void sim_coordinator_ask_checkpoint(const sim_job *job);
 

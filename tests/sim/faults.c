@@ -298,10 +298,19 @@ static void ask_checkpoint(void) {
     sim_coordinator_ask_checkpoint(&scenario.jobs[sim_between(0, scenario.job_count - 1)]);
 }
 
+static void pause_job(void) {
+    sim_job *job = &scenario.jobs[sim_between(0, scenario.job_count - 1)];
+    int64_t duration_ms = draw_duration_ms();
+    SIM_TRACE(NULL, "job %s is told to pause for %" PRId64 " ms", job->name, duration_ms);
+    calm_ms = GW_MAX(calm_ms, sim.now_ms + duration_ms);
+    sim_coordinator_pause(job);
+    sim_after(duration_ms, NULL, NULL, sim_coordinator_resume, job);
+}
+
 /* The planned changes come first, and then the faults that leave every worker in its job. */
 // clang-format off
 static void (*const kinds[])(void) = {
-    join, drain, drain, slow_down, ask_checkpoint,
+    join, drain, drain, slow_down, ask_checkpoint, pause_job,
     crash_server, doom_coordinator, doom_coordinator, doom_coordinator,
     crash_any, crash_any, crash_any, crash_all_trainers, freeze, freeze, hang, isolate, isolate,
     cut_link, cut_link, break_stream, break_stream, break_streams, break_streams, make_fail,
@@ -309,8 +318,8 @@ static void (*const kinds[])(void) = {
 // clang-format on
 
 enum {
-    PLANNED_KINDS = 5,
-    MILD_KINDS = 9
+    PLANNED_KINDS = 6,
+    MILD_KINDS = 10
 };
 
 static uint64_t count_steps(void) {

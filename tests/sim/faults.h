@@ -10,7 +10,7 @@ void sim_faults_begin(void);
 /* By when the jobs must have ended, given the faults so far. */
 int64_t sim_faults_deadline_ms(void);
 
-/* Joins, drains and slow workers are no faults. */
+/* Joins, drains, pauses and slow workers are no faults. */
 bool sim_faults_so_far(void);
 
 /* Whether faults have lately kept it from its work or the coordinator for a good part of a lease.

@@ -335,6 +335,7 @@ static bool is_planned(Gw__EventKind kind) {
 void sim_oracle_storing(sim_job *job, const Gw__JobRecord *record) {
     const Gw__JobStatus *status = record->status;
     SIM_REQUIRE(!job->id || !sim_disk_has_ended(job), "a job is stored after its end");
+    sim_sightings[SIM_SAW_PAUSE] += status->state == GW__JOB_STATE__JOB_STATE_PAUSED;
     for (size_t i = 0; i < status->n_events; i++) {
         const Gw__Event *event = status->events[i];
         SIM_REQUIRE(is_planned(event->kind) || sim_faults_so_far() || job->deadly_step,

@@ -27,7 +27,7 @@ typedef struct sim_job {
 } sim_job;
 
 typedef enum sim_temper {
-    SIM_PLANNED, /* at most joins, drains, slow workers and requests for checkpoints */
+    SIM_PLANNED, /* at most joins, drains, pauses, slow workers and requests for checkpoints */
     SIM_ROUGH
 } sim_temper;
 

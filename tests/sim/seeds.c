@@ -20,9 +20,9 @@ static uint64_t run_seed(uint64_t seed) {
 }
 
 static const char *name_sighting(int kind) {
-    static const char *const others[] = {"commits finished after a restart",
-                                         "cuts changed in mid-step", "validations ordered",
-                                         "ranks told of a lost rank", "jobs with a deadly slot"};
+    static const char *const others[] = {
+        "commits finished after a restart", "cuts changed in mid-step", "validations ordered",
+        "ranks told of a lost rank",        "jobs with a deadly slot",  "pauses"};
     if (kind >= SIM_SAW_LATE_COMMIT)
         return others[kind - SIM_SAW_LATE_COMMIT];
     return protobuf_c_enum_descriptor_get_value(&gw__event_kind__descriptor, kind)->name;

@@ -35,7 +35,7 @@ void sim_trainer_resign(sim_trainer *trainer, const gw_error *why) {
     SIM_TRACE(&worker->node.process, "leaves its job: %s", why->message);
     if (sim_trainer_is_engaged(trainer)) {
         trainer->engaged = NULL;
-        trainer->resignation = *why;
+        worker->verdict = trainer->resignation = *why;
         worker->is_forfeit = true;
         sim_node_send_failure(&worker->node, worker->job->id, why);
     }

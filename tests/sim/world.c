@@ -5,6 +5,9 @@
 #include <stdalign.h>
 #include <stdio.h>
 #include <unistd.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
@@ -32,10 +35,24 @@ static block *blocks;
 static char epitaph[256];
 static size_t epitaph_bytes;
 
-/* The product's assertions abort. */
-static void name_seed(int signal) {
+static void name_seed(void) {
     if (write(STDOUT_FILENO, epitaph, epitaph_bytes) < 0)
         _exit(1);
+}
+
+static void die_of(int number) {
+    name_seed();
+    _exit(128 + number);
+}
+
+/* The product's assertions abort, and a sanitizer has its own way to end a program. */
+static void name_seed_at_death(void) {
+    signal(SIGABRT, die_of);
+#ifdef __SANITIZE_ADDRESS__
+    __sanitizer_set_death_callback(name_seed);
+#else
+    signal(SIGSEGV, die_of);
+#endif
 }
 
 void sim_world_begin(uint64_t seed) {
@@ -43,7 +60,7 @@ void sim_world_begin(uint64_t seed) {
     epitaph_bytes = (size_t)snprintf(
         epitaph, sizeof epitaph, "seed %" PRIu64 " failed; to see how: %s --trace %" PRIu64 "\n",
         seed, program_invocation_short_name, seed);
-    signal(SIGABRT, name_seed);
+    name_seed_at_death();
 }
 
 void sim_world_end(void) {
@@ -53,6 +70,7 @@ void sim_world_end(void) {
         blocks = each->next;
     free(sim.processes);
     free(events);
+    epitaph_bytes = 0;
     events = NULL;
     event_count = event_capacity = process_capacity = last_event = 0;
 }
