@@ -4,7 +4,7 @@ add_executable(gradwire
     # A file for each command.
     train.c coordinator.c server.c worker.c
     submit.c status.c wait.c fetch.c checkpoint.c drain.c
-    distribute.c receive.c eval.c sample.c bench_reduce.c
+    distribute.c receive.c eval.c sample.c bench_reduce.c certs.c
 
     # Calls to a coordinator.
     client/client.c client/contact.c client/courier.c
@@ -16,7 +16,7 @@ add_executable(gradwire
     model/local_model.c model/sampler.c model/transcript.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
-    PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer PkgConfig::jansson)
+    PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer OpenSSL::Crypto PkgConfig::jansson)
 set_source_files_properties(bench_reduce.c PROPERTIES COMPILE_OPTIONS -O3) # vectorises its check
 
 # All that a user runs, without the tests.

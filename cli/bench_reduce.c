@@ -177,6 +177,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_address_text coordinator = gw_address_format(&invocation->node.coordinator);
     options->coordinator = coordinator.text;
     options->insecure = invocation->node.security.insecure;
+    options->tls = gw_credentials_directory(invocation->node.security.tls);
     options->connect_timeout_ms = 1000;
     options->rank = (uint32_t)rank;
     options->world = (uint32_t)world;
@@ -199,5 +200,5 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_bench_reduce_command = {
-    "bench reduce", "Time and check the averaging of a gradient, as one rank", GW_REACH_CONNECTS,
+    "bench reduce", "Time and check the averaging of a gradient, as one rank", GW_REACH_JOINS,
     .run = run};

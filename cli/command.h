@@ -48,6 +48,7 @@ typedef enum gw_reach {
     GW_REACH_LOCAL,
     GW_REACH_LISTENS,  /* --insecure, --tls */
     GW_REACH_CONNECTS, /* and --coordinator */
+    GW_REACH_JOINS,    /* the same, as a node: only the one above is an operator */
     GW_REACH_SERVES,   /* and --connect-timeout, --listen, --advertise */
     GW_REACH_ATTENDS   /* and --name */
 } gw_reach;
@@ -62,7 +63,7 @@ typedef struct gw_command {
 extern const gw_command gw_train_command, gw_coordinator_command, gw_server_command,
     gw_worker_command, gw_submit_command, gw_status_command, gw_wait_command, gw_checkpoint_command,
     gw_drain_command, gw_fetch_command, gw_distribute_command, gw_receive_command, gw_eval_command,
-    gw_sample_command, gw_bench_reduce_command;
+    gw_sample_command, gw_bench_reduce_command, gw_certs_command;
 
 /* Fills in the flags' values. After --help it prints that, sets `is_done`, and fails, so that the
  * command goes no further. */

@@ -48,7 +48,9 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
         {GW_REACH_LISTENS,
          {"--insecure", NULL, GW_FLAG_SWITCH, &node->security.insecure,
           "allow plain text off loopback (or GRADWIRE_INSECURE=1)"}},
-        {GW_REACH_LISTENS, {"--tls", "DIR", GW_FLAG_TEXT, &set->tls, "refused: " GW_NO_TLS_TEXT}},
+        {GW_REACH_LISTENS,
+         {"--tls", "DIR", GW_FLAG_TEXT, &set->tls,
+          "use mutual TLS, with the certificates there (default: $GRADWIRE_TLS)"}},
         {GW_REACH_LOCAL,
          {"--json", NULL, GW_FLAG_SWITCH, &invocation->json,
           "print one JSON object a line; the last is the result"}},
@@ -169,12 +171,11 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
         node->connect_timeout_ms = NODE_CONNECT_TIMEOUT_MS;
         node->return_timeout_ms = NODE_RETURN_TIMEOUT_MS;
     }
-    if (set.tls)
-        return gw_fail(error, GW_INVALID, "--tls: " GW_NO_TLS_TEXT);
     if (node->name && gw_name_check(node->name, error) != GW_OK)
         return gw_fail_within(error, "--name");
     if (reach >= GW_REACH_LISTENS)
-        GW_TRY(gw_environment_security(&node->security.insecure, error));
+        GW_TRY(gw_environment_security(
+            set.tls, reach == GW_REACH_CONNECTS ? GW_OPERATORS : GW_NODES, &node->security, error));
     if (reach < GW_REACH_CONNECTS)
         return GW_OK;
     GW_TRY(gw_environment_coordinator(set.coordinator, &node->coordinator, error));

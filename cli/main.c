@@ -12,7 +12,7 @@ static const gw_command *const commands[] = {
     &gw_train_command,  &gw_coordinator_command, &gw_server_command,       &gw_worker_command,
     &gw_submit_command, &gw_status_command,      &gw_wait_command,         &gw_checkpoint_command,
     &gw_drain_command,  &gw_fetch_command,       &gw_distribute_command,   &gw_receive_command,
-    &gw_eval_command,   &gw_sample_command,      &gw_bench_reduce_command,
+    &gw_eval_command,   &gw_sample_command,      &gw_bench_reduce_command, &gw_certs_command,
 };
 
 static void print_overview(FILE *out) {
@@ -90,6 +90,7 @@ int main(int argc, char **argv) {
     if (status == GW_OK) {
         gw_log_configure(invocation.command->name, GW_LOG_INFO);
         status = invocation.command->run(&invocation, &error);
+        gw_credentials_release(invocation.node.security.tls);
     }
     if (status == GW_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = gw_fail(&error, GW_FAILED, "could not write the result to stdout");

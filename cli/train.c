@@ -79,8 +79,6 @@ static void *follow(void *context) {
 
 static gw_status run_cluster(const gw_local_options *options, gw_node_options *node,
                              follower *following, gw_error *error) {
-    /* Every process is ours and on loopback. */
-    unsetenv("GRADWIRE_TLS");
     /* Idle threads that spin would take the cores from the other processes. */
     if (options->workers * options->threads > gw_usable_cores())
         setenv("OMP_WAIT_POLICY", "passive", 0);
@@ -163,8 +161,26 @@ static gw_status size_cluster(gw_local_options *cluster, const gw_settings *sett
     return GW_OK;
 }
 
+/* Every process is ours and on loopback, so a GRADWIRE_TLS for some other cluster does not count.
+ */
+static gw_status secure_cluster(const char *directory, gw_security *ours, gw_error *error) {
+    unsetenv("GRADWIRE_TLS");
+    if (!directory)
+        return GW_OK;
+    gw_path path;
+    gw_credentials *theirs;
+    GW_TRY(gw_path_join(&path, directory, "node", error));
+    GW_TRY(gw_credentials_open(path.text, GW_NODES, &theirs, error));
+    int failure = setenv("GRADWIRE_TLS", gw_credentials_directory(theirs), 1);
+    gw_credentials_release(theirs);
+    if (failure)
+        return gw_fail(error, GW_EXHAUSTED, "out of memory");
+    GW_TRY(gw_path_join(&path, directory, "operator", error));
+    return gw_credentials_open(path.text, GW_OPERATORS, &ours->tls, error);
+}
+
 static gw_status run(gw_invocation *invocation, gw_error *error) {
-    const char *path = NULL, *device = "auto", *output = NULL;
+    const char *path = NULL, *device = "auto", *output = NULL, *tls = NULL;
     gw_texts overrides = {0};
     gw_local_options cluster = {.servers = 1};
     const gw_flag flags[] = {
@@ -179,8 +195,11 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "for final/, checkpoints and metrics; a job goes on from what is there (default: "
          "runs/NAME)"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
+        {"--tls", "DIR", GW_FLAG_TEXT, &tls,
+         "use mutual TLS, with what `gradwire certs DIR` wrote"},
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
+    GW_TRY(secure_cluster(tls, &invocation->node.security, error));
     gw_settings settings;
     GW_TRY(gw_device_choice_parse(device, &cluster.device, error));
     GW_TRY(gw_client_read_job(path, &overrides, &settings, error));

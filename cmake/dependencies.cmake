@@ -19,7 +19,7 @@ if(GRADWIRE_BACKENDS_ONLY)
 endif()
 
 find_package(PkgConfig REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 find_program(PROTOC protoc REQUIRED)
 find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc>=16 gpr)

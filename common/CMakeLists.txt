@@ -16,9 +16,10 @@ gradwire_part(wire
     HIDES OpenSSL::Crypto PkgConfig::xxhash)
 gradwire_part(manifest SOURCES layout.c manifest.c planner.c USES gw_codec gw_wire)
 gradwire_part(rpc
-    SOURCES address.c call.c conventions.c listener.c loop.c message.c stream.c unpack.c
+    SOURCES address.c call.c conventions.c credentials.c diagnosis.c keyring.c
+            listener.c loop.c message.c stream.c unpack.c
     USES gw_base PkgConfig::protobuf_c
-    HIDES PkgConfig::grpc)
+    HIDES OpenSSL::SSL PkgConfig::grpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
 gradwire_part(artifact
     SOURCES artifact.c cache.c deadlines.c disk.c hub.c links.c listing.c membership.c picker.c

@@ -69,7 +69,7 @@ static gw_status bear_absence(gw_contact *contact, int64_t called_ms, gw_error *
                                                                     : FIRST_PATIENCE_MS;
     if (!contact->is_absent)
         contact->give_up_ms = (contact->was_reached ? gw_now_ms() : called_ms) + patience_ms;
-    if (gw_now_ms() >= contact->give_up_ms)
+    if (gw_now_ms() >= contact->give_up_ms || gw_security_is_mismatch(error))
         return gw_fail_within(error, "%s the coordinator at %s",
                               contact->was_reached ? "lost" : "could not reach", address.text);
     if (!contact->is_absent)

@@ -35,12 +35,16 @@ static void ended(void *context, const gw_error *why) {
     gw_line_broke(artifact, line, why->status ? why : &(gw_error){GW_UNREACHABLE, "it hung up"});
     if (artifact->plan && artifact->plan->is_over)
         return;
+    gw_address_text coordinator = gw_address_format(&artifact->hub->node.coordinator);
+    gw_error loss = line->why;
+    gw_error_prefix(&loss, "could not reach the coordinator at %s", coordinator.text);
     if (line->why.status != GW_UNREACHABLE)
         gw_artifact_fail(artifact, why);
+    else if (!line->ever_answered && gw_security_is_mismatch(why))
+        gw_artifact_fail(artifact, &loss);
     else if (is_news)
         gw_log(GW_LOG_WARN, "artifact=%.20s waiting for the coordinator at %s: %s",
-               artifact->spec.name, gw_address_format(&artifact->hub->node.coordinator).text,
-               line->why.message);
+               artifact->spec.name, coordinator.text, line->why.message);
 }
 
 static void received(void *context, gw_message *message) {

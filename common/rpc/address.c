@@ -72,7 +72,8 @@ gw_status gw_address_check_plain_text(const gw_address *address, bool insecure, 
         return GW_OK;
     return gw_fail(error, GW_INVALID,
                    "%s is not on loopback, and traffic is plain text that anyone on the network "
-                   "can read or forge: pass --insecure (or set GRADWIRE_INSECURE=1) to accept that",
+                   "can read or forge: pass --tls DIR, or pass --insecure (or set "
+                   "GRADWIRE_INSECURE=1) to accept that",
                    gw_address_format(address).text);
 }
 
@@ -138,4 +139,17 @@ gw_status gw_address_toward(const gw_address *peer, gw_address *local, gw_error 
     take_host(&own, local);
     local->port = 0;
     return GW_OK;
+}
+
+int gw_address_connect(const gw_address *address) {
+    endpoint remote;
+    gw_error ignored;
+    if (resolve(address, &remote, &ignored) != GW_OK)
+        return -1;
+    int made = socket(remote.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (made < 0 || connect(made, (struct sockaddr *)&remote.address, remote.length) == 0 ||
+        errno == EINPROGRESS)
+        return made;
+    close(made);
+    return -1;
 }

@@ -36,3 +36,6 @@ gw_status gw_address_prepare_listen(gw_address *address, gw_error *error);
 
 /* This machine's numeric address on the route to `peer`, with port 0. Sends nothing. */
 gw_status gw_address_toward(const gw_address *peer, gw_address *local, gw_error *error);
+
+/* A TCP socket that does not block and has begun to connect, or -1. Looking a name up may block. */
+int gw_address_connect(const gw_address *address);

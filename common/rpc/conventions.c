@@ -77,6 +77,8 @@ void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error) {
     for (size_t i = 0; i < GW_COUNT(codes); i++)
         if (codes[i] == code)
             status = (gw_status)i;
+    if (code == GRPC_STATUS_PERMISSION_DENIED)
+        status = GW_INVALID;
     gw_error_set(error, status, "%.*s", (int)GRPC_SLICE_LENGTH(details),
                  (const char *)GRPC_SLICE_START_PTR(details));
 
@@ -96,4 +98,18 @@ void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error) {
         if ((status == GW_UNREACHABLE || status == GW_TIMEOUT) &&
             strstr(error->message, plainly[i][0]))
             gw_error_set(error, status, "%s", plainly[i][1]);
+}
+
+static bool mentions(grpc_slice details, const char *words) {
+    return memmem(GRPC_SLICE_START_PTR(details), GRPC_SLICE_LENGTH(details), words,
+                  strlen(words)) != NULL;
+}
+
+bool gw_rpc_was_turned_away(grpc_status_code code, grpc_slice details) {
+    static const char *const never_made[] = {"Connection refused", "timed out", "Timeout",
+                                             "unreachable", "No route"};
+    for (size_t i = 0; i < GW_COUNT(never_made); i++)
+        if (mentions(details, never_made[i]))
+            return false;
+    return code == GRPC_STATUS_UNAVAILABLE && mentions(details, "failed to connect");
 }

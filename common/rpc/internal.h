@@ -42,6 +42,9 @@ const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow);
 grpc_status_code gw_rpc_code(gw_status status);
 void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error);
 
+/* Whether a call failed because its connection was made, and then ended before it was ready. */
+bool gw_rpc_was_turned_away(grpc_status_code code, grpc_slice details);
+
 /* Takes ownership of `buffer`, even on failure. */
 gw_status gw_message_wrap(gw_loop *loop, grpc_byte_buffer *buffer, gw_message **message,
                           gw_error *error);
@@ -51,5 +54,5 @@ void gw_message_free_spares(gw_loop *loop);
 grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payload);
 
 /* Takes ownership of a call that a listener accepted. NULL if memory ran out. */
-gw_stream *gw_stream_accept(gw_loop *loop, grpc_call *call);
+gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call);
 void gw_stream_abort_all(gw_loop *loop, bool even_closing);

@@ -1,11 +1,12 @@
 #include "common/rpc/listener.h"
 
 #include "common/base/memory.h"
-#include "common/rpc/internal.h"
+#include "common/rpc/credentials.h"
 
 struct gw_listener {
     gw_loop *loop;
     grpc_server *server;
+    gw_served_credentials tls;
     const gw_method *methods;
     void *context;
     bool closing, shut_down, awaiting_call;
@@ -19,6 +20,7 @@ static void destroy_if_done(gw_listener *listener) {
     if (!listener->shut_down || listener->awaiting_call)
         return;
     grpc_server_destroy(listener->server);
+    gw_credentials_release(listener->tls.credentials);
     listener->loop->listeners--;
     free(listener);
 }
@@ -36,8 +38,9 @@ static void dispatch(gw_listener *listener, gw_stream *stream) {
     const gw_method *method = listener->methods;
     while (method->path && grpc_slice_str_cmp(listener->details.method, method->path) != 0)
         method++;
-    if (method->path && !method->callers) {
-        gw_stream_close(stream, &(gw_error){GW_INVALID, "nobody may call this method"});
+    gw_error refusal;
+    if (method->path && gw_stream_authorize(stream, method->callers, &refusal) != GW_OK) {
+        gw_stream_close(stream, &refusal);
         return;
     }
     if (method->path && !listener->closing) {
@@ -53,7 +56,9 @@ static void dispatch(gw_listener *listener, gw_stream *stream) {
 static void call_arrived(void *context, bool succeeded) {
     gw_listener *listener = context;
     listener->awaiting_call = false;
-    gw_stream *stream = succeeded ? gw_stream_accept(listener->loop, listener->call) : NULL;
+    gw_stream *stream =
+        succeeded ? gw_stream_accept(listener->loop, listener->tls.credentials, listener->call)
+                  : NULL;
     if (stream)
         dispatch(listener, stream);
     grpc_call_details_destroy(&listener->details);
@@ -78,12 +83,13 @@ gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *addre
     GW_TRY(GW_NEW(listener, 1, error));
     *listener = (gw_listener){.loop = loop,
                               .server = grpc_server_create(gw_rpc_channel_arguments(flow), NULL),
+                              .tls = {tls},
                               .methods = methods,
                               .context = context,
                               .on_call = {call_arrived, listener},
                               .on_shutdown = {shutdown_completed, listener}};
     grpc_server_register_completion_queue(listener->server, loop->queue, NULL);
-    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+    grpc_server_credentials *credentials = gw_credentials_serve(&listener->tls);
     gw_address_text text = gw_address_format(address);
     int port = grpc_server_add_http2_port(listener->server, text.text, credentials);
     grpc_server_credentials_release(credentials);
@@ -93,6 +99,7 @@ gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *addre
         return gw_fail(error, GW_INVALID, "could not listen on %s", text.text);
     }
     address->port = (uint16_t)port;
+    gw_credentials_hold(tls);
     grpc_server_start(listener->server);
     loop->listeners++;
     await_call(listener);

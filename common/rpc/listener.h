@@ -12,7 +12,8 @@ typedef struct gw_method {
     gw_roles callers; /* with or without TLS, a method that names none is refused */
 } gw_method;
 
-/* Listens on `*address`, and rewrites it with the numeric host and the port that it got. */
+/* Listens on `*address`, and rewrites it with the numeric host and the port that it got. It speaks
+ * plain text if `tls` is NULL. */
 gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *address, gw_flow flow,
                            const gw_method *methods, void *context, gw_listener **listener,
                            gw_error *error);

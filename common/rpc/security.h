@@ -11,7 +11,27 @@ typedef enum gw_roles {
     GW_EITHER_ROLE
 } gw_roles;
 
+/* A certificate states its role as one of its DNS names. So any TLS client can check that it has
+ * reached a node, by expecting that name in place of the host's. */
+#define GW_NODE_DNS_NAME "node.gradwire.internal"
+#define GW_OPERATOR_DNS_NAME "operator.gradwire.internal"
+
+#define GW_CA_FILE "ca.crt"
+#define GW_CERTIFICATE_FILE "tls.crt"
+#define GW_KEY_FILE "tls.key"
+
+/* A directory with those three files. They are read again for every connection, and the last that
+ * were fit for use stay in use. Safe on any thread. */
 typedef struct gw_credentials gw_credentials;
+
+/* Fails unless the files are whole, belong together, are valid now, and state one of `roles`. */
+gw_status gw_credentials_open(const char *directory, gw_roles roles, gw_credentials **credentials,
+                              gw_error *error);
+
+/* Opening counts as one hold, and streams and listeners have their own. All three take NULL. */
+gw_credentials *gw_credentials_hold(gw_credentials *credentials);
+void gw_credentials_release(gw_credentials *credentials);
+const char *gw_credentials_directory(const gw_credentials *credentials);
 
 typedef struct gw_security {
     gw_credentials *tls; /* or NULL, for plain text */
@@ -23,3 +43,7 @@ static inline gw_status gw_security_check(gw_security security, const gw_address
                                           gw_error *error) {
     return security.tls ? GW_OK : gw_address_check_plain_text(address, security.insecure, error);
 }
+
+/* Whether a stream ended, with GW_UNREACHABLE, because the two ends disagree about TLS. Dialling
+ * again will not help until somebody has changed a flag or a certificate. */
+bool gw_security_is_mismatch(const gw_error *why);

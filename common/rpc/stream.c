@@ -6,7 +6,8 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/rpc/internal.h"
+#include "common/rpc/credentials.h"
+#include "common/rpc/diagnosis.h"
 
 /* Of messages that we copied; lenders bound their own loans. */
 #define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
@@ -21,6 +22,7 @@ struct gw_stream {
     gw_stream *previous, *next;
     grpc_channel *channel; /* NULL at a server */
     grpc_call *call;
+    gw_credentials *tls; /* or NULL */
     const gw_stream_handler *handler;
     void *context;
 
@@ -40,8 +42,13 @@ struct gw_stream {
     grpc_status_code code;
     grpc_slice details;
     int cancelled;
-    bool has_status;
+    bool has_status, is_denied;
     gw_error why; /* a server's answer, or a fault of our own that ended the call */
+
+    /* A client's, if it was turned away. It counts as a batch. */
+    gw_address address;
+    gw_diagnosis *diagnosis;
+    gw_task on_diagnosis;
 };
 
 static void start_batch(gw_stream *stream, const grpc_op *operations, size_t count,
@@ -64,6 +71,7 @@ static void destroy_if_unused(gw_stream *stream) {
     grpc_call_unref(stream->call);
     if (stream->channel)
         grpc_channel_destroy(stream->channel);
+    gw_credentials_release(stream->tls);
     free(stream->backlog);
     free(stream);
 }
@@ -97,7 +105,8 @@ static void write_next(gw_stream *stream) {
         if (!stream->channel) {
             stream->details = grpc_slice_from_copied_string(stream->why.message);
             last.op = GRPC_OP_SEND_STATUS_FROM_SERVER;
-            last.data.send_status_from_server.status = gw_rpc_code(stream->why.status);
+            last.data.send_status_from_server.status =
+                stream->is_denied ? GRPC_STATUS_PERMISSION_DENIED : gw_rpc_code(stream->why.status);
             last.data.send_status_from_server.status_details = &stream->details;
         }
         start_batch(stream, &last, 1, &stream->on_other);
@@ -123,9 +132,25 @@ static void other_completed(void *context, bool succeeded) {
     complete_batch(context);
 }
 
+static void diagnosis_finished(void *context) {
+    gw_stream *stream = context;
+    gw_rpc_error(stream->code, stream->details, &stream->why);
+    gw_diagnosis_end(stream->diagnosis, &stream->why);
+    stream->diagnosis = NULL;
+    stream->has_status = true;
+    complete_batch(stream);
+}
+
 static void status_completed(void *context, bool succeeded) {
     gw_stream *stream = context;
-    stream->has_status = stream->finished = true;
+    stream->finished = true;
+    if (stream->channel && stream->owned && !stream->heard &&
+        gw_rpc_was_turned_away(stream->code, stream->details))
+        stream->diagnosis =
+            gw_diagnosis_begin(stream->loop, stream->tls, &stream->address, &stream->on_diagnosis);
+    if (stream->diagnosis)
+        return;
+    stream->has_status = true;
     complete_batch(stream);
 }
 
@@ -165,16 +190,18 @@ static void read_completed(void *context, bool succeeded) {
     complete_batch(stream);
 }
 
-static gw_status create(gw_loop *loop, gw_stream **out, gw_error *error) {
+static gw_status create(gw_loop *loop, gw_credentials *tls, gw_stream **out, gw_error *error) {
     GW_TRY(GW_NEW(*out, 1, error));
     gw_stream *stream = *out;
     *stream = (gw_stream){.loop = loop,
                           .next = loop->streams,
+                          .tls = gw_credentials_hold(tls),
                           .owned = true,
                           .on_other = {other_completed, stream},
                           .on_read = {read_completed, stream},
                           .on_write = {write_completed, stream},
                           .on_status = {status_completed, stream},
+                          .on_diagnosis = {diagnosis_finished, stream},
                           .details = grpc_empty_slice()};
     if (loop->streams)
         loop->streams->previous = stream;
@@ -191,7 +218,7 @@ static void start_call(gw_stream *stream, const grpc_op *status) {
 static gw_status dial(gw_loop *loop, gw_credentials *tls, const gw_address *address,
                       const char *method, gw_flow flow, int64_t deadline_ms, gw_stream **out,
                       gw_error *error) {
-    GW_TRY(create(loop, out, error));
+    GW_TRY(create(loop, tls, out, error));
     gw_stream *stream = *out;
     int family = gw_address_family(address);
     char target[GW_ADDRESS_BYTES + 8];
@@ -200,9 +227,8 @@ static gw_status dial(gw_loop *loop, gw_credentials *tls, const gw_address *addr
               : family == AF_INET6 ? "ipv6:"
                                    : "dns:///",
               gw_address_format(address).text);
-    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
-    stream->channel = grpc_channel_create(target, credentials, gw_rpc_channel_arguments(flow));
-    grpc_channel_credentials_release(credentials);
+    stream->address = *address;
+    stream->channel = gw_credentials_channel(tls, target, flow);
     stream->call = grpc_channel_create_call(stream->channel, NULL, 0, loop->queue,
                                             grpc_slice_from_static_string(method), NULL,
                                             gw_rpc_deadline(deadline_ms), NULL);
@@ -226,10 +252,10 @@ gw_status gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_addre
     return dial(loop, tls, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
 }
 
-gw_stream *gw_stream_accept(gw_loop *loop, grpc_call *call) {
+gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call) {
     gw_stream *stream;
     gw_error error;
-    if (create(loop, &stream, &error) != GW_OK) {
+    if (create(loop, tls, &stream, &error) != GW_OK) {
         grpc_call_unref(call);
         return NULL;
     }
@@ -298,6 +324,7 @@ void gw_stream_close(gw_stream *stream, const gw_error *why) {
     if (why)
         stream->why = *why;
     stream->owned = false;
+    gw_diagnosis_cancel(stream->diagnosis);
     gw_stream_finish_sending(stream);
     read_next(stream);
     destroy_if_unused(stream);
@@ -308,6 +335,7 @@ void gw_stream_abort(gw_stream *stream) {
         return;
     stream->owned = false;
     stream->finished = true;
+    gw_diagnosis_cancel(stream->diagnosis);
     grpc_call_cancel(stream->call, NULL);
     destroy_if_unused(stream);
 }
@@ -318,6 +346,18 @@ void gw_stream_abort_all(gw_loop *loop, bool even_closing) {
         if (stream->owned || even_closing)
             gw_stream_abort(stream);
     }
+}
+
+gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error) {
+    gw_error flaw;
+    if (roles == GW_NOBODY)
+        gw_error_set(error, GW_INVALID, "this method names no role that may call it");
+    else if (stream->tls && gw_credentials_check_caller(stream->call, roles, &flaw) != GW_OK)
+        gw_error_set(error, GW_INVALID, "the caller's certificate %s", flaw.message);
+    else
+        return GW_OK;
+    stream->is_denied = true;
+    return GW_INVALID;
 }
 
 /* gRPC writes "ipv4:10.0.0.7:4321", or "ipv6:[::1]:4321" with or without escaped brackets. */

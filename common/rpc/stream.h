@@ -52,5 +52,9 @@ void gw_stream_pause(gw_stream *stream, bool paused);
 void gw_stream_close(gw_stream *stream, const gw_error *why);
 void gw_stream_abort(gw_stream *stream);
 
+/* A server's: fails unless the caller has one of `roles`, as anyone has in plain text. Closing the
+ * stream with that fault answers PERMISSION_DENIED. */
+gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error);
+
 /* The peer's numeric host. */
 void gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]);

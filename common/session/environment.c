@@ -17,12 +17,14 @@ gw_status gw_environment_coordinator(const char *given, gw_address *address, gw_
     return gw_address_parse(text, address, error);
 }
 
-gw_status gw_environment_security(bool *insecure, gw_error *error) {
-    if (variable("GRADWIRE_TLS"))
-        return gw_fail(error, GW_INVALID, "GRADWIRE_TLS is set, but " GW_NO_TLS_TEXT);
+gw_status gw_environment_security(const char *directory, gw_roles role, gw_security *security,
+                                  gw_error *error) {
     const char *value = variable("GRADWIRE_INSECURE");
     if (value && strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
         return gw_fail(error, GW_INVALID, "GRADWIRE_INSECURE must be 1 or 0, not '%s'", value);
-    *insecure |= value && value[0] == '1';
-    return GW_OK;
+    security->insecure |= value && value[0] == '1';
+    const char *chosen = directory ? directory : variable("GRADWIRE_TLS");
+    if (!chosen || gw_credentials_open(chosen, role, &security->tls, error) == GW_OK)
+        return GW_OK;
+    return directory ? gw_error_status(error) : gw_fail_within(error, "GRADWIRE_TLS");
 }

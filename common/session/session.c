@@ -22,7 +22,7 @@ struct gw_session {
     gw_stream *stream;
     gw_timer timer;           /* the next attempt, the end of this one, or the next heartbeat */
     char name[GW_NAME_BYTES]; /* as the coordinator last gave it */
-    bool registered, said_waiting, has_job, is_draining, is_over;
+    bool registered, said_waiting, said_mismatch, has_job, is_draining, is_over;
     bool can_be_dismissed;
     int64_t heard_ms, patience_ms, give_up_ms; /* the first is 0 until it has been welcomed */
     int64_t heartbeat_ms, lease_ms;
@@ -48,7 +48,7 @@ static void begin_connecting(gw_session *session) {
     session->patience_ms = (int64_t)GW_MAX(options->connect_timeout_ms,
                                            session->heard_ms ? options->return_timeout_ms : 0);
     session->give_up_ms = gw_now_ms() + session->patience_ms;
-    session->said_waiting = false;
+    session->said_waiting = session->said_mismatch = false;
     schedule(session, connect_now, 0);
 }
 
@@ -85,19 +85,22 @@ static Gw__Register describe(gw_session *session) {
 
 /* A node that was good enough before is likelier refused for a passing reason. */
 static void attempt_failed(gw_session *session, gw_error why) {
+    bool is_mismatch = gw_security_is_mismatch(&why);
     if (!session->heard_ms && (why.status == GW_INVALID || why.status == GW_EXHAUSTED)) {
         gw_error_prefix(&why, "the coordinator at %s refused this node", session->coordinator.text);
-    } else if (gw_now_ms() >= session->give_up_ms && !session->has_job) {
+    } else if ((!session->heard_ms && is_mismatch) ||
+               (gw_now_ms() >= session->give_up_ms && !session->has_job)) {
         why.status = GW_UNREACHABLE;
         gw_error_prefix(&why, "could not reach the coordinator at %s", session->coordinator.text);
     } else {
-        if (!session->said_waiting)
+        if (!session->said_waiting || (is_mismatch && !session->said_mismatch))
             gw_log(GW_LOG_WARN, "waiting %s%s for the coordinator at %s: %s",
                    session->has_job ? "with its job" : "up to ",
                    session->has_job ? ""
                                     : gw_duration_text((double)session->patience_ms / 1e3).text,
                    session->coordinator.text, why.message);
         session->said_waiting = true;
+        session->said_mismatch |= is_mismatch;
         schedule(session, connect_now, RETRY_MS);
         return;
     }

@@ -261,7 +261,9 @@ static void upload(gw_caller *from, const void *first) {
     const Gw__UploadLabel *label = ((const Gw__Delivery *)first)->label;
     const char *output = NULL;
     gw_error error = {GW_INVALID, "an upload must begin with its label"};
+    /* A job's output comes from its workers, and its inputs from whoever may submit it. */
     if (!label ||
+        gw_stream_authorize(from->stream, label->job_id ? GW_NODES : GW_OPERATORS, &error) ||
         (label->job_id && gw_cluster_expects_output(coordinator->cluster, label->job_id,
                                                     label->name, &output, &error)) ||
         (output && gw_output_make_way(output, label->name, &error)))

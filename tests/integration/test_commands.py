@@ -56,7 +56,7 @@ def test_every_command_has_help_and_the_manual_has_its_options(command):
         (["drain"], "NODE is missing"),
         (["status", "j"], "which coordinator?"),
         (["status", "j", "--coordinator", "nowhere"], "write HOST:PORT"),
-        (["status", "j", "--coordinator", "127.0.0.1:1", "--tls", "d"], "no TLS"),
+        (["status", "j", "--coordinator", "127.0.0.1:1", "--tls", "d"], "d/ca.crt is missing"),
         (["coordinator", "--listen", "0.0.0.0:0", "--state", "s"], "pass --insecure"),
     ],
 )

@@ -14,7 +14,7 @@ struct gw_exchange {
     gw_staging *staging;
     gw_host_staging host_staging;
     gw_security security;
-    bool owns_session; /* and its credentials */
+    bool owns_session;
     Gw__Join *join;
     gw_lane *encoder;
 

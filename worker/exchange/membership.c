@@ -15,6 +15,10 @@ enum {
 /* The size of the options in the first release. */
 #define FIRST_OPTIONS_BYTES (offsetof(gw_exchange_options, insecure) + sizeof(bool))
 
+/* A program that was built before a later field existed has no memory there. */
+#define HAS_OPTION(options, field)                                                                 \
+    ((options)->size >= offsetof(gw_exchange_options, field) + sizeof(options)->field)
+
 static void accept_verdict(void *context, const gw_error *why) {
     gw_exchange *exchange = context;
     gw_links_cut(exchange->links);
@@ -252,10 +256,14 @@ static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_option
          .connect_timeout_ms = patience_ms ? patience_ms : DEFAULT_CONNECT_TIMEOUT_MS,
          .return_timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS}};
     GW_TRY(gw_environment_coordinator(options->coordinator, &request.node.coordinator, error));
-    GW_TRY(gw_environment_security(&request.node.security.insecure, error));
+    const char *tls = HAS_OPTION(options, tls) ? options->tls : NULL;
+    if (tls && !tls[0])
+        return gw_fail(error, GW_INVALID,
+                       "the option `tls` is empty: name a directory, or leave it NULL");
+    GW_TRY(gw_environment_security(tls, GW_NODES, &request.node.security, error));
+    exchange->security = request.node.security;
     GW_TRY(gw_loop_hold_shared(&exchange->loop, error));
     exchange->owns_session = true;
-    exchange->security = request.node.security;
     exchange->staging = gw_host_staging_init(&exchange->host_staging);
     gw_loop_call(exchange->loop, open_session, &request);
     return request.status;
@@ -276,6 +284,7 @@ gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *m
     exchange->session = attachment->session;
     exchange->staging = attachment->staging;
     exchange->security = attachment->security;
+    gw_credentials_hold(exchange->security.tls);
     exchange->planned = true; /* it will wait for duties instead */
     Gw__Join join = GW__JOIN__INIT;
     join.job_case = GW__JOIN__JOB_ASSIGNED_JOB_ID;
@@ -312,6 +321,7 @@ void gw_exchange_close(gw_exchange *exchange) {
     }
     if (exchange->owns_session)
         gw_loop_release_shared();
+    gw_credentials_release(exchange->security.tls);
     gw_tenure_free(&exchange->tenure);
     gw_meter_free(&exchange->meter);
     gw_monitor_destroy(&exchange->monitor);

@@ -1,0 +1,174 @@
+#include "common/rpc/credentials.h"
+
+#include <string.h>
+
+#include "common/base/files.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/numbers.h"
+#include "common/rpc/keyring.h"
+
+struct gw_credentials {
+    gw_path directory; /* with its links unresolved, since Kubernetes swaps them */
+    gw_roles roles;
+    atomic_uint holders;
+
+    pthread_mutex_t mutex; /* guards the rest */
+    gw_keyring keyring;
+    uint64_t edition; /* from 1 */
+    X509 *certificate;
+    gw_error complaint; /* the last that was logged */
+};
+
+/* Takes what the directory holds now, if that is new and fit for use. */
+static gw_status reread(gw_credentials *credentials, gw_error *error) {
+    const char *directory = credentials->directory.text;
+    gw_keyring fresh;
+    SSL_CTX *context = NULL;
+    gw_status status = gw_keyring_read(directory, &fresh, error);
+    if (status == GW_OK &&
+        !(credentials->edition && gw_keyring_equals(&fresh, &credentials->keyring)))
+        status = gw_keyring_load(&fresh, directory, credentials->roles, &context, error);
+    if (!context) {
+        gw_keyring_free(&fresh);
+        return status;
+    }
+    gw_keyring_free(&credentials->keyring);
+    X509_free(credentials->certificate);
+    credentials->keyring = fresh;
+    credentials->certificate = SSL_CTX_get0_certificate(context);
+    X509_up_ref(credentials->certificate);
+    SSL_CTX_free(context);
+    if (++credentials->edition > 1)
+        gw_log(GW_LOG_INFO, "reloaded the certificates in %s", directory);
+    return GW_OK;
+}
+
+/* With the lock held. Each complaint is logged once, for as long as it stays the same. */
+static void refresh(gw_credentials *credentials) {
+    gw_error complaint = {GW_OK}, flaw;
+    if (reread(credentials, &flaw) != GW_OK)
+        gw_error_set(&complaint, flaw.status, "keeping the earlier certificates: %s", flaw.message);
+    else if (gw_certificate_check(credentials->certificate, credentials->roles, &flaw) != GW_OK)
+        gw_error_set(&complaint, flaw.status,
+                     "no new connection can be made: the certificate %s/" GW_CERTIFICATE_FILE " %s",
+                     credentials->directory.text, flaw.message);
+    if (complaint.status && strcmp(complaint.message, credentials->complaint.message) != 0)
+        gw_log(GW_LOG_WARN, "%s", complaint.message);
+    credentials->complaint = complaint;
+}
+
+gw_status gw_credentials_open(const char *directory, gw_roles roles, gw_credentials **out,
+                              gw_error *error) {
+    gw_credentials *credentials;
+    GW_TRY(GW_NEW(credentials, 1, error));
+    credentials->roles = roles;
+    credentials->holders = 1;
+    pthread_mutex_init(&credentials->mutex, NULL);
+    if (gw_path_absolute(&credentials->directory, ".", directory, error) != GW_OK ||
+        reread(credentials, error) != GW_OK) {
+        gw_credentials_release(credentials);
+        return gw_error_status(error);
+    }
+    *out = credentials;
+    return GW_OK;
+}
+
+gw_credentials *gw_credentials_hold(gw_credentials *credentials) {
+    if (credentials)
+        atomic_fetch_add(&credentials->holders, 1);
+    return credentials;
+}
+
+void gw_credentials_release(gw_credentials *credentials) {
+    if (!credentials || atomic_fetch_sub(&credentials->holders, 1) > 1)
+        return;
+    gw_keyring_free(&credentials->keyring);
+    X509_free(credentials->certificate);
+    pthread_mutex_destroy(&credentials->mutex);
+    free(credentials);
+}
+
+const char *gw_credentials_directory(const gw_credentials *credentials) {
+    return credentials ? credentials->directory.text : NULL;
+}
+
+gw_status gw_credentials_load(gw_credentials *credentials, SSL_CTX **context, gw_error *error) {
+    pthread_mutex_lock(&credentials->mutex);
+    gw_status status = gw_keyring_load(&credentials->keyring, credentials->directory.text,
+                                       credentials->roles, context, error);
+    pthread_mutex_unlock(&credentials->mutex);
+    return status;
+}
+
+/* gRPC has checked the name by now, but would also take a wildcard or a common name. */
+static int refuse_unless_node(const char *target, const char *pem, void *context) {
+    gw_error ignored; /* the diagnosis finds it again */
+    return gw_certificate_check_text(pem, strlen(pem), GW_NODES, &ignored) != GW_OK;
+}
+
+static grpc_channel_credentials *secure_channel(gw_credentials *credentials) {
+    static const grpc_ssl_verify_peer_options check = {.verify_peer_callback = refuse_unless_node};
+    const gw_keyring *keyring = &credentials->keyring;
+    pthread_mutex_lock(&credentials->mutex);
+    refresh(credentials);
+    grpc_ssl_pem_key_cert_pair pair = {keyring->key, keyring->chain};
+    grpc_channel_credentials *made =
+        grpc_ssl_credentials_create_ex(keyring->authorities, &pair, &check, NULL);
+    pthread_mutex_unlock(&credentials->mutex);
+    return made;
+}
+
+grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *target,
+                                     gw_flow flow) {
+    const grpc_channel_args *usual = gw_rpc_channel_arguments(flow);
+    grpc_arg items[64] = {{.type = GRPC_ARG_STRING,
+                           .key = (char *)GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
+                           .value.string = (char *)GW_NODE_DNS_NAME}};
+    GW_ASSERT(usual->num_args < GW_COUNT(items));
+    memcpy(items + 1, usual->args, usual->num_args * sizeof *items);
+    grpc_channel_args with_name = {usual->num_args + 1, items};
+    grpc_channel_credentials *made =
+        credentials ? secure_channel(credentials) : grpc_insecure_credentials_create();
+    grpc_channel *channel = grpc_channel_create(target, made, credentials ? &with_name : usual);
+    grpc_channel_credentials_release(made);
+    return channel;
+}
+
+/* gRPC asks before each handshake, on any of its threads. */
+static grpc_ssl_certificate_config_reload_status fetch(void *context,
+                                                       grpc_ssl_server_certificate_config **out) {
+    gw_served_credentials *served = context;
+    gw_credentials *credentials = served->credentials;
+    const gw_keyring *keyring = &credentials->keyring;
+    pthread_mutex_lock(&credentials->mutex);
+    refresh(credentials);
+    bool is_new = served->edition != credentials->edition;
+    served->edition = credentials->edition;
+    if (is_new)
+        *out = grpc_ssl_server_certificate_config_create(
+            keyring->authorities, &(grpc_ssl_pem_key_cert_pair){keyring->key, keyring->chain}, 1);
+    pthread_mutex_unlock(&credentials->mutex);
+    return is_new ? GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW
+                  : GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
+}
+
+grpc_server_credentials *gw_credentials_serve(gw_served_credentials *served) {
+    if (!served->credentials)
+        return grpc_insecure_server_credentials_create();
+    return grpc_ssl_server_credentials_create_with_options(
+        grpc_ssl_server_credentials_create_options_using_config_fetcher(
+            GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY, fetch, served));
+}
+
+/* The dates are checked again, since a connection may outlive its certificate. */
+gw_status gw_credentials_check_caller(grpc_call *call, gw_roles roles, gw_error *error) {
+    grpc_auth_context *peer = grpc_call_auth_context(call);
+    grpc_auth_property_iterator found =
+        grpc_auth_context_find_properties_by_name(peer, GRPC_X509_PEM_CERT_PROPERTY_NAME);
+    const grpc_auth_property *pem = grpc_auth_property_iterator_next(&found);
+    gw_status status = pem ? gw_certificate_check_text(pem->value, pem->value_length, roles, error)
+                           : gw_fail(error, GW_INVALID, "is missing");
+    grpc_auth_context_release(peer);
+    return status;
+}
