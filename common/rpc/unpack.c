@@ -5,6 +5,7 @@
 
 #define ARENA_LIMIT_BYTES (4 * GW_MESSAGE_LIMIT_BYTES)
 #define HEADER_LIMIT_BYTES 256
+#define DEPTH_LIMIT 16
 
 struct gw_arena_block {
     alignas(16) struct gw_arena_block *next;
@@ -102,6 +103,50 @@ static bool split_payload(gw_reader in, uint8_t *header, size_t *header_bytes, g
     return true;
 }
 
+/* The message that `field` has at `index`, or NULL. */
+static const ProtobufCMessage *inner_message(const ProtobufCMessage *outer,
+                                             const ProtobufCFieldDescriptor *field, size_t index) {
+    const void *member = (const char *)outer + field->offset;
+    const void *quantifier = (const char *)outer + field->quantifier_offset;
+    if (field->type != PROTOBUF_C_TYPE_MESSAGE)
+        return NULL;
+    if (field->label == PROTOBUF_C_LABEL_REPEATED)
+        return index < *(const size_t *)quantifier ? (*(ProtobufCMessage * *const *)member)[index]
+                                                   : NULL;
+    if (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF && *(const uint32_t *)quantifier != field->id)
+        return NULL;
+    return index == 0 ? *(ProtobufCMessage *const *)member : NULL;
+}
+
+/* protobuf-c takes a field numbered 0 if its tag is padded, and then refuses what it packs from
+ * that. Such a message could be neither copied nor stored. */
+static bool has_field_zero(const ProtobufCMessage *whole) {
+    struct place {
+        const ProtobufCMessage *message;
+        size_t field, index;
+    } path[DEPTH_LIMIT], *at = path;
+    *at = (struct place){whole};
+    for (;;) {
+        const ProtobufCMessageDescriptor *type = at->message->descriptor;
+        if (at->field < type->n_fields) {
+            const ProtobufCMessage *inner =
+                inner_message(at->message, &type->fields[at->field], at->index++);
+            GW_ASSERT(at + 1 < path + DEPTH_LIMIT);
+            if (inner)
+                *++at = (struct place){inner};
+            else
+                *at = (struct place){at->message, at->field + 1};
+            continue;
+        }
+        for (unsigned i = 0; i < at->message->n_unknown_fields; i++)
+            if (at->message->unknown_fields[i].tag == 0)
+                return true;
+        if (at == path)
+            return false;
+        at--;
+    }
+}
+
 void *gw_unpack(gw_reader bytes, const ProtobufCMessageDescriptor *type, gw_arena *arena,
                 gw_reader *payload, gw_error *error) {
     ProtobufCAllocator allocator = {arena_allocate, arena_keep, arena};
@@ -112,6 +157,8 @@ void *gw_unpack(gw_reader bytes, const ProtobufCMessageDescriptor *type, gw_aren
         gw_reader_take(&bytes, whole, size);
     if (whole && (!payload || split_payload(bytes, whole, &size, payload)))
         message = protobuf_c_message_unpack(type, &allocator, size, whole);
+    if (message && has_field_zero(message))
+        message = NULL;
     if (!message)
         gw_error_set(error, GW_INVALID, "a %s message is malformed or too large", type->short_name);
     return message;

@@ -57,6 +57,20 @@ TEST(a_message_of_many_tiny_fields_cannot_take_unbounded_memory) {
     free(bytes);
 }
 
+TEST(a_field_numbered_zero_is_refused_at_any_depth) {
+    /* A Join whose second tensor has field 9, which is unknown, or field 0, with a padded tag. */
+    uint8_t bytes[] = {0x0a, 0, 0x0a, 3, 0xc8, 0, 1};
+    gw_piece piece = {bytes, sizeof bytes};
+    gw_arena arena;
+    gw_arena_init(&arena);
+    assert_non_null(gw_unpack(gw_reader_of(&piece), &gw__join__descriptor, &arena, NULL, &error));
+    bytes[4] = 0x80;
+    assert_null(gw_unpack(gw_reader_of(&piece), &gw__join__descriptor, &arena, NULL, &error));
+    piece = (gw_piece){bytes + 4, 3};
+    assert_null(gw_unpack(gw_reader_of(&piece), &gw__join__descriptor, &arena, NULL, &error));
+    gw_arena_clear(&arena);
+}
+
 /* Both ends of a call, on one loop that the test runs. */
 static struct ends {
     gw_loop *loop;
