@@ -23,7 +23,8 @@ static void add(gw_effects *effects, gw_effect effect) {
 }
 
 static uint8_t *make_room(gw_effects *effects, gw_effect *effect, size_t size) {
-    if (gw_reserve(&effects->bytes, &effects->bytes_capacity, effects->bytes_used + size, 1,
+    /* One more, so that an empty message has a place too. */
+    if (gw_reserve(&effects->bytes, &effects->bytes_capacity, effects->bytes_used + size + 1, 1,
                    &effects->fault) != GW_OK)
         return NULL;
     effect->offset = effects->bytes_used;

@@ -18,3 +18,16 @@ gradwire_fuzzer(listing gw_artifact)
 gradwire_fuzzer(model_config gw_trainer)
 gradwire_fuzzer(safetensors gw_formats)
 gradwire_fuzzer(token_file gw_data)
+
+# The targets whose input is a script. What plays and mutates one must not count as coverage.
+add_library(gw_script OBJECT mutator.c script.c)
+gradwire_expose(gw_script .)
+target_link_libraries(gw_script PUBLIC gw_rpc gw_wire)
+if(GRADWIRE_SANITIZE MATCHES fuzzer)
+    target_compile_options(gw_script PRIVATE -fno-sanitize=fuzzer-no-link)
+endif()
+
+gradwire_fuzzer(aggregator gw_script gw_aggregator)
+gradwire_fuzzer(coordinator gw_script gw_coordinator)
+gradwire_fuzzer(tracker gw_script gw_coordinator)
+gradwire_fuzzer(worker gw_script gw_exchange)

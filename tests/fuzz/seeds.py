@@ -84,6 +84,51 @@ def token_files() -> Iterator[bytes]:
         yield tokens.astype(kind).tobytes()
 
 
+# Scripts, as MOVE, MOVE:WHO or MOVE:WHO*TIMES. The target says what each does.
+CLUSTER = "enrol:0 probe:0 enrol:1 probe:1 enrol:2 enrol:3"
+RUNNING = f"{CLUSTER} submit turn*5"
+RANKS = "enrol:0 probe:0 enrol:6 enrol:7 turn*4"
+RESULTS = "send_chunks*8 result:0 result:5 result:2 result:3"
+SCRIPTS = {
+    "coordinator": [
+        f"{RUNNING} turn*9",
+        f"{RUNNING} lose:3 enrol:4 turn*4 idle:1 turn*12",
+        f"{RUNNING} lose:1 turn*3 idle:1 turn*9",
+        f"{RUNNING} report:2 restart {CLUSTER} turn*3 idle:6 turn*12",
+        f"{RUNNING} turn*4 lose:2 lose:3 enrol:4 enrol:5 turn*2 idle:9 turn*14",
+        f"{RUNNING} control turn*6 list restart {CLUSTER} control:4 turn*6 control:8 control:12",
+        f"{RUNNING} enrol:4 checkpoint turn*2 drain:2 drain:1 turn*12",
+        f"{RUNNING} enrol:4 enrol:5 submit:3 turn:4 idle:40 turn:4*6 idle:40 turn*9",
+        "enrol:8 probe enrol:10 enrol:11 submit turn*12",
+        f"{RANKS} report:6 restart enrol:0 probe enrol:6 enrol:7 turn*2 idle:6 turn*3 lose:7 tick",
+    ],
+    "tracker": [
+        "stand:16 stand:18 stand:8 stand:2 stand:3 stand:4 stand:10 stand:11 tick:9 stand:12",
+        "stand:2 stand:8 stand:41 stand:10 lose stand:3 stand:9 tick:1",
+    ],
+    "worker": [
+        f"order:1 work*2 plan:3 work {RESULTS} commit work {RESULTS} cut_off tick commit order work",
+        f"begin:1 plan work send_chunks result:1 plan:4 {RESULTS} commit work {RESULTS} commit",
+        f"begin:1 plan:3 work {RESULTS} cut_off tick:9 plan:7 {RESULTS} commit",
+    ],
+    "aggregator": [
+        f"plan:{codec} contribute:1 contribute:16 contribute:2 contribute contribute:49 contribute:2"
+        for codec in range(4)
+    ],
+}
+
+
+def scripts(name: str) -> Iterator[bytes]:
+    table = (ROOT / f"tests/fuzz/{name}_fuzz.c").read_text().split("const move moves[] = ")[1]
+    moves = re.findall(r"{(\w+)", table.split(";")[0])
+    for script in SCRIPTS[name]:
+        played = re.findall(r"(\w+)(?::(\d+))?(?:\*(\d+))?", script)
+        yield b"".join(
+            bytes([moves.index(move), int(who or 0), 0]) * int(times or 1)
+            for move, who, times in played
+        )
+
+
 def words_in(source: str) -> list[str]:
     """The short strings and the keys that a reader's source names."""
     found = re.findall(r'"([\w.]{2,40})"|KEY\((?:\w+\.)?(\w+)\)', (ROOT / source).read_text())
@@ -97,6 +142,7 @@ def main(directory: Path) -> None:
         ("model_config", model_configs(), "worker/trainer/model_config.c"),
         ("safetensors", weights(), "common/formats/safetensors.c"),
         ("token_file", token_files(), "common/formats/npy.c"),
+        *[(name, scripts(name), "common/settings/keys.c") for name in SCRIPTS],
     ]:
         (directory / name).mkdir(parents=True)
         for i, seed in enumerate(seeds):
