@@ -128,6 +128,9 @@ static gw_status conclude(gw_invocation *invocation, const char *output, const G
 static gw_status run_job(gw_invocation *invocation, gw_local_options *options, const char *output,
                          gw_settings *settings, gw_error *error) {
     GW_TRY(settle_slots(settings, options->workers, output, error));
+    options->data_paths[0] = settings->model.from.text;
+    options->data_paths[1] = settings->data.path.text;
+    options->data_paths[2] = settings->data.validation.path.text;
     GW_TRY(prepare_state(options, output, settings->name, error));
     gw_log(GW_LOG_INFO, "job=%s workers=%" PRIu64 " servers=%" PRIu64 ", on %s, %s", settings->name,
            options->workers, options->servers, options->survey.gpus ? "GPUs" : "the CPU",

@@ -18,9 +18,21 @@ static void abandon(gw_status status, const gw_error *error) {
     _exit(status != GW_OK);
 }
 
-static gw_status run(gw_invocation *invocation, gw_error *error) {
+static gw_status allow(gw_roots *roots, const gw_texts *directories, const gw_texts *paths,
+                       gw_error *error) {
+    for (size_t i = 0; i < directories->count; i++)
+        if (gw_roots_add_directory(roots, directories->items[i], error) != GW_OK)
+            return gw_fail_within(error, "--data-root");
+    for (size_t i = 0; i < paths->count; i++)
+        if (gw_roots_add_path(roots, paths->items[i], error) != GW_OK)
+            return gw_fail_within(error, "--data-path");
+    return GW_OK;
+}
+
+static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *error) {
+    gw_texts directories = {0}, paths = {0};
     const char *device_name = "auto", *cache = NULL;
-    gw_worker_options options = {0};
+    gw_worker_options options = {.roots = roots};
     uint64_t threads = gw_usable_cores();
     uint64_t grace_ms = GW_GRACE_MS;
     const gw_flag flags[] = {
@@ -32,9 +44,14 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "where jobs' models and data are kept (default: ~/.cache/gradwire/artifacts)"},
         {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache.limit_bytes,
          "the most that they may take (default: half of the disk)", 1, 0x1p60},
+        {"--data-root", "DIR", GW_FLAG_TEXTS, &directories,
+         "jobs may read what is under it without uploading it; may be repeated"},
+        {"--data-path", "PATH", GW_FLAG_TEXTS, &paths,
+         "jobs may name just this path or glob, wherever its links lead; may be repeated"},
         GW_GRACE_FLAG(grace_ms),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
+    GW_TRY(allow(roots, &directories, &paths, error));
     GW_TRY(cache ? gw_path_absolute(&options.cache.directory, ".", cache, error)
                  : gw_cache_default_directory(&options.cache.directory, error));
     options.node = invocation->node;
@@ -61,6 +78,13 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
             abandon(status, error);
     }
     gw_device_destroy(device);
+    return status;
+}
+
+static gw_status run(gw_invocation *invocation, gw_error *error) {
+    gw_roots roots = {0};
+    gw_status status = work(invocation, &roots, error);
+    gw_roots_free(&roots);
     return status;
 }
 

@@ -32,7 +32,7 @@ target_include_directories(gradwire_shared
 set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)
 
 gradwire_part(data
-    SOURCES corpus.c itinerary.c loader.c shards.c token_format.c
+    SOURCES corpus.c itinerary.c loader.c roots.c shards.c token_format.c
     USES gw_formats
     HIDES gw_wire)
 gradwire_part(trainer

@@ -72,21 +72,29 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
         gw_format(device, sizeof device, "cuda:%d",
                   options->device.ordinal >= 0 ? options->device.ordinal
                                                : (int)node->number % options->survey.gpus);
-    const char *arguments[] = {is_worker ? "worker" : "server",
-                               "--json",
-                               "--coordinator",
-                               coordinator.text,
-                               "--connect-timeout",
-                               PATIENCE,
-                               "--grace",
-                               PATIENCE,
-                               "--name",
-                               node->name,
-                               "--threads",
-                               threads,
-                               is_worker ? "--device" : NULL,
-                               device,
-                               NULL};
+    const char *arguments[24] = {is_worker ? "worker" : "server",
+                                 "--json",
+                                 "--coordinator",
+                                 coordinator.text,
+                                 "--connect-timeout",
+                                 PATIENCE,
+                                 "--grace",
+                                 PATIENCE,
+                                 "--name",
+                                 node->name,
+                                 "--threads",
+                                 threads,
+                                 is_worker ? "--device" : NULL,
+                                 device};
+    size_t count = 0;
+    while (arguments[count])
+        count++;
+    for (size_t i = 0; is_worker && i < GW_COUNT(options->data_paths); i++) {
+        if (!options->data_paths[i][0])
+            continue;
+        arguments[count++] = "--data-path";
+        arguments[count++] = options->data_paths[i];
+    }
     return gw_child_start(&node->child, arguments, options->log.text, error);
 }
 

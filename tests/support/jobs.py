@@ -7,6 +7,7 @@ import os
 import pty
 import random
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,7 +114,8 @@ def result_of(process):
 
 
 def add_worker(cluster, *options, **where):
-    return cluster.add("worker", "--device", "cpu", "--threads", 1, *options, **where)
+    usual = ["--device", "cpu", "--threads", 1, "--data-root", tempfile.gettempdir()]
+    return cluster.add("worker", *usual, *options, **where)
 
 
 def weights_digest(directory):

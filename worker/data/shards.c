@@ -93,7 +93,8 @@ static gw_status visit(const FTSENT *found, const char *name, bool matches, gw_f
 }
 
 /* A directory's `fts_number` is its set of places. */
-static gw_status walk(const pattern *glob, gw_file_set *files, gw_error *error) {
+static gw_status walk(const pattern *glob, const gw_roots *roots, gw_file_set *files,
+                      gw_error *error) {
     char *top = files->directory.text;
     FTS *tree = fts_open((char *[]){top, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
     if (!tree)
@@ -107,7 +108,7 @@ static gw_status walk(const pattern *glob, gw_file_set *files, gw_error *error) 
         found->fts_number = (long)places;
         if (!is_top && (!places || found->fts_name[0] == '.'))
             fts_set(tree, found, FTS_SKIP);
-        else
+        else if ((status = gw_roots_check_entry(roots, found->fts_path, error)) == GW_OK)
             status = visit(found, found->fts_path + top_length + !is_top, places >> glob->count,
                            files, error);
     }
@@ -243,6 +244,11 @@ static gw_status check_spelling(const char *directory, const char *missing, gw_e
 
 gw_status gw_shards_find(const char *path, const gw_file_set *held_out, gw_file_set *files,
                          gw_error *error) {
+    return gw_shards_find_within(NULL, path, held_out, files, error);
+}
+
+gw_status gw_shards_find_within(const gw_roots *roots, const char *path,
+                                const gw_file_set *held_out, gw_file_set *files, gw_error *error) {
     gw_path whole;
     pattern glob = {0};
     const char *rest;
@@ -254,7 +260,7 @@ gw_status gw_shards_find(const char *path, const gw_file_set *held_out, gw_file_
     if (rest[0] && !is_glob)
         return gw_file_set_of_one(files, path, error);
     GW_TRY(parse_pattern(rest, &glob, error));
-    GW_TRY(walk(&glob, files, error));
+    GW_TRY(walk(&glob, roots, files, error));
     if (files->count > 0)
         qsort(files->names, files->count, sizeof(char *), compare_names);
     GW_TRY(sift(files, held_out, error));

@@ -1,7 +1,7 @@
 /* Which files a path of data stands for. */
 #pragma once
 
-#include "common/base/file_set.h"
+#include "worker/data/roots.h"
 
 /* A file, a directory with all below it, or a glob; whatever exists under its own name is never a
  * glob. The files come in the bytewise order of their names, less those that describe data and
@@ -10,3 +10,7 @@
  * failure. */
 gw_status gw_shards_find(const char *path, const gw_file_set *held_out, gw_file_set *files,
                          gw_error *error);
+
+/* The same for a path that has been resolved in `roots` (or NULL), which no link may leave. */
+gw_status gw_shards_find_within(const gw_roots *roots, const char *path,
+                                const gw_file_set *held_out, gw_file_set *files, gw_error *error);

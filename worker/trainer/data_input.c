@@ -17,7 +17,8 @@ static gw_status check_alike(const gw_corpus *training, const gw_corpus *validat
 gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
     const gw_validation *held_out = &settings->data.validation;
     if (held_out->path.text[0] &&
-        gw_shards_find(held_out->path.text, NULL, &inputs->validation_files, error) != GW_OK)
+        gw_shards_find_within(inputs->validation_roots, held_out->path.text, NULL,
+                              &inputs->validation_files, error) != GW_OK)
         return gw_settings_blame(settings, "data.validation", error);
     gw_corpus_request request = {.path = settings->data.path.text,
                                  .files = &inputs->training_files,
@@ -28,7 +29,8 @@ gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw
                                  .to = 1 - held_out->fraction,
                                  .context = inputs->context,
                                  .vocab = inputs->parameters.shape.vocab};
-    if (gw_shards_find(request.path, &inputs->validation_files, &inputs->training_files, error) ||
+    if (gw_shards_find_within(inputs->training_roots, request.path, &inputs->validation_files,
+                              &inputs->training_files, error) ||
         gw_corpus_open(&inputs->training, &request, &inputs->data_digest, error))
         return gw_settings_blame(settings, "data.path", error);
     if (held_out->path.text[0]) {

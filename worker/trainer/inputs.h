@@ -4,6 +4,7 @@
 #include "common/artifact/artifact.h"
 #include "common/settings/settings.h"
 #include "worker/data/corpus.h"
+#include "worker/data/roots.h"
 #include "worker/trainer/pretrained.h"
 
 typedef struct gw_inputs {
@@ -13,6 +14,9 @@ typedef struct gw_inputs {
     gw_corpus training, validation; /* the latter has no windows if there is none */
     gw_file_set training_files, validation_files;
     uint64_t data_digest;
+
+    /* What each path's links must stay within; NULL where they may lead anywhere. */
+    const gw_roots *model_roots, *training_roots, *validation_roots;
 } gw_inputs;
 
 /* In this order, from zeros. They find every fault that can be found before training, and name the

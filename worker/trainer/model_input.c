@@ -47,7 +47,8 @@ gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, g
         gw_model_shape shape = new_shape(settings);
         return gw_parameters_init(&inputs->parameters, &shape, error);
     }
-    if (gw_pretrained_open(origin, settings->model.from.text, error) ||
+    if (gw_roots_check_entries(inputs->model_roots, settings->model.from.text, error) ||
+        gw_pretrained_open(origin, settings->model.from.text, error) ||
         gw_parameters_init(&inputs->parameters, &origin->shape, error) ||
         gw_pretrained_check(origin, &inputs->parameters, error))
         return gw_settings_blame(settings, "model.from", error);

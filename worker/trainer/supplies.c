@@ -1,4 +1,5 @@
-/* Brings a job's uploaded inputs into the worker's cache, through the other workers. */
+/* Brings a job's uploaded inputs into the worker's cache, through the other workers, and keeps its
+ * other paths within the worker's roots. */
 #include <string.h>
 
 #include "common/base/log.h"
@@ -40,6 +41,31 @@ static gw_status pull(gw_trainer *trainer, const Gw__Input *input, gw_transfer *
            trainer->settings->name, input->key, gw_bytes_text((double)status.bytes).text,
            gw_bytes_text((double)status.bytes_fetched).text);
     return GW_OK;
+}
+
+static gw_status confine(gw_trainer *trainer, const char *key, gw_path *path,
+                         const gw_roots **bounds, gw_error *error) {
+    const gw_roots *roots = trainer->workplace->roots;
+    bool is_free = !path->text[0] || gw_roots_have_path(roots, path->text);
+    for (size_t i = 0; i < trainer->assignment->n_inputs; i++)
+        is_free |= strcmp(trainer->assignment->inputs[i]->key, key) == 0;
+    if (is_free)
+        return GW_OK;
+    gw_path real;
+    if (gw_roots_resolve(roots, path->text, &real, error) != GW_OK)
+        return gw_settings_blame(trainer->settings, key, error);
+    *path = real;
+    *bounds = roots;
+    return GW_OK;
+}
+
+gw_status gw_trainer_confine_paths(gw_trainer *trainer, gw_error *error) {
+    gw_settings *settings = trainer->settings;
+    gw_inputs *inputs = &trainer->inputs;
+    GW_TRY(confine(trainer, "model.from", &settings->model.from, &inputs->model_roots, error));
+    GW_TRY(confine(trainer, "data.path", &settings->data.path, &inputs->training_roots, error));
+    return confine(trainer, "data.validation", &settings->data.validation.path,
+                   &inputs->validation_roots, error);
 }
 
 /* They stay open to the job's end, which keeps them in the cache and offers them to others. */

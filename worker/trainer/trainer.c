@@ -136,6 +136,7 @@ static gw_status serve(gw_trainer *trainer, gw_error *error) {
 static gw_status run(gw_trainer *trainer, gw_error *error) {
     uint64_t weights_digest = 0;
     GW_TRY(read_assignment(trainer, error));
+    GW_TRY(gw_trainer_confine_paths(trainer, error));
     GW_TRY(gw_trainer_pull_inputs(trainer, error));
     GW_TRY(gw_inputs_open_model(&trainer->inputs, trainer->settings, error));
     GW_TRY(gw_inputs_open_data(&trainer->inputs, trainer->settings, error));

@@ -3,6 +3,7 @@
 
 #include "common/artifact/artifact.h"
 #include "worker/backend/device.h"
+#include "worker/data/roots.h"
 #include "worker/exchange/attach.h"
 #include "worker/trainer/engagement.h"
 
@@ -13,6 +14,7 @@ typedef struct gw_workplace {
     gw_session *session;
     gw_hub *hub;
     gw_cache cache;
+    const gw_roots *roots;
     gw_engagement *engagement;
     gw_security security;
 } gw_workplace;

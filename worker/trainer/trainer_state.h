@@ -61,6 +61,7 @@ typedef struct gw_trainer {
     int64_t step_ends_us[GW_PACE_STEPS];
 } gw_trainer;
 
+gw_status gw_trainer_confine_paths(gw_trainer *trainer, gw_error *error);
 gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error);
 
 /* These give a transfer up: when the worker has no part in the job, and when its duty is over. */

@@ -150,6 +150,7 @@ gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node
     GW_TRY(GW_NEW(*worker, 1, error));
     (*worker)->workplace = (gw_workplace){.device = device,
                                           .cache = options->cache,
+                                          .roots = options->roots,
                                           .engagement = &(*worker)->engagement,
                                           .security = options->node.security};
     gw_monitor_init(&(*worker)->monitor);

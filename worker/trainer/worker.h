@@ -3,11 +3,13 @@
 
 #include "common/artifact/artifact.h"
 #include "worker/backend/device.h"
+#include "worker/data/roots.h"
 
 typedef struct gw_worker_options {
     gw_node_options node;
     gw_endpoint endpoint; /* where other workers pull from it */
     gw_cache cache;
+    const gw_roots *roots; /* which outlive the worker */
 } gw_worker_options;
 
 typedef struct gw_worker gw_worker;
