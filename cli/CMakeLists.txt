@@ -11,12 +11,13 @@ add_executable(gradwire
     # What people see.
     view/bar.c view/event_view.c view/job_view.c view/progress_view.c
     # This process and its children.
-    process/child.c process/local_cluster.c process/role.c process/signals.c
+    process/child.c process/http.c process/local_cluster.c process/role.c process/signals.c
     # A model on this machine.
     model/local_model.c model/sampler.c model/transcript.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
-    PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer OpenSSL::Crypto PkgConfig::jansson)
+    PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer OpenSSL::Crypto PkgConfig::jansson
+            PkgConfig::microhttpd)
 set_source_files_properties(bench_reduce.c PROPERTIES COMPILE_OPTIONS -O3) # vectorises its check
 
 # All that a user runs, without the tests.

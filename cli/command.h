@@ -43,7 +43,7 @@ typedef struct gw_invocation {
     bool is_reported; /* the failure has been printed as a job's result */
 } gw_invocation;
 
-/* Which of the shared flags a command takes, beyond --json and --help. */
+/* Which of the shared flags a command takes, beyond --json, --log-format and --help. */
 typedef enum gw_reach {
     GW_REACH_LOCAL,
     GW_REACH_LISTENS,  /* --insecure, --tls */
@@ -64,6 +64,9 @@ extern const gw_command gw_train_command, gw_coordinator_command, gw_server_comm
     gw_worker_command, gw_submit_command, gw_status_command, gw_wait_command, gw_checkpoint_command,
     gw_drain_command, gw_fetch_command, gw_distribute_command, gw_receive_command, gw_eval_command,
     gw_sample_command, gw_bench_reduce_command, gw_certs_command;
+
+/* Before all else, so that a fault in another argument is told in that format too. */
+void gw_flags_choose_log_format(const gw_invocation *invocation);
 
 /* Fills in the flags' values. After --help it prints that, sets `is_done`, and fails, so that the
  * command goes no further. */

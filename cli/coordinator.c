@@ -6,6 +6,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_role role;
     gw_coordinator_options options = {
         .lease_ms = 5000, .gave_up = gw_role_give_up, .context = &role};
+    gw_outlets outlets = {0};
     const gw_flag flags[] = {
         {"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &options.listen,
          "where to listen; port 0 takes a free one", .required = true},
@@ -15,16 +16,20 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "silence after which a node is lost (default: 5s)", 1000, 36e5},
         {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache_bytes,
          "the most that jobs' inputs may take there (default: half of the disk)", 1, 0x1p60},
+        GW_METRICS_FLAG(outlets.metrics),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.security = invocation->node.security;
 
     gw_coordinator *coordinator;
-    gw_role_init(&role, invocation, &options.listen);
-    GW_TRY(gw_coordinator_start(&options, &coordinator, error));
-    gw_role_ready(&role, "coordinator");
-    gw_status status = gw_role_wait(&role, NULL, error);
-    gw_coordinator_stop(coordinator);
+    GW_TRY(gw_role_open(&role, invocation, &options.listen, &outlets, error));
+    gw_status status = gw_coordinator_start(&options, &coordinator, error);
+    if (status == GW_OK) {
+        gw_role_ready(&role, "coordinator");
+        status = gw_role_wait(&role, gw_coordinator_subject(coordinator), NULL, error);
+        gw_coordinator_stop(coordinator);
+    }
+    gw_role_close(&role);
     return status;
 }
 

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "cli/command.h"
+#include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/session/environment.h"
 
@@ -15,7 +16,7 @@ typedef struct flag_set {
     gw_flag flags[FLAG_LIMIT];
     bool seen[FLAG_LIMIT];
     size_t count;
-    const char *coordinator, *tls;
+    const char *coordinator, *tls, *log_format;
     bool help;
 } flag_set;
 
@@ -54,6 +55,9 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
         {GW_REACH_LOCAL,
          {"--json", NULL, GW_FLAG_SWITCH, &invocation->json,
           "print one JSON object a line; the last is the result"}},
+        {GW_REACH_LOCAL,
+         {"--log-format", "FORMAT", GW_FLAG_TEXT, &set->log_format,
+          "of stderr: text (the default) or json"}},
         {GW_REACH_LOCAL, {"--help", NULL, GW_FLAG_SWITCH, &set->help, "print this"}},
     };
     for (; own->name; own++)
@@ -154,6 +158,16 @@ static bool has_argument(const gw_invocation *invocation, const char *wanted) {
     return false;
 }
 
+void gw_flags_choose_log_format(const gw_invocation *invocation) {
+    for (int at = 0; at < invocation->count; at++) {
+        const char *argument = invocation->arguments[at];
+        if (strncmp(argument, "--log-format=", strlen("--log-format=")) == 0)
+            gw_log_use_json(strcmp(argument, "--log-format=json") == 0);
+        else if (strcmp(argument, "--log-format") == 0 && at + 1 < invocation->count)
+            gw_log_use_json(strcmp(invocation->arguments[at + 1], "json") == 0);
+    }
+}
+
 gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_error *error) {
     gw_node_options *node = &invocation->node;
     gw_reach reach = invocation->command->reach;
@@ -171,6 +185,9 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
         node->connect_timeout_ms = NODE_CONNECT_TIMEOUT_MS;
         node->return_timeout_ms = NODE_RETURN_TIMEOUT_MS;
     }
+    if (set.log_format && !gw_log_is_json() && strcmp(set.log_format, "text") != 0)
+        return gw_fail(error, GW_INVALID, "--log-format: '%s' is neither text nor json",
+                       set.log_format);
     if (node->name && gw_name_check(node->name, error) != GW_OK)
         return gw_fail_within(error, "--name");
     if (reach >= GW_REACH_LISTENS)

@@ -86,6 +86,7 @@ int main(int argc, char **argv) {
     configure_process();
     gw_error error;
     gw_invocation invocation = {.count = argc - 1, .arguments = argv + 1};
+    gw_flags_choose_log_format(&invocation);
     gw_status status = find_command(&invocation, &error);
     if (status == GW_OK) {
         gw_log_configure(invocation.command->name, GW_LOG_INFO);
@@ -96,7 +97,7 @@ int main(int argc, char **argv) {
         status = gw_fail(&error, GW_FAILED, "could not write the result to stdout");
     if (status == GW_OK || invocation.is_done)
         return 0;
-    fprintf(stderr, "gradwire: %s\n", error.message);
+    gw_log_last_words(error.message);
     if (invocation.json && !invocation.is_reported)
         gw_print_json(json_pack("{s:s}", "error", error.message));
     return exit_code(status);

@@ -12,6 +12,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_aggregator_options options = {.memory_bytes = gw_usable_memory_bytes() / 4 * 3, .weight = 1};
     uint64_t threads = GW_MIN(gw_usable_cores(), DEFAULT_THREAD_LIMIT);
     uint64_t grace_ms = GW_GRACE_MS;
+    gw_outlets outlets = {0};
     const gw_flag flags[] = {
         {"--memory", "BYTES", GW_FLAG_BYTES, &options.memory_bytes,
          "the most that jobs may reserve (default: 3/4 of the machine's)", 0x1p20, 0x1p50},
@@ -20,6 +21,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {"--threads", "N", GW_FLAG_COUNT, &threads,
          "one for the network, and the rest for sums (default: the cores, up to 4)", 1, 256},
         GW_GRACE_FLAG(grace_ms),
+        GW_METRICS_FLAG(outlets.metrics),
+        GW_TRACE_FLAG(outlets.trace),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.node = invocation->node;
@@ -28,10 +31,14 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 
     gw_role role;
     gw_aggregator *aggregator;
-    gw_role_init(&role, invocation, &options.endpoint.advertise);
-    GW_TRY(gw_aggregator_start(&options, gw_role_events(&role), &aggregator, error));
-    gw_status status = gw_role_wait(&role, &(gw_handover){hand_over, aggregator, grace_ms}, error);
-    gw_aggregator_stop(aggregator);
+    GW_TRY(gw_role_open(&role, invocation, &options.endpoint.advertise, &outlets, error));
+    gw_status status = gw_aggregator_start(&options, gw_role_events(&role), &aggregator, error);
+    if (status == GW_OK) {
+        status = gw_role_wait(&role, gw_aggregator_subject(aggregator),
+                              &(gw_handover){hand_over, aggregator, grace_ms}, error);
+        gw_aggregator_stop(aggregator);
+    }
+    gw_role_close(&role);
     return status;
 }
 

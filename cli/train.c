@@ -6,7 +6,9 @@
 
 #include "cli/client/client.h"
 #include "cli/process/local_cluster.h"
+#include "cli/process/role.h"
 #include "common/base/log.h"
+#include "common/base/trace.h"
 #include "server/coordinator/output.h"
 
 /* Gives the job to the cluster and follows it, on a thread of its own: the main one tends the
@@ -200,6 +202,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
         {"--tls", "DIR", GW_FLAG_TEXT, &tls,
          "use mutual TLS, with what `gradwire certs DIR` wrote"},
+        GW_TRACE_FLAG(cluster.trace),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(secure_cluster(tls, &invocation->node.security, error));
@@ -219,7 +222,11 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
                             error));
     GW_TRY(gw_directory_create(directory.text, error));
     GW_TRY(gw_directory_lock(directory.text, &lock, error));
-    gw_status status = run_job(invocation, &cluster, directory.text, &settings, error);
+    gw_status status =
+        cluster.trace && gw_trace_open(cluster.trace, "train", GW_TRACE_LIMIT_BYTES, error)
+            ? gw_fail_within(error, "--trace")
+            : run_job(invocation, &cluster, directory.text, &settings, error);
+    gw_trace_close();
     close(lock);
     return status;
 }

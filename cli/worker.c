@@ -4,6 +4,7 @@
 
 #include "cli/process/role.h"
 #include "common/base/log.h"
+#include "common/base/trace.h"
 #include "worker/backend/select.h"
 
 static void hand_over(void *worker) {
@@ -14,8 +15,34 @@ static void hand_over(void *worker) {
 static void abandon(gw_status status, const gw_error *error) {
     gw_log(status ? GW_LOG_ERROR : GW_LOG_WARN, "%s",
            status ? error->message : "exiting in the middle of a pass");
+    gw_trace_close();
     fflush(stdout);
     _exit(status != GW_OK);
+}
+
+static gw_status serve(gw_role *role, gw_worker_options *options, const char *device_name,
+                       uint32_t threads, uint64_t grace_ms, gw_error *error) {
+    gw_device_choice choice;
+    gw_device_survey survey;
+    gw_device *device;
+    GW_TRY(gw_device_choice_parse(device_name, &choice, error));
+    GW_TRY(gw_device_open(choice, threads, &device, &survey, error));
+    if (survey.gpus > 0)
+        gw_log(GW_LOG_INFO, "computing on cuda:%d (%s), %s", GW_MAX(choice.ordinal, 0),
+               device->kind, survey.reason);
+    else
+        gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
+
+    gw_worker *worker;
+    gw_status status = gw_worker_start(options, device, gw_role_events(role), &worker, error);
+    if (status == GW_OK) {
+        status = gw_role_wait(role, gw_worker_subject(worker),
+                              &(gw_handover){hand_over, worker, grace_ms}, error);
+        if (!gw_worker_stop(worker))
+            abandon(status, error);
+    }
+    gw_device_destroy(device);
+    return status;
 }
 
 static gw_status allow(gw_roots *roots, const gw_texts *directories, const gw_texts *paths,
@@ -35,6 +62,7 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
     gw_worker_options options = {.roots = roots};
     uint64_t threads = gw_usable_cores();
     uint64_t grace_ms = GW_GRACE_MS;
+    gw_outlets outlets = {0};
     const gw_flag flags[] = {
         {"--device", "DEVICE", GW_FLAG_TEXT, &device_name,
          "auto (the default), cpu, cuda or cuda:N"},
@@ -49,6 +77,8 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
         {"--data-path", "PATH", GW_FLAG_TEXTS, &paths,
          "jobs may name just this path or glob, wherever its links lead; may be repeated"},
         GW_GRACE_FLAG(grace_ms),
+        GW_METRICS_FLAG(outlets.metrics),
+        GW_TRACE_FLAG(outlets.trace),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(allow(roots, &directories, &paths, error));
@@ -58,26 +88,9 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
     options.endpoint = invocation->endpoint;
 
     gw_role role;
-    gw_device_choice choice;
-    gw_device_survey survey;
-    gw_device *device;
-    gw_role_init(&role, invocation, &options.endpoint.advertise);
-    GW_TRY(gw_device_choice_parse(device_name, &choice, error));
-    GW_TRY(gw_device_open(choice, (uint32_t)threads, &device, &survey, error));
-    if (survey.gpus > 0)
-        gw_log(GW_LOG_INFO, "computing on cuda:%d (%s), %s", GW_MAX(choice.ordinal, 0),
-               device->kind, survey.reason);
-    else
-        gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
-
-    gw_worker *worker;
-    gw_status status = gw_worker_start(&options, device, gw_role_events(&role), &worker, error);
-    if (status == GW_OK) {
-        status = gw_role_wait(&role, &(gw_handover){hand_over, worker, grace_ms}, error);
-        if (!gw_worker_stop(worker))
-            abandon(status, error);
-    }
-    gw_device_destroy(device);
+    GW_TRY(gw_role_open(&role, invocation, &options.endpoint.advertise, &outlets, error));
+    gw_status status = serve(&role, &options, device_name, (uint32_t)threads, grace_ms, error);
+    gw_role_close(&role);
     return status;
 }
 

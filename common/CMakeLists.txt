@@ -1,6 +1,6 @@
 gradwire_part(base
     SOURCES error.c exact_math.c file_set.c files.c log.c memory.c quantity.c random.c reader.c
-            task.c text.c thread.c
+            task.c text.c thread.c trace.c
     USES Threads::Threads m)
 gradwire_part(simd SOURCES isa.c USES gw_base)
 gradwire_part(codec SOURCES codec.c staging.c KERNELS kernels.c USES gw_simd)
@@ -17,9 +17,10 @@ gradwire_part(wire
 gradwire_part(manifest SOURCES layout.c manifest.c planner.c USES gw_codec gw_wire)
 gradwire_part(rpc
     SOURCES address.c call.c conventions.c credentials.c diagnosis.c keyring.c
-            listener.c loop.c message.c stream.c unpack.c
+            listener.c loop.c message.c reflection.c standard.c stream.c unpack.c
     USES gw_base PkgConfig::protobuf_c
-    HIDES OpenSSL::SSL PkgConfig::grpc)
+    HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc)
+gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
 gradwire_part(artifact
     SOURCES artifact.c cache.c deadlines.c disk.c hub.c links.c listing.c membership.c picker.c

@@ -19,3 +19,32 @@ add_library(gw_proto STATIC ${outputs})
 target_include_directories(gw_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(gw_proto PUBLIC PkgConfig::protobuf_c)
 target_compile_options(gw_proto PRIVATE -w)
+
+# gRPC's own services, and the descriptors that reflection hands out: those of the real files.
+set(reflection grpc/reflection/v1/reflection.proto)
+set(alpha ${CMAKE_CURRENT_BINARY_DIR}/alpha)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${reflection})
+file(READ ${reflection} text)
+string(REPLACE "grpc.reflection.v1;" "grpc.reflection.v1alpha;" text "${text}")
+file(CONFIGURE OUTPUT ${alpha}/grpc/reflection/v1alpha/reflection.proto CONTENT "${text}" @ONLY)
+
+set(standard grpc/health/v1/health.proto ${reflection})
+set(served ${standard} gradwire/v1/common.proto gradwire/v1/aggregator.proto
+    gradwire/v1/artifact.proto gradwire/v1/coordinator.proto)
+set(outputs ${generated}/descriptors.c)
+foreach(path ${standard} grpc/outline.proto)
+    cmake_path(REMOVE_EXTENSION path)
+    list(APPEND outputs ${generated}/${path}.pb-c.c ${generated}/${path}.pb-c.h)
+endforeach()
+add_custom_command(OUTPUT ${outputs} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+    DEPENDS ${served} grpc/outline.proto ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    COMMAND ${PROTOC} --plugin=${PROTOC_GEN_C} --c_out=${generated} ${standard} grpc/outline.proto
+    COMMAND ${PROTOC} -I . -I ${alpha} --include_imports --include_source_info
+            -o ${generated}/descriptors.bin ${served} grpc/reflection/v1alpha/reflection.proto
+    COMMAND ${CMAKE_COMMAND} -DINPUT=${generated}/descriptors.bin -DNAME=gw_descriptors
+            -DOUTPUT=${generated}/descriptors.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
+
+add_library(gw_standard_proto STATIC ${outputs})
+target_include_directories(gw_standard_proto SYSTEM PUBLIC ${generated})
+target_link_libraries(gw_standard_proto PUBLIC PkgConfig::protobuf_c)
+target_compile_options(gw_standard_proto PRIVATE -w)

@@ -38,7 +38,7 @@ gradwire_part(data
 gradwire_part(trainer
     SOURCES data_input.c feed.c inputs.c model_input.c pretrained.c weights.c
             json_file.c model_config.c weight_files.c
-            engagement.c identity.c orders.c reports.c resume.c saver.c schedule.c sharing.c
-            snapshot.c steps.c supplies.c trainer.c worker.c
-    USES gw_artifact gw_data gw_exchange gw_formats gw_model gw_records gw_settings
+            engagement.c identity.c metrics.c orders.c reports.c resume.c saver.c schedule.c
+            sharing.c snapshot.c steps.c supplies.c trainer.c worker.c
+    USES gw_artifact gw_data gw_exchange gw_formats gw_metrics gw_model gw_records gw_settings
     HIDES PkgConfig::jansson)

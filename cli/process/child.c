@@ -14,7 +14,6 @@
 #include "common/base/files.h"
 #include "common/base/text.h"
 
-#define ARGUMENT_LIMIT 24
 #define SELF "/proc/self/exe"
 
 /* Between fork and exec, so only calls that are safe in a signal handler. */
@@ -46,9 +45,9 @@ static pid_t spawn(char **arguments, int output, int log) {
 gw_status gw_child_start(gw_child *child, const char *const *arguments, const char *log_path,
                          gw_error *error) {
     gw_path program = {""};
-    char *all[ARGUMENT_LIMIT] = {program.text};
+    char *all[GW_CHILD_ARGUMENT_LIMIT] = {program.text};
     for (size_t i = 0; arguments[i]; i++) {
-        GW_ASSERT(i + 2 < ARGUMENT_LIMIT);
+        GW_ASSERT(i + 2 < GW_CHILD_ARGUMENT_LIMIT);
         all[i + 1] = (char *)arguments[i];
     }
     if (readlink(SELF, program.text, sizeof program.text - 1) < 0)

@@ -6,6 +6,8 @@
 
 #include "common/rpc/address.h"
 
+#define GW_CHILD_ARGUMENT_LIMIT 32
+
 /* Starts as zeros, and may be started again once it has ended. */
 typedef struct gw_child {
     pid_t pid;  /* 0 unless it runs */

@@ -52,11 +52,15 @@ struct gw_local_cluster {
     atomic_bool is_released;
 };
 
+static const char *log_format(void) {
+    return gw_log_is_json() ? "--log-format=json" : "--log-format=text";
+}
+
 static gw_status start_coordinator(gw_local_cluster *cluster, gw_error *error) {
     const gw_local_options *options = cluster->options;
     gw_address_text address = gw_address_format(&cluster->address);
-    const char *arguments[] = {"coordinator",       "--json", "--listen", address.text, "--state",
-                               options->state.text, NULL};
+    const char *arguments[] = {"coordinator", "--json",  log_format(),        "--listen",
+                               address.text,  "--state", options->state.text, NULL};
     return gw_child_start(&cluster->members->child, arguments, options->log.text, error);
 }
 
@@ -72,23 +76,28 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
         gw_format(device, sizeof device, "cuda:%d",
                   options->device.ordinal >= 0 ? options->device.ordinal
                                                : (int)node->number % options->survey.gpus);
-    const char *arguments[24] = {is_worker ? "worker" : "server",
-                                 "--json",
-                                 "--coordinator",
-                                 coordinator.text,
-                                 "--connect-timeout",
-                                 PATIENCE,
-                                 "--grace",
-                                 PATIENCE,
-                                 "--name",
-                                 node->name,
-                                 "--threads",
-                                 threads,
-                                 is_worker ? "--device" : NULL,
-                                 device};
+    const char *arguments[GW_CHILD_ARGUMENT_LIMIT] = {is_worker ? "worker" : "server",
+                                                      "--json",
+                                                      log_format(),
+                                                      "--coordinator",
+                                                      coordinator.text,
+                                                      "--connect-timeout",
+                                                      PATIENCE,
+                                                      "--grace",
+                                                      PATIENCE,
+                                                      "--name",
+                                                      node->name,
+                                                      "--threads",
+                                                      threads,
+                                                      is_worker ? "--device" : NULL,
+                                                      is_worker ? device : NULL};
     size_t count = 0;
     while (arguments[count])
         count++;
+    if (options->trace) {
+        arguments[count++] = "--trace";
+        arguments[count++] = options->trace;
+    }
     for (size_t i = 0; is_worker && i < GW_COUNT(options->data_paths); i++) {
         if (!options->data_paths[i][0])
             continue;

@@ -14,6 +14,7 @@ typedef struct gw_local_options {
     gw_device_survey survey;
     gw_path state, log;
     const char *data_paths[3]; /* that the workers may read; some may be empty */
+    const char *trace;         /* that this process has open, for the nodes to join; or NULL */
 } gw_local_options;
 
 typedef enum gw_local_phase {

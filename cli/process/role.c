@@ -4,29 +4,61 @@
 #include <string.h>
 
 #include "cli/output.h"
-#include "common/base/clock.h"
 #include "common/base/log.h"
+#include "common/base/trace.h"
 
-void gw_role_init(gw_role *role, const gw_invocation *invocation, const gw_address *address) {
-    *role = (gw_role){invocation, address, .main_thread = pthread_self(),
-                      .is_ending = ATOMIC_FLAG_INIT};
+gw_status gw_role_open(gw_role *role, const gw_invocation *invocation, const gw_address *address,
+                       const gw_outlets *outlets, gw_error *error) {
+    *role = (gw_role){invocation,
+                      address,
+                      .main_thread = pthread_self(),
+                      .is_ending = ATOMIC_FLAG_INIT,
+                      .outlets = *outlets,
+                      .mutex = PTHREAD_MUTEX_INITIALIZER};
     sigemptyset(&role->signals);
     sigaddset(&role->signals, SIGINT);
     sigaddset(&role->signals, SIGTERM);
     sigaddset(&role->signals, SIGUSR1);
     pthread_sigmask(SIG_BLOCK, &role->signals, NULL);
-    const char *name = invocation->node.name;
-    gw_log_configure(name ? name : invocation->command->name, GW_LOG_INFO);
+    const char *kind = invocation->command->name;
+    const char *name = invocation->node.name ? invocation->node.name : kind;
+    gw_log_configure(name, GW_LOG_INFO);
+    if (outlets->metrics.host[0] && gw_http_open(&role->outlets.metrics, kind, &role->http, error))
+        return gw_fail_within(error, "--metrics");
+    if (outlets->trace && gw_trace_open(outlets->trace, name, GW_TRACE_LIMIT_BYTES, error)) {
+        gw_http_close(role->http);
+        return gw_fail_within(error, "--trace");
+    }
+    return GW_OK;
+}
+
+void gw_role_close(gw_role *role) {
+    gw_trace_close();
+    gw_http_close(role->http);
+}
+
+static void announce(const gw_role *role) {
+    if (!role->is_shown || !role->name[0])
+        return;
+    gw_address_text address =
+        role->address ? gw_address_format(role->address) : (gw_address_text){""};
+    gw_address_text metrics =
+        role->http ? gw_address_format(&role->outlets.metrics) : (gw_address_text){""};
+    gw_log(GW_LOG_INFO, "ready as %s%s%s%s%s", role->name, role->address ? " on " : "",
+           address.text, role->http ? ", with metrics on " : "", metrics.text);
+    if (role->invocation->json)
+        gw_print_json(json_pack("{s:s, s:s, s:s*, s:s*}", "event", "ready", "name", role->name,
+                                "address", role->address ? address.text : NULL, "metrics",
+                                role->http ? metrics.text : NULL));
 }
 
 void gw_role_ready(void *context, const char *name) {
-    const gw_role *role = context;
-    gw_address_text address =
-        role->address ? gw_address_format(role->address) : (gw_address_text){""};
-    gw_log(GW_LOG_INFO, "ready as %s%s%s", name, role->address ? " on " : "", address.text);
-    if (role->invocation->json)
-        gw_print_json(json_pack("{s:s, s:s, s:s*}", "event", "ready", "name", name, "address",
-                                role->address ? address.text : NULL));
+    gw_role *role = context;
+    gw_log_rename(name);
+    pthread_mutex_lock(&role->mutex);
+    gw_format(role->name, sizeof role->name, "%s", name);
+    announce(role);
+    pthread_mutex_unlock(&role->mutex);
 }
 
 void gw_role_give_up(void *context, const gw_error *why) {
@@ -59,7 +91,7 @@ static void hand_over(gw_role *role, const gw_handover *handover) {
         gw_log(GW_LOG_WARN, "leaving without a handover, since its --grace is over");
 }
 
-gw_status gw_role_wait(gw_role *role, const gw_handover *handover, gw_error *error) {
+static gw_status await_end(gw_role *role, const gw_handover *handover, gw_error *error) {
     int received;
     do
         sigwait(&role->signals, &received);
@@ -80,4 +112,16 @@ gw_status gw_role_wait(gw_role *role, const gw_handover *handover, gw_error *err
     if (role->invocation->json)
         gw_print_json(json_pack("{s:s}", "event", "stopped"));
     return GW_OK;
+}
+
+gw_status gw_role_wait(gw_role *role, gw_subject subject, const gw_handover *handover,
+                       gw_error *error) {
+    gw_http_show(role->http, &subject);
+    pthread_mutex_lock(&role->mutex);
+    role->is_shown = true;
+    announce(role);
+    pthread_mutex_unlock(&role->mutex);
+    gw_status status = await_end(role, handover, error);
+    gw_http_show(role->http, NULL);
+    return status;
 }

@@ -5,6 +5,21 @@
 #include <signal.h>
 
 #include "cli/command.h"
+#include "cli/process/http.h"
+
+/* How a role can be watched. Either may be left empty. */
+typedef struct gw_outlets {
+    gw_address metrics;
+    const char *trace;
+} gw_outlets;
+
+#define GW_METRICS_FLAG(address)                                                                   \
+    {                                                                                              \
+        "--metrics", "HOST:PORT", GW_FLAG_ADDRESS, &(address),                                     \
+            "serve /metrics, /healthz and /readyz there, over plain HTTP"                          \
+    }
+#define GW_TRACE_FLAG(path)                                                                        \
+    { "--trace", "FILE", GW_FLAG_TEXT, &(path), "write a timeline for Perfetto, of up to 256 MiB" }
 
 typedef struct gw_role {
     const gw_invocation *invocation;
@@ -14,10 +29,20 @@ typedef struct gw_role {
     atomic_flag is_ending;
     atomic_bool has_ended; /* and `fault` says how */
     gw_error fault;
+
+    gw_outlets outlets;
+    gw_http *http; /* or NULL */
+
+    /* It says that it is ready only once its metrics would say so too. */
+    pthread_mutex_t mutex; /* guards the rest */
+    bool is_shown;
+    char name[GW_NAME_BYTES]; /* empty until it is ready */
 } gw_role;
 
-/* Call before starting any thread. */
-void gw_role_init(gw_role *role, const gw_invocation *invocation, const gw_address *address);
+/* Call before starting any thread. If it succeeds, close the role after the node has stopped. */
+gw_status gw_role_open(gw_role *role, const gw_invocation *invocation, const gw_address *address,
+                       const gw_outlets *outlets, gw_error *error);
+void gw_role_close(gw_role *role);
 
 /* Any thread may call these, and the events that lead to them. */
 void gw_role_ready(void *role, const char *name);
@@ -40,4 +65,5 @@ typedef struct gw_handover {
 
 /* Returns GW_OK once the node is dismissed, or on SIGINT or SIGTERM and after any `handover`, which
  * may be NULL. A second signal kills the process. */
-gw_status gw_role_wait(gw_role *role, const gw_handover *handover, gw_error *error);
+gw_status gw_role_wait(gw_role *role, gw_subject subject, const gw_handover *handover,
+                       gw_error *error);

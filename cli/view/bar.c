@@ -17,11 +17,12 @@ enum {
     TEXT_COLUMNS = 66 /* the text has room first */
 };
 
-/* 0 if stderr is no terminal that can redraw a line. */
+/* 0 if stderr is no terminal that can redraw a line, or is for a program to read. */
 static int terminal_columns(void) {
     struct winsize size;
     const char *kind = getenv("TERM");
-    if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 || (kind && strcmp(kind, "dumb") == 0))
+    if (gw_log_is_json() || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 ||
+        (kind && strcmp(kind, "dumb") == 0))
         return 0;
     return size.ws_col ? size.ws_col : 80;
 }

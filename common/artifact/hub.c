@@ -31,6 +31,10 @@ gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error) {
     return GW_OK;
 }
 
+gw_listener *gw_hub_listener(const gw_hub *hub) {
+    return hub->listener;
+}
+
 uint64_t gw_hub_progress(const gw_hub *hub) {
     return hub->progress;
 }

@@ -11,6 +11,7 @@ gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub
 
 /* Serves peers, before the loop has started. Only then can an artifact be shared. */
 gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error);
+gw_listener *gw_hub_listener(const gw_hub *hub);
 
 /* Changes whenever any artifact gets anywhere. */
 uint64_t gw_hub_progress(const gw_hub *hub);

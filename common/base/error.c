@@ -1,9 +1,9 @@
 #include "common/base/error.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
+#include "common/base/log.h"
 #include "common/base/text.h"
 
 void gw_error_set(gw_error *error, gw_status status, const char *format, ...) {
@@ -25,6 +25,9 @@ void gw_error_prefix(gw_error *error, const char *format, ...) {
 }
 
 void gw_assertion_failed(const char *condition, const char *file, int line) {
-    fprintf(stderr, "gradwire: internal error at %s:%d: %s does not hold\n", file, line, condition);
+    gw_error broken;
+    gw_error_set(&broken, GW_FAILED, "internal error at %s:%d: %s does not hold", file, line,
+                 condition);
+    gw_log_last_words(broken.message);
     abort();
 }

@@ -56,3 +56,6 @@ grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payl
 /* Takes ownership of a call that a listener accepted. NULL if memory ran out. */
 gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call);
 void gw_stream_abort_all(gw_loop *loop, bool even_closing);
+
+/* A server's gw_stream_close, with a code that no gw_status stands for. */
+void gw_stream_close_as(gw_stream *stream, grpc_status_code code, const char *message);

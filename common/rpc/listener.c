@@ -2,6 +2,7 @@
 
 #include "common/base/memory.h"
 #include "common/rpc/credentials.h"
+#include "common/rpc/standard.h"
 
 struct gw_listener {
     gw_loop *loop;
@@ -9,6 +10,7 @@ struct gw_listener {
     gw_served_credentials tls;
     const gw_method *methods;
     void *context;
+    gw_standard standard;
     bool closing, shut_down, awaiting_call;
     gw_operation on_call, on_shutdown;
     grpc_call *call;
@@ -34,17 +36,24 @@ static void await_call(gw_listener *listener) {
                                        listener->loop->queue, &listener->on_call) == GRPC_CALL_OK);
 }
 
-static void dispatch(gw_listener *listener, gw_stream *stream) {
-    const gw_method *method = listener->methods;
-    while (method->path && grpc_slice_str_cmp(listener->details.method, method->path) != 0)
+static const gw_method *find_method(const gw_method *method, grpc_slice path) {
+    while (method->path && grpc_slice_str_cmp(path, method->path) != 0)
         method++;
+    return method;
+}
+
+static void dispatch(gw_listener *listener, gw_stream *stream) {
+    const gw_method *method = find_method(listener->methods, listener->details.method);
+    void *context = method->path ? listener->context : &listener->standard;
+    if (!method->path)
+        method = find_method(gw_standard_methods, listener->details.method);
     gw_error refusal;
     if (method->path && gw_stream_authorize(stream, method->callers, &refusal) != GW_OK) {
         gw_stream_close(stream, &refusal);
         return;
     }
     if (method->path && !listener->closing) {
-        method->called(listener->context, stream);
+        method->called(context, stream);
         return;
     }
     if (!method->path)
@@ -88,6 +97,7 @@ gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *addre
                               .context = context,
                               .on_call = {call_arrived, listener},
                               .on_shutdown = {shutdown_completed, listener}};
+    gw_standard_init(&listener->standard, methods);
     grpc_server_register_completion_queue(listener->server, loop->queue, NULL);
     grpc_server_credentials *credentials = gw_credentials_serve(&listener->tls);
     gw_address_text text = gw_address_format(address);
@@ -107,10 +117,19 @@ gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *addre
     return GW_OK;
 }
 
+void gw_listener_set_serving(gw_listener *listener, bool is_serving) {
+    gw_standard_set_serving(&listener->standard, is_serving);
+}
+
+bool gw_listener_is_serving(const gw_listener *listener) {
+    return listener->standard.is_serving;
+}
+
 void gw_listener_close(gw_listener *listener) {
     if (!listener)
         return;
     listener->closing = true;
+    gw_standard_close(&listener->standard);
     grpc_server_shutdown_and_notify(listener->server, listener->loop->queue,
                                     &listener->on_shutdown);
     grpc_server_cancel_all_calls(listener->server);

@@ -1,4 +1,4 @@
-/* Accepts calls. Owned by its loop's thread. */
+/* Accepts calls, also for gRPC's health and reflection services. Owned by its loop's thread. */
 #pragma once
 
 #include "common/rpc/stream.h"
@@ -17,6 +17,10 @@ typedef struct gw_method {
 gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *address, gw_flow flow,
                            const gw_method *methods, void *context, gw_listener **listener,
                            gw_error *error);
+
+/* What its health service says. It is serving until it is told otherwise. */
+void gw_listener_set_serving(gw_listener *listener, bool is_serving);
+bool gw_listener_is_serving(const gw_listener *listener);
 
 /* Cancels its calls. The loop frees it. */
 void gw_listener_close(gw_listener *listener);

@@ -39,10 +39,10 @@ struct gw_stream {
     bool writing, finishing, finished;
 
     grpc_metadata_array initial_metadata, trailing_metadata;
-    grpc_status_code code;
+    grpc_status_code code; /* at a server, only one that `why` cannot stand for */
     grpc_slice details;
     int cancelled;
-    bool has_status, is_denied;
+    bool has_status;
     gw_error why; /* a server's answer, or a fault of our own that ended the call */
 
     /* A client's, if it was turned away. It counts as a batch. */
@@ -106,7 +106,7 @@ static void write_next(gw_stream *stream) {
             stream->details = grpc_slice_from_copied_string(stream->why.message);
             last.op = GRPC_OP_SEND_STATUS_FROM_SERVER;
             last.data.send_status_from_server.status =
-                stream->is_denied ? GRPC_STATUS_PERMISSION_DENIED : gw_rpc_code(stream->why.status);
+                stream->code ? stream->code : gw_rpc_code(stream->why.status);
             last.data.send_status_from_server.status_details = &stream->details;
         }
         start_batch(stream, &last, 1, &stream->on_other);
@@ -177,6 +177,8 @@ static void read_completed(void *context, bool succeeded) {
         if (!stream->channel && !stream->heard && stream->owned) {
             gw_error_set(&error, GW_INVALID, "the call carried no message");
             break_off(stream, &error);
+        } else if (!stream->channel && stream->owned && stream->handler->heard_all) {
+            stream->handler->heard_all(stream->context);
         }
     } else if (!stream->owned) {
         grpc_byte_buffer_destroy(buffer);
@@ -330,6 +332,13 @@ void gw_stream_close(gw_stream *stream, const gw_error *why) {
     destroy_if_unused(stream);
 }
 
+void gw_stream_close_as(gw_stream *stream, grpc_status_code code, const char *message) {
+    gw_error why;
+    gw_error_set(&why, GW_INVALID, "%s", message);
+    stream->code = code;
+    gw_stream_close(stream, &why);
+}
+
 void gw_stream_abort(gw_stream *stream) {
     if (!stream)
         return;
@@ -356,7 +365,7 @@ gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error
         gw_error_set(error, GW_INVALID, "the caller's certificate %s", flaw.message);
     else
         return GW_OK;
-    stream->is_denied = true;
+    stream->code = GRPC_STATUS_PERMISSION_DENIED;
     return GW_INVALID;
 }
 

@@ -21,6 +21,8 @@ typedef struct gw_stream_handler {
     void (*received)(void *context, gw_message *message);
     /* The peer or the network ended the call; `why->status` may be GW_OK. The stream is gone. */
     void (*ended)(void *context, const gw_error *why);
+    /* A server's, or NULL: the client has sent its last message. */
+    void (*heard_all)(void *context);
 } gw_stream_handler;
 
 /* Calls `method` on a connection of the stream's own, in plain text if `tls` is NULL.

@@ -19,6 +19,7 @@ struct gw_session {
     gw_address_text coordinator;
     Gw__Register *registration;
     gw_session_listener *listeners;
+    gw_listener *vouched; /* or NULL */
     gw_stream *stream;
     gw_timer timer;           /* the next attempt, the end of this one, or the next heartbeat */
     char name[GW_NAME_BYTES]; /* as the coordinator last gave it */
@@ -41,6 +42,11 @@ static void schedule(gw_session *session, void (*run)(void *), int64_t delay_ms)
     gw_loop_schedule(session->loop, &session->timer, delay_ms);
 }
 
+static void set_serving(gw_session *session, bool is_serving) {
+    if (session->vouched)
+        gw_listener_set_serving(session->vouched, is_serving);
+}
+
 static void connect_now(void *context);
 
 static void begin_connecting(gw_session *session) {
@@ -57,6 +63,7 @@ static void end(gw_session *session, const gw_error *why) {
     session->stream = NULL;
     session->registered = false;
     session->is_over = true;
+    set_serving(session, false);
     gw_loop_unschedule(session->loop, &session->timer);
     TELL_LISTENERS(session, lost, why);
     TELL_LISTENERS(session, ended, why);
@@ -120,6 +127,7 @@ static void ended(void *context, const gw_error *why) {
                  why->message);
     gw_log(GW_LOG_WARN, "%s", loss.message);
     session->registered = false;
+    set_serving(session, false);
     TELL_LISTENERS(session, lost, &loss);
     begin_connecting(session);
 }
@@ -174,6 +182,7 @@ static void welcomed(gw_session *session, const Gw__Welcome *welcome) {
     session->lease_ms = (int64_t)GW_MIN(welcome->lease_ms, 3600000);
     gw_format(session->name, sizeof session->name, "%s", welcome->name);
     schedule(session, beat, session->heartbeat_ms);
+    set_serving(session, !session->is_draining);
     TELL_LISTENERS(session, welcomed);
     if (session->events.registered)
         session->events.registered(session->events.context, welcome->name);
@@ -198,6 +207,8 @@ static void received(void *context, gw_message *raw) {
         welcomed(session, message->welcome);
     } else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_DISMISSAL) {
         dismiss(session);
+    } else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_DRAIN) {
+        set_serving(session, false);
     } else {
         TELL_LISTENERS(session, received, message);
     }
@@ -258,9 +269,15 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
     return GW_OK;
 }
 
+void gw_session_vouch_for(gw_session *session, gw_listener *listener) {
+    session->vouched = listener;
+    set_serving(session, session->registered && !session->is_draining);
+}
+
 static void begin_draining(void *context) {
     gw_session *session = context;
     session->is_draining = true;
+    set_serving(session, false);
     if (!session->is_over)
         ask_to_go(session);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/text.h"
-#include "common/rpc/stream.h"
+#include "common/rpc/listener.h"
 #include "common/wire/protocol.h"
 
 /* What every kind of node is told by whoever runs it. */
@@ -44,6 +44,10 @@ typedef struct gw_session gw_session;
 gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
                           const Gw__Register *registration, gw_node_events events,
                           gw_session **session, gw_error *error);
+
+/* From now on the listener, which must outlive the session, is serving only while the node is
+ * registered and does not drain. */
+void gw_session_vouch_for(gw_session *session, gw_listener *listener);
 
 /* On any thread but the loop's: asks to hand the node's work over, and be dismissed. */
 void gw_session_drain(gw_session *session);

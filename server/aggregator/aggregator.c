@@ -85,6 +85,7 @@ static void refuse_plan(gw_aggregator *aggregator, const Gw__Plan *plan, const g
     failure.fault = &fault;
     failure.is_busy = premises->refused_bytes && premises->refused_bytes <= premises->memory_bytes;
     premises->refused_bytes = 0;
+    premises->metrics.plans_refused++;
     gw_log(GW_LOG_WARN, "job=%s refused a plan: %s", plan->job_name, why->message);
     gw_session_beat(aggregator->session);
     gw_session_send(aggregator->session, GW_FROM_NODE(FAILURE, failure, &failure));
@@ -96,6 +97,7 @@ static void answer_plan(gw_aggregator *aggregator, const Gw__Plan *plan) {
         refuse_plan(aggregator, plan, &error);
         return;
     }
+    aggregator->premises.metrics.plans_accepted++;
     gw_log(GW_LOG_INFO, "job=%s accepted plan %" PRIu64, plan->job_name, plan->generation);
     Gw__PlanAccepted accepted = GW__PLAN_ACCEPTED__INIT;
     accepted.job_id = plan->job_id;
@@ -199,6 +201,7 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
                                                          .lost = end_all_tenancies,
                                                          .context = aggregator};
     gw_session_listen(aggregator->session, &aggregator->session_listener);
+    gw_session_vouch_for(aggregator->session, aggregator->listener);
     return gw_loop_start(premises->loop, error);
 }
 
@@ -211,6 +214,18 @@ gw_status gw_aggregator_start(gw_aggregator_options *options, gw_node_events eve
         *aggregator = NULL;
     }
     return status;
+}
+
+static void describe(void *context, gw_page *page) {
+    const gw_aggregator *aggregator = context;
+    const gw_premises *premises = &aggregator->premises;
+    gw_server_load load = {aggregator->tenancy_count, premises->memory_bytes,
+                           premises->memory_bytes - premises->free_bytes};
+    gw_server_metrics_describe(&premises->metrics, load, page);
+}
+
+gw_subject gw_aggregator_subject(gw_aggregator *aggregator) {
+    return (gw_subject){aggregator->premises.loop, aggregator->listener, describe, aggregator};
 }
 
 void gw_aggregator_hand_over(gw_aggregator *aggregator) {

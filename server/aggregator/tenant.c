@@ -2,6 +2,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/base/trace.h"
 #include "server/aggregator/chunk_sum.h"
 
 /* Each stream's window absorbs jitter too. Little, so that workers keep pace and sums stay in
@@ -13,6 +14,8 @@ typedef struct sum_buffer {
     gw_tenant *tenant;
     gw_chunk_sum sum;
     gw_loan loan;
+    int64_t began_us;      /* of the sum */
+    gw_trace_span leaving; /* of its result */
     struct sum_buffer *next_spare;
 } sum_buffer;
 
@@ -23,6 +26,7 @@ typedef struct delivery {
     gw_message *message;
     sum_buffer *buffer;
     gw_task task;
+    int64_t began_us, added_us;
     struct delivery *next_spare;
 } delivery;
 
@@ -83,6 +87,7 @@ static void destroy_if_unused(gw_tenant *tenant) {
 
 static void result_left(void *context) {
     sum_buffer *buffer = context;
+    gw_trace_note(&buffer->leaving);
     keep_buffer(buffer->tenant, buffer);
     buffer->tenant->away--;
     destroy_if_unused(buffer->tenant);
@@ -199,12 +204,18 @@ static void send_result(gw_tenant *tenant, const gw_contribution *last, sum_buff
     result.chunk = last->chunk;
     result.codec = (Gw__Codec)last->codec;
     result.non_finite = buffer->sum.is_finite ? NULL : &buffer->sum.origin;
+    gw_server_metrics *metrics = &tenant->premises->metrics;
+    buffer->leaving = (gw_trace_span){"send result", gw_trace_now_us(), last->step,
+                                      "chunk",       last->chunk,       .is_elsewhere = true};
     tenant->away++;
     gw_loan_begin(&buffer->loan, tenant->premises->loop,
                   (gw_piece){buffer->sum.result, last->payload.remaining});
-    for (uint32_t i = 0; i < tenant->inlet_count; i++)
-        if (tenant->inlets[i].stream)
-            gw_stream_send(tenant->inlets[i].stream, &result.base, &buffer->loan);
+    for (uint32_t i = 0; i < tenant->inlet_count; i++) {
+        if (!tenant->inlets[i].stream)
+            continue;
+        gw_stream_send(tenant->inlets[i].stream, &result.base, &buffer->loan);
+        metrics->sent_bytes += last->payload.remaining;
+    }
     gw_loan_end(&buffer->loan);
 }
 
@@ -215,11 +226,27 @@ static void regulate(gw_tenant *tenant, uint32_t worker) {
 }
 
 static void add(delivery *due) {
-    gw_chunk_sum_add(&due->buffer->sum, due->tenant->layout, due->tenant->seed, &due->contribution);
+    const gw_contribution *contribution = &due->contribution;
+    due->began_us = gw_now_us();
+    gw_chunk_sum_add(&due->buffer->sum, due->tenant->layout, due->tenant->seed, contribution);
+    due->added_us = gw_now_us();
+    GW_TRACE("sum", due->began_us, contribution->step, "chunk", contribution->chunk);
+}
+
+static void count(const delivery *added) {
+    gw_server_metrics *metrics = &added->tenant->premises->metrics;
+    metrics->received_bytes += added->contribution.payload.remaining;
+    gw_histogram_add(&metrics->sums, (double)(added->added_us - added->began_us) / 1e6);
+    if (added->contribution.first)
+        added->buffer->began_us = added->began_us;
+    if (added->contribution.last)
+        gw_histogram_add(&metrics->chunks,
+                         (double)(added->added_us - added->buffer->began_us) / 1e6);
 }
 
 static void finish(delivery *added) {
     gw_tenant *tenant = added->tenant;
+    count(added);
     if (added->contribution.last)
         send_result(tenant, &added->contribution, added->buffer);
     if (gw_shard_added(tenant->shard, &added->contribution))

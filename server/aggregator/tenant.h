@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/rpc/stream.h"
+#include "server/aggregator/metrics.h"
 #include "server/aggregator/shard.h"
 
 /* What all tenants share. It outlives them. */
@@ -12,6 +13,7 @@ typedef struct gw_premises {
     uint32_t lane_count;
     uint64_t memory_bytes, free_bytes;
     uint64_t refused_bytes; /* that the last plan needed, if they were not free */
+    gw_server_metrics metrics;
 } gw_premises;
 
 typedef struct gw_tenant gw_tenant;

@@ -320,6 +320,8 @@ gw_status gw_cluster_drain(gw_cluster *cluster, const char *name, gw_moment at, 
         return gw_fail(error, GW_INVALID, "%s cannot hand its work over: it is %s", node->label,
                        node->recovers ? "a program's own rank" : "of an earlier release");
     *peer = node->peer;
+    Gw__Drain news = GW__DRAIN__INIT;
+    gw_effects_tell(at.effects, node->peer, GW_TO_NODE(DRAIN, drain, &news));
     drain(cluster, node, at);
     return GW_OK;
 }

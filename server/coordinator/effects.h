@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/base/log.h"
+#include "common/metrics/page.h"
 #include "common/wire/protocol.h"
 
 /* A session, as the driver numbers them. Never 0, and never used twice. */
@@ -40,12 +41,23 @@ typedef struct gw_effect {
     size_t offset, size; /* of its bytes; text ends with a NUL */
 } gw_effect;
 
+enum {
+    GW_EVENT_KIND_LIMIT = 32
+};
+
+/* What the machines count for the metrics, and never read. It outlasts the jobs. */
+typedef struct gw_running_totals {
+    gw_histogram steps, recoveries;
+    uint64_t events[GW_EVENT_KIND_LIMIT];
+} gw_running_totals;
+
 typedef struct gw_effects {
     gw_effect *items;
     size_t count, capacity;
     uint8_t *bytes;
     size_t bytes_used, bytes_capacity;
-    gw_error fault; /* an effect was lost for lack of memory, and the driver must stop */
+    gw_error fault;           /* an effect was lost for lack of memory, and the driver must stop */
+    gw_running_totals totals; /* never cleared */
 } gw_effects;
 
 /* What a machine is given with every event. */

@@ -34,6 +34,7 @@ Gw__Event *gw_job_note_event(gw_job *job, Gw__EventKind kind, gw_moment at, cons
     event.cause = cause;
     event.step = GW_MAX(job->step, job->recorded_step);
     gw_chronicle_add(chronicle, &event);
+    at.effects->totals.events[kind]++;
     gw_job_log(job, GW_LOG_INFO, at, "step=%" PRIu64 " %s", event.step, cause);
     gw_effects_publish(at.effects, job->name);
     return chronicle->count ? chronicle->events[chronicle->count - 1] : NULL;
@@ -73,6 +74,8 @@ bool gw_job_close_events(gw_job *job, gw_moment at) {
     }
     if (open == chronicle->count)
         return false;
+    if (job->phase == GW_PHASE_STEPPING)
+        gw_histogram_add(&at.effects->totals.recoveries, plan_s + transfer_s + first_step_s);
     if (job->phase == GW_PHASE_STEPPING)
         gw_job_log(job, GW_LOG_INFO, at,
                    "step=%" PRIu64 " recovered: plan %.3f s, transfer %.3f s, first step "

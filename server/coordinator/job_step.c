@@ -56,6 +56,7 @@ static void commit(gw_job *job, gw_moment at) {
     job->fingerprint = job->report_count = job->validation_count = 0;
     job->has_stepped = true;
     bool has_recovered = gw_job_close_events(job, at);
+    gw_histogram_add(&at.effects->totals.steps, (double)(at.now_ms - job->step_began_ms) / 1e3);
     gw_job_time_step(job, at);
 
     Gw__Commit message = GW__COMMIT__INIT;

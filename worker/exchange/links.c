@@ -2,6 +2,7 @@
  * and back, and then to the network, which returns the parcel when the bytes have left. */
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "common/base/trace.h"
 #include "common/wire/digest.h"
 #include "worker/exchange/exchange_state.h"
 
@@ -19,6 +20,7 @@ typedef struct parcel {
     uint8_t *buffer, *place; /* its own, and where this chunk is encoded */
     gw_task task;
     gw_loan loan;
+    int64_t sent_us; /* for the trace */
 } parcel;
 
 struct server_link {
@@ -63,6 +65,8 @@ static void parcel_returned(void *context) {
     gw_exchange *exchange = links->exchange;
     gw_participant *participant = &exchange->tenure.participant;
     bool has_left = returned->link->stream != NULL; /* a broken stream drops what it has */
+    GW_TRACE("send", returned->sent_us, returned->header.step, "chunk", returned->header.chunk,
+             .is_elsewhere = true);
     returned->out = false;
     links->parcels_out--;
     gw_monitor_enter(&exchange->monitor);
@@ -87,6 +91,7 @@ static void parcel_returned(void *context) {
 static void send_from(parcel *ready, const void *payload) {
     gw_links *links = ready->link->links;
     gw_exchange *exchange = links->exchange;
+    ready->sent_us = gw_trace_now_us();
     gw_loan_begin(&ready->loan, exchange->loop, (gw_piece){payload, chunk_of(ready)->bytes});
     if (ready->link->stream) {
         gw_monitor_enter(&exchange->monitor);
@@ -109,8 +114,10 @@ static void send_encoded(void *context) {
 static void begin_encoding(parcel *taken) {
     gw_links *links = taken->link->links;
     gw_staging *staging = links->exchange->staging;
+    int64_t began_us = gw_trace_now_us();
     staging->encode(staging, chunk_of(taken)->bucket, links->layout->codec, taken->runs,
                     chunk_of(taken)->span_count, taken->place);
+    GW_TRACE("encode", began_us, taken->header.step, "chunk", taken->header.chunk);
 }
 
 static void encoder_failed(void *context) {
@@ -210,9 +217,11 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
     if (!chunk)
         return status;
 
+    int64_t began_us = gw_trace_now_us();
     uint64_t digest = gw_digest(payload, result->chunk);
     exchange->staging->decode(exchange->staging, links->layout->codec, &payload, runs,
                               chunk->span_count);
+    GW_TRACE("decode", began_us, result->step, "chunk", result->chunk);
 
     gw_monitor_enter(&exchange->monitor);
     exchange->progress++;

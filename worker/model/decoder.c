@@ -1,5 +1,6 @@
 /* The model, from top to bottom. GPT-2 has a position table, biases and centred norms, where the
  * others have rotary positions and RMS norms; mlp.c has the rest of their differences. */
+#include "common/base/trace.h"
 #include "worker/model/decoder_state.h"
 
 typedef enum norm_place {
@@ -173,6 +174,7 @@ static void backward(gw_decoder *d) {
 
 void gw_decoder_run(gw_decoder *d, const gw_pass *pass) {
     const gw_model_shape *shape = &d->parameters->shape;
+    int64_t began_us = gw_trace_now_us();
     const void *last = gw_decoder_run_blocks(d, pass, NULL);
     gw_linear_forward(d, d->parameters->head, gw_all_rows(d), d->logits, last);
     d->device->table->cross_entropy(
@@ -181,7 +183,11 @@ void gw_decoder_run(gw_decoder *d, const gw_pass *pass) {
                             pass->gradients ? pass->gradient_scale : 0, pass->loss_sum});
     if (shape->experts)
         gw_router_balance(d);
-    if (pass->gradients)
+    GW_TRACE("forward", began_us);
+    if (pass->gradients) {
+        began_us = gw_trace_now_us();
         backward(d);
+        GW_TRACE("backward", began_us);
+    }
     d->pass = NULL;
 }

@@ -50,10 +50,8 @@ static void add_pace(Gw__Metrics *metrics, const gw_trainer *trainer, uint64_t s
 }
 
 static void add_times(Gw__Metrics *metrics, const gw_step_times *times) {
-    int64_t others_us =
-        times->data_us + times->exchange_us + times->optimizer_us + times->checkpoint_us;
     metrics->data_seconds = (double)times->data_us / 1e6;
-    metrics->compute_seconds = (double)(times->ended_us - times->began_us - others_us) / 1e6;
+    metrics->compute_seconds = (double)gw_step_compute_us(times) / 1e6;
     metrics->exchange_seconds = (double)times->exchange_us / 1e6;
     metrics->optimizer_seconds = (double)times->optimizer_us / 1e6;
     metrics->checkpoint_seconds = (double)times->checkpoint_us / 1e6;

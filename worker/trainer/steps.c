@@ -1,15 +1,16 @@
 /* A step, and the validation after it. */
 #include <string.h>
 
-#include "common/base/clock.h"
+#include "common/base/trace.h"
 #include "worker/trainer/schedule.h"
 #include "worker/trainer/trainer_state.h"
 
-/* GW_TRY, which also adds the time that the call takes to one of the step's. */
-#define TIMED(part, call)                                                                          \
+/* GW_TRY, which also adds the time that the call takes to one of the step's, and to the trace. */
+#define TIMED(part, name, call)                                                                    \
     do {                                                                                           \
         int64_t called_us = gw_now_us();                                                           \
         GW_TRY(call);                                                                              \
+        GW_TRACE(name, called_us);                                                                 \
         trainer->times.part += gw_now_us() - called_us;                                            \
     } while (0)
 
@@ -39,11 +40,12 @@ static uint64_t tokens_of(const gw_trainer *trainer, uint64_t step, uint32_t tur
 static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, float *gradients,
                           gw_error *error) {
     uint64_t tokens = tokens_of(trainer, step, turn, !gradients);
+    int64_t began_us = gw_trace_now_us();
     trainer->pushed = gradients;
     for (uint64_t done = 0; done < tokens;) {
         const gw_batch *batch;
         GW_TRY(gw_exchange_note_progress(trainer->exchange, error));
-        TIMED(data_us, gw_feed_take(&trainer->feed, &batch, error));
+        TIMED(data_us, "wait for data", gw_feed_take(&trainer->feed, &batch, error));
         GW_ASSERT(batch->step == step && batch->slot == trainer->itinerary.slots[turn] &&
                   batch->is_validation == !gradients);
         gw_pass pass = {.tokens = {batch->tokens, batch->sequences, trainer->inputs.context},
@@ -60,6 +62,8 @@ static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, flo
         pass.gradient_ready = done == tokens ? push : note_progress;
         gw_decoder_run(trainer->decoder, &pass);
     }
+    GW_TRACE(gradients ? "slot" : "validate", began_us, step, "slot",
+             trainer->itinerary.slots[turn]);
     return GW_OK;
 }
 
@@ -83,7 +87,8 @@ static gw_status contribute(gw_trainer *trainer, const gw_step *step, gw_error *
     for (uint32_t turn = 0; turn < step->slot_count; turn++) {
         uint32_t side = (step->slot_count - 1 - turn) % 2;
         if (turn >= 2)
-            TIMED(exchange_us, gw_handle_wait(exchange, flushes[side], -1, error));
+            TIMED(exchange_us, "wait for sending",
+                  gw_handle_wait(exchange, flushes[side], -1, error));
         GW_TRY(gw_exchange_begin(exchange, step->slots[turn],
                                  tokens_of(trainer, step->number, turn, false), error));
         GW_TRY(run_slot(trainer, step->number, turn, trainer->replica.gradients[side], error));
@@ -139,9 +144,14 @@ static gw_status conclude(gw_trainer *trainer, double loss, gw_error *error) {
     gw_commit_extras extras = gw_exchange_extras(trainer->exchange);
     gw_saver_send(trainer->saver);
     if (leads(trainer) && extras.is_checkpoint)
-        TIMED(checkpoint_us, gw_saver_copy(trainer->saver, trainer->step, error));
+        TIMED(checkpoint_us, "checkpoint", gw_saver_copy(trainer->saver, trainer->step, error));
     trainer->step_ends_us[trainer->step % GW_PACE_STEPS] = trainer->times.ended_us = gw_now_us();
     trainer->last = (gw_applied_step){trainer->step, loss, extras.aux_loss, trainer->times};
+    uint64_t tokens = 0;
+    for (uint32_t turn = 0; turn < trainer->itinerary.slot_count; turn++)
+        tokens += tokens_of(trainer, trainer->step, turn, false);
+    gw_trainer_count_step(trainer, tokens);
+    GW_TRACE("step", trainer->times.began_us, trainer->step);
     if (leads(trainer))
         gw_trainer_report_step(trainer);
     return GW_OK;
@@ -207,8 +217,8 @@ gw_status gw_trainer_step(gw_trainer *trainer, const gw_step *step, gw_error *er
     trainer->times = (gw_step_times){.began_us = gw_now_us()};
     GW_TRY(contribute(trainer, step, error));
     GW_TRY(give_evidence(trainer, step, error));
-    TIMED(exchange_us, gw_exchange_commit(trainer->exchange, &outcome, error));
-    TIMED(optimizer_us, apply(trainer, ++trainer->step, error));
+    TIMED(exchange_us, "wait for commit", gw_exchange_commit(trainer->exchange, &outcome, error));
+    TIMED(optimizer_us, "apply", apply(trainer, ++trainer->step, error));
     GW_TRY(conclude(trainer, outcome->loss, error));
     return gw_itinerary_validates(&trainer->itinerary, trainer->step) ? validate(trainer, error)
                                                                       : GW_OK;

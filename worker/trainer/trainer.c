@@ -142,6 +142,7 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
     GW_TRY(gw_inputs_open_data(&trainer->inputs, trainer->settings, error));
     GW_TRY(plan_itinerary(trainer, error));
     GW_TRY(allocate(trainer, error));
+    gw_trainer_count_job(trainer);
     GW_TRY(identify(trainer, &weights_digest, error));
     GW_TRY(join(trainer, weights_digest, error));
     /* The exchange does not know of a release that came before it. */
@@ -168,6 +169,7 @@ static void destroy(gw_trainer *trainer) {
     gw_device_finish(device, &late); /* a fault of this job is not the next one's */
     gw_pool_trim(device->memory);
     gw_pool_trim(device->pinned_memory);
+    gw_trainer_count_end(trainer);
     free(trainer->slots);
     free(trainer->settings);
 }

@@ -6,6 +6,7 @@
 #include "worker/data/roots.h"
 #include "worker/exchange/attach.h"
 #include "worker/trainer/engagement.h"
+#include "worker/trainer/metrics.h"
 
 /* What a worker lends to each of its jobs. */
 typedef struct gw_workplace {
@@ -16,6 +17,7 @@ typedef struct gw_workplace {
     gw_cache cache;
     const gw_roots *roots;
     gw_engagement *engagement;
+    gw_worker_metrics *metrics;
     gw_security security;
 } gw_workplace;
 

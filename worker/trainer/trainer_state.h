@@ -1,6 +1,6 @@
 /* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, steps.c runs its
  * steps and orders.c what comes between plans, resume.c and sharing.c bring it a replica, and
- * reports.c tells the coordinator how it goes. */
+ * reports.c and metrics.c tell how it goes. */
 #pragma once
 
 #include "common/artifact/transfer.h"
@@ -19,6 +19,11 @@ typedef struct gw_step_times {
     int64_t data_us, exchange_us, optimizer_us, checkpoint_us;
     int64_t began_us, ended_us; /* the rest is compute */
 } gw_step_times;
+
+static inline int64_t gw_step_compute_us(const gw_step_times *times) {
+    return times->ended_us - times->began_us - times->data_us - times->exchange_us -
+           times->optimizer_us - times->checkpoint_us;
+}
 
 typedef struct gw_applied_step {
     uint64_t step; /* 0 if the replica has had none here */
@@ -91,6 +96,11 @@ static inline double *gw_trainer_square_sum(const gw_trainer *trainer) {
 
 /* Of `last`, if there is one. The device must have finished it. */
 void gw_trainer_report_step(gw_trainer *trainer);
+
+/* For the worker's metrics: once the job has its memory, after `last`, and once that is freed. */
+void gw_trainer_count_job(gw_trainer *trainer);
+void gw_trainer_count_step(gw_trainer *trainer, uint64_t tokens);
+void gw_trainer_count_end(gw_trainer *trainer);
 
 /* Any thread may. `unsaved_step` is 0 unless it is about a checkpoint that failed. */
 void gw_trainer_notice(gw_trainer *trainer, uint64_t unsaved_step, const char *format, ...)

@@ -14,6 +14,7 @@ struct gw_worker {
     gw_session_listener listener;
     gw_node_events events;
     gw_engagement engagement;
+    gw_worker_metrics metrics;
     gw_thread thread;
     gw_timer watchdog;
     uint64_t hung_number, registered_job_id; /* the loop's */
@@ -141,6 +142,7 @@ static gw_status start(gw_worker *worker, gw_worker_options *options, gw_node_ev
     worker->events = events;
     worker->watchdog = (gw_timer){check_for_hang, worker};
     gw_session_listen(workplace->session, &worker->listener);
+    gw_session_vouch_for(workplace->session, gw_hub_listener(workplace->hub));
     GW_TRY(gw_thread_start(&worker->thread, "gw-train", work, worker, error));
     return gw_loop_start(workplace->loop, error);
 }
@@ -152,6 +154,7 @@ gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node
                                           .cache = options->cache,
                                           .roots = options->roots,
                                           .engagement = &(*worker)->engagement,
+                                          .metrics = &(*worker)->metrics,
                                           .security = options->node.security};
     gw_monitor_init(&(*worker)->monitor);
     gw_monitor_init(&(*worker)->engagement.monitor);
@@ -161,6 +164,16 @@ gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node
         *worker = NULL;
     }
     return status;
+}
+
+static void describe(void *metrics, gw_page *page) {
+    gw_worker_metrics_describe(metrics, page);
+}
+
+gw_subject gw_worker_subject(gw_worker *worker) {
+    const gw_workplace *workplace = &worker->workplace;
+    return (gw_subject){workplace->loop, gw_hub_listener(workplace->hub), describe,
+                        &worker->metrics};
 }
 
 static void leave(void *session) {

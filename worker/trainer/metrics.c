@@ -1,0 +1,114 @@
+#include "worker/trainer/trainer_state.h"
+
+static void count_exchange(gw_worker_metrics *metrics, const gw_statistics *now) {
+    const gw_statistics *before = &metrics->counted;
+    gw_figure_add(&metrics->raw_bytes, (double)(now->bytes_raw - before->bytes_raw));
+    gw_figure_add(&metrics->sent_bytes, (double)(now->bytes_sent - before->bytes_sent));
+    gw_figure_add(&metrics->received_bytes, (double)(now->bytes_received - before->bytes_received));
+    gw_figure_add(&metrics->communication_s,
+                  now->communication_seconds - before->communication_seconds);
+    gw_figure_add(&metrics->exposed_s, now->exposed_seconds - before->exposed_seconds);
+    gw_figure_set(&metrics->hidden_share, now->hidden_share);
+    for (size_t bucket = 0; bucket < now->bucket_count; bucket++)
+        gw_histogram_add(&metrics->buckets, now->bucket_seconds[bucket]);
+    metrics->counted = *now;
+}
+
+static void count_times(gw_worker_metrics *metrics, const gw_step_times *times) {
+    const int64_t phases_us[] = {[GW_STEP_DATA] = times->data_us,
+                                 [GW_STEP_COMPUTE] = gw_step_compute_us(times),
+                                 [GW_STEP_EXCHANGE] = times->exchange_us,
+                                 [GW_STEP_OPTIMIZER] = times->optimizer_us,
+                                 [GW_STEP_CHECKPOINT] = times->checkpoint_us};
+    for (size_t phase = 0; phase < GW_STEP_PHASE_COUNT; phase++)
+        gw_figure_add(&metrics->phases_s[phase], (double)phases_us[phase] / 1e6);
+    gw_histogram_add(&metrics->steps, (double)(times->ended_us - times->began_us) / 1e6);
+}
+
+/* Here and not for each page, since a pool's lock may be held while its driver allocates. */
+static void measure_pool(const gw_trainer *trainer) {
+    gw_worker_metrics *metrics = trainer->workplace->metrics;
+    gw_pool_statistics pool = gw_pool_measure(trainer->device->memory);
+    gw_figure_set(&metrics->pool_reserved_bytes, (double)pool.reserved_bytes);
+    gw_figure_set(&metrics->pool_in_use_bytes, (double)pool.in_use_bytes);
+    gw_figure_set(&metrics->pool_peak_bytes, (double)pool.peak_bytes);
+    gw_figure_set(&metrics->pool_fragmentation, pool.fragmentation);
+}
+
+static void name_job(void *context) {
+    const gw_trainer *trainer = context;
+    gw_format(trainer->workplace->metrics->job_name, GW_NAME_BYTES, "%s", trainer->settings->name);
+}
+
+void gw_trainer_count_job(gw_trainer *trainer) {
+    gw_loop_call(trainer->workplace->loop, name_job, trainer);
+    trainer->workplace->metrics->counted = (gw_statistics){0};
+    measure_pool(trainer);
+}
+
+void gw_trainer_count_step(gw_trainer *trainer, uint64_t tokens) {
+    gw_worker_metrics *metrics = trainer->workplace->metrics;
+    count_exchange(metrics, gw_exchange_statistics(trainer->exchange));
+    measure_pool(trainer);
+    gw_figure_add(&metrics->tokens, (double)tokens);
+    gw_figure_set(&metrics->loss, trainer->last.loss);
+    metrics->step = (double)trainer->last.step; /* whoever sees this sees the loss */
+    count_times(metrics, &trainer->last.times);
+}
+
+void gw_trainer_count_end(gw_trainer *trainer) {
+    gw_figure_set(&trainer->workplace->metrics->step, 0);
+    measure_pool(trainer);
+}
+
+static void describe_job(const gw_worker_metrics *metrics, gw_page *page) {
+    double step = metrics->step;
+    const struct {
+        const char *name, *help;
+        double value;
+    } figures[] = {{"gradwire_worker_step", "The last step that it applied.", step},
+                   {"gradwire_worker_loss", "That step's loss, over all slots.", metrics->loss},
+                   {"gradwire_worker_overlap_ratio",
+                    "The share of communication behind compute, in this job.",
+                    metrics->hidden_share}};
+    for (size_t i = 0; i < GW_COUNT(figures); i++) {
+        gw_page_family(page, figures[i].name, figures[i].help);
+        if (step > 0)
+            gw_page_sample(page, GW_LABELS("job_name", metrics->job_name), figures[i].value);
+    }
+}
+
+void gw_worker_metrics_describe(const gw_worker_metrics *metrics, gw_page *page) {
+    static const char *const phases[] = {"data", "compute", "exchange", "optimizer", "checkpoint"};
+    describe_job(metrics, page);
+    gw_page_value(page, "gradwire_worker_steps_total", "Steps that it applied.",
+                  gw_histogram_count(&metrics->steps));
+    gw_page_value(page, "gradwire_worker_tokens_total", "Its slots' tokens in those steps.",
+                  metrics->tokens);
+    gw_page_histogram(page, "gradwire_worker_step_seconds", "One such step.", &metrics->steps);
+    gw_page_family(page, "gradwire_worker_phase_seconds_total", "Where their time went.");
+    for (size_t phase = 0; phase < GW_STEP_PHASE_COUNT; phase++)
+        gw_page_sample(page, GW_LABELS("phase", phases[phase]), metrics->phases_s[phase]);
+    gw_page_histogram(page, "gradwire_worker_bucket_seconds",
+                      "From a bucket's first byte leaving to its whole average.",
+                      &metrics->buckets);
+    gw_page_value(page, "gradwire_worker_raw_bytes_total", "Gradients sent, counted as fp32.",
+                  metrics->raw_bytes);
+    gw_page_value(page, "gradwire_worker_sent_bytes_total", "Gradients sent, as encoded.",
+                  metrics->sent_bytes);
+    gw_page_value(page, "gradwire_worker_received_bytes_total", "Averages received, as encoded.",
+                  metrics->received_bytes);
+    gw_page_value(page, "gradwire_worker_communication_seconds_total",
+                  "Time in which a chunk was under way, or it waited.", metrics->communication_s);
+    gw_page_value(page, "gradwire_worker_exposed_seconds_total", "The part that it spent waiting.",
+                  metrics->exposed_s);
+    gw_page_value(page, "gradwire_worker_pool_reserved_bytes", "Device memory in its pool.",
+                  metrics->pool_reserved_bytes);
+    gw_page_value(page, "gradwire_worker_pool_in_use_bytes", "What is in use of that.",
+                  metrics->pool_in_use_bytes);
+    gw_page_value(page, "gradwire_worker_pool_peak_bytes", "The most that was in use.",
+                  metrics->pool_peak_bytes);
+    gw_page_value(page, "gradwire_worker_pool_fragmentation_ratio",
+                  "The share of its free memory outside the largest free block.",
+                  metrics->pool_fragmentation);
+}
