@@ -38,9 +38,17 @@ class Cluster:
     """A coordinator on a free loopback port. Leaving the block ends all that it started."""
 
     def __init__(
-        self, *options: str, listen: str = "127.0.0.1:0", host: Sequence[str] = ()
+        self,
+        *options: str,
+        listen: str = "127.0.0.1:0",
+        host: Sequence[str] = (),
+        tls: Path | None = None,
     ) -> None:
-        """`host` is what to put before a command for it to run on the coordinator's machine."""
+        """`host` is what to put before a command for it to run on the coordinator's machine.
+
+        `tls` holds a node's certificates, for every command that is given no `--tls` of its own.
+        """
+        self._tls = tls
         self._host = host
         self._directory = tempfile.TemporaryDirectory(prefix="gradwire-")
         self.state = Path(self._directory.name) / "state"
@@ -63,6 +71,7 @@ class Cluster:
         host: Sequence[str] | None = None,
     ) -> Process:
         ours = {"GRADWIRE_COORDINATOR": self.address, "XDG_CACHE_HOME": str(self.caches)}
+        ours["GRADWIRE_TLS"] = str(self._tls or "")
         with self.log.open("a") as log:
             process = subprocess.Popen(
                 [*(self._host if host is None else host), PROGRAM, *map(str, arguments), "--json"],

@@ -6,13 +6,14 @@ The contenders take turns in each round, so that a noisy machine troubles them a
 import argparse
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from cluster import Cluster, last_json
+from cluster import PROGRAM, Cluster, last_json
 from torch.multiprocessing.spawn import spawn
 
 WARM_UP_STEPS = 2
@@ -44,8 +45,10 @@ def time_gloo(world: int, size: int, steps: int) -> float:
         return max(float(path.read_text()) for path in Path(name).glob("*.ms"))
 
 
-def time_gradwire(world: int, size: int, steps: int, codec: str, servers: int) -> float:
-    with Cluster() as cluster:
+def time_gradwire(
+    world: int, size: int, steps: int, codec: str, servers: int, tls: Path | None = None
+) -> float:
+    with Cluster(tls=tls) as cluster:
         for _ in range(servers):
             cluster.add("server", "--threads", 1)  # they share the cores with the ranks
         ranks = cluster.ranks("bench", world, ["--size", size, "--steps", steps, "--codec", codec])
@@ -53,6 +56,12 @@ def time_gradwire(world: int, size: int, steps: int, codec: str, servers: int) -
         if any(result.get("wrong") != 0 for result in results):
             raise RuntimeError(f"wrong or missing values: {results}")
         return max(float(result["median_ms"]) for result in results)
+
+
+def time_under_tls(world: int, size: int, steps: int, codec: str, servers: int) -> float:
+    with tempfile.TemporaryDirectory() as name:
+        subprocess.run([PROGRAM, "certs", name], check=True, stdout=subprocess.DEVNULL)
+        return time_gradwire(world, size, steps, codec, servers, Path(name) / "node")
 
 
 def main() -> None:
@@ -63,6 +72,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--codecs", nargs="+", default=["none", "bf16", "int8"])
+    parser.add_argument("--tls", action="store_true", help="time each codec under TLS as well")
     options = parser.parse_args()
     shape = options.workers, int(options.mib * 2**20), options.steps
 
@@ -72,6 +82,9 @@ def main() -> None:
         for codec in options.codecs:
             taken = time_gradwire(*shape, codec, options.servers)
             times.setdefault(f"Gradwire {codec}", []).append(taken)
+            if options.tls:
+                taken = time_under_tls(*shape, codec, options.servers)
+                times.setdefault(f"Gradwire {codec} TLS", []).append(taken)
 
     print(f"{options.mib:g} MiB of fp32, {options.workers} workers, servers: {options.servers}")
     print(f"{'':18}{'median ms':>10}{'speed':>8}  rounds (each the slowest rank's median)")
@@ -80,6 +93,9 @@ def main() -> None:
         median = statistics.median(rounds)
         each = " ".join(f"{taken:.1f}" for taken in rounds)
         print(f"{name:18}{median:10.1f}{peer / median:7.2f}x  {each}")
+    for codec in options.codecs if options.tls else []:
+        plain, secure = (statistics.median(times[f"Gradwire {codec}{x}"]) for x in ("", " TLS"))
+        print(f"{codec} under TLS has {plain / secure:.0%} of its throughput in plain text")
 
 
 if __name__ == "__main__":

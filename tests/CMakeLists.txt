@@ -43,6 +43,9 @@ gradwire_test(integration library gw_aggregator gw_coordinator gw_exchange)
 add_executable(average ${PROJECT_SOURCE_DIR}/examples/average.c)
 target_link_libraries(average PRIVATE gradwire_shared)
 
+add_executable(open_exchanges support/open_exchanges.c)
+target_link_libraries(open_exchanges PRIVATE gradwire_shared)
+
 add_executable(dump_gradients support/dump_gradients.c)
 target_link_libraries(dump_gradients PRIVATE gw_devices gw_trainer)
 
