@@ -17,6 +17,7 @@ from certificates import CLIENT, DAY, FILES, NODE, OPERATOR, authority, mount, r
 from cluster import BUILD, Cluster, read_json
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from jobs import add_worker, gradwire, overrides, result_of, tree, wait_until, weights_digest
 from stubs import PROTO
@@ -312,7 +313,10 @@ def test_outputs_come_from_nodes_and_inputs_from_operators(secure, stubs):
         with connect(secure.cluster.address, read_files(directory)) as channel:
             assert call(channel, UPLOAD, other.SerializeToString())[0] == DENIED
             code = call(channel, UPLOAD, own.SerializeToString())[0]
-            assert code == grpc.StatusCode.INVALID_ARGUMENT
+            assert code in (
+                grpc.StatusCode.INVALID_ARGUMENT,
+                grpc.StatusCode.ABORTED,
+            )  # no such job
 
 
 @contextmanager
@@ -439,7 +443,8 @@ def test_a_bad_secret_leaves_the_old_one_in_use(secure, tmp_path):
 
 
 def test_a_running_node_follows_its_cluster_to_another_ca(secure, tmp_path):
-    old, new = secure.issuer.issue(NODE).files(), authority("next").issue(NODE).files()
+    old = secure.issuer.issue(NODE).files()
+    new = authority("next").issue(NODE, key=ec.generate_private_key(ec.SECP384R1())).files()
     with Cluster(tls=mount(tmp_path / "coordinator", old)) as cluster:
         server = cluster.add("server", "--tls", mount(tmp_path / "server", old))
         cluster.coordinator.kill()

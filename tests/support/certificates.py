@@ -17,8 +17,8 @@ CLIENT, SERVER = ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUT
 DAY = 86400
 
 
-def rsa_key(bits=2048):
-    return rsa.generate_private_key(65537, bits)
+def rsa_key():
+    return rsa.generate_private_key(65537, 2048)
 
 
 @dataclass
