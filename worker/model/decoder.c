@@ -134,6 +134,8 @@ const void *gw_decoder_run_blocks(gw_decoder *d, const gw_pass *pass, const gw_k
 
         add_and_norm(d, layer, BEFORE_MLP);
         gw_mlp_forward(d, layer);
+        if (pass->block_done)
+            pass->block_done(pass->context);
     }
     return add_and_norm(d, shape->layers, BEFORE_ATTENTION);
 }

@@ -38,6 +38,7 @@ typedef struct gw_pass {
 
     /* Called as the work for each tensor's gradient has been queued, the last tensor first. */
     void (*gradient_ready)(void *context, uint32_t tensor);
+    void (*block_done)(void *context); /* likewise, for each block of the forward pass */
     void *context;
 } gw_pass;
 

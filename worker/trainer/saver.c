@@ -173,7 +173,8 @@ gw_status gw_saver_copy(gw_saver *saver, uint64_t step, gw_error *error) {
                           "waits: raise checkpoint.every");
     saver->step = step;
     saver->has_copy = true;
-    return gw_snapshot_take(&saver->snapshot, &trainer->replica, error);
+    return gw_snapshot_take(&saver->snapshot, &trainer->replica,
+                            (gw_onlooker){gw_trainer_moved, trainer}, error);
 }
 
 void gw_saver_send(gw_saver *saver) {

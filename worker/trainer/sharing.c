@@ -25,7 +25,8 @@ gw_status gw_trainer_pull(gw_trainer *trainer, gw_artifact_spec spec, gw_error *
 gw_status gw_trainer_load_pulled(gw_trainer *trainer, gw_error *error) {
     return gw_snapshot_restore(&trainer->replica,
                                gw_transfer_file(trainer->shared, GW_WEIGHTS_FILE),
-                               gw_transfer_file(trainer->shared, GW_OPTIMIZER_FILE), error);
+                               gw_transfer_file(trainer->shared, GW_OPTIMIZER_FILE),
+                               (gw_onlooker){gw_trainer_moved, trainer}, error);
 }
 
 gw_status gw_trainer_fetch(gw_trainer *trainer, const char *name, gw_error *error) {
@@ -41,7 +42,8 @@ gw_status gw_trainer_fetch(gw_trainer *trainer, const char *name, gw_error *erro
 static gw_status offer(gw_trainer *trainer, const char *name, gw_error *error) {
     gw_snapshot *snapshot = &trainer->offered;
     GW_TRY(gw_snapshot_init(snapshot, &trainer->replica, error));
-    GW_TRY(gw_snapshot_take(snapshot, &trainer->replica, error));
+    GW_TRY(gw_snapshot_take(snapshot, &trainer->replica, (gw_onlooker){gw_trainer_moved, trainer},
+                            error));
     gw_memory_file *files = trainer->offered_files;
     files[0] = (gw_memory_file){GW_WEIGHTS_FILE, {snapshot->weights.bytes, snapshot->weights.size}};
     files[1] =

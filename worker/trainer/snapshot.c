@@ -87,20 +87,25 @@ void gw_snapshot_touch(gw_snapshot *snapshot) {
             images[i]->bytes[at] = 0;
 }
 
-static uint8_t *download(const gw_replica *replica, const float *block, uint8_t *to) {
+static uint8_t *download(const gw_replica *replica, const float *block, uint8_t *to,
+                         gw_onlooker onlooker) {
     for (uint32_t i = 0; i < replica->parameters->tensor_count; i++) {
         const gw_parameter *tensor = &replica->parameters->tensors[i];
         replica->device->table->download(replica->device, to, block + tensor->offset,
                                          tensor->count * sizeof(float));
         to += tensor->count * sizeof(float);
+        onlooker.copied(onlooker.context);
     }
     return to;
 }
 
-gw_status gw_snapshot_take(gw_snapshot *snapshot, const gw_replica *replica, gw_error *error) {
+gw_status gw_snapshot_take(gw_snapshot *snapshot, const gw_replica *replica, gw_onlooker onlooker,
+                           gw_error *error) {
     uint8_t *moments = snapshot->optimizer.bytes + snapshot->optimizer.header_bytes;
-    download(replica, replica->weights, snapshot->weights.bytes + snapshot->weights.header_bytes);
-    download(replica, replica->second_moments, download(replica, replica->first_moments, moments));
+    download(replica, replica->weights, snapshot->weights.bytes + snapshot->weights.header_bytes,
+             onlooker);
+    moments = download(replica, replica->first_moments, moments, onlooker);
+    download(replica, replica->second_moments, moments, onlooker);
     return gw_device_finish(replica->device, error);
 }
 
@@ -132,7 +137,7 @@ static gw_status find(const gw_safetensors *file, const gw_parameter *tensor, co
 }
 
 static gw_status restore(gw_replica *replica, gw_piece bytes, const char *const *suffixes,
-                         float *const *blocks, gw_error *error) {
+                         float *const *blocks, gw_onlooker onlooker, gw_error *error) {
     gw_safetensors file;
     size_t cursor = 0;
     gw_status status = gw_safetensors_parse(&file, bytes.bytes, bytes.size, error);
@@ -143,6 +148,7 @@ static gw_status restore(gw_replica *replica, gw_piece bytes, const char *const 
                 find(&file, &replica->parameters->tensors[i], *suffixes, &cursor, &values, error);
             if (status == GW_OK)
                 status = gw_replica_write(replica, *blocks, i, values, error);
+            onlooker.copied(onlooker.context);
         }
     }
     gw_safetensors_free(&file);
@@ -150,9 +156,10 @@ static gw_status restore(gw_replica *replica, gw_piece bytes, const char *const 
 }
 
 gw_status gw_snapshot_restore(gw_replica *replica, gw_piece weights, gw_piece optimizer,
-                              gw_error *error) {
+                              gw_onlooker onlooker, gw_error *error) {
     float *const moments[] = {replica->first_moments, replica->second_moments};
     GW_TRY(restore(replica, weights, weight_suffixes, (float *const[]){replica->weights, NULL},
-                   error));
-    return optimizer.size ? restore(replica, optimizer, moment_suffixes, moments, error) : GW_OK;
+                   onlooker, error));
+    return optimizer.size ? restore(replica, optimizer, moment_suffixes, moments, onlooker, error)
+                          : GW_OK;
 }

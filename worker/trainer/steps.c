@@ -23,9 +23,13 @@ static void push(void *context, uint32_t tensor) {
                      &error);
 }
 
-static void note_progress(void *context, uint32_t tensor) {
+void gw_trainer_moved(void *trainer) {
     gw_error error;
-    gw_exchange_note_progress(((gw_trainer *)context)->exchange, &error);
+    gw_exchange_note_progress(((gw_trainer *)trainer)->exchange, &error);
+}
+
+static void note_progress(void *context, uint32_t tensor) {
+    gw_trainer_moved(context);
 }
 
 static uint64_t tokens_of(const gw_trainer *trainer, uint64_t step, uint32_t turn,
@@ -57,6 +61,7 @@ static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, flo
                         .gradients = gradients,
                         .gradient_scale = (float)(1 / (double)tokens),
                         .accumulate = done > 0,
+                        .block_done = gw_trainer_moved,
                         .context = trainer};
         done += gw_token_rows(pass.tokens);
         pass.gradient_ready = done == tokens ? push : note_progress;

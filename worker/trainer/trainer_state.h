@@ -73,6 +73,9 @@ gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error);
 gw_watcher gw_trainer_watcher(gw_trainer *trainer);
 gw_watcher gw_trainer_duty_watcher(gw_trainer *trainer);
 
+/* Shows that a long piece of work does not hang. */
+void gw_trainer_moved(void *trainer);
+
 /* The two kinds of duty. A step includes the validation that follows it. */
 gw_status gw_trainer_step(gw_trainer *trainer, const gw_step *step, gw_error *error);
 gw_status gw_trainer_obey(gw_trainer *trainer, const Gw__Order *order, gw_error *error);
