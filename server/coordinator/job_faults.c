@@ -254,22 +254,36 @@ static bool is_worker_to_blame(const gw_job *job, const gw_node *server, size_t 
            job->planned_count > gw_job_least_workers(job);
 }
 
+/* A link so slow that a chunk takes a lease looks cut, and would under every plan. So each silence
+ * doubles the patience for the next, until a step does without. It stays below the timeout, which
+ * would blame a worker. */
+static bool bear_silence(gw_job *job, int64_t silent_ms) {
+    if (silent_ms == 0)
+        return false;
+    job->was_link_slow = true;
+    if (silent_ms < job->link_patience_ms)
+        return true;
+    job->link_patience_ms =
+        GW_MIN(2 * GW_MAX(job->link_patience_ms, job->terms.lease_ms), job->timeout_ms * 3 / 4);
+    return false;
+}
+
 /* A stream that has merely ended is opened once more, by a new plan, before anyone is blamed. */
 void gw_job_links_broke(gw_job *job, gw_node *worker, const Gw__Heartbeat *heartbeat,
                         gw_moment at) {
     const Gw__BrokenLink *link = heartbeat->broken_links[0];
     const gw_job_server *found = gw_job_find_server(job, link->server);
-    if (!found)
+    int64_t silent_ms = (int64_t)GW_MIN(link->silent_ms, INT32_MAX);
+    if (!found || bear_silence(job, silent_ms))
         return;
     const gw_node *server = found->node;
     gw_trouble *trouble = trouble_now(job, at);
-    gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_LINK_LOST,
-                      (int64_t)GW_MIN(link->silent_ms, INT32_MAX)};
+    gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_LINK_LOST, silent_ms};
     gw_error_set(&upset.cause, GW_FAILED, "%s lost %s: %s", worker->label, server->label,
                  link->reason);
     if (trouble->broken_links++ == 0)
         trouble->since_ms = at.now_ms;
-    bool is_blamed = link->silent_ms > 0 || trouble->broken_links > 1;
+    bool is_blamed = silent_ms > 0 || trouble->broken_links > 1;
     if (job->fixed && at.now_ms - trouble->since_ms > job->timeout_ms &&
         trouble->broken_links > job->attempts) {
         gw_job_end(job, &upset.cause, at);

@@ -174,6 +174,20 @@ bool gw_job_is_mourning(const gw_job *job, gw_moment at) {
            GW_MAX(job->step, job->recorded_step) > job->saving.durable_step;
 }
 
+/* What comes after the last step has no slots to count losses by, and may kill just as surely. */
+static bool has_fallen_too_often(gw_job *job, const gw_node *first, gw_moment at) {
+    if (!gw_job_is_at_last_step(job) || first->member.step >= job->steps ||
+        ++job->falls < job->attempts)
+        return false;
+    const gw_chronicle *chronicle = &job->chronicle;
+    gw_job_conclude(job, at, GW_FAILED,
+                    "every replica was lost after the last step %u times (workers.attempts); the "
+                    "last time: %s",
+                    job->falls,
+                    chronicle->count ? chronicle->events[chronicle->count - 1]->cause : "");
+    return true;
+}
+
 /* Until a worker has loaded a checkpoint, one that comes back with the replica still saves the
  * steps since. */
 bool gw_job_find_replica(gw_job *job, gw_moment at) {
@@ -203,6 +217,8 @@ bool gw_job_find_replica(gw_job *job, gw_moment at) {
     if (!best || (loading && job->generation == 0))
         return gw_job_is_held_up(job, "%s to load the model and the data",
                                  loading ? loading->label : "a worker");
+    if (has_fallen_too_often(job, best, at))
+        return true;
     go_back_to(job, best, at);
     return false;
 }

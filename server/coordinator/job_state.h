@@ -146,6 +146,7 @@ struct gw_job {
     char digest[GW_SHA256_TEXT_BYTES];
     uint64_t transfer_round; /* rises when a transfer has to begin anew */
     uint32_t ties;           /* since the last checkpoint */
+    uint32_t falls;          /* back from the last step */
 
     uint32_t report_count;
     const gw_node *first_reporter;
@@ -155,6 +156,8 @@ struct gw_job {
     gw_tally *losses, *validations;
     uint32_t validation_count; /* of the first slots, all of which have been validated */
     gw_trouble trouble;
+    int64_t link_patience_ms; /* for a silent link, while a lease seems too little; or 0 */
+    bool was_link_slow;       /* in this step */
 
     int64_t step_began_ms, longest_step_ms, window_began_ms;
     uint32_t steps_timed, window_steps, uneven_windows;

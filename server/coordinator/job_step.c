@@ -55,6 +55,8 @@ static void commit(gw_job *job, gw_moment at) {
     job->chain = gw_random(job->chain, job->report_digest);
     job->fingerprint = job->report_count = job->validation_count = 0;
     job->has_stepped = true;
+    job->link_patience_ms = job->was_link_slow ? job->link_patience_ms : 0;
+    job->was_link_slow = false;
     bool has_recovered = gw_job_close_events(job, at);
     gw_histogram_add(&at.effects->totals.steps, (double)(at.now_ms - job->step_began_ms) / 1e3);
     gw_job_time_step(job, at);

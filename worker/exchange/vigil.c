@@ -39,12 +39,15 @@ void gw_vigil_ended(gw_vigil *vigil, uint32_t server, const char *why) {
         link->report.silent_ms = 0;
 }
 
+/* One that ended in a long silence stays silent, since the coordinator may bear that at first. */
 void gw_vigil_tick(gw_vigil *vigil, int64_t elapsed_ms, int64_t lease_ms) {
     vigil->lease_ms = lease_ms;
     vigil->quiet_ms += elapsed_ms;
-    for (uint32_t i = 0; i < vigil->count; i++)
-        if (vigil->links[i].pulses && !vigil->links[i].has_ended)
-            vigil->links[i].report.silent_ms += (uint64_t)elapsed_ms;
+    for (uint32_t i = 0; i < vigil->count; i++) {
+        gw_watched_link *link = &vigil->links[i];
+        if (link->pulses && (!link->has_ended || link->report.silent_ms > 0))
+            link->report.silent_ms += (uint64_t)elapsed_ms;
+    }
 }
 
 /* On a slow network a pulse may wait behind the chunks of all links. A cut soon stops those too. */
