@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/clock.h"
+#include "server/coordinator/cluster.h"
 #include "server/coordinator/job_state.h"
 
 enum {
@@ -69,8 +70,16 @@ bool gw_job_is_anyone_waiting(const gw_job *job) {
     return false;
 }
 
-/* The lowest missing slot is to blame: the later ones only wait for it. */
-static gw_node *blame_step(gw_job *job) {
+/* The lowest missing slot is to blame: the later ones only wait for it. But all wait for a server
+ * that has frozen, and its lease may be longer than our patience. */
+static gw_node *blame_step(gw_job *job, gw_moment at) {
+    for (uint32_t i = 0; i < job->server_count; i++) {
+        gw_node *server = job->servers[i].node;
+        if (at.now_ms - server->heard_ms > (at.now_ms - job->moved_ms) / 2) {
+            gw_job_is_held_up(job, "%s, which is silent", server->label);
+            return server;
+        }
+    }
     gw_node *blamed = NULL;
     uint32_t lowest = job->slots;
     GW_EACH_MEMBER (job, node)
@@ -102,13 +111,15 @@ static gw_node *blame_planning(gw_job *job) {
 }
 
 /* A job that knows how long its steps take, and can spare a worker, need not wait for the default
- * timeout: a wrong guess costs only time. */
+ * timeout: a wrong guess costs only time. It does not know how long a plan's first step takes, in
+ * which a newcomer's device warms up, and a cut link has to be reported first. */
 static int64_t patience_for_step(const gw_job *job) {
-    if (job->fixed || job->is_brittle || job->steps_timed < HUNG_STEPS ||
-        job->planned_count <= gw_job_least_workers(job) ||
+    if (job->fixed || job->is_brittle || job->steps_timed < HUNG_STEPS || job->window_steps == 0 ||
+        job->link_patience_ms > 0 || job->planned_count <= gw_job_least_workers(job) ||
         gw_settings_origin(job->settings, "exchange.timeout"))
         return job->timeout_ms;
-    return GW_MIN(GW_MAX(HUNG_STEPS * job->longest_step_ms, job->terms.lease_ms), job->timeout_ms);
+    int64_t least_ms = job->terms.lease_ms + GW_TICK_MS;
+    return GW_MIN(GW_MAX(HUNG_STEPS * job->longest_step_ms, least_ms), job->timeout_ms);
 }
 
 static int64_t patience_for_disk(const gw_job *job) {
@@ -123,11 +134,17 @@ static gw_upset overdue(const gw_job *job, int64_t still_ms, const char *what) {
     return upset;
 }
 
-/* Those who are loading, or under an order, have a clock each. */
+/* Those who are loading, or under an order, have a clock each. A fetch waits for the offers. */
 static void watch_members(gw_job *job, gw_moment at) {
+    bool is_offering = false;
+    GW_EACH_MEMBER (job, node)
+        is_offering |=
+            node->member.order && node->member.order_kind == GW__ORDER_KIND__ORDER_KIND_OFFER;
     for (uint32_t i = job->member_count; i-- > 0 && !gw_job_has_ended(job);) {
         gw_node *node = job->members[i];
-        const gw_member *member = &node->member;
+        gw_member *member = &node->member;
+        if (is_offering && member->order_kind == GW__ORDER_KIND__ORDER_KIND_FETCH)
+            member->moved_ms = at.now_ms;
         bool is_on_disk = !member->has_joined || gw_job_is_at_last_step(job) ||
                           member->order_kind == GW__ORDER_KIND__ORDER_KIND_RESTORE ||
                           member->order_kind == GW__ORDER_KIND__ORDER_KIND_SAVE;
@@ -178,7 +195,7 @@ void gw_job_tick(gw_job *job, gw_moment at) {
             gw_job_wait_for(job, "", at);
         return;
     }
-    gw_node *blamed = job->phase == GW_PHASE_STEPPING   ? blame_step(job)
+    gw_node *blamed = job->phase == GW_PHASE_STEPPING   ? blame_step(job, at)
                       : job->phase == GW_PHASE_PLANNING ? blame_planning(job)
                                                         : NULL;
     if (job->phase == GW_PHASE_CLOSING)
