@@ -132,6 +132,13 @@ void gw_job_name_slow_workers(gw_job *job) {
     }
 }
 
+/* A slot with fewer sequences than another may take just as long, and so longer for each token. */
+static double slow_ratio(const gw_job *job) {
+    uint64_t batch = job->settings->train.batch;
+    uint64_t most = GW_DIVIDE_UP(batch, job->slots), least = GW_MAX(batch / job->slots, 1);
+    return SLOW_RATIO * (double)most / (double)least;
+}
+
 /* Returns the time of a step as the slots lie now. */
 static double measure_paces(gw_job *job) {
     double longest = 0;
@@ -142,10 +149,10 @@ static double measure_paces(gw_job *job) {
         member->window_us = member->window_weight = 0;
         longest = GW_MAX(longest, member->slot_count * member->pace);
     }
-    double usual = median_pace(job, false);
+    double slow = slow_ratio(job) * median_pace(job, false);
     GW_EACH_MEMBER (job, node) {
         gw_member *member = &node->member;
-        member->slow_windows = member->pace > SLOW_RATIO * usual ? member->slow_windows + 1 : 0;
+        member->slow_windows = member->pace > slow ? member->slow_windows + 1 : 0;
         member->is_slow = member->slow_windows >= PERSISTENT_WINDOWS;
     }
     gw_job_name_slow_workers(job);
