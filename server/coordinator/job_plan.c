@@ -76,6 +76,7 @@ static bool is_among(uint64_t id, const uint64_t *ids, uint32_t count) {
 static gw_status take_servers(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment at,
                               gw_error *error) {
     uint64_t *ids;
+    gw_job_drop_servers(job, at); /* a brittle job has kept them */
     GW_TRY(GW_NEW(job->servers, count, error));
     GW_TRY(GW_NEW(ids, count, error));
     for (uint32_t i = 0; i < count; i++) {
@@ -128,7 +129,8 @@ void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment
 
 void gw_job_plan_accepted(gw_job *job, gw_job_server *server, const Gw__PlanAccepted *accepted,
                           gw_moment at) {
-    if (accepted->generation != job->generation || server->accepted)
+    if (job->phase != GW_PHASE_PLANNING || accepted->generation != job->generation ||
+        server->accepted)
         return;
     server->accepted = true;
     if (++job->accepted_count < job->server_count)
