@@ -23,6 +23,8 @@ static uint64_t digests_read[2]; /* of weights and data, for the next Join */
 
 static Gw__Position *rank_position; /* for the next Join of a rank, or NULL */
 
+static uint64_t steps = 3; /* of a job that saves */
+static char *batch = "6", *least_workers = "2";
 static bool recovers;
 static bool saves; /* the workers say that they do, and output effects are traced */
 
@@ -88,10 +90,14 @@ static void expect_failure(const char *words) {
 }
 
 static gw_status submit(uint64_t id) {
-    static char *const pairs[][2] = {{"name", "tiny"},     {"model.from", "/m"},
-                                     {"data.path", "/d"},  {"train.steps", "2"},
-                                     {"train.batch", "6"}, {"train.slots", "3"},
-                                     {"workers.min", "2"}, {"checkpoint.every", "1"}};
+    char *const pairs[][2] = {{"name", "tiny"},
+                              {"model.from", "/m"},
+                              {"data.path", "/d"},
+                              {"train.steps", "2"},
+                              {"train.batch", batch},
+                              {"train.slots", "3"},
+                              {"workers.min", least_workers},
+                              {"checkpoint.every", "1"}};
     Gw__Setting settings[GW_COUNT(pairs)], *list[GW_COUNT(pairs)];
     for (size_t i = 0; i < GW_COUNT(pairs); i++)
         *(list[i] = &settings[i]) = (Gw__Setting){PROTOBUF_C_MESSAGE_INIT(&gw__setting__descriptor),
@@ -116,7 +122,7 @@ static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
     message.n_manifest = 1;
     message.weights_digest = digests_read[0];
     message.data_digest = digests_read[1];
-    message.steps = saves ? 3 : 0;
+    message.steps = saves ? steps : 0;
     digests_read[0] = digests_read[1] = 0;
     Gw__Position none = GW__POSITION__INIT;
     message.position = rank ? rank_position : recovers ? &none : NULL;
@@ -176,6 +182,9 @@ int tear_down(void **state) {
     gw_wire_free(last_sent);
     last_sent = NULL;
     saves = recovers = false;
+    steps = 3;
+    batch = "6";
+    least_workers = "2";
     return 0;
 }
 
@@ -638,4 +647,138 @@ TEST(a_job_waits_for_a_busy_server_until_that_has_more_room) {
     beat(SERVER, (Gw__Heartbeat){.memory_reserved = 99});
     pass_time(250);
     expect("store plan>1");
+}
+
+/* A second in which all but `silent` send a heartbeat that shows no progress. */
+static void idle_but_for(gw_peer silent, gw_peer last) {
+    now_ms += 1000;
+    for (gw_peer peer = SERVER; peer <= last; peer++)
+        if (peer != silent)
+            beat(peer, (Gw__Heartbeat){0});
+    pass_time(0);
+    gw_effects_clear(&effects);
+}
+
+TEST(a_frozen_server_is_named_rather_than_a_worker_that_waits_for_it) {
+    start_recovering_job();
+    for (int second = 0; second < 3; second++)
+        idle_but_for(SERVER, 4);
+    assert_string_equal(job()->waiting_for, "server-1 (10.0.0.7:1), which is silent");
+}
+
+/* Returns its generation. */
+static uint64_t accept_last_plan(void) {
+    Gw__PlanAccepted accepted = {.job_id = JOB, .generation = last_sent->plan->generation};
+    say(SERVER, GW_FROM_NODE(PLAN_ACCEPTED, plan_accepted, &accepted));
+    gw_effects_clear(&effects);
+    return accepted.generation;
+}
+
+/* Workers `first` to 4 answer the orders from `order` on. Returns the new plan's generation. */
+static uint64_t regroup(gw_peer first, uint64_t order, uint64_t step, uint64_t chain) {
+    for (gw_peer peer = first; peer <= 4; peer++) {
+        gw_effects_clear(&effects);
+        answer(peer, order++, step, chain, 9);
+    }
+    expect("store plan>1");
+    return accept_last_plan();
+}
+
+static void report_link(gw_peer peer, uint64_t generation, uint64_t silent_ms) {
+    Gw__BrokenLink link = {.server = 1000 + SERVER, .reason = "it broke", .silent_ms = silent_ms};
+    beat(peer, (Gw__Heartbeat){.generation = generation,
+                               .broken_links = (Gw__BrokenLink *[]){&link},
+                               .n_broken_links = 1});
+}
+
+TEST(after_one_silent_link_the_next_has_twice_as_long_until_a_step_needs_no_more) {
+    steps = 100;
+    uint64_t chain = start_recovering_job();
+    report_link(2, 41, LEASE_MS + 1);
+    Gw__Report next = report_of(1);
+    next.generation = regroup(3, 4, 1, chain);
+    report_link(3, next.generation, 2L * LEASE_MS - 1);
+    expect("");
+    while (++next.step <= 3)
+        for (gw_peer peer = 3; peer <= 4; peer++)
+            report(peer, next);
+    gw_effects_clear(&effects);
+    report_link(3, next.generation, LEASE_MS + 1);
+    expect("release>1 order>3 order>4");
+}
+
+TEST(the_first_step_of_a_plan_may_stand_still_for_longer_than_the_later_ones) {
+    steps = 100;
+    uint64_t chain = start_recovering_job();
+    for (uint64_t step = 2; step <= 12; step++, chain = gw_random(chain, 5))
+        for (gw_peer peer = 2; peer <= 4; peer++)
+            report(peer, report_of(step));
+    report_link(2, 41, 0);
+    regroup(2, 4, 12, chain);
+    for (int second = 0; second < 20; second++) {
+        idle_but_for(0, 4);
+        assert_int_equal(last_event()->kind, GW__EVENT_KIND__EVENT_KIND_LINK_LOST);
+    }
+}
+
+TEST(a_fetch_is_not_blamed_for_an_offer_that_hangs) {
+    uint64_t chain = start_recovering_job();
+    gw_cluster_peer_lost(cluster, 4, "it died", at());
+    register_as(4, GW__ROLE__ROLE_TRAINER, 1);
+    join(4, 1000, NULL);
+    answer(2, 4, 1, chain, 9);
+    answer(3, 5, 1, chain, 9);
+    answer(2, 7, 1, chain, 9);
+    for (int second = 0; second < 30; second++)
+        idle_but_for(0, 4);
+    size_t hung = 0;
+    for (size_t i = 0; i < job()->n_events; i++)
+        hung += job()->events[i]->kind == GW__EVENT_KIND__EVENT_KIND_WORKER_HUNG;
+    assert_int_equal(hung, 1);
+    assert_contains(last_event()->cause, "waiting for worker-2");
+}
+
+TEST(a_worker_with_fewer_sequences_and_the_same_time_is_not_slow) {
+    steps = 100;
+    batch = "5";
+    start_recovering_job();
+    for (uint64_t step = 2; step <= 30; step++) {
+        idle_but_for(0, 4);
+        for (uint32_t slot = 0; slot < 3; slot++) {
+            Gw__Report timed = report_of(step);
+            timed.losses =
+                (Gw__SlotLoss *[]){&(Gw__SlotLoss){.slot = slot, .weight = 2 - slot / 2}};
+            timed.n_losses = 1;
+            timed.compute_us = step <= 15 || slot < 2 ? 1000 : 2000;
+            report(2 + slot, timed);
+        }
+        assert_true(step > 15 || job()->n_slow_workers == 0);
+    }
+    assert_int_equal(job()->n_slow_workers, 1);
+}
+
+TEST(a_job_that_loses_every_replica_after_its_last_step_does_not_begin_again_for_ever) {
+    steps = 1;
+    least_workers = "1";
+    recovers = saves = true;
+    assert_ok(submit(JOB));
+    for (int falls = 0;; falls++) {
+        register_as(2, GW__ROLE__ROLE_TRAINER, 1);
+        gw_cluster_surveyed(cluster, JOB, &(gw_history){0}, at());
+        gw_effects_clear(&effects);
+        join(2, 1000, NULL);
+        expect("order>2");
+        answer(2, last_sent->order->number, 0, 0, 9);
+        if (falls == 3)
+            break;
+        expect(falls ? "begin store store plan>1" : "begin store plan>1");
+        Gw__Report last = report_of(1);
+        last.generation = accept_last_plan();
+        report(2, last);
+        gw_cluster_peer_lost(cluster, 2, "it died", at());
+        for (int second = 0; second < LEASE_MS / 1000; second++)
+            idle_but_for(0, SERVER);
+    }
+    expect_failure("every replica was lost after the last step 3 times");
+    assert_contains(job()->fault->message, "it died");
 }
