@@ -5,7 +5,7 @@ import re
 
 import pytest
 from cluster import BUILD, last_json
-from jobs import gradwire
+from jobs import gradwire, result_of, wait_until, weights_digest
 from reference import (
     AWKWARD_SHAPES,
     LLAMA_SHAPES,
@@ -91,6 +91,35 @@ def test_the_order_of_streams_and_the_number_of_workers_change_no_bit(job, env, 
         for workers in (1, 2, 3)
     }
     assert len(digests) == 1
+
+
+def test_steps_that_are_called_off_and_a_pulled_replica_change_no_bit(job, cluster, env):
+    """The job has no last step, so that it cannot end before its faults."""
+
+    def advance_with(workers):
+        wait_until(lambda: result_of(cluster.spawn("status", "tiny"))[1]["workers"] == workers)
+        goal = cluster.last_step("tiny") + 2
+        wait_until(lambda: cluster.last_step("tiny") >= goal)
+
+    servers = [cluster.add("server") for _ in range(2)]
+    first = cluster.add("worker", "--device", "cuda", env=env)
+    settings = {"model.width": 12, "model.layers": 1, "train.batch": 4, "train.precision": "bf16"}
+    settings |= {"train.steps": 10**8, "optimizer.schedule": "constant"}
+    assert result_of(job.submit(cluster, settings=settings))[0] == 0
+    advance_with(1)
+    cluster.add("worker", "--device", "cuda", env=env)
+    advance_with(2)
+    servers[0].kill()
+    advance_with(2)
+    first.kill()
+    advance_with(1)
+    saved = result_of(cluster.spawn("checkpoint", "tiny"))[1]
+    assert not any(event["steps_lost"] for event in saved["events"])
+    step = saved["checkpoint_step"]
+    digest = weights_digest(cluster.state / f"jobs/tiny/step-{step}")
+    cluster.stop()
+    alone = job.train(settings | {"train.steps": step}, env=env, device="cuda", workers=1)
+    assert digest == alone.result["digest"]
 
 
 @pytest.mark.parametrize("model", [{}, MIXTRAL], ids=["gpt2", "mixtral"])
