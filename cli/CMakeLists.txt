@@ -3,17 +3,20 @@ add_executable(gradwire
 
     # A file for each command.
     train.c coordinator.c server.c worker.c
-    submit.c status.c wait.c fetch.c checkpoint.c drain.c
+    submit.c jobs.c nodes.c status.c watch.c logs.c wait.c fetch.c
+    pause.c resume.c checkpoint.c cancel.c delete.c drain.c completion.c
     distribute.c receive.c eval.c sample.c bench_reduce.c certs.c
 
     # Calls to a coordinator.
-    client/client.c client/contact.c client/courier.c
+    client/client.c client/contact.c client/courier.c client/census.c client/log_reader.c
     # What people see.
-    view/bar.c view/event_view.c view/job_view.c view/progress_view.c
+    view/bar.c view/event_view.c view/job_view.c view/log_view.c view/node_view.c
+    view/progress_view.c view/table.c view/words.c
+    view/curve.c view/dashboard.c view/frame.c view/terminal.c
     # This process and its children.
     process/child.c process/http.c process/local_cluster.c process/role.c process/signals.c
     # A model on this machine.
-    model/local_model.c model/sampler.c model/transcript.c)
+    model/forecast.c model/local_model.c model/sampler.c model/transcript.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer OpenSSL::Crypto PkgConfig::jansson

@@ -29,6 +29,12 @@ typedef struct gw_flag {
     bool required; /* an operand always is */
 } gw_flag;
 
+/* Is shown a command's whole table of flags, which is valid only meanwhile. */
+typedef struct gw_flag_inspector {
+    void (*run)(void *context, const gw_flag *flags);
+    void *context;
+} gw_flag_inspector;
+
 typedef struct gw_invocation {
     const struct gw_command *command;
     int count;
@@ -39,8 +45,10 @@ typedef struct gw_invocation {
     gw_node_options node;
     gw_endpoint endpoint;
 
-    bool is_done;     /* the help was all that was wanted */
-    bool is_reported; /* the failure has been printed as a job's result */
+    gw_flag_inspector inspector; /* if there is one, the command stops as it does for --help */
+    bool is_offline;             /* one of its own flags says that it needs no coordinator */
+    bool is_done;                /* the help was all that was wanted */
+    bool is_reported;            /* the failure has been printed as a job's result */
 } gw_invocation;
 
 /* Which of the shared flags a command takes, beyond --json, --log-format and --help. */
@@ -67,6 +75,15 @@ extern const gw_command gw_train_command, gw_coordinator_command, gw_server_comm
 
 /* Before all else, so that a fault in another argument is told in that format too. */
 void gw_flags_choose_log_format(const gw_invocation *invocation);
+
+extern const gw_command gw_jobs_command, gw_nodes_command, gw_watch_command, gw_logs_command,
+    gw_pause_command, gw_resume_command, gw_cancel_command, gw_delete_command,
+    gw_completion_command;
+
+extern const gw_command *const gw_commands[]; /* ends with NULL */
+
+/* Takes the command's name off the arguments, of which there is at least one. */
+gw_status gw_command_find(gw_invocation *invocation, gw_error *error);
 
 /* Fills in the flags' values. After --help it prints that, sets `is_done`, and fails, so that the
  * command goes no further. */

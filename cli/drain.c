@@ -7,15 +7,6 @@
 /* How long a node may take to find a coordinator that has restarted. */
 #define RETURN_MS 3000
 
-/* A drain answers only when it is over, so it is another call that shows who is there. */
-static gw_status reach(gw_contact *contact, gw_error *error) {
-    Gw__JobRequest nameless = GW__JOB_REQUEST__INIT;
-    gw_question question = {GW_METHOD_GET_JOB, &nameless.base,
-                            .answer_type = &gw__job_status__descriptor};
-    gw_status status = gw_contact_ask(contact, &question, error);
-    return status == GW_INVALID ? GW_OK : status;
-}
-
 /* A node that a restarted coordinator does not know has either left, or is yet to come back. */
 static gw_status ask_again(gw_contact *contact, const gw_question *question, gw_error *error) {
     for (int64_t deadline_ms = gw_now_ms() + RETURN_MS; gw_now_ms() < deadline_ms;) {
@@ -32,12 +23,12 @@ static gw_status drain(gw_contact *contact, const char *name, gw_error *error) {
     request.name = (char *)name;
     gw_question question = {GW_METHOD_DRAIN_NODE, &request.base,
                             .answer_type = &gw__drained_node__descriptor};
-    GW_TRY(reach(contact, error));
+    GW_TRY(gw_contact_reach(contact, error));
     gw_log(GW_LOG_INFO, "waiting for %s to hand over its work", name);
     gw_status status = gw_contact_await(contact, &question, error);
     for (unsigned breaks = 0; status == GW_UNREACHABLE; breaks++) {
         GW_TRY(gw_contact_bear_break(contact, breaks, error));
-        GW_TRY(reach(contact, error));
+        GW_TRY(gw_contact_reach(contact, error));
         status = ask_again(contact, &question, error);
     }
     return status;
@@ -45,7 +36,7 @@ static gw_status drain(gw_contact *contact, const char *name, gw_error *error) {
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
-    gw_contact contact = {&invocation->node, .patience_ms = GW_USUAL_PATIENCE};
+    gw_contact contact = GW_CONTACT_INIT(invocation);
     const gw_flag flags[] = {{"NODE", NULL, GW_FLAG_TEXT, &name, "a worker's or a server's name"},
                              GW_CONTACT_FLAG(contact),
                              {0}};

@@ -62,7 +62,7 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
     };
     for (; own->name; own++)
         set->flags[set->count++] = *own;
-    GW_ASSERT(set->count + GW_COUNT(shared) <= FLAG_LIMIT);
+    GW_ASSERT(set->count + GW_COUNT(shared) < FLAG_LIMIT);
     for (size_t i = 0; i < GW_COUNT(shared); i++)
         if (shared[i].reach <= invocation->command->reach)
             set->flags[set->count++] = shared[i].flag;
@@ -173,6 +173,10 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
     gw_reach reach = invocation->command->reach;
     flag_set set = {0};
     gather(&set, invocation, flags);
+    if (invocation->inspector.run) {
+        invocation->inspector.run(invocation->inspector.context, set.flags);
+        return gw_fail(error, GW_INVALID, "only the flags were asked for");
+    }
     if (has_argument(invocation, "--help") || has_argument(invocation, "-h")) {
         print_help(&set, invocation->command);
         invocation->is_done = true;
@@ -181,6 +185,8 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
     invocation->json = has_argument(invocation, "--json"); /* also for a fault in an earlier flag */
     node->connect_timeout_ms = UINT64_MAX;
     GW_TRY(take_all(&set, invocation, error));
+    if (invocation->is_offline)
+        return GW_OK;
     if (node->connect_timeout_ms == UINT64_MAX) {
         node->connect_timeout_ms = NODE_CONNECT_TIMEOUT_MS;
         node->return_timeout_ms = NODE_RETURN_TIMEOUT_MS;

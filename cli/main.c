@@ -8,39 +8,72 @@
 #include "cli/output.h"
 #include "common/base/log.h"
 
-static const gw_command *const commands[] = {
-    &gw_train_command,  &gw_coordinator_command, &gw_server_command,       &gw_worker_command,
-    &gw_submit_command, &gw_status_command,      &gw_wait_command,         &gw_checkpoint_command,
-    &gw_drain_command,  &gw_fetch_command,       &gw_distribute_command,   &gw_receive_command,
-    &gw_eval_command,   &gw_sample_command,      &gw_bench_reduce_command, &gw_certs_command,
+const gw_command *const gw_commands[] = {
+    &gw_train_command,
+    &gw_coordinator_command,
+    &gw_server_command,
+    &gw_worker_command,
+    &gw_submit_command,
+    &gw_jobs_command,
+    &gw_nodes_command,
+    &gw_status_command,
+    &gw_watch_command,
+    &gw_logs_command,
+    &gw_wait_command,
+    &gw_fetch_command,
+    &gw_pause_command,
+    &gw_resume_command,
+    &gw_checkpoint_command,
+    &gw_cancel_command,
+    &gw_delete_command,
+    &gw_drain_command,
+    &gw_distribute_command,
+    &gw_receive_command,
+    &gw_eval_command,
+    &gw_sample_command,
+    &gw_bench_reduce_command,
+    &gw_certs_command,
+    &gw_completion_command,
+    NULL,
 };
 
 static void print_overview(FILE *out) {
     fputs("Usage: gradwire COMMAND [options]\n\n"
           "Trains one model on many machines joined by ordinary Ethernet.\n\n",
           out);
-    for (size_t i = 0; i < GW_COUNT(commands); i++)
-        fprintf(out, "  %-14s %s\n", commands[i]->name, commands[i]->summary);
+    for (size_t i = 0; gw_commands[i]; i++)
+        fprintf(out, "  %-14s %s\n", gw_commands[i]->name, gw_commands[i]->summary);
     fputs("\n`gradwire COMMAND --help` lists a command's options.\n"
           "Exit codes: 0 done, 1 the job failed, 2 bad usage or input, 3 a peer was not reached.\n",
           out);
 }
 
+/* What other programs call it. */
+static const char *synonym(const char *word) {
+    static const char *const pairs[][2] = {{"ls", "jobs"},     {"list", "jobs"},   {"ps", "jobs"},
+                                           {"stop", "cancel"}, {"kill", "cancel"}, {"rm", "delete"},
+                                           {"run", "train"},   {"top", "watch"}};
+    for (size_t i = 0; i < GW_COUNT(pairs); i++)
+        if (strcmp(word, pairs[i][0]) == 0)
+            return pairs[i][1];
+    return NULL;
+}
+
 /* A command's name has one word or two. */
-static gw_status find_command(gw_invocation *invocation, gw_error *error) {
+gw_status gw_command_find(gw_invocation *invocation, gw_error *error) {
     char **words = invocation->arguments, two_words[64];
     gw_format(two_words, sizeof two_words, "%s %s", words[0],
               invocation->count > 1 ? words[1] : "");
-    gw_suggestion suggestion = {.typed = words[0]};
-    for (size_t i = 0; i < GW_COUNT(commands); i++) {
-        const char *name = commands[i]->name;
+    gw_suggestion suggestion = {words[0], .best = synonym(words[0])};
+    for (size_t i = 0; gw_commands[i]; i++) {
+        const char *name = gw_commands[i]->name;
         size_t first_length = strcspn(name, " ");
         int length = name[first_length] ? 2 : 1;
         bool begins = length == 2 && strncmp(name, two_words, first_length + 1) == 0;
         if (begins && strcmp(two_words + first_length, " --help") == 0)
             length = 1;
         if ((begins && length == 1) || strcmp(name, length == 2 ? two_words : words[0]) == 0) {
-            *invocation = (gw_invocation){commands[i], invocation->count - length,
+            *invocation = (gw_invocation){gw_commands[i], invocation->count - length,
                                           .arguments = words + length};
             return GW_OK;
         }
@@ -87,7 +120,7 @@ int main(int argc, char **argv) {
     gw_error error;
     gw_invocation invocation = {.count = argc - 1, .arguments = argv + 1};
     gw_flags_choose_log_format(&invocation);
-    gw_status status = find_command(&invocation, &error);
+    gw_status status = gw_command_find(&invocation, &error);
     if (status == GW_OK) {
         gw_log_configure(invocation.command->name, GW_LOG_INFO);
         status = invocation.command->run(&invocation, &error);

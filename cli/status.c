@@ -2,9 +2,8 @@
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
-    gw_contact contact = {&invocation->node, .patience_ms = GW_USUAL_PATIENCE};
-    const gw_flag flags[] = {
-        {"JOB", NULL, GW_FLAG_TEXT, &name, "the job's name"}, GW_CONTACT_FLAG(contact), {0}};
+    gw_contact contact = GW_CONTACT_INIT(invocation);
+    const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CONTACT_FLAG(contact), {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     Gw__JobStatus *job = NULL;
     gw_status status = gw_client_get(&contact, name, &job, error);
@@ -14,5 +13,6 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     return status;
 }
 
-const gw_command gw_status_command = {"status", "Show how a job stands", GW_REACH_CONNECTS,
-                                      .run = run};
+const gw_command gw_status_command = {
+    "status", "Show how a job stands, what it waits for, and where its time goes",
+    GW_REACH_CONNECTS, .run = run};

@@ -2,6 +2,7 @@
 
 #include "cli/client/client.h"
 #include "cli/client/courier.h"
+#include "cli/model/forecast.h"
 #include "common/base/log.h"
 #include "worker/trainer/inputs.h"
 
@@ -49,7 +50,11 @@ static gw_status check_name(gw_contact *contact, const char *name, gw_error *err
     Gw__JobStatus *job = NULL;
     gw_status status = gw_client_get(contact, name, &job, error);
     bool is_taken = status == GW_OK && !gw_job_state_is_final(job->state);
+    bool is_paused = status == GW_OK && job->state == GW__JOB_STATE__JOB_STATE_PAUSED;
     gw_wire_free(job);
+    if (is_paused)
+        return gw_fail(error, GW_INVALID, "a job named %s is paused: resume it, or cancel it first",
+                       name);
     if (is_taken)
         return gw_fail(error, GW_INVALID, "a job named %s is already queued or running", name);
     return status == GW_INVALID ? GW_OK : status;
@@ -67,11 +72,13 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL;
     gw_texts overrides = {0};
     bool wait = false;
-    gw_contact contact = {&invocation->node, .patience_ms = GW_USUAL_PATIENCE};
+    gw_contact contact = GW_CONTACT_INIT(invocation);
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file; its model and data are uploaded"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
         {"--wait", NULL, GW_FLAG_SWITCH, &wait, "show the job's progress until it has ended"},
+        {"--dry-run", NULL, GW_FLAG_SWITCH, &invocation->is_offline,
+         "only check the job, and print what it will take"},
         GW_CONTACT_FLAG(contact),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
@@ -81,9 +88,13 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_status status = gw_client_read_job(path, &overrides, &settings, error);
     if (status == GW_OK)
         status = gw_client_open_inputs(&settings, !settings.data.mounted, &inputs, error);
-    if (status == GW_OK)
+    if (status == GW_OK && invocation->is_offline)
+        status = gw_forecast_print(&settings, &inputs, invocation->json, error);
+    else if (status == GW_OK)
         status = submit(invocation, &contact, &settings, &inputs, &job, error);
     gw_inputs_close(&inputs);
+    if (invocation->is_offline)
+        return status;
     if (status == GW_OK && wait) {
         gw_log(GW_LOG_INFO, "job=%s goes on if this is interrupted", settings.name);
         gw_progress_view view = {.json = invocation->json};

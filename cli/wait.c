@@ -2,9 +2,8 @@
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
-    gw_contact contact = {&invocation->node, .patience_ms = GW_USUAL_PATIENCE};
-    const gw_flag flags[] = {
-        {"JOB", NULL, GW_FLAG_TEXT, &name, "the job's name"}, GW_CONTACT_FLAG(contact), {0}};
+    gw_contact contact = GW_CONTACT_INIT(invocation);
+    const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CONTACT_FLAG(contact), {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     Gw__JobStatus *job = NULL;
     gw_progress_view view = {.json = invocation->json};

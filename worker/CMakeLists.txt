@@ -36,7 +36,7 @@ gradwire_part(data
     USES gw_formats
     HIDES gw_wire)
 gradwire_part(trainer
-    SOURCES data_input.c feed.c inputs.c model_input.c pretrained.c weights.c
+    SOURCES data_input.c demands.c feed.c inputs.c model_input.c pretrained.c weights.c
             json_file.c model_config.c weight_files.c
             engagement.c identity.c metrics.c orders.c reports.c resume.c saver.c schedule.c
             sharing.c snapshot.c steps.c supplies.c trainer.c worker.c

@@ -75,14 +75,16 @@ static gw_status status_arrived(void *context, const void *answer, gw_error *err
 
 static gw_status ask(gw_contact *contact, const char *method, const ProtobufCMessage *request,
                      listener heard, gw_error *error) {
-    gw_question question = {method, request, &gw__job_status__descriptor, status_arrived, &heard};
+    gw_question question = {method, request, &gw__job_status__descriptor, status_arrived,
+                            .context = &heard};
     if (heard.is_slow)
         return gw_contact_await(contact, &question, error);
     gw_status status = gw_contact_ask(contact, &question, error);
     if (status == GW_INVALID && *heard.latest) /* which is no fault of the user's input */
-        return gw_fail(error, GW_FAILED,
-                       "the coordinator no longer knows job %s: has it lost its --state?",
-                       (*heard.latest)->name);
+        return gw_fail(
+            error, GW_FAILED,
+            "the coordinator no longer knows job %s: was it deleted, or is its --state lost?",
+            (*heard.latest)->name);
     return status;
 }
 
@@ -117,6 +119,41 @@ gw_status gw_client_checkpoint(gw_contact *contact, const char *name, Gw__JobSta
                      error);
 }
 
+gw_status gw_client_order(gw_contact *contact, const char *method, Gw__JobStatus **status,
+                          gw_error *error) {
+    char name[GW_NAME_BYTES];
+    gw_format(name, sizeof name, "%s", (*status)->name);
+    Gw__JobRequest request = GW__JOB_REQUEST__INIT;
+    request.name = name;
+    request.job_id = (*status)->job_id;
+    for (unsigned breaks = 0;; breaks++) {
+        gw_status outcome =
+            ask(contact, method, &request.base, (listener){status, .is_slow = true}, error);
+        if (outcome != GW_UNREACHABLE)
+            return outcome;
+        GW_TRY(gw_contact_bear_break(contact, breaks, error));
+        GW_TRY(gw_contact_reach(contact, error));
+    }
+}
+
+gw_status gw_client_control(gw_invocation *invocation, gw_job_action *act, gw_error *error) {
+    const char *name = NULL;
+    gw_contact contact = GW_CONTACT_INIT(invocation);
+    const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CONTACT_FLAG(contact), {0}};
+    GW_TRY(gw_flags_parse(invocation, flags, error));
+    Gw__JobStatus *job = NULL;
+    gw_outcome outcome;
+    gw_status status = gw_client_get(&contact, name, &job, error);
+    if (status == GW_OK)
+        status = act(&contact, &job, &outcome, error);
+    if (status == GW_OK && invocation->json)
+        gw_print_json(gw_job_json(job));
+    else if (status == GW_OK)
+        puts(outcome.text);
+    gw_wire_free(job);
+    return status;
+}
+
 gw_status gw_client_follow(gw_contact *contact, const char *name, gw_progress_view *view,
                            Gw__JobStatus **status, gw_error *error) {
     gw_status followed =
@@ -132,18 +169,23 @@ void gw_client_print(const gw_invocation *invocation, const Gw__JobStatus *statu
         gw_job_print_summary(status);
 }
 
-gw_status gw_client_conclude(gw_invocation *invocation, const Gw__JobStatus *status,
-                             gw_error *error) {
-    bool succeeded = status->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED;
-    if (succeeded || invocation->json)
-        gw_client_print(invocation, status);
-    if (succeeded)
+gw_status gw_client_verdict(const Gw__JobStatus *status, gw_error *error) {
+    bool was_cancelled = status->state == GW__JOB_STATE__JOB_STATE_CANCELLED;
+    if (status->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED)
         return GW_OK;
-    invocation->is_reported = true;
+    if (was_cancelled && !status->fault)
+        return gw_fail(error, GW_FAILED, "job %s was cancelled", status->name);
     gw_error_from_fault(error, status->fault);
     if (error->status != GW_INVALID) /* whatever a node could not reach, we reached the job */
         error->status = GW_FAILED;
     return gw_fail_within(error, "job %s %s", status->name,
-                          status->state == GW__JOB_STATE__JOB_STATE_CANCELLED ? "was cancelled"
-                                                                              : "failed");
+                          was_cancelled ? "was cancelled" : "failed");
+}
+
+gw_status gw_client_conclude(gw_invocation *invocation, const Gw__JobStatus *status,
+                             gw_error *error) {
+    if (status->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED || invocation->json)
+        gw_client_print(invocation, status);
+    invocation->is_reported = true;
+    return gw_client_verdict(status, error);
 }

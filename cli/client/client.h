@@ -6,6 +6,9 @@
 #include "common/settings/setting_list.h"
 #include "worker/trainer/inputs.h"
 
+#define GW_JOB_FLAG(name)                                                                          \
+    { "JOB", NULL, GW_FLAG_TEXT, &(name), "the job's name" }
+
 /* Reads a job file, applies each "section.key=value", and checks the settings. */
 gw_status gw_client_read_job(const char *path, const gw_texts *overrides, gw_settings *settings,
                              gw_error *error);
@@ -34,12 +37,30 @@ gw_status gw_client_get(gw_contact *contact, const char *name, Gw__JobStatus **s
 gw_status gw_client_checkpoint(gw_contact *contact, const char *name, Gw__JobStatus **status,
                                gw_error *error);
 
+/* Has `method` done to the job of `*status`, and to no other that takes its name. It may be slow,
+ * and must bear repeating. */
+gw_status gw_client_order(gw_contact *contact, const char *method, Gw__JobStatus **status,
+                          gw_error *error);
+
+typedef struct gw_outcome {
+    char text[256]; /* for people; scripts get the job's status */
+} gw_outcome;
+
+typedef gw_status gw_job_action(gw_contact *contact, Gw__JobStatus **job, gw_outcome *outcome,
+                                gw_error *error);
+
+/* The whole of a command that finds a job by its name, and does one thing to it. */
+gw_status gw_client_control(gw_invocation *invocation, gw_job_action *act, gw_error *error);
+
 /* Shows the job's progress until it has ended. */
 gw_status gw_client_follow(gw_contact *contact, const char *name, gw_progress_view *view,
                            Gw__JobStatus **status, gw_error *error);
 
 void gw_client_print(const gw_invocation *invocation, const Gw__JobStatus *status);
 
-/* Prints an ended job's result, and fails if the job did. */
+/* Fails unless the job, which has ended, has succeeded. */
+gw_status gw_client_verdict(const Gw__JobStatus *status, gw_error *error);
+
+/* The same, after printing its result. */
 gw_status gw_client_conclude(gw_invocation *invocation, const Gw__JobStatus *status,
                              gw_error *error);

@@ -2,6 +2,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
+#include "common/wire/protocol.h"
 
 enum {
     FIRST_PATIENCE_MS = 5000, /* a wrong address should not take long to tell */
@@ -20,7 +21,7 @@ typedef struct attempt {
 } attempt;
 
 static void note_presence(gw_contact *contact) {
-    if (contact->is_absent)
+    if (contact->is_absent && !contact->is_quiet)
         gw_log(GW_LOG_INFO, "the coordinator at %s answers",
                gw_address_format(&contact->node->coordinator).text);
     contact->is_absent = false;
@@ -48,10 +49,12 @@ static gw_status call_once(gw_contact *contact, const gw_question *question, int
                     &made,
                     contact->check,
                     contact->node->security.tls};
+    if (question->begin)
+        question->begin(question->context);
     gw_status status = gw_call_run(&call, error);
-    if (status == GW_OK && !made.was_answered)
+    if (status == GW_OK && !made.was_answered && !question->is_list)
         return gw_fail(error, GW_UNREACHABLE, "it gave no answer");
-    if (status == GW_INVALID) /* a refusal is an answer too */
+    if (status == GW_OK || status == GW_INVALID) /* a refusal is an answer too */
         note_presence(contact);
     return status;
 }
@@ -72,7 +75,8 @@ static gw_status bear_absence(gw_contact *contact, int64_t called_ms, gw_error *
     if (gw_now_ms() >= contact->give_up_ms || gw_security_is_mismatch(error))
         return gw_fail_within(error, "%s the coordinator at %s",
                               contact->was_reached ? "lost" : "could not reach", address.text);
-    if (!contact->is_absent)
+    contact->absences += !contact->is_absent;
+    if (!contact->is_absent && !contact->is_quiet)
         gw_log(GW_LOG_WARN, "waiting up to %s for the coordinator at %s: %s",
                gw_duration_text((double)patience_ms / 1e3).text, address.text, error->message);
     contact->is_absent = true;
@@ -97,6 +101,14 @@ gw_status gw_contact_await(gw_contact *contact, const gw_question *question, gw_
     if (status == GW_UNREACHABLE && gw_now_ms() - called_ms >= DAY_MS)
         return error->status = GW_TIMEOUT;
     return status;
+}
+
+gw_status gw_contact_reach(gw_contact *contact, gw_error *error) {
+    Gw__JobRequest nameless = GW__JOB_REQUEST__INIT;
+    gw_question question = {GW_METHOD_GET_JOB, &nameless.base,
+                            .answer_type = &gw__job_status__descriptor};
+    gw_status status = gw_contact_ask(contact, &question, error);
+    return status == GW_INVALID ? GW_OK : status;
 }
 
 gw_status gw_contact_bear_break(const gw_contact *contact, unsigned earlier, gw_error *error) {

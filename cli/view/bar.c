@@ -1,11 +1,10 @@
 #include "cli/view/bar.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "cli/view/terminal.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/numbers.h"
@@ -19,12 +18,7 @@ enum {
 
 /* 0 if stderr is no terminal that can redraw a line, or is for a program to read. */
 static int terminal_columns(void) {
-    struct winsize size;
-    const char *kind = getenv("TERM");
-    if (gw_log_is_json() || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 ||
-        (kind && strcmp(kind, "dumb") == 0))
-        return 0;
-    return size.ws_col ? size.ws_col : 80;
+    return gw_log_is_json() ? 0 : gw_terminal_size(STDERR_FILENO).columns;
 }
 
 bool gw_bar_can_be_drawn(void) {

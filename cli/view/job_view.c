@@ -4,31 +4,22 @@
 #include <math.h>
 
 #include "cli/view/event_view.h"
+#include "cli/view/words.h"
+#include "common/base/clock.h"
 #include "common/base/numbers.h"
 #include "common/base/text.h"
 
 #define SUMMARY_EVENTS 5
 
-static const char *state_name(Gw__JobState state) {
+const char *gw_job_state_name(Gw__JobState state) {
     static const char *const names[] = {"unknown",   "queued", "running",  "paused",
                                         "succeeded", "failed", "cancelled"};
     return names[(size_t)state < GW_COUNT(names) ? state : 0];
 }
 
-/* What a peer sent, made safe for a terminal and for JSON. */
-typedef struct safe_text {
-    char text[4096];
-} safe_text;
-
-static safe_text safe(const char *text) {
-    safe_text out;
-    gw_format(out.text, sizeof out.text, "%s", text);
-    return out;
-}
-
 static void add_text(json_t *object, const char *key, const char *text) {
     if (text[0])
-        json_object_set_new(object, key, json_string(safe(text).text));
+        json_object_set_new(object, key, gw_json_text(text));
 }
 
 static void add_metrics(json_t *object, const Gw__Metrics *m) {
@@ -53,54 +44,107 @@ static void add_metrics(json_t *object, const Gw__Metrics *m) {
                                   "driver_allocations", (json_int_t)m->memory_driver_allocations));
 }
 
-static json_t *texts_json(char *const *texts, size_t count) {
-    json_t *array = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(array, json_string(safe(texts[i]).text));
-    return array;
+/* Why the job is no faster. */
+static void add_pace(json_t *object, const Gw__JobStatus *status) {
+    const Gw__Metrics *m = status->metrics;
+    if (m && m->bytes_raw)
+        json_object_set_new(object, "times",
+                            json_pack("{s:o, s:o, s:o, s:o, s:o, s:o, s:o}", "seconds_per_step",
+                                      gw_json_number(m->seconds_per_step), "data_seconds",
+                                      gw_json_number(m->data_seconds), "compute_seconds",
+                                      gw_json_number(m->compute_seconds), "exchange_seconds",
+                                      gw_json_number(m->exchange_seconds), "optimizer_seconds",
+                                      gw_json_number(m->optimizer_seconds), "checkpoint_seconds",
+                                      gw_json_number(m->checkpoint_seconds), "network_seconds",
+                                      gw_json_number(status->network_seconds)));
+    if (status->slowest_worker[0])
+        json_object_set_new(object, "slowest",
+                            json_pack("{s:o, s:o}", "worker", gw_json_text(status->slowest_worker),
+                                      "compute_seconds", gw_json_number(status->slowest_seconds)));
+    add_text(object, "hint", status->hint);
+}
+
+static json_t *moment_json(double time_s) {
+    return time_s > 0 ? gw_json_number(time_s) : json_null();
 }
 
 json_t *gw_job_progress_json(const Gw__JobStatus *status) {
     json_t *object = json_pack(
-        "{s:s, s:s, s:I, s:I, s:n, s:o, s:n, s:i, s:i, s:i, s:o}", "name", safe(status->name).text,
-        "state", state_name(status->state), "step", (json_int_t)status->step, "steps",
-        (json_int_t)status->steps, "loss", "val_loss",
+        "{s:o, s:s, s:I, s:I, s:n, s:o, s:n, s:i, s:i, s:i, s:o}", "name",
+        gw_json_text(status->name), "state", gw_job_state_name(status->state), "step",
+        (json_int_t)status->step, "steps", (json_int_t)status->steps, "loss", "val_loss",
         gw_json_number(status->validation ? status->validation->loss : NAN), "tokens_per_second",
         "slots", status->slots, "workers", status->workers, "servers", status->servers, "devices",
-        texts_json(status->devices, status->n_devices));
+        gw_json_texts(status->devices, status->n_devices));
     json_object_update_new(object, json_pack("{s:I, s:I, s:o}", "resumed_step",
                                              (json_int_t)status->resumed_step, "checkpoint_step",
                                              (json_int_t)status->checkpoint_step, "notices",
-                                             texts_json(status->notices, status->n_notices)));
+                                             gw_json_texts(status->notices, status->n_notices)));
     json_object_set_new(object, "slow_workers",
-                        texts_json(status->slow_workers, status->n_slow_workers));
+                        gw_json_texts(status->slow_workers, status->n_slow_workers));
     if (status->metrics)
         add_metrics(object, status->metrics);
+    add_pace(object, status);
     add_text(object, "waiting_for", status->waiting_for);
     add_text(object, "error", status->fault ? status->fault->message : "");
     add_text(object, "digest", status->digest);
     return object;
 }
 
-json_t *gw_job_json(const Gw__JobStatus *status) {
-    json_t *object = gw_job_progress_json(status), *events = json_array();
-    for (size_t i = 0; i < status->n_events; i++)
-        json_array_append_new(events, gw_event_json(status->events[i]));
-    json_object_set_new(object, "events", events);
+json_t *gw_job_listed_json(const Gw__JobStatus *status) {
+    json_t *object = gw_job_progress_json(status);
+    json_object_del(object, "notices");
+    json_object_set_new(object, "submitted_time", moment_json(status->submitted_time));
+    json_object_set_new(object, "ended_time", moment_json(status->ended_time));
     add_text(object, "output", status->output);
     return object;
 }
 
-static void print_row(const char *label, const char *format, ...) GW_PRINTF(2);
+json_t *gw_job_json(const Gw__JobStatus *status) {
+    json_t *object = gw_job_listed_json(status), *events = json_array();
+    json_object_set_new(object, "notices", gw_json_texts(status->notices, status->n_notices));
+    for (size_t i = 0; i < status->n_events; i++)
+        json_array_append_new(events, gw_event_json(status->events[i]));
+    json_object_set_new(object, "events", events);
+    return object;
+}
 
-static void print_row(const char *label, const char *format, ...) {
-    safe_text value;
-    va_list arguments;
-    va_start(arguments, format);
-    gw_format_list(value.text, sizeof value.text, format, arguments);
-    va_end(arguments);
-    if (value.text[0])
-        printf("%-12s %s\n", label, value.text);
+gw_job_times_text gw_job_times(const Gw__JobStatus *status) {
+    gw_job_times_text out = {""};
+    const Gw__Metrics *m = status->metrics;
+    if (!m || !m->bytes_raw)
+        return out;
+    const struct {
+        const char *name;
+        double seconds;
+    } parts[] = {{"compute", m->compute_seconds},
+                 {"exchange", m->exchange_seconds},
+                 {"optimizer", m->optimizer_seconds},
+                 {"data", m->data_seconds},
+                 {"checkpoint", m->checkpoint_seconds}};
+    double total = 0;
+    for (size_t i = 0; i < GW_COUNT(parts); i++)
+        total += parts[i].seconds;
+    if (!(total > 0))
+        return out;
+    gw_format(out.text, sizeof out.text, "%s", gw_span_text(total).text);
+    for (size_t i = 0; i < GW_COUNT(parts); i++)
+        if (i < 2 || parts[i].seconds >= total / 200)
+            gw_append(out.text, sizeof out.text, "%s %s %.0f%%", i ? "," : ":", parts[i].name,
+                      100 * parts[i].seconds / total);
+    return out;
+}
+
+static void print_pace(const Gw__JobStatus *status) {
+    if (status->state != GW__JOB_STATE__JOB_STATE_RUNNING)
+        return;
+    gw_print_row("last step", "%s", gw_job_times(status).text);
+    if (status->slowest_worker[0])
+        gw_print_row("slowest", "%s, which computed for %s", status->slowest_worker,
+                     gw_span_text(status->slowest_seconds).text);
+    if (status->network_seconds > 0)
+        gw_print_row("network", "%s of a step, in which every worker only waits",
+                     gw_span_text(status->network_seconds).text);
 }
 
 static void print_events(const Gw__JobStatus *status) {
@@ -109,52 +153,83 @@ static void print_events(const Gw__JobStatus *status) {
         const Gw__Event *event = status->events[i];
         char label[32];
         gw_format(label, sizeof label, "event %" PRIu64, event->number);
-        print_row(label, "%s", gw_event_cause(event).text);
+        gw_print_row(label, "%s", gw_event_cause(event).text);
         if (event->is_over)
-            print_row("", "took %s", gw_event_cost(event).text);
+            gw_print_row("", "took %s", gw_event_cost(event).text);
     }
 }
 
 void gw_job_print_summary(const Gw__JobStatus *status) {
     const Gw__Metrics *m = status->metrics;
-    print_row("job", "%s", status->name);
-    print_row("state", "%s", state_name(status->state));
-    print_row("step", status->steps ? "%" PRIu64 " of %" PRIu64 : "%" PRIu64, status->step,
-              status->steps);
+    gw_print_row("job", "%s", status->name);
+    gw_print_row("state", "%s%s", gw_job_state_name(status->state),
+                 status->is_pausing ? ", and about to pause" : "");
+    gw_print_row("step", status->steps ? "%" PRIu64 " of %" PRIu64 : "%" PRIu64, status->step,
+                 status->steps);
     if (status->resumed_step)
-        print_row("resumed",
-                  status->resumed_step < status->steps
-                      ? "after step %" PRIu64
-                      : "no need: it was already finished, at step %" PRIu64,
-                  status->resumed_step);
+        gw_print_row("resumed",
+                     status->resumed_step < status->steps
+                         ? "after step %" PRIu64
+                         : "no need: it was already finished, at step %" PRIu64,
+                     status->resumed_step);
     if (status->checkpoint_step)
-        print_row("checkpoint", "%s/step-%" PRIu64, status->output, status->checkpoint_step);
-    print_row("waiting for", "%s", status->waiting_for);
+        gw_print_row("checkpoint", "%s/step-%" PRIu64, status->output, status->checkpoint_step);
+    gw_print_row("waiting for", "%s", status->waiting_for);
     if (m)
-        print_row("loss", "%.4f", m->loss);
+        gw_print_row("loss", "%.4f", m->loss);
     if (m && m->aux_loss != 0)
-        print_row("aux loss", "%.4f", m->aux_loss);
+        gw_print_row("aux loss", "%.4f", m->aux_loss);
     if (status->validation)
-        print_row("val loss", "%.4f", status->validation->loss);
+        gw_print_row("val loss", "%.4f", status->validation->loss);
     if (m && m->bytes_raw) {
-        print_row("speed", "%.0f tokens/s", m->tokens_per_second);
-        print_row("exchange", "a worker sent %s for %s of gradients, %.0f%% of it behind compute",
-                  gw_bytes_text((double)m->bytes_sent).text,
-                  gw_bytes_text((double)m->bytes_raw).text, 100 * m->hidden_share);
+        gw_print_row("speed", "%.0f tokens/s", m->tokens_per_second);
+        gw_print_row("exchange",
+                     "a worker sent %s for %s of gradients, %.0f%% of it behind compute",
+                     gw_bytes_text((double)m->bytes_sent).text,
+                     gw_bytes_text((double)m->bytes_raw).text, 100 * m->hidden_share);
     }
     if (status->workers)
-        print_row("nodes", "slots %u, workers %u, servers %u", status->slots, status->workers,
-                  status->servers);
+        gw_print_row("nodes", "slots %u, workers %u, servers %u", status->slots, status->workers,
+                     status->servers);
     for (size_t i = 0; i < status->n_devices; i++)
-        print_row(i ? "" : "devices", "%s%s", status->devices[i],
-                  i ? " (mixed: the digest depends on who computed which slot)" : "");
+        gw_print_row(i ? "" : "devices", "%s%s", status->devices[i],
+                     i ? " (mixed: the digest depends on who computed which slot)" : "");
+    print_pace(status);
     for (size_t i = 0; i < status->n_slow_workers; i++)
-        print_row("slow", "%s", status->slow_workers[i]);
+        gw_print_row("slow", "%s", status->slow_workers[i]);
+    gw_print_row("hint", "%s", status->hint);
     print_events(status);
-    print_row("digest", "%s", status->digest);
+    gw_print_row("digest", "%s", status->digest);
     if (status->digest[0])
-        print_row("model", "%s/final", status->output);
+        gw_print_row("model", "%s/final", status->output);
     for (size_t i = 0; i < status->n_notices; i++)
-        print_row("notice", "%s", status->notices[i]);
-    print_row("error", "%s", status->fault ? status->fault->message : "");
+        gw_print_row("notice", "%s", status->notices[i]);
+    gw_print_row("error", "%s", status->fault ? status->fault->message : "");
+}
+
+static void fill_row(gw_row *row, const void *item) {
+    const Gw__JobStatus *job = item;
+    const Gw__Metrics *m = job->metrics;
+    bool is_running = job->state == GW__JOB_STATE__JOB_STATE_RUNNING;
+    gw_row_add(row, "%s", job->name);
+    gw_row_add(row, "%s", gw_job_state_name(job->state));
+    gw_row_add(row, job->steps ? "%" PRIu64 "/%" PRIu64 : "%" PRIu64, job->step, job->steps);
+    gw_row_add(row, m ? "%.4f" : "", m ? m->loss : 0);
+    gw_row_add(row, is_running && m && m->bytes_raw ? "%.0f" : "", m ? m->tokens_per_second : 0);
+    gw_row_add(row, is_running ? "%u" : "", job->workers);
+    gw_row_add(row, "%s",
+               job->submitted_time > 0
+                   ? gw_span_text(fmax(gw_wall_time_s() - job->submitted_time, 1)).text
+                   : "");
+    if (job->waiting_for[0])
+        gw_row_add(row, "waiting for %s", job->waiting_for);
+    else
+        gw_row_add(row, "%s", job->fault ? job->fault->message : "");
+}
+
+gw_table gw_job_table(void *const *jobs, size_t count) {
+    static const gw_column columns[] = {{"NAME", false}, {"STATE", false},   {"STEP", true},
+                                        {"LOSS", true},  {"TOKENS/S", true}, {"WORKERS", true},
+                                        {"AGE", true},   {"NOTE", false},    {0}};
+    return (gw_table){columns, fill_row, jobs, .count = count};
 }

@@ -26,6 +26,22 @@ static void show_news(gw_progress_view *view, const Gw__JobStatus *status) {
     view->said_resumed = status->resumed_step > 0;
 }
 
+static void show_pause(gw_progress_view *view, const Gw__JobStatus *status) {
+    bool is_paused = status->state == GW__JOB_STATE__JOB_STATE_PAUSED;
+    if (is_paused == view->is_paused || gw_job_state_is_final(status->state))
+        return;
+    view->is_paused = is_paused;
+    gw_bar_clear(&view->bar);
+    if (is_paused)
+        gw_log(GW_LOG_INFO,
+               "job=%s is paused after step %" PRIu64 "; waiting on, for `gradwire resume %s`",
+               status->name, status->step, status->name);
+    else
+        gw_log(GW_LOG_INFO, "job=%s is no longer paused", status->name);
+    if (view->json)
+        gw_print_json(gw_job_progress_json(status));
+}
+
 /* Those that were over before anyone looked are for the summary. */
 static void show_events(gw_progress_view *view, const Gw__JobStatus *status) {
     uint64_t latest = status->n_events ? status->events[status->n_events - 1]->number : 0;
@@ -57,6 +73,7 @@ static bool is_current(const gw_progress_view *view, uint64_t step) {
 void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
     show_news(view, status);
     show_events(view, status);
+    show_pause(view, status);
     view->fallen_step = status->step < view->step ? status->step : view->fallen_step;
     view->step = status->step;
     const Gw__Metrics *m = status->metrics;
@@ -76,11 +93,11 @@ void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
     if (validated)
         gw_log(GW_LOG_INFO, "job=%s step %" PRIu64 "  validation loss %.4f", status->name,
                status->validation->step, status->validation->loss);
-    if (waits)
+    if (waits && !view->is_paused)
         gw_log(GW_LOG_INFO, "job=%s waiting for %s", status->name, status->waiting_for);
     if (view->json && (logged || validated) && !gw_job_state_is_final(status->state))
         gw_print_json(gw_job_progress_json(status));
-    if (m)
+    if (m && !view->is_paused)
         gw_bar_draw(&view->bar, m->step, status->steps, text, logged);
     view->logged_step = logged ? m->step : view->logged_step;
     view->validated_step = validated ? status->validation->step : view->validated_step;

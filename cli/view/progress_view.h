@@ -8,7 +8,7 @@
 typedef struct gw_progress_view {
     bool json; /* also print each logged step and validation on stdout */
     gw_bar bar;
-    bool has_begun, said_resumed;
+    bool has_begun, said_resumed, is_paused;
     uint64_t step, fallen_step; /* the job's latest, and where it last fell back to */
     uint64_t logged_step, validated_step, notices_shown;
     uint64_t begun_event, ended_event; /* the numbers of the last that were shown */

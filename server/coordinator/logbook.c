@@ -3,6 +3,7 @@
 #include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -68,6 +69,13 @@ static Gw__LogLine line_of(const json_t *object) {
     return line;
 }
 
+/* Without parsing the line, since `watch` asks for the last few again and again. */
+static bool is_too_early(const char *text, double after) {
+    static const char beginning[] = "{\"time\": ";
+    return strncmp(text, beginning, strlen(beginning)) == 0 &&
+           strtod(text + strlen(beginning), NULL) <= after;
+}
+
 gw_status gw_logbook_read(const gw_logbook *logbook, const char *job_name, double after,
                           void (*visit)(void *context, const Gw__LogLine *), void *context,
                           gw_error *error) {
@@ -77,6 +85,8 @@ gw_status gw_logbook_read(const gw_logbook *logbook, const char *job_name, doubl
     for (size_t age = 0; age < GW_COUNT(suffixes) && status == GW_OK; age++) {
         FILE *file = fopen(path_of(logbook, job_name, age).text, "re");
         while (file && status == GW_OK && getline(&text, &capacity, file) > 0) {
+            if (is_too_early(text, after))
+                continue;
             json_t *object = json_loads(text, 0, NULL);
             Gw__LogLine line = line_of(object);
             if (json_integer_value(json_object_get(object, "format")) > FORMAT_VERSION)

@@ -1,29 +1,20 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "worker/trainer/demands.h"
 #include "worker/trainer/trainer_state.h"
 
-#define STEP_LIMIT 10000000000ULL
-
-static gw_status plan_itinerary(gw_trainer *trainer, gw_error *error) {
+static void plan_itinerary(gw_trainer *trainer, const gw_demands *demands) {
     gw_settings *settings = trainer->settings;
-    uint64_t windows = trainer->inputs.training.window_count,
-             samples = settings->train.epochs * windows;
-    if (settings->train.epochs > STEP_LIMIT * settings->train.batch / windows)
-        return gw_fail(error, GW_INVALID, "train.epochs: that would be over 10^10 steps");
-    if (samples)
-        settings->train.steps = GW_DIVIDE_UP(samples, settings->train.batch);
-    uint64_t share = GW_DIVIDE_UP(settings->train.batch, settings->train.slots);
-    uint64_t asked = settings->train.micro_batch ? settings->train.micro_batch : share;
+    settings->train.steps = demands->steps;
     trainer->itinerary = (gw_itinerary){.training = &trainer->inputs.training,
                                         .validation = &trainer->inputs.validation,
                                         .seed = settings->train.seed,
                                         .batch = settings->train.batch,
                                         .last_step = settings->train.steps,
                                         .eval_every = settings->train.eval_every,
-                                        .sample_count = samples,
-                                        .micro_batch = (uint32_t)GW_MIN(asked, share),
+                                        .sample_count = demands->samples,
+                                        .micro_batch = demands->micro_batch,
                                         .job_slots = (uint32_t)settings->train.slots};
-    return GW_OK;
 }
 
 static gw_status fail_to_fit(gw_trainer *trainer, size_t model_bytes, size_t pass_bytes,
@@ -41,22 +32,15 @@ static gw_status fail_to_fit(gw_trainer *trainer, size_t model_bytes, size_t pas
                                                       : "model.context");
 }
 
-/* Any worker of a job with several slots may come to hold two. */
-static gw_status allocate(gw_trainer *trainer, gw_error *error) {
+static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_error *error) {
     gw_device *device = trainer->device;
     const gw_parameters *parameters = &trainer->inputs.parameters;
     size_t slots = trainer->itinerary.job_slots;
     size_t rows = (size_t)trainer->itinerary.micro_batch * trainer->inputs.context;
-    if (rows > GW_PASS_TOKEN_LIMIT)
-        return gw_fail(error, GW_INVALID,
-                       "a pass of %zu tokens is over the limit of 2^24: lower train.micro_batch",
-                       rows);
-    size_t model_bytes = gw_replica_bytes(device, parameters, slots > 1);
-    size_t pass_bytes = gw_decoder_bytes(device, &parameters->shape, trainer->itinerary.micro_batch,
-                                         trainer->inputs.context);
+    size_t model_bytes = demands->replica_bytes, pass_bytes = demands->pass_bytes;
     uint64_t free_bytes = device->table->free_bytes(device);
     if (model_bytes + pass_bytes > free_bytes ||
-        gw_replica_init(&trainer->replica, device, parameters, slots > 1, error) ||
+        gw_replica_init(&trainer->replica, device, parameters, demands->has_two_gradients, error) ||
         gw_decoder_create(device, parameters, rows, &trainer->decoder, error))
         return fail_to_fit(trainer, model_bytes, pass_bytes, free_bytes, error);
     GW_TRY(GW_NEW(trainer->slots, slots, error));
@@ -140,8 +124,11 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
     GW_TRY(gw_trainer_pull_inputs(trainer, error));
     GW_TRY(gw_inputs_open_model(&trainer->inputs, trainer->settings, error));
     GW_TRY(gw_inputs_open_data(&trainer->inputs, trainer->settings, error));
-    GW_TRY(plan_itinerary(trainer, error));
-    GW_TRY(allocate(trainer, error));
+    gw_demands demands;
+    GW_TRY(gw_demands_work_out(trainer->settings, trainer->settings->train.slots, &trainer->inputs,
+                               trainer->device, &demands, error));
+    plan_itinerary(trainer, &demands);
+    GW_TRY(allocate(trainer, &demands, error));
     gw_trainer_count_job(trainer);
     GW_TRY(identify(trainer, &weights_digest, error));
     GW_TRY(join(trainer, weights_digest, error));

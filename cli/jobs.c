@@ -1,0 +1,30 @@
+#include "cli/client/census.h"
+#include "cli/view/job_view.h"
+
+static void print(const gw_census *jobs, bool as_json) {
+    if (as_json) {
+        json_t *all = json_array();
+        for (size_t i = 0; i < jobs->count; i++)
+            json_array_append_new(all, gw_job_listed_json(jobs->items[i]));
+        gw_print_json(json_pack("{s:o}", "jobs", all));
+    } else if (jobs->count == 0) {
+        fputs("There are no jobs. `gradwire submit JOB.yaml` adds one.\n", stderr);
+    } else {
+        gw_table table = gw_job_table(jobs->items, jobs->count);
+        gw_table_print(&table);
+    }
+}
+
+static gw_status run(gw_invocation *invocation, gw_error *error) {
+    gw_contact contact = GW_CONTACT_INIT(invocation);
+    const gw_flag flags[] = {GW_CONTACT_FLAG(contact), {0}};
+    GW_TRY(gw_flags_parse(invocation, flags, error));
+    gw_census jobs = {0};
+    GW_TRY(gw_census_of_jobs(&contact, &jobs, error));
+    print(&jobs, invocation->json);
+    gw_census_clear(&jobs);
+    return GW_OK;
+}
+
+const gw_command gw_jobs_command = {"jobs", "List the cluster's jobs", GW_REACH_CONNECTS,
+                                    .run = run};
