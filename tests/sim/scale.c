@@ -28,7 +28,6 @@ void __sanitizer_cov_trace_pc(void) {
 /* Each tensor has one value. */
 static sim_job *begin_job(uint32_t workers, uint32_t slots, uint32_t tensors, uint64_t steps,
                           int64_t slot_ms) {
-    sim_world_begin(workers);
     scenario = (sim_scenario){.weather = {.latency_ms = 2, .has_windows = true},
                               .trainers = workers,
                               .servers = workers / WORKERS_PER_SERVER,
@@ -71,6 +70,7 @@ static void crash_one(sim_role role) {
 
 /* Every server has a chunk to sum. Slots that come roughly in order keep the simulation quick. */
 static void survive(uint32_t workers) {
+    sim_world_begin(workers, "survive ");
     sim_job *job = begin_job(workers, workers, workers / WORKERS_PER_SERVER, 3, 10);
     job->stagger_us = 250;
     sim_run_until_step(job, 1);
@@ -93,6 +93,7 @@ typedef struct work {
 
 /* With two slots for each worker and steps of half a second, it also weighs other deals. */
 static work count_work(uint32_t workers) {
+    sim_world_begin(workers, "count ");
     sim_job *job = begin_job(workers, 2 * workers, 3, WARM_STEPS + COUNTED_STEPS + 1, 250);
     sim_run_until_step(job, WARM_STEPS);
     require_all_nodes(job);
@@ -123,10 +124,13 @@ static void compare_work(uint32_t most_workers) {
 
 int main(int count, char **arguments) {
     uint64_t workers;
-    bool counts = count == 3 && strcmp(arguments[1], "count") == 0;
-    if (count != 3 || (!counts && strcmp(arguments[1], "survive") != 0) ||
-        !gw_parse_integer(arguments[2], &workers) || workers < 64 || workers > 1024) {
-        fprintf(stderr, "usage: %s survive|count WORKERS, from 64 to 1024\n", arguments[0]);
+    sim.is_traced = count == 4 && strcmp(arguments[1], "--trace") == 0;
+    const char *task = count == 3 + sim.is_traced ? arguments[count - 2] : "";
+    bool counts = strcmp(task, "count") == 0;
+    if ((!counts && strcmp(task, "survive") != 0) ||
+        !gw_parse_integer(arguments[count - 1], &workers) || workers < 16 || workers > 1024) {
+        fprintf(stderr, "usage: %s [--trace] survive|count WORKERS, from 16 to 1024\n",
+                arguments[0]);
         return 2;
     }
     if (counts)

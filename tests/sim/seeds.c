@@ -12,7 +12,7 @@ enum {
 };
 
 static uint64_t run_seed(uint64_t seed) {
-    sim_world_begin(seed);
+    sim_world_begin(seed, "");
     sim_scenario_draw();
     sim_run_begin();
     sim_run_to_end();

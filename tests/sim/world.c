@@ -55,11 +55,11 @@ static void name_seed_at_death(void) {
 #endif
 }
 
-void sim_world_begin(uint64_t seed) {
+void sim_world_begin(uint64_t seed, const char *replay) {
     sim = (sim_world){seed, .is_traced = sim.is_traced};
     epitaph_bytes = (size_t)snprintf(
-        epitaph, sizeof epitaph, "seed %" PRIu64 " failed; to see how: %s --trace %" PRIu64 "\n",
-        seed, program_invocation_short_name, seed);
+        epitaph, sizeof epitaph, "seed %" PRIu64 " failed; to see how: %s --trace %s%" PRIu64 "\n",
+        seed, program_invocation_short_name, replay, seed);
     name_seed_at_death();
 }
 
@@ -70,7 +70,6 @@ void sim_world_end(void) {
         blocks = each->next;
     free(sim.processes);
     free(events);
-    epitaph_bytes = 0;
     events = NULL;
     event_count = event_capacity = process_capacity = last_event = 0;
 }

@@ -44,7 +44,8 @@ extern sim_world sim;
     for (sim_process **at_ = sim.processes, *process;                                              \
          at_ && at_ < sim.processes + sim.process_count && (process = *at_); at_++)
 
-void sim_world_begin(uint64_t seed);
+/* After --trace, `replay` and the seed are the arguments that run this world again. */
+void sim_world_begin(uint64_t seed, const char *replay);
 void sim_world_end(void);
 
 /* Zeroed, and freed with the world. */
