@@ -37,6 +37,7 @@ gradwire_test(unit safetensors gw_formats)
 gradwire_test(unit settings gw_trainer)
 gradwire_test(unit shard gw_aggregator)
 gradwire_test(unit tracker gw_coordinator)
+gradwire_test(unit watching gw_metrics PkgConfig::jansson)
 gradwire_test(integration artifact gw_coordinator)
 gradwire_test(integration library gw_aggregator gw_coordinator gw_exchange)
 
