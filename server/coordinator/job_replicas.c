@@ -16,6 +16,8 @@ enum {
 /* A trainer that does not recover does by itself what it can be ordered to, but for saving. */
 void gw_job_order(gw_job *job, gw_node *node, Gw__Order order, gw_moment at) {
     gw_member *member = &node->member;
+    if (member->order && member->order_kind == GW__ORDER_KIND__ORDER_KIND_OFFER)
+        member->transfer_round = 0; /* this calls the offer off, so it has to be asked for again */
     order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__order__descriptor);
     order.job_id = job->terms.id;
     order.number = member->order = ++job->last_order;
