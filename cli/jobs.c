@@ -1,5 +1,6 @@
 #include "cli/client/census.h"
 #include "cli/view/job_view.h"
+#include "common/base/log.h"
 
 static void print(const gw_census *jobs, bool as_json) {
     if (as_json) {
@@ -8,7 +9,7 @@ static void print(const gw_census *jobs, bool as_json) {
             json_array_append_new(all, gw_job_listed_json(jobs->items[i]));
         gw_print_json(json_pack("{s:o}", "jobs", all));
     } else if (jobs->count == 0) {
-        fputs("There are no jobs. `gradwire submit JOB.yaml` adds one.\n", stderr);
+        gw_log_remark("There are no jobs. `gradwire submit JOB.yaml` adds one.");
     } else {
         gw_table table = gw_job_table(jobs->items, jobs->count);
         gw_table_print(&table);

@@ -1,6 +1,7 @@
 #include "cli/client/census.h"
 #include "cli/client/client.h"
 #include "cli/view/node_view.h"
+#include "common/base/log.h"
 
 static void print(const gw_census *nodes, const char *job, bool as_json) {
     gw_table table = gw_node_table(nodes->items, nodes->count, true);
@@ -12,9 +13,9 @@ static void print(const gw_census *nodes, const char *job, bool as_json) {
     } else if (nodes->count > 0) {
         gw_table_print(&table);
     } else {
-        fputs(job[0] ? "No node works for that job.\n"
-                     : "There are no nodes. `gradwire server` and `gradwire worker` add them.\n",
-              stderr);
+        gw_log_remark(
+            job[0] ? "No node works for that job."
+                   : "There are no nodes. `gradwire server` and `gradwire worker` add them.");
     }
 }
 

@@ -107,6 +107,13 @@ void gw_log(gw_log_level level, const char *format, ...) {
     funlockfile(stderr);
 }
 
+void gw_log_remark(const char *message) {
+    if (log_is_json)
+        gw_log(GW_LOG_INFO, "%s", message);
+    else
+        fprintf(stderr, "%s\n", message);
+}
+
 void gw_log_last_words(const char *message) {
     if (log_is_json)
         gw_log(GW_LOG_ERROR, "%s", message);

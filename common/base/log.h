@@ -28,5 +28,8 @@ void gw_log_mind_bar(bool is_shown);
 
 void gw_log(gw_log_level level, const char *format, ...) GW_PRINTF(2);
 
+/* A bare line for a person, which in JSON becomes an event like any other. */
+void gw_log_remark(const char *message);
+
 /* Why the process is about to exit. */
 void gw_log_last_words(const char *message);

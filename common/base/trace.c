@@ -1,13 +1,12 @@
-/* The file is appended to in whole pages of whole events, padded with spaces. So processes can
- * share it, and one that is killed while writing, which the kernel does a page at a time, tears no
- * event. Each holds a shared lock: the first begins the array, and the last ends it. */
+/* The file grows by whole pages of whole events, padded with spaces, and each takes the closing
+ * bracket over from the one before. The kernel writes a page at a time, so a process that is killed
+ * tears no event, and the others that share the file can go on. */
 #include "common/base/trace.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -22,7 +21,13 @@ enum {
     EVENT_BYTES = 512,
     BATCH_RECORDS = 32768,
     WRITE_EVERY_MS = 200,
-    JOIN_ATTEMPTS = 8
+    TURN_MS = 5000
+};
+
+/* The bytes whose locks say who is writing, and that somebody is still tracing. */
+enum {
+    TURN_LOCK,
+    PRESENCE_LOCK
 };
 
 typedef struct record {
@@ -43,7 +48,7 @@ static struct {
     record *records; /* two batches: one fills while the other is written */
 
     /* The writer's. */
-    char page[PAGE_BYTES];
+    char page[1 + PAGE_BYTES]; /* after the space that replaces the last bracket */
     size_t page_used;
     uint64_t last_id;
     bool has_stopped;
@@ -59,26 +64,52 @@ static off_t file_size(void) {
     return fstat(trace.file, &facts) == 0 && S_ISREG(facts.st_mode) ? facts.st_size : -1;
 }
 
-static void stop(const char *why) {
-    gw_log(GW_LOG_WARN, "the trace in %s ends here: %s", trace.path.text, why);
-    gw_trace_is_on = false;
-    trace.has_stopped = true;
+static bool lock(off_t byte, short type) {
+    return fcntl(trace.file, F_OFD_SETLK, &(struct flock){type, SEEK_SET, byte, 1}) == 0;
 }
 
-static bool append_page(void) {
-    memset(trace.page + trace.page_used, ' ', PAGE_BYTES - trace.page_used);
+/* The kernel's own wait has no deadline, and the holder may be frozen. */
+static gw_status take_turn(gw_error *error) {
+    for (int waited_ms = 0; !lock(TURN_LOCK, F_WRLCK); waited_ms++) {
+        if (errno != EAGAIN)
+            return gw_fail_on_path(error, "lock", trace.path.text);
+        if (waited_ms == TURN_MS)
+            return gw_fail(error, GW_FAILED, "another process keeps %s locked", trace.path.text);
+        usleep(1000);
+    }
+    return GW_OK;
+}
+
+/* In this process's turn. */
+static gw_status append_page(gw_error *error) {
+    off_t end = file_size();
+    size_t overlap = end > 0, size = overlap + PAGE_BYTES;
+    if ((uint64_t)end + PAGE_BYTES > trace.limit_bytes)
+        return gw_fail(error, GW_EXHAUSTED, "%s has reached its limit of %s", trace.path.text,
+                       gw_bytes_text((double)trace.limit_bytes).text);
+    memset(trace.page + 1 + trace.page_used, ' ', PAGE_BYTES - trace.page_used);
+    trace.page[0] = ' ';
+    trace.page[PAGE_BYTES] = ']';
     trace.page_used = 0;
     errno = ENOSPC; /* for a short write */
-    return write(trace.file, trace.page, PAGE_BYTES) == PAGE_BYTES;
+    if (pwrite(trace.file, trace.page + !overlap, size, end - (off_t)overlap) == (ssize_t)size)
+        return GW_OK;
+    gw_fail_on_path(error, "write", trace.path.text);
+    if (ftruncate(trace.file, end) != 0 || (overlap && pwrite(trace.file, "]", 1, end - 1) != 1))
+        gw_append(error->message, sizeof error->message, ", and its end is torn");
+    return gw_error_status(error);
 }
 
 static void finish_page(void) {
+    gw_error error;
     if (trace.has_stopped || trace.page_used == 0)
         return;
-    if ((uint64_t)file_size() + PAGE_BYTES >= trace.limit_bytes)
-        stop("the file has reached its limit");
-    else if (!append_page())
-        stop(strerror(errno));
+    trace.has_stopped = take_turn(&error) != GW_OK || append_page(&error) != GW_OK;
+    lock(TURN_LOCK, F_UNLCK);
+    if (trace.has_stopped) {
+        gw_trace_is_on = false;
+        gw_log(GW_LOG_WARN, "the trace ends here: %s", error.message);
+    }
 }
 
 /* `rest` has the members beyond those that every event has. */
@@ -90,11 +121,11 @@ static void put_event(const char *name, char phase, pid_t thread, int64_t time_u
         ",\n{\"name\":\"%s\",\"ph\":\"%c\",\"pid\":%d,\"tid\":%d,\"ts\":%" PRId64 ",%s}", name,
         phase, trace.process, thread, time_us, rest);
     GW_ASSERT(size < sizeof event);
-    if (trace.page_used + size > PAGE_BYTES)
+    if (trace.page_used + size >= PAGE_BYTES)
         finish_page();
     if (trace.has_stopped)
         return;
-    memcpy(trace.page + trace.page_used, event, size);
+    memcpy(trace.page + 1 + trace.page_used, event, size);
     trace.page_used += size;
 }
 
@@ -178,33 +209,25 @@ void gw_trace_note(const gw_trace_span *span) {
     gw_monitor_leave(&trace.monitor);
 }
 
-static bool is_unfinished(void) {
-    off_t size = file_size();
-    return size > 0 && size % PAGE_BYTES == 0;
-}
-
 /* Every event begins with a comma, so the array begins with one that says nothing. */
-static bool begin_array(void) {
-    trace.page_used = (size_t)sprintf(
-        trace.page,
-        "[{\"name\":\"process_sort_index\",\"ph\":\"M\",\"pid\":%d,\"tid\":%d,\"ts\":0,"
-        "\"args\":{\"sort_index\":0}}",
-        trace.process, trace.process);
-    return ftruncate(trace.file, 0) == 0 && append_page();
+static gw_status begin_array(gw_error *error) {
+    trace.page_used = (size_t)sprintf(trace.page + 1,
+                                      "[{\"name\":\"process_sort_index\",\"ph\":\"M\",\"pid\":%d,"
+                                      "\"tid\":%d,\"ts\":0,\"args\":{\"sort_index\":0}}",
+                                      trace.process, trace.process);
+    return ftruncate(trace.file, 0) == 0 ? append_page(error)
+                                         : gw_fail_on_path(error, "empty", trace.path.text);
 }
 
-/* It goes round again if the last of the others was just ending the array. */
 static gw_status join_file(gw_error *error) {
     if (file_size() < 0)
         return gw_fail(error, GW_INVALID, "%s is not a regular file", trace.path.text);
-    for (int attempt = 0; attempt < JOIN_ATTEMPTS; attempt++) {
-        if ((flock(trace.file, LOCK_EX | LOCK_NB) == 0 && !begin_array()) ||
-            flock(trace.file, LOCK_SH) != 0)
-            return gw_fail_on_path(error, "write", trace.path.text);
-        if (is_unfinished())
-            return GW_OK;
-    }
-    return gw_fail(error, GW_INVALID, "another program is using %s", trace.path.text);
+    GW_TRY(take_turn(error));
+    if (lock(PRESENCE_LOCK, F_WRLCK))
+        GW_TRY(begin_array(error));
+    return lock(PRESENCE_LOCK, F_RDLCK) && lock(TURN_LOCK, F_UNLCK)
+               ? GW_OK
+               : gw_fail_on_path(error, "lock", trace.path.text);
 }
 
 static gw_status start(const char *process_name, gw_error *error) {
@@ -223,7 +246,7 @@ gw_status gw_trace_open(const char *path, const char *process_name, uint64_t lim
     gw_format(trace.path.text, sizeof trace.path.text, "%s", path);
     trace.process = getpid();
     trace.limit_bytes = limit_bytes;
-    trace.file = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    trace.file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (trace.file < 0)
         return gw_fail_on_path(error, "create", path);
     gw_status status = start(process_name, error);
@@ -231,7 +254,7 @@ gw_status gw_trace_open(const char *path, const char *process_name, uint64_t lim
         free(trace.records);
         close(trace.file);
     }
-    gw_trace_is_on = status == GW_OK;
+    gw_trace_is_on = status == GW_OK && !trace.has_stopped;
     return status;
 }
 
@@ -244,9 +267,6 @@ void gw_trace_close(void) {
     gw_monitor_notify(&trace.monitor);
     gw_monitor_leave(&trace.monitor);
     gw_thread_join(&trace.writer);
-    if (flock(trace.file, LOCK_EX | LOCK_NB) == 0 && is_unfinished() &&
-        write(trace.file, "]\n", 2) < 0 && !trace.has_stopped)
-        stop(strerror(errno));
     close(trace.file);
     free(trace.records);
 }

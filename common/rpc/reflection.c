@@ -56,6 +56,18 @@ static gw_status read_catalogue(catalogue *all, gw_arena *arena, gw_error *error
     return GW_OK;
 }
 
+/* At the first question, for as long as the process lives. */
+static struct {
+    catalogue all;
+    gw_arena arena;
+    gw_error fault;
+} loaded;
+
+static void load_catalogue(void) {
+    gw_arena_init(&loaded.arena);
+    read_catalogue(&loaded.all, &loaded.arena, &loaded.fault);
+}
+
 /* What follows `scope` in a dotted name, with the dot; or NULL if it does not lie in that scope. */
 static const char *within(const char *name, const char *scope) {
     size_t length = strlen(scope);
@@ -165,21 +177,23 @@ static void answer(reply *out, const catalogue *all, const gw_service_list *serv
         refuse(out, GRPC_STATUS_INVALID_ARGUMENT, "the request asks for nothing");
 }
 
-gw_status gw_reflect(const gw_service_list *services, gw_reader question, gw_stream *stream,
-                     size_t *sent_bytes, gw_error *error) {
-    catalogue all;
+gw_status gw_reflect(const gw_service_list *services, gw_reader question,
+                     void (*send)(void *context, const ProtobufCMessage *answer), void *context,
+                     gw_error *error) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_catalogue);
+    if (loaded.fault.status != GW_OK)
+        return (*error = loaded.fault).status;
     gw_arena arena;
     gw_arena_init(&arena);
     request *asked =
         gw_unpack(question, &grpc__reflection__v1__server_reflection_request__descriptor, &arena,
                   NULL, error);
-    gw_status status = asked ? read_catalogue(&all, &arena, error) : gw_error_status(error);
-    if (status == GW_OK) {
+    if (asked) {
         reply out;
-        answer(&out, &all, services, asked);
-        *sent_bytes += GW_MAX(protobuf_c_message_get_packed_size(&out.response.base), GW_KIB);
-        gw_stream_send(stream, &out.response.base, NULL);
+        answer(&out, &loaded.all, services, asked);
+        send(context, &out.response.base);
     }
     gw_arena_clear(&arena);
-    return status;
+    return asked ? GW_OK : gw_error_status(error);
 }

@@ -93,12 +93,18 @@ static gw_status watch(gw_visit *visit, gw_reader question, gw_error *error) {
     return GW_OK;
 }
 
+static void send_reflection(void *context, const ProtobufCMessage *answer) {
+    gw_visit *visit = context;
+    size_t size = protobuf_c_message_get_packed_size(answer);
+    visit->sent_bytes += GW_MAX(size, GW_KIB); /* a small one takes that much in a queue */
+    gw_stream_send(visit->stream, answer, NULL);
+}
+
 static gw_status reflect(gw_visit *visit, gw_reader question, gw_error *error) {
     if (visit->sent_bytes > ANSWERS_LIMIT_BYTES)
         return gw_fail(error, GW_EXHAUSTED, "this call has had %s of answers: make another",
                        gw_bytes_text(ANSWERS_LIMIT_BYTES).text);
-    return gw_reflect(&visit->standard->services, question, visit->stream, &visit->sent_bytes,
-                      error);
+    return gw_reflect(&visit->standard->services, question, send_reflection, visit, error);
 }
 
 static void received(void *context, gw_message *message) {

@@ -29,7 +29,7 @@ void gw_standard_init(gw_standard *standard, const gw_method *own);
 void gw_standard_set_serving(gw_standard *standard, bool is_serving);
 void gw_standard_close(gw_standard *standard);
 
-/* Sends the answer to one question of reflection, and adds its size, or 1 KiB for a smaller one,
- * to `*sent_bytes`. */
-gw_status gw_reflect(const gw_service_list *services, gw_reader question, gw_stream *stream,
-                     size_t *sent_bytes, gw_error *error);
+/* Answers one question of reflection. The answer is valid only within the call of `send`. */
+gw_status gw_reflect(const gw_service_list *services, gw_reader question,
+                     void (*send)(void *context, const ProtobufCMessage *answer), void *context,
+                     gw_error *error);

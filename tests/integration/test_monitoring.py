@@ -234,6 +234,12 @@ def test_every_command_tells_its_failure_in_json():
     assert "neither text nor json" in gradwire("status", "a", "--log-format=xml").stderr
 
 
+def test_a_remark_is_json_too(cluster):
+    for command in ("jobs", "nodes"):
+        outcome = gradwire(command, "--coordinator", cluster.address, "--log-format=json")
+        assert [line["level"] for line in log_lines(outcome.stderr)] == ["info"]
+
+
 def test_json_logs_leave_the_progress_bar_out(job):
     shown = on_a_terminal(*job.arguments(), "--log-format=json", "--json").decode()
     assert all(json.loads(line) for line in shown.split("\r\n")[:-1])
@@ -288,7 +294,7 @@ def test_the_spans_of_a_thread_nest_as_perfetto_requires(trained):
         ends.append(span["end"])
 
 
-def test_the_trace_of_a_killed_run_lacks_only_its_last_bracket(job):
+def test_the_trace_of_a_killed_run_has_whole_events(job):
     trace = job.directory / "trace.json"
     arguments = job.arguments({"train.steps": 10**6}, workers=2, trace=trace)
     process = subprocess.Popen([PROGRAM, *map(str, arguments)], stderr=subprocess.DEVNULL)
@@ -298,7 +304,7 @@ def test_the_trace_of_a_killed_run_lacks_only_its_last_bracket(job):
     finally:
         process.kill()
         process.wait()
-    events = json.loads(trace.read_text() + "]")
+    events = json.loads(trace.read_text().replace("]", "") + "]")  # it may die as it moves that
     assert {"sum", "apply"} < {event["name"] for event in events}
 
 

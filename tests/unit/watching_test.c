@@ -1,5 +1,7 @@
 /* The page of metrics, the trace and the JSON log, where no real process leads to their edges. */
 #include <jansson.h>
+#include <signal.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -74,6 +76,22 @@ TEST(a_trace_stops_at_its_limit_and_stays_whole) {
     assert_int_equal(stat(path, &facts), 0);
     assert_in_range(facts.st_size, 56 * GW_KIB, 64 * GW_KIB);
     assert_in_range(count_spans(), 100, 4999);
+}
+
+TEST(a_trace_is_whole_before_it_is_closed) {
+    assert_ok(gw_trace_open(path, "name", GW_MIB, &error));
+    assert_int_equal(count_spans(), 0);
+    gw_trace_close();
+}
+
+TEST(a_trace_that_the_disk_cuts_short_stays_whole) {
+    struct rlimit usual;
+    getrlimit(RLIMIT_FSIZE, &usual);
+    signal(SIGXFSZ, SIG_IGN);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){30000, usual.rlim_max});
+    trace_spans(GW_MIB, 5000);
+    setrlimit(RLIMIT_FSIZE, &usual);
+    assert_in_range(count_spans(), 100, 300);
 }
 
 TEST(a_finished_trace_is_replaced) {
