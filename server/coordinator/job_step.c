@@ -158,7 +158,8 @@ bool gw_job_complete_validation(gw_job *job, gw_moment at) {
         return true;
     uint32_t able = 0, missing = 0, *slots;
     GW_EACH_MEMBER (job, node)
-        able += gw_job_is_held_by(job, node) && node->member.validates;
+        if (gw_job_is_held_by(job, node) && node->member.validates)
+            able++;
     if (able == 0 || job->recorded_step >= job->step || job->validation.step == job->step ||
         GW_NEW(slots, job->slots, &at.effects->fault) != GW_OK)
         return false;
