@@ -155,8 +155,21 @@ gw_status gw_job_request_checkpoint(gw_job *job, uint64_t *step, gw_error *error
                        job->phase == GW_PHASE_ENDED ? "has ended"
                        : job->is_paused             ? "is paused"
                                                     : "is still queued");
-    *step = job->saving.wanted_step = job->step + !gw_job_is_at_last_step(job);
+    /* There may be no next step for a long time. */
+    bool is_stalled = job->phase == GW_PHASE_REGROUPING && job->waiting_for[0] && job->has_stepped;
+    if (is_stalled && gw_job_count_holders(job) == 0 &&
+        job->saving.durable_step < GW_MAX(GW_MAX(job->step, job->recorded_step), 1))
+        return gw_fail(error, GW_FAILED, "job %s has no replica to save: it is waiting for %s",
+                       job->name, job->waiting_for);
+    job->saving.is_wanted_now = is_stalled && job->step > 0;
+    *step = job->saving.wanted_step =
+        job->step + !(job->saving.is_wanted_now || gw_job_is_at_last_step(job));
     return GW_OK;
+}
+
+bool gw_job_save_if_wanted(gw_job *job, gw_moment at) {
+    job->saving.is_wanted_now = job->saving.is_wanted_now && gw_job_save(job, at);
+    return job->saving.is_wanted_now;
 }
 
 /* A stage: the step as it stands. The last one has to be saved, so that is tried again. */

@@ -188,6 +188,7 @@ static void regroup(gw_job *job, gw_offering *offering, gw_moment at) {
                                                                   gw_job_complete_validation,
                                                                   finish_if_done,
                                                                   gw_job_pause_once_saved,
+                                                                  gw_job_save_if_wanted,
                                                                   gw_job_spread_replica,
                                                                   hand_over,
                                                                   await_offers,

@@ -87,6 +87,7 @@ typedef struct gw_chronicle {
 typedef struct gw_saving {
     const gw_node *copier, *sender; /* or NULL */
     uint64_t copied_step, sent_step, wanted_step, ordered_step, durable_step, unsaved_step;
+    bool is_wanted_now;
     uint32_t failures; /* of the last step's */
 } gw_saving;
 
@@ -342,6 +343,7 @@ void gw_job_record_if_whole(gw_job *job, gw_moment at);
 bool gw_job_plan_checkpoint(gw_job *job); /* at each commit: whether its step is one */
 void gw_job_forget_saver(gw_job *job, const gw_node *node);
 bool gw_job_save(gw_job *job, gw_moment at);
+bool gw_job_save_if_wanted(gw_job *job, gw_moment at);
 void gw_job_fail_once_saved(gw_job *job, const gw_error *verdict, gw_moment at);
 void gw_job_close_if_saved(gw_job *job, gw_moment at);
 

@@ -66,12 +66,14 @@ static void watch_job(gw_caller *from, const void *request) {
 static void checkpoint_job(gw_caller *from, const void *request) {
     const char *name = ((const Gw__JobRequest *)request)->name;
     gw_error error;
-    if (look_up(from, request, &error) &&
-        gw_cluster_request_checkpoint(from->coordinator->cluster, name, &from->awaited_step,
-                                      &error) == GW_OK)
+    const Gw__JobStatus *status = look_up(from, request, &error);
+    if (status && gw_cluster_request_checkpoint(from->coordinator->cluster, name,
+                                                &from->awaited_step, &error) == GW_OK) {
         gw_format(from->watching, sizeof from->watching, "%s", name);
-    else
+        gw_caller_inform(from, status);
+    } else {
         gw_caller_hang_up(from, &error);
+    }
 }
 
 /* Gives the status afterwards, or NULL having answered. */

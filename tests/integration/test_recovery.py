@@ -147,6 +147,7 @@ def test_below_its_minimum_of_workers_a_job_waits_and_says_so(run):
     step = run.status()["step"]
     run.add_server()
     assert run.status()["step"] == step
+    assert run.save() == step  # there is no next one to wait for
     run.add_worker()
     run.await_nodes(workers=2)
     run.end_with_the_undisturbed_bits()
