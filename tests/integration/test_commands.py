@@ -33,6 +33,7 @@ COMMANDS = [
     "eval",
     "sample",
     "bench reduce",
+    "certs",
 ]
 RANK = ["--job", "j", "--rank", 0, "--world", 1, "--size", "1KiB"]
 
