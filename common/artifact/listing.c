@@ -263,8 +263,8 @@ gw_status gw_listing_identify(const gw_listing *listing, const gw_sha256 *digest
     gw_hasher hasher = gw_hasher_begin();
     uint64_t header[] = {listing->piece_bytes, listing->count};
     gw_hasher_add(&hasher, header, sizeof header);
-    for (const gw_entry *entry = listing->entries; entry < listing->entries + listing->count;
-         entry++) {
+    for (size_t i = 0; i < listing->count; i++) {
+        const gw_entry *entry = &listing->entries[i];
         uint64_t facts[] = {entry->size, entry->kind};
         gw_hasher_add(&hasher, entry->path, strlen(entry->path) + 1);
         gw_hasher_add(&hasher, facts, sizeof facts);

@@ -37,13 +37,19 @@ void play_script(const uint8_t *bytes, size_t size, void (*after)(void)) {
 }
 
 gw_piece changed_bytes(const void *honest, gw_piece changes) {
-    size_t size = honest ? protobuf_c_message_get_packed_size(honest) : 0;
-    uint8_t *bytes = hold(size + changes.size);
-    if (honest)
-        protobuf_c_message_pack(honest, bytes);
-    if (changes.size > 0)
-        memcpy(bytes + size, changes.bytes, changes.size);
-    return (gw_piece){bytes, size + changes.size};
+    size_t size = protobuf_c_message_get_packed_size(honest);
+    uint8_t *bytes = hold(size);
+    protobuf_c_message_pack(honest, bytes);
+    return changes.size ? concatenated((gw_piece){bytes, size}, changes) : (gw_piece){bytes, size};
+}
+
+gw_piece concatenated(gw_piece first, gw_piece second) {
+    uint8_t *bytes = hold(first.size + second.size);
+    if (first.size > 0)
+        memcpy(bytes, first.bytes, first.size);
+    if (second.size > 0)
+        memcpy(bytes + first.size, second.bytes, second.size);
+    return (gw_piece){bytes, first.size + second.size};
 }
 
 void *decoded(gw_piece bytes, const ProtobufCMessageDescriptor *type, gw_reader *payload) {

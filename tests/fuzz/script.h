@@ -22,8 +22,10 @@ extern const size_t move_count;
 /* Plays every move, and calls `after` (or NULL) behind each. */
 void play_script(const uint8_t *bytes, size_t size, void (*after)(void));
 
-/* The bytes of `honest` (or NULL), and then the changes. These and the next last for the move. */
+/* The bytes of the message `honest`, and then the changes. What these three give lasts for the
+ * move. */
 gw_piece changed_bytes(const void *honest, gw_piece changes);
+gw_piece concatenated(gw_piece first, gw_piece second);
 
 /* Through gw_unpack, in two parts, as a network delivers them. NULL if that refuses them. */
 void *decoded(gw_piece bytes, const ProtobufCMessageDescriptor *type, gw_reader *payload);

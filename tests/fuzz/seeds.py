@@ -110,18 +110,27 @@ SCRIPTS = {
         "enrol:8 probe enrol:10 enrol:11 submit turn*12",
         f"{RANKS} report:6 restart enrol:0 probe enrol:6 enrol:7 turn*2 idle:6 turn*3 lose:7 tick",
     ],
+    "pull": [
+        "begin flow*12",
+        "begin:1 flow*12",
+        "begin:2 plan:2 flow*12 tick:20",
+        "begin flow*4 deliver:8*3 flow*12",
+        "begin:6 plan flow*5 cut:4 tick:1 flow*9 close_artifact tick:40",
+        "begin:4 list flow*3",
+    ],
+    "standard": ["call say call:1 say serve cut call:2 ask ask:4 ask:8 ask:12 finish"],
     "tracker": [
         "stand:16 stand:18 stand:8 stand:2 stand:3 stand:4 stand:10 stand:11 tick:9 stand:12",
         "stand:2 stand:8 stand:41 stand:10 lose stand:3 stand:9 tick:1",
     ],
     "worker": [
-        f"order:1 work*2 plan:3 work {RESULTS} commit work {RESULTS} cut_off tick commit order work",
+        f"order:1 work*2 plan:3 work {RESULTS} commit work {RESULTS} cut_off commit order work",
         f"begin:1 plan work send_chunks result:1 plan:4 {RESULTS} commit work {RESULTS} commit",
         f"begin:1 plan:3 work {RESULTS} cut_off tick:9 plan:7 {RESULTS} commit",
     ],
     "aggregator": [
-        f"plan:{codec} contribute:1 contribute:16 contribute:2 contribute contribute:49 contribute:2"
-        for codec in range(4)
+        f"plan:{i} contribute:1 contribute:16 contribute:2 contribute contribute:49 contribute:2"
+        for i in range(4)
     ],
 }
 
