@@ -14,13 +14,14 @@ add_executable(gradwire
     view/progress_view.c view/table.c view/words.c
     view/curve.c view/dashboard.c view/frame.c view/terminal.c
     # This process and its children.
-    process/child.c process/http.c process/local_cluster.c process/role.c process/signals.c
+    process/child.c process/descriptors.c process/http.c process/local_cluster.c process/role.c
+    process/signals.c
     # A model on this machine.
     model/forecast.c model/local_model.c model/sampler.c model/transcript.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer OpenSSL::Crypto PkgConfig::jansson
-            PkgConfig::microhttpd)
+            PkgConfig::microhttpd ${CMAKE_DL_LIBS})
 set_source_files_properties(bench_reduce.c PROPERTIES COMPILE_OPTIONS -O3) # vectorises its check
 
 # All that a user runs, without the tests.

@@ -26,12 +26,13 @@ struct gw_hub {
     gw_artifact *artifacts;
     gw_supply *strangers; /* that have not yet said what they want */
     uint32_t supply_count;
-    uint64_t progress;
+    uint64_t progress, requests;
 
     gw_lane *lanes[GW_HUB_LANE_LIMIT], *reader; /* serving must not wait for a slow write */
     gw_task first_tasks[GW_HUB_LANE_LIMIT];
     uint32_t lane_count, next_lane;
     size_t parcel_bytes, overdue_bytes;
+    int64_t returned_ms; /* when a parcel last came back */
     gw_task_queue waiting_for_parcels;
 };
 

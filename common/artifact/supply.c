@@ -9,13 +9,16 @@
 #define PARCEL_LIMIT_BYTES (16 * GW_MIB)
 /* Those that a frozen or slow puller has left lying count apart, or a few would stop all others. */
 #define OVERDUE_LIMIT_BYTES (32 * GW_MIB)
+/* Where it has come to a standstill all the same, more is set aside. */
+#define STANDSTILL_LIMIT_BYTES (256 * GW_MIB)
 #define DIGESTS_AT_ONCE 8192U
 
 enum {
     SUPPLY_LIMIT = 8192,
     PARCELS_AT_ONCE = 2, /* one is read while the other leaves */
     ORDER_LIMIT = 2 * GW_WINDOW_LIMIT,
-    OVERDUE_MS = 500
+    OVERDUE_MS = 500,
+    STOPPED_MS = 3000
 };
 
 typedef struct order {
@@ -35,6 +38,7 @@ struct gw_supply {
     uint32_t orders_taken, orders_placed, parcels;
     size_t parcel_bytes, overdue_bytes; /* its shares of the hub's */
     int64_t moved_ms;                   /* when a parcel was last made */
+    uint64_t request;                   /* the number of its last, among the hub's */
     gw_task turn;                       /* while it waits for the hub's budget */
 };
 
@@ -64,9 +68,19 @@ static void unlist(gw_supply *supply) {
     *link = supply->next;
 }
 
+static void set_aside(gw_supply *supply) {
+    supply->hub->parcel_bytes -= supply->parcel_bytes;
+    supply->hub->overdue_bytes += supply->parcel_bytes;
+    supply->overdue_bytes += supply->parcel_bytes;
+    supply->parcel_bytes = 0;
+}
+
+/* Without `why`, it does not wait for the puller to read what is on its way. */
 static void end(gw_supply *supply, const gw_error *why) {
     unlist(supply);
-    if (supply->is_upload)
+    if (supply->hub->overdue_bytes + supply->parcel_bytes <= STANDSTILL_LIMIT_BYTES)
+        set_aside(supply);
+    if (supply->is_upload || !why)
         gw_stream_abort(supply->stream);
     else
         gw_stream_close(supply->stream, why);
@@ -146,6 +160,7 @@ static void drop_parcel(void *context) {
         supply->parcel_bytes -= bytes;
         hub->parcel_bytes -= bytes;
     }
+    hub->returned_ms = gw_now_ms();
     gw_copy_release(sent->copy);
     free(sent);
     give_turns(hub);
@@ -238,22 +253,28 @@ static void pump(void *context) {
     }
 }
 
-static void set_aside_if_overdue(gw_supply *supply) {
+/* On a busy link every parcel is late, but some keep coming back. If none does while others wait,
+ * the pullers that hold them have stopped. Those that nothing more can be set aside for are ended.
+ */
+static void relieve(gw_supply *supply) {
     gw_hub *hub = supply->hub;
-    if (supply->artifact->now_ms - supply->moved_ms < OVERDUE_MS ||
-        hub->overdue_bytes + supply->parcel_bytes > OVERDUE_LIMIT_BYTES)
+    int64_t late_ms = supply->artifact->now_ms - supply->moved_ms;
+    bool is_still = hub->waiting_for_parcels.first && gw_now_ms() - hub->returned_ms >= OVERDUE_MS;
+    size_t limit_bytes = is_still ? STANDSTILL_LIMIT_BYTES : OVERDUE_LIMIT_BYTES;
+    if (late_ms < OVERDUE_MS || supply->parcels == 0)
         return;
-    hub->parcel_bytes -= supply->parcel_bytes;
-    hub->overdue_bytes += supply->parcel_bytes;
-    supply->overdue_bytes += supply->parcel_bytes;
-    supply->parcel_bytes = 0;
+    if (hub->overdue_bytes + supply->parcel_bytes <= limit_bytes)
+        set_aside(supply);
+    else if (is_still && late_ms >= STOPPED_MS && !supply->is_upload)
+        end(supply, NULL);
 }
 
 void gw_supplies_advance(gw_artifact *artifact) {
-    for (gw_supply *supply = artifact->supplies; supply; supply = supply->next) {
-        set_aside_if_overdue(supply);
+    for (gw_supply *supply = artifact->supplies, *next; supply; supply = next) {
+        next = supply->next;
         if (!supply->is_lending && artifact->is_listed)
             send_manifest(supply);
+        relieve(supply);
     }
     give_turns(artifact->hub);
 }
@@ -297,6 +318,7 @@ static gw_status introduce(gw_supply *supply, const char *name, gw_error *error)
 static gw_status take_request(gw_supply *supply, const Gw__PullRequest *request, gw_error *error) {
     if (!supply->artifact)
         GW_TRY(introduce(supply, request->name, error));
+    supply->request = ++supply->hub->requests;
     if (supply->is_upload)
         supply->artifact->upload.has_answered = supply->artifact->upload.ever_answered = true;
     GW_TRY(place_orders(supply, request->pieces, request->n_pieces, false, error));
@@ -329,14 +351,28 @@ static void ended(void *context, const gw_error *why) {
     stop(context, why);
 }
 
+/* Whoever has asked for nothing for longest makes room. If it still wants pieces it calls again. */
+static void make_room(gw_hub *hub) {
+    gw_supply *idlest = NULL;
+    for (gw_artifact *artifact = hub->artifacts; artifact; artifact = artifact->next)
+        for (gw_supply *supply = artifact->supplies; supply; supply = supply->next)
+            if (!supply->is_upload && (!idlest || supply->request < idlest->request))
+                idlest = supply;
+    if (idlest)
+        end(idlest, NULL);
+}
+
 static gw_status create(gw_hub *hub, gw_artifact *artifact, gw_stream *stream, bool is_upload,
                         gw_error *error) {
     static const gw_stream_handler handler = {received, ended};
     gw_supply *supply;
     if (hub->supply_count >= SUPPLY_LIMIT)
-        return gw_fail(error, GW_UNREACHABLE, "it is serving %d others", SUPPLY_LIMIT);
+        make_room(hub);
+    if (hub->supply_count >= 2 * SUPPLY_LIMIT) /* the network has not let go of those that ended */
+        return gw_fail(error, GW_UNREACHABLE, "it is serving %u others", hub->supply_count);
     GW_TRY(GW_NEW(supply, 1, error));
-    *supply = (gw_supply){hub, .stream = stream, .is_upload = is_upload, .turn = {pump, supply}};
+    *supply = (gw_supply){hub, .stream = stream, .is_upload = is_upload, .request = ++hub->requests,
+                          .turn = {pump, supply}};
     hub->supply_count++;
     attach(supply, artifact);
     gw_stream_handle(stream, &handler, supply);

@@ -10,6 +10,7 @@
 #endif
 
 #include "common/rpc/stream.h"
+#include "common/rpc/warden.h"
 
 /* The tag of a batch of gRPC operations. */
 typedef struct gw_operation {
@@ -24,6 +25,8 @@ struct gw_loop {
     gw_thread thread;
     gw_timer *timers;
     gw_stream *streams;
+    gw_warden warden;
+    gw_timer round; /* the warden's; it has a function only while it is scheduled */
     gw_message *spare_messages;
     unsigned listeners;
     bool stopping;

@@ -11,6 +11,7 @@
 
 /* Of messages that we copied; lenders bound their own loans. */
 #define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
+#define BEHIND_BYTES (256 * GW_KIB)
 
 typedef struct outgoing {
     grpc_byte_buffer *buffer;
@@ -37,6 +38,7 @@ struct gw_stream {
     outgoing *backlog; /* [sent, queued) wait, and the first may be with gRPC */
     size_t sent, queued, capacity, backlog_bytes;
     bool writing, finishing, finished;
+    gw_ward ward; /* a server's */
 
     grpc_metadata_array initial_metadata, trailing_metadata;
     grpc_status_code code; /* at a server, only one that `why` cannot stand for */
@@ -60,6 +62,7 @@ static void start_batch(gw_stream *stream, const grpc_op *operations, size_t cou
 static void destroy_if_unused(gw_stream *stream) {
     if (stream->owned || stream->batches > 0)
         return;
+    gw_ward_release(&stream->ward);
     *(stream->previous ? &stream->previous->next : &stream->loop->streams) = stream->next;
     if (stream->next)
         stream->next->previous = stream->previous;
@@ -76,10 +79,25 @@ static void destroy_if_unused(gw_stream *stream) {
     free(stream);
 }
 
+static void drop_outgoing(gw_stream *stream, const outgoing *gone, bool was_read) {
+    grpc_byte_buffer_destroy(gone->buffer);
+    stream->backlog_bytes -= gone->copied_bytes;
+    gw_ward_settle(&stream->ward, gone->copied_bytes, was_read);
+}
+
+/* A frozen peer keeps the message that is with gRPC from coming back, but need not keep the rest.
+ */
+static void drop_unsent(gw_stream *stream) {
+    while (stream->queued > stream->sent + stream->writing)
+        drop_outgoing(stream, &stream->backlog[--stream->queued], false);
+}
+
 /* Ends the call for a fault found here. The owner hears of it when gRPC has wound it up. */
 static void break_off(gw_stream *stream, const gw_error *why) {
     stream->why = *why;
     stream->finished = true;
+    if (!stream->channel)
+        drop_unsent(stream);
     grpc_call_cancel_with_status(stream->call, gw_rpc_code(why->status), why->message, NULL);
 }
 
@@ -156,9 +174,7 @@ static void status_completed(void *context, bool succeeded) {
 
 static void write_completed(void *context, bool succeeded) {
     gw_stream *stream = context;
-    outgoing *written = &stream->backlog[stream->sent++];
-    grpc_byte_buffer_destroy(written->buffer);
-    stream->backlog_bytes -= written->copied_bytes;
+    drop_outgoing(stream, &stream->backlog[stream->sent++], true);
     stream->writing = false;
     stream->finished |= !succeeded;
     write_next(stream);
@@ -186,6 +202,7 @@ static void read_completed(void *context, bool succeeded) {
         break_off(stream, &error);
     } else {
         stream->heard = true;
+        gw_ward_spoke(&stream->ward);
         stream->handler->received(stream->context, message);
     }
     read_next(stream);
@@ -254,6 +271,19 @@ gw_status gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_addre
     return dial(loop, tls, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
 }
 
+static void expelled(void *stream, const gw_error *why) {
+    break_off(stream, why);
+}
+
+static void make_round(void *context) {
+    gw_loop *loop = context;
+    gw_warden_make_round(&loop->warden);
+    if (loop->warden.oldest)
+        gw_loop_schedule(loop, &loop->round, GW_WARDEN_ROUND_MS);
+    else
+        loop->round.run = NULL;
+}
+
 gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call) {
     gw_stream *stream;
     gw_error error;
@@ -262,6 +292,12 @@ gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call)
         return NULL;
     }
     stream->call = call;
+    stream->ward = (gw_ward){expelled, stream};
+    gw_warden_admit(&loop->warden, &stream->ward);
+    if (!loop->round.run) {
+        loop->round = (gw_timer){make_round, loop};
+        gw_loop_schedule(loop, &loop->round, GW_WARDEN_ROUND_MS);
+    }
     start_call(stream, &(grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
                                   .data.recv_close_on_server = {&stream->cancelled}});
     return stream;
@@ -297,6 +333,7 @@ static void enqueue(gw_stream *stream, grpc_byte_buffer *buffer, size_t lent_byt
     size_t copied_bytes = sizeof *buffer + grpc_byte_buffer_length(buffer) - lent_bytes;
     stream->backlog[stream->queued++] = (outgoing){buffer, copied_bytes};
     stream->backlog_bytes += copied_bytes;
+    gw_ward_owe(&stream->ward, copied_bytes);
     write_next(stream);
 }
 
@@ -308,6 +345,16 @@ void gw_stream_send_packed(gw_stream *stream, gw_piece message) {
     grpc_slice copy = grpc_slice_from_copied_buffer((const char *)message.bytes, message.size);
     enqueue(stream, grpc_raw_byte_buffer_create(&copy, 1), 0);
     grpc_slice_unref(copy);
+}
+
+void gw_stream_send_latest(gw_stream *stream, const ProtobufCMessage *message) {
+    if (stream->backlog_bytes > BEHIND_BYTES)
+        drop_unsent(stream);
+    gw_stream_send(stream, message, NULL);
+}
+
+void gw_stream_excuse_silence(gw_stream *stream) {
+    stream->ward.silent_rounds = 0;
 }
 
 void gw_stream_finish_sending(gw_stream *stream) {
@@ -327,6 +374,7 @@ void gw_stream_close(gw_stream *stream, const gw_error *why) {
         stream->why = *why;
     stream->owned = false;
     gw_diagnosis_cancel(stream->diagnosis);
+    gw_ward_closed(&stream->ward);
     gw_stream_finish_sending(stream);
     read_next(stream);
     destroy_if_unused(stream);
@@ -345,6 +393,9 @@ void gw_stream_abort(gw_stream *stream) {
     stream->owned = false;
     stream->finished = true;
     gw_diagnosis_cancel(stream->diagnosis);
+    gw_ward_release(&stream->ward);
+    if (!stream->channel)
+        drop_unsent(stream);
     grpc_call_cancel(stream->call, NULL);
     destroy_if_unused(stream);
 }

@@ -43,6 +43,12 @@ void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void 
 void gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_loan *payload);
 void gw_stream_send_packed(gw_stream *stream, gw_piece message);
 
+/* For a message that supersedes all before it: a peer that has fallen behind is spared those. */
+void gw_stream_send_latest(gw_stream *stream, const ProtobufCMessage *message);
+
+/* A server's. A call that brings no message in time is ended, and this starts that time anew. */
+void gw_stream_excuse_silence(gw_stream *stream);
+
 /* A client's: nothing more will be sent. */
 void gw_stream_finish_sending(gw_stream *stream);
 

@@ -8,7 +8,6 @@
 #include "server/aggregator/tenant.h"
 
 enum {
-    STRANGER_LIMIT = 16384,
     PULSES_IN_A_LEASE = 10
 };
 
@@ -32,7 +31,6 @@ struct gw_aggregator {
     tenancy *tenancies;
     size_t tenancy_count, tenancy_capacity;
     stranger *strangers;
-    size_t stranger_count;
     int64_t since_pulse_ms;
 };
 
@@ -113,8 +111,18 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
         end_tenancy(aggregator, find_tenancy(aggregator, message->release->job_id));
 }
 
+/* A worker need not greet, and then says nothing until it has a gradient. */
+static void excuse_strangers(gw_aggregator *aggregator) {
+    bool is_any_expected = false;
+    for (size_t i = 0; i < aggregator->tenancy_count; i++)
+        is_any_expected |= gw_tenant_expects_workers(aggregator->tenancies[i].tenant);
+    for (stranger *each = aggregator->strangers; each && is_any_expected; each = each->next)
+        gw_stream_excuse_silence(each->stream);
+}
+
 static void pulse(void *context, int64_t elapsed_ms, int64_t lease_ms) {
     gw_aggregator *aggregator = context;
+    excuse_strangers(aggregator);
     aggregator->since_pulse_ms += elapsed_ms;
     if (aggregator->since_pulse_ms < lease_ms / PULSES_IN_A_LEASE)
         return;
@@ -128,7 +136,6 @@ static void forget_stranger(void *context, const gw_error *why) {
     while (*link != gone)
         link = &(*link)->next;
     *link = gone->next;
-    gone->aggregator->stranger_count--;
     free(gone);
 }
 
@@ -155,14 +162,13 @@ static void exchange_called(void *context, gw_stream *stream) {
     static const gw_stream_handler handler = {stranger_spoke, forget_stranger};
     gw_aggregator *aggregator = context;
     stranger *caller;
-    gw_error error = {GW_EXHAUSTED, "too many streams are open and have sent nothing"};
-    if (aggregator->stranger_count == STRANGER_LIMIT || GW_NEW(caller, 1, &error) != GW_OK) {
+    gw_error error;
+    if (GW_NEW(caller, 1, &error) != GW_OK) {
         gw_stream_close(stream, &error);
         return;
     }
     *caller = (stranger){aggregator, stream, aggregator->strangers};
     aggregator->strangers = caller;
-    aggregator->stranger_count++;
     gw_stream_handle(stream, &handler, caller);
 }
 

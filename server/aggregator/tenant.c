@@ -43,7 +43,7 @@ struct gw_tenant {
     const gw_layout *layout;
     uint64_t job_id, generation, seed, reserved_bytes;
     inlet *inlets; /* by worker, so with gaps */
-    uint32_t inlet_count;
+    uint32_t inlet_count, workers_expected;
     sum_buffer **open_sums; /* by chunk */
 
     /* Reused last in, first out: while workers keep pace, the same few stay in cache. */
@@ -165,6 +165,10 @@ gw_status gw_tenant_create(gw_premises *premises, const Gw__Plan *plan, uint32_t
         GW_NEW(tenant->inlets, plan->n_slot_workers, error))
         goto fail;
     tenant->inlet_count = (uint32_t)plan->n_slot_workers;
+    for (uint32_t slot = 0, worker; slot < tenant->inlet_count; slot++)
+        tenant->workers_expected +=
+            gw_shard_find_worker(tenant->shard, plan->slot_workers[slot], &worker) &&
+            worker == slot;
     tenant->layout = gw_shard_layout(tenant->shard);
     if (GW_NEW(tenant->open_sums, tenant->layout->chunk_count, error) ||
         reserve(tenant, server, error))
@@ -370,12 +374,17 @@ void gw_tenant_admit(gw_tenant *tenant, const Gw__Contribution *header, gw_strea
                                                         "opened its stream before"});
         return;
     }
+    tenant->workers_expected--;
     tenant->inlets[worker] = (inlet){tenant, stream, worker, header->is_greeting};
     gw_stream_handle(stream, &handler, &tenant->inlets[worker]);
     if (header->is_greeting)
         gw_message_release(first);
     else
         received(&tenant->inlets[worker], first);
+}
+
+bool gw_tenant_expects_workers(const gw_tenant *tenant) {
+    return tenant->workers_expected > 0;
 }
 
 void gw_tenant_pulse(gw_tenant *tenant) {

@@ -29,5 +29,8 @@ void gw_tenant_close(gw_tenant *tenant);
 void gw_tenant_admit(gw_tenant *tenant, const Gw__Contribution *header, gw_stream *stream,
                      gw_message *first);
 
+/* Whether a worker of its plan has yet to speak. */
+bool gw_tenant_expects_workers(const gw_tenant *tenant);
+
 /* Shows the workers that their links are alive. */
 void gw_tenant_pulse(gw_tenant *tenant);

@@ -7,9 +7,14 @@
 #include "server/coordinator/output.h"
 
 enum {
-    PROBE_MS = 3000,
-    CALLER_LIMIT = 32768
+    PROBE_MS = 3000
 };
+
+#define REQUEST_LIMIT_BYTES (64 * GW_KIB)
+
+/* The listener bounds the calls that have not spoken, and the roster the sessions. */
+static const size_t call_limits[GW_CALL_SORTS] = {
+    [GW_CALL_REQUEST] = 4096, [GW_CALL_SESSION] = SIZE_MAX, [GW_CALL_TRANSFER] = 65536};
 
 /* Time stands still while this process does, so that its own stall expires nobody's lease. */
 gw_moment gw_coordinator_now(gw_coordinator *coordinator) {
@@ -36,6 +41,7 @@ void gw_caller_hang_up(gw_caller *gone, const gw_error *why) {
     gw_caller **place = find_caller(coordinator, gone->peer);
     gw_caller **end = coordinator->callers + --coordinator->caller_count;
     memmove(place, place + 1, (size_t)(end - place) * sizeof(void *));
+    coordinator->speakers[gone->purpose->sort] -= gone->has_spoken;
     gw_stream_abort(gone->probe);
     gw_stream_close(gone->stream, why);
     free(gone);
@@ -175,13 +181,31 @@ static void caller_ended(void *context, const gw_error *why) {
     drop(context, why);
 }
 
+static gw_status check_limits(gw_caller *from, size_t bytes, gw_error *error) {
+    gw_call_sort sort = from->purpose->sort;
+    size_t *speakers = &from->coordinator->speakers[sort];
+    if (sort == GW_CALL_REQUEST && from->has_spoken)
+        return gw_fail(error, GW_INVALID, "this method takes one request");
+    if (sort == GW_CALL_REQUEST && bytes > REQUEST_LIMIT_BYTES)
+        return gw_fail(error, GW_EXHAUSTED, "the request has %s, and the limit is %s",
+                       gw_bytes_text((double)bytes).text, gw_bytes_text(REQUEST_LIMIT_BYTES).text);
+    if (!from->has_spoken && *speakers == call_limits[sort])
+        return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %zu open %s", *speakers,
+                       sort == GW_CALL_REQUEST ? "requests, such as watchers" : "transfers");
+    *speakers += !from->has_spoken;
+    from->has_spoken = true;
+    return GW_OK;
+}
+
 static void caller_spoke(void *context, gw_message *raw) {
     gw_caller *from = context;
     gw_error error;
     gw_arena arena;
     gw_arena_init(&arena);
-    const void *message =
-        gw_unpack(gw_message_reader(raw), from->purpose->type, &arena, NULL, &error);
+    gw_reader bytes = gw_message_reader(raw);
+    const void *message = check_limits(from, bytes.remaining, &error) == GW_OK
+                              ? gw_unpack(bytes, from->purpose->type, &arena, NULL, &error)
+                              : NULL;
     gw_message_release(raw);
     if (message)
         from->purpose->handle(from, message);
@@ -192,10 +216,9 @@ static void caller_spoke(void *context, gw_message *raw) {
 
 void gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream, const gw_purpose *asked) {
     static const gw_stream_handler handler = {caller_spoke, caller_ended};
-    gw_error error = {GW_EXHAUSTED, "the coordinator has too many open calls"};
+    gw_error error;
     gw_caller *added;
-    if (coordinator->caller_count >= CALLER_LIMIT ||
-        gw_reserve(&coordinator->callers, &coordinator->caller_capacity,
+    if (gw_reserve(&coordinator->callers, &coordinator->caller_capacity,
                    coordinator->caller_count + 1, sizeof(void *), &error) ||
         GW_NEW(added, 1, &error)) {
         gw_stream_close(stream, &error);

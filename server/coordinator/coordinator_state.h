@@ -13,10 +13,19 @@
 
 typedef struct gw_caller gw_caller;
 
+/* Each sort of call has a limit of its own, so that none can crowd out another. */
+typedef enum gw_call_sort {
+    GW_CALL_REQUEST, /* a client's, with one small message */
+    GW_CALL_SESSION,
+    GW_CALL_TRANSFER,
+    GW_CALL_SORTS
+} gw_call_sort;
+
 /* What to do with a method's messages. */
 typedef struct gw_purpose {
     const ProtobufCMessageDescriptor *type;
     void (*handle)(gw_caller *from, const void *message);
+    gw_call_sort sort;
 } gw_purpose;
 
 /* An open call: a node's session, or a client's request. */
@@ -26,6 +35,7 @@ struct gw_caller {
     gw_peer peer;
     gw_stream *stream;
     gw_stream *probe; /* dials a server back */
+    bool has_spoken;
     char host[GW_HOST_BYTES];
     char watching[GW_NAME_BYTES];
     uint64_t awaited_step;          /* if it watches only for that checkpoint */
@@ -48,6 +58,7 @@ struct gw_coordinator {
     gw_effects effects;
     gw_caller **callers; /* by rising peer */
     size_t caller_count, caller_capacity;
+    size_t speakers[GW_CALL_SORTS]; /* the callers that have spoken */
     gw_peer last_peer;
     gw_timer tick;
     int64_t clock_read_ms, running_ms;

@@ -9,7 +9,9 @@
 #include "common/base/memory.h"
 
 enum {
-    SHELF_LIMIT = 4096,
+    SHELF_LIMIT = 4096, /* beside those of checkpoints that are arriving */
+    FETCH_LIMIT = 64,
+    IDLE_FETCH_MS = 300000,
     UNCLAIMED_MS = 10000 /* between an upload and the job that it is for */
 };
 
@@ -22,6 +24,9 @@ typedef struct shelf {
     bool is_too_large;
     uint64_t job_id; /* of an output that is arriving */
     int64_t kept_until_ms;
+    bool is_fetch; /* of a whole output, for one puller */
+    uint64_t bytes_moved;
+    int64_t moved_ms;
     struct shelf *next;
 } shelf;
 
@@ -29,7 +34,7 @@ struct gw_depot {
     gw_depot_options options;
     gw_hub *hub;
     shelf *shelves;
-    size_t shelf_count;
+    size_t shelf_count, fetch_count;
 };
 
 gw_status gw_depot_create(gw_loop *loop, const gw_depot_options *options, gw_depot **depot,
@@ -45,6 +50,7 @@ static void clear(shelf *gone) {
         link = &(*link)->next;
     *link = gone->next;
     gone->depot->shelf_count--;
+    gone->depot->fetch_count -= gone->is_fetch;
     gw_artifact_close(gone->artifact);
 }
 
@@ -99,11 +105,14 @@ static shelf *find(const gw_depot *depot, const char *name, uint64_t job_id) {
 
 /* Without a directory, `spec.name` is the id of an input. */
 static gw_status put_up(gw_depot *depot, gw_artifact_spec spec, shelf **out, gw_error *error) {
-    if (depot->shelf_count == SHELF_LIMIT)
+    if (spec.selection.is_live && depot->fetch_count == FETCH_LIMIT)
+        return gw_fail(error, GW_EXHAUSTED, "it is already serving %d fetches", FETCH_LIMIT);
+    if (!spec.job_id && depot->shelf_count >= SHELF_LIMIT)
         return gw_fail(error, GW_EXHAUSTED, "it has %d artifacts open", SHELF_LIMIT);
     shelf *added;
     GW_TRY(GW_NEW(added, 1, error));
-    *added = (shelf){depot, .job_id = spec.job_id, .next = depot->shelves};
+    *added = (shelf){depot, .job_id = spec.job_id, .is_fetch = spec.selection.is_live,
+                     .moved_ms = gw_now_ms(), .next = depot->shelves};
     gw_format(added->name, sizeof added->name, "%s", spec.name);
     if (spec.directory) {
         snprintf(added->directory.text, sizeof added->directory, "%s", spec.directory);
@@ -123,6 +132,7 @@ static gw_status put_up(gw_depot *depot, gw_artifact_spec spec, shelf **out, gw_
     }
     *out = depot->shelves = added;
     depot->shelf_count++;
+    depot->fetch_count += added->is_fetch;
     return GW_OK;
 }
 
@@ -197,12 +207,21 @@ bool gw_depot_is_serving(const gw_depot *depot, const char *directory) {
     return kept != NULL;
 }
 
+/* While an output is being fetched, its checkpoints are not pruned. */
+static bool is_idle_fetch(shelf *kept, const gw_artifact_status *status) {
+    if (kept->bytes_moved != status->bytes_held + status->bytes_sent)
+        kept->moved_ms = gw_now_ms();
+    kept->bytes_moved = status->bytes_held + status->bytes_sent;
+    return kept->is_fetch && gw_now_ms() - kept->moved_ms > IDLE_FETCH_MS;
+}
+
 void gw_depot_sweep(gw_depot *depot) {
     for (shelf *kept = depot->shelves, *next; kept; kept = next) {
         next = kept->next;
         gw_artifact_status status = gw_artifact_measure(kept->artifact);
         bool is_input = !kept->directory.text[0];
-        if (kept->job_id || status.pullers > 0 || gw_now_ms() < kept->kept_until_ms ||
+        if (kept->job_id || (status.pullers > 0 && !is_idle_fetch(kept, &status)) ||
+            gw_now_ms() < kept->kept_until_ms ||
             (is_input && (status.phase < GW_ARTIFACT_WHOLE ||
                           depot->options.is_needed(depot->options.context, kept->name))))
             continue;

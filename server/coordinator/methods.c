@@ -214,7 +214,7 @@ void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status) {
                                      : has_ended) {
         answer(watcher, status, NULL);
     } else if (!awaited && !watcher->awaits_pause) {
-        gw_stream_send(watcher->stream, &status->base, NULL);
+        gw_stream_send_latest(watcher->stream, &status->base);
     } else if (awaited ? has_ended || is_paused || status->unsaved_step >= awaited
                        : !status->is_pausing) {
         refuse_as_unsaved(watcher, status);
@@ -303,28 +303,28 @@ static void pull(gw_caller *from, const void *first) {
     gw_file_set_free(&files);
 }
 
-#define CALLED(handler, type)                                                                      \
+#define CALLED(handler, type, SORT)                                                                \
     static void handler##_called(void *coordinator, gw_stream *stream) {                           \
-        static const gw_purpose purpose = {&gw__##type##__descriptor, handler};                    \
+        static const gw_purpose purpose = {&gw__##type##__descriptor, handler, GW_CALL_##SORT};    \
         gw_caller_accept(coordinator, stream, &purpose);                                           \
     }
 
-CALLED(node_spoke, node_message)
-CALLED(submit_job, submit_job_request)
-CALLED(get_job, job_request)
-CALLED(watch_job, job_request)
-CALLED(checkpoint_job, job_request)
-CALLED(pause_job, job_request)
-CALLED(resume_job, job_request)
-CALLED(cancel_job, job_request)
-CALLED(delete_job, job_request)
-CALLED(list_jobs, list_jobs_request)
-CALLED(list_nodes, list_nodes_request)
-CALLED(read_log, log_request)
-CALLED(drain_node, node_request)
-CALLED(member_spoke, standing)
-CALLED(upload, delivery)
-CALLED(pull, pull_request)
+CALLED(node_spoke, node_message, SESSION)
+CALLED(submit_job, submit_job_request, REQUEST)
+CALLED(get_job, job_request, REQUEST)
+CALLED(watch_job, job_request, REQUEST)
+CALLED(checkpoint_job, job_request, REQUEST)
+CALLED(pause_job, job_request, REQUEST)
+CALLED(resume_job, job_request, REQUEST)
+CALLED(cancel_job, job_request, REQUEST)
+CALLED(delete_job, job_request, REQUEST)
+CALLED(list_jobs, list_jobs_request, REQUEST)
+CALLED(list_nodes, list_nodes_request, REQUEST)
+CALLED(read_log, log_request, REQUEST)
+CALLED(drain_node, node_request, REQUEST)
+CALLED(member_spoke, standing, TRANSFER)
+CALLED(upload, delivery, TRANSFER)
+CALLED(pull, pull_request, TRANSFER)
 
 const gw_method gw_coordinator_methods[] = {
     {GW_METHOD_ATTEND, node_spoke_called, GW_NODES},

@@ -1,0 +1,237 @@
+"""Callers that say nothing, read nothing or ask too much, in a cluster that is running a job."""
+
+import asyncio
+import contextlib
+import json
+import select
+import socket
+
+import grpc
+import pytest
+from cluster import Cluster, read_json
+from jobs import Job, add_worker, result_of, wait_until
+
+# A connection of its own, which takes in as little as HTTP/2 allows of what is not read.
+NARROW = [
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1024),
+]
+DESCRIPTORS = 256
+WORKER = ["--device", "cpu", "--threads", 1]
+Code = grpc.StatusCode
+
+
+class Site:
+    def __init__(self, directory, cluster, stubs):
+        self.job, self.cluster, self.stubs = Job(directory), cluster, stubs
+        roles = [cluster.spawn("server", host=[]), cluster.spawn("worker", *WORKER, host=[])]
+        self.server, self.worker = (read_json(role)["address"] for role in roles)
+        self.job.data.write_text(self.job.data.read_text() * 20)
+        self.submit("busy", **{"train.steps": 10**9, "train.log_every": 1000})
+        self.submit("queued", **{"workers.min": 4})
+        self.assert_unharmed()
+
+        # These have the other tests' time in which to be ended.
+        self.channels = [grpc.insecure_channel(to) for to in (cluster.address, self.server)]
+        self.channels.append(grpc.insecure_channel(self.worker))
+        self.sockets = [connect(to) for to in (cluster.address, self.server, self.worker)]
+        self.mute, self.never = socket.socketpair()
+        methods = [(0, "Coordinator/Attend"), (0, "Coordinator/GetJob"), (0, "Coordinator/Upload")]
+        methods += [(1, "Aggregator/Exchange"), (2, "Peer/Pull")]
+        self.silent_calls = [
+            self.channels[to].stream_stream(f"/gradwire.v1.{method}")(self.nothing())
+            for to, method in methods
+        ]
+
+    def nothing(self):
+        select.select([self.never], [], [])
+        yield from ()
+
+    def close(self):
+        for each in [self.mute, *self.channels, *self.sockets]:
+            each.close()
+
+    def submit(self, name, **settings):
+        assert result_of(self.job.submit(self.cluster, settings={"name": name, **settings}))[0] == 0
+
+    def assert_unharmed(self):
+        before = self.cluster.last_step("busy")
+        wait_until(lambda: self.cluster.last_step("busy") > before + 1)
+        assert " lost " not in self.cluster.log.read_text()
+
+    def run(self, scenario, connections=1, to=None):
+        async def connected():
+            async with contextlib.AsyncExitStack() as stack:
+                address = to or self.cluster.address
+                made = [grpc.aio.insecure_channel(address, NARROW) for _ in range(connections)]
+                channels = [await stack.enter_async_context(channel) for channel in made]
+                return await asyncio.wait_for(scenario(*channels), 120)
+
+        return asyncio.run(connected())
+
+    async def command(self, *arguments):
+        process = self.cluster.spawn(*arguments)
+        code, result = await asyncio.to_thread(result_of, process)
+        assert code == 0, result
+        return result
+
+
+def connect(address):
+    host, port = address.split(":")
+    return socket.create_connection((host, int(port)), timeout=60)
+
+
+def read_to_end(connection):
+    with contextlib.suppress(ConnectionResetError):
+        while connection.recv(65536):
+            pass
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, stubs):
+    with (
+        Cluster(host=["prlimit", f"--nofile={DESCRIPTORS}"]) as cluster,
+        contextlib.closing(Site(tmp_path_factory.mktemp("site"), cluster, stubs)) as made,
+    ):
+        yield made
+
+
+@pytest.fixture(autouse=True)
+def nobody_is_harmed(site):
+    yield
+    site.assert_unharmed()
+
+
+async def read_all(call):
+    messages = []
+    while (message := await call.read()) is not grpc.aio.EOF:
+        messages.append(message)
+    return messages
+
+
+async def refusal(call):
+    return await call.code(), await call.details()
+
+
+def test_a_request_that_is_repeated_or_too_large_is_refused(site):
+    stubs = site.stubs
+    request = stubs.JobRequest(name="queued").SerializeToString()
+
+    async def scenario(channel):
+        call = channel.stream_stream("/gradwire.v1.Coordinator/WatchJob")(iter([request] * 3))
+        with pytest.raises(grpc.RpcError, match="takes one request"):
+            [status async for status in call]
+        large = stubs.SubmitJobRequest(settings=[stubs.Setting(key="name", value="a")] * 7000)
+        code, words = await refusal(stubs.CoordinatorStub(channel).SubmitJob(large))
+        assert (code, "the limit is 64 KiB" in words) == (Code.RESOURCE_EXHAUSTED, True)
+        huge = channel.stream_stream("/gradwire.v1.Coordinator/Attend")(iter([bytes(2**25 + 1)]))
+        assert await huge.code() == Code.RESOURCE_EXHAUSTED
+
+    site.run(scenario)
+
+
+def test_a_watcher_that_is_behind_is_spared_all_but_the_latest(site):
+    site.submit("changing", **{"workers.min": 4})
+    request, changes = site.stubs.JobRequest(name="changing"), 1200
+
+    async def scenario(slow, quick):
+        watcher = site.stubs.CoordinatorStub(slow).WatchJob(request)
+        await watcher.read()
+        service = site.stubs.CoordinatorStub(quick)
+        for _ in range(changes // 100):  # each sends the status anew
+            await asyncio.gather(*(service.ResumeJob(request) for _ in range(100)))
+        await service.CancelJob(request)
+        return [status.state for status in await read_all(watcher)]
+
+    states = site.run(scenario, 2)
+    assert len(states) < changes * 3 // 4
+    assert states[-1] == site.stubs.JOB_STATE_CANCELLED
+
+
+def test_idle_clients_are_limited_and_leave_room_for_nodes(site):
+    stubs = site.stubs
+
+    async def scenario(*channels):
+        calls = []
+        for service in map(stubs.CoordinatorStub, channels[:8]):
+            calls += [service.WatchJob(stubs.JobRequest(name="queued")) for _ in range(256)]
+            follow = stubs.LogRequest(name="queued", follow=True)
+            calls += [service.ReadLog(follow) for _ in range(256)]
+            await asyncio.gather(*(call.read() for call in calls[-512:]))
+        code, words = await refusal(stubs.CoordinatorStub(channels[8]).ListJobs(stubs.JobRequest()))
+        assert (code, "4096 open requests" in words) == (Code.RESOURCE_EXHAUSTED, True)
+        await asyncio.to_thread(add_worker, site.cluster)
+
+    site.run(scenario, 9)
+    wait_until(lambda: result_of(site.cluster.spawn("status", "queued"))[0] == 0)
+
+
+def test_pullers_that_read_nothing_do_not_hold_up_another(site):
+    """Each is charged two pieces of 128 KiB, so 192 fill what is set aside on a busy link."""
+    [data] = [path.parent.name for path in (site.cluster.state / "inputs").rglob("text.txt")]
+    stubs = site.stubs
+
+    async def scenario(channel):
+        calls = [stubs.PeerStub(channel).Pull() for _ in range(260)]
+        for call in calls:
+            await call.write(stubs.PullRequest(name=data))
+        for call in calls:
+            await call.read()
+            await call.write(stubs.PullRequest(pieces=[0] * 16))
+        await site.command("fetch", "busy", site.job.directory / "fetched")
+        assert not any(call.done() for call in calls)
+
+    site.run(scenario)
+    first = (site.job.directory / "fetched/metrics.jsonl").read_text().splitlines()[0]
+    assert json.loads(first)["step"] == 1
+
+
+def test_a_rank_that_reads_no_results_loses_only_its_own_stream(site):
+    stubs = site.stubs
+
+    async def scenario(channel):
+        session = stubs.CoordinatorStub(channel).Attend()
+        role = {"role": stubs.ROLE_LIBRARY, "codecs": [stubs.CODEC_NONE]}
+        await session.write(
+            stubs.NodeMessage(registration={"protocol_version": 1, "process_id": 7, **role})
+        )
+        join = {"manifest": [{"name": "w", "shape": [8192]}]}
+        await session.write(
+            stubs.NodeMessage(join={**join, "fixed": {"job_name": "r", "world": 1}})
+        )
+        while not (message := await session.read()).HasField("plan"):
+            pass
+        plan = message.plan
+        ours = {"job_id": plan.job_id, "generation": plan.generation, "process_id": 7, "weight": 1}
+        async with grpc.aio.insecure_channel(site.server, NARROW) as link:
+            exchange = stubs.AggregatorStub(link).Exchange()
+            for step in range(1, 100):
+                for chunk, values in enumerate(plan.chunk_values):
+                    payload = bytes(4 * values)
+                    await exchange.write(
+                        stubs.Contribution(**ours, step=step, chunk=chunk, payload=payload)
+                    )
+            await asyncio.to_thread(site.assert_unharmed)
+            with pytest.raises(grpc.RpcError, match="unread results"):
+                await read_all(exchange)
+        await session.write(stubs.NodeMessage(leave={}))
+        await read_all(session)
+
+    site.run(scenario)
+
+
+def test_connections_cannot_take_the_last_descriptors_or_end_the_listening(site):
+    with contextlib.ExitStack() as stack:
+        flood = [stack.enter_context(connect(site.cluster.address)) for _ in range(2 * DESCRIPTORS)]
+        assert flood[-1].recv(1) == b""  # one that was taken would be sent settings
+        site.assert_unharmed()
+    wait_until(lambda: result_of(site.cluster.spawn("status", "busy"))[0] == 0)
+
+
+def test_connections_and_calls_that_say_nothing_are_ended(site):
+    for call in site.silent_calls:
+        wait_until(call.done, 60)
+        assert (call.code(), "said nothing" in call.details()) == (Code.UNAVAILABLE, True)
+    for connection in site.sockets:
+        read_to_end(connection)
