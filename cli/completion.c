@@ -99,10 +99,12 @@ static void offer_names(line *l, const gw_command *command, bool of_jobs) {
     contact.check = (gw_call_check){check_time, &deadline_ms};
     gw_census census = {0};
     gw_error ignored;
-    if (gw_flags_parse(&asking, &(gw_flag){0}, &ignored) != GW_OK ||
-        (of_jobs ? gw_census_of_jobs(&contact, &census, &ignored)
-                 : gw_census_of_nodes(&contact, "", &census, &ignored)) != GW_OK)
-        return;
+    gw_status status = gw_flags_parse(&asking, &(gw_flag){0}, &ignored);
+    if (status == GW_OK && of_jobs)
+        gw_census_of_jobs(&contact, &census, &ignored);
+    else if (status == GW_OK)
+        gw_census_of_nodes(&contact, "", &census, &ignored);
+    gw_credentials_release(asking.node.security.tls);
     for (size_t i = 0; i < census.count; i++) {
         const char *name = of_jobs ? ((Gw__JobStatus *)census.items[i])->name
                                    : ((Gw__NodeStatus *)census.items[i])->name;

@@ -185,8 +185,6 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
     invocation->json = has_argument(invocation, "--json"); /* also for a fault in an earlier flag */
     node->connect_timeout_ms = UINT64_MAX;
     GW_TRY(take_all(&set, invocation, error));
-    if (invocation->is_offline)
-        return GW_OK;
     if (node->connect_timeout_ms == UINT64_MAX) {
         node->connect_timeout_ms = NODE_CONNECT_TIMEOUT_MS;
         node->return_timeout_ms = NODE_RETURN_TIMEOUT_MS;
@@ -196,6 +194,8 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
                        set.log_format);
     if (node->name && gw_name_check(node->name, error) != GW_OK)
         return gw_fail_within(error, "--name");
+    if (invocation->is_offline)
+        return GW_OK;
     if (reach >= GW_REACH_LISTENS)
         GW_TRY(gw_environment_security(
             set.tls, reach == GW_REACH_CONNECTS ? GW_OPERATORS : GW_NODES, &node->security, error));

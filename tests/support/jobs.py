@@ -52,6 +52,10 @@ def gradwire(*arguments, env=None, cwd=None):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
+def command(cluster, *arguments):
+    return gradwire(*arguments, "--coordinator", cluster.address)
+
+
 def on_a_terminal(*arguments):
     """What a command that succeeds shows there."""
     ours, theirs = pty.openpty()
