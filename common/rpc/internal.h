@@ -29,7 +29,7 @@ struct gw_loop {
     gw_timer round; /* the warden's; it has a function only while it is scheduled */
     gw_message *spare_messages;
     unsigned listeners;
-    bool stopping;
+    bool stopping, is_ending;
 
     gw_monitor monitor; /* guards the rest */
     gw_task_queue tasks;

@@ -142,6 +142,7 @@ void gw_loop_destroy(gw_loop *loop) {
         return;
     gw_loop_stop(loop);
     loop->timers = NULL;
+    loop->is_ending = true;
     gw_stream_abort_all(loop, false);
     if (!settle(loop)) {
         gw_stream_abort_all(loop, true);

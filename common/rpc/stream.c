@@ -13,6 +13,8 @@
 #define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
 #define BEHIND_BYTES (256 * GW_KIB)
 
+#define HANDSHAKE_LOOK_MS 50 /* a look cannot be cancelled, and a loop that ends waits for it */
+
 typedef struct outgoing {
     grpc_byte_buffer *buffer;
     size_t copied_bytes;
@@ -59,8 +61,21 @@ static void start_batch(gw_stream *stream, const grpc_op *operations, size_t cou
     GW_ASSERT(grpc_call_start_batch(stream->call, operations, count, tag, NULL) == GRPC_CALL_OK);
 }
 
+/* gRPC 1.51 keeps a connection for ever if its channel is destroyed before the server's greeting
+ * comes. Connecting ends by itself within seconds, so the channel stays until then. */
+static bool outwait_handshake(gw_stream *stream) {
+    if (!stream->channel || stream->loop->is_ending ||
+        grpc_channel_check_connectivity_state(stream->channel, 0) != GRPC_CHANNEL_CONNECTING)
+        return false;
+    stream->batches++;
+    grpc_channel_watch_connectivity_state(stream->channel, GRPC_CHANNEL_CONNECTING,
+                                          gw_rpc_deadline(gw_now_ms() + HANDSHAKE_LOOK_MS),
+                                          stream->loop->queue, &stream->on_other);
+    return true;
+}
+
 static void destroy_if_unused(gw_stream *stream) {
-    if (stream->owned || stream->batches > 0)
+    if (stream->owned || stream->batches > 0 || outwait_handshake(stream))
         return;
     gw_ward_release(&stream->ward);
     *(stream->previous ? &stream->previous->next : &stream->loop->streams) = stream->next;

@@ -1,3 +1,7 @@
+#include <netinet/in.h>
+#include <poll.h>
+#include <unistd.h>
+
 #include "common/base/clock.h"
 #include "common/rpc/listener.h"
 #include "common/wire/protocol.h"
@@ -69,6 +73,41 @@ TEST(a_field_numbered_zero_is_refused_at_any_depth) {
     piece = (gw_piece){bytes + 4, 3};
     assert_null(gw_unpack(gw_reader_of(&piece), &gw__join__descriptor, &arena, NULL, &error));
     gw_arena_clear(&arena);
+}
+
+static void abort_stream(void *stream) {
+    gw_stream_abort(stream);
+}
+
+static ssize_t receive_some(int socket) {
+    char bytes[4096];
+    assert_int_equal(poll(&(struct pollfd){socket, .events = POLLIN}, 1, 8000), 1);
+    return recv(socket, bytes, sizeof bytes, 0);
+}
+
+TEST(a_call_that_is_given_up_during_its_handshake_leaves_no_connection) {
+    static const uint8_t settings[9] = {[3] = 4}; /* an empty frame, with which a server greets */
+    struct sockaddr_in place = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    assert_int_equal(bind(listener, (void *)&place, sizeof place) || listen(listener, 1) ||
+                         getsockname(listener, (void *)&place, &(socklen_t){sizeof place}),
+                     0);
+    gw_address address = {"127.0.0.1", ntohs(place.sin_port)};
+    gw_loop *loop;
+    gw_stream *stream;
+    assert_ok(gw_loop_create(&loop, &error));
+    assert_ok(gw_stream_open(loop, NULL, &address, GW_METHOD_PULL, GW_NEVER, &stream, &error));
+    assert_ok(gw_loop_start(loop, &error));
+    int peer = accept(listener, NULL, NULL);
+    assert_true(receive_some(peer) > 0);
+    gw_loop_call(loop, abort_stream, stream);
+    poll(NULL, 0, 100); /* a slow server: the call is wound up meanwhile */
+    send(peer, settings, sizeof settings, MSG_NOSIGNAL);
+    for (int reads = 0; receive_some(peer) > 0; reads++)
+        assert_true(reads < 10);
+    gw_loop_destroy(loop);
+    close(peer);
+    close(listener);
 }
 
 /* Both ends of a call, on one loop that the test runs. */
