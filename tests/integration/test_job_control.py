@@ -124,7 +124,9 @@ def test_status_says_which_slot_and_worker_a_job_waits_for(job, shared):
     submit(shared, job, "held", FOREVER | {"workers.min": 2})
     await_steps(shared, "held")
     shared.workers[1].send_signal(signal.SIGSTOP)
-    wait_until(lambda: re.search("waiting for .*slot .*w-9", command(shared, "status", "held").stdout))
+    wait_until(
+        lambda: re.search("waiting for .*slot .*w-9", command(shared, "status", "held").stdout)
+    )
 
 
 def test_status_blames_the_servers_links_when_they_are_the_limit(job, cluster, proxy):

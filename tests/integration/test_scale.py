@@ -1,4 +1,4 @@
-"""Many jobs through one cluster, and many nodes on one job. GRADWIRE_FULL_SIZE=1 runs them whole."""
+"""Many jobs through one cluster, and many nodes on one job. GRADWIRE_FULL_SIZE=1 has far more."""
 
 import os
 import re
@@ -11,9 +11,9 @@ IS_FULL_SIZE = os.environ.get("GRADWIRE_FULL_SIZE") == "1"
 JOBS, WORKERS, SERVERS = (100, 64, 8) if IS_FULL_SIZE else (15, 8, 3)
 WARM_UP_JOBS = 20 if IS_FULL_SIZE else 5
 
-# A job has 1.2 MiB of state on a worker and reserves as much on a server, so that keeping a part of
-# that would show. The coordinator does keep each job's status.
-SLACK_KIB, KIB_FOR_EACH_JOB = 3072, 32
+# A job takes over 1 MiB on a worker and on a server, so keeping a tenth of each would show at full
+# size. The coordinator does keep every job's status.
+SLACK_KIB, KIB_FOR_EACH_JOB = 2048, 8
 
 
 def holdings(process):
@@ -59,7 +59,7 @@ def test_many_short_jobs_leave_memory_threads_and_descriptors_flat(job, cluster)
     assert len(command(cluster, "jobs", "--json").result["jobs"]) == JOBS
 
     # gRPC starts and ends a thread or two as it pleases, and closes sockets a moment late.
-    allowed = {"kib": SLACK_KIB + KIB_FOR_EACH_JOB * JOBS, "threads": 3, "descriptors": 2}
+    allowed = {"kib": SLACK_KIB + KIB_FOR_EACH_JOB * JOBS, "threads": 3, "descriptors": 0}
     if has_a_sanitizer(cluster.coordinator):
         del allowed["kib"]
     for name, process in roles.items():
