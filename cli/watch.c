@@ -80,7 +80,6 @@ static gw_status serve_user_meanwhile(void *context, gw_error *error) {
 static gw_status refresh(watcher *self, gw_error *error) {
     GW_TRY(gw_client_get(self->contact, self->log.job, self->job, error));
     self->heard_ms = gw_now_ms();
-    gw_curve_forget_after(&self->dashboard.curve, (*self->job)->step);
     GW_TRY(gw_log_reader_catch_up(&self->log, self->contact, error));
     GW_TRY(gw_census_of_nodes(self->contact, self->log.job, &self->nodes, error));
     self->heard_ms = gw_now_ms();

@@ -20,15 +20,11 @@ static void merge(gw_curve_point *into, gw_curve_point next) {
     into->last_step = next.last_step;
 }
 
-void gw_curve_forget_after(gw_curve *curve, uint64_t step) {
-    while (curve->count > 0 && curve->points[curve->count - 1].last_step > step)
-        curve->count--;
-}
-
 void gw_curve_add(gw_curve *curve, uint64_t step, double loss) {
     if (step == 0 || !(fabs(loss) < LOSS_LIMIT))
         return;
-    gw_curve_forget_after(curve, step - 1);
+    while (curve->count > 0 && curve->points[curve->count - 1].last_step >= step)
+        curve->count--;
     if (curve->count == GW_CURVE_POINTS) {
         curve->count /= 2;
         curve->halvings = GW_MIN(curve->halvings + 1, 40);

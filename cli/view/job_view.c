@@ -214,9 +214,9 @@ static void fill_row(gw_row *row, const void *item) {
     gw_row_add(row, "%s", job->name);
     gw_row_add(row, "%s", gw_job_state_name(job->state));
     gw_row_add(row, job->steps ? "%" PRIu64 "/%" PRIu64 : "%" PRIu64, job->step, job->steps);
-    gw_row_add(row, m ? "%.4f" : "", m ? m->loss : 0);
-    gw_row_add(row, is_running && m && m->bytes_raw ? "%.0f" : "", m ? m->tokens_per_second : 0);
-    gw_row_add(row, is_running ? "%u" : "", job->workers);
+    gw_row_add_number(row, 4, m ? m->loss : NAN);
+    gw_row_add_number(row, 0, is_running && m && m->bytes_raw ? m->tokens_per_second : NAN);
+    gw_row_add_number(row, 0, is_running ? (double)job->workers : NAN);
     gw_row_add(row, "%s",
                job->submitted_time > 0
                    ? gw_span_text(fmax(gw_wall_time_s() - job->submitted_time, 1)).text

@@ -1,5 +1,6 @@
 #include "cli/view/table.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -18,6 +19,13 @@ void gw_row_add(gw_row *row, const char *format, ...) {
     va_start(arguments, format);
     gw_format_list(row->cells[row->count++], sizeof row->cells[0], format, arguments);
     va_end(arguments);
+}
+
+void gw_row_add_number(gw_row *row, int decimals, double value) {
+    if (isnan(value))
+        gw_row_add(row, "%s", "");
+    else
+        gw_row_add(row, "%.*f", decimals, value);
 }
 
 static bool begins_character(char byte) {

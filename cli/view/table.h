@@ -18,6 +18,7 @@ typedef struct gw_row {
 } gw_row;
 
 void gw_row_add(gw_row *row, const char *format, ...) GW_PRINTF(2);
+void gw_row_add_number(gw_row *row, int decimals, double value); /* a NaN leaves it empty */
 
 typedef struct gw_table {
     const gw_column *columns;

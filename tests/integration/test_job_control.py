@@ -42,9 +42,9 @@ def kill_coordinator(cluster):
 def cells(table):
     """Each row by its headings. A cell must begin or end where its heading does."""
     top, *rows = [list(re.finditer(r"\S+( \S+)*", line)) for line in table.splitlines()]
-    for row in rows:
-        assert all(a.start() == b.start() or a.end() == b.end() for a, b in zip(top, row)), table
-    return [{a.group(): b.group() for a, b in zip(top, row)} for row in rows]
+    pairs = [list(zip(top, row, strict=False)) for row in rows]  # the last cell may be empty
+    assert all(a.start() == b.start() or a.end() == b.end() for row in pairs for a, b in row), table
+    return [{a.group(): b.group() for a, b in row} for row in pairs]
 
 
 @pytest.fixture(scope="module")

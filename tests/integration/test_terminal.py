@@ -57,7 +57,7 @@ class Pretender:
     """A coordinator that says what the test tells it to."""
 
     def __init__(self, stubs):
-        import grpc  # noqa: PLC0415 - the fixture has found it
+        import grpc  # which the `stubs` fixture has found
 
         self.codes = grpc.StatusCode
         self.job = stubs.JobStatus(name="j", state=stubs.JOB_STATE_RUNNING, step=100, steps=200)
@@ -186,7 +186,7 @@ def test_no_text_of_a_coordinator_drives_the_terminal(pretender, stubs):
     job.events.add(cause=ESCAPES)
     job.submitted_time = job.metrics.loss = job.metrics.compute_seconds = float("inf")
     job.metrics.bytes_raw = 1
-    texts = {field: ESCAPES for field in ("name", "address", "device")}
+    texts = dict.fromkeys(("name", "address", "device"), ESCAPES)
     pretender.nodes = [stubs.NodeStatus(**texts, jobs=[ESCAPES], role=99, silent_seconds=1e300)]
     pretender.lines = [stubs.LogLine(time=1e300, level=99, text=ESCAPES)]
     for words in (["jobs"], ["nodes"], ["status", "j"], ["logs", "j"], ["watch", "j"]):
