@@ -122,15 +122,13 @@ static void has_no_more_questions(void *context) {
         end(visit, NULL);
 }
 
-/* The oldest call makes room, so that idle ones cannot keep a probe out. Those that watch go last.
- */
+/* The oldest call makes room, so that idle ones cannot keep a probe out. */
 static void make_room(gw_standard *standard) {
     gw_visit *oldest = standard->visits;
-    while (oldest && oldest->is_watching)
-        oldest = oldest->next;
-    oldest = oldest ? oldest : standard->visits;
+    standard->visits = oldest->next;
+    standard->visit_count--;
     gw_stream_abort(oldest->stream);
-    forget(oldest, NULL);
+    free(oldest);
 }
 
 static void accept_visit(gw_standard *standard, gw_stream *stream, answerer *answer) {
