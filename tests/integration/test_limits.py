@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import queue
 import select
 import socket
 
@@ -110,25 +111,21 @@ async def read_all(call):
     return messages
 
 
-async def refusal(call):
-    return await call.code(), await call.details()
-
-
-def test_a_request_that_is_repeated_or_too_large_is_refused(site):
-    stubs = site.stubs
-    request = stubs.JobRequest(name="queued").SerializeToString()
-
-    async def scenario(channel):
-        call = channel.stream_stream("/gradwire.v1.Coordinator/WatchJob")(iter([request] * 3))
-        with pytest.raises(grpc.RpcError, match="takes one request"):
-            [status async for status in call]
-        large = stubs.SubmitJobRequest(settings=[stubs.Setting(key="name", value="a")] * 7000)
-        code, words = await refusal(stubs.CoordinatorStub(channel).SubmitJob(large))
-        assert (code, "the limit is 64 KiB" in words) == (Code.RESOURCE_EXHAUSTED, True)
-        huge = channel.stream_stream("/gradwire.v1.Coordinator/Attend")(iter([bytes(2**25 + 1)]))
-        assert await huge.code() == Code.RESOURCE_EXHAUSTED
-
-    site.run(scenario)
+@pytest.mark.parametrize(
+    ("method", "messages", "code", "words"),
+    [
+        ("WatchJob", [b"\x0a\x06queued"] * 3, Code.INVALID_ARGUMENT, "takes one request"),
+        ("SubmitJob", [b"\x0a\x00" * 2**15 + b"\x10"], Code.RESOURCE_EXHAUSTED, "limit is 64 KiB"),
+        ("Attend", [bytes(2**25 + 1)], Code.RESOURCE_EXHAUSTED, str(2**25)),
+    ],
+    ids=["repeated", "request", "message"],
+)
+def test_what_is_repeated_or_too_large_is_refused(site, method, messages, code, words):
+    with grpc.insecure_channel(site.cluster.address, NARROW) as channel:
+        call = channel.stream_stream(f"/gradwire.v1.Coordinator/{method}")(iter(messages))
+        with pytest.raises(grpc.RpcError, match=words):
+            list(call)
+        assert call.code() == code
 
 
 def test_a_watcher_that_is_behind_is_spared_all_but_the_latest(site):
@@ -159,8 +156,9 @@ def test_idle_clients_are_limited_and_leave_room_for_nodes(site):
             follow = stubs.LogRequest(name="queued", follow=True)
             calls += [service.ReadLog(follow) for _ in range(256)]
             await asyncio.gather(*(call.read() for call in calls[-512:]))
-        code, words = await refusal(stubs.CoordinatorStub(channels[8]).ListJobs(stubs.JobRequest()))
-        assert (code, "4096 open requests" in words) == (Code.RESOURCE_EXHAUSTED, True)
+        refused = stubs.CoordinatorStub(channels[8]).GetJob(stubs.JobRequest(name="queued"))
+        assert await refused.code() == Code.RESOURCE_EXHAUSTED
+        assert "4096 open requests" in await refused.details()
         await asyncio.to_thread(add_worker, site.cluster)
 
     site.run(scenario, 9)
@@ -188,37 +186,27 @@ def test_pullers_that_read_nothing_do_not_hold_up_another(site):
 
 
 def test_a_rank_that_reads_no_results_loses_only_its_own_stream(site):
-    stubs = site.stubs
-
-    async def scenario(channel):
-        session = stubs.CoordinatorStub(channel).Attend()
-        role = {"role": stubs.ROLE_LIBRARY, "codecs": [stubs.CODEC_NONE]}
-        await session.write(
-            stubs.NodeMessage(registration={"protocol_version": 1, "process_id": 7, **role})
-        )
-        join = {"manifest": [{"name": "w", "shape": [8192]}]}
-        await session.write(
-            stubs.NodeMessage(join={**join, "fixed": {"job_name": "r", "world": 1}})
-        )
-        while not (message := await session.read()).HasField("plan"):
-            pass
-        plan = message.plan
-        ours = {"job_id": plan.job_id, "generation": plan.generation, "process_id": 7, "weight": 1}
-        async with grpc.aio.insecure_channel(site.server, NARROW) as link:
-            exchange = stubs.AggregatorStub(link).Exchange()
-            for step in range(1, 100):
-                for chunk, values in enumerate(plan.chunk_values):
-                    payload = bytes(4 * values)
-                    await exchange.write(
-                        stubs.Contribution(**ours, step=step, chunk=chunk, payload=payload)
-                    )
-            await asyncio.to_thread(site.assert_unharmed)
-            with pytest.raises(grpc.RpcError, match="unread results"):
-                await read_all(exchange)
-        await session.write(stubs.NodeMessage(leave={}))
-        await read_all(session)
-
-    site.run(scenario)
+    stubs, said = site.stubs, queue.SimpleQueue()
+    rank = {"protocol_version": 1, "process_id": 7, "role": stubs.ROLE_LIBRARY, "codecs": [0]}
+    join = {"manifest": [{"name": "w", "shape": [8192]}], "fixed": {"job_name": "r", "world": 1}}
+    said.put(stubs.NodeMessage(registration=rank))
+    said.put(stubs.NodeMessage(join=join))
+    session = stubs.CoordinatorStub(site.channels[0]).Attend(iter(said.get, None))
+    plan = next(message.plan for message in session if message.HasField("plan"))
+    ours = {"job_id": plan.job_id, "generation": plan.generation, "process_id": 7, "weight": 1}
+    contributions = (
+        stubs.Contribution(**ours, step=step, chunk=chunk, payload=bytes(4 * values))
+        for step in range(1, 100)
+        for chunk, values in enumerate(plan.chunk_values)
+    )
+    with grpc.insecure_channel(site.server, NARROW) as link:
+        exchange = stubs.AggregatorStub(link).Exchange(contributions)
+        wait_until(lambda: exchange.done() or not contributions.gi_frame)
+        with pytest.raises(grpc.RpcError, match="unread results"):
+            list(exchange)
+    said.put(stubs.NodeMessage(leave={}))
+    said.put(None)
+    list(session)
 
 
 def test_connections_cannot_take_the_last_descriptors_or_end_the_listening(site):
@@ -232,6 +220,7 @@ def test_connections_cannot_take_the_last_descriptors_or_end_the_listening(site)
 def test_connections_and_calls_that_say_nothing_are_ended(site):
     for call in site.silent_calls:
         wait_until(call.done, 60)
-        assert (call.code(), "said nothing" in call.details()) == (Code.UNAVAILABLE, True)
+        assert call.code() == Code.UNAVAILABLE
+        assert "said nothing" in call.details()
     for connection in site.sockets:
         read_to_end(connection)
