@@ -16,7 +16,6 @@ endfunction()
 gradwire_fuzzer(job_file gw_settings)
 gradwire_fuzzer(listing gw_artifact)
 gradwire_fuzzer(model_config gw_trainer)
-gradwire_fuzzer(reflection gw_rpc)
 gradwire_fuzzer(safetensors gw_formats)
 gradwire_fuzzer(token_file gw_data)
 

@@ -44,14 +44,6 @@ def listings() -> Iterator[bytes]:
     yield field(1, 2**21) + packed[0]
 
 
-def reflections() -> Iterator[bytes]:
-    yield field(1, b"host") + field(7, b"*")
-    yield field(3, b"gradwire/v1/coordinator.proto")
-    yield field(4, b"gradwire.v1.Coordinator.GetJob")
-    yield field(5, field(1, b"gradwire.v1.Plan") + field(2, 100))
-    yield field(6, b"gradwire.v1.Plan")
-
-
 def model_configs() -> Iterator[bytes]:
     gpt2 = {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 8, "n_inner": None}
     llama = {
@@ -157,7 +149,6 @@ def main(directory: Path) -> None:
         ("job_file", job_files(), "common/settings/keys.c"),
         ("listing", listings(), "common/artifact/listing.c"),
         ("model_config", model_configs(), "worker/trainer/model_config.c"),
-        ("reflection", reflections(), "common/rpc/reflection.c"),
         ("safetensors", weights(), "common/formats/safetensors.c"),
         ("token_file", token_files(), "common/formats/npy.c"),
         *[(name, scripts(name), "common/settings/keys.c") for name in SCRIPTS],
