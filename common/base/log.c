@@ -1,5 +1,6 @@
 #include "common/base/log.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,7 +12,8 @@ enum {
     MESSAGE_BYTES = 1024
 };
 
-static char log_identity[GW_NAME_BYTES] = "gradwire"; /* under stderr's lock */
+static pthread_mutex_t identity_mutex = PTHREAD_MUTEX_INITIALIZER;
+static char log_identity[GW_NAME_BYTES] = "gradwire";
 static gw_log_level log_lowest = GW_LOG_WARN;
 static bool log_is_json;
 static atomic_bool bar_is_shown;
@@ -22,9 +24,9 @@ void gw_log_configure(const char *identity, gw_log_level lowest) {
 }
 
 void gw_log_rename(const char *identity) {
-    flockfile(stderr);
+    pthread_mutex_lock(&identity_mutex);
     gw_format(log_identity, sizeof log_identity, "%s", identity);
-    funlockfile(stderr);
+    pthread_mutex_unlock(&identity_mutex);
 }
 
 void gw_log_use_json(bool is_json) {
@@ -102,9 +104,9 @@ void gw_log(gw_log_level level, const char *format, ...) {
 
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    flockfile(stderr);
+    pthread_mutex_lock(&identity_mutex);
     (log_is_json ? write_json : write_text)(level, now, message);
-    funlockfile(stderr);
+    pthread_mutex_unlock(&identity_mutex);
 }
 
 void gw_log_remark(const char *message) {
