@@ -81,6 +81,7 @@ static gw_status refresh(watcher *self, gw_error *error) {
     GW_TRY(gw_client_get(self->contact, self->log.job, self->job, error));
     self->heard_ms = gw_now_ms();
     GW_TRY(gw_log_reader_catch_up(&self->log, self->contact, error));
+    gw_dashboard_take_status(&self->dashboard, *self->job);
     GW_TRY(gw_census_of_nodes(self->contact, self->log.job, &self->nodes, error));
     self->heard_ms = gw_now_ms();
     return GW_OK;

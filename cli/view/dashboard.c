@@ -27,6 +27,14 @@ void gw_dashboard_take_line(void *context, const Gw__LogLine *line) {
     gw_format(news->text, sizeof news->text, "%s", line->text);
 }
 
+void gw_dashboard_take_status(gw_dashboard *dashboard, const Gw__JobStatus *job) {
+    gw_curve *curve = &dashboard->curve;
+    const Gw__Metrics *m = job->metrics;
+    uint64_t last_step = curve->count ? curve->points[curve->count - 1].last_step : 0;
+    if (m && m->step > last_step && m->step <= job->step)
+        gw_curve_add(curve, m->step, m->loss);
+}
+
 static gw_ink state_ink(Gw__JobState state) {
     if (state == GW__JOB_STATE__JOB_STATE_RUNNING || state == GW__JOB_STATE__JOB_STATE_SUCCEEDED)
         return GW_INK_GOOD;

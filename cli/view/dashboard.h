@@ -28,5 +28,9 @@ typedef struct gw_dashboard {
 /* Fits gw_log_reader. */
 void gw_dashboard_take_line(void *dashboard, const Gw__LogLine *line);
 
+/* Carries the curve on to the job's latest step, since a long job logs few. The log must have been
+ * read after the status. */
+void gw_dashboard_take_status(gw_dashboard *dashboard, const Gw__JobStatus *job);
+
 /* Shares the frame out among the parts, and leaves out those that it has no room for. */
 void gw_dashboard_draw(gw_dashboard *dashboard, gw_frame *frame);

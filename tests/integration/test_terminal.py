@@ -175,6 +175,8 @@ def test_the_curve_has_the_log_s_losses_and_forgets_those_that_were_undone(prete
     pretender.log({3001: 3.5, 3002: float("nan"), 3010: 3.0, 4000: 3.0})
     labels = [label for label, _ in plot_of(terminal.await_text(r"step 1 +4000$"))]
     assert float(labels[-1]) == pytest.approx(3, abs=0.02)
+    pretender.job.metrics.MergeFrom(type(pretender.job.metrics)(step=4321, loss=3))
+    terminal.await_text(r"step 1 +4321$")
 
 
 def test_no_text_of_a_coordinator_drives_the_terminal(pretender, stubs):
