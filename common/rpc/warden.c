@@ -59,6 +59,7 @@ void gw_ward_owe(gw_ward *ward, size_t bytes) {
     warden->unread_bytes += bytes;
     while (warden->unread_bytes > GW_UNREAD_LIMIT_BYTES) {
         gw_ward *worst = warden->oldest;
+        GW_ASSERT(worst);
         for (gw_ward *other = worst; other; other = other->newer)
             worst = other->unread_bytes > worst->unread_bytes ? other : worst;
         expel_for_unread(worst);

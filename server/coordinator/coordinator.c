@@ -13,8 +13,13 @@ enum {
 #define REQUEST_LIMIT_BYTES (64 * GW_KIB)
 
 /* The listener bounds the calls that have not spoken, and the roster the sessions. */
-static const size_t call_limits[GW_CALL_SORTS] = {
-    [GW_CALL_REQUEST] = 4096, [GW_CALL_SESSION] = SIZE_MAX, [GW_CALL_TRANSFER] = 65536};
+static const struct {
+    size_t count;
+    const char *name;
+} call_limits[GW_CALL_SORTS] = {[GW_CALL_REQUEST] = {4096, "requests that wait"},
+                                [GW_CALL_WATCH] = {4096, "watchers of jobs and logs"},
+                                [GW_CALL_SESSION] = {SIZE_MAX, "sessions"},
+                                [GW_CALL_TRANSFER] = {65536, "members of transfers"}};
 
 /* Time stands still while this process does, so that its own stall expires nobody's lease. */
 gw_moment gw_coordinator_now(gw_coordinator *coordinator) {
@@ -184,14 +189,14 @@ static void caller_ended(void *context, const gw_error *why) {
 static gw_status check_limits(gw_caller *from, size_t bytes, gw_error *error) {
     gw_call_sort sort = from->purpose->sort;
     size_t *speakers = &from->coordinator->speakers[sort];
-    if (sort == GW_CALL_REQUEST && from->has_spoken)
+    if (sort <= GW_CALL_WATCH && from->has_spoken)
         return gw_fail(error, GW_INVALID, "this method takes one request");
-    if (sort == GW_CALL_REQUEST && bytes > REQUEST_LIMIT_BYTES)
+    if (sort <= GW_CALL_WATCH && bytes > REQUEST_LIMIT_BYTES)
         return gw_fail(error, GW_EXHAUSTED, "the request has %s, and the limit is %s",
                        gw_bytes_text((double)bytes).text, gw_bytes_text(REQUEST_LIMIT_BYTES).text);
-    if (!from->has_spoken && *speakers == call_limits[sort])
-        return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %zu open %s", *speakers,
-                       sort == GW_CALL_REQUEST ? "requests, such as watchers" : "transfers");
+    if (!from->has_spoken && *speakers == call_limits[sort].count)
+        return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %zu %s", *speakers,
+                       call_limits[sort].name);
     *speakers += !from->has_spoken;
     from->has_spoken = true;
     return GW_OK;

@@ -16,6 +16,7 @@ typedef struct gw_caller gw_caller;
 /* Each sort of call has a limit of its own, so that none can crowd out another. */
 typedef enum gw_call_sort {
     GW_CALL_REQUEST, /* a client's, with one small message */
+    GW_CALL_WATCH,   /* likewise, but it may stay for as long as a job runs */
     GW_CALL_SESSION,
     GW_CALL_TRANSFER,
     GW_CALL_SORTS

@@ -9,10 +9,11 @@
 #include "common/base/memory.h"
 
 enum {
-    SHELF_LIMIT = 4096, /* beside those of checkpoints that are arriving */
+    SHELF_LIMIT = 4096, /* beside those of checkpoints, which running jobs need */
     FETCH_LIMIT = 64,
     IDLE_FETCH_MS = 300000,
-    UNCLAIMED_MS = 10000 /* between an upload and the job that it is for */
+    CROWDED_FETCH_MS = 10000, /* the same, when another wants its place */
+    UNCLAIMED_MS = 10000      /* between an upload and the job that it is for */
 };
 
 typedef struct shelf {
@@ -103,11 +104,22 @@ static shelf *find(const gw_depot *depot, const char *name, uint64_t job_id) {
     return found;
 }
 
+static bool make_room_for_fetch(gw_depot *depot) {
+    shelf *idlest = NULL;
+    for (shelf *kept = depot->shelves; kept; kept = kept->next)
+        if (kept->is_fetch && (!idlest || kept->moved_ms < idlest->moved_ms))
+            idlest = kept;
+    if (!idlest || gw_now_ms() - idlest->moved_ms < CROWDED_FETCH_MS)
+        return false;
+    clear(idlest);
+    return true;
+}
+
 /* Without a directory, `spec.name` is the id of an input. */
 static gw_status put_up(gw_depot *depot, gw_artifact_spec spec, shelf **out, gw_error *error) {
-    if (spec.selection.is_live && depot->fetch_count == FETCH_LIMIT)
+    if (spec.selection.is_live && depot->fetch_count == FETCH_LIMIT && !make_room_for_fetch(depot))
         return gw_fail(error, GW_EXHAUSTED, "it is already serving %d fetches", FETCH_LIMIT);
-    if (!spec.job_id && depot->shelf_count >= SHELF_LIMIT)
+    if (!spec.job_id && spec.selection.count == 0 && depot->shelf_count >= SHELF_LIMIT)
         return gw_fail(error, GW_EXHAUSTED, "it has %d artifacts open", SHELF_LIMIT);
     shelf *added;
     GW_TRY(GW_NEW(added, 1, error));

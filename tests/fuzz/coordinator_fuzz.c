@@ -8,13 +8,14 @@
 #include "server/coordinator/cluster.h"
 #include "tests/fuzz/script.h"
 
+#define NODES 8
+#define SHELVES 8
+
 enum {
     FIRST_TRAINER = 2, /* servers come before, and ranks after */
     FIRST_RANK = 6,
-    NODES = 8,
     SLOTS = 3,
     STEPS = 4,
-    SHELVES = 8,
     LEASE_MS = 5000
 };
 

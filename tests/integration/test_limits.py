@@ -30,7 +30,7 @@ class Site:
         self.server, self.worker = (read_json(role)["address"] for role in roles)
         self.job.data.write_text(self.job.data.read_text() * 20)
         self.submit("busy", **{"train.steps": 10**9, "train.log_every": 1000})
-        self.submit("queued", **{"workers.min": 4})
+        self.submit("queued", **{"workers.min": 8})
         self.assert_unharmed()
 
         # These have the other tests' time in which to be ended.
@@ -129,7 +129,7 @@ def test_what_is_repeated_or_too_large_is_refused(site, method, messages, code, 
 
 
 def test_a_watcher_that_is_behind_is_spared_all_but_the_latest(site):
-    site.submit("changing", **{"workers.min": 4})
+    site.submit("changing", **{"workers.min": 8})
     request, changes = site.stubs.JobRequest(name="changing"), 1200
 
     async def scenario(slow, quick):
@@ -146,7 +146,7 @@ def test_a_watcher_that_is_behind_is_spared_all_but_the_latest(site):
     assert states[-1] == site.stubs.JOB_STATE_CANCELLED
 
 
-def test_idle_clients_are_limited_and_leave_room_for_nodes(site):
+def test_idle_clients_are_limited_and_leave_room_for_nodes_and_other_requests(site):
     stubs = site.stubs
 
     async def scenario(*channels):
@@ -156,13 +156,14 @@ def test_idle_clients_are_limited_and_leave_room_for_nodes(site):
             follow = stubs.LogRequest(name="queued", follow=True)
             calls += [service.ReadLog(follow) for _ in range(256)]
             await asyncio.gather(*(call.read() for call in calls[-512:]))
-        refused = stubs.CoordinatorStub(channels[8]).GetJob(stubs.JobRequest(name="queued"))
+        refused = stubs.CoordinatorStub(channels[8]).WatchJob(stubs.JobRequest(name="queued"))
         assert await refused.code() == Code.RESOURCE_EXHAUSTED
-        assert "4096 open requests" in await refused.details()
+        assert "4096 watchers" in await refused.details()
+        assert (await site.command("status", "queued"))["state"] == "queued"
         await asyncio.to_thread(add_worker, site.cluster)
 
     site.run(scenario, 9)
-    wait_until(lambda: result_of(site.cluster.spawn("status", "queued"))[0] == 0)
+    wait_until(lambda: result_of(site.cluster.spawn("logs", "queued"))[0] == 0)
 
 
 def test_pullers_that_read_nothing_do_not_hold_up_another(site):
@@ -207,6 +208,19 @@ def test_a_rank_that_reads_no_results_loses_only_its_own_stream(site):
     said.put(stubs.NodeMessage(leave={}))
     said.put(None)
     list(session)
+
+
+def test_fetches_are_limited(site):
+    async def scenario(channel):
+        calls = [site.stubs.PeerStub(channel).Pull() for _ in range(65)]
+        for call in calls:
+            await call.write(site.stubs.PullRequest(name="output/busy"))
+        answers = await asyncio.gather(*(call.read() for call in calls), return_exceptions=True)
+        refusals = [answer.details() for answer in answers if isinstance(answer, grpc.RpcError)]
+        assert 1 <= len(refusals) <= 2  # an earlier fetch may not have been cleared away
+        assert "64 fetches" in refusals[0]
+
+    site.run(scenario)
 
 
 def test_connections_cannot_take_the_last_descriptors_or_end_the_listening(site):

@@ -79,5 +79,5 @@ TEST(the_largest_backlog_goes_once_all_together_pass_a_gibibyte) {
         gw_ward_owe(&wards[i], (i == 7 ? 60 : 31) * GW_MIB);
     }
     assert_true(expelled == 1 && !wards[7].warden);
-    assert_int_equal(warden.unread_bytes, 32 * 31 * GW_MIB);
+    assert_int_equal(warden.unread_bytes, 31 * GW_MIB * 32);
 }
