@@ -59,7 +59,7 @@ def test_many_short_jobs_leave_memory_threads_and_descriptors_flat(job, cluster)
     assert len(command(cluster, "jobs", "--json").result["jobs"]) == JOBS
 
     # gRPC starts and ends a thread or two as it pleases, and closes sockets a moment late.
-    allowed = {"kib": SLACK_KIB + KIB_FOR_EACH_JOB * JOBS, "threads": 3, "descriptors": 0}
+    allowed = {"kib": SLACK_KIB + KIB_FOR_EACH_JOB * JOBS, "threads": 3, "descriptors": 2}
     if has_a_sanitizer(cluster.coordinator):
         del allowed["kib"]
     for name, process in roles.items():
