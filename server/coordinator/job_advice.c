@@ -1,4 +1,6 @@
 /* Why a job is no faster than it is. */
+#include <string.h>
+
 #include "server/coordinator/job_state.h"
 
 enum {
@@ -31,6 +33,20 @@ void gw_job_weigh_step(gw_job *job, int64_t step_ms) {
     advice->steps++;
 }
 
+static bool is_on_one_machine(const gw_job *job) {
+    const char *host = job->slot_members[0]->address;
+    bool is_one = true;
+    GW_EACH_MEMBER (job, node)
+        is_one &= strcmp(node->address, host) == 0;
+    for (uint32_t i = 0; is_one && i < job->server_count; i++) {
+        gw_address address;
+        gw_error unused;
+        is_one = gw_address_parse(job->servers[i].node->address, &address, &unused) == GW_OK &&
+                 strcmp(address.host, host) == 0;
+    }
+    return is_one;
+}
+
 /* Each server takes in its share of every slot, and each worker sends only its own slots. */
 static void advise_on_network(const gw_job *job, char *out, size_t size) {
     if (job->server_count < job->planned_count)
@@ -49,6 +65,8 @@ static void advise_on_network(const gw_job *job, char *out, size_t size) {
         gw_format(out, size,
                   "the workers' links are the limit: a larger train.batch computes more for each "
                   "gradient that is sent");
+    if (is_on_one_machine(job))
+        gw_append(out, size, ". But all run on one machine, whose cores are the likelier limit");
 }
 
 void gw_job_advise(gw_job *job, Gw__JobStatus *status) {

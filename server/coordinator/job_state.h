@@ -95,7 +95,7 @@ typedef struct gw_saving {
 typedef struct gw_advice {
     uint64_t steps, slowest_id;
     double step_s, network_s, data_s, slowest_s;
-    char slowest[sizeof((gw_node *)0)->label], hint[192];
+    char slowest[sizeof((gw_node *)0)->label], hint[256];
 } gw_advice;
 
 struct gw_job {
