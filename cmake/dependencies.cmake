@@ -1,5 +1,33 @@
+# Finds the system's libraries and tools, and names all that are missing in one message.
+
+# Two shared builds of gRPC cannot live in one process, and conda's grpcio loads the environment's.
+# So a wheel for such an environment is built against that one.
+if(SKBUILD AND IS_DIRECTORY "${Python_ROOT_DIR}/conda-meta"
+   AND EXISTS "${Python_ROOT_DIR}/lib/pkgconfig/grpc.pc")
+    message(STATUS "Preferring the libraries of the conda environment ${Python_ROOT_DIR}")
+    list(PREPEND CMAKE_PREFIX_PATH "${Python_ROOT_DIR}")
+endif()
+
+set(missing "")
+set(missing_packages "")
+
+# Notes `what` and its Debian `package`, unless the variable named by `found` is true.
+macro(gradwire_need found what package)
+    if(NOT ${found})
+        list(APPEND missing "${what}")
+        list(APPEND missing_packages ${package})
+    endif()
+endmacro()
+
+# The target PkgConfig::NAME, from the modules that follow.
+macro(gradwire_need_module name what package)
+    pkg_check_modules(${name} IMPORTED_TARGET ${ARGN})
+    gradwire_need(${name}_FOUND "${what}" ${package})
+endmacro()
+
 find_package(Threads REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(OpenMP COMPONENTS C)
+gradwire_need(OpenMP_C_FOUND OpenMP libomp-dev)
 
 # oneDNN's own CMake package demands OpenCL's headers on Debian, so it is found by hand.
 find_path(DNNL_INCLUDE_DIR dnnl.h)
@@ -11,21 +39,41 @@ if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY)
 elseif(GRADWIRE_BACKENDS_ONLY)
     message(STATUS "No oneDNN: the CPU backend will multiply with plain loops")
 else()
-    message(FATAL_ERROR "oneDNN was not found: scripts/setup installs it")
+    gradwire_need(FALSE oneDNN libdnnl-dev)
 endif()
 
-if(GRADWIRE_BACKENDS_ONLY)
-    return()
+if(NOT GRADWIRE_BACKENDS_ONLY)
+    find_package(PkgConfig)
+    gradwire_need(PKG_CONFIG_FOUND pkg-config pkg-config)
+    find_package(OpenSSL 3 COMPONENTS Crypto SSL)
+    gradwire_need(OPENSSL_FOUND "OpenSSL 3" libssl-dev)
+    find_program(PROTOC protoc)
+    gradwire_need(PROTOC protoc protobuf-compiler)
+    find_program(PROTOC_GEN_C protoc-gen-c)
+    gradwire_need(PROTOC_GEN_C protoc-gen-c protobuf-c-compiler)
+    gradwire_need_module(grpc gRPC libgrpc-dev grpc>=16 gpr)
+    gradwire_need_module(protobuf_c protobuf-c libprotobuf-c-dev libprotobuf-c)
+    gradwire_need_module(yaml libyaml libyaml-dev yaml-0.1)
+    gradwire_need_module(jansson "Jansson 2.13" libjansson-dev jansson>=2.13)
+    gradwire_need_module(xxhash "xxHash 0.8" libxxhash-dev libxxhash>=0.8)
+    gradwire_need_module(microhttpd "libmicrohttpd 0.9.71" libmicrohttpd-dev libmicrohttpd>=0.9.71)
+    gradwire_need_module(sqlite SQLite libsqlite3-dev sqlite3)
+
+    # Debian's gRPC links these without depending on their packages. A library that was found has
+    # its path in the list, in place of its name.
+    set(names cares re2 z)
+    set(packages libc-ares-dev libre2-dev zlib1g-dev)
+    foreach(name package IN ZIP_LISTS names packages)
+        if(NOT grpc_FOUND OR name IN_LIST grpc_LINK_LIBRARIES)
+            find_library(GRPC_NEEDS_${name} ${name})
+            gradwire_need(GRPC_NEEDS_${name} lib${name} ${package})
+        endif()
+    endforeach()
 endif()
 
-find_package(PkgConfig REQUIRED)
-find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
-find_program(PROTOC protoc REQUIRED)
-find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
-pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc>=16 gpr)
-pkg_check_modules(protobuf_c REQUIRED IMPORTED_TARGET libprotobuf-c)
-pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-0.1)
-pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson>=2.13)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
-pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71)
-pkg_check_modules(sqlite REQUIRED IMPORTED_TARGET sqlite3)
+if(missing)
+    list(JOIN missing ", " missing)
+    list(JOIN missing_packages " " missing_packages)
+    message(FATAL_ERROR "Gradwire needs these, which are missing or too old: ${missing}. "
+        "On Debian or Ubuntu:\n  sudo apt-get install ${missing_packages}\n")
+endif()
