@@ -4,14 +4,13 @@ import json
 import re
 import resource
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from cluster import PROGRAM
 from jobs import Job, add_worker, result_of
 from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizing import tokenize
 
 # The least model, and steps that read every window, so that any misread token changes the digest.
 EPOCH = """\
@@ -183,22 +182,20 @@ def test_text_validation_of_a_model_trained_on_tokens_is_refused(job):
     assert "tokenize both, or neither" in outcome.result["error"]
 
 
-def test_text_for_a_model_with_a_tokenizer_is_refused_and_the_manual_s_recipe_works(job):
+def test_text_for_a_model_with_a_tokenizer_is_refused_and_the_remedy_works(job):
     job.train()
     model, words = job.output / "final", job.data.read_text().split()
     numbers = {word: i for i, word in enumerate(sorted(set(words)))}
     tokenizer = Tokenizer(models.WordLevel(numbers, unk_token="the"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(model / "tokenizer.json"))
-    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     job.file.write_text(re.sub("model: .*", f"model: {{from: {model}}}", EPOCH))
     outcome = job.attempt()
     assert outcome.code == 2
-    assert re.search("has its own tokenizer.*numpy.save.*data.format to text", outcome.stderr)
+    assert re.search("has its own tokenizer.*gradwire.tokenize.*format to text", outcome.stderr)
     job.train({"data.format": "text"})
 
-    manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
-    recipe, path = re.search("```python(.*?)```", manual, re.S)[1], job.directory / "tokens.npy"
-    subprocess.run([sys.executable, "-c", recipe, model, job.data, path], check=True, timeout=300)
+    path = job.directory / "tokens.npy"
+    assert tokenize(job.data, "--tokenizer", model, "--output", path).code == 0
     assert np.load(path).tolist() == [numbers[word] for word in words]
     job.train({"data.path": path})

@@ -126,9 +126,8 @@ static gw_status inspect(corpus_file *file, const gw_corpus_request *request, gw
         file->layout.format == GW_TOKENS_TEXT)
         return gw_fail(error, GW_INVALID,
                        "%s is raw text, but the model has its own tokenizer: tokenize it, as in "
-                       "numpy.save(\"tokens.npy\", AutoTokenizer.from_pretrained(MODEL)(text)"
-                       ".input_ids) (see docs/data.md), or set data.format to text to train on its "
-                       "bytes",
+                       "`python -m gradwire.tokenize TEXT --tokenizer MODEL --output tokens.npy` "
+                       "(see docs/data.md), or set data.format to text to train on its bytes",
                        file->path);
     return GW_OK;
 }
