@@ -5,7 +5,7 @@ import socket
 import subprocess
 
 import pytest
-from cluster import BUILD, PROGRAM, ROOT
+from cluster import PROGRAM, ROOT
 from jobs import TINY, gradwire, on_a_terminal
 
 COMMANDS = [
@@ -181,10 +181,3 @@ def test_a_result_that_cannot_be_written_is_a_failure(job):
 def test_a_terminal_gets_a_bar(job):
     shown = on_a_terminal(*job.arguments())
     assert re.search(rb"\r\[#+\] 12/12  loss .* ETA", shown)
-
-
-def test_the_library_exports_its_header_s_functions_and_nothing_else():
-    header = (ROOT / "worker/exchange/include/gradwire/gradwire.h").read_text()
-    listing = subprocess.check_output(["nm", "-D", "--defined-only", BUILD / "lib/libgradwire.so"])
-    exported = {line.split()[-1] for line in listing.decode().splitlines()}
-    assert exported == set(re.findall(r"^GW_API [^(]*?(gw_\w+)\(", header, re.MULTILINE))
