@@ -28,7 +28,7 @@ def main() -> NoReturn:
         program = _paths.program()
         if missing := _system.what_is_missing(program):
             raise OSError(missing)
-        os.execve(program, [program, *sys.argv[1:]], _first_environment())
+        os.execve(program, [str(program), *sys.argv[1:]], _first_environment())
     except OSError as error:
         print(f"gradwire: {error}", file=sys.stderr)
         sys.exit(_CANNOT_RUN)

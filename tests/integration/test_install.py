@@ -158,8 +158,8 @@ def test_python_m_gradwire_becomes_the_program(package, tmp_path):
 
 def test_python_leaves_no_mark_on_the_program_s_signals_or_environment(package):
     package.program.symlink_to(shutil.which("cat"))
-    env, files = package.env | {"LANG": "C", "LC_ALL": "", "LC_CTYPE": ""}, ["status", "environ"]
-    files = [f"/proc/self/{name}" for name in files]
+    env = package.env | {"LANG": "C", "LC_ALL": "", "LC_CTYPE": ""}
+    files = ["/proc/self/status", "/proc/self/environ"]
     bare = run(package.program, *files, env=env)
     launched = package.python("-m", "gradwire", *files, **env).stdout
     marks = "Sig(?:Blk|Ign).*|LC_CTYPE=[^\0]*"
