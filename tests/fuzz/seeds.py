@@ -86,7 +86,7 @@ def token_files() -> Iterator[bytes]:
 
 # Scripts, as MOVE, MOVE:WHO or MOVE:WHO*TIMES. The target says what each does.
 CLUSTER = "enrol:0 probe:0 enrol:1 probe:1 enrol:2 enrol:3"
-RUNNING = f"{CLUSTER} submit turn*5"
+RUNNING = f"{CLUSTER} submit turn*3"
 RANKS = "enrol:0 probe:0 enrol:6 enrol:7 turn*4"
 RESULTS = "send_chunks*8 result:0 result:5 result:2 result:3"
 SCRIPTS = {
@@ -95,10 +95,11 @@ SCRIPTS = {
         f"{RUNNING} lose:3 enrol:4 turn*4 idle:1 turn*12",
         f"{RUNNING} lose:1 turn*3 idle:1 turn*9",
         f"{RUNNING} report:2 restart {CLUSTER} turn*3 idle:6 turn*12",
-        f"{RUNNING} turn*4 lose:2 lose:3 enrol:4 enrol:5 turn*2 idle:9 turn*14",
+        f"{RUNNING} turn lose:2 lose:3 enrol:4 enrol:5 turn*2 idle:9 turn*14",
         f"{RUNNING} control turn*6 list restart {CLUSTER} control:4 turn*6 control:8 control:12",
         f"{RUNNING} enrol:4 checkpoint turn*2 drain:2 drain:1 turn*12",
         f"{RUNNING} enrol:4 enrol:5 submit:3 turn:4 idle:40 turn:4*6 idle:40 turn*9",
+        "enrol probe enrol:34 enrol:35 turn*7 restart enrol probe enrol:34 idle:6 turn*16 enrol:36",
         "enrol:8 probe enrol:10 enrol:11 submit turn*12",
         f"{RANKS} report:6 restart enrol:0 probe enrol:6 enrol:7 turn*2 idle:6 turn*3 lose:7 tick",
     ],

@@ -82,14 +82,14 @@ class Run:
     def events(self, *kinds):
         return [event for event in self.status()["events"] if event["kind"] in kinds]
 
-    def await_event(self, kind, naming=""):
+    def await_event(self, kind, naming="", seconds=30):
         """The first such, once the job has moved on from it."""
 
         def finished():
             found = [event for event in self.events(kind) if naming in event["cause"]]
             return found and "first_step_seconds" in found[0] and found[0]
 
-        return wait_until(finished)
+        return wait_until(finished, seconds)
 
     def save(self):
         return self.command("checkpoint", "tiny")["checkpoint_step"]
@@ -376,12 +376,13 @@ def slowed(process):
 def test_a_slow_worker_gets_fewer_slots_is_named_and_gives_way_to_a_spare(run):
     run.start(workers=2, settings={"train.batch": 48, "train.eval_every": 0})
     with slowed(run.workers[0]):
-        gain = re.search(r"(\S+) times as fast", run.await_event("slots_dealt")["cause"])
+        dealt = run.await_event("slots_dealt", seconds=120)  # a sanitizer makes its steps long
+        gain = re.search(r"(\S+) times as fast", dealt["cause"])
         assert 1 < float(gain[1]) <= 2  # for one slot where it had two
         assert "w0" in wait_until(lambda: run.status()["slow_workers"])[0]
         for _ in range(3):  # two have a slot to take, and one is left over
             run.add_worker()
-        run.await_event("worker_slow", "w0")
+        run.await_event("worker_slow", "w0", seconds=120)
     run.await_nodes(workers=4)
     run.end_with_the_undisturbed_bits()
 

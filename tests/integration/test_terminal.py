@@ -24,6 +24,8 @@ class Terminal:
         self._tmux = ["tmux", "-u", "-f", os.devnull, "-S", directory / "tmux"]
         shell = ["env", "-u", "NO_COLOR", "-u", "LC_ALL", "-u", "LC_CTYPE", "LANG=C.UTF-8"]
         shell += [f"PATH={PROGRAM.parent}:{os.environ['PATH']}", "PS1=$ ", "HISTFILE="]
+        # LeakSanitizer spins for ever if the terminal's hang-up reaches it as a process exits.
+        shell += ["LSAN_OPTIONS=detect_leaks=0"]
         self.tmux("new", "-d", "-x", 100, "-y", 30, "-c", directory, *shell, "bash", "--norc")
         self.await_text(r"^\$")
 
