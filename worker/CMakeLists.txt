@@ -10,7 +10,8 @@ gradwire_part(cpu DIRECTORY backend/cpu ${gemm}
     KERNELS kernels.c
     USES gw_backend
     HIDES OpenMP::OpenMP_C)
-gradwire_part(devices DIRECTORY backend SOURCES select.c USES gw_backend HIDES gw_cpu ${CMAKE_DL_LIBS})
+gradwire_part(module DIRECTORY backend SOURCES module.c USES gw_codec HIDES ${CMAKE_DL_LIBS})
+gradwire_part(devices DIRECTORY backend SOURCES select.c USES gw_backend gw_module HIDES gw_cpu)
 add_subdirectory(backend/cuda)
 gradwire_part(model
     SOURCES activations.c decoder.c generator.c linear.c mlp.c parameters.c replica.c router.c
@@ -20,15 +21,23 @@ if(GRADWIRE_BACKENDS_ONLY)
     return()
 endif()
 
-set(exchange_sources duties.c exchange.c links.c membership.c meter.c outbox.c participant.c
-    tenure.c vigil.c)
-gradwire_part(exchange SOURCES ${exchange_sources} USES gw_manifest gw_session)
+gradwire_part(exchange
+    SOURCES duties.c exchange.c links.c membership.c meter.c outbox.c participant.c program.c
+            tenure.c vigil.c
+    USES gw_manifest gw_module gw_session)
+gradwire_part(member
+    SOURCES custody.c engagement.c identity.c resume.c station.c
+    USES gw_artifact gw_records gw_settings)
+gradwire_part(elastic
+    SOURCES bundle.c enlistment.c errands.c orders.c steps.c
+    USES gw_exchange gw_member
+    HIDES gw_formats)
 
-# libgradwire, for other programs: the same objects, with only the public header and its symbols.
-add_library(gradwire_shared SHARED $<TARGET_OBJECTS:gw_exchange>)
-target_link_libraries(gradwire_shared PRIVATE gw_manifest gw_session)
+# libgradwire, for other programs: the same objects, with only the public headers and their symbols.
+add_library(gradwire_shared SHARED $<TARGET_OBJECTS:gw_exchange> $<TARGET_OBJECTS:gw_elastic>)
+target_link_libraries(gradwire_shared PRIVATE gw_manifest gw_member gw_module)
 target_include_directories(gradwire_shared
-    INTERFACE exchange/include ${PROJECT_SOURCE_DIR}/common/base/include)
+    INTERFACE elastic/include exchange/include ${PROJECT_SOURCE_DIR}/common/base/include)
 set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)
 
 gradwire_part(data
@@ -38,7 +47,7 @@ gradwire_part(data
 gradwire_part(trainer
     SOURCES data_input.c demands.c feed.c inputs.c model_input.c pretrained.c weights.c
             json_file.c model_config.c weight_files.c
-            engagement.c identity.c metrics.c orders.c reports.c resume.c saver.c schedule.c
+            identity.c metrics.c orders.c reports.c saver.c schedule.c
             sharing.c snapshot.c steps.c supplies.c trainer.c worker.c
-    USES gw_artifact gw_data gw_exchange gw_formats gw_metrics gw_model gw_records gw_settings
+    USES gw_data gw_exchange gw_formats gw_member gw_metrics gw_model
     HIDES PkgConfig::jansson)

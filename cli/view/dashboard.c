@@ -99,11 +99,15 @@ static void draw_figures(const Gw__JobStatus *job, gw_frame *frame) {
     put_figure(frame, "loss", "%.4f", m->loss);
     if (job->validation)
         put_figure(frame, "val", "%.4f", job->validation->loss);
-    if (m->bytes_raw)
+    if (m->bytes_raw && job->is_program)
+        put_figure(frame, "steps/s", "%.3g", 1 / m->seconds_per_step);
+    else if (m->bytes_raw)
         put_figure(frame, "tokens/s", "%.0f", m->tokens_per_second);
-    put_figure(frame, "norm", "%.2f", m->gradient_norm);
-    put_figure(frame, "lr", "%.2e", m->learning_rate);
-    put_figure(frame, "epoch", "%.2f", m->epoch);
+    if (!job->is_program) {
+        put_figure(frame, "norm", "%.2f", m->gradient_norm);
+        put_figure(frame, "lr", "%.2e", m->learning_rate);
+        put_figure(frame, "epoch", "%.2f", m->epoch);
+    }
     gw_frame_end_line(frame);
 }
 

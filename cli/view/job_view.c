@@ -109,6 +109,15 @@ json_t *gw_job_json(const Gw__JobStatus *status) {
     return object;
 }
 
+gw_short_text gw_job_speed(const Gw__JobStatus *status) {
+    gw_short_text out;
+    if (status->is_program)
+        gw_format(out.text, sizeof out.text, "%.3g steps/s", 1 / status->metrics->seconds_per_step);
+    else
+        gw_format(out.text, sizeof out.text, "%.0f tokens/s", status->metrics->tokens_per_second);
+    return out;
+}
+
 gw_job_times_text gw_job_times(const Gw__JobStatus *status) {
     gw_job_times_text out = {""};
     const Gw__Metrics *m = status->metrics;
@@ -182,7 +191,7 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
     if (status->validation)
         gw_print_row("val loss", "%.4f", status->validation->loss);
     if (m && m->bytes_raw) {
-        gw_print_row("speed", "%.0f tokens/s", m->tokens_per_second);
+        gw_print_row("speed", "%s", gw_job_speed(status).text);
         gw_print_row("exchange",
                      "a worker sent %s for %s of gradients, %.0f%% of it behind compute",
                      gw_bytes_text((double)m->bytes_sent).text,

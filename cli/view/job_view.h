@@ -20,3 +20,6 @@ typedef struct gw_job_times_text {
 
 /* How long the latest step took, and what for; or "". */
 gw_job_times_text gw_job_times(const Gw__JobStatus *status);
+
+/* From its metrics, which it must have. A program's job knows nothing of tokens. */
+gw_short_text gw_job_speed(const Gw__JobStatus *status);

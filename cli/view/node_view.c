@@ -9,7 +9,7 @@
 #define SILENCE_S 2.0 /* heartbeats are more frequent than this */
 
 static const char *role_name(Gw__Role role) {
-    static const char *const names[] = {"unknown", "server", "worker", "library"};
+    static const char *const names[] = {"unknown", "server", "worker", "library", "program"};
     return names[(size_t)role < GW_COUNT(names) ? role : 0];
 }
 

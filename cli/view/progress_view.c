@@ -11,8 +11,10 @@
 
 static void describe_step(char *out, size_t size, const Gw__JobStatus *status) {
     const Gw__Metrics *m = status->metrics;
-    gw_format(out, size, "%" PRIu64 "/%" PRIu64 "  loss %.4f  norm %.2f  %.0f tokens/s  ETA %s",
-              m->step, status->steps, m->loss, m->gradient_norm, m->tokens_per_second,
+    gw_format(out, size, "%" PRIu64 "/%" PRIu64 "  loss %.4f", m->step, status->steps, m->loss);
+    if (!status->is_program)
+        gw_append(out, size, "  norm %.2f", m->gradient_norm);
+    gw_append(out, size, "  %s  ETA %s", gw_job_speed(status).text,
               gw_duration_text((double)(status->steps - m->step) * m->seconds_per_step).text);
 }
 

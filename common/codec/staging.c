@@ -36,15 +36,12 @@ static gw_status already_done(gw_staging *staging, gw_error *error) {
     return GW_OK;
 }
 
-gw_staging *gw_host_staging_init(gw_host_staging *staging) {
-    *staging = (gw_host_staging){.table = {.in_host_memory = true,
-                                           .begin = begin,
-                                           .end = end,
-                                           .release = release,
-                                           .bucket_ready = bucket_ready,
-                                           .encode = encode,
-                                           .encoded = already_done,
-                                           .decode = decode,
-                                           .decoded = already_done}};
-    return &staging->table;
-}
+gw_staging gw_host_staging = {.in_host_memory = true,
+                              .begin = begin,
+                              .end = end,
+                              .release = release,
+                              .bucket_ready = bucket_ready,
+                              .encode = encode,
+                              .encoded = already_done,
+                              .decode = decode,
+                              .decoded = already_done};

@@ -47,8 +47,5 @@ struct gw_staging {
     gw_status (*decoded)(gw_staging *staging, gw_error *error);
 };
 
-typedef struct gw_host_staging {
-    gw_staging table;
-} gw_host_staging;
-
-gw_staging *gw_host_staging_init(gw_host_staging *staging);
+/* It has no state, so any number of exchanges may share it. */
+extern gw_staging gw_host_staging;

@@ -3,6 +3,7 @@
 
 #include "common/base/files.h"
 
+#define GW_WEIGHTS_FILE "model.safetensors"
 #define GW_STORED_DIMENSION_LIMIT 8
 
 typedef struct gw_stored_tensor {

@@ -18,15 +18,18 @@ static bool has_values_left(cursor *at) {
     return at->tensors_left > 0;
 }
 
-static bool fill_chunk(gw_layout *layout, gw_chunk *chunk, cursor *at) {
+static bool fill_chunk(gw_layout *layout, const gw_cuts *cuts, gw_chunk *chunk, cursor *at) {
     chunk->spans = at->next_span;
     for (uint32_t wanted = chunk->values; wanted > 0; chunk->span_count++) {
         if (!has_values_left(at) || at->offset % GW_BLOCK_VALUES != 0)
             return false;
         uint32_t tensor = (uint32_t)at->tensors_left - 1;
+        if (chunk->span_count > 0 && chunk->codec != gw_cuts_codec(cuts, tensor))
+            return false;
+        chunk->codec = gw_cuts_codec(cuts, tensor);
         uint32_t count = (uint32_t)GW_MIN(wanted, at->tensor_values[tensor] - at->offset);
         *at->next_span++ = (gw_span){tensor, count, at->offset};
-        chunk->bytes += (uint32_t)gw_codec_bytes(layout->codec, count);
+        chunk->bytes += (uint32_t)gw_codec_bytes(chunk->codec, count);
         at->offset += count;
         wanted -= count;
 
@@ -58,7 +61,7 @@ static bool fill(gw_layout *layout, const gw_cuts *cuts) {
                                 .server = cuts->chunk_servers[index]};
             chunk->offset = index ? chunk[-1].offset + chunk[-1].bytes : 0;
             if (chunk->values == 0 || chunk->values > GW_CHUNK_VALUE_LIMIT ||
-                chunk->server >= layout->server_count || !fill_chunk(layout, chunk, &at))
+                chunk->server >= layout->server_count || !fill_chunk(layout, cuts, chunk, &at))
                 return false;
         }
     }

@@ -19,7 +19,12 @@ typedef struct gw_cuts {
     size_t tensor_count, chunk_count, bucket_count, server_count;
     uint64_t *tensor_values;
     uint32_t *chunk_values, *chunk_servers, *bucket_chunks;
+    const int *is_exact; /* [tensor], or NULL if none is */
 } gw_cuts;
+
+static inline gw_codec gw_cuts_codec(const gw_cuts *cuts, size_t tensor) {
+    return cuts->is_exact && cuts->is_exact[tensor] ? GW_CODEC_NONE : cuts->codec;
+}
 
 typedef struct gw_span {
     uint32_t tensor, count;
@@ -30,6 +35,7 @@ typedef struct gw_chunk {
     const gw_span *spans;
     uint32_t span_count, values, bytes, bucket, server;
     uint64_t offset; /* of its bytes among all chunks', which no other cuts would change */
+    gw_codec codec;  /* the layout's, unless its tensors are exact */
 } gw_chunk;
 
 typedef struct gw_range {

@@ -45,7 +45,7 @@ gw_status gw_manifest_check(gw_manifest manifest, gw_error *error) {
         if (tensor->n_shape > GW_DIMENSION_LIMIT)
             return gw_fail(error, GW_INVALID, "tensor %s has %zu dimensions; the limit is %d",
                            tensor->name, tensor->n_shape, GW_DIMENSION_LIMIT);
-        if (tensor->type != GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32)
+        if (tensor->type != GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32 && !gw_tensor_is_exact(tensor))
             return gw_fail(error, GW_INVALID, "tensor %s is not of type float32", tensor->name);
         total += gw_tensor_values(tensor);
     }
@@ -86,6 +86,10 @@ gw_status gw_manifest_compare(gw_manifest theirs, const char *their_name, gw_man
                            "the manifests differ: tensor %s has shape %s on %s but %s on %s",
                            our->name, format_shape(their).text, their_name, format_shape(our).text,
                            our_name);
+        if (their->type != our->type)
+            return gw_fail(error, GW_INVALID,
+                           "the manifests differ: tensor %s has another type on %s than on %s",
+                           our->name, their_name, our_name);
     }
     if (theirs.count == ours.count)
         return GW_OK;
@@ -109,7 +113,8 @@ gw_status gw_rank_check(const Gw__FixedRank *rank, gw_error *error) {
 gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error *error) {
     *layout = (gw_layout){0};
     if (plan->n_chunk_servers != plan->n_chunk_values || plan->n_slot_workers == 0 ||
-        plan->n_slot_workers > GW_SLOT_LIMIT || plan->step == 0 || plan->in_flight == 0)
+        plan->n_slot_workers > GW_SLOT_LIMIT || plan->step == 0 || plan->in_flight == 0 ||
+ (plan->n_tensor_is_exact > 0 && plan->n_tensor_is_exact != plan->n_tensor_values))
         return gw_fail(error, GW_INVALID, "the plan is malformed");
     gw_cuts cuts = {.codec = (gw_codec)plan->codec,
                     .tensor_count = plan->n_tensor_values,
@@ -119,6 +124,7 @@ gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error 
                     .tensor_values = plan->tensor_values,
                     .chunk_values = plan->chunk_values,
                     .chunk_servers = plan->chunk_servers,
-                    .bucket_chunks = plan->bucket_chunks};
+                    .bucket_chunks = plan->bucket_chunks,
+.is_exact = plan->n_tensor_is_exact ? plan->tensor_is_exact : NULL};
     return gw_layout_init(layout, &cuts, error);
 }

@@ -18,6 +18,10 @@ gw_status gw_manifest_check(gw_manifest manifest, gw_error *error);
 
 uint64_t gw_tensor_values(const Gw__Tensor *tensor);
 
+static inline bool gw_tensor_is_exact(const Gw__Tensor *tensor) {
+    return tensor->type == GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32_EXACT;
+}
+
 /* Names the first difference, and both owners. */
 gw_status gw_manifest_compare(gw_manifest theirs, const char *their_name, gw_manifest ours,
                               const char *our_name, gw_error *error);

@@ -10,38 +10,44 @@
 #define CHUNK_BYTES (512 * GW_KIB)
 #define LEAST_CHUNK_VALUES (16 * GW_KIB)
 #define CHUNKS_PER_SERVER 4
-#define ALL_SLOTS_CHUNK_BYTES                                                                      \
-    (32 * GW_MIB) /* what one early chunk from each slot may add up to                             \
-                   */
+
+/* What one early chunk from each slot may add up to. */
+#define ALL_SLOTS_CHUNK_BYTES (32 * GW_MIB)
 
 typedef struct planner {
     const gw_plan_request *request;
     gw_cuts *cuts;
     size_t chunk_capacity, bucket_capacity;
-    uint64_t bucket_values, chunk_values; /* the most of each */
+    uint64_t total_values, bucket_values; /* the latter is the most in one */
     size_t tensors_left;                  /* with `offset`, where the next chunk begins */
     uint64_t offset;
 } planner;
 
-static void choose_sizes(planner *p, uint64_t total_values) {
-    const gw_plan_request *request = p->request;
-    uint64_t bucket_bytes = request->bucket_bytes;
-    if (bucket_bytes == 0)
-        bucket_bytes = GW_CLAMP(4 * total_values / SMALL_MODEL_BUCKETS, SMALL_BUCKET_BYTES,
-                                DEFAULT_BUCKET_BYTES);
-    p->bucket_values = GW_MAX(bucket_bytes / 4 / GW_BLOCK_VALUES, 1) * GW_BLOCK_VALUES;
-
-    uint64_t bytes = GW_MIN(CHUNK_BYTES, ALL_SLOTS_CHUNK_BYTES / request->slots);
-    uint64_t values = bytes / gw_codec_bytes(request->codec, GW_BLOCK_VALUES) * GW_BLOCK_VALUES;
-    values = GW_MIN(values, total_values / (request->server_count * CHUNKS_PER_SERVER));
-    p->chunk_values = GW_MAX(values, LEAST_CHUNK_VALUES);
+static uint64_t most_bucket_values(const planner *p) {
+    uint64_t bytes = p->request->bucket_bytes;
+    if (bytes == 0)
+        bytes = GW_CLAMP(4 * p->total_values / SMALL_MODEL_BUCKETS, SMALL_BUCKET_BYTES,
+                         DEFAULT_BUCKET_BYTES);
+    return GW_MAX(bytes / 4 / GW_BLOCK_VALUES, 1) * GW_BLOCK_VALUES;
 }
 
-/* Whole tensors while they fit. Only one that is larger than a bucket is split. */
-static uint64_t measure_bucket(const planner *p) {
+static uint64_t most_chunk_values(const planner *p, gw_codec codec) {
+    const gw_plan_request *request = p->request;
+    uint64_t bytes = GW_MIN(CHUNK_BYTES, ALL_SLOTS_CHUNK_BYTES / request->slots);
+    uint64_t values = bytes / gw_codec_bytes(codec, GW_BLOCK_VALUES) * GW_BLOCK_VALUES;
+    values = GW_MIN(values, p->total_values / (request->server_count * CHUNKS_PER_SERVER));
+    return GW_MAX(values, LEAST_CHUNK_VALUES);
+}
+
+/* Whole tensors of one codec, while they fit. Only one that is larger than a bucket is split. */
+static uint64_t measure_bucket(const planner *p, gw_codec *codec) {
     uint64_t values = 0, offset = p->offset;
     for (size_t left = p->tensors_left; left > 0; left--, offset = 0) {
         uint64_t size = p->request->tensor_values[left - 1], room = p->bucket_values - values;
+        if (values == 0)
+            *codec = gw_cuts_codec(p->cuts, left - 1);
+        if (*codec != gw_cuts_codec(p->cuts, left - 1))
+            break;
         if (size - offset > room)
             return values + (size > p->bucket_values ? room - room % GW_BLOCK_VALUES : 0);
         values += size - offset;
@@ -65,10 +71,10 @@ static uint64_t advance(planner *p, uint64_t wanted) {
     return taken;
 }
 
-static gw_status cut_bucket(planner *p, uint64_t values, gw_error *error) {
+static gw_status cut_bucket(planner *p, uint64_t values, gw_codec codec, gw_error *error) {
     gw_cuts *cuts = p->cuts;
     size_t first = cuts->chunk_count;
-    uint64_t chunks = GW_DIVIDE_UP(values, p->chunk_values);
+    uint64_t chunks = GW_DIVIDE_UP(values, most_chunk_values(p, codec));
     if (first + chunks > GW_CHUNK_LIMIT)
         return gw_fail(error, GW_INVALID, "that makes over %u chunks: use larger buckets",
                        GW_CHUNK_LIMIT);
@@ -105,14 +111,15 @@ gw_status gw_cuts_plan(const gw_plan_request *request, gw_cuts *cuts, gw_error *
     *cuts = (gw_cuts){.codec = request->codec,
                       .tensor_count = request->tensor_count,
                       .tensor_values = request->tensor_values,
-                      .server_count = request->server_count};
+                      .server_count = request->server_count,
+.is_exact = request->is_exact};
     planner p = {.request = request, .cuts = cuts, .tensors_left = request->tensor_count};
-    uint64_t total_values = 0;
     for (size_t i = 0; i < request->tensor_count; i++)
-        total_values += request->tensor_values[i];
-    choose_sizes(&p, total_values);
-    for (uint64_t values; (values = measure_bucket(&p)) > 0;)
-        GW_TRY(cut_bucket(&p, values, error));
+        p.total_values += request->tensor_values[i];
+    p.bucket_values = most_bucket_values(&p);
+    gw_codec codec = request->codec;
+    for (uint64_t values; (values = measure_bucket(&p, &codec)) > 0;)
+        GW_TRY(cut_bucket(&p, values, codec, error));
     return deal_chunks(cuts, request->server_weights, error);
 }
 

@@ -13,6 +13,7 @@ typedef struct gw_plan_request {
     const double *server_weights;
     uint32_t slots;
     uint64_t bucket_bytes; /* of fp32; 0 chooses by the model's size */
+    const int *is_exact;   /* as in the cuts, which borrow it */
 } gw_plan_request;
 
 gw_status gw_cuts_plan(const gw_plan_request *request, gw_cuts *cuts, gw_error *error);

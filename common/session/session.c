@@ -183,7 +183,7 @@ static void welcomed(gw_session *session, const Gw__Welcome *welcome) {
     gw_format(session->name, sizeof session->name, "%s", welcome->name);
     schedule(session, beat, session->heartbeat_ms);
     set_serving(session, !session->is_draining);
-    TELL_LISTENERS(session, welcomed);
+    TELL_LISTENERS(session, welcomed, welcome);
     if (session->events.registered)
         session->events.registered(session->events.context, welcome->name);
     if (session->is_draining)

@@ -27,7 +27,7 @@ typedef struct gw_node_events {
 typedef struct gw_session_listener {
     void (*received)(void *context, const Gw__CoordinatorMessage *message);
     void (*fill_registration)(void *context, Gw__Register *registration);
-    void (*welcomed)(void *context);
+    void (*welcomed)(void *context, const Gw__Welcome *welcome);
     void (*ticked)(void *context, int64_t elapsed_ms, int64_t lease_ms); /* before a heartbeat */
     void (*fill_heartbeat)(void *context, Gw__Heartbeat *heartbeat);
     void (*lost)(void *context, const gw_error *why);  /* the coordinator has forgotten this node */

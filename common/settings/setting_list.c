@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/base/numbers.h"
 #include "common/settings/keys.h"
 
 /* Text that reads back as exactly the same value. */
@@ -47,6 +48,34 @@ gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items
     for (size_t i = 0; i < count; i++)
         GW_TRY(gw_settings_set(settings, items[i]->key, items[i]->value, "the job", "/", error));
     return gw_settings_check(settings, error);
+}
+
+static bool is_for_programs(const char *key) {
+    static const char *const prefixes[] = {"name",       "train.steps",     "train.slots",
+                                           "train.seed", "train.log_every", "exchange.",
+                                           "workers.",   "checkpoint."};
+    for (size_t i = 0; i < GW_COUNT(prefixes); i++)
+        if (strncmp(key, prefixes[i], strlen(prefixes[i])) == 0)
+            return true;
+    return false;
+}
+
+gw_status gw_settings_from_program(gw_settings *settings, Gw__Setting *const *items, size_t count,
+                                   gw_error *error) {
+    static const char origin[] = "the program";
+    static const char *const required[] = {"name", "train.steps", "train.slots"};
+    gw_settings_init(settings);
+    GW_TRY(gw_settings_set(settings, "exchange.codec", "none", origin, "/", error));
+    for (size_t i = 0; i < count; i++) {
+        GW_TRY(gw_settings_set(settings, items[i]->key, items[i]->value, origin, "/", error));
+        if (!is_for_programs(items[i]->key))
+            return gw_fail(error, GW_INVALID, "%s is a setting of the built-in trainer alone",
+                           items[i]->key);
+    }
+    for (size_t i = 0; i < GW_COUNT(required); i++)
+        if (!gw_settings_origin(settings, required[i]))
+            return gw_fail(error, GW_INVALID, "the job needs %s", required[i]);
+    return GW_OK;
 }
 
 gw_status gw_input_check(const Gw__Input *input, gw_error *error) {

@@ -18,6 +18,10 @@ void gw_setting_list_init(gw_setting_list *list, const gw_settings *settings);
 gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items, size_t count,
                                 gw_error *error);
 
+/* Likewise for an elastic program's job, which has only the keys that are not about a model. */
+gw_status gw_settings_from_program(gw_settings *settings, Gw__Setting *const *items, size_t count,
+                                   gw_error *error);
+
 /* The model, the data and the validation data. */
 #define GW_INPUT_LIMIT 3
 

@@ -5,7 +5,7 @@
 
 typedef struct gw_chunk_sum {
     float *values;   /* room for the largest chunk */
-    uint8_t *result; /* likewise, encoded; the same memory as `values` for the codec `none` */
+    uint8_t *result; /* likewise, encoded; the same memory as `values` in a job without a codec */
     bool is_finite;
     Gw__NonFinite origin; /* unless `is_finite` */
 } gw_chunk_sum;

@@ -118,7 +118,7 @@ bool gw_job_is_served_by(const gw_job *job, const gw_node *server) {
 }
 
 uint32_t gw_job_workers_awaited(const gw_job *job) {
-    return job->phase == GW_PHASE_QUEUED && !job->is_paused ? gw_job_least_workers(job) : 0;
+    return job->phase == GW_PHASE_QUEUED && !job->is_paused && !job->is_program ? gw_job_least_workers(job) : 0;
 }
 
 bool gw_job_needs_input(const gw_job *job, const char *id) {
@@ -182,6 +182,7 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     status->submitted_time = job->submitted_s;
     status->ended_time = job->ended_s;
     status->is_pausing = job->is_pausing;
+    status->is_program = job->is_program;
     gw_job_advise(job, status);
     return status;
 }

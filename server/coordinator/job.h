@@ -25,6 +25,16 @@ gw_status gw_job_create(gw_job_terms terms, const gw_settings *settings,
 gw_status gw_job_create_fixed(gw_job_terms terms, const Gw__FixedRank *first, gw_moment at,
                               gw_job **job, gw_error *error);
 
+/* A job that elastic programs bring, as the first of them describes it. */
+gw_status gw_job_create_for_program(gw_job_terms terms, const gw_settings *settings,
+                                    const char *output, gw_moment at, gw_job **job,
+                                    gw_error *error);
+
+/* Whether a program with these settings belongs to this job of its name. With GW_OK and
+ * `*is_replaced`, the job has ended and the program begins another. */
+gw_status gw_job_receive_program(const gw_job *job, const gw_settings *settings, bool *is_replaced,
+                                 gw_error *error);
+
 /* A job from before a restart. One that had not ended waits for its nodes to come back. */
 gw_status gw_job_restore(gw_job_terms terms, const Gw__JobRecord *record, const gw_history *history,
                          gw_moment at, gw_job **job, gw_error *error);
@@ -49,6 +59,7 @@ const Gw__JobStatus *gw_job_status(gw_job *job);
 const char *gw_job_name(const gw_job *job);
 uint64_t gw_job_id(const gw_job *job);
 bool gw_job_has_ended(const gw_job *job);
+bool gw_job_is_program(const gw_job *job);
 gw_codec gw_job_codec(const gw_job *job);
 bool gw_job_is_served_by(const gw_job *job, const gw_node *server);
 

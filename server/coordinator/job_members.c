@@ -106,7 +106,7 @@ static bool leave_queue(gw_job *job, const gw_offering *offering, gw_moment at) 
                   offering->server_count ? "" : " and ");
     if (offering->server_count == 0)
         gw_append(missing, sizeof missing, "a server");
-    if (!missing[0] && offering->ahead)
+    if (!missing[0] && offering->ahead && !job->is_program)
         gw_append(missing, sizeof missing, "its turn, behind job %s", offering->ahead->name);
     gw_job_wait_for(job, missing, at);
     if (missing[0])

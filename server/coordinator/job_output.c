@@ -85,8 +85,12 @@ static void log_progress(gw_job *job, gw_moment at) {
          metrics->step - job->logged_step < job->steps / PROGRESS_LINES))
         return;
     char text[192];
-    gw_format(text, sizeof text, "step=%" PRIu64 " loss %.4f, norm %.2f, %.0f tokens/s",
-              metrics->step, metrics->loss, metrics->gradient_norm, metrics->tokens_per_second);
+    gw_format(text, sizeof text, "step=%" PRIu64 " loss %.4f", metrics->step, metrics->loss);
+    if (job->is_program)
+        gw_append(text, sizeof text, ", %.3g steps/s", 1 / metrics->seconds_per_step);
+    else
+        gw_append(text, sizeof text, ", norm %.2f, %.0f tokens/s", metrics->gradient_norm,
+                  metrics->tokens_per_second);
     if (is_validated)
         gw_append(text, sizeof text, ", validation loss %.4f", job->validation.loss);
     Gw__LogLine line = GW__LOG_LINE__INIT;

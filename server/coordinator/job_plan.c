@@ -9,6 +9,7 @@
 /* What a Plan points to while it is being put together. */
 typedef struct draft {
     uint64_t *tensor_values, *slot_workers;
+    protobuf_c_boolean *is_exact; /* NULL if no tensor is */
     Gw__PlannedServer servers[GW_SERVER_LIMIT], *server_list[GW_SERVER_LIMIT];
     double weights[GW_SERVER_LIMIT];
     gw_cuts cuts;
@@ -18,8 +19,13 @@ static gw_status fill_draft(const gw_job *job, draft *parts, gw_error *error) {
     gw_manifest manifest = {job->reference->manifest, job->reference->n_manifest};
     GW_TRY(GW_NEW(parts->tensor_values, manifest.count, error));
     GW_TRY(GW_NEW(parts->slot_workers, job->slots, error));
-    for (size_t i = 0; i < manifest.count; i++)
+    for (size_t i = 0; i < manifest.count; i++) {
         parts->tensor_values[i] = gw_tensor_values(manifest.tensors[i]);
+        if (!parts->is_exact && gw_tensor_is_exact(manifest.tensors[i]))
+            GW_TRY(GW_NEW(parts->is_exact, manifest.count, error));
+        if (parts->is_exact)
+            parts->is_exact[i] = gw_tensor_is_exact(manifest.tensors[i]);
+    }
     for (uint32_t slot = 0; slot < job->slots; slot++)
         parts->slot_workers[slot] = job->slot_members[slot]->process_id;
     for (uint32_t i = 0; i < job->server_count; i++) {
@@ -38,7 +44,8 @@ static gw_status fill_draft(const gw_job *job, draft *parts, gw_error *error) {
                                .server_count = job->server_count,
                                .server_weights = parts->weights,
                                .slots = job->slots,
-                               .bucket_bytes = job->bucket_bytes};
+                               .bucket_bytes = job->bucket_bytes,
+.is_exact = parts->is_exact};
     return gw_cuts_plan(&request, &parts->cuts, error);
 }
 
@@ -58,6 +65,8 @@ static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     plan.in_flight = job->in_flight;
     plan.tensor_values = parts->tensor_values;
     plan.n_tensor_values = parts->cuts.tensor_count;
+    plan.tensor_is_exact = parts->is_exact;
+    plan.n_tensor_is_exact = parts->is_exact ? parts->cuts.tensor_count : 0;
     plan.chunk_values = parts->cuts.chunk_values;
     plan.chunk_servers = parts->cuts.chunk_servers;
     plan.n_chunk_values = plan.n_chunk_servers = parts->cuts.chunk_count;
@@ -106,6 +115,7 @@ static gw_status make_plan(gw_job *job, gw_error *error) {
     gw_cuts_free(&parts->cuts);
     free(parts->tensor_values);
     free(parts->slot_workers);
+    free(parts->is_exact);
     free(parts);
     return job->plan ? GW_OK : gw_error_status(error);
 }

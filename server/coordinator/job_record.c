@@ -47,6 +47,7 @@ static void take_status(gw_job *job, const Gw__JobStatus *stored) {
     job->planned_count = stored->workers;
     job->submitted_s = stored->submitted_time;
     job->ended_s = stored->ended_time;
+    job->is_program = stored->is_program;
     job->is_paused = stored->state == GW__JOB_STATE__JOB_STATE_PAUSED;
     job->is_cancelled = stored->state == GW__JOB_STATE__JOB_STATE_CANCELLED;
     gw_format(job->digest, sizeof job->digest, "%s", stored->digest);
@@ -105,7 +106,8 @@ static gw_status create_again(gw_job_terms terms, const Gw__JobRecord *record, g
         return gw_job_create_fixed(terms, reference->fixed, at, job, error);
     }
     gw_settings settings;
-    GW_TRY(gw_settings_from_list(&settings, request->settings, request->n_settings, error));
+    GW_TRY((record->status->is_program ? gw_settings_from_program : gw_settings_from_list)(
+        &settings, request->settings, request->n_settings, error));
     return gw_job_create(terms, &settings, request, record->status->output, job, error);
 }
 

@@ -190,6 +190,14 @@ static bool has_fallen_too_often(gw_job *job, const gw_node *first, gw_moment at
     return true;
 }
 
+/* Programs may each have begun with other weights, so one restores and the others fetch from it. */
+static bool needs_restorer(const gw_job *job) {
+    GW_EACH_MEMBER (job, node)
+        if (node->member.restored_round == job->survey_round)
+            return false;
+    return true;
+}
+
 /* Until a worker has loaded a checkpoint, one that comes back with the replica still saves the
  * steps since. */
 bool gw_job_find_replica(gw_job *job, gw_moment at) {
@@ -208,6 +216,8 @@ bool gw_job_find_replica(gw_job *job, gw_moment at) {
         if (!member->has_joined) {
             loading = loading ? loading : node;
         } else if (member->restored_round != job->survey_round) {
+            if (job->is_program && !needs_restorer(job))
+                continue;
             gw_job_order(job, node, restore, at);
             member->restored_round = job->survey_round;
         } else if (member->has_replica && (!best || member->step > best->member.step)) {
@@ -257,8 +267,8 @@ static void break_tie(gw_job *job, const gw_node *one, const gw_node *other, gw_
     gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_REPLICA_DEVIATED};
     gw_error_set(&upset.cause, GW_FAILED,
                  "%s and %s have different weights after step %" PRIu64
-                 ": suspect the hardware of one of them",
-                 one->label, other->label, job->step);
+                 ": suspect %s of one of them",
+                 one->label, other->label, job->step, gw_job_suspect(job));
     if (++job->ties >= job->attempts || job->is_brittle) {
         gw_job_end(job, &upset.cause, at);
         return;
@@ -276,8 +286,8 @@ static void set_aside(gw_job *job, gw_node *deviant, gw_moment at) {
     gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_REPLICA_DEVIATED};
     gw_error_set(&upset.cause, GW_FAILED,
                  "%s has different weights from the others after step %" PRIu64
-                 ": suspect its hardware",
-                 deviant->label, job->step);
+                 ": suspect %s",
+                 deviant->label, job->step, job->is_program ? gw_job_suspect(job) : "its hardware");
     deviant->member.has_replica = false;
     if (++deviant->member.deviations >= DEVIATION_LIMIT)
         gw_job_evict(job, deviant, &upset, at);

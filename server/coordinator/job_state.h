@@ -108,6 +108,7 @@ struct gw_job {
     double submitted_s, ended_s;
     bool is_pausing, is_paused, is_cancelled;
     bool fixed;
+    bool is_program;   /* its workers are elastic programs */
     bool is_brittle;   /* it has a worker that cannot follow it to another plan */
     bool is_under_way; /* its workers have had a plan */
     bool has_stepped;  /* until then, a fault is likelier the job's than a node's */
@@ -262,6 +263,10 @@ gw_absentee *gw_job_find_absentee(const gw_job *job, uint64_t process_id);
 
 void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
 bool gw_job_await_ranks(gw_job *job, gw_moment at);
+
+/* job_program.c: what is particular to elastic programs. */
+
+const char *gw_job_suspect(const gw_job *job); /* when replicas differ */
 
 /* job_replicas.c: what the workers hold, and the orders that change it. Like every function named
  * for a stage of regrouping, those that return a bool say whether the job has to wait. */

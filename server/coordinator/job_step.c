@@ -111,7 +111,7 @@ static bool check_agreement(gw_job *job, const gw_node *node, const Gw__Report *
                  "%s and %s %s step %" PRIu64 ": suspect %s of one of them", node->label,
                  job->first_reporter->label,
                  has_other_weights ? "had different weights in" : "received different results for",
-                 report->step, has_other_weights ? "the hardware" : "the memory or the network");
+                 report->step, has_other_weights ? gw_job_suspect(job) : "the memory or the network");
     gw_job_disagreed(job, &upset, at);
     return false;
 }
@@ -129,7 +129,7 @@ void gw_job_reported(gw_job *job, gw_node *node, const Gw__Report *report, gw_mo
         take_first_report(job, node, report);
     if (!check_agreement(job, node, report, at) || job->report_count < job->planned_count)
         return;
-    if (job->is_finite || job->fixed)
+    if (job->is_finite || job->fixed || job->is_program)
         commit(job, at);
     else
         fail_on_non_finite(job, at);

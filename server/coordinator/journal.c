@@ -145,7 +145,11 @@ gw_status gw_journal_add(gw_journal *journal, const Gw__Metrics *metrics,
                            each->value);
     length += snprintf(line + length, sizeof line - (size_t)length, "}\n");
     GW_TRY(append(journal, journal->lines, line, (size_t)length, error));
-    gw_events events = gw_events_of_step(gw_wall_time_s(), metrics->step, scalars, count);
+    size_t known = 0; /* a program's job lacks some figures, which need no empty chart */
+    for (size_t i = 0; i < count; i++)
+        if (!isnan(scalars[i].value))
+            scalars[known++] = scalars[i];
+    gw_events events = gw_events_of_step(gw_wall_time_s(), metrics->step, scalars, known);
     return append(journal, journal->events, events.bytes, events.size, error);
 }
 
@@ -162,9 +166,11 @@ void gw_journal_read_last(const char *directory, Gw__Metrics *metrics, Gw__Valid
     if (!line)
         return;
     metrics->step = (uint64_t)json_integer_value(json_object_get(line, "step"));
-    for (size_t i = 0; i < GW_COUNT(numbers); i++)
+    for (size_t i = 0; i < GW_COUNT(numbers); i++) {
+        const json_t *value = json_object_get(line, numbers[i].name);
         *(double *)((char *)metrics + numbers[i].offset) =
-            json_number_value(json_object_get(line, numbers[i].name));
+            json_is_null(value) ? NAN : json_number_value(value);
+    }
     if (json_is_number(json_object_get(line, "val_loss"))) {
         validation->step = metrics->step;
         validation->loss = json_number_value(json_object_get(line, "val_loss"));

@@ -56,6 +56,7 @@ typedef struct gw_node {
 
     char device[64]; /* a worker's */
     struct gw_job *job;
+    struct gw_job *enlisted; /* an elastic program's only job, until it has been told of its end */
     gw_member member;
 } gw_node;
 

@@ -53,7 +53,7 @@ gw_status gw_roster_find_named(const gw_roster *roster, const char *name, gw_nod
 
 /* A name in a message must mean one node. */
 static void name_node(gw_roster *roster, gw_node *node, const char *asked) {
-    static const char *const stems[] = {"", "server", "worker", "client"};
+    static const char *const stems[] = {"", "server", "worker", "client", "program"};
     gw_format(node->name, sizeof node->name, "%s", asked);
     if (asked[0] && node_named(roster, asked))
         gw_format(node->name, sizeof node->name, "%.40s.%" PRIu64, asked, node->peer);
@@ -68,8 +68,10 @@ static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_er
         return gw_fail(error, GW_INVALID, "it speaks protocol version %u, and the coordinator %d",
                        asked->protocol_version, GW_PROTOCOL_VERSION);
     if (asked->process_id == 0 || asked->role < GW__ROLE__ROLE_SERVER ||
-        asked->role > GW__ROLE__ROLE_LIBRARY)
+        asked->role > GW__ROLE__ROLE_ELASTIC)
         return gw_fail(error, GW_INVALID, "a registration needs a process id and a role");
+    if (asked->role == GW__ROLE__ROLE_ELASTIC && !asked->recovers)
+        return gw_fail(error, GW_INVALID, "an elastic program must be one that recovers");
     if (asked->name[0])
         GW_TRY(gw_name_check(asked->name, error));
     if (asked->role == GW__ROLE__ROLE_SERVER) {
@@ -127,12 +129,12 @@ void gw_roster_free(gw_roster *roster) {
 }
 
 uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec codec,
-                             gw_node **out) {
+                             const struct gw_job *enlisted, gw_node **out) {
     uint32_t count = 0;
     for (size_t i = 0; i < roster->count; i++) {
         gw_node *node = roster->nodes[i];
         if (node->role == role && node->welcomed && !node->job && !node->is_draining &&
-            gw_node_knows_codec(node, codec))
+            node->enlisted == enlisted && gw_node_knows_codec(node, codec))
             out[count++] = node;
     }
     return count;

@@ -8,7 +8,7 @@
 typedef struct gw_roster {
     gw_node **nodes; /* by rising peer */
     size_t count, capacity;
-    unsigned named[GW__ROLE__ROLE_LIBRARY + 1]; /* names made up so far, by role */
+    unsigned named[GW__ROLE__ROLE_ELASTIC + 1]; /* names made up so far, by role */
 } gw_roster;
 
 /* Checks a registration, and names the node if it has no name. */
@@ -22,9 +22,10 @@ gw_status gw_roster_find_named(const gw_roster *roster, const char *name, gw_nod
 void gw_roster_remove(gw_roster *roster, gw_node *node); /* and frees it */
 void gw_roster_free(gw_roster *roster);
 
-/* Writes those that are welcomed, staying, without a job and know `codec` to `out`, and counts
- * them. */
-uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec codec, gw_node **out);
+/* Writes those that are welcomed, staying, without a job, know `codec` and have enlisted for that
+ * job, or for none if it is NULL, to `out`, and counts them. */
+uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec codec,
+                             const struct gw_job *enlisted, gw_node **out);
 
 /* All but its jobs. It points into the node. */
 Gw__NodeStatus gw_node_status(gw_node *node, int64_t now_ms);

@@ -21,6 +21,8 @@ enum {
 
 #define DIGEST "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"
 #define NO_CHANGES ((gw_piece){0})
+#define SETTING(key, value)                                                                        \
+    ((Gw__Setting){PROTOBUF_C_MESSAGE_INIT(&gw__setting__descriptor), key, value})
 
 typedef void (*action)(uint8_t who, gw_piece changes);
 
@@ -29,7 +31,7 @@ typedef struct node {
     gw_peer peer;
     action due;
     bool recovers, has_replica, has_reported;
-    uint64_t job_id, generation, step, chain, unsaved_step, progress;
+    uint64_t job_id, generation, step, chain, unsaved_step, progress, enlisted_job_id;
     Gw__Order order; /* its numbers */
     uint64_t newest_checkpoint;
     Gw__Commit commit;
@@ -107,10 +109,12 @@ static void take_commit(node *to, const Gw__Commit *commit) {
 static void deliver(node *to, const Gw__CoordinatorMessage *message) {
     switch (message->kind_case) {
     case GW__COORDINATOR_MESSAGE__KIND_WELCOME:
+        to->enlisted_job_id = message->welcome->job_id;
         to->due = to->job_id || to - world.nodes >= FIRST_RANK ? join : NULL;
         break;
     case GW__COORDINATOR_MESSAGE__KIND_ASSIGNMENT:
-        *to = (node){to->peer, join, to->recovers, .job_id = message->assignment->job_id};
+        *to = (node){to->peer, join, to->recovers, .job_id = message->assignment->job_id,
+                     .enlisted_job_id = to->enlisted_job_id};
         return; /* its paths are bytes, for the file system alone */
     case GW__COORDINATOR_MESSAGE__KIND_PLAN:
         take_plan(to, message->plan);
@@ -129,7 +133,10 @@ static void deliver(node *to, const Gw__CoordinatorMessage *message) {
         to->unsaved_step = to->step;
         break;
     case GW__COORDINATOR_MESSAGE__KIND_RELEASE:
-        *to = (node){to->peer, .recovers = to->recovers};
+        *to = (node){to->peer, .recovers = to->recovers, .enlisted_job_id = to->enlisted_job_id};
+        break;
+    case GW__COORDINATOR_MESSAGE__KIND_CONCLUSION:
+        REACHED("a program's success", message->conclusion->digest[0]);
         break;
     default:
         break;
@@ -220,7 +227,8 @@ static void say(uint8_t who, gw_piece changes) {
     send_message(who, decoded(changes, &gw__node_message__descriptor, NULL));
 }
 
-/* With 8 in `who` it is of the first release, and with 16 it has forgotten its job. */
+/* With 8 in `who` it is of the first release, and with 16 it has forgotten its job. With 32 it is
+ * an elastic program, whose job has the name of a trainer's with 64. */
 static void enrol(uint8_t who, gw_piece changes) {
     node *self = node_of(who);
     if (who & 16 || who % NODES < FIRST_TRAINER)
@@ -241,6 +249,12 @@ static void enrol(uint8_t who, gw_piece changes) {
     asked.recovers = self->recovers;
     asked.job_id = self->job_id;
     asked.memory_bytes = 64 * GW_MIB;
+    Gw__Setting settings[] = {SETTING("name", who & 64 ? "a" : "own"), SETTING("train.steps", "4"),
+                              SETTING("train.slots", "3"), SETTING("checkpoint.every", "2")};
+    asked.role = who & 32 ? GW__ROLE__ROLE_ELASTIC : asked.role;
+    asked.settings = (Gw__Setting *[]){&settings[0], &settings[1], &settings[2], &settings[3]};
+    asked.n_settings = who & 32 ? GW_COUNT(settings) : 0;
+    asked.enlisted_job_id = self->enlisted_job_id;
     SEND(REGISTRATION, registration, asked);
 }
 
@@ -486,7 +500,7 @@ static void restart(uint8_t who, gw_piece changes) {
 /* ---- The clients' moves ---- */
 
 static char *job_name(uint8_t who) {
-    return (char *[]){"a", "b", "ranks", "none"}[who % 4];
+    return (char *[]){"a", "b", "ranks", "own"}[who % 4];
 }
 
 /* The bits of `who` choose among settings. */
@@ -501,8 +515,7 @@ static void submit(uint8_t who, gw_piece changes) {
                               {"train.slots", who & 8 ? "1" : "3"}};
     Gw__Setting settings[GW_COUNT(pairs)], *items[GW_COUNT(pairs)];
     for (size_t i = 0; i < GW_COUNT(pairs); i++)
-        *(items[i] = &settings[i]) = (Gw__Setting){
-            PROTOBUF_C_MESSAGE_INIT(&gw__setting__descriptor), pairs[i][0], pairs[i][1]};
+        *(items[i] = &settings[i]) = SETTING(pairs[i][0], pairs[i][1]);
     Gw__SubmitJobRequest honest = {PROTOBUF_C_MESSAGE_INIT(&gw__submit_job_request__descriptor),
                                    GW_COUNT(items) - (who >> 4 & 1), items, who >> 5};
     const Gw__SubmitJobRequest *request = changed(&honest, changes);

@@ -16,7 +16,6 @@ static float *const gradients[TENSORS] = {first, NULL, last};
 
 static struct world {
     gw_tenure tenure;
-    gw_host_staging host;
     gw_staging *staging;
     uint64_t generation;
     bool has_failed;
@@ -125,7 +124,7 @@ static void send_chunks(uint8_t who, gw_piece changes) {
         uint8_t *kept = gw_participant_place_for(participant, next.chunk, &is_encoded);
         uint8_t *place = kept ? kept : malloc(chunk->bytes);
         if (!is_encoded)
-            world.staging->encode(world.staging, chunk->bucket, layout->codec, runs,
+            world.staging->encode(world.staging, chunk->bucket, chunk->codec, runs,
                                   chunk->span_count, place);
         free(kept ? NULL : place);
         gw_participant_sent(participant, header.step, &next);
@@ -139,7 +138,7 @@ static void store(const Gw__Result *told, gw_reader payload) {
         runs[i] = gw_span_run(&chunk->spans[i],
                               gradients[chunk->spans[i].tensor] + chunk->spans[i].offset, 0);
     uint64_t digest = gw_digest(payload, told->chunk);
-    world.staging->decode(world.staging, participant->layout.codec, &payload, runs,
+    world.staging->decode(world.staging, chunk->codec, &payload, runs,
                           chunk->span_count);
     gw_participant_stored(participant, told, digest);
 }
@@ -183,7 +182,7 @@ static void tick(uint8_t seconds, gw_piece changes) {
 static void begin(uint8_t who, gw_piece changes) {
     gw_tenure_free(&world.tenure);
     world = (struct world){0};
-    world.staging = gw_host_staging_init(&world.host);
+    world.staging = &gw_host_staging;
     gw_tenure_init(&world.tenure, who % 2 ? 0 : JOB, WORKER);
     memset(first, 0, sizeof first);
     memset(last, 0, sizeof last);

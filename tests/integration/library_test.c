@@ -2,11 +2,10 @@
  * never waits, so one thread can play both ranks up to the commit. */
 #include <gradwire/gradwire.h>
 
-#include "common/base/files.h"
-#include "common/base/log.h"
-#include "server/aggregator/aggregator.h"
-#include "server/coordinator/coordinator.h"
+#include "common/base/numbers.h"
+#include "common/base/thread.h"
 #include "tests/support/check.h"
+#include "tests/support/services.h"
 
 enum {
     LARGE = 300001,
@@ -26,56 +25,17 @@ typedef struct rank {
 } rank;
 
 static rank ranks[2];
-static char state_directory[64];
 static gw_address_text address;
-static gw_coordinator *coordinator;
-static gw_aggregator *servers[2];
-static gw_monitor registrations;
-static int registered;
-
-static void note_registered(void *context, const char *name) {
-    gw_monitor_enter(&registrations);
-    registered++;
-    gw_monitor_notify(&registrations);
-    gw_monitor_leave(&registrations);
-}
-
-static void gave_up(void *context, const gw_error *why) {
-    print_error("%s\n", why->message);
-    abort();
-}
 
 int set_up(void **state) {
-    gw_log_configure("test", GW_LOG_ERROR);
-    gw_format(state_directory, sizeof state_directory, P_tmpdir "/gradwire-XXXXXX");
-    gw_coordinator_options options = {
-        {"127.0.0.1"}, mkdtemp(state_directory), 5000, .gave_up = gave_up};
-    assert_ok(gw_coordinator_start(&options, &coordinator, &error));
-    address = gw_address_format(&options.listen);
-    gw_monitor_init(&registrations);
-    registered = 0;
-    for (uint32_t i = 0; i < 2; i++) {
-        gw_aggregator_options server = {.node = {options.listen, .connect_timeout_ms = 60000},
-                                        .memory_bytes = GW_GIB,
-                                        .weight = 1,
-                                        .threads = 1 + 2 * i};
-        assert_ok(gw_aggregator_start(&server, (gw_node_events){note_registered, gave_up},
-                                      &servers[i], &error));
-    }
-    gw_monitor_enter(&registrations);
-    while (registered < 2)
-        gw_monitor_wait(&registrations, INT64_MAX);
-    gw_monitor_leave(&registrations);
+    address = gw_services_start();
     return 0;
 }
 
 int tear_down(void **state) {
     for (int i = 0; i < 2; i++)
         gw_exchange_close(ranks[i].exchange);
-    for (int i = 0; i < 2; i++)
-        gw_aggregator_stop(servers[i]);
-    gw_coordinator_stop(coordinator);
-    gw_directory_remove(state_directory);
+    gw_services_stop();
     memset(ranks, 0, sizeof ranks);
     return 0;
 }
@@ -247,4 +207,36 @@ TEST(bad_options_are_refused_at_once) {
         assert_fails(gw_exchange_open(&bad[i], manifest, 1, &exchange, &error), GW_INVALID,
                      reasons[i]);
     assert_fails(gw_exchange_open(&good, manifest, 0, &exchange, &error), GW_INVALID, "manifest");
+}
+
+TEST(an_exact_tensor_is_spared_the_codec) {
+    static const gw_tensor mixed[] = {{"rough", GW_FLOAT32, 1, {2}},
+                                      {"exact", GW_FLOAT32_EXACT, 1, {2}},
+                                      {"rough too", GW_FLOAT32, 1, {2}}};
+    gw_exchange_options options = {sizeof options, address.text, "job", 0, 1, "bf16"};
+    float values[3][2] = {{257, 1}, {257, 1}, {1, 257}}; /* bf16 has 8 bits of precision */
+    const gw_step *step;
+    assert_ok(gw_exchange_open(&options, mixed, 3, &ranks[0].exchange, &error));
+    assert_ok(gw_exchange_next(ranks[0].exchange, &step, &error));
+    assert_ok(gw_exchange_begin(ranks[0].exchange, 0, 1, &error));
+    for (size_t i = 0; i < 3; i++) {
+        assert_ok(gw_exchange_bind(ranks[0].exchange, i, values[i], &error));
+        assert_ok(gw_exchange_push(ranks[0].exchange, i, values[i], NULL, &error));
+    }
+    assert_ok(gw_exchange_commit(ranks[0].exchange, NULL, &error));
+    assert_memory_equal(values, ((float[3][2]){{256, 1}, {257, 1}, {1, 256}}), sizeof values);
+}
+
+static bool is_third_time(void *times) {
+    return ++*(int *)times >= 3;
+}
+
+TEST(a_wait_ends_when_the_program_says_so) {
+    int times = 0;
+    gw_exchange *exchange;
+    gw_exchange_options options = {
+        sizeof options, address.text, "job", 0, 2, .should_stop = is_third_time, .context = &times};
+    assert_fails(gw_exchange_open(&options, manifest, 1, &exchange, &error), GW_FAILED,
+                 "interrupted");
+    assert_int_equal(times, 3);
 }

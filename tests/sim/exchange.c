@@ -21,11 +21,6 @@ typedef struct sim_link {
     parcel parcels[PARCELS_PER_LINK]; /* the oldest first */
 } sim_link;
 
-static gw_staging *host_staging(void) {
-    static gw_host_staging staging;
-    return staging.table.encode ? &staging.table : gw_host_staging_init(&staging);
-}
-
 static void cut_links(sim_worker *worker) {
     for (uint32_t i = 0; i < worker->link_count; i++)
         sim_abort(worker->links[i].stream);
@@ -51,7 +46,7 @@ static void fill_link(sim_worker *worker, sim_link *link) {
         uint8_t *kept = gw_participant_place_for(participant, next.chunk, &is_encoded);
         header.payload = (ProtobufCBinaryData){chunk->bytes, kept ? kept : buffer};
         if (!is_encoded)
-            host_staging()->encode(host_staging(), chunk->bucket, participant->layout.codec, runs,
+            gw_host_staging.encode(&gw_host_staging, chunk->bucket, chunk->codec, runs,
                                    chunk->span_count, header.payload.data);
         link->parcels[link->out++] = (parcel){header.step, next};
         sim_send(link->stream, &header.base, true);
@@ -107,7 +102,7 @@ static void result_arrived(sim_end *end, const void *message) {
     gw_piece piece = {result->payload.data, result->payload.len};
     gw_reader payload = gw_reader_of(&piece);
     uint64_t digest = gw_digest(payload, result->chunk);
-    host_staging()->decode(host_staging(), participant->layout.codec, &payload, runs,
+    gw_host_staging.decode(&gw_host_staging, chunk->codec, &payload, runs,
                            chunk->span_count);
     worker->progress++;
     gw_vigil_moved(&worker->tenure.vigil);
@@ -131,7 +126,7 @@ static void adopt(sim_worker *worker) {
     const gw_layout *layout = &worker->tenure.participant.layout;
     uint32_t chunks_before = layout->chunk_count;
     Gw__Plan *plan;
-    SIM_MUST(gw_tenure_adopt(&worker->tenure, host_staging(), &plan, &error));
+    SIM_MUST(gw_tenure_adopt(&worker->tenure, &gw_host_staging, &plan, &error));
     SIM_REQUIRE(layout->most_chunk_spans <= SPAN_LIMIT &&
                     layout->most_chunk_bytes <= CHUNK_LIMIT_BYTES,
                 "a chunk is too large for the simulator");

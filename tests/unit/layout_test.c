@@ -24,6 +24,7 @@ static void check_cover(const gw_layout *layout, const gw_plan_request *request)
             for (const gw_span *span = chunk->spans; span < chunk->spans + chunk->span_count;
                  span++) {
                 assert_true(span->tensor <= last_tensor && span->offset % 256 == 0);
+                assert_int_equal(chunk->codec, request->is_exact[span->tensor] ? GW_CODEC_NONE : request->codec);
                 assert_int_equal(span->offset, covered[span->tensor]);
                 covered[last_tensor = span->tensor] += span->count;
             }
@@ -42,7 +43,11 @@ TEST(any_model_is_covered_once_in_backward_order_within_the_bucket_size) {
         uint64_t sizes[32] = {1}, draw = 0;
         for (size_t i = 1; i < 32; i++)
             sizes[i] = gw_random(seed, draw) % (1ULL << gw_random(seed, draw + 1) % 22), draw += 2;
+        int is_exact[32];
+        for (size_t i = 0; i < 32; i++)
+            is_exact[i] = seed % 5 == 0 && gw_random(seed, draw + i) % 3 == 0;
         gw_plan_request request = {.codec = (gw_codec)(seed % GW_CODEC_COUNT),
+                                   .is_exact = is_exact,
                                    .tensor_count = 1 + seed % 32,
                                    .tensor_values = sizes,
                                    .server_count = 1 + seed % 3,

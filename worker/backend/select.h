@@ -2,20 +2,7 @@
 #pragma once
 
 #include "worker/backend/device.h"
-
-typedef enum gw_backend {
-    GW_BACKEND_AUTO,
-    GW_BACKEND_CPU,
-    GW_BACKEND_CUDA
-} gw_backend;
-
-typedef struct gw_device_choice {
-    gw_backend backend;
-    int ordinal; /* of a GPU; -1 for any */
-} gw_device_choice;
-
-/* "auto", "cpu", "cuda" or "cuda:N". */
-gw_status gw_device_choice_parse(const char *text, gw_device_choice *choice, gw_error *error);
+#include "worker/backend/module.h"
 
 /* What a choice comes to on this machine. */
 typedef struct gw_device_survey {

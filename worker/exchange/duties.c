@@ -9,9 +9,11 @@ gw_status gw_exchange_await_duty(gw_exchange *exchange, gw_duty *duty, gw_error 
     while (exchange->verdict.status == GW_OK && !gw_tenure_next_duty(&exchange->tenure, duty)) {
         if (exchange->tenure.next_plan)
             gw_loop_post(exchange->loop, &exchange->pump);
-        gw_monitor_wait(&exchange->monitor, GW_NEVER);
+        gw_exchange_wait(exchange, GW_NEVER);
     }
     exchange->is_idle = false;
+    exchange->began_us = gw_now_us();
+    exchange->exposed_before_seconds = exchange->meter.totals.exposed_seconds;
     gw_status status = gw_exchange_obstacle(exchange, error);
     gw_monitor_leave(&exchange->monitor);
     return status;
@@ -29,6 +31,13 @@ bool gw_exchange_was_called_off(gw_exchange *exchange, gw_status failure) {
     bool was = failure == GW_UNREACHABLE && gw_tenure_is_called_off(&exchange->tenure);
     gw_monitor_leave(&exchange->monitor);
     return was;
+}
+
+uint64_t gw_exchange_last_step(gw_exchange *exchange) {
+    gw_monitor_enter(&exchange->monitor);
+    uint64_t step = exchange->tenure.step;
+    gw_monitor_leave(&exchange->monitor);
+    return step;
 }
 
 typedef struct answer {
@@ -51,5 +60,6 @@ void gw_exchange_answer(gw_exchange *exchange, const gw_findings *findings) {
 
 gw_commit_extras gw_exchange_extras(const gw_exchange *exchange) {
     const gw_participant *participant = &exchange->tenure.participant;
-    return (gw_commit_extras){participant->aux_loss, participant->is_checkpoint};
+    return (gw_commit_extras){participant->outcome.loss, participant->aux_loss, participant->is_checkpoint,
+        exchange->committed_us, (double)participant->compute_us / 1e6, exchange->waited_seconds};
 }

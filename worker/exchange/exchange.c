@@ -12,6 +12,22 @@ gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error) {
     return GW_OK;
 }
 
+bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms) {
+    if (!exchange->program.should_stop)
+        return gw_monitor_wait(&exchange->monitor, deadline_ms);
+    if (gw_now_ms() < exchange->ask_ms)
+        return gw_monitor_wait(&exchange->monitor, GW_MIN(deadline_ms, exchange->ask_ms)) ||
+               gw_now_ms() < deadline_ms;
+    gw_error why;
+    gw_monitor_leave(&exchange->monitor);
+    gw_status status = gw_program_ask(&exchange->program, &why);
+    gw_monitor_enter(&exchange->monitor);
+    exchange->ask_ms = gw_now_ms() + GW_ASKING_MS;
+    if (status != GW_OK && exchange->verdict.status == GW_OK)
+        exchange->verdict = why;
+    return gw_now_ms() < deadline_ms;
+}
+
 /* Takes the lock. On success, answer with `leave`. */
 static gw_status enter(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
@@ -57,6 +73,11 @@ gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average, 
     GW_TRY(enter(exchange, error));
     exchange->averages[tensor] = average;
     return leave(exchange, GW_OK);
+}
+
+void gw_exchange_set_stream(gw_exchange *exchange, void *stream) {
+    if (exchange->program.module)
+        exchange->program.module->follow(exchange->staging, stream);
 }
 
 gw_status gw_exchange_next(gw_exchange *exchange, const gw_step **step, gw_error *error) {
@@ -110,26 +131,39 @@ gw_status gw_exchange_set_evidence(gw_exchange *exchange, uint64_t fingerprint, 
     return leave(exchange, GW_OK);
 }
 
+static double waited_seconds(const gw_exchange *exchange) {
+    return exchange->meter.totals.exposed_seconds - exchange->exposed_before_seconds;
+}
+
 /* A commit counts even if the job has ended since. */
 static gw_status await_commit(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
     gw_meter_waiting(&exchange->meter, true, gw_now_us());
     const gw_stage *stage = &exchange->tenure.participant.stage;
     while (*stage != GW_STAGE_BETWEEN_STEPS && gw_exchange_obstacle(exchange, error) == GW_OK)
-        gw_monitor_wait(&exchange->monitor, GW_NEVER);
-    gw_meter_waiting(&exchange->meter, false, gw_now_us());
+        gw_exchange_wait(exchange, GW_NEVER);
+    exchange->committed_us = gw_now_us();
+    gw_meter_waiting(&exchange->meter, false, exchange->committed_us);
+    exchange->waited_seconds = waited_seconds(exchange);
     return leave(exchange, *stage == GW_STAGE_BETWEEN_STEPS ? GW_OK : gw_error_status(error));
 }
 
 gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, gw_error *error) {
     GW_TRY(enter(exchange, error));
-    uint32_t before = exchange->tenure.participant.outbox.departure_count;
-    GW_TRY(depart_and_leave(exchange, before,
-                            gw_participant_ask_commit(&exchange->tenure.participant, error)));
+    gw_participant *participant = &exchange->tenure.participant;
+    if (!exchange->tenure.is_fixed && participant->compute_us == 0)
+        participant->compute_us = (uint64_t)GW_MAX(
+            gw_now_us() - exchange->began_us - (int64_t)(1e6 * waited_seconds(exchange)), 1);
+    uint32_t before = participant->outbox.departure_count;
+    GW_TRY(depart_and_leave(exchange, before, gw_participant_ask_commit(participant, error)));
     GW_TRY(await_commit(exchange, error));
     if (outcome)
-        *outcome = &exchange->tenure.participant.outcome;
-    return exchange->staging->decoded(exchange->staging, error);
+        *outcome = &participant->outcome;
+    if (exchange->staging->decoded(exchange->staging, error) == GW_OK)
+        return GW_OK;
+    gw_monitor_enter(&exchange->monitor); /* it cannot follow the others any more */
+    exchange->verdict = *error;
+    return leave(exchange, gw_error_status(error));
 }
 
 static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
@@ -168,7 +202,7 @@ gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeou
     gw_monitor_enter(&exchange->monitor);
     gw_meter_waiting(&exchange->meter, true, gw_now_us());
     while (state_of(exchange, handle) < GW_HANDLE_DONE &&
-           gw_monitor_wait(&exchange->monitor, deadline_ms)) {
+           gw_exchange_wait(exchange, deadline_ms)) {
     }
     gw_meter_waiting(&exchange->meter, false, gw_now_us());
     return leave(exchange, explain(exchange, state_of(exchange, handle), error));

@@ -11,12 +11,16 @@ struct gw_exchange {
     /* Fixed once it is open. */
     gw_loop *loop;
     gw_session *session;
-    gw_staging *staging;
-    gw_host_staging host_staging;
+    gw_program program;
+    gw_staging *staging; /* the program's */
     gw_security security;
     bool owns_session;
     Gw__Join *join;
     gw_lane *encoder;
+
+    /* The caller's, for an elastic worker's step. */
+    int64_t began_us, committed_us;
+    double exposed_before_seconds, waited_seconds;
 
     /* The loop's. */
     gw_session_listener listener;
@@ -30,12 +34,17 @@ struct gw_exchange {
     float **averages;     /* [tensor] */
     uint32_t parcels_out; /* under any plan */
     uint64_t progress;
+    int64_t ask_ms;   /* when a wait next asks the program whether to stop */
     gw_error verdict; /* the coordinator's, or its loss */
     char waiting_for[256];
 };
 
 /* With the lock held: why the caller cannot go on, if it cannot. */
 gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error);
+
+/* With the lock held, and on the caller's thread: as gw_monitor_wait. If the program wants to stop,
+ * that becomes the verdict. */
+bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms);
 
 /* On the loop's thread. A fault seen here goes to the coordinator, which words it for everyone. */
 void gw_exchange_complain(gw_exchange *exchange, const gw_error *why);

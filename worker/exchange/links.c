@@ -115,7 +115,7 @@ static void begin_encoding(parcel *taken) {
     gw_links *links = taken->link->links;
     gw_staging *staging = links->exchange->staging;
     int64_t began_us = gw_trace_now_us();
-    staging->encode(staging, chunk_of(taken)->bucket, links->layout->codec, taken->runs,
+    staging->encode(staging, chunk_of(taken)->bucket, chunk_of(taken)->codec, taken->runs,
                     chunk_of(taken)->span_count, taken->place);
     GW_TRACE("encode", began_us, taken->header.step, "chunk", taken->header.chunk);
 }
@@ -219,7 +219,7 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
 
     int64_t began_us = gw_trace_now_us();
     uint64_t digest = gw_digest(payload, result->chunk);
-    exchange->staging->decode(exchange->staging, links->layout->codec, &payload, runs,
+    exchange->staging->decode(exchange->staging, chunk->codec, &payload, runs,
                               chunk->span_count);
     GW_TRACE("decode", began_us, result->step, "chunk", result->chunk);
 

@@ -4,20 +4,14 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/session/environment.h"
 #include "worker/exchange/exchange_state.h"
 
 enum {
-    DEFAULT_CONNECT_TIMEOUT_MS = 5000,
     DEFAULT_TIMEOUT_MS = 30000
 };
 
 /* The size of the options in the first release. */
 #define FIRST_OPTIONS_BYTES (offsetof(gw_exchange_options, insecure) + sizeof(bool))
-
-/* A program that was built before a later field existed has no memory there. */
-#define HAS_OPTION(options, field)                                                                 \
-    ((options)->size >= offsetof(gw_exchange_options, field) + sizeof(options)->field)
 
 static void accept_verdict(void *context, const gw_error *why) {
     gw_exchange *exchange = context;
@@ -126,12 +120,16 @@ static void send_join(void *context) {
     gw_monitor_leave(&exchange->monitor);
 }
 
+static void welcomed(void *exchange, const Gw__Welcome *welcome) {
+    send_join(exchange);
+}
+
 static void begin_tenure(void *context) {
     gw_exchange *exchange = context;
     gw_tenure_init(&exchange->tenure, exchange->owns_session ? 0 : exchange->join->assigned_job_id,
                    gw_session_process_id(exchange->session));
     exchange->listener = (gw_session_listener){.received = coordinator_said,
-                                               .welcomed = send_join,
+                                               .welcomed = welcomed,
                                                .ticked = ticked,
                                                .fill_heartbeat = fill_heartbeat,
                                                .lost = session_lost,
@@ -153,9 +151,9 @@ static gw_status describe_tensor(const gw_tensor *tensor, Gw__Tensor *out, gw_er
     return GW_OK;
 }
 
-/* Keeps a copy of `join`, completed with the manifest. */
-static gw_status keep_join(gw_exchange *exchange, Gw__Join join, const gw_tensor *manifest,
-                           size_t count, gw_error *error) {
+/* A copy of `join`, completed with the manifest, for gw_wire_free. */
+static gw_status complete_join(Gw__Join join, const gw_tensor *manifest, size_t count,
+                               Gw__Join **copy, gw_error *error) {
     Gw__Tensor *tensors = NULL;
     join.n_manifest = count;
     gw_status status = GW_NEW(tensors, count, error);
@@ -165,12 +163,24 @@ static gw_status keep_join(gw_exchange *exchange, Gw__Join join, const gw_tensor
         status = describe_tensor(&manifest[i], join.manifest[i] = &tensors[i], error);
     if (status == GW_OK)
         status = gw_manifest_check((gw_manifest){join.manifest, count}, error);
-    if (status == GW_OK)
-        exchange->join = gw_wire_copy(&join.base, error);
+    if (status == GW_OK && !(*copy = gw_wire_copy(&join.base, error)))
+        status = GW_EXHAUSTED;
     free(join.manifest);
     free(tensors);
-    GW_TRY(status);
-    return exchange->join ? GW_NEW(exchange->averages, count, error) : GW_EXHAUSTED;
+    return status;
+}
+
+gw_status gw_exchange_check_manifest(const gw_tensor *manifest, size_t count, gw_error *error) {
+    Gw__Join *copy = NULL;
+    gw_status status = complete_join((Gw__Join)GW__JOIN__INIT, manifest, count, &copy, error);
+    gw_wire_free(copy);
+    return status;
+}
+
+static gw_status keep_join(gw_exchange *exchange, Gw__Join join, const gw_tensor *manifest,
+                           size_t count, gw_error *error) {
+    GW_TRY(complete_join(join, manifest, count, &exchange->join, error));
+    return GW_NEW(exchange->averages, count, error);
 }
 
 static gw_status create(gw_exchange **out, gw_error *error) {
@@ -189,7 +199,7 @@ static gw_status finish_opening(gw_exchange **out, gw_status status, gw_error *e
     gw_exchange *exchange = *out;
     gw_monitor_enter(&exchange->monitor);
     while (status == GW_OK && !exchange->planned && exchange->verdict.status == GW_OK)
-        gw_monitor_wait(&exchange->monitor, GW_NEVER);
+        gw_exchange_wait(exchange, GW_NEVER);
     if (status == GW_OK && !exchange->planned)
         status = (*error = exchange->verdict).status;
     gw_monitor_leave(&exchange->monitor);
@@ -204,10 +214,6 @@ static gw_status describe_rank(const gw_exchange_options *options, Gw__FixedRank
                                gw_error *error) {
     gw_codec codec;
     gw__fixed_rank__init(rank);
-    if (options->size < FIRST_OPTIONS_BYTES || options->size > sizeof *options)
-        return gw_fail(error, GW_INVALID,
-                       "the options must begin as GW_EXCHANGE_OPTIONS_INIT, from a header no later "
-                       "than this library");
     GW_TRY(gw_codec_from_name(options->codec ? options->codec : "none", &codec, error));
     rank->job_name = options->job ? (char *)options->job : "";
     rank->rank = options->rank;
@@ -239,6 +245,18 @@ static void open_session(void *context) {
         begin_tenure(exchange);
 }
 
+/* A program that was built before a later field existed has no memory there. */
+static gw_status widen(const gw_exchange_options *given, gw_exchange_options *options,
+                       gw_error *error) {
+    if (given->size < FIRST_OPTIONS_BYTES || given->size > sizeof *options)
+        return gw_fail(error, GW_INVALID,
+                       "the options must begin as GW_EXCHANGE_OPTIONS_INIT, from a header no later "
+                       "than this library");
+    *options = (gw_exchange_options){0};
+    memcpy(options, given, given->size);
+    return GW_OK;
+}
+
 static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_options *options,
                                  const gw_tensor *manifest, size_t count, gw_error *error) {
     Gw__FixedRank rank;
@@ -248,32 +266,32 @@ static gw_status connect_as_rank(gw_exchange *exchange, const gw_exchange_option
     join.fixed = &rank;
     GW_TRY(keep_join(exchange, join, manifest, count, error));
 
-    uint64_t patience_ms = options->connect_timeout_ms;
     session_request request = {
         exchange,
         error,
-        {.security.insecure = options->insecure,
-         .connect_timeout_ms = patience_ms ? patience_ms : DEFAULT_CONNECT_TIMEOUT_MS,
-         .return_timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS}};
-    GW_TRY(gw_environment_coordinator(options->coordinator, &request.node.coordinator, error));
-    const char *tls = HAS_OPTION(options, tls) ? options->tls : NULL;
-    if (tls && !tls[0])
-        return gw_fail(error, GW_INVALID,
-                       "the option `tls` is empty: name a directory, or leave it NULL");
-    GW_TRY(gw_environment_security(tls, GW_NODES, &request.node.security, error));
+        {.return_timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS}};
+    GW_TRY(gw_program_describe_node(&(gw_program_options){options->coordinator, options->tls,
+                                                          options->insecure,
+                                                          options->connect_timeout_ms},
+                                    &request.node, error));
     exchange->security = request.node.security;
+    exchange->program = (gw_program){.should_stop = options->should_stop, options->context};
+    GW_TRY(gw_program_open(&exchange->program, options->device, error));
+    exchange->staging = exchange->program.staging;
     GW_TRY(gw_loop_hold_shared(&exchange->loop, error));
     exchange->owns_session = true;
-    exchange->staging = gw_host_staging_init(&exchange->host_staging);
     gw_loop_call(exchange->loop, open_session, &request);
     return request.status;
 }
 
 gw_status gw_exchange_open(const gw_exchange_options *options, const gw_tensor *manifest,
                            size_t tensor_count, gw_exchange **exchange, gw_error *error) {
+    gw_exchange_options whole;
+    *exchange = NULL;
+    GW_TRY(widen(options, &whole, error));
     GW_TRY(create(exchange, error));
     return finish_opening(
-        exchange, connect_as_rank(*exchange, options, manifest, tensor_count, error), error);
+        exchange, connect_as_rank(*exchange, &whole, manifest, tensor_count, error), error);
 }
 
 gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *manifest,
@@ -282,7 +300,8 @@ gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *m
     gw_exchange *exchange = *out;
     exchange->loop = attachment->loop;
     exchange->session = attachment->session;
-    exchange->staging = attachment->staging;
+    exchange->program = attachment->program;
+    exchange->staging = attachment->program.staging;
     exchange->security = attachment->security;
     gw_credentials_hold(exchange->security.tls);
     exchange->planned = true; /* it will wait for duties instead */
@@ -321,6 +340,8 @@ void gw_exchange_close(gw_exchange *exchange) {
     }
     if (exchange->owns_session)
         gw_loop_release_shared();
+    if (exchange->owns_session || !exchange->loop) /* an attachment's is only borrowed */
+        gw_program_close(&exchange->program);
     gw_credentials_release(exchange->security.tls);
     gw_tenure_free(&exchange->tenure);
     gw_meter_free(&exchange->meter);

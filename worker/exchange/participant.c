@@ -100,7 +100,7 @@ static gw_status keep_begun_buckets(gw_participant *p, gw_staging *staging, gw_e
         if (p->is_kept[i] || !has_begun_to_leave(p, chunk))
             continue;
         fill_runs(p, 0, chunk, runs);
-        staging->encode(staging, chunk->bucket, p->layout.codec, runs, chunk->span_count,
+        staging->encode(staging, chunk->bucket, chunk->codec, runs, chunk->span_count,
                         p->kept + chunk->offset);
     }
     free(runs);
@@ -279,7 +279,7 @@ bool gw_participant_take(gw_participant *p, uint32_t server, gw_consignment *nex
     header->generation = p->generation;
     header->step = p->step.number;
     header->chunk = next->chunk;
-    header->codec = (Gw__Codec)p->layout.codec;
+    header->codec = (Gw__Codec)p->layout.chunks[next->chunk].codec;
     header->process_id = p->process_id;
     header->slot = turn->slot;
     header->weight = turn->weight;
@@ -308,7 +308,7 @@ gw_status gw_participant_check_result(const gw_participant *p, uint32_t server,
     const gw_chunk *chunk =
         result->chunk < p->layout.chunk_count ? &p->layout.chunks[result->chunk] : NULL;
     if (!chunk || chunk->server != server || chunk->bytes != payload_bytes ||
-        (gw_codec)result->codec != p->layout.codec)
+        (gw_codec)result->codec != chunk->codec)
         return gw_fail(error, GW_FAILED, "its result for chunk %u does not fit the plan",
                        result->chunk);
     *wanted = p->awaited[result->chunk];

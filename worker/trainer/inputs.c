@@ -8,10 +8,3 @@ void gw_inputs_close(gw_inputs *inputs) {
     gw_parameters_free(&inputs->parameters);
     gw_pretrained_close(&inputs->origin);
 }
-
-gw_patience gw_job_patience(const gw_settings *settings) {
-    gw_patience patience = GW_PATIENCE_INIT;
-    patience.still_ms = settings->exchange.timeout_ms;
-    patience.least_bytes_per_second = settings->exchange.least_rate;
-    return patience;
-}

@@ -1,7 +1,6 @@
 /* What a job reads from disk: its model's shape or starting weights, and its data. */
 #pragma once
 
-#include "common/artifact/artifact.h"
 #include "common/settings/settings.h"
 #include "worker/data/corpus.h"
 #include "worker/data/roots.h"
@@ -24,6 +23,3 @@ typedef struct gw_inputs {
 gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, gw_error *error);
 gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw_error *error);
 void gw_inputs_close(gw_inputs *inputs);
-
-/* For the transfers of a job's inputs and outputs. */
-gw_patience gw_job_patience(const gw_settings *settings);

@@ -41,7 +41,7 @@ static void name_job(void *context) {
 }
 
 void gw_trainer_count_job(gw_trainer *trainer) {
-    gw_loop_call(trainer->workplace->loop, name_job, trainer);
+    gw_loop_call(trainer->engagement->station->loop, name_job, trainer);
     trainer->workplace->metrics->counted = (gw_statistics){0};
     measure_pool(trainer);
 }

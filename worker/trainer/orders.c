@@ -17,7 +17,9 @@ static gw_status restore(gw_trainer *trainer, const Gw__Order *order, gw_error *
     bool is_pristine = trainer->is_pristine;
     begin_reload(trainer);
     trainer->is_pristine = false;
-    GW_TRY(gw_trainer_resume(trainer, order, &step, error));
+    GW_TRY(gw_custody_resume(&trainer->custody, order, &step, error));
+    if (step > 0 && gw_trainer_load_pulled(trainer, error) != GW_OK)
+        return gw_fail_within(error, "%s", gw_checkpoint_name(step).text);
     if (step == 0 && !is_pristine) {
         gw_replica_clear_moments(&trainer->replica);
         GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,

@@ -3,34 +3,6 @@
 #include "worker/trainer/schedule.h"
 #include "worker/trainer/trainer_state.h"
 
-typedef struct letter {
-    const gw_trainer *trainer;
-    const Gw__NodeMessage *message;
-    const gw_error *resignation;
-    bool was_engaged;
-} letter;
-
-/* Engagements begin on this thread too, so nothing is sent in the name of the next. */
-static void send_letter(void *context) {
-    letter *outgoing = context;
-    const gw_workplace *workplace = outgoing->trainer->workplace;
-    uint64_t job_id = outgoing->trainer->assignment->job_id;
-    gw_error unused;
-    outgoing->was_engaged =
-        gw_engagement_check(workplace->engagement, outgoing->trainer->engagement, &unused) == GW_OK;
-    if (outgoing->was_engaged && outgoing->message) {
-        gw_session_send(workplace->session, outgoing->message);
-    } else if (outgoing->was_engaged) {
-        gw_engagement_end(workplace->engagement, job_id, outgoing->resignation);
-        gw_session_send_failure(workplace->session, job_id, outgoing->resignation);
-    }
-}
-
-/* The coordinator asks again for whatever it missed, and needs. */
-static void send(const gw_trainer *trainer, const Gw__NodeMessage *message) {
-    gw_loop_call(trainer->workplace->loop, send_letter, &(letter){trainer, message});
-}
-
 static bool is_logged(const gw_trainer *trainer, uint64_t step) {
     const gw_settings *settings = trainer->settings;
     return step == trainer->loaded_step + 1 || step % settings->train.log_every == 0 ||
@@ -88,24 +60,7 @@ void gw_trainer_report_step(gw_trainer *trainer) {
         (trainer->device->pinned_memory == trainer->device->memory
              ? 0
              : gw_pool_measure(trainer->device->pinned_memory).driver_allocations);
-
-    Gw__Progress progress = GW__PROGRESS__INIT;
-    progress.job_id = trainer->assignment->job_id;
-    progress.metrics = &metrics;
-    send(trainer, GW_FROM_NODE(PROGRESS, progress, &progress));
-}
-
-void gw_trainer_notice(gw_trainer *trainer, uint64_t unsaved_step, const char *format, ...) {
-    gw_error note;
-    va_list arguments;
-    va_start(arguments, format);
-    gw_format_list(note.message, sizeof note.message, format, arguments);
-    va_end(arguments);
-    Gw__Notice notice = GW__NOTICE__INIT;
-    notice.job_id = trainer->assignment->job_id;
-    notice.text = note.message;
-    notice.unsaved_step = unsaved_step;
-    send(trainer, GW_FROM_NODE(NOTICE, notice, &notice));
+    gw_engagement_report(trainer->engagement, &metrics);
 }
 
 void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step) {
@@ -117,16 +72,10 @@ void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step) {
             gw_itinerary_share(itinerary, step, loss.slot, true).count * trainer->inputs.context;
         loss.loss = loss.weight ? trainer->readings[2 * (size_t)turn] / (double)loss.weight : 0;
         Gw__Evaluation evaluation = GW__EVALUATION__INIT;
-        evaluation.job_id = trainer->assignment->job_id;
+        evaluation.job_id = trainer->engagement->assignment->job_id;
         evaluation.step = step;
         evaluation.losses = losses;
         evaluation.n_losses = 1;
-        send(trainer, GW_FROM_NODE(EVALUATION, evaluation, &evaluation));
+        gw_engagement_send(trainer->engagement, GW_FROM_NODE(EVALUATION, evaluation, &evaluation));
     }
-}
-
-bool gw_trainer_resign(gw_trainer *trainer, const gw_error *why) {
-    letter last = {trainer, .resignation = why};
-    gw_loop_call(trainer->workplace->loop, send_letter, &last);
-    return last.was_engaged;
 }

@@ -16,7 +16,7 @@ enum {
 struct gw_saver {
     gw_trainer *trainer;
     gw_snapshot snapshot;
-    gw_memory_file files[GW_CHECKPOINT_FILE_LIMIT + 1];
+    gw_memory_file files[GW_CHECKPOINT_FILE_LIMIT];
     gw_mapped_file companions[GW_CHECKPOINT_FILE_LIMIT];
     size_t file_count;
     char *config;
@@ -29,42 +29,13 @@ struct gw_saver {
     bool is_busy;
 };
 
-static gw_status describe(const gw_saver *saver, char **text, gw_error *error) {
-    gw_checkpoint checkpoint = saver->trainer->identity;
-    gw_sha256_text digests[GW_CHECKPOINT_FILE_LIMIT];
-    checkpoint.step = saver->step;
-    for (size_t i = 0; i < saver->file_count; i++) {
-        const gw_memory_file *file = &saver->files[i];
-        GW_TRY(gw_sha256_text_of(file->content, &digests[i], error));
-        checkpoint.files[checkpoint.file_count++] =
-            (gw_checkpoint_file){file->path, digests[i].text, file->content.size};
-    }
-    *text = gw_checkpoint_format(&checkpoint, error);
-    return *text ? GW_OK : GW_EXHAUSTED;
-}
-
 static gw_status upload(gw_saver *saver, gw_watcher watcher, gw_error *error) {
-    gw_trainer *trainer = saver->trainer;
-    char *metadata;
     if (!gw_snapshot_is_finite(&saver->snapshot))
         return gw_fail(error, GW_FAILED,
                        "the weights or the optimizer's moments are not finite; the likely cause is "
                        "too high a learning rate");
-    GW_TRY(describe(saver, &metadata, error));
-    saver->files[saver->file_count] =
-        (gw_memory_file){GW_CHECKPOINT_FILE, {(uint8_t *)metadata, strlen(metadata)}};
-    gw_short_text name = gw_checkpoint_name(saver->step);
-    gw_artifact_spec spec = {name.text,
-                             .is_source = true,
-                             .files = saver->files,
-                             .file_count = saver->file_count + 1,
-                             .is_uploaded = true,
-                             .job_id = trainer->assignment->job_id,
-                             .patience = gw_job_patience(trainer->settings)};
-    gw_status status =
-        gw_transfer_run(trainer->workplace->hub, &spec, GW_ARTIFACT_DONE, watcher, NULL, error);
-    free(metadata);
-    return status;
+    return gw_custody_upload(&saver->trainer->custody, saver->step, saver->files, saver->file_count,
+                             watcher, error);
 }
 
 static void set_busy(gw_saver *saver, bool is_busy) {
@@ -74,18 +45,13 @@ static void set_busy(gw_saver *saver, bool is_busy) {
     gw_monitor_leave(&saver->monitor);
 }
 
-static void report_unsaved(const gw_saver *saver, const gw_error *why) {
-    gw_trainer_notice(saver->trainer, saver->step, "step-%" PRIu64 " was not saved: %s",
-                      saver->step, why->message);
-}
-
 static void work(void *context) {
     gw_saver *saver = context;
     gw_error error;
     if (saver->step == 0)
         gw_snapshot_touch(&saver->snapshot);
-    else if (upload(saver, gw_trainer_watcher(saver->trainer), &error) != GW_OK)
-        report_unsaved(saver, &error);
+    else if (upload(saver, gw_engagement_watcher(saver->trainer->engagement), &error) != GW_OK)
+        gw_custody_report_unsaved(&saver->trainer->custody, saver->step, &error);
     set_busy(saver, false);
 }
 
@@ -168,7 +134,7 @@ gw_status gw_saver_copy(gw_saver *saver, uint64_t step, gw_error *error) {
         GW_TRY(gw_exchange_note_progress(trainer->exchange, error));
     if (saver->step && step < trainer->settings->train.steps &&
         gw_now_ms() - began_ms > NOTICED_WAIT_MS)
-        gw_trainer_notice(trainer, 0,
+        gw_engagement_notice(trainer->engagement, 0,
                           "a checkpoint takes longer than the steps between two, so training "
                           "waits: raise checkpoint.every");
     saver->step = step;
@@ -192,9 +158,9 @@ gw_status gw_saver_save(gw_saver *saver, uint64_t step, gw_error *error) {
     gw_error why;
     GW_TRY(gw_saver_copy(saver, step, error));
     gw_saver_drop_copy(saver);
-    if (upload(saver, gw_trainer_duty_watcher(saver->trainer), &why) == GW_OK)
+    if (upload(saver, saver->trainer->custody.duty, &why) == GW_OK)
         return GW_OK;
     GW_TRY(gw_exchange_check(saver->trainer->exchange, error));
-    report_unsaved(saver, &why);
+    gw_custody_report_unsaved(&saver->trainer->custody, step, &why);
     return GW_OK;
 }

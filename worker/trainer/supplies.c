@@ -5,24 +5,6 @@
 #include "common/base/log.h"
 #include "worker/trainer/trainer_state.h"
 
-static gw_status check_engagement(void *context, const gw_artifact_status *status,
-                                  gw_error *error) {
-    const gw_trainer *trainer = context;
-    return gw_engagement_check(trainer->workplace->engagement, trainer->engagement, error);
-}
-
-gw_watcher gw_trainer_watcher(gw_trainer *trainer) {
-    return (gw_watcher){check_engagement, trainer};
-}
-
-static gw_status check_duty(void *exchange, const gw_artifact_status *status, gw_error *error) {
-    return gw_exchange_check(exchange, error);
-}
-
-gw_watcher gw_trainer_duty_watcher(gw_trainer *trainer) {
-    return (gw_watcher){check_duty, trainer->exchange};
-}
-
 static gw_status pull(gw_trainer *trainer, const Gw__Input *input, gw_transfer **transfer,
                       gw_error *error) {
     const gw_workplace *workplace = trainer->workplace;
@@ -34,8 +16,8 @@ static gw_status pull(gw_trainer *trainer, const Gw__Input *input, gw_transfer *
                              .is_at_coordinator = true,
                              .patience = gw_job_patience(trainer->settings)};
     gw_artifact_status status;
-    GW_TRY(gw_transfer_begin(workplace->hub, &spec, transfer, error));
-    GW_TRY(gw_transfer_await(*transfer, GW_ARTIFACT_WHOLE, gw_trainer_watcher(trainer), &status,
+    GW_TRY(gw_transfer_begin(trainer->engagement->station->hub, &spec, transfer, error));
+    GW_TRY(gw_transfer_await(*transfer, GW_ARTIFACT_WHOLE, gw_engagement_watcher(trainer->engagement), &status,
                              error));
     gw_log(GW_LOG_INFO, "job=%s %s is in the cache: %s, of which %s had to be fetched",
            trainer->settings->name, input->key, gw_bytes_text((double)status.bytes).text,
@@ -47,8 +29,8 @@ static gw_status confine(gw_trainer *trainer, const char *key, gw_path *path,
                          const gw_roots **bounds, gw_error *error) {
     const gw_roots *roots = trainer->workplace->roots;
     bool is_free = !path->text[0] || gw_roots_have_path(roots, path->text);
-    for (size_t i = 0; i < trainer->assignment->n_inputs; i++)
-        is_free |= strcmp(trainer->assignment->inputs[i]->key, key) == 0;
+    for (size_t i = 0; i < trainer->engagement->assignment->n_inputs; i++)
+        is_free |= strcmp(trainer->engagement->assignment->inputs[i]->key, key) == 0;
     if (is_free)
         return GW_OK;
     gw_path real;
@@ -70,7 +52,7 @@ gw_status gw_trainer_confine_paths(gw_trainer *trainer, gw_error *error) {
 
 /* They stay open to the job's end, which keeps them in the cache and offers them to others. */
 gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error) {
-    const Gw__Assignment *assignment = trainer->assignment;
+    const Gw__Assignment *assignment = trainer->engagement->assignment;
     for (size_t i = 0; i < assignment->n_inputs; i++) {
         const Gw__Input *input = assignment->inputs[i];
         gw_path path;

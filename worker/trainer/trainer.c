@@ -52,6 +52,7 @@ static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_err
 
 static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *error) {
     const gw_parameters *parameters = &trainer->inputs.parameters;
+    const gw_station *station = trainer->engagement->station;
     gw_tensor *manifest;
     GW_TRY(GW_NEW(manifest, parameters->tensor_count, error));
     for (uint32_t i = 0; i < parameters->tensor_count; i++) {
@@ -59,14 +60,14 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
         manifest[i] = (gw_tensor){
             tensor->name, GW_FLOAT32, tensor->dimensions, {tensor->shape[0], tensor->shape[1]}};
     }
-    gw_attachment attachment = {.loop = trainer->workplace->loop,
-                                .session = trainer->workplace->session,
-                                .staging = trainer->device->staging,
-                                .job_id = trainer->assignment->job_id,
+    gw_attachment attachment = {.loop = station->loop,
+                                .session = station->session,
+                                .program.staging = trainer->device->staging,
+                                .job_id = trainer->engagement->assignment->job_id,
                                 .weights_digest = weights_digest,
                                 .data_digest = trainer->inputs.data_digest,
                                 .steps = trainer->settings->train.steps,
-                                .security = trainer->workplace->security};
+                                .security = station->security};
     gw_status status = gw_exchange_attach(&attachment, manifest, parameters->tensor_count,
                                           &trainer->exchange, error);
     free(manifest);
@@ -77,14 +78,20 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
     return status;
 }
 
+static gw_status check_duty(void *trainer, const gw_artifact_status *status, gw_error *error) {
+    return gw_exchange_check(((gw_trainer *)trainer)->exchange, error);
+}
+
 static gw_status read_assignment(gw_trainer *trainer, gw_error *error) {
-    const Gw__Assignment *assignment = trainer->assignment;
+    const Gw__Assignment *assignment = trainer->engagement->assignment;
     GW_TRY(GW_NEW(trainer->settings, 1, error));
     GW_TRY(gw_settings_from_list(trainer->settings, assignment->settings, assignment->n_settings,
                                  error));
     if (trainer->settings->train.slots == 0 || assignment->n_inputs > GW_INPUT_LIMIT)
         return gw_fail(error, GW_INVALID,
                        "the assignment leaves train.slots open, or has too many inputs");
+    trainer->custody = (gw_custody){
+        trainer->engagement, trainer->settings, &trainer->identity, {check_duty, trainer}};
     trainer->device->precision = (gw_precision)trainer->settings->train.precision;
     gw_log(GW_LOG_INFO, "job=%s began", trainer->settings->name);
     return GW_OK;
@@ -97,7 +104,7 @@ static gw_status identify(gw_trainer *trainer, uint64_t *digest, gw_error *error
     if (trainer->is_pristine)
         GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
                                digest, error));
-    return gw_identity_describe(&trainer->identity, trainer->assignment, trainer->settings,
+    return gw_identity_describe(&trainer->identity, trainer->engagement->assignment, trainer->settings,
                                 &trainer->inputs, *digest, error);
 }
 
@@ -133,7 +140,7 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
     GW_TRY(identify(trainer, &weights_digest, error));
     GW_TRY(join(trainer, weights_digest, error));
     /* The exchange does not know of a release that came before it. */
-    GW_TRY(gw_engagement_check(trainer->workplace->engagement, trainer->engagement, error));
+    GW_TRY(gw_engagement_check(trainer->engagement, error));
     return serve(trainer, error);
 }
 
@@ -161,12 +168,11 @@ static void destroy(gw_trainer *trainer) {
     free(trainer->settings);
 }
 
-void gw_train(const gw_workplace *workplace, const Gw__Assignment *assignment,
-              uint64_t engagement) {
+void gw_train(const gw_workplace *workplace, const gw_engagement *engagement) {
     gw_error error;
-    gw_trainer trainer = {workplace, assignment, engagement, .device = workplace->device};
+    gw_trainer trainer = {workplace, engagement, .device = workplace->device};
     run(&trainer, &error);
-    bool has_failed = gw_trainer_resign(&trainer, &error); /* first: tidying up may take a while */
+    bool has_failed = gw_engagement_resign(engagement, &error); /* first: tidying up may take a while */
     gw_log(has_failed ? GW_LOG_WARN : GW_LOG_INFO, "job=%s %s: %s",
            trainer.settings ? trainer.settings->name : "?", has_failed ? "failed" : "left",
            error.message);

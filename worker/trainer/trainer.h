@@ -5,21 +5,16 @@
 #include "worker/backend/device.h"
 #include "worker/data/roots.h"
 #include "worker/exchange/attach.h"
-#include "worker/trainer/engagement.h"
+#include "worker/member/engagement.h"
 #include "worker/trainer/metrics.h"
 
 /* What a worker lends to each of its jobs. */
 typedef struct gw_workplace {
     gw_device *device;
-    gw_loop *loop;
-    gw_session *session;
-    gw_hub *hub;
     gw_cache cache;
     const gw_roots *roots;
-    gw_engagement *engagement;
     gw_worker_metrics *metrics;
-    gw_security security;
 } gw_workplace;
 
 /* Loads, joins, and does its duties on the calling thread, until that engagement has ended. */
-void gw_train(const gw_workplace *workplace, const Gw__Assignment *assignment, uint64_t engagement);
+void gw_train(const gw_workplace *workplace, const gw_engagement *engagement);

@@ -1,10 +1,11 @@
 /* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, steps.c runs its
- * steps and orders.c what comes between plans, resume.c and sharing.c bring it a replica, and
+ * steps and orders.c what comes between plans, sharing.c brings it a replica, and
  * reports.c and metrics.c tell how it goes. */
 #pragma once
 
 #include "common/artifact/transfer.h"
 #include "common/settings/setting_list.h"
+#include "worker/member/custody.h"
 #include "worker/model/decoder.h"
 #include "worker/trainer/feed.h"
 #include "worker/trainer/identity.h"
@@ -33,8 +34,7 @@ typedef struct gw_applied_step {
 
 typedef struct gw_trainer {
     const gw_workplace *workplace;
-    const Gw__Assignment *assignment;
-    uint64_t engagement;
+    const gw_engagement *engagement;
     gw_settings *settings; /* with train.slots decided, and the paths as they are here */
     gw_transfer *supplies[GW_INPUT_LIMIT];
     gw_device *device;
@@ -52,8 +52,7 @@ typedef struct gw_trainer {
     gw_saver *saver;            /* once it has led, or been told to save */
 
     /* A replica that was pulled or is offered, for other workers to pull until the next step. */
-    gw_transfer *shared;
-    char shared_name[GW_ARTIFACT_NAME_BYTES];
+    gw_custody custody;
     gw_snapshot offered;
     gw_memory_file offered_files[2];
 
@@ -69,10 +68,6 @@ typedef struct gw_trainer {
 gw_status gw_trainer_confine_paths(gw_trainer *trainer, gw_error *error);
 gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error);
 
-/* These give a transfer up: when the worker has no part in the job, and when its duty is over. */
-gw_watcher gw_trainer_watcher(gw_trainer *trainer);
-gw_watcher gw_trainer_duty_watcher(gw_trainer *trainer);
-
 /* Shows that a long piece of work does not hang. */
 void gw_trainer_moved(void *trainer);
 
@@ -83,11 +78,6 @@ gw_status gw_trainer_obey(gw_trainer *trainer, const Gw__Order *order, gw_error 
 gw_status gw_trainer_validate(gw_trainer *trainer, const uint32_t *slots, size_t count,
                               gw_error *error);
 
-/* Loads the first of the order's checkpoints that is whole. Leaves `*step` 0 if none is. */
-gw_status gw_trainer_resume(gw_trainer *trainer, const Gw__Order *order, uint64_t *step,
-                            gw_error *error);
-
-gw_status gw_trainer_pull(gw_trainer *trainer, gw_artifact_spec spec, gw_error *error);
 gw_status gw_trainer_load_pulled(gw_trainer *trainer, gw_error *error);
 gw_status gw_trainer_fetch(gw_trainer *trainer, const char *name, gw_error *error);
 void gw_trainer_offer(gw_trainer *trainer, const char *name); /* a failure becomes a notice */
@@ -105,12 +95,5 @@ void gw_trainer_count_job(gw_trainer *trainer);
 void gw_trainer_count_step(gw_trainer *trainer, uint64_t tokens);
 void gw_trainer_count_end(gw_trainer *trainer);
 
-/* Any thread may. `unsaved_step` is 0 unless it is about a checkpoint that failed. */
-void gw_trainer_notice(gw_trainer *trainer, uint64_t unsaved_step, const char *format, ...)
-    GW_PRINTF(3);
-
 /* From `readings`. */
 void gw_trainer_report_validation(gw_trainer *trainer, uint64_t step);
-
-/* Ends the engagement, and tells the coordinator why. Returns false if it had already ended. */
-bool gw_trainer_resign(gw_trainer *trainer, const gw_error *why);

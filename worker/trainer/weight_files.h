@@ -4,7 +4,6 @@
 #include "common/base/file_set.h"
 #include "common/formats/safetensors.h"
 
-#define GW_WEIGHTS_FILE "model.safetensors"
 
 typedef struct gw_filed_tensor {
     const char *bare_name;

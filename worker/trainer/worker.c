@@ -10,64 +10,42 @@ enum {
 };
 
 struct gw_worker {
+    gw_station station;
     gw_workplace workplace;
     gw_session_listener listener;
     gw_node_events events;
-    gw_engagement engagement;
     gw_worker_metrics metrics;
     gw_thread thread;
     gw_timer watchdog;
-    uint64_t hung_number, registered_job_id; /* the loop's */
-
-    gw_monitor monitor;                   /* guards the rest */
-    Gw__Assignment *next;                 /* or NULL */
-    uint64_t next_number, running_number; /* of engagements; the latter is 0 between them */
-    bool stopping;
+    uint64_t hung_number;    /* the loop's */
+    uint64_t running_number; /* of its engagement, or 0; guarded by the station's monitor */
 };
 
-/* NULL once the worker is stopping. */
-static Gw__Assignment *await_assignment(gw_worker *worker, uint64_t *number) {
-    gw_monitor_enter(&worker->monitor);
+/* Returns false once the worker has left the cluster. */
+static bool await_assignment(gw_worker *worker, gw_engagement *engagement) {
+    gw_station *station = &worker->station;
+    gw_monitor_enter(&station->monitor);
     worker->running_number = 0;
-    gw_monitor_notify(&worker->monitor);
-    while (!worker->next && !worker->stopping)
-        gw_monitor_wait(&worker->monitor, GW_NEVER);
-    Gw__Assignment *taken = worker->stopping ? NULL : worker->next;
-    if (taken) {
-        worker->next = NULL;
-        worker->running_number = *number = worker->next_number;
-    }
-    gw_monitor_leave(&worker->monitor);
-    return taken;
+    gw_monitor_notify(&station->monitor);
+    while (!station->next && !station->is_over)
+        gw_monitor_wait(&station->monitor, GW_NEVER);
+    *engagement = gw_engagement_take(station);
+    worker->running_number = engagement->assignment ? engagement->number : 0;
+    gw_monitor_leave(&station->monitor);
+    return engagement->assignment != NULL;
 }
 
 static void *work(void *context) {
     gw_worker *worker = context;
-    uint64_t number;
-    for (Gw__Assignment *taken; (taken = await_assignment(worker, &number)); gw_wire_free(taken))
-        gw_train(&worker->workplace, taken, number);
+    for (gw_engagement taken; await_assignment(worker, &taken); gw_wire_free(taken.assignment))
+        gw_train(&worker->workplace, &taken);
     return NULL;
 }
 
-static void take_assignment(gw_worker *worker, const Gw__Assignment *assignment) {
-    gw_error error;
-    Gw__Assignment *copy = gw_wire_copy(&assignment->base, &error);
-    if (!copy) {
-        gw_session_send_failure(worker->workplace.session, assignment->job_id, &error);
-        return;
-    }
-    gw_monitor_enter(&worker->monitor);
-    gw_wire_free(worker->next);
-    worker->next = copy;
-    worker->next_number = gw_engagement_begin(&worker->engagement, assignment->job_id);
-    gw_monitor_notify(&worker->monitor);
-    gw_monitor_leave(&worker->monitor);
-}
-
 static uint64_t running_number(gw_worker *worker) {
-    gw_monitor_enter(&worker->monitor);
+    gw_monitor_enter(&worker->station.monitor);
     uint64_t number = worker->running_number;
-    gw_monitor_leave(&worker->monitor);
+    gw_monitor_leave(&worker->station.monitor);
     return number;
 }
 
@@ -80,88 +58,44 @@ static void check_for_hang(void *context) {
             &(gw_error){GW_FAILED, "its computation hangs, and does not return"});
 }
 
-static void take_release(gw_worker *worker, const Gw__Release *release) {
-    gw_error verdict = {GW_FAILED, "the job has ended"};
-    if (release->fault)
-        gw_error_from_fault(&verdict, release->fault);
+/* It hears of a release before the station does. */
+static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
+    gw_worker *worker = context;
+    if (message->kind_case != GW__COORDINATOR_MESSAGE__KIND_RELEASE || !message->release->fault ||
+        message->release->fault->cause != GW__CAUSE__CAUSE_TIMEOUT ||
+        message->release->job_id != gw_station_job(&worker->station))
+        return;
     uint64_t number = running_number(worker);
-    if (!gw_engagement_end(&worker->engagement, release->job_id, &verdict) ||
-        verdict.status != GW_TIMEOUT || number == 0 || number == worker->hung_number)
+    if (number == 0 || number == worker->hung_number)
         return;
     worker->hung_number = number;
-    gw_loop_schedule(worker->workplace.loop, &worker->watchdog, STUCK_MS);
+    gw_loop_schedule(worker->station.loop, &worker->watchdog, STUCK_MS);
 }
 
-static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
-    if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_ASSIGNMENT)
-        take_assignment(context, message->assignment);
-    if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_RELEASE)
-        take_release(context, message->release);
-}
-
-static void fill_registration(void *context, Gw__Register *registration) {
-    gw_worker *worker = context;
-    registration->job_id = worker->registered_job_id = gw_engagement_job(&worker->engagement);
-}
-
-/* It may have had to resign while the registration was on its way. */
-static void welcomed(void *context) {
-    gw_worker *worker = context;
-    if (worker->registered_job_id && !gw_engagement_job(&worker->engagement))
-        gw_session_send_failure(worker->workplace.session, worker->registered_job_id,
-                                &worker->engagement.verdict);
-}
-
-/* While a job is stepping, only its steps count: an upload must not hide a hung one. */
-static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
-    if (heartbeat->step == 0)
-        heartbeat->progress += gw_hub_progress(((gw_worker *)context)->workplace.hub);
-}
-
-static void session_ended(void *context, const gw_error *why) {
-    gw_engagement_end(&((gw_worker *)context)->engagement, 0, why);
-}
-
-static gw_status start(gw_worker *worker, gw_worker_options *options, gw_node_events events,
-                       gw_error *error) {
-    gw_workplace *workplace = &worker->workplace;
+static gw_status start(gw_worker *worker, gw_worker_options *options, gw_error *error) {
+    gw_station *station = &worker->station;
     Gw__Register registration = GW__REGISTER__INIT;
     registration.role = GW__ROLE__ROLE_TRAINER;
-    registration.device = workplace->device->kind;
-    GW_TRY(gw_loop_create(&workplace->loop, error));
-    GW_TRY(gw_hub_create(workplace->loop, &options->node, &workplace->hub, error));
-    GW_TRY(gw_hub_listen(workplace->hub, &options->endpoint, error));
-    GW_TRY(gw_session_open(workplace->loop, &options->node, &registration, events,
-                           &workplace->session, error));
-    worker->listener = (gw_session_listener){.received = coordinator_said,
-                                             .fill_registration = fill_registration,
-                                             .welcomed = welcomed,
-                                             .fill_heartbeat = fill_heartbeat,
-                                             .ended = session_ended,
-                                             .context = worker};
-    worker->events = events;
-    worker->watchdog = (gw_timer){check_for_hang, worker};
-    gw_session_listen(workplace->session, &worker->listener);
-    gw_session_vouch_for(workplace->session, gw_hub_listener(workplace->hub));
+    registration.device = worker->workplace.device->kind;
+    GW_TRY(gw_station_open(station, &options->node, &options->endpoint, &registration,
+                           worker->events, error));
+    gw_session_listen(station->session, &worker->listener);
     GW_TRY(gw_thread_start(&worker->thread, "gw-train", work, worker, error));
-    return gw_loop_start(workplace->loop, error);
+    return gw_loop_start(station->loop, error);
 }
 
 gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node_events events,
-                          gw_worker **worker, gw_error *error) {
-    GW_TRY(GW_NEW(*worker, 1, error));
-    (*worker)->workplace = (gw_workplace){.device = device,
-                                          .cache = options->cache,
-                                          .roots = options->roots,
-                                          .engagement = &(*worker)->engagement,
-                                          .metrics = &(*worker)->metrics,
-                                          .security = options->node.security};
-    gw_monitor_init(&(*worker)->monitor);
-    gw_monitor_init(&(*worker)->engagement.monitor);
-    gw_status status = start(*worker, options, events, error);
+                          gw_worker **out, gw_error *error) {
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_worker *worker = *out;
+    worker->workplace = (gw_workplace){device, options->cache, options->roots, &worker->metrics};
+    worker->listener = (gw_session_listener){.received = coordinator_said, .context = worker};
+    worker->events = events;
+    worker->watchdog = (gw_timer){check_for_hang, worker};
+    gw_status status = start(worker, options, error);
     if (status != GW_OK) {
-        gw_worker_stop(*worker);
-        *worker = NULL;
+        gw_worker_stop(worker);
+        *out = NULL;
     }
     return status;
 }
@@ -171,50 +105,32 @@ static void describe(void *metrics, gw_page *page) {
 }
 
 gw_subject gw_worker_subject(gw_worker *worker) {
-    const gw_workplace *workplace = &worker->workplace;
-    return (gw_subject){workplace->loop, gw_hub_listener(workplace->hub), describe,
-                        &worker->metrics};
-}
-
-static void leave(void *session) {
-    gw_session_leave(session);
+    const gw_station *station = &worker->station;
+    return (gw_subject){station->loop, gw_hub_listener(station->hub), describe, &worker->metrics};
 }
 
 void gw_worker_hand_over(gw_worker *worker) {
-    gw_session_drain(worker->workplace.session);
+    gw_session_drain(worker->station.session);
 }
 
 static bool await_trainer(gw_worker *worker) {
     int64_t deadline_ms = gw_now_ms() + STOP_MS;
-    gw_monitor_enter(&worker->monitor);
-    while (worker->running_number && gw_monitor_wait(&worker->monitor, deadline_ms)) {
+    gw_monitor_enter(&worker->station.monitor);
+    while (worker->running_number && gw_monitor_wait(&worker->station.monitor, deadline_ms)) {
     }
     bool has_returned = worker->running_number == 0;
-    gw_monitor_leave(&worker->monitor);
+    gw_monitor_leave(&worker->station.monitor);
     return has_returned;
 }
 
 bool gw_worker_stop(gw_worker *worker) {
     if (!worker)
         return true;
-    gw_workplace *workplace = &worker->workplace;
-    gw_monitor_enter(&worker->monitor);
-    worker->stopping = true;
-    gw_monitor_notify(&worker->monitor);
-    gw_monitor_leave(&worker->monitor);
-    if (workplace->session)
-        gw_loop_call(workplace->loop, leave, workplace->session);
+    gw_station_leave(&worker->station);
     if (!await_trainer(worker))
         return false;
     gw_thread_join(&worker->thread);
-    gw_loop_stop(workplace->loop);
-    gw_session_close(workplace->session);
-    gw_hub_stop(workplace->hub);
-    gw_loop_destroy(workplace->loop);
-    gw_hub_destroy(workplace->hub);
-    gw_wire_free(worker->next);
-    gw_monitor_destroy(&worker->engagement.monitor);
-    gw_monitor_destroy(&worker->monitor);
+    gw_station_close(&worker->station);
     free(worker);
     return true;
 }

@@ -87,7 +87,7 @@ static const gw_device_table table = {
 static gw_status prepare(gw_cpu *cpu, gw_error *error) {
     gw_device *device = &cpu->device;
     gw_format(device->kind, sizeof device->kind, "cpu/%s", gw_isa_name(gw_isa_best()));
-    device->staging = gw_host_staging_init(&cpu->staging);
+    device->staging = &gw_host_staging;
     GW_TRY(gw_pool_create(&gw_host_pool_driver, cpu->memory_bytes, &device->memory, error));
     device->pinned_memory = device->memory;
     GW_TRY(GW_NEW(cpu->engines, cpu->threads, error));

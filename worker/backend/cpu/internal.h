@@ -13,7 +13,6 @@ typedef struct gw_cpu {
     const gw_cpu_kernels *kernels;
     uint32_t threads;
     gw_gemm_engine **engines; /* [thread] */
-    gw_host_staging staging;
     uint64_t memory_bytes;
     atomic_bool gemm_failed;
 } gw_cpu;

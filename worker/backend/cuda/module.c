@@ -60,12 +60,7 @@ void gw_cuda_destroy(gw_device *device) {
     free(cuda);
 }
 
-static gw_status prepare(gw_cuda *cuda, gw_error *error) {
-    struct cudaDeviceProp facts;
-    GW_TRY(gw_cuda_status(cuda, cudaSetDevice(cuda->ordinal), "starting", error));
-    GW_TRY(gw_cuda_status(cuda, cudaGetDeviceProperties(&facts, cuda->ordinal), "starting", error));
-    gw_format(cuda->device.kind, sizeof cuda->device.kind, "cuda/%s", facts.name);
-    cuda->block_limit = (uint32_t)facts.multiProcessorCount * BLOCKS_PER_PROCESSOR;
+static gw_status prepare_to_compute(gw_cuda *cuda, gw_error *error) {
     GW_TRY(gw_cuda_status(cuda,
                           cudaStreamCreateWithPriority(&cuda->stream, cudaStreamNonBlocking, 0),
                           "creating a stream", error));
@@ -73,17 +68,27 @@ static gw_status prepare(gw_cuda *cuda, gw_error *error) {
     for (size_t i = 0; i < GW_FENCE_COUNT; i++)
         GW_TRY(gw_cuda_status(cuda, gw_cuda_create_event(&cuda->fences[i]), "creating an event",
                               error));
-    GW_TRY(gw_cuda_create_blas(cuda, error));
+    return gw_cuda_create_blas(cuda, error);
+}
+
+static gw_status prepare(gw_cuda *cuda, bool computes, gw_error *error) {
+    struct cudaDeviceProp facts;
+    GW_TRY(gw_cuda_status(cuda, cudaSetDevice(cuda->ordinal), "starting", error));
+    GW_TRY(gw_cuda_status(cuda, cudaGetDeviceProperties(&facts, cuda->ordinal), "starting", error));
+    gw_format(cuda->device.kind, sizeof cuda->device.kind, "cuda/%s", facts.name);
+    cuda->block_limit = (uint32_t)facts.multiProcessorCount * BLOCKS_PER_PROCESSOR;
+    if (computes)
+        GW_TRY(prepare_to_compute(cuda, error));
     GW_TRY(gw_cuda_create_pools(cuda, error));
     return gw_cuda_create_staging(cuda, error);
 }
 
-static gw_status open_device(int ordinal, gw_device **device, gw_error *error) {
+static gw_status create(int ordinal, bool computes, gw_device **device, gw_error *error) {
     gw_cuda *cuda;
     GW_TRY(GW_NEW(cuda, 1, error));
     cuda->device.table = &gw_cuda_table;
     cuda->ordinal = ordinal;
-    gw_status status = prepare(cuda, error);
+    gw_status status = prepare(cuda, computes, error);
     if (status == GW_OK)
         *device = &cuda->device;
     else
@@ -91,5 +96,17 @@ static gw_status open_device(int ordinal, gw_device **device, gw_error *error) {
     return status;
 }
 
-__attribute__((visibility("default")))
-const gw_backend_module gw_module = {GW_VERSION, GW_CUDA_IS_EMULATED, count_devices, open_device};
+static gw_status open_device(int ordinal, gw_device **device, gw_error *error) {
+    return create(ordinal, true, device, error);
+}
+
+static gw_status open_staging(int ordinal, gw_staging **staging, gw_error *error) {
+    gw_device *device;
+    GW_TRY(create(ordinal, false, &device, error));
+    *staging = device->staging;
+    return GW_OK;
+}
+
+__attribute__((visibility("default"))) const gw_backend_module gw_module = {
+    GW_VERSION, GW_CUDA_IS_EMULATED, count_devices, open_device, open_staging, gw_cuda_follow,
+    gw_cuda_close_staging};

@@ -22,6 +22,7 @@ typedef struct direction {
 typedef struct cuda_staging {
     gw_staging table;
     gw_cuda *cuda;
+    cudaStream_t compute;
     direction out, in;
     size_t buffer_bytes;
     cudaEvent_t *bucket_events;
@@ -87,12 +88,15 @@ static void end_direction(cuda_staging *staging, direction *way) {
     way->on_device = way->pinned = NULL;
 }
 
+/* A fixed rank's next plan encodes the buckets that were ready, with no events to wait for. */
 static void end(gw_staging *table) {
     cuda_staging *staging = enter(table);
     end_direction(staging, &staging->out);
     end_direction(staging, &staging->in);
-    while (staging->bucket_count > 0)
-        cudaEventDestroy(staging->bucket_events[--staging->bucket_count]);
+    while (staging->bucket_count > 0) {
+        cudaEventSynchronize(staging->bucket_events[--staging->bucket_count]);
+        cudaEventDestroy(staging->bucket_events[staging->bucket_count]);
+    }
     free(staging->bucket_events);
     staging->bucket_events = NULL;
 }
@@ -102,7 +106,7 @@ static void end(gw_staging *table) {
 static void bucket_ready(gw_staging *table, uint32_t bucket) {
     cuda_staging *staging = enter(table);
     gw_cuda_check(staging->cuda,
-                  cudaEventRecord(staging->bucket_events[bucket], staging->cuda->stream),
+                  cudaEventRecord(staging->bucket_events[bucket], staging->compute),
                   "recording an event");
 }
 
@@ -161,7 +165,8 @@ static void decode(gw_staging *table, gw_codec codec, gw_reader *bytes, const gw
 static gw_status decoded(gw_staging *table, gw_error *error) {
     cuda_staging *staging = enter(table);
     note(&staging->in, cudaEventRecord(staging->in.drained, staging->in.stream));
-    note(&staging->in, cudaStreamWaitEvent(staging->cuda->stream, staging->in.drained, 0));
+    note(&staging->in, cudaStreamWaitEvent(staging->compute, staging->in.drained, 0));
+    GW_TRY(gw_device_take_fault(&staging->cuda->device, error));
     return gw_cuda_status(staging->cuda, staging->in.fault, "decoding averages", error);
 }
 
@@ -181,11 +186,20 @@ gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
     staging->table =
         (gw_staging){false, begin, end, release, bucket_ready, encode, encoded, decode, decoded};
     staging->cuda = cuda;
+    staging->compute = cuda->stream;
     cuda->device.staging = &staging->table;
     for (size_t i = 0; i < ARRIVAL_BUFFERS; i++)
         note(&staging->in, gw_cuda_create_event(&staging->arrival_copied[i]));
     GW_TRY(gw_cuda_status(cuda, open_direction(&staging->in), "creating a stream", error));
     return gw_cuda_status(cuda, open_direction(&staging->out), "creating a stream", error);
+}
+
+void gw_cuda_follow(gw_staging *table, void *stream) {
+    ((cuda_staging *)table)->compute = stream;
+}
+
+void gw_cuda_close_staging(gw_staging *table) {
+    gw_cuda_destroy(&((cuda_staging *)table)->cuda->device);
 }
 
 static void close_direction(direction *way) {

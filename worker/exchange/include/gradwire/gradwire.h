@@ -37,7 +37,8 @@ extern "C" {
 typedef struct gw_exchange gw_exchange;
 
 typedef enum gw_element_type {
-    GW_FLOAT32 = 0
+    GW_FLOAT32 = 0,
+    GW_FLOAT32_EXACT = 1 /* travels as it is, whatever the codec: for statistics and counts */
 } gw_element_type;
 
 /* An entry of the manifest. List tensors in the order of the forward pass: buckets are filled from
@@ -69,6 +70,14 @@ typedef struct gw_exchange_options {
     /* For mutual TLS: a directory with a node's ca.crt, tls.crt and tls.key, which are read again
      * for every connection. Default: $GRADWIRE_TLS, and without that, plain text. */
     const char *tls;
+
+    /* Where gradients and averages lie: "cpu" (the default) or "cuda:N". */
+    const char *device;
+
+    /* Unless NULL, every wait asks this about ten times a second, on the thread that waits. Once it
+     * has said yes, that call and all later ones fail, and the exchange can only be closed. */
+    bool (*should_stop)(void *context);
+    void *context;
 } gw_exchange_options;
 
 #define GW_EXCHANGE_OPTIONS_INIT                                                                   \
@@ -87,6 +96,11 @@ GW_API void gw_exchange_close(gw_exchange *exchange);
  * gradient that the step's last slot pushes. */
 GW_API gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average,
                                   gw_error *error);
+
+/* On a GPU, names the cudaStream_t of the caller's work; at first that is the default stream. A
+ * gradient is read after what was queued there before its push, and what is queued there after a
+ * commit sees the averages. The host waits for neither. On the CPU this does nothing. */
+GW_API void gw_exchange_set_stream(gw_exchange *exchange, void *stream);
 
 typedef struct gw_step {
     uint64_t number;       /* from 1 */
@@ -110,7 +124,8 @@ typedef struct gw_handle {
 
 /* Hands over one of the open slot's gradients, in any order, and never waits. A bucket leaves once
  * all its tensors are there. `gradient` must not change until its slot's flush or its own handle
- * is done, or the step is committed. `*handle`, unless NULL, is done when the average is there. */
+ * is done, or the step is committed; NULL stands for zeros. `*handle`, unless NULL, is done when
+ * the average is there. */
 GW_API gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
                                   gw_handle *handle, gw_error *error);
 

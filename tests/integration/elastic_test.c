@@ -1,0 +1,185 @@
+/* Elastic programs as threads, against a real coordinator and servers in this process. */
+#include <gradwire/elastic.h>
+
+#include "common/base/numbers.h"
+#include "common/base/random.h"
+#include "common/base/thread.h"
+#include "tests/support/check.h"
+#include "tests/support/services.h"
+
+enum {
+    VALUES = 1000,
+    SLOTS = 3,
+    STEPS = 60,
+    WORKERS = 4
+};
+
+/* As a safetensors file, though its header names no tensor. */
+typedef struct model {
+    uint64_t header_bytes;
+    char header[8];
+    float weights[VALUES];
+} model;
+
+typedef struct worker {
+    uint64_t leaves_at, drains_at, hires_at; /* steps */
+    struct worker *hired;
+    gw_thread thread;
+    model state;
+    float gradients[SLOTS][VALUES], average[VALUES];
+    uint64_t first_step, last_step;
+    gw_errand_kind end;
+    gw_error fault;
+} worker;
+
+static const gw_tensor manifest[] = {{"weights", GW_FLOAT32, 1, {VALUES}}};
+static gw_address_text address;
+static worker workers[WORKERS];
+
+int set_up(void **state) {
+    address = gw_services_start();
+    memset(workers, 0, sizeof workers);
+    return 0;
+}
+
+int tear_down(void **state) {
+    gw_services_stop();
+    return 0;
+}
+
+static float gradient_of(float weight, uint64_t step, uint32_t slot, size_t at) {
+    return weight / 4 - (float)(gw_random(step * SLOTS + slot, at) % 1000) / 999;
+}
+
+static void expect_trained(const worker *self) {
+    assert_string_equal(self->fault.message, "");
+    assert_int_equal(self->end, GW_ERRAND_DONE);
+    for (size_t at = 0; at < VALUES; at++) {
+        float weight = 0;
+        for (uint64_t step = 1; step <= STEPS; step++) {
+            float sum = 0;
+            for (uint32_t slot = 0; slot < SLOTS; slot++)
+                sum += gradient_of(weight, step, slot, at);
+            weight -= sum / SLOTS;
+        }
+        assert_near(self->state.weights[at], weight, 0);
+    }
+}
+
+static gw_status enlist(const char *slots, gw_elastic **elastic, gw_error *error) {
+    const gw_setting settings[] = {
+        {"name", "job"}, {"train.steps", "60"}, {"train.slots", slots}, {"checkpoint.every", "10"}};
+    gw_elastic_options options = GW_ELASTIC_OPTIONS_INIT;
+    options.coordinator = address.text;
+    options.settings = settings;
+    options.setting_count = GW_COUNT(settings);
+    return gw_elastic_open(&options, manifest, 1, elastic, error);
+}
+
+static gw_status take_step(worker *self, const gw_errand *errand, gw_error *error) {
+    const gw_step *step = errand->step;
+    GW_TRY(gw_exchange_bind(errand->exchange, 0, self->average, error));
+    for (uint32_t turn = 0; turn < step->slot_count; turn++) {
+        float *gradient = self->gradients[turn];
+        for (size_t at = 0; at < VALUES; at++)
+            gradient[at] = gradient_of(self->state.weights[at], step->number, step->slots[turn], at);
+        GW_TRY(gw_exchange_begin(errand->exchange, step->slots[turn], 1, error));
+        GW_TRY(gw_exchange_push(errand->exchange, 0, gradient, NULL, error));
+        GW_TRY(gw_exchange_flush(errand->exchange, NULL, error));
+    }
+    GW_TRY(gw_exchange_commit(errand->exchange, NULL, error));
+    for (size_t at = 0; at < VALUES; at++)
+        self->state.weights[at] -= self->average[at];
+    self->first_step = self->first_step ? self->first_step : step->number;
+    self->last_step = step->number;
+    return GW_OK;
+}
+
+static void start(worker *self);
+
+static gw_status serve(worker *self, gw_elastic *elastic, gw_error *error) {
+    for (const gw_errand *errand; !self->leaves_at || self->last_step < self->leaves_at;) {
+        GW_TRY(gw_elastic_next(elastic, &errand, error));
+        size_t size = sizeof self->state;
+        gw_error dropped;
+        if (errand->kind == GW_ERRAND_SAVE)
+            GW_TRY(gw_elastic_save(elastic, &(gw_file){"model.safetensors", &self->state, size}, 1, error));
+        if (errand->kind == GW_ERRAND_LOAD)
+            memcpy(&self->state, gw_elastic_file(elastic, "model.safetensors", &size), sizeof(model));
+        if ((self->end = errand->kind) >= GW_ERRAND_DONE)
+            break;
+        if (errand->kind != GW_ERRAND_STEP || take_step(self, errand, &dropped) != GW_OK)
+            continue;
+        if (self->last_step == self->drains_at)
+            gw_elastic_drain(elastic);
+        if (self->last_step == self->hires_at)
+            start(self->hired);
+    }
+    return GW_OK;
+}
+
+static void *work(void *context) {
+    worker *self = context;
+    gw_elastic *elastic;
+    gw_error error;
+    self->state = (model){8, "{}      "};
+    if (enlist("3", &elastic, &error) || serve(self, elastic, &error))
+        self->fault = error;
+    gw_elastic_close(elastic, NULL);
+    return NULL;
+}
+
+static void start(worker *self) {
+    gw_error error;
+    GW_ASSERT(gw_thread_start(&self->thread, "worker", work, self, &error) == GW_OK);
+}
+
+TEST(workers_that_come_and_go_give_the_bits_of_a_plain_loop) {
+    workers[0] = (worker){.hires_at = 3, .hired = &workers[1]};
+    workers[1] = (worker){.leaves_at = 25};
+    workers[2] = (worker){.drains_at = 35};
+    start(&workers[0]);
+    start(&workers[2]);
+    for (int i = 0; i < 3; i++)
+        gw_thread_join(&workers[i].thread);
+    expect_trained(&workers[0]);
+    work(&workers[3]); /* too late for any step */
+    assert_int_equal(workers[3].last_step, 0);
+    expect_trained(&workers[3]);
+}
+
+TEST(the_last_worker_to_be_drained_saves_the_step_that_the_next_goes_on_from) {
+    workers[0].drains_at = 13;
+    work(&workers[0]);
+    assert_int_equal(workers[0].end, GW_ERRAND_DISMISSED);
+    work(&workers[1]);
+    assert_int_equal(workers[1].first_step, workers[0].last_step + 1);
+    expect_trained(&workers[1]);
+}
+
+TEST(without_any_checkpoint_the_job_goes_back_to_its_start) {
+    workers[0].leaves_at = 4;
+    work(&workers[0]);
+    work(&workers[1]);
+    assert_int_equal(workers[1].first_step, 1);
+    expect_trained(&workers[1]);
+}
+
+TEST(errands_that_are_left_undone_are_refused) {
+    gw_elastic *elastic, *other;
+    const gw_errand *errand;
+    model saved = {8, "{}      "};
+    gw_file files[] = {{"model.safetensors", &saved, sizeof saved}, {"../x", "x", 1}};
+    assert_ok(enlist("3", &elastic, &error));
+    assert_fails(enlist("2", &other, &error), GW_INVALID, "train.slots 3, and this program has 2");
+    assert_fails(gw_elastic_save(elastic, files, 1, &error), GW_INVALID, "not asked for");
+    assert_ok(gw_elastic_next(elastic, &errand, &error));
+    assert_fails(gw_elastic_next(elastic, &errand, &error), GW_INVALID, "gw_elastic_save first");
+    assert_fails(gw_elastic_save(elastic, files, 0, &error), GW_INVALID, "needs model.safetensors");
+    assert_fails(gw_elastic_save(elastic, files, 2, &error), GW_INVALID, "'../x' cannot name");
+    assert_ok(gw_elastic_save(elastic, files, 1, &error));
+    assert_ok(gw_elastic_next(elastic, &errand, &error));
+    assert_int_equal(errand->kind, GW_ERRAND_STEP);
+    assert_fails(gw_elastic_next(elastic, &errand, &error), GW_INVALID, "has not been committed");
+    gw_elastic_close(elastic, NULL);
+}

@@ -1,0 +1,243 @@
+/* Registering for a job, hearing what becomes of it, and leaving. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/wire/digest.h"
+#include "worker/elastic/elastic_state.h"
+#include "worker/member/identity.h"
+
+/* A program's timeout has to cover its longest pause, and a transfer need not be as patient. */
+#define TRANSFER_STILL_MS 30000U
+
+static gw_news *begin_news(gw_elastic *elastic) {
+    gw_monitor_enter(&elastic->station.monitor);
+    return &elastic->news;
+}
+
+static void end_news(gw_elastic *elastic) {
+    gw_monitor_notify(&elastic->station.monitor);
+    gw_monitor_leave(&elastic->station.monitor);
+}
+
+static void gave_up(void *elastic, const gw_error *why) {
+    gw_news *news = begin_news(elastic);
+    if (news->fault.status == GW_OK && !news->digest.text[0])
+        news->fault = *why;
+    end_news(elastic);
+}
+
+static void dismissed(void *elastic) {
+    begin_news(elastic)->is_dismissed = true;
+    end_news(elastic);
+}
+
+static void fill_registration(void *elastic, Gw__Register *registration) {
+    registration->enlisted_job_id = ((gw_elastic *)elastic)->enlisted_job_id;
+}
+
+static void welcomed(void *context, const Gw__Welcome *welcome) {
+    gw_elastic *elastic = context;
+    if (welcome->job_id)
+        elastic->enlisted_job_id = welcome->job_id;
+    else
+        gave_up(elastic, &(gw_error){GW_FAILED, "the coordinator no longer has the job"});
+    begin_news(elastic)->is_welcomed = true;
+    end_news(elastic);
+}
+
+static void take_conclusion(gw_elastic *elastic, const Gw__JobStatus *job) {
+    if (job->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED && job->digest[0]) {
+        gw_format(begin_news(elastic)->digest.text, GW_SHA256_TEXT_BYTES, "%s", job->digest);
+        end_news(elastic);
+        return;
+    }
+    gw_error why;
+    gw_error_from_fault(&why, job->fault);
+    gw_error_prefix(&why, "job %s %s", elastic->settings.name,
+                    job->state == GW__JOB_STATE__JOB_STATE_CANCELLED ? "was cancelled" : "failed");
+    gave_up(elastic, &why);
+}
+
+static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
+    gw_elastic *elastic = context;
+    if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_CONCLUSION)
+        take_conclusion(elastic, message->conclusion);
+    if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_WAITING)
+        gw_log(GW_LOG_WARN, "job=%s waiting for %s", elastic->settings.name,
+               message->waiting->reason);
+}
+
+static bool should_stop(void *context) {
+    gw_elastic *elastic = context;
+    gw_program theirs = {.should_stop = elastic->should_stop, elastic->context};
+    return elastic->fault.status != GW_OK || gw_program_ask(&theirs, &elastic->fault) != GW_OK;
+}
+
+gw_status gw_elastic_wait(gw_elastic *elastic, bool (*is_over)(const gw_elastic *), bool *was,
+                          gw_error *error) {
+    int64_t deadline_ms = gw_now_ms() + GW_ASKING_MS;
+    gw_monitor_enter(&elastic->station.monitor);
+    while (!(*was = is_over(elastic)) && gw_monitor_wait(&elastic->station.monitor, deadline_ms)) {
+    }
+    gw_monitor_leave(&elastic->station.monitor);
+    return *was ? GW_OK : gw_program_ask(&elastic->program, error);
+}
+
+static gw_status check_duty(void *context, const gw_artifact_status *status, gw_error *error) {
+    gw_elastic *elastic = context;
+    GW_TRY(gw_program_ask(&elastic->program, error));
+    return elastic->exchange ? gw_exchange_check(elastic->exchange, error) : GW_OK;
+}
+
+static gw_status read_settings(gw_elastic *elastic, const gw_elastic_options *options,
+                               gw_error *error) {
+    Gw__Setting storage[GW_SETTING_LIMIT], *items[GW_SETTING_LIMIT];
+    if (options->setting_count > GW_SETTING_LIMIT)
+        return gw_fail(error, GW_INVALID, "a job has at most %d settings", GW_SETTING_LIMIT);
+    for (size_t i = 0; i < options->setting_count; i++) {
+        gw__setting__init(items[i] = &storage[i]);
+        if (!options->settings[i].key || !options->settings[i].value)
+            return gw_fail(error, GW_INVALID, "every setting needs a key and a value");
+        storage[i].key = (char *)options->settings[i].key;
+        storage[i].value = (char *)options->settings[i].value;
+    }
+    return gw_settings_from_program(&elastic->settings, items, options->setting_count, error);
+}
+
+/* Each engagement joins with it anew. Its digest tells this model's checkpoints from another's. */
+static gw_status keep_manifest(gw_elastic *elastic, const gw_tensor *manifest, size_t count,
+                               uint64_t *digest, gw_error *error) {
+    GW_TRY(gw_exchange_check_manifest(manifest, count, error));
+    GW_TRY(GW_NEW(elastic->manifest, count, error));
+    for (const gw_tensor *tensor = manifest; tensor < manifest + count; tensor++) {
+        size_t name_bytes = strlen(tensor->name) + 1;
+        gw_tensor *copy = &elastic->manifest[elastic->tensor_count++];
+        *copy = *tensor;
+        copy->name = gw_duplicate(tensor->name, name_bytes, 1, error);
+        if (!copy->name)
+            return GW_EXHAUSTED;
+        *digest = gw_digest_memory(tensor->name, name_bytes, *digest);
+        *digest = gw_digest_memory(tensor->shape, tensor->dimensions * sizeof(uint64_t), *digest);
+    }
+    return GW_OK;
+}
+
+static gw_status identify(gw_elastic *elastic, const gw_setting_list *settings, uint64_t tensors,
+                          gw_error *error) {
+    gw_checkpoint *identity = &elastic->identity;
+    GW_TRY(gw_identity_begin(identity, settings->items, settings->count, &elastic->settings, error));
+    if (gw_identity_put(identity->model, "family", "program") ||
+        gw_identity_put(identity->model, "tensors", "%016" PRIx64, tensors))
+        return gw_fail(error, GW_EXHAUSTED, "out of memory: could not describe the job");
+    return GW_OK;
+}
+
+static gw_status parse_unless_null(const char *option, const char *text, gw_address *address,
+                                   gw_error *error) {
+    if (text && gw_address_parse(text, address, error) != GW_OK)
+        return gw_fail_within(error, "the option `%s`", option);
+    return GW_OK;
+}
+
+static gw_status connect_to_job(gw_elastic *elastic, const gw_elastic_options *options,
+                                gw_setting_list *settings, gw_error *error) {
+    gw_endpoint endpoint = {0};
+    GW_TRY(parse_unless_null("listen", options->listen, &endpoint.listen, error));
+    GW_TRY(parse_unless_null("advertise", options->advertise, &endpoint.advertise, error));
+    GW_TRY(gw_program_describe_node(&(gw_program_options){options->coordinator, options->tls,
+                                                          options->insecure,
+                                                          options->connect_timeout_ms},
+                                    &elastic->node, error));
+    uint64_t *timeout_ms = &elastic->settings.exchange.timeout_ms;
+    elastic->node.return_timeout_ms = *timeout_ms;
+    *timeout_ms = GW_MIN(*timeout_ms, TRANSFER_STILL_MS);
+    Gw__Register registration = GW__REGISTER__INIT;
+    registration.role = GW__ROLE__ROLE_ELASTIC;
+    registration.device = options->kind ? (char *)options->kind : "";
+    registration.settings = settings->items;
+    registration.n_settings = settings->count;
+    elastic->engagement.station = &elastic->station;
+    GW_TRY(gw_station_open(&elastic->station, &elastic->node, &endpoint, &registration,
+                           (gw_node_events){NULL, gave_up, elastic, dismissed}, error));
+    gw_session_listen(elastic->station.session, &elastic->listener);
+    return gw_loop_start(elastic->station.loop, error);
+}
+
+static bool has_answer(const gw_elastic *elastic) {
+    return elastic->news.is_welcomed || elastic->news.fault.status != GW_OK;
+}
+
+static gw_status enlist(gw_elastic *elastic, const gw_elastic_options *options,
+                        const gw_tensor *manifest, size_t count, gw_error *error) {
+    gw_setting_list settings;
+    uint64_t tensors = 0;
+    GW_TRY(read_settings(elastic, options, error));
+    gw_setting_list_init(&settings, &elastic->settings);
+    GW_TRY(keep_manifest(elastic, manifest, count, &tensors, error));
+    GW_TRY(identify(elastic, &settings, tensors, error));
+    GW_TRY(gw_program_open(&elastic->program, options->device, error));
+    GW_TRY(connect_to_job(elastic, options, &settings, error));
+    for (bool is_answered = false; !is_answered;)
+        GW_TRY(gw_elastic_wait(elastic, has_answer, &is_answered, error));
+    gw_news news = *begin_news(elastic);
+    end_news(elastic);
+    return news.is_welcomed ? GW_OK : (*error = news.fault).status;
+}
+
+gw_status gw_elastic_open(const gw_elastic_options *options, const gw_tensor *manifest,
+                          size_t tensor_count, gw_elastic **out, gw_error *error) {
+    *out = NULL;
+    if (options->size != sizeof *options)
+        return gw_fail(error, GW_INVALID,
+                       "the options must begin as GW_ELASTIC_OPTIONS_INIT, from a header no later "
+                       "than this library");
+    gw_elastic *elastic;
+    GW_TRY(GW_NEW(elastic, 1, error));
+    elastic->program = (gw_program){.should_stop = should_stop, elastic};
+    elastic->should_stop = options->should_stop;
+    elastic->context = options->context;
+    elastic->listener = (gw_session_listener){.received = coordinator_said,
+                                              .fill_registration = fill_registration,
+                                              .welcomed = welcomed,
+                                              .context = elastic};
+    elastic->custody = (gw_custody){
+        &elastic->engagement, &elastic->settings, &elastic->identity, {check_duty, elastic}};
+    gw__metrics__init(&elastic->metrics);
+    gw_status status = enlist(elastic, options, manifest, tensor_count, error);
+    if (status == GW_OK)
+        *out = elastic;
+    else
+        gw_elastic_close(elastic, NULL);
+    return status;
+}
+
+void gw_elastic_drain(gw_elastic *elastic) {
+    gw_session_drain(elastic->station.session);
+}
+
+void gw_elastic_close(gw_elastic *elastic, const char *failure) {
+    if (!elastic)
+        return;
+    if (failure && elastic->engagement.assignment) {
+        gw_error why;
+        gw_error_set(&why, GW_FAILED, "%s", failure);
+        gw_engagement_resign(&elastic->engagement, &why);
+    }
+    if (elastic->engagement.station) {
+        gw_station_leave(&elastic->station);
+        gw_elastic_disengage(elastic);
+        gw_station_close(&elastic->station);
+    }
+    gw_program_close(&elastic->program);
+    gw_credentials_release(elastic->node.security.tls);
+    gw_bundle_put(&elastic->start, NULL);
+    gw_bundle_put(&elastic->current, NULL);
+    gw_checkpoint_free(&elastic->identity);
+    for (size_t i = 0; i < elastic->tensor_count; i++)
+        free((void *)elastic->manifest[i].name);
+    free(elastic->manifest);
+    free(elastic);
+}

@@ -1,0 +1,115 @@
+/* libgradwire for an elastic program: one that computes whichever slots it is given, and can save
+ * and load its state. Its workers may then die and join at any time.
+ *
+ *     gw_elastic_open(&options, tensors, count, &elastic, &error);
+ *     while (gw_elastic_next(elastic, &errand, &error) == GW_OK && errand->kind < GW_ERRAND_DONE)
+ *         GW_ERRAND_STEP:  bind, begin, push, flush and commit, as in gradwire.h; then apply
+ *         GW_ERRAND_SAVE:  gw_elastic_save(elastic, files, count, &error);
+ *         GW_ERRAND_LOAD:  gw_elastic_file(elastic, name, &size);    for each of its files
+ *     gw_elastic_close(elastic, NULL);
+ *
+ * A slot's gradient must follow from the state, the step and the slot alone, and the state may
+ * change only by a committed step or a load. One thread at a time may call these, but for
+ * gw_elastic_drain. None of it survives fork. */
+#ifndef GRADWIRE_ELASTIC_H
+#define GRADWIRE_ELASTIC_H
+
+#include <gradwire/gradwire.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct gw_elastic gw_elastic;
+
+/* A key of a job file, and its value as it would stand there. */
+typedef struct gw_setting {
+    const char *key, *value;
+} gw_setting;
+
+/* Start from GW_ELASTIC_OPTIONS_INIT. A field left 0 or NULL has its default. */
+typedef struct gw_elastic_options {
+    size_t size; /* of this structure, so that it can grow */
+
+    /* `name`, `train.steps` and `train.slots` are needed. These, `train.seed` and `exchange.codec`
+     * ("none" by default) must be the same on all workers. The first worker decides the others:
+     * `train.log_every`, and the sections `exchange`, `workers` and `checkpoint`. */
+    const gw_setting *settings;
+    size_t setting_count;
+
+    /* "HOST:PORT" for other workers to fetch the state from. By default it listens on a free port,
+     * on the route to the coordinator, and advertises that. */
+    const char *listen, *advertise;
+
+    /* What it computes on, in words. `status` says when a job has mixed kinds. */
+    const char *kind;
+
+    /* As in gw_exchange_options. */
+    const char *coordinator, *tls, *device;
+    uint64_t connect_timeout_ms;
+    bool insecure;
+    bool (*should_stop)(void *context);
+    void *context;
+} gw_elastic_options;
+
+#define GW_ELASTIC_OPTIONS_INIT                                                                    \
+    { .size = sizeof(gw_elastic_options) }
+
+/* Registers for the job of that name, and brings it into being if need be: it then goes on from
+ * that name's newest checkpoint. Does not wait for other workers. Copies what it is given. */
+GW_API gw_status gw_elastic_open(const gw_elastic_options *options, const gw_tensor *manifest,
+                                 size_t tensor_count, gw_elastic **elastic, gw_error *error);
+
+/* Leaves at once, and the job goes on with the others. A `failure` other than NULL says why the
+ * program cannot go on; that fails a job which has yet to commit a step, or has lost too many
+ * workers at one. Keep every gradient and average alive until this has returned. Takes NULL. */
+GW_API void gw_elastic_close(gw_elastic *elastic, const char *failure);
+
+typedef enum gw_errand_kind {
+    /* Compute `step` through `exchange`, which may be another each time: so bind the averages
+     * anew. If any of its functions fails, drop the step and ask for the next errand. The memory of
+     * its gradients may then still be read, and must stay alive; it may be written. */
+    GW_ERRAND_STEP = 0,
+    GW_ERRAND_SAVE = 1,     /* call gw_elastic_save; the first errand is always this one */
+    GW_ERRAND_LOAD = 2,     /* replace the state with that of gw_elastic_file */
+    GW_ERRAND_DONE = 3,     /* the job has succeeded, and the state is its last */
+    GW_ERRAND_DISMISSED = 4 /* it has handed its work over */
+} gw_errand_kind;
+
+typedef struct gw_errand {
+    gw_errand_kind kind;
+    gw_exchange *exchange; /* these two only for GW_ERRAND_STEP; never close it */
+    const gw_step *step;
+    const char *digest; /* only for GW_ERRAND_DONE: the job's, in hexadecimal */
+} gw_errand;
+
+/* Says that the last errand is over, and waits for the next, which is valid until then. It waits
+ * for as long as the job is paused, lacks nodes, or has no place for this worker. It fails once the
+ * job has, or if this worker does not fit it. */
+GW_API gw_status gw_elastic_next(gw_elastic *elastic, const gw_errand **errand, gw_error *error);
+
+typedef struct gw_file {
+    const char *name; /* without a directory */
+    const void *bytes;
+    size_t size; /* not 0 */
+} gw_file;
+
+/* Copies the whole state, as up to 64 files. They become a checkpoint, or a newcomer's state.
+ * "model.safetensors" must be among them, and gives the job its digest. All that end in
+ * ".safetensors" must have the same bytes on every worker, which is checked. The job's final/ has
+ * all but "optimizer.safetensors", so a load of the last step may lack that one. */
+GW_API gw_status gw_elastic_save(gw_elastic *elastic, const gw_file *files, size_t count,
+                                 gw_error *error);
+
+/* During GW_ERRAND_LOAD: the bytes of a file that was saved, or NULL if there is none such. */
+GW_API const void *gw_elastic_file(gw_elastic *elastic, const char *name, size_t *size);
+
+/* Asks to finish the step and hand over, as on SIGTERM; errands go on until GW_ERRAND_DISMISSED.
+ * Any thread may call it, and so may `should_stop`, but a signal handler may not. */
+GW_API void gw_elastic_drain(gw_elastic *elastic);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
