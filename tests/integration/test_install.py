@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from cluster import BUILD, PROGRAM, ROOT, last_json, read_json
 from installed import attempt, environment, run, run_together
+from jobs import command
 
 MANUAL = (ROOT / "docs/install.md").read_text()
 MODULE = "libgradwire-cuda.so"
@@ -265,9 +266,29 @@ def stock_client(python, script, cluster):
     assert np.load("mean0.npy").tolist() == [0.5] * 3
 
 
+def average(python, script, cluster):
+    outputs = run_together(cluster, [[python, script, rank] for rank in range(2)])
+    assert [output.split()[-1] for output in outputs] == ["30.5"] * 2
+
+
+def ddp(python, script, cluster):
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [python, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", script]
+    (output,) = run_together(cluster, [torchrun], env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert float(output.split()[-1]) < 0.1
+
+
+def elastic(python, script, cluster):
+    digests = {output.split()[-1] for output in run_together(cluster, [[python, script]] * 2)}
+    assert digests == {command(cluster, "status", "elastic-example", "--json").result["digest"]}
+
+
 # How to run and check each of examples/*.py. A function gets the environment's Python, a copy of
 # the script in the current directory, and a cluster with one server.
 EXAMPLES = {
+    "average.py": average,
+    "ddp.py": ddp,
+    "elastic.py": elastic,
     "stock_client.py": stock_client,
 }
 

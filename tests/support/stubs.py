@@ -19,6 +19,7 @@ def generate(directory):
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}"]
     subprocess.run([*protoc, *outputs, *files], check=True, timeout=120)
     sys.path.insert(0, str(directory))
+    importlib.reload(importlib.import_module("gradwire"))  # it looks for `v1` as it is imported
     names = {}
     for file in files:
         for suffix in ("pb2", "pb2_grpc"):

@@ -1,0 +1,140 @@
+"""The life of something that the library has opened: its errors, Ctrl-C, threads, fork and exit."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Literal
+
+from gradwire import _library
+
+Status = Literal["invalid", "unreachable", "timeout", "exhausted", "failed"]
+_STATUSES: dict[int, Status] = {1: "invalid", 2: "unreachable", 3: "timeout", 4: "exhausted"}
+
+
+class Error(RuntimeError):
+    """Whatever goes wrong. With the `status` "invalid", trying again will not help."""
+
+    __module__ = "gradwire"
+
+    def __init__(self, message: str, status: Status = "invalid") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Watch:
+    """Answers the library's `should_stop`, which is also when Python runs its signal handlers."""
+
+    def __init__(self) -> None:
+        self.is_closing = False
+        self.interruption: BaseException | None = None
+
+    def answers(self) -> Generator[bool, object, None]:
+        """A function would take Ctrl-C before its `try`, and ctypes would then swallow that."""
+        try:
+            yield False
+            while True:
+                yield self.is_closing
+        except GeneratorExit:
+            return
+        except BaseException as interruption:
+            self.interruption = interruption
+        while True:
+            yield True
+
+
+class Connection:
+    """Any thread may use it, and close it. One call runs at a time."""
+
+    def __init__(self, release: Callable[[ctypes.c_void_p], object]) -> None:
+        self.pointer = ctypes.c_void_p()
+        self.memory: dict[object, object] = {}  # that the library may touch until it is closed
+        self._release = release
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._depth = 0  # above 1 only in a signal handler
+        self._watch = _Watch()
+        answers = self._watch.answers()
+        next(answers)
+        self.should_stop = _library.ShouldStop(answers.send)
+        if _has_inherited_grpc:
+            raise Error(
+                "this process was forked while its parent had a job open, and gRPC does not survive"
+                " that: start it with multiprocessing's `spawn` instead"
+            )
+        _open.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._process == os.getpid() and not self._watch.is_closing
+
+    def _check(self) -> None:
+        if self._process != os.getpid():
+            raise Error("the job was opened by this process's parent: a forked child cannot use it")
+        if self._watch.is_closing:
+            raise Error("the job has been closed in this process")
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[ctypes.CDLL]:
+        """Keeps it open for the block."""
+        self._check()  # a child may have inherited the lock as taken
+        with self._lock:
+            self._check()
+            self._depth += 1
+            try:
+                yield _library.load()
+            finally:
+                self._depth -= 1
+                if self._watch.is_closing:
+                    self.close()
+
+    def call(self, function: str, *arguments: Any) -> None:
+        """Of a function that may fail. An interrupted wait closes the connection."""
+        fault = _library.Fault()
+        with self.held() as library:
+            status = getattr(library, function)(*arguments, fault)
+            interruption, self._watch.interruption = self._watch.interruption, None
+            if interruption:
+                self._watch.is_closing = True
+                raise interruption
+            self._check()
+        if status != 0:
+            raise Error(fault.message.decode(errors="replace"), _STATUSES.get(status, "failed"))
+
+    def close(self) -> None:
+        if self._process != os.getpid():
+            return
+        self._watch.is_closing = True
+        with self._lock:
+            if self._depth > 0:  # the call that this has interrupted will finish the job
+                return
+            pointer = ctypes.c_void_p(self.pointer.value)
+            self.pointer.value = None
+            if pointer:
+                self._release(pointer)
+            self.memory.clear()
+
+    def __del__(self) -> None:
+        if self.pointer:
+            self.close()
+
+
+_open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_has_inherited_grpc = False
+
+
+@atexit.register
+def _close_all() -> None:
+    for connection in list(_open):
+        connection.close()
+
+
+def _note_fork() -> None:
+    global _has_inherited_grpc
+    _has_inherited_grpc |= any(each.pointer for each in _open)
+
+
+os.register_at_fork(after_in_child=_note_fork)

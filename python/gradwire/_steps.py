@@ -1,0 +1,125 @@
+"""A step's functions, on raw addresses: what the NumPy and the PyTorch sides share."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from gradwire import _arguments, _library
+from gradwire._arguments import Entry, Path
+from gradwire._connection import Connection
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of a step; the same on every rank."""
+
+    loss: float
+    """The weighted mean of the losses that were given, or NaN if none was."""
+    finite: bool
+    """If not, an average holds an infinity or a NaN, and the update is best skipped."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Since the job was opened."""
+
+    steps: int
+    bytes_raw: int
+    """What was sent, as fp32."""
+    bytes_sent: int
+    bytes_received: int
+    communication_seconds: float
+    hidden_share: float
+    """Of that time: the part in which the caller was not waiting."""
+
+
+class Steps:
+    """Addresses are of float32 values. Their memory belongs in the connection's `memory`."""
+
+    def __init__(self, connection: Connection, exchange: ctypes.c_void_p) -> None:
+        self.connection = connection
+        self._exchange = exchange
+
+    def follow(self, stream: int) -> None:
+        with self.connection.held() as library:
+            library.gw_exchange_set_stream(self._exchange, stream)
+
+    def bind(self, tensor: int, average: int | None) -> None:
+        self.connection.call("gw_exchange_bind", self._exchange, tensor, average)
+
+    def begin(self, slot: int, weight: int) -> None:
+        weight = _arguments.count("the weight", weight, 40)
+        self.connection.call("gw_exchange_begin", self._exchange, slot, weight)
+
+    def push(self, tensor: int, gradient: int | None) -> None:
+        self.connection.call("gw_exchange_push", self._exchange, tensor, gradient, None)
+
+    def set_loss(self, slot: int, loss: float) -> None:
+        self.connection.call("gw_exchange_set_loss", self._exchange, slot, loss)
+
+    def flush(self) -> _library.Handle:
+        handle = _library.Handle()
+        self.connection.call("gw_exchange_flush", self._exchange, handle)
+        return handle
+
+    def wait(self, handle: _library.Handle) -> None:
+        self.connection.call("gw_handle_wait", self._exchange, handle, -1)
+
+    def commit(self) -> Outcome:
+        outcome = ctypes.POINTER(_library.Outcome)()
+        with self.connection.held():
+            self.connection.call("gw_exchange_commit", self._exchange, outcome)
+            return Outcome(outcome.contents.loss, outcome.contents.finite)
+
+    def statistics(self) -> Statistics:
+        with self.connection.held() as library:
+            found = library.gw_exchange_statistics(self._exchange).contents
+            return Statistics(*(getattr(found, field.name) for field in fields(Statistics)))
+
+
+class Rank(Steps):
+    """A fixed rank, whose slot is its number. Making one waits for all the others."""
+
+    def __init__(
+        self,
+        job: str,
+        entries: Sequence[Entry],
+        *,
+        rank: int,
+        world: int,
+        codec: str,
+        seed: int,
+        timeout: float,
+        bucket_bytes: int | None,
+        coordinator: str | None,
+        tls: Path | None,
+        insecure: bool,
+        device: str = "cpu",
+    ) -> None:
+        connection = Connection(_library.load().gw_exchange_close)
+        super().__init__(connection, connection.pointer)
+        self.rank = _arguments.count("the rank", rank, 32)
+        options = _library.ExchangeOptions(
+            size=ctypes.sizeof(_library.ExchangeOptions),
+            coordinator=_arguments.text("the coordinator", coordinator),
+            job=_arguments.text("the job's name", job),
+            rank=self.rank,
+            world=_arguments.count("the world", world, 32),
+            codec=_arguments.text("the codec", codec),
+            seed=_arguments.count("the seed", seed),
+            bucket_bytes=_arguments.count("bucket_bytes", bucket_bytes or 0),
+            timeout_ms=_arguments.milliseconds("the timeout", timeout),
+            insecure=insecure,
+            tls=_arguments.text("tls", tls),
+            device=device.encode(),
+            should_stop=connection.should_stop,
+        )
+        manifest = _arguments.manifest(entries)
+        connection.call("gw_exchange_open", options, manifest, len(manifest), connection.pointer)
+
+    def start(self, weight: int) -> None:
+        """The next step, and this rank's slot in it."""
+        weight = _arguments.count("the weight", weight, 40)
+        step = ctypes.POINTER(_library.Step)()
+        self.connection.call("gw_exchange_next", self._exchange, step)
+        self.begin(self.rank, weight)

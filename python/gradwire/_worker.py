@@ -1,0 +1,102 @@
+"""An elastic worker's errands, on raw addresses and bytes."""
+
+import ctypes
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gradwire import _arguments, _library
+from gradwire._arguments import Entry, Path
+from gradwire._connection import Connection
+from gradwire._steps import Steps
+
+
+class Chore(enum.Enum):
+    """The errands that are not steps. Their numbers are the library's."""
+
+    SAVE = 1
+    LOAD = 2
+    DONE = 3
+    DISMISSED = 4
+
+
+@dataclass(frozen=True)
+class Step:
+    """Valid until the next errand."""
+
+    number: int
+    slots: list[int]
+    exchange: Steps
+
+
+class Worker:
+    def __init__(
+        self,
+        settings: Mapping[str, object],
+        entries: Sequence[Entry],
+        *,
+        kind: str,
+        device: str,
+        coordinator: str | None,
+        tls: Path | None,
+        insecure: bool,
+        listen: str | None,
+        advertise: str | None,
+    ) -> None:
+        self.digest: str | None = None
+        failure = self._failure = ctypes.c_char_p()
+        close = _library.load().gw_elastic_close
+        self.connection = Connection(lambda pointer: close(pointer, failure))
+        pairs = [
+            _library.Setting(_arguments.text("a key", key), _arguments.text(key, str(value)))
+            for key, value in settings.items()
+        ]
+        options = _library.ElasticOptions(
+            size=ctypes.sizeof(_library.ElasticOptions),
+            settings=(_library.Setting * len(pairs))(*pairs),
+            setting_count=len(pairs),
+            listen=_arguments.text("listen", listen),
+            advertise=_arguments.text("advertise", advertise),
+            kind=kind.encode(),
+            coordinator=_arguments.text("the coordinator", coordinator),
+            tls=_arguments.text("tls", tls),
+            device=device.encode(),
+            insecure=insecure,
+            should_stop=self.connection.should_stop,
+        )
+        manifest = _arguments.manifest(entries)
+        self._pointer = self.connection.pointer
+        self.connection.call("gw_elastic_open", options, manifest, len(manifest), self._pointer)
+
+    def next(self) -> Step | Chore:
+        found = ctypes.POINTER(_library.Errand)()
+        with self.connection.held():
+            self.connection.call("gw_elastic_next", self._pointer, found)
+            errand = found.contents
+            if not errand.step:
+                self.digest = errand.digest.decode() if errand.digest else None
+                return Chore(errand.kind)
+            step = errand.step.contents
+            exchange = Steps(self.connection, ctypes.c_void_p(errand.exchange))
+            return Step(step.number, step.slots[: step.slot_count], exchange)
+
+    def save(self, files: Mapping[str, bytes]) -> None:
+        entries = [_library.File(name.encode(), data, len(data)) for name, data in files.items()]
+        array = (_library.File * len(entries))(*entries)
+        self.connection.call("gw_elastic_save", self._pointer, array, len(array))
+
+    def file(self, name: str) -> bytes | None:
+        size = ctypes.c_size_t()
+        with self.connection.held() as library:
+            address = library.gw_elastic_file(self._pointer, name.encode(), size)
+            # ctypes.string_at stops at 2 GiB.
+            return bytes((ctypes.c_char * size.value).from_address(address)) if address else None
+
+    def drain(self) -> None:
+        with self.connection.held() as library:
+            library.gw_elastic_drain(self._pointer)
+
+    def close(self, failure: str | None = None) -> None:
+        if failure:
+            self._failure.value = " ".join(failure.split())[:300].encode(errors="replace")
+        self.connection.close()

@@ -1,0 +1,127 @@
+"""The communication hook for DistributedDataParallel."""
+
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire._arguments import Entry, Path
+from gradwire._connection import Error
+from gradwire._steps import Rank, Statistics
+from gradwire.torch import _parameters
+
+
+class Hook:
+    """What `register` returns. It needs no attention: the model keeps it, and an exit closes it."""
+
+    def __init__(self, model: DistributedDataParallel, names: dict[int, str], rank: Rank) -> None:
+        self._model = weakref.ref(model)
+        self._names = names  # by each parameter's id, in the manifest's order
+        self._indices = {key: index for index, key in enumerate(names)}
+        self._rank = rank
+        self._pending: list[tuple[Future[Tensor], Tensor, Tensor]] = []
+
+    def statistics(self) -> Statistics:
+        return self._rank.statistics()
+
+    def close(self) -> None:
+        """Leaves the job, which ends it."""
+        self._rank.connection.close()
+
+    def _weight(self) -> int:
+        """Under `join`, a rank that has run out of data is called outside any backward pass."""
+        counts_anyway = getattr(self._model(), "_divide_by_initial_world_size", True)
+        return int(counts_anyway or torch._C._current_graph_task_id() != -1)
+
+    def _push(self, bucket: GradBucket) -> Future[Tensor]:
+        """By parameter, since DDP deals its buckets anew after the first step."""
+        buffer, parameters = bucket.buffer(), bucket.parameters()
+        if buffer.layout != torch.strided:
+            raise _parameters.sparse_error(self._names[id(parameters[0])])
+        values = buffer.float()  # the buffer itself, if it is of that type
+        self._rank.connection.memory[bucket.index()] = values
+        self._rank.follow(_parameters.stream_of(buffer.device))
+        if not self._pending:
+            self._rank.start(self._weight())
+        for parameter, gradient in zip(parameters, bucket.gradients(), strict=True):
+            address = values.data_ptr() + 4 * int(
+                gradient.storage_offset() - buffer.storage_offset()
+            )
+            self._rank.bind(self._indices[id(parameter)], address)
+            self._rank.push(self._indices[id(parameter)], address)
+        future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
+        self._pending.append((future, buffer, values))
+        return future
+
+    def _finish(self) -> None:
+        self._rank.commit()
+        self._rank.connection.memory.clear()
+        pending, self._pending = self._pending, []
+        for future, buffer, values in pending:
+            if values is not buffer:
+                buffer.copy_(values)
+            future.set_result(buffer)
+
+    def _reduce(self, bucket: GradBucket) -> Future[Tensor]:
+        """The last bucket waits, as DDP would next, so that a failure is raised by backward()."""
+        try:
+            future = self._push(bucket)
+            if bucket.is_last():
+                self._finish()
+        except BaseException:
+            self.close()
+            for waiting, buffer, _ in self._pending:  # DDP would wait for them without end
+                waiting.set_result(buffer)
+            self._pending.clear()
+            raise
+        return future
+
+
+def register(
+    model: DistributedDataParallel,
+    job: str,
+    *,
+    codec: str = "none",
+    seed: int = 0,
+    timeout: float = 600,
+    bucket_bytes: int | None = None,
+    coordinator: str | None = None,
+    tls: Path | None = None,
+    insecure: bool = False,
+) -> Hook:
+    """Has the model's gradients averaged by Gradwire's servers. Call it on every rank.
+
+    The first rank brings the job into being, and each waits here for all the others. `coordinator`,
+    `tls` and `insecure` default to GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE.
+    `timeout` is how many seconds a rank may wait without any progress.
+    """
+    if not isinstance(model, DistributedDataParallel):
+        raise Error(f"register takes a DistributedDataParallel, not a {type(model).__name__}")
+    if getattr(model, "skip_all_reduce_unused_params", False):
+        raise Error("skip_all_reduce_unused_params hides buckets from a hook: leave it False")
+    parameters = _parameters.trainable(model.module, model.parameters_to_ignore)
+    rank = Rank(
+        job,
+        [Entry(name, parameter.shape) for name, parameter in parameters.items()],
+        rank=dist.get_rank(model.process_group),
+        world=dist.get_world_size(model.process_group),
+        codec=codec,
+        seed=seed,
+        timeout=timeout,
+        bucket_bytes=bucket_bytes,
+        coordinator=coordinator,
+        tls=tls,
+        insecure=insecure,
+        device=str(_parameters.device_of(parameters)),
+    )
+    hook = Hook(model, {id(parameter): name for name, parameter in parameters.items()}, rank)
+    try:
+        model.register_comm_hook(hook, Hook._reduce)
+    except BaseException:
+        hook.close()
+        raise
+    return hook

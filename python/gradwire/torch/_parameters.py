@@ -1,0 +1,58 @@
+"""Which parameters of a model have gradients that can travel, and where those lie."""
+
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from gradwire._connection import Error
+
+# Each widens to float32 without loss.
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def trainable(model: nn.Module, ignored: Collection[str] = ()) -> dict[str, nn.Parameter]:
+    """In the model's order. A tied one comes once, under its first name."""
+    found = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and name not in ignored
+    }
+    if not found:
+        raise Error("the model has no parameter that requires a gradient")
+    sparse = {
+        id(module.weight)
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    }
+    for name, parameter in found.items():
+        if nn.parameter.is_lazy(parameter):
+            raise Error(f"parameter {name} has no shape yet: run the model once first")
+        if id(parameter) in sparse or parameter.layout != torch.strided:
+            raise sparse_error(name)
+        if parameter.dtype not in _TYPES:
+            raise Error(
+                f"parameter {name} is of {parameter.dtype}: only float32, bfloat16 and float16 can"
+                " be averaged"
+            )
+    return found
+
+
+def sparse_error(name: str) -> Error:
+    return Error(
+        f"the gradient of {name} is sparse, and only dense ones can be averaged: give its embedding"
+        " sparse=False"
+    )
+
+
+def device_of(parameters: dict[str, nn.Parameter]) -> torch.device:
+    first, *others = {parameter.device for parameter in parameters.values()}
+    if others:
+        raise Error(f"the model lies on both {first} and {others[0]}, and must be on one device")
+    if first.type not in ("cpu", "cuda"):
+        raise Error(f"the model lies on {first}, and must be on the CPU or a CUDA device")
+    return first
+
+
+def stream_of(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0

@@ -1,0 +1,219 @@
+"""Trains with plain DDP on Gloo and with the hook, in one process group.
+
+Under torchrun, `ddp_cases.py DIRECTORY` compares every case, and each rank writes what it found.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+import torch._dynamo  # which an optimizer would import in every forked process
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import gradwire.torch
+
+STEPS = 20
+
+
+class Convolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.Flatten()
+        )
+        self.square, self.tied = nn.Linear(128, 128), nn.Linear(128, 128)
+        self.tied.weight = self.square.weight
+        self.head = nn.Linear(128, 10)
+
+    def forward(self, numbers):
+        images = torch.stack([self.image(number) for number in numbers]).to(self.head.weight.dtype)
+        logits = self.head(self.tied(self.square(self.layers(images)).tanh()).tanh())
+        return nn.functional.cross_entropy(logits.float(), numbers % 10)
+
+    @staticmethod
+    def image(number):
+        return torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(int(number)))
+
+
+class Transformer(nn.Module):
+    """Its head is tied to its token table."""
+
+    def __init__(self):
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        config = GPT2Config(vocab_size=97, n_positions=8, n_embd=32, n_layer=2, n_head=2)
+        config.bos_token_id = config.eos_token_id = 0
+        self.gpt = GPT2LMHeadModel(config)
+
+    def forward(self, numbers):
+        tokens = (numbers[:, None] * torch.arange(1, 9)) % 97
+        logits = self.gpt(tokens).logits[:, :-1].float()
+        return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+class SometimesUnused(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        self.sometimes, self.never = nn.Parameter(torch.ones(300)), nn.Parameter(torch.ones(7))
+
+    def forward(self, numbers):
+        loss = self.inner(numbers)
+        return loss * self.sometimes.square().mean() if numbers[0] % 3 == 0 else loss
+
+
+MODELS = {"convolutional": Convolutional, "transformer": Transformer}
+FEATURES = [
+    "rebuilt buckets",
+    "bucket views",
+    "static graph",
+    "no_sync",
+    "join",
+    "join by the ranks that are left",
+    "unused parameters",
+    "float16",
+    "bfloat16",
+    "GradScaler",
+    "forked loader",
+]
+
+
+def wrap(model_name, feature):
+    torch.manual_seed(1)
+    net = MODELS[model_name]()
+    net = SometimesUnused(net) if feature == "unused parameters" else net
+    net.to({"float16": torch.float16, "bfloat16": torch.bfloat16}.get(feature, torch.float32))
+    return DistributedDataParallel(
+        net,
+        bucket_cap_mb=0.01,
+        gradient_as_bucket_view=feature == "bucket views",
+        static_graph=feature == "static graph",
+        find_unused_parameters=feature == "unused parameters",
+    )
+
+
+def train(model, feature, after_step=lambda step: None):
+    """Gives the weights, and the loss scale."""
+    rank = dist.get_rank()
+    torch.manual_seed(2 + rank)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5, weight_decay=0.01)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=4, enabled=feature == "GradScaler")
+    joins = feature.startswith("join")
+    steps = STEPS - 3 * rank * joins
+    numbers = range(1000 * rank, 1000 * rank + 4 * steps)
+    loader = DataLoader(numbers, batch_size=4, num_workers=2 * (feature == "forked loader"))
+    with model.join(divide_by_initial_world_size=feature == "join", enable=joins):
+        for step, batch in enumerate(loader, 1):
+            optimizer.zero_grad()
+            if feature == "no_sync":
+                with model.no_sync():
+                    model(batch + 500).backward()
+            overflows = feature == "GradScaler" and step % 7 == 0 and rank == 1
+            scaler.scale(model(batch) * (1e38 if overflows else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            after_step(step)
+    return torch.cat([p.detach().flatten().float() for p in model.parameters()]), scaler.get_scale()
+
+
+def compare(model_name, feature, job, after_step=lambda step: None):
+    start = torch.cat(
+        [p.detach().flatten().float() for p in wrap(model_name, feature).parameters()]
+    )
+    expected, expected_scale = train(wrap(model_name, feature), feature)
+    model = wrap(model_name, feature)
+    with contextlib.closing(gradwire.torch.register(model, job)) as hook:
+        found, scale = train(model, feature, after_step)
+        steps = hook.statistics().steps
+    return {
+        "steps": steps,
+        "moved": (expected - start).abs().max().item(),
+        "error": (found - expected).abs().max().item(),
+        "scales": [expected_scale, scale],
+        "sum": found.double().sum().item(),
+    }
+
+
+def meet(directory, rank):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{directory}/meeting", rank=rank, world_size=2)
+
+
+def compare_with_pauses(directory, rank):
+    """Rank 0 stops itself after some steps, for the test to do harm."""
+    meet(directory, rank)
+
+    def pause(step):
+        if rank == 0 and step in (5, 10):
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    return compare("convolutional", "rebuilt buckets", "job", pause)
+
+
+def die_at_step_5(directory, rank):
+    meet(directory, rank)
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    gradwire.torch.register(model, "job", codec="int8")
+    for step in range(1, STEPS):
+        if (step, rank) == (5, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        model(torch.ones(4)).sum().backward()
+
+
+def wait_for_a_rank_that_sleeps(directory, rank):
+    meet(directory, rank)
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    gradwire.torch.register(model, "job")
+    if rank == 1:
+        signal.pause()
+    try:
+        model(torch.ones(4)).sum().backward()
+    except KeyboardInterrupt:
+        return "interrupted"
+
+
+def refusals(directory, rank):
+    meet(directory, rank)
+
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(5, 3, sparse=True)
+
+    def closed():
+        model = DistributedDataParallel(nn.Linear(4, 4))
+        gradwire.torch.register(model, "closed").close()
+        model(torch.ones(4)).sum().backward()
+
+    named = nn.ModuleDict({f"layer{rank}": nn.Linear(2, 2)})
+    attempts = [
+        lambda: gradwire.torch.register(nn.Linear(2, 2), "bare"),
+        lambda: gradwire.torch.register(DistributedDataParallel(Lookup()), "sparse"),
+        lambda: gradwire.torch.register(DistributedDataParallel(nn.Linear(2, 2).double()), "wide"),
+        lambda: gradwire.torch.register(DistributedDataParallel(named), "differ"),
+        closed,
+    ]
+    messages = []
+    for attempt in attempts:
+        try:
+            attempt()
+        except gradwire.Error as error:
+            messages.append(str(error))
+    return messages
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    cases = itertools.product(MODELS, FEATURES)
+    results = {f"{m}, {f}": compare(m, f, f"job-{i}") for i, (m, f) in enumerate(cases)}
+    Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
