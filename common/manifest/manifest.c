@@ -114,7 +114,7 @@ gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error 
     *layout = (gw_layout){0};
     if (plan->n_chunk_servers != plan->n_chunk_values || plan->n_slot_workers == 0 ||
         plan->n_slot_workers > GW_SLOT_LIMIT || plan->step == 0 || plan->in_flight == 0 ||
- (plan->n_tensor_is_exact > 0 && plan->n_tensor_is_exact != plan->n_tensor_values))
+        (plan->n_tensor_is_exact > 0 && plan->n_tensor_is_exact != plan->n_tensor_values))
         return gw_fail(error, GW_INVALID, "the plan is malformed");
     gw_cuts cuts = {.codec = (gw_codec)plan->codec,
                     .tensor_count = plan->n_tensor_values,
@@ -125,6 +125,6 @@ gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error 
                     .chunk_values = plan->chunk_values,
                     .chunk_servers = plan->chunk_servers,
                     .bucket_chunks = plan->bucket_chunks,
-.is_exact = plan->n_tensor_is_exact ? plan->tensor_is_exact : NULL};
+                    .is_exact = plan->n_tensor_is_exact ? plan->tensor_is_exact : NULL};
     return gw_layout_init(layout, &cuts, error);
 }

@@ -51,7 +51,7 @@ gw_job_terms gw_cluster_terms(gw_cluster *cluster, uint64_t id) {
 
 /* A job of the trainer goes on from whatever its name has left behind. */
 gw_status gw_cluster_check_name_is_free(gw_cluster *cluster, const char *name, bool is_fixed,
-                                    gw_error *error) {
+                                        gw_error *error) {
     gw_job *holder = gw_cluster_job_named(cluster, name);
     if (!holder && cluster->job_count >= JOB_LIMIT)
         return gw_fail(error, GW_EXHAUSTED, "the coordinator already has %d jobs: delete some",
@@ -92,8 +92,8 @@ gw_status gw_cluster_add_job(gw_cluster *cluster, gw_job *job, gw_error *error) 
 gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobRecord *record,
                                  const gw_history *history, gw_moment at, gw_error *error) {
     gw_job *job;
-    GW_TRY(gw_job_restore(gw_cluster_terms(cluster, record->status->job_id), record, history, at, &job,
-                          error));
+    GW_TRY(gw_job_restore(gw_cluster_terms(cluster, record->status->job_id), record, history, at,
+                          &job, error));
     return gw_cluster_add_job(cluster, job, error);
 }
 
@@ -140,7 +140,8 @@ void gw_cluster_schedule(gw_cluster *cluster, gw_moment at) {
         gw_offering offering = {
             cluster->workers, cluster->servers,
             gw_roster_available(roster, role, codec, own, cluster->workers),
-            gw_roster_available(roster, GW__ROLE__ROLE_SERVER, codec, NULL, cluster->servers), ahead};
+            gw_roster_available(roster, GW__ROLE__ROLE_SERVER, codec, NULL, cluster->servers),
+            ahead};
         gw_job_advance(job, &offering, at);
         uint32_t awaited = gw_job_workers_awaited(job);
         if (!ahead && awaited > offering.worker_count && awaited <= trainers)
@@ -169,8 +170,8 @@ gw_status gw_cluster_submit(gw_cluster *cluster, const gw_submission *submission
     const Gw__SubmitJobRequest *request = submission->request;
     gw_job *job = gw_cluster_job_with_id(cluster, request->job_id);
     if (!job) {
-        GW_TRY(gw_job_create(gw_cluster_terms(cluster, request->job_id), &submission->settings, request,
-                             submission->output.text, &job, error));
+        GW_TRY(gw_job_create(gw_cluster_terms(cluster, request->job_id), &submission->settings,
+                             request, submission->output.text, &job, error));
         if (gw_job_take_history(job, &submission->history, at, error) != GW_OK) {
             gw_job_destroy(job);
             return GW_EXHAUSTED;

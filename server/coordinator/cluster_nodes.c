@@ -182,7 +182,8 @@ static gw_status join_as_rank(gw_cluster *cluster, gw_node *node, const char *ho
     gw_format(node->label, sizeof node->label, "rank %u (%s)", asked->rank, host);
 
     uint64_t known_id = join->position ? join->position->job_id : 0;
-    gw_job *job = known_id ? gw_cluster_job_with_id(cluster, known_id) : gw_cluster_job_named(cluster, asked->job_name);
+    gw_job *job = known_id ? gw_cluster_job_with_id(cluster, known_id)
+                           : gw_cluster_job_named(cluster, asked->job_name);
     if (job && !known_id)
         gw_job_give_way(job, node, join, at);
     const gw_error *verdict = job        ? gw_job_verdict_for_latecomer(job, node, join, at)

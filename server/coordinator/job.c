@@ -118,7 +118,9 @@ bool gw_job_is_served_by(const gw_job *job, const gw_node *server) {
 }
 
 uint32_t gw_job_workers_awaited(const gw_job *job) {
-    return job->phase == GW_PHASE_QUEUED && !job->is_paused && !job->is_program ? gw_job_least_workers(job) : 0;
+    return job->phase == GW_PHASE_QUEUED && !job->is_paused && !job->is_program
+               ? gw_job_least_workers(job)
+               : 0;
 }
 
 bool gw_job_needs_input(const gw_job *job, const char *id) {

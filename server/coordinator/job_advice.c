@@ -64,7 +64,8 @@ static void advise_on_network(const gw_job *job, char *out, size_t size) {
     else
         gw_format(out, size,
                   "the workers' links are the limit: a larger %s computes more for each "
-                  "gradient that is sent", job->settings && !job->is_program ? "train.batch" : "batch");
+                  "gradient that is sent",
+                  job->settings && !job->is_program ? "train.batch" : "batch");
     if (is_on_one_machine(job))
         gw_append(out, size, ". But all run on one machine, whose cores are the likelier limit");
 }

@@ -45,7 +45,7 @@ static gw_status fill_draft(const gw_job *job, draft *parts, gw_error *error) {
                                .server_weights = parts->weights,
                                .slots = job->slots,
                                .bucket_bytes = job->bucket_bytes,
-.is_exact = parts->is_exact};
+                               .is_exact = parts->is_exact};
     return gw_cuts_plan(&request, &parts->cuts, error);
 }
 

@@ -53,7 +53,8 @@ static gw_status compare(const gw_job *job, const gw_settings *settings, gw_erro
 gw_status gw_job_receive_program(const gw_job *job, const gw_settings *settings, bool *is_replaced,
                                  gw_error *error) {
     bool has_ended = gw_job_has_ended(job), has_succeeded = job->verdict.status == GW_OK;
-    *is_replaced = has_ended && (job->fixed || !has_succeeded || settings->train.steps > job->steps);
+    *is_replaced =
+        has_ended && (job->fixed || !has_succeeded || settings->train.steps > job->steps);
     if (!job->is_program && !(job->fixed && has_ended))
         return gw_fail(error, GW_INVALID, "the job named %s is %s: give this one another name",
                        job->name, job->fixed ? "one of fixed ranks" : "the built-in trainer's");

@@ -285,8 +285,7 @@ static void break_tie(gw_job *job, const gw_node *one, const gw_node *other, gw_
 static void set_aside(gw_job *job, gw_node *deviant, gw_moment at) {
     gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_REPLICA_DEVIATED};
     gw_error_set(&upset.cause, GW_FAILED,
-                 "%s has different weights from the others after step %" PRIu64
-                 ": suspect %s",
+                 "%s has different weights from the others after step %" PRIu64 ": suspect %s",
                  deviant->label, job->step, job->is_program ? gw_job_suspect(job) : "its hardware");
     deviant->member.has_replica = false;
     if (++deviant->member.deviations >= DEVIATION_LIMIT)

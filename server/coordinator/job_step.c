@@ -107,11 +107,11 @@ static bool check_agreement(gw_job *job, const gw_node *node, const Gw__Report *
     if (report->digest == job->report_digest && !has_other_weights)
         return true;
     gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_RESULTS_DIFFERED};
-    gw_error_set(&upset.cause, GW_FAILED,
-                 "%s and %s %s step %" PRIu64 ": suspect %s of one of them", node->label,
-                 job->first_reporter->label,
-                 has_other_weights ? "had different weights in" : "received different results for",
-                 report->step, has_other_weights ? gw_job_suspect(job) : "the memory or the network");
+    gw_error_set(
+        &upset.cause, GW_FAILED, "%s and %s %s step %" PRIu64 ": suspect %s of one of them",
+        node->label, job->first_reporter->label,
+        has_other_weights ? "had different weights in" : "received different results for",
+        report->step, has_other_weights ? gw_job_suspect(job) : "the memory or the network");
     gw_job_disagreed(job, &upset, at);
     return false;
 }

@@ -114,8 +114,9 @@ static gw_node *blame_planning(gw_job *job) {
  * timeout: a wrong guess costs only time. It does not know how long a plan's first step takes, in
  * which a newcomer's device warms up, and a cut link has to be reported first. */
 static int64_t patience_for_step(const gw_job *job) {
-    if (job->fixed || job->is_program || job->is_brittle || job->steps_timed < HUNG_STEPS || job->window_steps == 0 ||
-        job->link_patience_ms > 0 || job->planned_count <= gw_job_least_workers(job) ||
+    if (job->fixed || job->is_program || job->is_brittle || job->steps_timed < HUNG_STEPS ||
+        job->window_steps == 0 || job->link_patience_ms > 0 ||
+        job->planned_count <= gw_job_least_workers(job) ||
         gw_settings_origin(job->settings, "exchange.timeout"))
         return job->timeout_ms;
     int64_t least_ms = job->terms.lease_ms + GW_TICK_MS;

@@ -122,7 +122,7 @@ static void describe_counts(gw_page *page, const census *all) {
     static const char *const roles[] = {[GW__ROLE__ROLE_SERVER] = "server",
                                         [GW__ROLE__ROLE_TRAINER] = "worker",
                                         [GW__ROLE__ROLE_LIBRARY] = "library",
-[GW__ROLE__ROLE_ELASTIC] = "program"};
+                                        [GW__ROLE__ROLE_ELASTIC] = "program"};
     gw_page_family(page, "gradwire_jobs", "Jobs that the coordinator keeps.");
     for (int state = 1; state < (int)gw__job_state__descriptor.n_values; state++)
         gw_page_sample(page, GW_LABELS("state", word_for(&gw__job_state__descriptor, state).text),

@@ -138,8 +138,7 @@ static void store(const Gw__Result *told, gw_reader payload) {
         runs[i] = gw_span_run(&chunk->spans[i],
                               gradients[chunk->spans[i].tensor] + chunk->spans[i].offset, 0);
     uint64_t digest = gw_digest(payload, told->chunk);
-    world.staging->decode(world.staging, chunk->codec, &payload, runs,
-                          chunk->span_count);
+    world.staging->decode(world.staging, chunk->codec, &payload, runs, chunk->span_count);
     gw_participant_stored(participant, told, digest);
 }
 

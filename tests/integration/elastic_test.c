@@ -82,7 +82,8 @@ static gw_status take_step(worker *self, const gw_errand *errand, gw_error *erro
     for (uint32_t turn = 0; turn < step->slot_count; turn++) {
         float *gradient = self->gradients[turn];
         for (size_t at = 0; at < VALUES; at++)
-            gradient[at] = gradient_of(self->state.weights[at], step->number, step->slots[turn], at);
+            gradient[at] =
+                gradient_of(self->state.weights[at], step->number, step->slots[turn], at);
         GW_TRY(gw_exchange_begin(errand->exchange, step->slots[turn], 1, error));
         GW_TRY(gw_exchange_push(errand->exchange, 0, gradient, NULL, error));
         GW_TRY(gw_exchange_flush(errand->exchange, NULL, error));
@@ -103,9 +104,11 @@ static gw_status serve(worker *self, gw_elastic *elastic, gw_error *error) {
         size_t size = sizeof self->state;
         gw_error dropped;
         if (errand->kind == GW_ERRAND_SAVE)
-            GW_TRY(gw_elastic_save(elastic, &(gw_file){"model.safetensors", &self->state, size}, 1, error));
+            GW_TRY(gw_elastic_save(elastic, &(gw_file){"model.safetensors", &self->state, size}, 1,
+                                   error));
         if (errand->kind == GW_ERRAND_LOAD)
-            memcpy(&self->state, gw_elastic_file(elastic, "model.safetensors", &size), sizeof(model));
+            memcpy(&self->state, gw_elastic_file(elastic, "model.safetensors", &size),
+                   sizeof(model));
         if ((self->end = errand->kind) >= GW_ERRAND_DONE)
             break;
         if (errand->kind != GW_ERRAND_STEP || take_step(self, errand, &dropped) != GW_OK)

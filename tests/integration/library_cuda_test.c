@@ -29,8 +29,8 @@ int tear_down(void **state) {
 static gw_exchange *open_alone(const char *job, const char *codec, const char *device,
                                float *values) {
     gw_exchange *exchange;
-    gw_exchange_options options = {sizeof options, address.text,          job, 0, 1,
-                                   codec,          .bucket_bytes = 65536, .device = device};
+    gw_exchange_options options = {sizeof options,        address.text,    job, 0, 1, codec,
+                                   .bucket_bytes = 65536, .device = device};
     assert_ok(gw_exchange_open(&options, manifest, 2, &exchange, &error));
     assert_ok(gw_exchange_bind(exchange, 0, values, &error));
     assert_ok(gw_exchange_bind(exchange, 1, values + 3, &error));
@@ -54,7 +54,8 @@ static void compare_with_the_cpu(const char *codec) {
     gw_device_survey survey;
     float *pinned;
     assert_ok(gw_device_open((gw_device_choice){GW_BACKEND_CUDA, 1}, 1, &device, &survey, &error));
-    assert_ok(gw_pool_allocate(device->pinned_memory, sizeof expected, NULL, (void **)&pinned, &error));
+    assert_ok(
+        gw_pool_allocate(device->pinned_memory, sizeof expected, NULL, (void **)&pinned, &error));
     float *values = gw_device_allocate(device, sizeof expected);
     gw_exchange *on_cpu = open_alone("cpu", codec, NULL, expected);
     gw_exchange *on_gpu = open_alone("gpu", codec, "cuda:1", values);

@@ -102,8 +102,7 @@ static void result_arrived(sim_end *end, const void *message) {
     gw_piece piece = {result->payload.data, result->payload.len};
     gw_reader payload = gw_reader_of(&piece);
     uint64_t digest = gw_digest(payload, result->chunk);
-    gw_host_staging.decode(&gw_host_staging, chunk->codec, &payload, runs,
-                           chunk->span_count);
+    gw_host_staging.decode(&gw_host_staging, chunk->codec, &payload, runs, chunk->span_count);
     worker->progress++;
     gw_vigil_moved(&worker->tenure.vigil);
     if (gw_participant_stored(participant, result, digest)) {

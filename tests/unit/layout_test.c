@@ -24,7 +24,8 @@ static void check_cover(const gw_layout *layout, const gw_plan_request *request)
             for (const gw_span *span = chunk->spans; span < chunk->spans + chunk->span_count;
                  span++) {
                 assert_true(span->tensor <= last_tensor && span->offset % 256 == 0);
-                assert_int_equal(chunk->codec, request->is_exact[span->tensor] ? GW_CODEC_NONE : request->codec);
+                assert_int_equal(chunk->codec,
+                                 request->is_exact[span->tensor] ? GW_CODEC_NONE : request->codec);
                 assert_int_equal(span->offset, covered[span->tensor]);
                 covered[last_tensor = span->tensor] += span->count;
             }

@@ -74,7 +74,7 @@ static gw_status load_module(const gw_backend_module **module, gw_error *error) 
 }
 
 gw_status gw_module_find_gpus(gw_device_choice choice, const gw_backend_module **module, int *count,
-                           gw_error *error) {
+                              gw_error *error) {
     GW_TRY(load_module(module, error));
     if ((*module)->is_emulated && choice.backend == GW_BACKEND_AUTO)
         return gw_fail(error, GW_INVALID, "the CUDA module is only an emulation");
@@ -84,4 +84,3 @@ gw_status gw_module_find_gpus(gw_device_choice choice, const gw_backend_module *
                        choice.ordinal, *count, *count == 1 ? "" : "s");
     return GW_OK;
 }
-

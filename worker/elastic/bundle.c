@@ -34,12 +34,13 @@ gw_status gw_bundle_digest(const gw_bundle *bundle, gw_sha256_text *digest, gw_e
 static gw_status add(gw_bundle *bundle, const gw_file *file, gw_error *error) {
     const char *name = file->name ? file->name : "";
     size_t length = strlen(name);
-    if (gw_name_check(name, error) != GW_OK ||
-        strcmp(name, GW_CHECKPOINT_FILE) == 0 || gw_bundle_file(bundle, name).bytes)
-        return gw_fail(error, GW_INVALID,
-                       "'%.100s' cannot name a file of the state: use letters, digits, '.', '_' and "
-                       "'-', each name once, and not " GW_CHECKPOINT_FILE,
-                       name);
+    if (gw_name_check(name, error) != GW_OK || strcmp(name, GW_CHECKPOINT_FILE) == 0 ||
+        gw_bundle_file(bundle, name).bytes)
+        return gw_fail(
+            error, GW_INVALID,
+            "'%.100s' cannot name a file of the state: use letters, digits, '.', '_' and "
+            "'-', each name once, and not " GW_CHECKPOINT_FILE,
+            name);
     if (!file->bytes || file->size == 0)
         return gw_fail(error, GW_INVALID, "the state's file %s is empty", name);
     gw_memory_file *copy = &bundle->files[bundle->count++];

@@ -128,7 +128,8 @@ static gw_status keep_manifest(gw_elastic *elastic, const gw_tensor *manifest, s
 static gw_status identify(gw_elastic *elastic, const gw_setting_list *settings, uint64_t tensors,
                           gw_error *error) {
     gw_checkpoint *identity = &elastic->identity;
-    GW_TRY(gw_identity_begin(identity, settings->items, settings->count, &elastic->settings, error));
+    GW_TRY(
+        gw_identity_begin(identity, settings->items, settings->count, &elastic->settings, error));
     if (gw_identity_put(identity->model, "family", "program") ||
         gw_identity_put(identity->model, "tensors", "%016" PRIx64, tensors))
         return gw_fail(error, GW_EXHAUSTED, "out of memory: could not describe the job");

@@ -63,8 +63,8 @@ static gw_status tend_archive(gw_elastic *elastic, gw_error *error) {
 gw_status gw_elastic_begin_step(gw_elastic *elastic, const gw_step *step, gw_error *error) {
     if (step->number != elastic->step + 1 || step->job_slots != elastic->settings.train.slots)
         return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
-    GW_TRY(gw_exchange_set_evidence(elastic->exchange,
-                                    elastic->current ? elastic->current->fingerprint : 0, 0, error));
+    GW_TRY(gw_exchange_set_evidence(
+        elastic->exchange, elastic->current ? elastic->current->fingerprint : 0, 0, error));
     gw_elastic_stop_sharing(elastic);
     gw_bundle_put(&elastic->current, NULL);
     elastic->leads = step->slots[0] == 0;

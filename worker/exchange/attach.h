@@ -50,7 +50,7 @@ gw_status gw_exchange_set_evidence(gw_exchange *exchange, uint64_t fingerprint, 
 typedef struct gw_commit_extras {
     double loss, aux_loss;
     bool is_checkpoint;
-    int64_t committed_us; /* when the caller was told */
+    int64_t committed_us;                   /* when the caller was told */
     double compute_seconds, waited_seconds; /* until then */
 } gw_commit_extras;
 

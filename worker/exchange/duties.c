@@ -60,6 +60,10 @@ void gw_exchange_answer(gw_exchange *exchange, const gw_findings *findings) {
 
 gw_commit_extras gw_exchange_extras(const gw_exchange *exchange) {
     const gw_participant *participant = &exchange->tenure.participant;
-    return (gw_commit_extras){participant->outcome.loss, participant->aux_loss, participant->is_checkpoint,
-        exchange->committed_us, (double)participant->compute_us / 1e6, exchange->waited_seconds};
+    return (gw_commit_extras){participant->outcome.loss,
+                              participant->aux_loss,
+                              participant->is_checkpoint,
+                              exchange->committed_us,
+                              (double)participant->compute_us / 1e6,
+                              exchange->waited_seconds};
 }

@@ -201,8 +201,7 @@ gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeou
         timeout_ms < 0 || timeout_ms >= INT32_MAX ? GW_NEVER : now_ms + timeout_ms;
     gw_monitor_enter(&exchange->monitor);
     gw_meter_waiting(&exchange->meter, true, gw_now_us());
-    while (state_of(exchange, handle) < GW_HANDLE_DONE &&
-           gw_exchange_wait(exchange, deadline_ms)) {
+    while (state_of(exchange, handle) < GW_HANDLE_DONE && gw_exchange_wait(exchange, deadline_ms)) {
     }
     gw_meter_waiting(&exchange->meter, false, gw_now_us());
     return leave(exchange, explain(exchange, state_of(exchange, handle), error));

@@ -219,8 +219,7 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
 
     int64_t began_us = gw_trace_now_us();
     uint64_t digest = gw_digest(payload, result->chunk);
-    exchange->staging->decode(exchange->staging, chunk->codec, &payload, runs,
-                              chunk->span_count);
+    exchange->staging->decode(exchange->staging, chunk->codec, &payload, runs, chunk->span_count);
     GW_TRACE("decode", began_us, result->step, "chunk", result->chunk);
 
     gw_monitor_enter(&exchange->monitor);

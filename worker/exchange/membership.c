@@ -290,8 +290,8 @@ gw_status gw_exchange_open(const gw_exchange_options *options, const gw_tensor *
     *exchange = NULL;
     GW_TRY(widen(options, &whole, error));
     GW_TRY(create(exchange, error));
-    return finish_opening(
-        exchange, connect_as_rank(*exchange, &whole, manifest, tensor_count, error), error);
+    return finish_opening(exchange,
+                          connect_as_rank(*exchange, &whole, manifest, tensor_count, error), error);
 }
 
 gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *manifest,

@@ -8,7 +8,7 @@ enum {
 };
 
 gw_status gw_program_describe_node(const gw_program_options *options, gw_node_options *node,
-                                  gw_error *error) {
+                                   gw_error *error) {
     node->security.insecure = options->insecure;
     node->connect_timeout_ms =
         options->connect_timeout_ms ? options->connect_timeout_ms : DEFAULT_CONNECT_TIMEOUT_MS;
@@ -23,8 +23,8 @@ gw_status gw_program_open(gw_program *program, const char *device, gw_error *err
     gw_device_choice choice = {GW_BACKEND_CPU};
     if (device && (gw_device_choice_parse(device, &choice, error) != GW_OK ||
                    choice.backend == GW_BACKEND_AUTO))
-        return gw_fail(error, GW_INVALID, "'%.80s' is not where gradients can lie: use cpu or cuda:N",
-                       device);
+        return gw_fail(error, GW_INVALID,
+                       "'%.80s' is not where gradients can lie: use cpu or cuda:N", device);
     program->staging = &gw_host_staging;
     if (choice.backend == GW_BACKEND_CPU)
         return GW_OK;

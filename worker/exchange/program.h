@@ -26,7 +26,7 @@ typedef struct gw_program {
 /* Fills in the coordinator, the security and the patience, with the environment's help. The
  * credentials are the caller's to release. */
 gw_status gw_program_describe_node(const gw_program_options *options, gw_node_options *node,
-                                  gw_error *error);
+                                   gw_error *error);
 
 /* Sets the staging and the module. Closing takes one that was never opened. */
 gw_status gw_program_open(gw_program *program, const char *device, gw_error *error);

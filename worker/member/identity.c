@@ -29,7 +29,8 @@ gw_status gw_identity_begin(gw_checkpoint *identity, Gw__Setting *const *given, 
         failed |=
             gw_identity_put(identity->settings, given[i]->key, "%s", slash ? slash + 1 : value);
     }
-    if (failed || gw_identity_put(identity->settings, "train.seed", "%" PRIu64, settings->train.seed))
+    if (failed ||
+        gw_identity_put(identity->settings, "train.seed", "%" PRIu64, settings->train.seed))
         return gw_fail(error, GW_EXHAUSTED, "out of memory: could not describe the job");
     return GW_OK;
 }

@@ -70,7 +70,8 @@ static gw_status try_checkpoint(gw_custody *custody, const char *name,
     char changes[256];
     gw_identity_list_changes(custody->identity, checkpoint, changes, sizeof changes);
     if (changes[0])
-        gw_engagement_notice(custody->engagement, 0, "changed since %s was written: %s", name, changes);
+        gw_engagement_notice(custody->engagement, 0, "changed since %s was written: %s", name,
+                             changes);
     *step = checkpoint->step;
     return GW_OK;
 }

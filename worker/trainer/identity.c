@@ -17,16 +17,19 @@ static int describe_model(json_t *object, const gw_inputs *inputs) {
                  {"kv_heads", shape->kv_heads},    {"head_width", shape->head_width},
                  {"experts", shape->experts},      {"experts_per_token", shape->experts_per_token},
                  {"rope_theta", shape->rope_theta}};
-    int failed = gw_identity_put(object, "family", "%s", gw_key_find("model.family")->choices[shape->family]);
+    int failed = gw_identity_put(object, "family", "%s",
+                                 gw_key_find("model.family")->choices[shape->family]);
     for (size_t i = 0; i < GW_COUNT(sizes); i++)
-        failed |= sizes[i].value != 0 ? gw_identity_put(object, sizes[i].key, "%.7g", sizes[i].value) : 0;
+        failed |=
+            sizes[i].value != 0 ? gw_identity_put(object, sizes[i].key, "%.7g", sizes[i].value) : 0;
     return failed | gw_identity_put(object, "tied", "%s", shape->has_own_head ? "false" : "true");
 }
 
 gw_status gw_identity_describe(gw_checkpoint *identity, const Gw__Assignment *assignment,
                                const gw_settings *settings, const gw_inputs *inputs,
                                uint64_t origin_digest, gw_error *error) {
-    GW_TRY(gw_identity_begin(identity, assignment->settings, assignment->n_settings, settings, error));
+    GW_TRY(
+        gw_identity_begin(identity, assignment->settings, assignment->n_settings, settings, error));
     gw_hasher hasher = gw_hasher_begin();
     for (uint32_t i = 0; i < inputs->parameters.tensor_count; i++) {
         const gw_parameter *tensor = &inputs->parameters.tensors[i];

@@ -135,8 +135,8 @@ gw_status gw_saver_copy(gw_saver *saver, uint64_t step, gw_error *error) {
     if (saver->step && step < trainer->settings->train.steps &&
         gw_now_ms() - began_ms > NOTICED_WAIT_MS)
         gw_engagement_notice(trainer->engagement, 0,
-                          "a checkpoint takes longer than the steps between two, so training "
-                          "waits: raise checkpoint.every");
+                             "a checkpoint takes longer than the steps between two, so training "
+                             "waits: raise checkpoint.every");
     saver->step = step;
     saver->has_copy = true;
     return gw_snapshot_take(&saver->snapshot, &trainer->replica,

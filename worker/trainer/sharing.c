@@ -19,8 +19,8 @@ gw_status gw_trainer_load_pulled(gw_trainer *trainer, gw_error *error) {
 
 gw_status gw_trainer_fetch(gw_trainer *trainer, const char *name, gw_error *error) {
     uint64_t bytes = 3 * sizeof(float) * trainer->inputs.parameters.values;
-    GW_TRY(gw_custody_pull(&trainer->custody, (gw_artifact_spec){name, .most_bytes = bytes + HEADER_BYTES},
-                           error));
+    GW_TRY(gw_custody_pull(&trainer->custody,
+                           (gw_artifact_spec){name, .most_bytes = bytes + HEADER_BYTES}, error));
     if (gw_custody_file(&trainer->custody, GW_OPTIMIZER_FILE).size == 0)
         return gw_fail(error, GW_FAILED, "it came without the optimizer's state");
     return gw_trainer_load_pulled(trainer, error);
@@ -36,12 +36,14 @@ static gw_status offer(gw_trainer *trainer, const char *name, gw_error *error) {
     files[0] = (gw_memory_file){GW_WEIGHTS_FILE, {snapshot->weights.bytes, snapshot->weights.size}};
     files[1] =
         (gw_memory_file){GW_OPTIMIZER_FILE, {snapshot->optimizer.bytes, snapshot->optimizer.size}};
-    return gw_custody_offer(&trainer->custody, name, files, GW_COUNT(trainer->offered_files), error);
+    return gw_custody_offer(&trainer->custody, name, files, GW_COUNT(trainer->offered_files),
+                            error);
 }
 
 void gw_trainer_offer(gw_trainer *trainer, const char *name) {
     gw_error error;
     gw_trainer_stop_sharing(trainer);
     if (offer(trainer, name, &error) != GW_OK)
-        gw_engagement_notice(trainer->engagement, 0, "a worker could not offer its replica: %s", error.message);
+        gw_engagement_notice(trainer->engagement, 0, "a worker could not offer its replica: %s",
+                             error.message);
 }

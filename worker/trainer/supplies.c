@@ -17,8 +17,8 @@ static gw_status pull(gw_trainer *trainer, const Gw__Input *input, gw_transfer *
                              .patience = gw_job_patience(trainer->settings)};
     gw_artifact_status status;
     GW_TRY(gw_transfer_begin(trainer->engagement->station->hub, &spec, transfer, error));
-    GW_TRY(gw_transfer_await(*transfer, GW_ARTIFACT_WHOLE, gw_engagement_watcher(trainer->engagement), &status,
-                             error));
+    GW_TRY(gw_transfer_await(*transfer, GW_ARTIFACT_WHOLE,
+                             gw_engagement_watcher(trainer->engagement), &status, error));
     gw_log(GW_LOG_INFO, "job=%s %s is in the cache: %s, of which %s had to be fetched",
            trainer->settings->name, input->key, gw_bytes_text((double)status.bytes).text,
            gw_bytes_text((double)status.bytes_fetched).text);

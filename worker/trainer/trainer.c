@@ -104,8 +104,8 @@ static gw_status identify(gw_trainer *trainer, uint64_t *digest, gw_error *error
     if (trainer->is_pristine)
         GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
                                digest, error));
-    return gw_identity_describe(&trainer->identity, trainer->engagement->assignment, trainer->settings,
-                                &trainer->inputs, *digest, error);
+    return gw_identity_describe(&trainer->identity, trainer->engagement->assignment,
+                                trainer->settings, &trainer->inputs, *digest, error);
 }
 
 /* It ends only by failing: at the latest, with the news that the job has ended. */
@@ -172,7 +172,8 @@ void gw_train(const gw_workplace *workplace, const gw_engagement *engagement) {
     gw_error error;
     gw_trainer trainer = {workplace, engagement, .device = workplace->device};
     run(&trainer, &error);
-    bool has_failed = gw_engagement_resign(engagement, &error); /* first: tidying up may take a while */
+    bool has_failed =
+        gw_engagement_resign(engagement, &error); /* first: tidying up may take a while */
     gw_log(has_failed ? GW_LOG_WARN : GW_LOG_INFO, "job=%s %s: %s",
            trainer.settings ? trainer.settings->name : "?", has_failed ? "failed" : "left",
            error.message);

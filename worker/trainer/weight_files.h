@@ -4,7 +4,6 @@
 #include "common/base/file_set.h"
 #include "common/formats/safetensors.h"
 
-
 typedef struct gw_filed_tensor {
     const char *bare_name;
     const char *file; /* within the directory */

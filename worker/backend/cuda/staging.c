@@ -105,8 +105,7 @@ static void end(gw_staging *table) {
  */
 static void bucket_ready(gw_staging *table, uint32_t bucket) {
     cuda_staging *staging = enter(table);
-    gw_cuda_check(staging->cuda,
-                  cudaEventRecord(staging->bucket_events[bucket], staging->compute),
+    gw_cuda_check(staging->cuda, cudaEventRecord(staging->bucket_events[bucket], staging->compute),
                   "recording an event");
 }
 
