@@ -5,7 +5,8 @@
 if(SKBUILD AND IS_DIRECTORY "${Python_ROOT_DIR}/conda-meta"
    AND EXISTS "${Python_ROOT_DIR}/lib/pkgconfig/grpc.pc")
     message(STATUS "Preferring the libraries of the conda environment ${Python_ROOT_DIR}")
-    list(PREPEND CMAKE_PREFIX_PATH "${Python_ROOT_DIR}")
+    set(conda "${Python_ROOT_DIR}")
+    list(PREPEND CMAKE_PREFIX_PATH "${conda}")
 endif()
 
 set(missing "")
@@ -51,7 +52,15 @@ if(NOT GRADWIRE_BACKENDS_ONLY)
     gradwire_need(PROTOC protoc protobuf-compiler)
     find_program(PROTOC_GEN_C protoc-gen-c)
     gradwire_need(PROTOC_GEN_C protoc-gen-c protobuf-c-compiler)
-    gradwire_need_module(grpc gRPC libgrpc-dev grpc>=16 gpr)
+    if(conda) # pkgconf 1.8 takes minutes to walk the modules of a recent Abseil
+        add_library(PkgConfig::grpc INTERFACE IMPORTED)
+        target_include_directories(PkgConfig::grpc INTERFACE ${conda}/include)
+        target_link_libraries(PkgConfig::grpc
+            INTERFACE ${conda}/lib/libgrpc.so ${conda}/lib/libgpr.so)
+        set(grpc_FOUND TRUE)
+    else()
+        gradwire_need_module(grpc gRPC libgrpc-dev grpc>=16 gpr)
+    endif()
     gradwire_need_module(protobuf_c protobuf-c libprotobuf-c-dev libprotobuf-c)
     gradwire_need_module(yaml libyaml libyaml-dev yaml-0.1)
     gradwire_need_module(jansson "Jansson 2.13" libjansson-dev jansson>=2.13)
