@@ -34,7 +34,7 @@ install(DIRECTORY proto/gradwire DESTINATION ${CMAKE_INSTALL_DATADIR}/gradwire/p
 # The library looks for the module beside itself, and the program in ../lib. Where libraries go to
 # lib64 or to a multiarch directory, a link leads from the one to the other.
 if(TARGET gradwire-cuda)
-    install(TARGETS gradwire-cuda)
+    install(TARGETS gradwire-cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})
     cmake_path(SET sibling NORMALIZE ${CMAKE_INSTALL_BINDIR}/../lib)
     cmake_path(SET full_sibling NORMALIZE ${CMAKE_INSTALL_FULL_BINDIR}/../lib)
     file(RELATIVE_PATH way ${full_sibling} ${CMAKE_INSTALL_FULL_LIBDIR})
