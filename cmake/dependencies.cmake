@@ -7,6 +7,9 @@ if(SKBUILD AND IS_DIRECTORY "${Python_ROOT_DIR}/conda-meta"
     message(STATUS "Preferring the libraries of the conda environment ${Python_ROOT_DIR}")
     set(conda "${Python_ROOT_DIR}")
     list(PREPEND CMAKE_PREFIX_PATH "${conda}")
+    # An RPATH, unlike a RUNPATH, also holds for what our libraries need. Without it the system's
+    # oneDNN brings the system's libstdc++, which is too old for that gRPC.
+    add_link_options(LINKER:--disable-new-dtags)
 endif()
 
 set(missing "")
