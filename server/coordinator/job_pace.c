@@ -106,7 +106,9 @@ void gw_job_time_report(gw_job *job, gw_node *node, const Gw__Report *report) {
     if (job->window_steps == 0)
         return;
     node->member.window_us += report->compute_us;
-    for (size_t i = 0; i < report->n_losses; i++)
+    if (job->is_program) /* whose weights need not be a measure of its work */
+        node->member.window_weight += node->member.slot_count;
+    for (size_t i = 0; !job->is_program && i < report->n_losses; i++)
         node->member.window_weight += report->losses[i]->weight;
 }
 
@@ -134,7 +136,7 @@ void gw_job_name_slow_workers(gw_job *job) {
 
 /* A slot with fewer sequences than another may take just as long, and so longer for each token. */
 static double slow_ratio(const gw_job *job) {
-    uint64_t batch = job->settings->train.batch;
+    uint64_t batch = job->is_program ? job->slots : job->settings->train.batch;
     uint64_t most = GW_DIVIDE_UP(batch, job->slots), least = GW_MAX(batch / job->slots, 1);
     return SLOW_RATIO * (double)most / (double)least;
 }
