@@ -1,18 +1,19 @@
 """The life of something that the library has opened: its errors, Ctrl-C, threads, fork and exit."""
 
 import atexit
-import contextlib
 import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
+from typing import Literal, TypeVar
 
 from gradwire import _library
 
 Status = Literal["invalid", "unreachable", "timeout", "exhausted", "failed"]
 _STATUSES: dict[int, Status] = {1: "invalid", 2: "unreachable", 3: "timeout", 4: "exhausted"}
+_Result = TypeVar("_Result")
 
 
 class Error(RuntimeError):
@@ -52,10 +53,12 @@ class Connection:
     def __init__(self, release: Callable[[ctypes.c_void_p], object]) -> None:
         self.pointer = ctypes.c_void_p()
         self.memory: dict[object, object] = {}  # that the library may touch until it is closed
+        self.library = _library.load()
+        self._fault = _library.Fault()
         self._release = release
         self._process = os.getpid()
         self._lock = threading.RLock()
-        self._depth = 0  # above 1 only in a signal handler
+        self._depth = 0  # of the uses under way
         self._watch = _Watch()
         answers = self._watch.answers()
         next(answers)
@@ -77,32 +80,38 @@ class Connection:
         if self._watch.is_closing:
             raise Error("the job has been closed in this process")
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[ctypes.CDLL]:
-        """Keeps it open for the block."""
+    def turn(self) -> AbstractContextManager[object]:
+        """Keeps other threads out for a block of several calls."""
         self._check()  # a child may have inherited the lock as taken
-        with self._lock:
-            self._check()
+        return self._lock
+
+    def use(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Keeps it open for `work`. Ctrl-C could get around a context manager written in Python."""
+        with self.turn():
             self._depth += 1
             try:
-                yield _library.load()
+                self._check()
+                return work(*arguments)
             finally:
                 self._depth -= 1
                 if self._watch.is_closing:
                     self.close()
 
-    def call(self, function: str, *arguments: Any) -> None:
+    def call(self, function: str, *arguments: object) -> None:
         """Of a function that may fail. An interrupted wait closes the connection."""
-        fault = _library.Fault()
-        with self.held() as library:
-            status = getattr(library, function)(*arguments, fault)
-            interruption, self._watch.interruption = self._watch.interruption, None
-            if interruption:
-                self._watch.is_closing = True
-                raise interruption
+        self.use(self._call, function, arguments)
+
+    def _call(self, function: str, arguments: tuple[object, ...]) -> None:
+        status = getattr(self.library, function)(*arguments, self._fault)
+        interruption, self._watch.interruption = self._watch.interruption, None
+        if interruption is not None:
+            self._watch.is_closing = True
+            raise interruption
+        if self._watch.is_closing:
             self._check()
         if status != 0:
-            raise Error(fault.message.decode(errors="replace"), _STATUSES.get(status, "failed"))
+            message = self._fault.message.decode(errors="replace")
+            raise Error(message, _STATUSES.get(status, "failed"))
 
     def close(self) -> None:
         if self._process != os.getpid():

@@ -74,7 +74,7 @@ class Exchange:
 
     def begin(self, weight: int = 1) -> None:
         """Opens a step, in which this rank counts for `weight`: its samples, say."""
-        with self._rank.connection.held():
+        with self._rank.connection.turn():
             self._rank.start(weight)
             self._pushed = set()
 
@@ -86,7 +86,7 @@ class Exchange:
         source = None if tensor is None else self._array(name, tensor, out is None)
         target = source if out is None else self._array(name, out, True)
         index = self._index(name)
-        with self._rank.connection.held():
+        with self._rank.connection.turn():
             pushed = self._open_step()
             if index in pushed:
                 raise Error(f"tensor {name} was already pushed in this step")
@@ -97,7 +97,7 @@ class Exchange:
 
     def commit(self, loss: float | None = None) -> Outcome:
         """Waits until every rank has the averages. A tensor that was not pushed counts as zeros."""
-        with self._rank.connection.held():
+        with self._rank.connection.turn():
             pushed = self._open_step()
             if loss is not None:
                 self._rank.set_loss(self._rank.rank, float(loss))

@@ -41,8 +41,7 @@ class Steps:
         self._exchange = exchange
 
     def follow(self, stream: int) -> None:
-        with self.connection.held() as library:
-            library.gw_exchange_set_stream(self._exchange, stream)
+        self.connection.use(self.connection.library.gw_exchange_set_stream, self._exchange, stream)
 
     def bind(self, tensor: int, average: int | None) -> None:
         self.connection.call("gw_exchange_bind", self._exchange, tensor, average)
@@ -66,15 +65,19 @@ class Steps:
         self.connection.call("gw_handle_wait", self._exchange, handle, -1)
 
     def commit(self) -> Outcome:
-        outcome = ctypes.POINTER(_library.Outcome)()
-        with self.connection.held():
+        def read() -> Outcome:
+            outcome = ctypes.POINTER(_library.Outcome)()
             self.connection.call("gw_exchange_commit", self._exchange, outcome)
             return Outcome(outcome.contents.loss, outcome.contents.finite)
 
+        return self.connection.use(read)
+
     def statistics(self) -> Statistics:
-        with self.connection.held() as library:
-            found = library.gw_exchange_statistics(self._exchange).contents
+        def read() -> Statistics:
+            found = self.connection.library.gw_exchange_statistics(self._exchange).contents
             return Statistics(*(getattr(found, field.name) for field in fields(Statistics)))
+
+        return self.connection.use(read)
 
 
 class Rank(Steps):

@@ -69,8 +69,8 @@ class Worker:
         self.connection.call("gw_elastic_open", options, manifest, len(manifest), self._pointer)
 
     def next(self) -> Step | Chore:
-        found = ctypes.POINTER(_library.Errand)()
-        with self.connection.held():
+        def read() -> Step | Chore:
+            found = ctypes.POINTER(_library.Errand)()
             self.connection.call("gw_elastic_next", self._pointer, found)
             errand = found.contents
             if not errand.step:
@@ -80,21 +80,24 @@ class Worker:
             exchange = Steps(self.connection, ctypes.c_void_p(errand.exchange))
             return Step(step.number, step.slots[: step.slot_count], exchange)
 
+        return self.connection.use(read)
+
     def save(self, files: Mapping[str, bytes]) -> None:
         entries = [_library.File(name.encode(), data, len(data)) for name, data in files.items()]
         array = (_library.File * len(entries))(*entries)
         self.connection.call("gw_elastic_save", self._pointer, array, len(array))
 
     def file(self, name: str) -> bytes | None:
-        size = ctypes.c_size_t()
-        with self.connection.held() as library:
-            address = library.gw_elastic_file(self._pointer, name.encode(), size)
+        def read() -> bytes | None:
+            size = ctypes.c_size_t()
+            address = self.connection.library.gw_elastic_file(self._pointer, name.encode(), size)
             # ctypes.string_at stops at 2 GiB.
             return bytes((ctypes.c_char * size.value).from_address(address)) if address else None
 
+        return self.connection.use(read)
+
     def drain(self) -> None:
-        with self.connection.held() as library:
-            library.gw_elastic_drain(self._pointer)
+        self.connection.use(self.connection.library.gw_elastic_drain, self._pointer)
 
     def close(self, failure: str | None = None) -> None:
         if failure:

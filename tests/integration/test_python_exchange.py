@@ -1,7 +1,9 @@
 """`gradwire.Exchange`, and how the package behaves in an interpreter."""
 
 import array
+import itertools
 import signal
+import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -193,6 +195,30 @@ def test_ctrl_c_interrupts_a_wait(cluster, wait):
     assert errors.endswith("\nKeyboardInterrupt\n")
     assert "ignored" not in errors
     assert process.returncode == -signal.SIGINT
+
+
+def test_it_can_be_closed_wherever_ctrl_c_has_struck(cluster):
+    """Python looks for signals as each function begins. A traceback keeps its frames alive."""
+    kept = []
+    for moment in itertools.count():
+        exchange = gradwire.Exchange(f"job-{moment}", SHAPES, rank=0, world=1)
+        calls = itertools.count(-moment)
+
+        def interrupt(frame, event, _, calls=calls):
+            if event == "call" and frame.f_code.co_name != "<genexpr>" and next(calls) == 0:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            exchange.statistics()
+            break
+        except KeyboardInterrupt as interruption:
+            kept.append(interruption)
+        finally:
+            sys.setprofile(None)
+            exchange.close()
+            cluster.await_log(") left\n", moment + 1, timeout=20)
+    assert len(kept) > 3
 
 
 @pytest.mark.parametrize(
