@@ -2,14 +2,16 @@
 
 import json
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradwire._connection import Error
 
@@ -48,14 +50,18 @@ class _Writer:
         return name
 
     def write(self, value: object, name: str) -> object:
-        if isinstance(value, numpy.generic):
-            value = value.item()
+        if isinstance(value, numpy.number | numpy.bool_):  # a float32 rounds as no float does
+            return {"scalar": [value.dtype.name, self.write(value.item(), name)]}
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(value)}
         if value is None or isinstance(value, int | float | str):
             return value
         if isinstance(value, Tensor):
-            return {"tensor": self._keep(value, name)}
+            kept = self._keep(value, name)
+            if value.is_contiguous():
+                return {"tensor": kept}
+            # A fused optimizer takes its moments to lie like their parameter: channels last, say.
+            return {"permuted": [kept, sorted(range(value.dim()), key=lambda d: -value.stride(d))]}
         if isinstance(value, numpy.ndarray):
             return {
                 "array": self._keep(torch.from_numpy(numpy.require(value, None, ["C", "W"])), name)
@@ -73,21 +79,67 @@ class _Writer:
         )
 
 
-def _read(value: Any, tensors: Mapping[str, Tensor]) -> Any:
-    if isinstance(value, list):
-        return [_read(item, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "float":
-        return float(content)
-    if kind in ("tensor", "array"):
-        tensor = tensors[content].clone()
-        return tensor if kind == "tensor" else tensor.numpy()
-    items = _read(content, tensors)
-    if kind == "tuple":
-        return tuple(items)
-    return Counter(dict(items)) if kind == "counter" else dict(items)
+class _Reader:
+    """What was one tensor under two names is one again, or it would be saved differently."""
+
+    def __init__(self, file: bytes | None) -> None:
+        self._stored = safetensors.torch.load(file) if file else {}
+        self._tensors: dict[str, Tensor] = {}
+
+    def _tensor(self, name: str, order: Sequence[int] | None = None) -> Tensor:
+        if name not in self._tensors:
+            stored = self._stored.pop(name)
+            layout = list(order or range(stored.dim()))
+            own = torch.empty_permuted(stored.shape, layout, dtype=stored.dtype, device="cpu")
+            self._tensors[name] = own.copy_(stored)
+        return self._tensors[name]
+
+    def read(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.read(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        content = self.read(content)
+        match kind:
+            case "float":
+                return float(content)
+            case "scalar":
+                return numpy.dtype(content[0]).type(content[1])
+            case "tensor":
+                return self._tensor(content)
+            case "permuted":
+                return self._tensor(*content)
+            case "array":
+                return self._tensor(content).numpy()
+            case "tuple":
+                return tuple(content)
+            case "counter":
+                return Counter(dict(content))
+        return dict(content)
+
+
+def _load(target: Stateful, saved: Any) -> None:
+    if isinstance(target, nn.Module) and isinstance(saved, dict):
+        versions = getattr(target.state_dict(), "_metadata", None)
+        saved = OrderedDict(saved)
+        saved._metadata = versions  # without which a module takes it for an old format
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+        target.load_state_dict(saved)
+    if isinstance(target, Optimizer):
+        _undo_casts(target, saved)
+
+
+def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    """Loading gives every tensor its parameter's type, which rounds fp32 state of a bf16 model."""
+    live = optimizer.state_dict().get("state", {})  # whose values are the optimizer's own
+    for index, entries in saved.get("state", {}).items():
+        if isinstance(entries, dict) and index in live:
+            for key, value in entries.items():
+                cast = live[index].get(key)
+                if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
+                    live[index][key] = value.to(cast.device)
 
 
 class State:
@@ -124,16 +176,13 @@ class State:
             raise Error(f"the job's {INDEX} has format {index.get('format')}; this reads {FORMAT}")
 
         def part(name: str, content: bytes | None) -> Any:
-            return _read(index[name], safetensors.torch.load(content) if content else {})
+            return _Reader(content).read(index[name])
 
         others = part("state", file("state.safetensors"))
         if others.keys() != self._others.keys():
             raise Error(f"the job's state has {list(others)}, and this one {list(self._others)}")
-        weights = self._model.state_dict()  # for the modules' versions, which it carries
-        weights.clear()
-        weights.update(part("model", file("model.safetensors")))
-        self._model.load_state_dict(weights)
+        _load(self._model, part("model", file("model.safetensors")))
         if moments := file("optimizer.safetensors"):  # which final/ lacks
-            self._optimizer.load_state_dict(part("optimizer", moments))
+            _load(self._optimizer, part("optimizer", moments))
         for name, other in self._others.items():
-            other.load_state_dict(others[name])
+            _load(other, others[name])
