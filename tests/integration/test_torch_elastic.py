@@ -5,6 +5,7 @@ import re
 import signal
 from collections import Counter
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -218,6 +219,107 @@ def test_nested_state_comes_back_as_it_was():
     np.testing.assert_array_equal(restored["array"].content, np.eye(2), strict=True)
 
 
+def test_scalars_keep_their_type_and_a_tensor_with_two_names_is_saved_alike_again():
+    program, tensor, restored = Program(), torch.ones(3), Holder()
+    given = Holder({"rate": np.float32(0.1), "best": tensor, "last": tensor})
+    files = State(program.model, program.optimizer, {"x": given}).save()
+    state = State(program.model, program.optimizer, {"x": restored})
+    state.load(files.get)
+    assert repr(restored.content) == repr(given.content)
+    assert state.save() == files
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        ({"memory_format": torch.channels_last}, partial(torch.optim.AdamW, fused=True)),
+        ({"dtype": torch.bfloat16}, torch.optim.NAdam),  # which has some state in fp32
+    ],
+    ids=["layout", "type"],
+)
+def test_an_optimizer_that_was_loaded_steps_like_the_one_that_was_saved(form, kind):
+    models = [torch.nn.Conv2d(5, 7, 3).to(**form) for _ in range(2)]
+    optimizers = [kind(model.parameters(), lr=0.1) for model in models]
+    states = [State(*pair, {}) for pair in zip(models, optimizers, strict=True)]
+
+    def step(index, seed):
+        torch.manual_seed(seed)
+        for parameter in models[index].parameters():
+            parameter.grad = torch.randn_like(parameter)
+        optimizers[index].step()
+
+    step(0, seed=1)
+    states[1].load(states[0].save().get)
+    for index in (0, 1):
+        step(index, seed=2)
+    assert states[1].save() == states[0].save()
+
+
+@pytest.fixture
+def here(cluster, monkeypatch):
+    """For a worker in this process."""
+    cluster.add("server")
+    for name, value in environment(cluster).items():
+        monkeypatch.setenv(name, value)
+
+
+def alone(model, name="job", steps=3):
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    return gradwire.torch.Elastic(name, model, optimizer, steps=steps, slots=2), optimizer
+
+
+def test_odd_buffers_follow_the_rule(here):
+    model, data = torch.nn.Linear(1, 1), torch.arange(8.0)
+    start = {"least": torch.inf, "unset": torch.nan, "seen": 0.0, "count": 2**40, "flag": True}
+    for name, value in start.items():
+        model.register_buffer(name, torch.tensor(value))
+
+    def loss_of(step, slot):
+        model.least.clamp_(max=2 + slot)
+        model.seen = data[2 * step + slot]
+        model.count += 1
+        model.flag.fill_(False)
+        return model.bias.sum()
+
+    assert list(alone(model)[0].run(loss_of)) == [1, 2, 3]
+    found = {name: buffer.item() for name, buffer in model.named_buffers()}
+    np.testing.assert_equal(found, start | {"least": 2.125, "seen": 6.5, "count": 2**40 + 3})
+    assert data.tolist() == list(range(8))
+    with pytest.raises(gradwire.Error, match=r"buffer seen no longer has the shape \[\]"):
+        list(alone(model, "grows")[0].run(lambda *_: model.seen.resize_(2).sum()))
+
+
+def test_a_loop_that_is_left_and_run_again_ends_with_the_same_bits(here):
+    def digest(name, last_steps):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 2)
+        job, optimizer = alone(model, name)
+        for last in last_steps:
+            for step in job.run(lambda *_: model(torch.randn(2)).sum()):
+                optimizer.step()
+                if step == last:
+                    break
+        return job.digest
+
+    assert digest("left", [2, None]) == digest("whole", [None]) is not None
+
+
+def test_a_compiled_model_has_the_bare_names_in_final(here, cluster):
+    model = torch.nn.Linear(2, 2)
+    list(alone(torch.compile(model, backend="eager"))[0].run(lambda *_: model.bias.sum()))
+    stored = safetensors.numpy.load_file(cluster.state / "jobs/job/final/model.safetensors")
+    assert stored.keys() == {"weight", "bias"}
+
+
+def test_sigterm_is_obeyed_although_the_job_ends_first(here):
+    model = torch.nn.Linear(2, 2)
+    list(alone(model)[0].run(lambda *_: model.bias.sum()))
+    model.register_load_state_dict_post_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        list(alone(model)[0].run(lambda *_: model.bias.sum()))
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -232,10 +334,7 @@ def test_nested_state_comes_back_as_it_was():
         ({"sparse": True}, "gradient of weight is sparse"),
     ],
 )
-def test_what_cannot_work_is_refused_in_clear_words(cluster, monkeypatch, changes, words):
-    cluster.add("server")
-    for name, value in environment(cluster).items():
-        monkeypatch.setenv(name, value)
+def test_what_cannot_work_is_refused_in_clear_words(here, changes, words):
     model = torch.nn.Embedding(3, 2)
     arguments = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
     arguments |= {"steps": 2, "slots": 1, **changes}

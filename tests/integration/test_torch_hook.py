@@ -99,13 +99,14 @@ def test_ctrl_c_interrupts_backward(cluster, pair):
 def test_what_cannot_work_is_refused_in_clear_words(cluster, pair):
     cluster.add("server")
     for rank in pair(ddp_cases.refusals):
-        bare, sparse, wide, differ, closed = rank.result()
+        bare, sparse, wide, differ, closed, thawed = rank.result()
         assert "not a Linear" in bare
         assert "table.weight is sparse" in sparse
         assert "weight is of torch.float64" in wide
         assert "layer0.weight on rank 0" in differ
         assert "layer1.weight on rank 1" in differ
         assert "has been closed" in closed
+        assert "frozen between" in thawed
 
 
 def test_the_example_learns(cluster):

@@ -191,8 +191,14 @@ def refusals(directory, rank):
 
     def closed():
         model = DistributedDataParallel(nn.Linear(4, 4))
-        gradwire.torch.register(model, "closed").close()
+        gradwire.torch.register(torch.compile(model, backend="eager"), "closed").close()
         model(torch.ones(4)).sum().backward()
+
+    def thawed():
+        model = DistributedDataParallel(nn.Linear(4, 4))
+        model.module.bias.requires_grad_(False)
+        gradwire.torch.register(model, "thawed")
+        model.requires_grad_(True)(torch.ones(4)).sum().backward()
 
     named = nn.ModuleDict({f"layer{rank}": nn.Linear(2, 2)})
     attempts = [
@@ -201,6 +207,7 @@ def refusals(directory, rank):
         lambda: gradwire.torch.register(DistributedDataParallel(nn.Linear(2, 2).double()), "wide"),
         lambda: gradwire.torch.register(DistributedDataParallel(named), "differ"),
         closed,
+        thawed,
     ]
     messages = []
     for attempt in attempts:

@@ -76,6 +76,11 @@ static gw_status finish(gw_elastic *elastic, const gw_sha256_text *digest, gw_er
     if (!elastic->has_loaded && elastic->current && elastic->step == elastic->settings.train.steps)
         GW_TRY(gw_bundle_digest(elastic->current, &own, error));
     if (!elastic->has_loaded && strcmp(own.text, digest->text) != 0) {
+        if (elastic->step == 0)
+            gw_log(GW_LOG_WARN,
+                   "job=%s has succeeded without this worker, which only loads the result: to "
+                   "train anew, delete the job or take another name",
+                   elastic->settings.name);
         if (gw_custody_pull_last(&elastic->custody, error) != GW_OK)
             return gw_fail_within(error, "job %s has succeeded", elastic->settings.name);
         return gw_elastic_ask_load(elastic, elastic->settings.train.steps);

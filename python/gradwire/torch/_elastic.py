@@ -15,6 +15,7 @@ from gradwire import _arguments
 from gradwire._arguments import Path
 from gradwire._connection import Error
 from gradwire._worker import Chore, Step, Worker
+from gradwire.torch import _parameters
 from gradwire.torch._gradients import CalledOff, Gradients, Loss
 from gradwire.torch._state import State, Stateful
 
@@ -52,6 +53,7 @@ class Elastic:
         listen: str | None = None,
         advertise: str | None = None,
     ) -> None:
+        model = _parameters.uncompiled(model)
         if isinstance(model, DistributedDataParallel):
             raise Error("Elastic takes the bare model: it needs no torch.distributed")
         known = {id(parameter) for parameter in model.parameters()}
@@ -65,6 +67,7 @@ class Elastic:
         self._seed = _arguments.count("the seed", seed)
         self._gradients = Gradients(model)
         self._state = State(model, optimizer, state or {})
+        self._start: dict[str, bytes] | None = None
         self._enlist: Callable[[], Worker] = lambda: Worker(
             {"exchange.timeout": "600s", **(settings or {}), **own},
             self._gradients.entries,
@@ -84,13 +87,15 @@ class Elastic:
         loop ends once the job has succeeded, and the model then holds its final weights. A worker
         that has been drained exits through SystemExit.
         """
-        files = self._state.save()  # a state that cannot be saved must not found a job
+        start = self._start or self._state.save()  # what cannot be saved must not found a job
         worker = self._enlist()
         try:
             with self._gradients.watching(), _draining_on_sigterm(worker) as signals:
+                if self._start:  # a run was left midway, and the job may go back to its start
+                    self._state.load(start.get)
+                self._start = start
                 if worker.next() is Chore.SAVE:
-                    worker.save(files)
-                del files
+                    worker.save(start)
                 while (errand := worker.next()) is not Chore.DONE:
                     if errand is Chore.SAVE:
                         worker.save(self._state.save())
@@ -100,7 +105,9 @@ class Elastic:
                         raise SystemExit(128 + signal.SIGTERM if signals else 0)
                     elif self._compute(errand, loss_of):
                         yield errand.number
-            self.digest = worker.digest
+            self.digest, self._start = worker.digest, None
+            if signals:  # the job's end overtook the dismissal
+                raise SystemExit(128 + signal.SIGTERM)
         except Exception as error:
             worker.close(f"{type(error).__name__}: {error}")
             raise

@@ -95,7 +95,7 @@ class Gradients:
             place.copy_(parameter.grad.detach())
             parameter.grad = None
             with suppress(Error):
-                exchange.follow(_parameters.stream_of(self.device))
+                _parameters.follow_stream(exchange, self.device)
                 exchange.push(2 + index, place.data_ptr())
 
         self._sink = send
@@ -124,7 +124,7 @@ class Gradients:
         places[0].copy_(torch.tensor(used))
         self._buffers.measure(places[1])
         with _exchanging():
-            exchange.follow(_parameters.stream_of(self.device))
+            _parameters.follow_stream(exchange, self.device)
             exchange.push(0, places[0].data_ptr())
             exchange.push(1, places[1].data_ptr())
             flush = exchange.flush()
@@ -162,7 +162,7 @@ class Gradients:
     def _deliver(self, averages: list[Tensor], outcome: Outcome) -> None:
         shares = averages[0].tolist()
         for parameter, share, average in zip(self._parameters, shares, averages[2:], strict=True):
-            is_alike = parameter.dtype == average.dtype and parameter.is_contiguous()
+            is_alike = parameter.dtype == average.dtype and parameter.stride() == average.stride()
             if share > 0:
                 parameter.grad = average if is_alike else torch.empty_like(parameter).copy_(average)
         if outcome.finite:

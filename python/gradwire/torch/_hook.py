@@ -4,7 +4,7 @@ import weakref
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
@@ -40,17 +40,18 @@ class Hook:
     def _push(self, bucket: GradBucket) -> Future[Tensor]:
         """By parameter, since DDP deals its buckets anew after the first step."""
         buffer, parameters = bucket.buffer(), bucket.parameters()
+        if any(id(parameter) not in self._indices for parameter in parameters):
+            raise Error("a parameter was frozen between DistributedDataParallel and register")
         if buffer.layout != torch.strided:
             raise _parameters.sparse_error(self._names[id(parameters[0])])
         values = buffer.float()  # the buffer itself, if it is of that type
         self._rank.connection.memory[bucket.index()] = values
-        self._rank.follow(_parameters.stream_of(buffer.device))
+        _parameters.follow_stream(self._rank, buffer.device)
         if not self._pending:
             self._rank.start(self._weight())
+        origin = values.data_ptr() - 4 * int(buffer.storage_offset())
         for parameter, gradient in zip(parameters, bucket.gradients(), strict=True):
-            address = values.data_ptr() + 4 * int(
-                gradient.storage_offset() - buffer.storage_offset()
-            )
+            address = origin + 4 * int(gradient.storage_offset())
             self._rank.bind(self._indices[id(parameter)], address)
             self._rank.push(self._indices[id(parameter)], address)
         future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
@@ -82,7 +83,7 @@ class Hook:
 
 
 def register(
-    model: DistributedDataParallel,
+    model: nn.Module,
     job: str,
     *,
     codec: str = "none",
@@ -93,12 +94,13 @@ def register(
     tls: Path | None = None,
     insecure: bool = False,
 ) -> Hook:
-    """Has the model's gradients averaged by Gradwire's servers. Call it on every rank.
+    """Has a DistributedDataParallel's gradients averaged by the servers. Call it on every rank.
 
     The first rank brings the job into being, and each waits here for all the others. `coordinator`,
     `tls` and `insecure` default to GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE.
     `timeout` is how many seconds a rank may wait without any progress.
     """
+    model = _parameters.uncompiled(model)
     if not isinstance(model, DistributedDataParallel):
         raise Error(f"register takes a DistributedDataParallel, not a {type(model).__name__}")
     if getattr(model, "skip_all_reduce_unused_params", False):

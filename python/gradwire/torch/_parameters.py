@@ -6,9 +6,15 @@ import torch
 from torch import nn
 
 from gradwire._connection import Error
+from gradwire._steps import Steps
 
 # Each widens to float32 without loss.
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Without the wrapper of torch.compile, which would put `_orig_mod.` before every name."""
+    return getattr(model, "_orig_mod", model)
 
 
 def trainable(model: nn.Module, ignored: Collection[str] = ()) -> dict[str, nn.Parameter]:
@@ -54,5 +60,6 @@ def device_of(parameters: dict[str, nn.Parameter]) -> torch.device:
     return first
 
 
-def stream_of(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+def follow_stream(exchange: Steps, device: torch.device) -> None:
+    if device.type == "cuda":
+        exchange.follow(torch.cuda.current_stream(device).cuda_stream)
