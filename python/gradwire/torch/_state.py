@@ -61,7 +61,8 @@ class _Writer:
             if value.is_contiguous():
                 return {"tensor": kept}
             # A fused optimizer takes its moments to lie like their parameter: channels last, say.
-            return {"permuted": [kept, sorted(range(value.dim()), key=lambda d: -value.stride(d))]}
+            order = sorted(range(value.dim()), key=value.stride().__getitem__, reverse=True)
+            return {"permuted": [kept, order]}
         if isinstance(value, numpy.ndarray):
             return {
                 "array": self._keep(torch.from_numpy(numpy.require(value, None, ["C", "W"])), name)
