@@ -15,13 +15,17 @@ static void check_absentees(gw_job *job, const gw_offering *offering, gw_moment 
         if (back)
             forget_absentee(job, (size_t)(back - job->absentees));
     }
-    for (size_t i = job->absentee_count; i-- > 0 && !gw_job_has_ended(job);) {
+    const gw_absentee *first = NULL; /* of the ranks: the others may have left because of it */
+    for (size_t i = 0; job->fixed && i < job->absentee_count; i++) {
         const gw_absentee *away = &job->absentees[i];
-        if (at.now_ms >= away->until_ms && job->fixed && !away->is_server)
-            gw_job_conclude(job, at, GW_FAILED, "%s", away->cause);
-        else if (at.now_ms >= away->until_ms)
-            forget_absentee(job, i);
+        if (!away->is_server && (!first || away->until_ms < first->until_ms))
+            first = away;
     }
+    if (first && at.now_ms >= first->until_ms)
+        gw_job_conclude(job, at, GW_FAILED, "%s", first->cause);
+    for (size_t i = job->absentee_count; i-- > 0 && !gw_job_has_ended(job);)
+        if (at.now_ms >= job->absentees[i].until_ms)
+            forget_absentee(job, i);
 }
 
 /* Any of them may have had a commit that the others still wait for. */

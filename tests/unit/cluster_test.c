@@ -451,6 +451,23 @@ TEST(a_rank_that_was_away_before_its_first_plan_hears_which_one_was_lost) {
     assert_contains(last_sent->release->fault->message, "lost rank 0");
 }
 
+TEST(of_ranks_that_stay_away_the_first_to_go_is_named) {
+    recovers = true;
+    for (uint32_t rank = 0; rank < 3; rank++)
+        join_as_rank(2 + rank, rank, 10);
+    accept_plan();
+    for (gw_peer peer = 2; peer <= 3; peer++) {
+        gw_cluster_peer_lost(cluster, peer, "it crashed", at());
+        pass_time(1);
+    }
+    for (int second = 0; second < 60 && job()->state != GW__JOB_STATE__JOB_STATE_FAILED; second++) {
+        beat(SERVER, (Gw__Heartbeat){0});
+        beat(4, (Gw__Heartbeat){0});
+        pass_time(1000);
+    }
+    expect_failure("lost rank 0");
+}
+
 /* From the last record that was stored. */
 static void restart(void) {
     const gw_effect *stored = effects.items + effects.count - 1;
