@@ -15,6 +15,8 @@
 enum {
     WARM_UP_STEPS = 2,
     TENSOR_VALUES = 1 << 20,
+    SPARSE_STRIDE =
+        11,       /* topk gets values that it keeps whole, so that its averages can be checked */
     PERIOD = 8191 /* a prime, so that a chunk in the wrong place shows */
 };
 
@@ -36,6 +38,7 @@ static void make_patterns(bench *b) {
         double sum = 0;
         for (uint32_t rank = 0; rank < b->options.world; rank++) {
             float value = (float)(2 * gw_random_unit(gw_random(0, rank), i) - 1);
+            value = b->codec == GW_CODEC_TOPK && (i + rank) % SPARSE_STRIDE ? 0 : value;
             b->patterns[0][i] = rank == b->options.rank ? value : b->patterns[0][i];
             sum += value;
         }
@@ -56,7 +59,9 @@ static void fill(bench *b, uint64_t step) {
 
 /* One rounding on the way there and one on the way back, and the sum's in fp32. */
 static float error_bound(const bench *b) {
-    static const float roundings[GW_CODEC_COUNT] = {0, 0x1p-9F, 0x1p-12F, 1.0F / 127};
+    /* topk's residual brings the last step's rounding back. */
+    static const float roundings[GW_CODEC_COUNT] = {0,          0x1p-9F,  0x1p-12F,
+                                                    1.0F / 127, 1.0F / 7, 2.0F / 127};
     return 2 * roundings[b->codec] + (float)(b->options.world + 2) * 0x1p-24F;
 }
 
@@ -166,7 +171,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {"--world", "W", GW_FLAG_COUNT, &world, "how many ranks there are", 1, 4096, true},
         {"--size", "BYTES", GW_FLAG_BYTES, &bytes, "of the fp32 gradient", 4, 0x1p38, true},
         {"--codec", "CODEC", GW_FLAG_TEXT, &options->codec,
-         "none (the default), bf16, fp16 or int8"},
+         "none (the default), bf16, fp16, int8, int4 or topk"},
         {"--steps", "N", GW_FLAG_COUNT, &b.steps, "timed, after 2 to warm up (default: 10)", 1,
          1e7},
         {"--timeout", "TIME", GW_FLAG_DURATION, &options->timeout_ms,

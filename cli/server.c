@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include "cli/process/role.h"
 #include "server/aggregator/aggregator.h"
 
@@ -32,6 +34,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_role role;
     gw_aggregator *aggregator;
     GW_TRY(gw_role_open(&role, invocation, &options.endpoint.advertise, &outlets, error));
+    /* gRPC's buffers come from any of its threads, and each arena would keep a peak of its own. */
+    mallopt(M_ARENA_MAX, 1);
     gw_status status = gw_aggregator_start(&options, gw_role_events(&role), &aggregator, error);
     if (status == GW_OK) {
         status = gw_role_wait(&role, gw_aggregator_subject(aggregator),

@@ -23,7 +23,7 @@ endif()
 
 gradwire_part(exchange
     SOURCES duties.c exchange.c links.c membership.c meter.c outbox.c participant.c program.c
-            tenure.c vigil.c
+            residuals.c tenure.c vigil.c window.c
     USES gw_manifest gw_module gw_session)
 gradwire_part(member
     SOURCES custody.c engagement.c identity.c resume.c station.c

@@ -79,7 +79,9 @@ gw_status gw_forecast_print(const gw_settings *settings, const gw_inputs *inputs
                   .tokens_per_step = settings->train.batch * inputs->context};
     for (const gw_parameter *tensor = all->tensors; tensor < all->tensors + f.tensors; tensor++) {
         f.parameters += tensor->count;
-        f.bytes_sent += gw_codec_bytes((gw_codec)settings->exchange.codec, tensor->count);
+        f.bytes_sent += gw_codec_bytes(
+            gw_coding_of((gw_codec)settings->exchange.codec, settings->exchange.ratio),
+            tensor->count);
     }
     f.bytes_raw = f.parameters * sizeof(float);
     GW_TRY(measure_memory(settings, inputs, &f, error));

@@ -15,6 +15,8 @@ typedef enum gw_codec {
     GW_CODEC_BF16,
     GW_CODEC_FP16,
     GW_CODEC_INT8,
+    GW_CODEC_INT4,
+    GW_CODEC_TOPK,
     GW_CODEC_COUNT
 } gw_codec;
 
@@ -25,8 +27,24 @@ gw_status gw_codec_from_name(const char *name, gw_codec *codec, gw_error *error)
 /* A tensor is cut only at multiples of this, so cuts never split a block of any codec. */
 #define GW_BLOCK_VALUES 256
 
+/* A codec with its setting. */
+typedef struct gw_coding {
+    gw_codec codec;
+    uint32_t kept; /* topk's: values of each block, from 1 to all */
+} gw_coding;
+
+#define GW_DEFAULT_RATIO 0.1
+#define GW_LEAST_RATIO 0.002 /* one value of a block */
+
+/* `ratio` is the share of values that topk keeps. The other codecs ignore it. */
+gw_coding gw_coding_of(gw_codec codec, double ratio);
+
+/* How the mean of that many slots travels back. It differs only for topk: the mean has at most the
+ * union of the slots' values, and is int8 if that is no larger. */
+gw_coding gw_coding_of_mean(gw_coding coding, uint32_t slots);
+
 /* The encoded size of a run of `count` values, padded to a multiple of 4 bytes. */
-size_t gw_codec_bytes(gw_codec codec, size_t count);
+size_t gw_codec_bytes(gw_coding coding, size_t count);
 
 /* Stands where a slot would, in the key that rounds a server's result. */
 #define GW_RESULT_SLOT UINT32_MAX
@@ -40,13 +58,18 @@ typedef struct gw_run {
     size_t count;
     uint64_t rounding_key;
     uint64_t first_block; /* of the run, within its tensor */
+
+    /* For topk's error feedback, or both NULL: the first is added to the values, and the second
+     * gets what the encoding leaves of that sum. */
+    const float *residual;
+    float *next_residual;
 } gw_run;
 
 /* Writes gw_codec_bytes to `out`. Returns false if decoding them gives a non-finite value. */
-bool gw_codec_encode(gw_codec codec, const gw_run *run, uint8_t *out);
+bool gw_codec_encode(gw_coding coding, const gw_run *run, uint8_t *out);
 
 /* Consumes gw_codec_bytes. */
-void gw_codec_decode(gw_codec codec, gw_reader *in, const gw_run *run);
+void gw_codec_decode(gw_coding coding, gw_reader *in, const gw_run *run);
 
 /* One term of a weighted mean: sum = (sum + weight * decoded) / divisor. */
 typedef struct gw_term {
@@ -56,4 +79,4 @@ typedef struct gw_term {
 } gw_term;
 
 /* Decodes and adds in one pass. Returns false if the sum now holds a non-finite value. */
-bool gw_codec_add(gw_codec codec, gw_reader *in, const gw_run *sum, const gw_term *term);
+bool gw_codec_add(gw_coding coding, gw_reader *in, const gw_run *sum, const gw_term *term);

@@ -5,10 +5,10 @@
 #include "common/simd/isa.h"
 
 typedef struct gw_codec_kernels {
-    bool (*encode)(gw_codec codec, const float *values, size_t blocks, uint64_t rounding_key,
-                   uint64_t first_block, uint8_t *out);
-    void (*decode)(gw_codec codec, const uint8_t *in, size_t blocks, float *values);
-    bool (*add)(gw_codec codec, const uint8_t *in, size_t blocks, float *sum, const gw_term *term);
+    bool (*encode)(gw_coding coding, const gw_run *run, uint8_t *out); /* but for a short block */
+    void (*decode)(gw_coding coding, const uint8_t *in, size_t blocks, float *values);
+    bool (*add)(gw_coding coding, const uint8_t *in, size_t blocks, float *sum,
+                const gw_term *term);
 } gw_codec_kernels;
 
 GW_ISA_DECLARE(gw_codec_kernels, gw_codec_kernels);

@@ -15,21 +15,29 @@ static void release(gw_staging *staging, uint8_t *buffers) {
     free(buffers);
 }
 
+static gw_status allocate(gw_staging *staging, size_t count, float **values, gw_error *error) {
+    return GW_NEW(*values, count, error);
+}
+
+static void free_values(gw_staging *staging, float *values) {
+    free(values);
+}
+
 static void bucket_ready(gw_staging *staging, uint32_t bucket) {
 }
 
-static void encode(gw_staging *staging, uint32_t bucket, gw_codec codec, const gw_run *runs,
+static void encode(gw_staging *staging, uint32_t bucket, gw_coding coding, const gw_run *runs,
                    size_t run_count, uint8_t *buffer) {
     for (size_t i = 0; i < run_count; i++) {
-        gw_codec_encode(codec, &runs[i], buffer);
-        buffer += gw_codec_bytes(codec, runs[i].count);
+        gw_codec_encode(coding, &runs[i], buffer);
+        buffer += gw_codec_bytes(coding, runs[i].count);
     }
 }
 
-static void decode(gw_staging *staging, gw_codec codec, gw_reader *in, const gw_run *runs,
+static void decode(gw_staging *staging, gw_coding coding, gw_reader *in, const gw_run *runs,
                    size_t run_count) {
     for (size_t i = 0; i < run_count; i++)
-        gw_codec_decode(codec, in, &runs[i]);
+        gw_codec_decode(coding, in, &runs[i]);
 }
 
 static gw_status already_done(gw_staging *staging, gw_error *error) {
@@ -40,6 +48,8 @@ gw_staging gw_host_staging = {.in_host_memory = true,
                               .begin = begin,
                               .end = end,
                               .release = release,
+                              .allocate = allocate,
+                              .free = free_values,
                               .bucket_ready = bucket_ready,
                               .encode = encode,
                               .encoded = already_done,

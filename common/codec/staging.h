@@ -30,17 +30,22 @@ struct gw_staging {
      * any time between that plan's `end` and the end of the staging itself. Takes NULL. */
     void (*release)(gw_staging *staging, uint8_t *buffers);
 
+    /* Zeroed memory of the gradients' kind, for the encoder alone. While nothing is being encoded.
+     * Freeing takes NULL. */
+    gw_status (*allocate)(gw_staging *staging, size_t count, float **values, gw_error *error);
+    void (*free)(gw_staging *staging, float *values);
+
     /* On the pushing thread: the work that it has ordered so far completes this bucket. */
     void (*bucket_ready)(gw_staging *staging, uint32_t bucket);
 
     /* On the encoding thread. Runs follow each other in `buffer`, which is whole after `encoded`.
      */
-    void (*encode)(gw_staging *staging, uint32_t bucket, gw_codec codec, const gw_run *runs,
+    void (*encode)(gw_staging *staging, uint32_t bucket, gw_coding coding, const gw_run *runs,
                    size_t run_count, uint8_t *buffer);
     gw_status (*encoded)(gw_staging *staging, gw_error *error);
 
     /* On the network thread. Has consumed `in` when it returns. */
-    void (*decode)(gw_staging *staging, gw_codec codec, gw_reader *in, const gw_run *runs,
+    void (*decode)(gw_staging *staging, gw_coding coding, gw_reader *in, const gw_run *runs,
                    size_t run_count);
 
     /* On the pushing thread: work that it orders from now on sees all that has been decoded. */

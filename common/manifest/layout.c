@@ -24,12 +24,14 @@ static bool fill_chunk(gw_layout *layout, const gw_cuts *cuts, gw_chunk *chunk, 
         if (!has_values_left(at) || at->offset % GW_BLOCK_VALUES != 0)
             return false;
         uint32_t tensor = (uint32_t)at->tensors_left - 1;
-        if (chunk->span_count > 0 && chunk->codec != gw_cuts_codec(cuts, tensor))
+        if (chunk->span_count > 0 && chunk->coding.codec != gw_cuts_coding(cuts, tensor).codec)
             return false;
-        chunk->codec = gw_cuts_codec(cuts, tensor);
+        chunk->coding = gw_cuts_coding(cuts, tensor);
+        chunk->result_coding = gw_coding_of_mean(chunk->coding, cuts->slots);
         uint32_t count = (uint32_t)GW_MIN(wanted, at->tensor_values[tensor] - at->offset);
         *at->next_span++ = (gw_span){tensor, count, at->offset};
-        chunk->bytes += (uint32_t)gw_codec_bytes(chunk->codec, count);
+        chunk->bytes += (uint32_t)gw_codec_bytes(chunk->coding, count);
+        chunk->result_bytes += (uint32_t)gw_codec_bytes(chunk->result_coding, count);
         at->offset += count;
         wanted -= count;
 
@@ -41,7 +43,8 @@ static bool fill_chunk(gw_layout *layout, const gw_cuts *cuts, gw_chunk *chunk, 
             layout->buckets[chunk->bucket].tensor_count++;
         }
     }
-    layout->most_chunk_bytes = GW_MAX(layout->most_chunk_bytes, chunk->bytes);
+    layout->most_chunk_bytes =
+        GW_MAX(layout->most_chunk_bytes, GW_MAX(chunk->bytes, chunk->result_bytes));
     layout->most_chunk_spans = GW_MAX(layout->most_chunk_spans, chunk->span_count);
     return true;
 }
@@ -65,25 +68,33 @@ static bool fill(gw_layout *layout, const gw_cuts *cuts) {
                 return false;
         }
     }
+    for (size_t i = 0; i < cuts->tensor_count; i++)
+        layout->tensor_offsets[i + 1] =
+            layout->tensor_offsets[i] + GW_ROUND_UP(cuts->tensor_values[i], GW_BLOCK_VALUES);
     return index == layout->chunk_count && !has_values_left(&at);
 }
 
 gw_status gw_layout_init(gw_layout *layout, const gw_cuts *cuts, gw_error *error) {
     *layout = (gw_layout){0};
-    if ((unsigned)cuts->codec >= GW_CODEC_COUNT)
+    if ((unsigned)cuts->coding.codec >= GW_CODEC_COUNT)
         return gw_fail(error, GW_INVALID, "the plan's codec, number %d, is unknown here",
-                       (int)cuts->codec);
+                       (int)cuts->coding.codec);
+    if (cuts->coding.codec == GW_CODEC_TOPK &&
+        (cuts->coding.kept == 0 || cuts->coding.kept > GW_BLOCK_VALUES || cuts->slots == 0))
+        return gw_fail(error, GW_INVALID, "the plan has topk keep %u of %d values",
+                       cuts->coding.kept, GW_BLOCK_VALUES);
     if (cuts->tensor_count > GW_TENSOR_LIMIT || cuts->chunk_count > GW_CHUNK_LIMIT ||
         cuts->bucket_count == 0 || cuts->bucket_count > cuts->chunk_count ||
         cuts->server_count > GW_SERVER_LIMIT)
         return gw_fail(error, GW_INVALID, "the plan is empty or beyond the limits");
-    *layout = (gw_layout){.codec = cuts->codec,
+    *layout = (gw_layout){.codec = cuts->coding.codec,
                           .tensor_count = (uint32_t)cuts->tensor_count,
                           .chunk_count = (uint32_t)cuts->chunk_count,
                           .bucket_count = (uint32_t)cuts->bucket_count,
                           .server_count = (uint32_t)cuts->server_count};
     gw_status status = GW_OK;
     if (GW_NEW(layout->tensor_buckets, cuts->tensor_count, error) ||
+        GW_NEW(layout->tensor_offsets, cuts->tensor_count + 1, error) ||
         GW_NEW(layout->buckets, cuts->bucket_count, error) ||
         GW_NEW(layout->chunks, cuts->chunk_count, error) ||
         GW_NEW(layout->spans, cuts->chunk_count + cuts->tensor_count, error))
@@ -97,6 +108,7 @@ gw_status gw_layout_init(gw_layout *layout, const gw_cuts *cuts, gw_error *error
 
 void gw_layout_free(gw_layout *layout) {
     free(layout->tensor_buckets);
+    free(layout->tensor_offsets);
     free(layout->buckets);
     free(layout->chunks);
     free(layout->spans);

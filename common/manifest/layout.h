@@ -15,15 +15,16 @@
 
 /* The short form of a layout, as a plan carries it. A view. */
 typedef struct gw_cuts {
-    gw_codec codec;
+    gw_coding coding;
+    uint32_t slots;
     size_t tensor_count, chunk_count, bucket_count, server_count;
     uint64_t *tensor_values;
     uint32_t *chunk_values, *chunk_servers, *bucket_chunks;
     const int *is_exact; /* [tensor], or NULL if none is */
 } gw_cuts;
 
-static inline gw_codec gw_cuts_codec(const gw_cuts *cuts, size_t tensor) {
-    return cuts->is_exact && cuts->is_exact[tensor] ? GW_CODEC_NONE : cuts->codec;
+static inline gw_coding gw_cuts_coding(const gw_cuts *cuts, size_t tensor) {
+    return cuts->is_exact && cuts->is_exact[tensor] ? (gw_coding){GW_CODEC_NONE} : cuts->coding;
 }
 
 typedef struct gw_span {
@@ -33,9 +34,9 @@ typedef struct gw_span {
 
 typedef struct gw_chunk {
     const gw_span *spans;
-    uint32_t span_count, values, bytes, bucket, server;
+    uint32_t span_count, values, bytes, result_bytes, bucket, server;
     uint64_t offset; /* of its bytes among all chunks', which no other cuts would change */
-    gw_codec codec;  /* the layout's, unless its tensors are exact */
+    gw_coding coding, result_coding; /* the job's, unless its tensors are exact */
 } gw_chunk;
 
 typedef struct gw_range {
@@ -50,8 +51,9 @@ typedef struct gw_bucket {
 typedef struct gw_layout {
     gw_codec codec;
     uint32_t tensor_count, chunk_count, bucket_count, server_count;
-    uint32_t most_chunk_bytes, most_chunk_spans;
-    gw_range *tensor_buckets; /* none for an empty tensor */
+    uint32_t most_chunk_bytes, most_chunk_spans; /* the first is for either direction */
+    gw_range *tensor_buckets;                    /* none for an empty tensor */
+    uint64_t *tensor_offsets; /* in one block of all, each on a block's boundary; then its size */
     gw_bucket *buckets;
     gw_chunk *chunks;
     gw_span *spans;

@@ -107,6 +107,9 @@ gw_status gw_rank_check(const Gw__FixedRank *rank, gw_error *error) {
                        rank->rank, rank->world, GW_SLOT_LIMIT);
     if ((unsigned)rank->codec >= GW_CODEC_COUNT)
         return gw_fail(error, GW_INVALID, "codec number %d is unknown here", (int)rank->codec);
+    if (rank->ratio != 0 && !(rank->ratio >= GW_LEAST_RATIO && rank->ratio <= 1))
+        return gw_fail(error, GW_INVALID, "the ratio must be from %g to 1, not %g", GW_LEAST_RATIO,
+                       rank->ratio);
     return GW_OK;
 }
 
@@ -116,7 +119,8 @@ gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error 
         plan->n_slot_workers > GW_SLOT_LIMIT || plan->step == 0 || plan->in_flight == 0 ||
         (plan->n_tensor_is_exact > 0 && plan->n_tensor_is_exact != plan->n_tensor_values))
         return gw_fail(error, GW_INVALID, "the plan is malformed");
-    gw_cuts cuts = {.codec = (gw_codec)plan->codec,
+    gw_cuts cuts = {.coding = {(gw_codec)plan->codec, plan->kept},
+                    .slots = (uint32_t)plan->n_slot_workers,
                     .tensor_count = plan->n_tensor_values,
                     .chunk_count = plan->n_chunk_values,
                     .bucket_count = plan->n_bucket_chunks,

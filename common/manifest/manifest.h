@@ -29,5 +29,9 @@ gw_status gw_manifest_compare(gw_manifest theirs, const char *their_name, gw_man
 /* Checks the job's name, the codec, and that the rank lies within its world. */
 gw_status gw_rank_check(const Gw__FixedRank *rank, gw_error *error);
 
+static inline gw_coding gw_rank_coding(const Gw__FixedRank *rank) {
+    return gw_coding_of((gw_codec)rank->codec, rank->ratio != 0 ? rank->ratio : GW_DEFAULT_RATIO);
+}
+
 /* The layout that a peer's plan describes. */
 gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error *error);

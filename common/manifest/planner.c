@@ -6,8 +6,8 @@
 #define SMALL_MODEL_BUCKETS 6 /* so that even a small model has something to overlap */
 #define SMALL_BUCKET_BYTES (256 * GW_KIB)
 
-/* A chunk should stay in cache on its way, and a message should be worth its cost. */
-#define CHUNK_BYTES (512 * GW_KIB)
+/* A sum should stay in cache, and a message should be worth its cost. */
+#define MOST_CHUNK_VALUES (512 * GW_KIB)
 #define LEAST_CHUNK_VALUES (16 * GW_KIB)
 #define CHUNKS_PER_SERVER 4
 
@@ -31,22 +31,25 @@ static uint64_t most_bucket_values(const planner *p) {
     return GW_MAX(bytes / 4 / GW_BLOCK_VALUES, 1) * GW_BLOCK_VALUES;
 }
 
-static uint64_t most_chunk_values(const planner *p, gw_codec codec) {
+static uint64_t most_chunk_values(const planner *p, gw_coding coding) {
     const gw_plan_request *request = p->request;
-    uint64_t bytes = GW_MIN(CHUNK_BYTES, ALL_SLOTS_CHUNK_BYTES / request->slots);
-    uint64_t values = bytes / gw_codec_bytes(codec, GW_BLOCK_VALUES) * GW_BLOCK_VALUES;
-    values = GW_MIN(values, p->total_values / (request->server_count * CHUNKS_PER_SERVER));
-    return GW_MAX(values, LEAST_CHUNK_VALUES);
+    gw_coding larger = gw_coding_of_mean(coding, request->slots);
+    uint64_t block_bytes = gw_codec_bytes(larger, GW_BLOCK_VALUES);
+    uint64_t values = GW_MIN(ALL_SLOTS_CHUNK_BYTES / request->slots / block_bytes * GW_BLOCK_VALUES,
+                             p->total_values / (request->server_count * CHUNKS_PER_SERVER));
+    uint64_t bytes = request->chunk_bytes ? request->chunk_bytes : GW_MOST_CHUNK_BYTES;
+    return GW_MIN(GW_CLAMP(values, LEAST_CHUNK_VALUES, MOST_CHUNK_VALUES),
+                  GW_MAX(bytes / block_bytes, 1) * GW_BLOCK_VALUES);
 }
 
 /* Whole tensors of one codec, while they fit. Only one that is larger than a bucket is split. */
-static uint64_t measure_bucket(const planner *p, gw_codec *codec) {
+static uint64_t measure_bucket(const planner *p, gw_coding *coding) {
     uint64_t values = 0, offset = p->offset;
     for (size_t left = p->tensors_left; left > 0; left--, offset = 0) {
         uint64_t size = p->request->tensor_values[left - 1], room = p->bucket_values - values;
         if (values == 0)
-            *codec = gw_cuts_codec(p->cuts, left - 1);
-        if (*codec != gw_cuts_codec(p->cuts, left - 1))
+            *coding = gw_cuts_coding(p->cuts, left - 1);
+        if (coding->codec != gw_cuts_coding(p->cuts, left - 1).codec)
             break;
         if (size - offset > room)
             return values + (size > p->bucket_values ? room - room % GW_BLOCK_VALUES : 0);
@@ -71,10 +74,10 @@ static uint64_t advance(planner *p, uint64_t wanted) {
     return taken;
 }
 
-static gw_status cut_bucket(planner *p, uint64_t values, gw_codec codec, gw_error *error) {
+static gw_status cut_bucket(planner *p, uint64_t values, gw_coding coding, gw_error *error) {
     gw_cuts *cuts = p->cuts;
     size_t first = cuts->chunk_count;
-    uint64_t chunks = GW_DIVIDE_UP(values, most_chunk_values(p, codec));
+    uint64_t chunks = GW_DIVIDE_UP(values, most_chunk_values(p, coding));
     if (first + chunks > GW_CHUNK_LIMIT)
         return gw_fail(error, GW_INVALID, "that makes over %u chunks: use larger buckets",
                        GW_CHUNK_LIMIT);
@@ -108,7 +111,8 @@ static gw_status deal_chunks(gw_cuts *cuts, const double *weights, gw_error *err
 gw_status gw_cuts_plan(const gw_plan_request *request, gw_cuts *cuts, gw_error *error) {
     GW_ASSERT(request->slots > 0 && request->server_count > 0 &&
               request->server_count <= GW_SERVER_LIMIT);
-    *cuts = (gw_cuts){.codec = request->codec,
+    *cuts = (gw_cuts){.coding = request->coding,
+                      .slots = request->slots,
                       .tensor_count = request->tensor_count,
                       .tensor_values = request->tensor_values,
                       .server_count = request->server_count,
@@ -117,9 +121,9 @@ gw_status gw_cuts_plan(const gw_plan_request *request, gw_cuts *cuts, gw_error *
     for (size_t i = 0; i < request->tensor_count; i++)
         p.total_values += request->tensor_values[i];
     p.bucket_values = most_bucket_values(&p);
-    gw_codec codec = request->codec;
-    for (uint64_t values; (values = measure_bucket(&p, &codec)) > 0;)
-        GW_TRY(cut_bucket(&p, values, codec, error));
+    gw_coding coding = request->coding;
+    for (uint64_t values; (values = measure_bucket(&p, &coding)) > 0;)
+        GW_TRY(cut_bucket(&p, values, coding, error));
     return deal_chunks(cuts, request->server_weights, error);
 }
 

@@ -59,7 +59,7 @@ bool gw_address_is_wildcard(const gw_address *address) {
     return address->host[strspn(address->host, "0.:")] == '\0';
 }
 
-static bool is_loopback(const gw_address *address) {
+bool gw_address_is_loopback(const gw_address *address) {
     struct in6_addr binary;
     if (inet_pton(AF_INET6, address->host, &binary) == 1)
         return IN6_IS_ADDR_LOOPBACK(&binary);
@@ -68,7 +68,7 @@ static bool is_loopback(const gw_address *address) {
 }
 
 gw_status gw_address_check_plain_text(const gw_address *address, bool insecure, gw_error *error) {
-    if (insecure || is_loopback(address))
+    if (insecure || gw_address_is_loopback(address))
         return GW_OK;
     return gw_fail(error, GW_INVALID,
                    "%s is not on loopback, and traffic is plain text that anyone on the network "

@@ -26,6 +26,7 @@ gw_address_text gw_address_format(const gw_address *address);
 /* AF_INET or AF_INET6 for a numeric host, and AF_UNSPEC for a name. */
 int gw_address_family(const gw_address *address);
 bool gw_address_is_wildcard(const gw_address *address);
+bool gw_address_is_loopback(const gw_address *address);
 
 /* Refuses an address off this machine's loopback, unless plain text is allowed there. A name other
  * than localhost counts as off it: what it resolves to can change. */

@@ -42,19 +42,24 @@ static grpc_arg arguments[] = {
     INTEGER(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 16 * GW_MIB - 1),
     INTEGER(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, GW_MESSAGE_LIMIT_BYTES),
 
-    /* Only for fixed flow. Read buffers would grow to 4 MiB, and no longer be in cache when they
+    /* Not for bulk flow. Read buffers would grow to 4 MiB, and no longer be in cache when they
      * are used again. */
     INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 128 * GW_KIB),
-    /* A fixed window bounds what a paused stream can pile up. Probing lets it grow until a server
-     * holds whole gradients, which on loopback halves the speed. */
+    /* Only for fixed flow. Without probing a stream moves about one message in a round trip; with
+     * it, gRPC's window is 4 MiB or more, which on loopback only costs cache. */
     INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
 };
 
 const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow) {
     static const grpc_channel_args by_flow[] = {
         [GW_FLOW_FIXED] = {GW_COUNT(arguments) - 1, arguments + 1},
+        [GW_FLOW_PROBED] = {GW_COUNT(arguments) - 2, arguments + 1},
         [GW_FLOW_BULK] = {GW_COUNT(arguments) - 2, arguments}};
     return &by_flow[flow];
+}
+
+gw_flow gw_flow_at(const gw_address *address) {
+    return gw_address_is_loopback(address) ? GW_FLOW_FIXED : GW_FLOW_PROBED;
 }
 
 gpr_timespec gw_rpc_deadline(int64_t deadline_ms) {

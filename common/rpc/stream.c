@@ -278,7 +278,7 @@ static gw_status dial(gw_loop *loop, gw_credentials *tls, const gw_address *addr
 gw_status gw_stream_open(gw_loop *loop, gw_credentials *tls, const gw_address *address,
                          const char *method, int64_t deadline_ms, gw_stream **stream,
                          gw_error *error) {
-    return dial(loop, tls, address, method, GW_FLOW_FIXED, deadline_ms, stream, error);
+    return dial(loop, tls, address, method, gw_flow_at(address), deadline_ms, stream, error);
 }
 
 gw_status gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_address *address,

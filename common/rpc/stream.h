@@ -10,9 +10,13 @@
 
 /* How far a sender may get ahead of this end's reading. */
 typedef enum gw_flow {
-    GW_FLOW_FIXED, /* little, so that a paused stream holds little */
-    GW_FLOW_BULK /* as far as the link's delay needs: for an end that gets only what it asked for */
+    GW_FLOW_FIXED,  /* little, so that a paused stream holds little */
+    GW_FLOW_PROBED, /* as far as the link's delay needs */
+    GW_FLOW_BULK    /* the same, in larger reads: for an end that gets only what it asked for */
 } gw_flow;
+
+/* Fixed on loopback, which has no delay to cover, and else probed. */
+gw_flow gw_flow_at(const gw_address *address);
 
 typedef struct gw_stream gw_stream;
 

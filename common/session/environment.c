@@ -28,3 +28,8 @@ gw_status gw_environment_security(const char *directory, gw_roles role, gw_secur
         return GW_OK;
     return directory ? gw_error_status(error) : gw_fail_within(error, "GRADWIRE_TLS");
 }
+
+const char *gw_environment_host(void) {
+    const char *host = variable("GRADWIRE_HOST");
+    return host ? host : "";
+}

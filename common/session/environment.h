@@ -10,3 +10,6 @@ gw_status gw_environment_coordinator(const char *given, gw_address *address, gw_
  * caller releases them. Sets `insecure` if GRADWIRE_INSECURE does. */
 gw_status gw_environment_security(const char *directory, gw_roles role, gw_security *security,
                                   gw_error *error);
+
+/* GRADWIRE_HOST, or "". */
+const char *gw_environment_host(void);

@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/codec/codec.h"
+#include "common/session/environment.h"
 
 enum {
     RETRY_MS = 200,
@@ -248,7 +249,8 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
     whole.protocol_version = GW_PROTOCOL_VERSION;
     whole.process_id = gw_random_id();
     whole.name = options->name ? (char *)options->name : "";
-    whole.recovers = true;
+    whole.recovers = whole.paces = true;
+    whole.host = (char *)gw_environment_host();
     whole.codecs = codecs;
     whole.n_codecs = GW_CODEC_COUNT;
 

@@ -70,9 +70,12 @@ const gw_key gw_keys[] = {
     {KEY(optimizer.clip), GW_KEY_NUMBER, 0, 1e30, "1", "the largest gradient norm; 0 for no limit"},
 
     {KEY(exchange.codec), GW_KEY_CHOICE, 0, 0, "int8", "how gradients travel", gw_codec_names},
+    {KEY(exchange.ratio), GW_KEY_NUMBER, GW_LEAST_RATIO, 1, "0.1", "topk: the share of values that is sent"},
     {KEY_AS("exchange.bucket", exchange.bucket_bytes), GW_KEY_BYTES, GW_LEAST_BUCKET_BYTES, 0x1p40,
      NULL, "fp32 bytes that leave together (default: 25 MiB, or less for a small model)"},
     {KEY(exchange.in_flight), GW_KEY_INTEGER, 1, 1024, "2", "buckets being sent at once"},
+    {KEY(exchange.connections), GW_KEY_INTEGER, 1, 16, NULL,
+     "from a worker to each server (default: by the measured rate)"},
     {KEY_AS("exchange.timeout", exchange.timeout_ms), GW_KEY_DURATION, 1000, 7 * 864e5, "30s",
      "how long a step or a transfer may make no progress"},
     {KEY_AS("exchange.min_rate", exchange.least_rate), GW_KEY_BYTES, 1024, 0x1p40, "1MiB",

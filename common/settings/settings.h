@@ -42,7 +42,8 @@ typedef struct gw_settings {
         uint64_t warmup, schedule;
     } optimizer;
     struct {
-        uint64_t codec, bucket_bytes, in_flight, timeout_ms, least_rate;
+        uint64_t codec, bucket_bytes, in_flight, connections, timeout_ms, least_rate;
+        double ratio;
     } exchange;
     struct {
         uint64_t min, attempts;

@@ -59,7 +59,7 @@ GW_INLINE gw_ints gw_magnitude_bits(gw_floats values) {
 }
 
 /* What each instruction set does its own way. gw_max and gw_min return `b` if either is a NaN.
- * Narrowing takes values that fit. */
+ * Narrowing takes values that fit. gw_mask_bits has a bit for each lane of a comparison. */
 #if defined(GW_FOR_AVX512)
 #define gw_max(a, b) ((gw_floats)_mm512_max_ps(a, b))
 #define gw_min(a, b) ((gw_floats)_mm512_min_ps(a, b))
@@ -73,6 +73,7 @@ GW_INLINE gw_ints gw_magnitude_bits(gw_floats values) {
 #define gw_narrow_ints(a) ((gw_bytes)_mm512_cvtepi32_epi8((__m512i)(a)))
 #define gw_from_fp16(a) ((gw_floats)_mm512_cvtph_ps((__m256i)(a)))
 #define gw_round_to_fp16(a) ((gw_halves)_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT))
+#define gw_mask_bits(a) ((uint32_t)_mm512_movepi32_mask((__m512i)(a)))
 #define gw_sum_lanes(a) _mm512_reduce_add_ps(a)
 #define gw_max_lane(a) _mm512_reduce_max_ps(a)
 #define gw_max_int_lane(a) _mm512_reduce_max_epi32((__m512i)(a))
@@ -108,6 +109,7 @@ GW_INLINE int32_t gw_max_int_lane(gw_ints a) {
 #define gw_multiply_add(a, b, c) ((gw_floats)_mm256_fmadd_ps(a, b, c))
 #define gw_widen_halves(a) ((gw_words)_mm256_cvtepu16_epi32((__m128i)(a)))
 #define gw_widen_bytes(a) ((gw_ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)(a))))
+#define gw_mask_bits(a) ((uint32_t)_mm256_movemask_ps((__m256)(a)))
 #define gw_from_fp16(a) ((gw_floats)_mm256_cvtph_ps((__m128i)(a)))
 #define gw_round_to_fp16(a) ((gw_halves)_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT))
 
@@ -128,6 +130,10 @@ GW_INLINE gw_bytes gw_narrow_ints(gw_ints a) {
 #define gw_narrow_words(a) __builtin_convertvector(a, gw_halves)
 #define gw_widen_bytes(a) __builtin_convertvector(a, gw_ints)
 #define gw_narrow_ints(a) __builtin_convertvector(a, gw_bytes)
+
+GW_INLINE uint32_t gw_mask_bits(gw_ints mask) {
+    return (uint32_t)((mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8));
+}
 
 GW_INLINE gw_floats gw_max(gw_floats a, gw_floats b) {
     return gw_choose(a > b, a, b);

@@ -11,8 +11,10 @@ enum {
     PULSES_IN_A_LEASE = 10
 };
 
+/* A job has one for each of a worker's connections. */
 typedef struct tenancy {
     uint64_t job_id, generation;
+    uint32_t connection;
     gw_tenant *tenant;
 } tenancy;
 
@@ -34,16 +36,15 @@ struct gw_aggregator {
     int64_t since_pulse_ms;
 };
 
-static tenancy *find_tenancy(gw_aggregator *aggregator, uint64_t job_id) {
+static tenancy *find_tenancy(gw_aggregator *aggregator, uint64_t job_id, uint32_t connection) {
     for (size_t i = 0; i < aggregator->tenancy_count; i++)
-        if (aggregator->tenancies[i].job_id == job_id)
+        if (aggregator->tenancies[i].job_id == job_id &&
+            aggregator->tenancies[i].connection == connection)
             return &aggregator->tenancies[i];
     return NULL;
 }
 
 static void end_tenancy(gw_aggregator *aggregator, tenancy *ended) {
-    if (!ended)
-        return;
     gw_tenant_close(ended->tenant);
     *ended = aggregator->tenancies[--aggregator->tenancy_count];
 }
@@ -54,18 +55,30 @@ static void end_all_tenancies(void *context, const gw_error *why) {
         end_tenancy(aggregator, aggregator->tenancies);
 }
 
+static void end_job(gw_aggregator *aggregator, uint64_t job_id) {
+    for (size_t i = aggregator->tenancy_count; i-- > 0;)
+        if (aggregator->tenancies[i].job_id == job_id)
+            end_tenancy(aggregator, &aggregator->tenancies[i]);
+}
+
 static gw_status take_plan(gw_aggregator *aggregator, const Gw__Plan *plan, gw_error *error) {
-    end_tenancy(aggregator, find_tenancy(aggregator, plan->job_id));
-    uint32_t self = 0;
-    while (self < plan->n_servers &&
-           plan->servers[self]->process_id != gw_session_process_id(aggregator->session))
-        self++;
-    GW_TRY(gw_reserve(&aggregator->tenancies, &aggregator->tenancy_capacity,
-                      aggregator->tenancy_count + 1, sizeof(tenancy), error));
-    tenancy *added = &aggregator->tenancies[aggregator->tenancy_count];
-    *added = (tenancy){.job_id = plan->job_id, .generation = plan->generation};
-    GW_TRY(gw_tenant_create(&aggregator->premises, plan, self, &added->tenant, error));
-    aggregator->tenancy_count++;
+    gw_premises *premises = &aggregator->premises;
+    end_job(aggregator, plan->job_id);
+    uint64_t free_bytes = premises->free_bytes;
+    for (uint32_t i = 0; i < plan->n_servers; i++) {
+        if (plan->servers[i]->process_id != gw_session_process_id(aggregator->session))
+            continue;
+        GW_TRY(gw_reserve(&aggregator->tenancies, &aggregator->tenancy_capacity,
+                          aggregator->tenancy_count + 1, sizeof(tenancy), error));
+        tenancy *added = &aggregator->tenancies[aggregator->tenancy_count];
+        *added = (tenancy){plan->job_id, plan->generation, plan->servers[i]->connection};
+        if (gw_tenant_create(premises, plan, i, &added->tenant, error) != GW_OK) {
+            premises->refused_bytes +=
+                premises->refused_bytes ? free_bytes - premises->free_bytes : 0;
+            return gw_error_status(error);
+        }
+        aggregator->tenancy_count++;
+    }
     return GW_OK;
 }
 
@@ -92,6 +105,7 @@ static void refuse_plan(gw_aggregator *aggregator, const Gw__Plan *plan, const g
 static void answer_plan(gw_aggregator *aggregator, const Gw__Plan *plan) {
     gw_error error;
     if (take_plan(aggregator, plan, &error) != GW_OK) {
+        end_job(aggregator, plan->job_id);
         refuse_plan(aggregator, plan, &error);
         return;
     }
@@ -108,7 +122,7 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_PLAN)
         answer_plan(aggregator, message->plan);
     else if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_RELEASE)
-        end_tenancy(aggregator, find_tenancy(aggregator, message->release->job_id));
+        end_job(aggregator, message->release->job_id);
 }
 
 /* A worker need not greet, and then says nothing until it has a gradient. */
@@ -148,7 +162,7 @@ static void stranger_spoke(void *context, gw_message *message) {
     gw_arena_init(&arena);
     const Gw__Contribution *first = gw_unpack(
         gw_message_reader(message), &gw__contribution__descriptor, &arena, &payload, &error);
-    tenancy *owner = first ? find_tenancy(from.aggregator, first->job_id) : NULL;
+    tenancy *owner = first ? find_tenancy(from.aggregator, first->job_id, first->connection) : NULL;
     if (owner && owner->generation == first->generation) {
         gw_tenant_admit(owner->tenant, first, from.stream, message);
     } else {
@@ -225,7 +239,10 @@ gw_status gw_aggregator_start(gw_aggregator_options *options, gw_node_events eve
 static void describe(void *context, gw_page *page) {
     const gw_aggregator *aggregator = context;
     const gw_premises *premises = &aggregator->premises;
-    gw_server_load load = {aggregator->tenancy_count, premises->memory_bytes,
+    size_t jobs = 0;
+    for (size_t i = 0; i < aggregator->tenancy_count; i++)
+        jobs += aggregator->tenancies[i].connection == 0;
+    gw_server_load load = {jobs, premises->memory_bytes,
                            premises->memory_bytes - premises->free_bytes};
     gw_server_metrics_describe(&premises->metrics, load, page);
 }

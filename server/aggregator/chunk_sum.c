@@ -33,12 +33,12 @@ void gw_chunk_sum_add(gw_chunk_sum *sum, const gw_layout *layout, uint64_t seed,
             span, values, gw_rounding_key(seed, contribution->step, GW_RESULT_SLOT, span->tensor));
         if (contribution->weight == 0)
             add_nothing(&run, &term);
-        else if (!gw_codec_add(chunk->codec, &payload, &run, &term))
+        else if (!gw_codec_add(chunk->coding, &payload, &run, &term))
             note_non_finite(sum, contribution->slot, span->tensor);
         if (contribution->last && layout->codec != GW_CODEC_NONE &&
-            !gw_codec_encode(chunk->codec, &run, result))
+            !gw_codec_encode(chunk->result_coding, &run, result))
             note_non_finite(sum, GW_RESULT_SLOT, span->tensor);
         values += span->count;
-        result += gw_codec_bytes(chunk->codec, span->count);
+        result += gw_codec_bytes(chunk->result_coding, span->count);
     }
 }

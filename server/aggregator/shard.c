@@ -75,9 +75,9 @@ static gw_status check(const gw_shard *shard, const gw_contribution *offered, gw
     if (offered->slot >= shard->slots ||
         shard->slot_workers[offered->slot] != shard->slot_workers[offered->worker])
         return gw_fail(error, GW_INVALID, "slot %u is not this worker's", offered->slot);
-    if (offered->codec != layout->chunks[offered->chunk].codec)
+    if (offered->codec != layout->chunks[offered->chunk].coding.codec)
         return gw_fail(error, GW_INVALID, "the plan's codec is %s, and chunk %u has another",
-                       gw_codec_names[layout->chunks[offered->chunk].codec], offered->chunk);
+                       gw_codec_names[layout->chunks[offered->chunk].coding.codec], offered->chunk);
     if (offered->payload.remaining != layout->chunks[offered->chunk].bytes)
         return gw_fail(error, GW_INVALID, "chunk %u has %zu bytes instead of %u", offered->chunk,
                        offered->payload.remaining, layout->chunks[offered->chunk].bytes);

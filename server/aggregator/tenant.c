@@ -26,6 +26,8 @@ typedef struct delivery {
     gw_message *message;
     sum_buffer *buffer;
     gw_task task;
+    bool wants_receipt;
+    uint64_t ping; /* unless 0, it is no contribution */
     int64_t began_us, added_us;
     struct delivery *next_spare;
 } delivery;
@@ -35,6 +37,7 @@ typedef struct inlet {
     gw_stream *stream;
     uint32_t worker;
     bool wants_pulses;
+    uint64_t added_bytes;
 } inlet;
 
 struct gw_tenant {
@@ -201,26 +204,36 @@ void gw_tenant_close(gw_tenant *tenant) {
 }
 
 static void send_result(gw_tenant *tenant, const gw_contribution *last, sum_buffer *buffer) {
+    const gw_chunk *chunk = &tenant->layout->chunks[last->chunk];
     Gw__Result result = GW__RESULT__INIT;
     result.job_id = tenant->job_id;
     result.generation = tenant->generation;
     result.step = last->step;
     result.chunk = last->chunk;
-    result.codec = (Gw__Codec)last->codec;
+    result.codec = (Gw__Codec)chunk->result_coding.codec;
     result.non_finite = buffer->sum.is_finite ? NULL : &buffer->sum.origin;
     gw_server_metrics *metrics = &tenant->premises->metrics;
     buffer->leaving = (gw_trace_span){"send result", gw_trace_now_us(), last->step,
                                       "chunk",       last->chunk,       .is_elsewhere = true};
     tenant->away++;
     gw_loan_begin(&buffer->loan, tenant->premises->loop,
-                  (gw_piece){buffer->sum.result, last->payload.remaining});
+                  (gw_piece){buffer->sum.result, chunk->result_bytes});
     for (uint32_t i = 0; i < tenant->inlet_count; i++) {
         if (!tenant->inlets[i].stream)
             continue;
+        result.added_bytes = tenant->inlets[i].added_bytes;
         gw_stream_send(tenant->inlets[i].stream, &result.base, &buffer->loan);
-        metrics->sent_bytes += last->payload.remaining;
+        metrics->sent_bytes += chunk->result_bytes;
     }
     gw_loan_end(&buffer->loan);
+}
+
+static void send_receipt(const inlet *to, uint64_t pong) {
+    Gw__Result receipt = GW__RESULT__INIT;
+    receipt.added_bytes = to->added_bytes;
+    receipt.pong = pong;
+    if (to->stream)
+        gw_stream_send(to->stream, &receipt.base, NULL);
 }
 
 static void regulate(gw_tenant *tenant, uint32_t worker) {
@@ -251,8 +264,12 @@ static void count(const delivery *added) {
 static void finish(delivery *added) {
     gw_tenant *tenant = added->tenant;
     count(added);
+    inlet *from = &tenant->inlets[added->contribution.worker];
+    from->added_bytes += added->contribution.payload.remaining;
     if (added->contribution.last)
         send_result(tenant, &added->contribution, added->buffer);
+    else if (added->wants_receipt && !tenant->closed)
+        send_receipt(from, 0);
     if (gw_shard_added(tenant->shard, &added->contribution))
         for (uint32_t worker = 0; worker < tenant->inlet_count; worker++)
             regulate(tenant, worker);
@@ -300,24 +317,25 @@ static void dispatch(gw_tenant *tenant, delivery *due) {
     gw_lane_post(premises->lanes[scattered * premises->lane_count >> 32], &due->task);
 }
 
-static gw_status parse(const inlet *from, gw_message *message, gw_contribution *out,
-                       gw_error *error) {
+static gw_status parse(const inlet *from, gw_message *message, delivery *out, gw_error *error) {
     gw_arena arena;
     gw_arena_init(&arena);
     gw_reader payload;
     const Gw__Contribution *header = gw_unpack(
         gw_message_reader(message), &gw__contribution__descriptor, &arena, &payload, error);
     gw_status status = header ? GW_OK : GW_INVALID;
+    out->wants_receipt = header && header->wants_receipt;
+    out->ping = header ? header->ping : 0;
     if (header)
-        *out = (gw_contribution){.job_id = header->job_id,
-                                 .generation = header->generation,
-                                 .step = header->step,
-                                 .weight = header->weight,
-                                 .chunk = header->chunk,
-                                 .slot = header->slot,
-                                 .worker = from->worker,
-                                 .codec = (gw_codec)header->codec,
-                                 .payload = payload};
+        out->contribution = (gw_contribution){.job_id = header->job_id,
+                                              .generation = header->generation,
+                                              .step = header->step,
+                                              .weight = header->weight,
+                                              .chunk = header->chunk,
+                                              .slot = header->slot,
+                                              .worker = from->worker,
+                                              .codec = (gw_codec)header->codec,
+                                              .payload = payload};
     gw_arena_clear(&arena);
     return status;
 }
@@ -333,7 +351,12 @@ static gw_status take(const inlet *from, gw_message *message, gw_error *error) {
     }
     *arrived = (delivery){.tenant = tenant, .message = message};
     gw_offer_outcome outcome = {.ignored = true};
-    gw_status status = parse(from, message, &arrived->contribution, error);
+    gw_status status = parse(from, message, arrived, error);
+    if (arrived->ping) {
+        send_receipt(from, arrived->ping);
+        keep_delivery(tenant, arrived);
+        return GW_OK;
+    }
     if (status == GW_OK && arrived->contribution.slot == 0 && !tenant->spare_buffers)
         status = add_extra_buffer(tenant, error);
     if (status == GW_OK)
@@ -377,6 +400,8 @@ void gw_tenant_admit(gw_tenant *tenant, const Gw__Contribution *header, gw_strea
     tenant->workers_expected--;
     tenant->inlets[worker] = (inlet){tenant, stream, worker, header->is_greeting};
     gw_stream_handle(stream, &handler, &tenant->inlets[worker]);
+    if (header->is_greeting && header->ping)
+        send_receipt(&tenant->inlets[worker], header->ping);
     if (header->is_greeting)
         gw_message_release(first);
     else
@@ -388,8 +413,7 @@ bool gw_tenant_expects_workers(const gw_tenant *tenant) {
 }
 
 void gw_tenant_pulse(gw_tenant *tenant) {
-    Gw__Result nothing = GW__RESULT__INIT;
     for (uint32_t i = 0; i < tenant->inlet_count; i++)
-        if (tenant->inlets[i].stream && tenant->inlets[i].wants_pulses)
-            gw_stream_send(tenant->inlets[i].stream, &nothing.base, NULL);
+        if (tenant->inlets[i].wants_pulses)
+            send_receipt(&tenant->inlets[i], 0);
 }

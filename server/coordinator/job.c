@@ -11,7 +11,8 @@ gw_status gw_job_create_bare(gw_job_terms terms, const char *name, const char *o
     GW_TRY(GW_NEW(job, 1, error));
     *job = (gw_job){.terms = terms,
                     .output = gw_duplicate(output, strlen(output) + 1, 1, error),
-                    .codec = (gw_codec)settings->exchange.codec,
+                    .coding =
+                        gw_coding_of((gw_codec)settings->exchange.codec, settings->exchange.ratio),
                     .seed = settings->train.seed,
                     .bucket_bytes = settings->exchange.bucket_bytes,
                     .steps = settings->train.steps,
@@ -110,7 +111,7 @@ bool gw_job_has_ended(const gw_job *job) {
 }
 
 gw_codec gw_job_codec(const gw_job *job) {
-    return job->codec;
+    return job->coding.codec;
 }
 
 bool gw_job_is_served_by(const gw_job *job, const gw_node *server) {

@@ -1,6 +1,4 @@
 /* Why a job is no faster than it is. */
-#include <string.h>
-
 #include "server/coordinator/job_state.h"
 
 enum {
@@ -33,20 +31,6 @@ void gw_job_weigh_step(gw_job *job, int64_t step_ms) {
     advice->steps++;
 }
 
-static bool is_on_one_machine(const gw_job *job) {
-    const char *host = job->slot_members[0]->address;
-    bool is_one = true;
-    GW_EACH_MEMBER (job, node)
-        is_one &= strcmp(node->address, host) == 0;
-    for (uint32_t i = 0; is_one && i < job->server_count; i++) {
-        gw_address address;
-        gw_error unused;
-        is_one = gw_address_parse(job->servers[i].node->address, &address, &unused) == GW_OK &&
-                 strcmp(address.host, host) == 0;
-    }
-    return is_one;
-}
-
 /* Each server takes in its share of every slot, and each worker sends only its own slots. */
 static void advise_on_network(const gw_job *job, char *out, size_t size) {
     if (job->server_count < job->planned_count)
@@ -54,7 +38,7 @@ static void advise_on_network(const gw_job *job, char *out, size_t size) {
                   "the servers' links are the limit, if they are like the workers': each carries "
                   "%.1f times as much. Add servers, up to %u",
                   (double)job->planned_count / job->server_count, job->planned_count);
-    else if (job->codec != GW_CODEC_INT8)
+    else if (job->coding.codec < GW_CODEC_INT8)
         gw_format(out, size, "the workers' links are the limit: exchange.codec int8 sends less");
     else if (job->slots > job->planned_count)
         gw_format(out, size,
@@ -66,7 +50,7 @@ static void advise_on_network(const gw_job *job, char *out, size_t size) {
                   "the workers' links are the limit: a larger %s computes more for each "
                   "gradient that is sent",
                   job->settings && !job->is_program ? "train.batch" : "batch");
-    if (is_on_one_machine(job))
+    if (job->flow.is_local)
         gw_append(out, size, ". But all run on one machine, whose cores are the likelier limit");
 }
 

@@ -250,7 +250,8 @@ void gw_job_disagreed(gw_job *job, const gw_upset *upset, gw_moment at) {
  * us as well is to blame in any case. */
 static bool is_worker_to_blame(const gw_job *job, const gw_node *server, size_t broken,
                                gw_moment at) {
-    return broken >= job->server_count && at.now_ms - server->heard_ms < job->terms.lease_ms / 2 &&
+    return broken >= (size_t)job->server_count * job->flow.planned_connections &&
+           at.now_ms - server->heard_ms < job->terms.lease_ms / 2 &&
            job->planned_count > gw_job_least_workers(job);
 }
 

@@ -176,6 +176,10 @@ static gw_status compare_ranks(const Gw__FixedRank *theirs, const char *newcomer
     if (theirs->codec != ours->codec)
         return gw_fail(error, GW_INVALID, "the codec is %s on %s but %s on %s",
                        gw_codec_names[theirs->codec], newcomer, gw_codec_names[ours->codec], first);
+    if (gw_rank_coding(theirs).kept != gw_rank_coding(ours).kept)
+        return gw_fail(error, GW_INVALID, "the ratio keeps %u of %d values on %s but %u on %s",
+                       gw_rank_coding(theirs).kept, GW_BLOCK_VALUES, newcomer,
+                       gw_rank_coding(ours).kept, first);
     if (theirs->seed != ours->seed)
         return gw_fail(error, GW_INVALID, "the seed is %" PRIu64 " on %s but %" PRIu64 " on %s",
                        theirs->seed, newcomer, ours->seed, first);

@@ -15,7 +15,26 @@ typedef struct draft {
     gw_cuts cuts;
 } draft;
 
-static gw_status fill_draft(const gw_job *job, draft *parts, gw_error *error) {
+/* Each server stands once for each connection, and those have its share in equal parts. */
+static size_t list_servers(gw_job *job, draft *parts) {
+    uint32_t count = gw_job_plan_connections(job) * job->server_count;
+    gw_job_share_out(job, parts->weights);
+    for (uint32_t i = 0; i < count; i++) {
+        gw_node *node = job->servers[i % job->server_count].node;
+        Gw__PlannedServer *server = parts->server_list[i] = &parts->servers[i];
+        gw__planned_server__init(server);
+        server->process_id = node->process_id;
+        server->name = node->name;
+        server->address = node->address;
+        server->pulses = node->recovers;
+        server->paces = node->paces;
+        server->connection = i / job->server_count;
+        parts->weights[i] = parts->weights[i % job->server_count];
+    }
+    return count;
+}
+
+static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
     gw_manifest manifest = {job->reference->manifest, job->reference->n_manifest};
     GW_TRY(GW_NEW(parts->tensor_values, manifest.count, error));
     GW_TRY(GW_NEW(parts->slot_workers, job->slots, error));
@@ -28,25 +47,18 @@ static gw_status fill_draft(const gw_job *job, draft *parts, gw_error *error) {
     }
     for (uint32_t slot = 0; slot < job->slots; slot++)
         parts->slot_workers[slot] = job->slot_members[slot]->process_id;
-    for (uint32_t i = 0; i < job->server_count; i++) {
-        gw_node *node = job->servers[i].node;
-        Gw__PlannedServer *server = parts->server_list[i] = &parts->servers[i];
-        gw__planned_server__init(server);
-        server->process_id = node->process_id;
-        server->name = node->name;
-        server->address = node->address;
-        server->pulses = node->recovers;
-        parts->weights[i] = node->weight;
-    }
-    gw_plan_request request = {.codec = job->codec,
+    size_t server_count = list_servers(job, parts);
+    gw_plan_request request = {.coding = job->coding,
                                .tensor_count = manifest.count,
                                .tensor_values = parts->tensor_values,
-                               .server_count = job->server_count,
+                               .server_count = server_count,
                                .server_weights = parts->weights,
                                .slots = job->slots,
                                .bucket_bytes = job->bucket_bytes,
-                               .is_exact = parts->is_exact};
-    return gw_cuts_plan(&request, &parts->cuts, error);
+                               .is_exact = parts->is_exact,
+                               .chunk_bytes = job->flow.chunk_bytes};
+    GW_TRY(gw_cuts_plan(&request, &parts->cuts, error));
+    return gw_job_note_cuts(job, &parts->cuts, error);
 }
 
 static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
@@ -59,8 +71,9 @@ static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     plan.slot_workers = parts->slot_workers;
     plan.n_slot_workers = job->slots;
     plan.servers = parts->server_list;
-    plan.n_servers = job->server_count;
-    plan.codec = (Gw__Codec)job->codec;
+    plan.n_servers = parts->cuts.server_count;
+    plan.codec = (Gw__Codec)job->coding.codec;
+    plan.kept = job->coding.kept;
     plan.seed = job->seed;
     plan.in_flight = job->in_flight;
     plan.tensor_values = parts->tensor_values;

@@ -42,10 +42,13 @@ static gw_status compare(const gw_job *job, const gw_settings *settings, gw_erro
             return gw_fail(error, GW_INVALID,
                            "job %s is under way with %s %" PRIu64 ", and this program has %" PRIu64,
                            job->name, counts[i].key, counts[i].ours, counts[i].theirs);
-    if (settings->exchange.codec != job->codec)
+    if (settings->exchange.codec != job->coding.codec)
         return gw_fail(error, GW_INVALID,
                        "job %s is under way with the codec %s, and this program has %s", job->name,
-                       gw_codec_names[job->codec], gw_codec_names[settings->exchange.codec]);
+                       gw_codec_names[job->coding.codec], gw_codec_names[settings->exchange.codec]);
+    if (gw_coding_of(job->coding.codec, settings->exchange.ratio).kept != job->coding.kept)
+        return gw_fail(error, GW_INVALID, "job %s is under way with another exchange.ratio than %g",
+                       job->name, settings->exchange.ratio);
     return GW_OK;
 }
 

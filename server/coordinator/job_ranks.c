@@ -23,6 +23,7 @@ gw_status gw_job_create_fixed(gw_job_terms terms, const Gw__FixedRank *first, gw
     GW_TRY(set_unless_zero(&settings, "exchange.in_flight", first->in_flight, "", error));
     GW_TRY(set_unless_zero(&settings, "exchange.timeout", first->timeout_ms, "ms", error));
     settings.exchange.codec = (uint64_t)first->codec;
+    settings.exchange.ratio = first->ratio != 0 ? first->ratio : settings.exchange.ratio;
     settings.train.seed = first->seed;
     gw_job *job;
     GW_TRY(gw_job_create_bare(terms, first->job_name, "", &settings, &job, error));

@@ -163,7 +163,7 @@ static void plan_if_served(gw_job *job, gw_offering *offering, gw_moment at) {
         gw_job_is_held_up(job,
                           offering->server_count ? "a server that has not just failed it"
                                                  : "a server that knows the codec %s (0 of 1)",
-                          gw_codec_names[job->codec]);
+                          gw_codec_names[job->coding.codec]);
         if (job->generation)
             gw_job_wait_for(job, job->obstacle, at);
     }

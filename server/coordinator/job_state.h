@@ -98,6 +98,17 @@ typedef struct gw_advice {
     char slowest[sizeof((gw_node *)0)->label], hint[256];
 } gw_advice;
 
+/* How the job's chunks are fitted to its links. */
+typedef struct gw_flow_fit {
+    uint64_t chunk_bytes;               /* 0 until the links are known */
+    uint32_t connections;               /* to each server, as is wanted; 0 stands for 1 */
+    uint32_t planned_connections;       /* under the last plan, like the next three */
+    uint64_t slot_bytes, largest_bytes; /* of all of a slot's chunks, and of the largest */
+    bool is_local;                      /* all its nodes are on one host */
+    uint64_t steps, next_look;          /* that were measured */
+    double rate;                        /* a worker's best since the last look, in bytes a second */
+} gw_flow_fit;
+
 struct gw_job {
     gw_job_terms terms;
     char name[GW_NAME_BYTES];
@@ -113,7 +124,7 @@ struct gw_job {
     bool is_under_way; /* its workers have had a plan */
     bool has_stepped;  /* until then, a fault is likelier the job's than a node's */
 
-    gw_codec codec;
+    gw_coding coding;
     uint64_t seed, bucket_bytes, steps;
     uint32_t slots, in_flight, attempts;
     int64_t timeout_ms;
@@ -168,6 +179,7 @@ struct gw_job {
     char slow[GW_SLOW_LIMIT][192], *slow_list[GW_SLOW_LIMIT];
     size_t slow_count;
     gw_advice advice;
+    gw_flow_fit flow;
 
     Gw__Assignment *history;                            /* only its checkpoints */
     uint64_t survey_round, asked_round, surveyed_round; /* the first rises when they change */
@@ -291,6 +303,16 @@ gw_job_server *gw_job_find_server(const gw_job *job, uint64_t process_id);
 void gw_job_drop_servers(gw_job *job, gw_moment at);
 void gw_job_end_plan(gw_job *job, gw_moment at);      /* now, if there is one */
 void gw_job_want_new_plan(gw_job *job, gw_moment at); /* at the next commit */
+
+/* job_flow.c */
+
+void gw_job_measure_flow(gw_job *job, const gw_node *node, const Gw__Report *report);
+void gw_job_fit_flow(gw_job *job, gw_moment at); /* at each commit */
+
+/* For a plan whose slots and servers have been chosen. The first gives the connections. */
+uint32_t gw_job_plan_connections(gw_job *job);
+void gw_job_share_out(const gw_job *job, double *shares); /* [server] */
+gw_status gw_job_note_cuts(gw_job *job, const gw_cuts *cuts, gw_error *error);
 
 /* job_step.c */
 

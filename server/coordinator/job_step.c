@@ -60,6 +60,7 @@ static void commit(gw_job *job, gw_moment at) {
     bool has_recovered = gw_job_close_events(job, at);
     gw_histogram_add(&at.effects->totals.steps, (double)(at.now_ms - job->step_began_ms) / 1e3);
     gw_job_time_step(job, at);
+    gw_job_fit_flow(job, at);
 
     Gw__Commit message = GW__COMMIT__INIT;
     gw_tally mean = mean_of(job, job->losses, job->step);
@@ -124,6 +125,7 @@ void gw_job_reported(gw_job *job, gw_node *node, const Gw__Report *report, gw_mo
     member->has_reported = true;
     gw_job_moved(job, at);
     gw_job_time_report(job, node, report);
+    gw_job_measure_flow(job, node, report);
     record(job, job->losses, node, report->step, report->losses, report->n_losses);
     if (job->report_count++ == 0)
         take_first_report(job, node, report);

@@ -46,10 +46,11 @@ typedef struct gw_node {
     char label[GW_NAME_BYTES + 64]; /* for messages: "worker-3 (10.0.0.7)" */
     uint32_t codecs;                /* a bit for each */
     bool welcomed;                  /* a server is not, until it has been dialled back */
-    bool recovers, is_draining;
+    bool recovers, paces, is_draining;
     int64_t heard_ms, away_ms;
 
     char address[GW_ADDRESS_BYTES]; /* where a server listens, or another comes from */
+    uint64_t host;                  /* a digest of its name: nodes with the same one share a link */
     double weight;
     uint64_t memory_bytes, memory_reserved;
     uint32_t tenancies; /* the plans that it is in */

@@ -5,6 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
+#include "common/wire/digest.h"
 
 static size_t position_of(const gw_roster *roster, gw_peer peer) {
     size_t low = 0, high = roster->count;
@@ -86,6 +87,15 @@ static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_er
     return GW_OK;
 }
 
+static uint64_t host_of(const Gw__Register *asked, const char *origin) {
+    gw_address address;
+    gw_error unused;
+    bool is_advertised = asked->role == GW__ROLE__ROLE_SERVER &&
+                         gw_address_parse(asked->address, &address, &unused) == GW_OK;
+    const char *name = asked->host[0] ? asked->host : is_advertised ? address.host : origin;
+    return gw_digest_memory(name, strlen(name), 0);
+}
+
 gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
                         const Gw__Register *asked, gw_node **out, gw_error *error) {
     GW_TRY(check(roster, asked, error));
@@ -96,6 +106,8 @@ gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
                       .process_id = asked->process_id,
                       .role = asked->role,
                       .recovers = asked->recovers,
+                      .paces = asked->paces,
+                      .host = host_of(asked, host),
                       .is_draining = asked->is_draining,
                       .away_ms = (int64_t)GW_MIN(asked->away_ms, INT32_MAX),
                       .memory_bytes = asked->memory_bytes,

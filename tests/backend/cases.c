@@ -263,37 +263,45 @@ static size_t chunk_runs(float *values, size_t chunk, size_t long_count, gw_run 
     return CHUNKS * each;
 }
 
-static size_t chunk_bytes(gw_codec codec, const gw_run runs[RUNS]) {
-    return gw_codec_bytes(codec, runs[0].count) + gw_codec_bytes(codec, runs[1].count) +
-           gw_codec_bytes(codec, runs[2].count);
+static size_t chunk_bytes(gw_coding coding, const gw_run runs[RUNS]) {
+    return gw_codec_bytes(coding, runs[0].count) + gw_codec_bytes(coding, runs[1].count) +
+           gw_codec_bytes(coding, runs[2].count);
 }
 
-/* codec, the long runs' values: there and back as the exchange does it, with no waits of our own.
+/* codec, the long runs' values, and what topk keeps: there and back as the exchange does it, with
+ * no waits of our own.
  */
 static void staging(trial *t, const uint32_t *s) {
     gw_staging *staging = t->device->staging;
-    gw_codec codec = (gw_codec)s[0];
+    gw_coding coding = {(gw_codec)s[0], s[2]};
     gw_run runs[RUNS];
     size_t count = chunk_runs(NULL, CHUNKS - 1, s[1], runs);
-    gw_staging_needs needs = {CHUNKS, CHUNKS, GW_ROUND_UP(chunk_bytes(codec, runs), 64)};
+    gw_staging_needs needs = {CHUNKS, CHUNKS, GW_ROUND_UP(chunk_bytes(coding, runs), 64)};
     uint8_t *buffers;
     trial_require(t, staging->begin(staging, &needs, &buffers, &t->error));
     memset(buffers, 0, CHUNKS * needs.buffer_bytes);
     float *average = trial_tensor(t, "average", FLOATS, UPDATED, count, 0, 0);
-    float *gradient = awkward_gradient(t, count);
+    float *gradient = awkward_gradient(t, count), *residuals[2] = {0}; /* from chunk to chunk */
+    for (int i = 0; i < 2 && coding.codec == GW_CODEC_TOPK; i++)
+        trial_require(t, staging->allocate(staging, count, &residuals[i], &t->error));
     for (uint32_t chunk = 0; chunk < CHUNKS; chunk++) {
         chunk_runs(gradient, chunk, s[1], runs);
+        for (size_t i = 0, at = 0; residuals[0] && chunk < CHUNKS - 1 && i < RUNS;
+             at += runs[i++].count) {
+            runs[i].residual = residuals[chunk % 2] + at;
+            runs[i].next_residual = residuals[(chunk + 1) % 2] + at;
+        }
         staging->bucket_ready(staging, chunk);
-        staging->encode(staging, chunk, codec, runs, RUNS, buffers + chunk * needs.buffer_bytes);
+        staging->encode(staging, chunk, coding, runs, RUNS, buffers + chunk * needs.buffer_bytes);
     }
     trial_require(t, staging->encoded(staging, &t->error));
     trial_given(t, "encoded", BYTES, READ, CHUNKS * needs.buffer_bytes, buffers);
     for (uint32_t chunk = 0; chunk < CHUNKS - 1;
          chunk++) { /* a NaN's bits may differ once decoded */
         chunk_runs(average, chunk, s[1], runs);
-        gw_piece piece = {buffers + chunk * needs.buffer_bytes, chunk_bytes(codec, runs)};
+        gw_piece piece = {buffers + chunk * needs.buffer_bytes, chunk_bytes(coding, runs)};
         gw_reader reader = gw_reader_of(&piece);
-        staging->decode(staging, codec, &reader, runs, RUNS);
+        staging->decode(staging, coding, &reader, runs, RUNS);
     }
     trial_require(t, staging->decoded(staging, &t->error));
     size_t whole = count / GW_PARAMETER_ALIGNMENT * GW_PARAMETER_ALIGNMENT;
@@ -301,6 +309,9 @@ static void staging(trial *t, const uint32_t *s) {
         OUT("the average, as the next operation saw it", BYTES, 2 * whole));
     trial_require(t, gw_device_finish(t->device, &t->error));
     staging->end(staging);
+
+    staging->free(staging, residuals[0]);
+    staging->free(staging, residuals[1]);
 
     uint8_t *next_buffers; /* a later plan must leave the first one's alone */
     trial_require(t, staging->begin(staging, &needs, &next_buffers, &t->error));
@@ -526,6 +537,12 @@ const backend_case backend_cases[] = {
     {CASE(staging, GW_CODEC_FP16, 20002), .exact = true},
     {CASE(staging, GW_CODEC_INT8, 1), .exact = true},
     {CASE(staging, GW_CODEC_INT8, 140003), .exact = true},
+    {CASE(staging, GW_CODEC_INT4, 33), .exact = true},
+    {CASE(staging, GW_CODEC_INT4, 40003), .exact = true},
+    {CASE(staging, GW_CODEC_TOPK, 9001, 1), .exact = true},
+    {CASE(staging, GW_CODEC_TOPK, 20003, 26), .exact = true},
+    {CASE(staging, GW_CODEC_TOPK, 9001, 105), .exact = true},
+    {CASE(staging, GW_CODEC_TOPK, 700, 256), .exact = true},
     {CASE(staging, GW_CODEC_INT8, 1048576), .exact = true, .large = true},
 
     {CASE(decoder, 2, 3, 21, 257, 13, 3)},

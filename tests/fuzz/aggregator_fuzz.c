@@ -56,7 +56,8 @@ static void plan(uint8_t variant, gw_piece changes) {
     const gw_layout *layout = gw_shard_layout(world.shard);
     for (uint32_t i = 0; i < layout->chunk_count; i++) {
         float *values = malloc(layout->chunks[i].values * sizeof(float));
-        void *result = layout->codec == GW_CODEC_NONE ? values : malloc(layout->chunks[i].bytes);
+        void *result =
+            layout->codec == GW_CODEC_NONE ? values : malloc(layout->chunks[i].result_bytes);
         world.tallies[i] = (struct tally){{values, result}, told->step};
     }
 }

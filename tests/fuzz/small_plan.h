@@ -9,7 +9,8 @@ enum {
     WORKER = 101 /* with slots 0 and 2, unless it is a rank */
 };
 
-/* The low bits of `variant` are the codec. With 4 the cuts are others, and with 8 it is for ranks.
+/* The low bits of `variant` are the codec, with 32 from int4 on. With 4 the cuts are others, and
+ * with 8 it is for ranks.
  */
 static inline Gw__Plan small_plan(uint8_t variant) {
     static uint64_t workers[] = {WORKER, WORKER + 1, WORKER}, tensors[] = {300, 0, 700};
@@ -19,7 +20,8 @@ static inline Gw__Plan small_plan(uint8_t variant) {
     Gw__Plan plan = GW__PLAN__INIT;
     plan.job_id = JOB;
     plan.generation = plan.step = 1;
-    plan.codec = (Gw__Codec)(variant % 4);
+    plan.codec = (Gw__Codec)(variant & 32 ? GW_CODEC_INT4 + variant % 2 : variant % 4);
+    plan.kept = variant & 64 ? 40 : 5;
     plan.in_flight = 1;
     plan.slot_workers = workers;
     plan.n_slot_workers = variant & 8 ? 2 : 3;

@@ -124,7 +124,7 @@ static void send_chunks(uint8_t who, gw_piece changes) {
         uint8_t *kept = gw_participant_place_for(participant, next.chunk, &is_encoded);
         uint8_t *place = kept ? kept : malloc(chunk->bytes);
         if (!is_encoded)
-            world.staging->encode(world.staging, chunk->bucket, chunk->codec, runs,
+            world.staging->encode(world.staging, chunk->bucket, chunk->coding, runs,
                                   chunk->span_count, place);
         free(kept ? NULL : place);
         gw_participant_sent(participant, header.step, &next);
@@ -138,7 +138,7 @@ static void store(const Gw__Result *told, gw_reader payload) {
         runs[i] = gw_span_run(&chunk->spans[i],
                               gradients[chunk->spans[i].tensor] + chunk->spans[i].offset, 0);
     uint64_t digest = gw_digest(payload, told->chunk);
-    world.staging->decode(world.staging, chunk->codec, &payload, runs, chunk->span_count);
+    world.staging->decode(world.staging, chunk->result_coding, &payload, runs, chunk->span_count);
     gw_participant_stored(participant, told, digest);
 }
 
@@ -153,8 +153,8 @@ static void result(uint8_t who, gw_piece changes) {
                          participant->generation,
                          participant->step.number,
                          (uint32_t)(chunk - layout->chunks),
-                         (Gw__Codec)layout->codec,
-                         .payload = some_payload(who / 4, who & 64 ? 0 : chunk->bytes)};
+                         (Gw__Codec)chunk->result_coding.codec,
+                         .payload = some_payload(who / 4, who & 64 ? 0 : chunk->result_bytes)};
     gw_reader payload;
     gw_error error = {GW_INVALID, "it is malformed"};
     bool is_wanted = false;

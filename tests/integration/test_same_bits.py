@@ -8,7 +8,7 @@ ARRANGEMENTS = [
     # workers, servers, threads, settings
     (1, 1, 1, {}),
     (2, 2, 2, {"exchange.bucket": "1KiB", "exchange.in_flight": 1}),
-    (3, 3, 1, {"exchange.bucket": "10000", "data.prefetch": 0}),
+    (3, 3, 1, {"exchange.bucket": "10000", "data.prefetch": 0, "exchange.connections": 3}),
     (4, 1, 2, {"exchange.bucket": "1GiB", "train.eval_every": 5}),
     (5, 2, 1, {"exchange.bucket": "64KiB", "exchange.in_flight": 64}),  # one is a spare
 ]
@@ -18,13 +18,19 @@ def summary(outcome):
     return tuple(outcome.result[key] for key in ("digest", "loss", "val_loss", "gradient_norm"))
 
 
-@pytest.mark.parametrize("codec", ["none", "bf16", "fp16", "int8"])
+@pytest.mark.parametrize("codec", ["none", "bf16", "fp16", "int8", "int4"])
 def test_workers_servers_threads_and_buckets_change_no_bit(job, codec):
     results = {
         summary(job.train({"exchange.codec": codec, **more}, workers=w, servers=s, threads=t))
         for w, s, t, more in ARRANGEMENTS
     }
     assert len(results) == 1
+
+
+def test_topk_keeps_a_residual_for_each_slot_wherever_that_is(job):
+    topk = {"exchange.codec": "topk", "exchange.ratio": 0.05}
+    alone, spread = job.train(topk), job.train(topk, workers=4, servers=2)
+    assert summary(alone) == summary(spread) != summary(job.train(topk | {"exchange.ratio": 0.1}))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -46,7 +46,7 @@ static void fill_link(sim_worker *worker, sim_link *link) {
         uint8_t *kept = gw_participant_place_for(participant, next.chunk, &is_encoded);
         header.payload = (ProtobufCBinaryData){chunk->bytes, kept ? kept : buffer};
         if (!is_encoded)
-            gw_host_staging.encode(&gw_host_staging, chunk->bucket, chunk->codec, runs,
+            gw_host_staging.encode(&gw_host_staging, chunk->bucket, chunk->coding, runs,
                                    chunk->span_count, header.payload.data);
         link->parcels[link->out++] = (parcel){header.step, next};
         sim_send(link->stream, &header.base, true);
@@ -102,7 +102,8 @@ static void result_arrived(sim_end *end, const void *message) {
     gw_piece piece = {result->payload.data, result->payload.len};
     gw_reader payload = gw_reader_of(&piece);
     uint64_t digest = gw_digest(payload, result->chunk);
-    gw_host_staging.decode(&gw_host_staging, chunk->codec, &payload, runs, chunk->span_count);
+    gw_host_staging.decode(&gw_host_staging, chunk->result_coding, &payload, runs,
+                           chunk->span_count);
     worker->progress++;
     gw_vigil_moved(&worker->tenure.vigil);
     if (gw_participant_stored(participant, result, digest)) {

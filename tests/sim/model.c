@@ -91,13 +91,15 @@ static void describe_tensors(sim_model *model) {
 /* Leaves what the other side of the wire would decode, a whole tensor at a time. */
 static void round_as_sent(const sim_model *model, float *values, uint64_t step, uint32_t slot,
                           uint8_t *scratch) {
+    gw_coding coding = gw_coding_of(model->codec, GW_DEFAULT_RATIO);
+    coding = slot == GW_RESULT_SLOT ? gw_coding_of_mean(coding, model->slots) : coding;
     for (uint32_t tensor = 0; tensor < model->tensor_count; tensor++) {
         gw_run run = {values + model->offsets[tensor], model->sizes[tensor],
                       gw_rounding_key(model->seed, step, slot, tensor)};
-        gw_piece encoded = {scratch, gw_codec_bytes(model->codec, run.count)};
+        gw_piece encoded = {scratch, gw_codec_bytes(coding, run.count)};
         gw_reader reader = gw_reader_of(&encoded);
-        gw_codec_encode(model->codec, &run, scratch);
-        gw_codec_decode(model->codec, &reader, &run);
+        gw_codec_encode(coding, &run, scratch);
+        gw_codec_decode(coding, &reader, &run);
     }
 }
 
@@ -127,7 +129,7 @@ void sim_model_prepare(sim_model *model) {
     for (size_t i = 0; i < model->values; i++)
         model->replicas[i] = (float)gw_random_unit(model->seed, i);
     float *gradient = sim_new(model->values, sizeof(float));
-    uint8_t *scratch = sim_new(model->values + 2, sizeof(float));
+    uint8_t *scratch = sim_new(model->values + GW_BLOCK_VALUES, sizeof(float));
     for (uint64_t step = 1; step <= model->steps; step++)
         run_step(model, step, gradient, scratch);
 }

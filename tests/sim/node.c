@@ -77,7 +77,8 @@ static void beat(void *context) {
 
 static Gw__Register describe(sim_node *node) {
     static Gw__Codec codecs[] = {GW__CODEC__CODEC_NONE, GW__CODEC__CODEC_BF16,
-                                 GW__CODEC__CODEC_FP16, GW__CODEC__CODEC_INT8};
+                                 GW__CODEC__CODEC_FP16, GW__CODEC__CODEC_INT8,
+                                 GW__CODEC__CODEC_INT4, GW__CODEC__CODEC_TOPK};
     Gw__Register registration = GW__REGISTER__INIT;
     registration.protocol_version = GW_PROTOCOL_VERSION;
     registration.process_id = node->process.id;

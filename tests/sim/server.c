@@ -115,14 +115,15 @@ static void regulate(const tenant *owner, uint32_t worker) {
 }
 
 static void send_result(const tenant *owner, const gw_contribution *last, gw_chunk_sum *sum) {
+    const gw_chunk *chunk = &gw_shard_layout(owner->shard)->chunks[last->chunk];
     Gw__Result result = GW__RESULT__INIT;
     result.job_id = owner->job_id;
     result.generation = owner->generation;
     result.step = last->step;
     result.chunk = last->chunk;
-    result.codec = (Gw__Codec)last->codec;
+    result.codec = (Gw__Codec)chunk->result_coding.codec;
     result.non_finite = sum->is_finite ? NULL : &sum->origin;
-    result.payload = (ProtobufCBinaryData){last->payload.remaining, sum->result};
+    result.payload = (ProtobufCBinaryData){chunk->result_bytes, sum->result};
     broadcast(owner, &result);
 }
 
@@ -134,7 +135,8 @@ static void add(tenant *owner, gw_contribution *due) {
                 "a sum did not take every slot exactly once, in order");
     open->added %= owner->slots;
     if (!open->sum.values) {
-        SIM_MUST(GW_NEW(open->sum.values, chunk->values + chunk->bytes / sizeof(float), &error));
+        SIM_MUST(
+            GW_NEW(open->sum.values, chunk->values + chunk->result_bytes / sizeof(float), &error));
         open->sum.result =
             (uint8_t *)(open->sum.values + (layout->codec == GW_CODEC_NONE ? 0 : chunk->values));
     }

@@ -16,12 +16,16 @@ static void fill(float *values, size_t count, uint64_t seed) {
         values[i] = (float)(gw_random_unit(seed, i) - 0.5) * (float)(1 + (i >> 8));
 }
 
+static gw_coding usual(gw_codec codec) {
+    return gw_coding_of(codec, GW_DEFAULT_RATIO);
+}
+
 static bool round_trip(gw_codec codec, float *values, size_t count, uint64_t key, float *out) {
-    uint8_t *encoded = malloc(gw_codec_bytes(codec, count)); /* exact, for the sanitizers */
-    bool finite = gw_codec_encode(codec, &(gw_run){values, count, key}, encoded);
-    gw_piece piece = {encoded, gw_codec_bytes(codec, count)};
+    uint8_t *encoded = malloc(gw_codec_bytes(usual(codec), count)); /* exact, for the sanitizers */
+    bool finite = gw_codec_encode(usual(codec), &(gw_run){values, count, key}, encoded);
+    gw_piece piece = {encoded, gw_codec_bytes(usual(codec), count)};
     gw_reader reader = gw_reader_of(&piece);
-    gw_codec_decode(codec, &reader, &(gw_run){out, count});
+    gw_codec_decode(usual(codec), &reader, &(gw_run){out, count});
     assert_int_equal(reader.remaining, 0);
     free(encoded);
     return finite;
@@ -67,7 +71,7 @@ TEST(int8_is_within_one_step_of_its_own_block_s_scale) {
         for (size_t at = 0; at < lengths[i]; at++)
             assert_near(decoded[at], values[at], 0.5 * (double)(1 + (at >> 8)) / 127);
     }
-    assert_int_equal(gw_codec_bytes(GW_CODEC_INT8, 1024), 1024 + 4 * 4);
+    assert_int_equal(gw_codec_bytes(usual(GW_CODEC_INT8), 1024), 1024 + 4 * 4);
 }
 
 TEST(int8_rounding_has_no_bias_even_far_below_a_step) {
@@ -89,6 +93,88 @@ TEST(int8_rounding_has_no_bias_even_far_below_a_step) {
     assert_near(together / TRIALS, 0, 0.008);
 }
 
+TEST(int4_is_within_one_step_of_its_own_group_s_scale_and_has_no_bias) {
+    enum {
+        TRIALS = 3000
+    };
+    float values[MOST], decoded[MOST];
+    double sums[MOST] = {0};
+    for (size_t at = 0; at < MOST; at++)
+        values[at] = (float)(2 * gw_random_unit(1, at) - 1) * (float)(1 + at / 64 % 5);
+    for (size_t trial = 0; trial < TRIALS + GW_COUNT(lengths); trial++) {
+        size_t count = trial < TRIALS ? MOST : lengths[trial - TRIALS];
+        assert_true(round_trip(GW_CODEC_INT4, values, count, trial, decoded));
+        for (size_t at = 0; at < count; at++) {
+            assert_near(decoded[at], values[at], (double)(1 + at / 64 % 5) / 7);
+            sums[at] += trial < TRIALS ? decoded[at] : 0;
+        }
+    }
+    for (size_t at = 0; at < MOST; at++) /* five deviations, of half a step at most */
+        assert_near(sums[at] / TRIALS, values[at],
+                    (double)(1 + at / 64 % 5) / 14 * 5 / sqrt(TRIALS));
+    assert_int_equal(8 * gw_codec_bytes(usual(GW_CODEC_INT4), 1024), 1024 * 9 / 2);
+}
+
+TEST(the_integer_codecs_write_the_bytes_that_the_protocol_s_page_says) {
+    float values[64] = {[0] = 7, [1] = -2, [32] = -7, [33] = 3};
+    uint8_t bytes[40] = {0};
+    gw_codec_encode(usual(GW_CODEC_INT4), &(gw_run){values, 64}, bytes);
+    assert_memory_equal(bytes, ((uint8_t[40]){0, 0, 0x80, 0x3f, 0x97, 0x3e}), 40);
+    values[9] = -127;
+    gw_codec_encode((gw_coding){GW_CODEC_TOPK, 3}, &(gw_run){values, 64}, bytes);
+    assert_memory_equal(bytes, ((uint8_t[]){0, 0, 0x80, 0x3f, 0, 9, 32, 7, 0x81, 0xf9, 0, 0}), 12);
+}
+
+static void sparsify(uint32_t kept, const gw_run *run, float *decoded) {
+    static uint8_t encoded[4 * MOST];
+    gw_coding coding = {GW_CODEC_TOPK, kept};
+    assert_true(gw_codec_encode(coding, run, encoded));
+    gw_piece piece = {encoded, gw_codec_bytes(coding, run->count)};
+    gw_reader reader = gw_reader_of(&piece);
+    gw_codec_decode(coding, &reader, &(gw_run){decoded, run->count});
+}
+
+TEST(topk_keeps_the_largest_of_each_block_and_of_equal_ones_the_first) {
+    static const uint32_t counts[] = {1, 3, 26, 31, 32, 104, 255, 256};
+    float values[MOST], decoded[MOST];
+    for (size_t at = 0; at < MOST; at++) /* many ties, and none so small that it rounds to 0 */
+        values[at] = (float)(2 + gw_random(5, at) % 40) * (at % 3 ? 1.0F : -1.0F);
+    for (size_t i = 0; i < GW_COUNT(counts); i++) {
+        sparsify(counts[i], &(gw_run){values, MOST}, decoded);
+        for (size_t at = 0; at < MOST; at++) {
+            size_t ahead = 0, first = at - at % 256;
+            for (size_t other = first; other < GW_MIN(first + 256, MOST); other++)
+                ahead += fabsf(values[other]) > fabsf(values[at]) ||
+                         (fabsf(values[other]) == fabsf(values[at]) && other < at);
+            assert_near(decoded[at], ahead < counts[i] ? values[at] : 0,
+                        ahead < counts[i] ? 41.0 / 127 : 0);
+        }
+    }
+}
+
+TEST(with_its_residual_topk_loses_nothing_in_the_end) {
+    float values[MOST], decoded[MOST], residuals[2][MOST] = {0};
+    double owed[MOST] = {0};
+    for (uint64_t step = 0; step < 200; step++) { /* the last hundred push nothing */
+        fill(values, MOST, step);
+        sparsify(26,
+                 &(gw_run){step < 100 ? values : NULL, MOST, step, 0, residuals[step % 2],
+                           residuals[1 - step % 2]},
+                 decoded);
+        for (size_t at = 0; at < MOST; at++)
+            owed[at] += (step < 100 ? values[at] : 0) - (double)decoded[at];
+    }
+    for (size_t at = 0; at < MOST; at++)
+        assert_near(owed[at], 0, 1e-4);
+}
+
+TEST(topk_s_mean_is_the_union_until_int8_is_no_larger) {
+    assert_int_equal(usual(GW_CODEC_TOPK).kept, 26);
+    assert_int_equal(gw_codec_bytes(usual(GW_CODEC_TOPK), 256), 4 + 26 + 26);
+    assert_int_equal(gw_codec_bytes(gw_coding_of_mean(usual(GW_CODEC_TOPK), 8), 256), 4 + 32 + 208);
+    assert_int_equal(gw_coding_of_mean(usual(GW_CODEC_TOPK), 9).codec, GW_CODEC_INT8);
+}
+
 TEST(rounding_keys_differ_in_each_of_their_parts) {
     uint64_t keys[] = {gw_rounding_key(0, 0, 0, 0), gw_rounding_key(1, 0, 0, 0),
                        gw_rounding_key(0, 1, 0, 0), gw_rounding_key(0, 0, 1, 0),
@@ -103,11 +189,11 @@ TEST(a_tensor_cut_at_a_block_encodes_to_the_same_bytes) {
     uint8_t whole[4 * MOST], parts[4 * MOST];
     fill(values, MOST, 2);
     for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
-        gw_codec_encode(codec, &(gw_run){values, MOST, 5, 0}, whole);
-        gw_codec_encode(codec, &(gw_run){values, 512, 5, 0}, parts);
-        gw_codec_encode(codec, &(gw_run){values + 512, MOST - 512, 5, 2},
-                        parts + gw_codec_bytes(codec, 512));
-        assert_memory_equal(whole, parts, gw_codec_bytes(codec, MOST));
+        gw_codec_encode(usual(codec), &(gw_run){values, MOST, 5, 0}, whole);
+        gw_codec_encode(usual(codec), &(gw_run){values, 512, 5, 0}, parts);
+        gw_codec_encode(usual(codec), &(gw_run){values + 512, MOST - 512, 5, 2},
+                        parts + gw_codec_bytes(usual(codec), 512));
+        assert_memory_equal(whole, parts, gw_codec_bytes(usual(codec), MOST));
     }
 }
 
@@ -120,13 +206,14 @@ TEST(adding_from_pieces_of_any_size_equals_decoding_and_then_adding) {
     fill(before, MOST, 4);
     for (size_t trial = 0; trial < GW_CODEC_COUNT * GW_COUNT(piece_sizes); trial++) {
         gw_codec codec = (gw_codec)(trial % GW_CODEC_COUNT);
-        size_t bytes = gw_codec_bytes(codec, MOST), each = piece_sizes[trial / GW_CODEC_COUNT];
+        size_t bytes = gw_codec_bytes(usual(codec), MOST),
+               each = piece_sizes[trial / GW_CODEC_COUNT];
         round_trip(codec, values, MOST, 9, decoded);
-        gw_codec_encode(codec, &(gw_run){values, MOST, 9}, encoded);
+        gw_codec_encode(usual(codec), &(gw_run){values, MOST, 9}, encoded);
         for (size_t at = 0; at < bytes; at += each)
             pieces[at / each] = (gw_piece){encoded + at, GW_MIN(each, bytes - at)};
         memcpy(sum, before, sizeof sum);
-        assert_true(gw_codec_add(codec, &(gw_reader){pieces, 0, bytes}, &(gw_run){sum, MOST},
+        assert_true(gw_codec_add(usual(codec), &(gw_reader){pieces, 0, bytes}, &(gw_run){sum, MOST},
                                  &(gw_term){.weight = 3, .divisor = 7}));
         for (size_t i = 0; i < MOST; i++)
             assert_near(sum[i], (before[i] + 3 * decoded[i]) / 7, 0);
@@ -150,8 +237,8 @@ TEST(non_finite_values_are_reported_wherever_they_arise) {
     }
     gw_piece overflowing = {(const uint8_t *)values, sizeof values};
     gw_reader reader = gw_reader_of(&overflowing);
-    assert_false(
-        gw_codec_add(GW_CODEC_NONE, &reader, &(gw_run){decoded, MOST}, &(gw_term){2, 1, true}));
+    assert_false(gw_codec_add(usual(GW_CODEC_NONE), &reader, &(gw_run){decoded, MOST},
+                              &(gw_term){2, 1, true}));
 }
 
 TEST(int8_turns_a_vanishing_block_into_zeros) {
@@ -166,13 +253,14 @@ typedef struct products {
     bool finite[2];
 } products;
 
-static void run_kernels(gw_isa isa, gw_codec codec, const float *values, products *out) {
+static void run_kernels(gw_isa isa, gw_codec codec, float *values, products *out) {
     const gw_codec_kernels *kernels = GW_ISA_SELECT(gw_codec_kernels, isa);
     memset(out, 0, sizeof *out);
     fill(out->sum, 1024, 6);
-    out->finite[0] = kernels->encode(codec, values, 4, 77, 3, out->encoded);
-    kernels->decode(codec, out->encoded, 4, out->decoded);
-    out->finite[1] = kernels->add(codec, out->encoded, 4, out->sum, &(gw_term){192, 768, false});
+    out->finite[0] = kernels->encode(usual(codec), &(gw_run){values, 1024, 77, 3}, out->encoded);
+    kernels->decode(usual(codec), out->encoded, 4, out->decoded);
+    out->finite[1] =
+        kernels->add(usual(codec), out->encoded, 4, out->sum, &(gw_term){192, 768, false});
 }
 
 TEST(every_instruction_set_gives_the_same_bytes) {

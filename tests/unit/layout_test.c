@@ -24,8 +24,9 @@ static void check_cover(const gw_layout *layout, const gw_plan_request *request)
             for (const gw_span *span = chunk->spans; span < chunk->spans + chunk->span_count;
                  span++) {
                 assert_true(span->tensor <= last_tensor && span->offset % 256 == 0);
-                assert_int_equal(chunk->codec,
-                                 request->is_exact[span->tensor] ? GW_CODEC_NONE : request->codec);
+                assert_int_equal(chunk->coding.codec, request->is_exact[span->tensor]
+                                                          ? GW_CODEC_NONE
+                                                          : request->coding.codec);
                 assert_int_equal(span->offset, covered[span->tensor]);
                 covered[last_tensor = span->tensor] += span->count;
             }
@@ -47,7 +48,7 @@ TEST(any_model_is_covered_once_in_backward_order_within_the_bucket_size) {
         int is_exact[32];
         for (size_t i = 0; i < 32; i++)
             is_exact[i] = seed % 5 == 0 && gw_random(seed, draw + i) % 3 == 0;
-        gw_plan_request request = {.codec = (gw_codec)(seed % GW_CODEC_COUNT),
+        gw_plan_request request = {.coding = gw_coding_of((gw_codec)(seed % GW_CODEC_COUNT), 0.1),
                                    .is_exact = is_exact,
                                    .tensor_count = 1 + seed % 32,
                                    .tensor_values = sizes,
@@ -65,7 +66,7 @@ TEST(any_model_is_covered_once_in_backward_order_within_the_bucket_size) {
 TEST(servers_get_shares_by_their_weights) {
     gw_layout layout;
     plan_layout(
-        &(gw_plan_request){GW_CODEC_NONE, 1, 3, (uint64_t[]){60000000}, (double[]){1, 2, 3}, 4},
+        &(gw_plan_request){{GW_CODEC_NONE}, 1, 3, (uint64_t[]){60000000}, (double[]){1, 2, 3}, 4},
         &layout);
     double shares[3] = {0};
     for (uint32_t i = 0; i < layout.chunk_count; i++)
@@ -78,7 +79,7 @@ TEST(servers_get_shares_by_their_weights) {
 
 TEST(a_small_model_still_has_several_buckets) {
     gw_layout layout;
-    plan_layout(&(gw_plan_request){GW_CODEC_INT8, 1, 1, (uint64_t[]){800000}, (double[]){1}, 4},
+    plan_layout(&(gw_plan_request){{GW_CODEC_INT8}, 1, 1, (uint64_t[]){800000}, (double[]){1}, 4},
                 &layout);
     assert_true(layout.bucket_count >= 4);
     gw_layout_free(&layout);

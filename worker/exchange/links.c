@@ -5,6 +5,7 @@
 #include "common/base/trace.h"
 #include "common/wire/digest.h"
 #include "worker/exchange/exchange_state.h"
+#include "worker/exchange/window.h"
 
 /* Double buffers: one chunk is encoded while the other is sent. */
 #define PARCELS_PER_LINK 2
@@ -27,6 +28,7 @@ struct server_link {
     gw_links *links;
     uint32_t server;
     gw_stream *stream;
+    gw_window window;
     parcel parcels[PARCELS_PER_LINK];
 };
 
@@ -115,7 +117,7 @@ static void begin_encoding(parcel *taken) {
     gw_links *links = taken->link->links;
     gw_staging *staging = links->exchange->staging;
     int64_t began_us = gw_trace_now_us();
-    staging->encode(staging, chunk_of(taken)->bucket, chunk_of(taken)->codec, taken->runs,
+    staging->encode(staging, chunk_of(taken)->bucket, chunk_of(taken)->coding, taken->runs,
                     chunk_of(taken)->span_count, taken->place);
     GW_TRACE("encode", began_us, taken->header.step, "chunk", taken->header.chunk);
 }
@@ -164,11 +166,17 @@ static void dispatch(parcel *taken, uint8_t *kept, bool is_encoded) {
     }
 }
 
+static void ping(server_link *link, int64_t now_us) {
+    Gw__Contribution message = GW__CONTRIBUTION__INIT;
+    message.ping = (uint64_t)now_us;
+    gw_stream_send(link->stream, &message.base, NULL);
+}
+
 static void fill_link(server_link *link) {
     gw_exchange *exchange = link->links->exchange;
     gw_participant *participant = &exchange->tenure.participant;
     for (parcel *each = link->parcels; each < link->parcels + PARCELS_PER_LINK; each++) {
-        if (each->out || !link->stream)
+        if (each->out || !link->stream || !gw_window_is_open(&link->window))
             continue;
         bool is_encoded = false;
         gw_monitor_enter(&exchange->monitor);
@@ -181,6 +189,10 @@ static void fill_link(server_link *link) {
         gw_monitor_leave(&exchange->monitor);
         if (!each->out)
             return;
+        int64_t now_us = gw_now_us();
+        if (gw_window_wants_ping(&link->window, now_us))
+            ping(link, now_us);
+        each->header.wants_receipt = gw_window_take(&link->window, chunk_of(each)->bytes, now_us);
         dispatch(each, kept, is_encoded);
     }
 }
@@ -189,6 +201,7 @@ static void report_if_due(gw_exchange *exchange) {
     Gw__Report report;
     gw_monitor_enter(&exchange->monitor);
     bool due = gw_tenure_take_report(&exchange->tenure, &report);
+    report.sending_us = due ? gw_meter_take_sending_us(&exchange->meter) : 0;
     gw_monitor_leave(&exchange->monitor);
     if (due && exchange->session)
         gw_session_send(exchange->session, GW_FROM_NODE(REPORT, report, &report));
@@ -219,7 +232,8 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
 
     int64_t began_us = gw_trace_now_us();
     uint64_t digest = gw_digest(payload, result->chunk);
-    exchange->staging->decode(exchange->staging, chunk->codec, &payload, runs, chunk->span_count);
+    exchange->staging->decode(exchange->staging, chunk->result_coding, &payload, runs,
+                              chunk->span_count);
     GW_TRACE("decode", began_us, result->step, "chunk", result->chunk);
 
     gw_monitor_enter(&exchange->monitor);
@@ -245,6 +259,16 @@ static void ended(void *context, const gw_error *why) {
     gw_session_beat(exchange->session);
 }
 
+/* Before the result is decoded, so that the link does not idle meanwhile. */
+static void take_receipt(server_link *link, const Gw__Result *result) {
+    bool was_open = gw_window_is_open(&link->window);
+    int64_t now_us = gw_now_us();
+    if (gw_window_hear(&link->window, result->added_bytes, result->pong, now_us))
+        ping(link, now_us);
+    if (!was_open)
+        fill_link(link);
+}
+
 static void received(void *context, gw_message *message) {
     server_link *link = context;
     gw_error error;
@@ -253,6 +277,8 @@ static void received(void *context, gw_message *message) {
     gw_arena_init(&arena);
     const Gw__Result *result =
         gw_unpack(gw_message_reader(message), &gw__result__descriptor, &arena, &payload, &error);
+    if (result)
+        take_receipt(link, result);
     if (!result || store_result(link, result, payload, &error) != GW_OK) {
         gw_stream_abort(link->stream);
         ended(link, &error);
@@ -261,7 +287,18 @@ static void received(void *context, gw_message *message) {
     gw_message_release(message);
 }
 
-static gw_status connect_link(server_link *link, const Gw__Plan *plan, gw_error *error) {
+static uint32_t count_workers(const Gw__Plan *plan) {
+    uint32_t workers = 0;
+    for (size_t slot = 0, first; slot < plan->n_slot_workers; slot++) {
+        for (first = 0; plan->slot_workers[first] != plan->slot_workers[slot];)
+            first++;
+        workers += first == slot;
+    }
+    return workers;
+}
+
+static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t workers,
+                              gw_error *error) {
     static const gw_stream_handler handler = {received, ended};
     const Gw__PlannedServer *server = plan->servers[link->server];
     gw_exchange *exchange = link->links->exchange;
@@ -277,6 +314,10 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, gw_error 
     greeting.generation = plan->generation;
     greeting.process_id = exchange->tenure.process_id;
     greeting.is_greeting = true;
+    greeting.connection = server->connection;
+    if (server->paces)
+        link->window = gw_window_for(link->links->layout, link->server, workers);
+    greeting.ping = server->paces ? (uint64_t)gw_now_us() : 0;
     if (server->pulses)
         gw_stream_send(link->stream, &greeting.base, NULL);
     return GW_OK;
@@ -293,6 +334,7 @@ static gw_status open_links(gw_exchange *exchange, const Gw__Plan *plan, gw_erro
     GW_TRY(GW_NEW(links->servers, layout->server_count, error));
     GW_TRY(GW_NEW(links->runs, (size_t)(needs.buffers + 1) * layout->most_chunk_spans, error));
     links->server_count = layout->server_count;
+    uint32_t workers = count_workers(plan);
     for (uint32_t server = 0; server < links->server_count; server++) {
         server_link *link = &links->servers[server];
         *link = (server_link){links, .server = server};
@@ -303,7 +345,7 @@ static gw_status open_links(gw_exchange *exchange, const Gw__Plan *plan, gw_erro
                                         .buffer = links->buffers + index * needs.buffer_bytes,
                                         .loan.returned = {parcel_returned, &link->parcels[i]}};
         }
-        GW_TRY(connect_link(link, plan, error));
+        GW_TRY(connect_link(link, plan, workers, error));
     }
     return GW_OK;
 }
@@ -344,6 +386,7 @@ static gw_status adopt(gw_exchange *exchange, Gw__Plan **plan, gw_error *error) 
     GW_TRY(gw_meter_begin_plan(&exchange->meter, exchange->tenure.participant.layout.bucket_count,
                                error));
     retire_links(exchange);
+    GW_TRY(gw_tenure_keep_residuals(&exchange->tenure, exchange->staging, error));
     return open_links(exchange, *plan, error);
 }
 

@@ -220,6 +220,7 @@ static gw_status describe_rank(const gw_exchange_options *options, Gw__FixedRank
     rank->world = options->world;
     rank->codec = (Gw__Codec)codec;
     rank->seed = options->seed;
+    rank->ratio = options->ratio;
     rank->bucket_bytes = options->bucket_bytes;
     rank->in_flight = options->in_flight;
     rank->timeout_ms = options->timeout_ms;
@@ -340,10 +341,10 @@ void gw_exchange_close(gw_exchange *exchange) {
     }
     if (exchange->owns_session)
         gw_loop_release_shared();
-    if (exchange->owns_session || !exchange->loop) /* an attachment's is only borrowed */
-        gw_program_close(&exchange->program);
     gw_credentials_release(exchange->security.tls);
     gw_tenure_free(&exchange->tenure);
+    if (exchange->owns_session || !exchange->loop) /* an attachment's is only borrowed */
+        gw_program_close(&exchange->program);
     gw_meter_free(&exchange->meter);
     gw_monitor_destroy(&exchange->monitor);
     gw_wire_free(exchange->join);

@@ -25,6 +25,7 @@ void gw_meter_free(gw_meter *meter) {
 /* Books the time since the last change. */
 static void account(gw_meter *meter, int64_t now_us) {
     double seconds = (double)(now_us - meter->accounted_us) / 1e6;
+    meter->sending_us += meter->under_way > 0 ? now_us - meter->accounted_us : 0;
     meter->accounted_us = now_us;
     if (meter->under_way > 0 || meter->waiters > 0)
         meter->totals.communication_seconds += seconds;
@@ -49,7 +50,7 @@ void gw_meter_left(gw_meter *meter, bool last_turn, int64_t now_us) {
 void gw_meter_result(gw_meter *meter, const gw_chunk *chunk, bool bucket_whole, int64_t now_us) {
     account(meter, now_us);
     meter->under_way--;
-    meter->totals.bytes_received += chunk->bytes;
+    meter->totals.bytes_received += chunk->result_bytes;
     if (bucket_whole) {
         int64_t *began_us = &meter->bucket_began_us[chunk->bucket];
         meter->bucket_seconds[chunk->bucket] = (double)(now_us - *began_us) / 1e6;
@@ -57,9 +58,16 @@ void gw_meter_result(gw_meter *meter, const gw_chunk *chunk, bool bucket_whole, 
     }
 }
 
+uint64_t gw_meter_take_sending_us(gw_meter *meter) {
+    int64_t taken_us = meter->sending_us;
+    meter->sending_us = 0;
+    return (uint64_t)taken_us;
+}
+
 void gw_meter_abandon(gw_meter *meter, int64_t now_us) {
     account(meter, now_us);
     meter->under_way = 0;
+    meter->sending_us = 0;
     for (size_t bucket = 0; bucket < meter->totals.bucket_count; bucket++)
         meter->bucket_began_us[bucket] = 0;
 }

@@ -9,7 +9,7 @@ typedef struct gw_meter {
     gw_statistics totals, snapshot;
     uint32_t under_way; /* chunks with the network or a server */
     uint32_t waiters;
-    int64_t accounted_us;
+    int64_t accounted_us, sending_us;
     int64_t *bucket_began_us; /* 0 for one that has not */
     double *bucket_seconds, *snapshot_bucket_seconds;
 } gw_meter;
@@ -22,6 +22,9 @@ void gw_meter_free(gw_meter *meter);
 void gw_meter_leaving(gw_meter *meter, const gw_chunk *chunk, bool last_turn, int64_t now_us);
 void gw_meter_left(gw_meter *meter, bool last_turn, int64_t now_us);
 void gw_meter_result(gw_meter *meter, const gw_chunk *chunk, bool bucket_whole, int64_t now_us);
+
+/* The time in which any chunk was under way, since this was last asked. */
+uint64_t gw_meter_take_sending_us(gw_meter *meter);
 
 /* Whatever is under way will not arrive. */
 void gw_meter_abandon(gw_meter *meter, int64_t now_us);

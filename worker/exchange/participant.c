@@ -60,6 +60,11 @@ static void fill_runs(const gw_participant *p, uint32_t turn, const gw_chunk *ch
         runs[i] =
             gw_span_run(span, gradient ? gradient + span->offset : NULL,
                         gw_rounding_key(p->seed, p->step.number, p->slots[turn], span->tensor));
+        if (p->residuals && chunk->coding.codec == GW_CODEC_TOPK) {
+            uint64_t offset = p->layout.tensor_offsets[span->tensor] + span->offset;
+            runs[i].residual = p->residuals[p->slots[turn]].before + offset;
+            runs[i].next_residual = p->residuals[p->slots[turn]].after + offset;
+        }
     }
 }
 
@@ -100,7 +105,7 @@ static gw_status keep_begun_buckets(gw_participant *p, gw_staging *staging, gw_e
         if (p->is_kept[i] || !has_begun_to_leave(p, chunk))
             continue;
         fill_runs(p, 0, chunk, runs);
-        staging->encode(staging, chunk->bucket, chunk->codec, runs, chunk->span_count,
+        staging->encode(staging, chunk->bucket, chunk->coding, runs, chunk->span_count,
                         p->kept + chunk->offset);
     }
     free(runs);
@@ -279,7 +284,7 @@ bool gw_participant_take(gw_participant *p, uint32_t server, gw_consignment *nex
     header->generation = p->generation;
     header->step = p->step.number;
     header->chunk = next->chunk;
-    header->codec = (Gw__Codec)p->layout.chunks[next->chunk].codec;
+    header->codec = (Gw__Codec)p->layout.chunks[next->chunk].coding.codec;
     header->process_id = p->process_id;
     header->slot = turn->slot;
     header->weight = turn->weight;
@@ -307,8 +312,8 @@ gw_status gw_participant_check_result(const gw_participant *p, uint32_t server,
         return GW_OK;
     const gw_chunk *chunk =
         result->chunk < p->layout.chunk_count ? &p->layout.chunks[result->chunk] : NULL;
-    if (!chunk || chunk->server != server || chunk->bytes != payload_bytes ||
-        (gw_codec)result->codec != chunk->codec)
+    if (!chunk || chunk->server != server || chunk->result_bytes != payload_bytes ||
+        (gw_codec)result->codec != chunk->result_coding.codec)
         return gw_fail(error, GW_FAILED, "its result for chunk %u does not fit the plan",
                        result->chunk);
     *wanted = p->awaited[result->chunk];
@@ -357,6 +362,12 @@ bool gw_participant_committed(gw_participant *p, const Gw__Commit *commit) {
     p->outcome = (gw_outcome){.loss = commit->loss, .finite = !commit->non_finite};
     p->aux_loss = commit->aux_loss;
     p->is_checkpoint = commit->is_checkpoint;
+    /* A step that is not finite would poison a residual, and a slot without weight was not heard.
+     */
+    for (uint32_t turn = 0; p->residuals && !commit->non_finite && turn < p->step.slot_count;
+         turn++)
+        if (p->turns[turn].weight > 0)
+            gw_residual_advance(&p->residuals[p->slots[turn]]);
     if (commit->non_finite) {
         p->outcome.non_finite_slot = commit->non_finite->slot;
         p->outcome.non_finite_tensor =

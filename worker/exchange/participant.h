@@ -7,6 +7,7 @@
 #include "common/codec/staging.h"
 #include "common/manifest/manifest.h"
 #include "worker/exchange/outbox.h"
+#include "worker/exchange/residuals.h"
 
 typedef enum gw_stage {
     GW_STAGE_BETWEEN_STEPS,
@@ -23,6 +24,7 @@ typedef struct gw_participant {
     gw_step step; /* the current one, or between steps the last */
     uint32_t *slots;
     Gw__SlotLoss *turns, **reported_losses; /* [turn] */
+    gw_residual *residuals;                 /* [slot], borrowed; NULL without error feedback */
 
     bool *awaited; /* [chunk]: all our contributions have gone, and no result has come */
     uint32_t *results_missing; /* [bucket] */

@@ -22,6 +22,7 @@ void gw_tenure_free(gw_tenure *tenure) {
     gw_wire_free(tenure->order);
     gw_participant_free(&tenure->participant);
     gw_vigil_free(&tenure->vigil);
+    gw_residuals_free(&tenure->residuals);
 }
 
 /* A commit would have come before it, so the results that were held are void. */
@@ -47,6 +48,7 @@ static gw_status take_order(gw_tenure *tenure, const Gw__Order *order, gw_error 
     if (order->kind == GW__ORDER_KIND__ORDER_KIND_RESTORE ||
         order->kind == GW__ORDER_KIND__ORDER_KIND_FETCH) {
         tenure->has_replica = false;
+        tenure->has_reloaded = true;
         tenure->commit.step = 0;
     }
     tenure->next_order = gw_wire_copy(&order->base, error);
@@ -118,6 +120,20 @@ gw_status gw_tenure_adopt(gw_tenure *tenure, gw_staging *staging, Gw__Plan **out
     gw_vigil_free(&tenure->vigil);
     GW_TRY(gw_vigil_init(&tenure->vigil, plan, error));
     tenure->is_plan_live = true;
+    return GW_OK;
+}
+
+gw_status gw_tenure_keep_residuals(gw_tenure *tenure, gw_staging *staging, gw_error *error) {
+    gw_participant *participant = &tenure->participant;
+    const gw_layout *layout = &participant->layout;
+    if (layout->codec != GW_CODEC_TOPK)
+        return GW_OK;
+    if (tenure->has_reloaded)
+        gw_residuals_free(&tenure->residuals);
+    tenure->has_reloaded = false;
+    GW_TRY(gw_residuals_follow(&tenure->residuals, staging, &participant->step,
+                               layout->tensor_offsets[layout->tensor_count], error));
+    participant->residuals = tenure->residuals.of_slots;
     return GW_OK;
 }
 

@@ -24,6 +24,8 @@ typedef struct gw_tenure {
     bool is_plan_live;   /* while not, its links are to be cut */
     gw_participant participant;
     gw_vigil vigil;
+    gw_residuals residuals;
+    bool has_reloaded; /* since they were last of use */
 
     Gw__Order *next_order, *order; /* the latter is being carried out */
     bool is_order_live, is_stepping;
@@ -46,6 +48,9 @@ void gw_tenure_fill_heartbeat(gw_tenure *tenure, Gw__Heartbeat *heartbeat);
 /* Makes `next_plan` live, and hands it over for gw_wire_free, even after a failure. Nothing may be
  * waiting to be encoded, and an elastic worker must be waiting for a duty. */
 gw_status gw_tenure_adopt(gw_tenure *tenure, gw_staging *staging, Gw__Plan **plan, gw_error *error);
+
+/* After an adoption, once the last plan's chunks are no longer being encoded on any device. */
+gw_status gw_tenure_keep_residuals(gw_tenure *tenure, gw_staging *staging, gw_error *error);
 
 /* True once for each plan that a step gets to the end of. It points into the tenure. */
 bool gw_tenure_take_report(gw_tenure *tenure, Gw__Report *report);

@@ -68,9 +68,9 @@ gw_status gw_identity_check(const gw_checkpoint *now, const gw_checkpoint *then,
 
 void gw_identity_list_changes(const gw_checkpoint *now, const gw_checkpoint *then, char *out,
                               size_t size) {
-    static const char *const weighty[] = {"optimizer.",      "exchange.codec",
-                                          "train.slots",     "train.micro_batch",
-                                          "train.precision", "train.aux_weight"};
+    static const char *const weighty[] = {"optimizer.",      "exchange.codec",    "exchange.ratio",
+                                          "train.slots",     "train.micro_batch", "train.precision",
+                                          "train.aux_weight"};
     out[0] = '\0';
     for (const gw_key *key = gw_keys; key < gw_keys + gw_key_count; key++)
         for (size_t i = 0; i < GW_COUNT(weighty); i++)

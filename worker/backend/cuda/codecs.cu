@@ -1,6 +1,6 @@
 /* The codecs. Compiled without contraction: these must give the CPU's bytes.
  * A warp takes a block, of which each lane has four neighbouring values in either half. */
-#include "common/codec/int8.h"
+#include "common/codec/blocks.h"
 #include "worker/backend/cuda/common.cuh"
 
 namespace {
@@ -57,37 +57,194 @@ template <gw_codec CODEC> __global__ void decode_halves(const uint32_t *words, g
     }
 }
 
-GW_DEVICE uint32_t quantise(float value, float to_fixed, uint32_t noise) {
+GW_DEVICE uint32_t quantise(float value, float to_fixed, uint32_t noise, int32_t limit) {
     int32_t fixed = to_fixed == 0 ? 0 : static_cast<int32_t>(value * to_fixed);
-    int32_t rounded = (fixed + static_cast<int32_t>(noise)) >> GW_INT8_FRACTION_BITS;
-    return static_cast<uint32_t>(GW_CLAMP(rounded, -GW_INT8_LIMIT, GW_INT8_LIMIT)) & 0xff;
+    int32_t rounded = (fixed + static_cast<int32_t>(noise)) >> GW_FRACTION_BITS;
+    return static_cast<uint32_t>(GW_CLAMP(rounded, -limit, limit)) & 0xff;
+}
+
+/* A lane's eight values, and then a byte for each. */
+struct halves {
+    pack<float, 4> values[2];
+    uint32_t bytes[2];
+
+    __device__ uint32_t largest() const {
+        uint32_t bits = 0;
+        EACH(i, 8) bits = GW_MAX(bits, gw_float_bits(values[i / 4].at[i % 4]) & GW_F32_MAGNITUDE);
+        return bits;
+    }
+
+    __device__ void round(gw_scale scale, int32_t limit, uint64_t block_key) {
+        bytes[0] = bytes[1] = 0;
+        EACH(i, 4) {
+            uint32_t noise = threadIdx.x % WARP * 4 + i;
+            GW_ROUNDING_NOISE(noise, block_key);
+            bytes[0] |= quantise(values[0].at[i], scale.encode, noise & 0xffff, limit) << 8 * i;
+            bytes[1] |= quantise(values[1].at[i], scale.encode, noise >> 16, limit) << 8 * i;
+        }
+    }
+};
+
+GW_DEVICE uint64_t key_of(const gw_run &run, size_t block) {
+    return gw_random(run.rounding_key, run.first_block + block);
 }
 
 __global__ void encode_int8(gw_run run, uint32_t *words) {
     uint32_t lane = threadIdx.x % WARP;
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
         size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
-        auto low = read(run, at), high = read(run, at + HALF_BLOCK);
-        uint32_t largest = 0;
-        EACH(i, 4) {
-            largest = GW_MAX(largest, gw_float_bits(low.at[i]) & GW_F32_MAGNITUDE);
-            largest = GW_MAX(largest, gw_float_bits(high.at[i]) & GW_F32_MAGNITUDE);
-        }
-        gw_int8_scale scale = gw_int8_scale_for(__reduce_max_sync(ALL_LANES, largest));
-        uint64_t block_key = gw_random(run.rounding_key, run.first_block + block);
-        uint32_t low_bytes = 0, high_bytes = 0, *out = words + block * (GW_INT8_BLOCK_BYTES / 4);
-        EACH(i, 4) {
-            uint32_t noise = lane * 4 + i;
-            GW_INT8_NOISE(noise, block_key);
-            low_bytes |= quantise(low.at[i], scale.encode, noise & 0xffff) << 8 * i;
-            high_bytes |= quantise(high.at[i], scale.encode, noise >> 16) << 8 * i;
-        }
+        halves own = {{read(run, at), read(run, at + HALF_BLOCK)}};
+        gw_scale scale = gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT);
+        own.round(scale, GW_INT8_LIMIT, key_of(run, block));
+        uint32_t *out = words + block * (GW_INT8_BLOCK_BYTES / 4);
         if (lane == 0)
             out[0] = gw_float_bits(scale.decode);
         if (at < run.count)
-            out[1 + lane] = low_bytes;
+            out[1 + lane] = own.bytes[0];
         if (at + HALF_BLOCK < run.count)
-            out[1 + WARP + lane] = high_bytes;
+            out[1 + WARP + lane] = own.bytes[1];
+    }
+}
+
+/* Here eight lanes take a group, and their halves are the group's. */
+constexpr unsigned GROUP_LANES = GW_INT4_GROUP_VALUES / 8;
+
+__global__ void encode_int4(gw_run run, uint32_t *words) {
+    uint32_t lane = threadIdx.x % WARP, word = lane % GROUP_LANES;
+    BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
+        size_t group = block * (WARP / GROUP_LANES) + lane / GROUP_LANES;
+        size_t start = group * GW_INT4_GROUP_VALUES, at = start + word * size_t{4};
+        halves own = {{read(run, at), read(run, at + GW_INT4_GROUP_VALUES / 2)}};
+        uint32_t largest = own.largest();
+        for (unsigned distance = GROUP_LANES / 2; distance > 0; distance /= 2) {
+            uint32_t other = __shfl_xor_sync(ALL_LANES, largest, distance);
+            largest = GW_MAX(largest, other);
+        }
+        gw_scale scale = gw_scale_for(largest, GW_INT4_LIMIT);
+        own.round(scale, GW_INT4_LIMIT, key_of(run, block));
+        uint32_t *out = words + group * (GW_INT4_GROUP_BYTES / 4);
+        if (start < run.count && word == 0)
+            out[0] = gw_float_bits(scale.decode);
+        if (start < run.count)
+            out[1 + word] = (own.bytes[0] & 0x0f0f0f0f) | (own.bytes[1] & 0x0f0f0f0f) << 4;
+    }
+}
+
+__global__ void decode_int4(const uint32_t *words, gw_run run) {
+    BY_THREAD(item, GW_DIVIDE_UP(run.count, 4)) {
+        const uint32_t *group =
+            words + item / (2 * size_t{GROUP_LANES}) * (GW_INT4_GROUP_BYTES / 4);
+        uint32_t pairs = group[1 + item % GROUP_LANES] << (item / GROUP_LANES % 2 ? 0 : 4);
+        pack<float, 4> values;
+        EACH(i, 4)
+        values.at[i] =
+            static_cast<float>(static_cast<int8_t>(pairs >> 8 * i) >> 4) * gw_bits_float(group[0]);
+        write(run, item * 4, values);
+    }
+}
+
+GW_DEVICE gw_run with_values(gw_run run, const float *values) {
+    run.values = const_cast<float *>(values);
+    return run;
+}
+
+GW_DEVICE pack<float, 4> read_with_residual(const gw_run &run, size_t at) {
+    pack<float, 4> sums = run.values ? read(run, at) : pack<float, 4>{};
+    if (run.residual) {
+        auto residual = read(with_values(run, run.residual), at);
+        EACH(i, 4) sums.at[i] += residual.at[i];
+    }
+    return sums;
+}
+
+GW_DEVICE uint32_t place_of(int i) {
+    return static_cast<uint32_t>(i / 4) * HALF_BLOCK + threadIdx.x % WARP * 4 + i % 4;
+}
+
+/* A bit for each of this lane's values that is among the block's `kept` largest. */
+GW_DEVICE uint32_t choose(const halves &own, uint32_t kept) {
+    uint32_t ranks[8], least = 0;
+    EACH(i, 8) ranks[i] = GW_TOPK_RANK(gw_float_bits(own.values[i / 4].at[i % 4]), place_of(i));
+    for (uint32_t bit = 1U << 30, count = GW_BLOCK_VALUES; count != kept; bit /= 2) {
+        count = 0;
+        EACH(i, 8) count += ranks[i] >= (least | bit);
+        count = warp_sum(count);
+        least |= count >= kept ? bit : 0;
+    }
+    uint32_t chosen = 0;
+    EACH(i, 8) chosen |= static_cast<uint32_t>(ranks[i] >= least) << i;
+    return chosen;
+}
+
+/* Writes this lane's part of one half, whose first chosen value is the block's `first`. Returns
+ * the next half's. */
+GW_DEVICE uint32_t write_chosen(halves &own, int half, uint32_t chosen, uint32_t first,
+                                uint32_t kept, float scale, uint8_t *places) {
+    uint32_t lane = threadIdx.x % WARP, index = first, four = chosen >> 4 * half & 15;
+    EACH(i, 4) {
+        uint32_t votes = __ballot_sync(ALL_LANES, four >> i & 1);
+        index += __popc(votes & ((1U << lane) - 1));
+        first += __popc(votes);
+    }
+    uint32_t next_four = __shfl_xor_sync(ALL_LANES, four, 1);
+    if (kept >= GW_BITMAP_BYTES && lane % 2 == 0)
+        places[place_of(4 * half) / 8] = static_cast<uint8_t>(four | next_four << 4);
+    EACH(i, 4) {
+        if (!(four >> i & 1))
+            continue;
+        auto byte = static_cast<uint8_t>(own.bytes[half] >> 8 * i);
+        if (kept < GW_BITMAP_BYTES)
+            places[index] = static_cast<uint8_t>(place_of(4 * half + i));
+        places[gw_topk_place_bytes(kept) + index++] = byte;
+        own.values[half].at[i] -= static_cast<float>(static_cast<int8_t>(byte)) * scale;
+    }
+    return first;
+}
+
+__global__ void encode_topk(gw_run run, uint32_t kept, uint32_t *words) {
+    uint32_t lane = threadIdx.x % WARP, bytes = gw_topk_block_bytes(kept);
+    uint32_t padding_at = GW_SCALE_BYTES + gw_topk_place_bytes(kept) + kept;
+    BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
+        size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
+        halves own = {{read_with_residual(run, at), read_with_residual(run, at + HALF_BLOCK)}};
+        gw_scale scale = gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT);
+        own.round(scale, GW_INT8_LIMIT, key_of(run, block));
+        uint32_t *start = words + block * (bytes / 4), chosen = choose(own, kept), first = 0;
+        auto *out = reinterpret_cast<uint8_t *>(start);
+        if (lane == 0)
+            *start = gw_float_bits(scale.decode);
+        if (padding_at + lane < bytes)
+            out[padding_at + lane] = 0;
+        EACH(half, 2) {
+            first =
+                write_chosen(own, half, chosen, first, kept, scale.decode, out + GW_SCALE_BYTES);
+            if (run.residual)
+                write(with_values(run, run.next_residual), at + half * size_t{HALF_BLOCK},
+                      own.values[half]);
+        }
+    }
+}
+
+/* The integer at `place`, or 0. Of a place that is listed twice, the last counts. */
+GW_DEVICE int8_t topk_integer(const uint32_t *block, uint32_t kept, uint32_t place) {
+    const auto *places = reinterpret_cast<const uint8_t *>(block + 1);
+    uint32_t index = kept;
+    if (kept < GW_BITMAP_BYTES) {
+        for (uint32_t i = 0; i < kept; i++)
+            index = places[i] == place ? i : index;
+    } else if (block[1 + place / 32] >> place % 32 & 1) {
+        index = __popc(block[1 + place / 32] & ((1U << place % 32) - 1));
+        for (uint32_t word = 0; word < place / 32; word++)
+            index += __popc(block[1 + word]);
+    }
+    return static_cast<int8_t>(index < kept ? places[gw_topk_place_bytes(kept) + index] : 0);
+}
+
+__global__ void decode_topk(const uint32_t *words, uint32_t kept, gw_run run) {
+    BY_THREAD(item, run.count) {
+        const uint32_t *block = words + item / GW_BLOCK_VALUES * (gw_topk_block_bytes(kept) / 4);
+        run.values[item] = static_cast<float>(topk_integer(block, kept, item % GW_BLOCK_VALUES)) *
+                           gw_bits_float(block[0]);
     }
 }
 
@@ -106,21 +263,27 @@ __global__ void decode_int8(const uint32_t *words, gw_run run) {
 
 } // namespace
 
-cudaError_t gw_kernel_encode(gw_queue queue, gw_codec codec, gw_run run, uint8_t *bytes) {
+cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes) {
     auto *words = reinterpret_cast<uint32_t *>(bytes);
-    if (codec == GW_CODEC_INT8)
-        return launch(queue, for_warps(GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)), encode_int8, run,
-                      words);
+    geometry by_block = for_warps(GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES));
+    if (coding.codec == GW_CODEC_TOPK)
+        return launch(queue, by_block, encode_topk, run, coding.kept, words);
+    if (coding.codec == GW_CODEC_INT8 || coding.codec == GW_CODEC_INT4)
+        return launch(queue, by_block, coding.codec == GW_CODEC_INT8 ? encode_int8 : encode_int4,
+                      run, words);
     return launch(queue, for_threads(GW_DIVIDE_UP(run.count, 4)),
-                  codec == GW_CODEC_BF16 ? encode_halves<GW_CODEC_BF16>
-                                         : encode_halves<GW_CODEC_FP16>,
+                  coding.codec == GW_CODEC_BF16 ? encode_halves<GW_CODEC_BF16>
+                                                : encode_halves<GW_CODEC_FP16>,
                   run, words);
 }
 
-cudaError_t gw_kernel_decode(gw_queue queue, gw_codec codec, const uint8_t *bytes, gw_run run) {
-    auto kernel = codec == GW_CODEC_INT8   ? decode_int8
-                  : codec == GW_CODEC_BF16 ? decode_halves<GW_CODEC_BF16>
-                                           : decode_halves<GW_CODEC_FP16>;
-    return launch(queue, for_threads(GW_DIVIDE_UP(run.count, 4)), kernel,
-                  reinterpret_cast<const uint32_t *>(bytes), run);
+cudaError_t gw_kernel_decode(gw_queue queue, gw_coding coding, const uint8_t *bytes, gw_run run) {
+    const auto *words = reinterpret_cast<const uint32_t *>(bytes);
+    if (coding.codec == GW_CODEC_TOPK)
+        return launch(queue, for_threads(run.count), decode_topk, words, coding.kept, run);
+    auto kernel = coding.codec == GW_CODEC_INT8   ? decode_int8
+                  : coding.codec == GW_CODEC_INT4 ? decode_int4
+                  : coding.codec == GW_CODEC_BF16 ? decode_halves<GW_CODEC_BF16>
+                                                  : decode_halves<GW_CODEC_FP16>;
+    return launch(queue, for_threads(GW_DIVIDE_UP(run.count, 4)), kernel, words, run);
 }

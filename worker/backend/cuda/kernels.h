@@ -99,8 +99,8 @@ cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t coun
 
 /* For any codec but `none`, which is a copy. The bytes are aligned to 4, and the values need not
  * be. */
-cudaError_t gw_kernel_encode(gw_queue queue, gw_codec codec, gw_run run, uint8_t *bytes);
-cudaError_t gw_kernel_decode(gw_queue queue, gw_codec codec, const uint8_t *bytes, gw_run run);
+cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes);
+cudaError_t gw_kernel_decode(gw_queue queue, gw_coding coding, const uint8_t *bytes, gw_run run);
 
 #ifdef __cplusplus
 }

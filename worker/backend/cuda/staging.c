@@ -46,7 +46,7 @@ static gw_queue queue_of(const cuda_staging *staging, const direction *way) {
     return (gw_queue){way->stream, .block_limit = staging->cuda->block_limit};
 }
 
-static gw_status allocate(cuda_staging *staging, direction *way, size_t buffers, gw_error *error) {
+static gw_status equip(cuda_staging *staging, direction *way, size_t buffers, gw_error *error) {
     gw_device *device = &staging->cuda->device;
     way->fault = cudaSuccess;
     GW_TRY(gw_pool_allocate(device->memory, staging->buffer_bytes, way->stream,
@@ -60,8 +60,8 @@ static gw_status begin(gw_staging *table, const gw_staging_needs *needs, uint8_t
     cuda_staging *staging = enter(table);
     *buffers = NULL;
     staging->buffer_bytes = needs->buffer_bytes;
-    GW_TRY(allocate(staging, &staging->out, needs->buffers, error));
-    GW_TRY(allocate(staging, &staging->in, ARRIVAL_BUFFERS, error));
+    GW_TRY(equip(staging, &staging->out, needs->buffers, error));
+    GW_TRY(equip(staging, &staging->in, ARRIVAL_BUFFERS, error));
     GW_TRY(GW_NEW(staging->bucket_events, needs->buckets, error));
     for (; staging->bucket_count < needs->buckets; staging->bucket_count++)
         GW_TRY(gw_cuda_status(staging->cuda,
@@ -101,6 +101,22 @@ static void end(gw_staging *table) {
     staging->bucket_events = NULL;
 }
 
+static gw_status allocate(gw_staging *table, size_t count, float **values, gw_error *error) {
+    cuda_staging *staging = enter(table);
+    direction *out = &staging->out;
+    GW_TRY(gw_pool_allocate(staging->cuda->device.memory, count * sizeof(float), out->stream,
+                            (void **)values, error));
+    note(out, cudaMemsetAsync(*values, 0, count * sizeof(float), out->stream));
+    return GW_OK;
+}
+
+static void free_values(gw_staging *table, float *values) {
+    cuda_staging *staging = enter(table);
+    gw_error error;
+    GW_ASSERT(gw_pool_release(staging->cuda->device.memory, values, staging->out.stream, &error) ==
+              GW_OK);
+}
+
 /* A later slot may record the event again before the encoder has come to it; that only waits more.
  */
 static void bucket_ready(gw_staging *table, uint32_t bucket) {
@@ -109,7 +125,7 @@ static void bucket_ready(gw_staging *table, uint32_t bucket) {
                   "recording an event");
 }
 
-static void encode(gw_staging *table, uint32_t bucket, gw_codec codec, const gw_run *runs,
+static void encode(gw_staging *table, uint32_t bucket, gw_coding coding, const gw_run *runs,
                    size_t run_count, uint8_t *buffer) {
     cuda_staging *staging = enter(table);
     direction *out = &staging->out;
@@ -117,14 +133,14 @@ static void encode(gw_staging *table, uint32_t bucket, gw_codec codec, const gw_
     note(out, cudaStreamWaitEvent(out->stream, staging->bucket_events[bucket], 0));
     for (const gw_run *run = runs; run < runs + run_count; run++) {
         uint8_t *to = out->on_device + done;
-        size_t bytes = gw_codec_bytes(codec, run->count);
-        if (!run->values)
+        size_t bytes = gw_codec_bytes(coding, run->count);
+        if (!run->values && !run->residual)
             note(out, cudaMemsetAsync(to, 0, bytes, out->stream));
-        else if (codec == GW_CODEC_NONE)
+        else if (coding.codec == GW_CODEC_NONE)
             note(out,
                  cudaMemcpyAsync(to, run->values, bytes, cudaMemcpyDeviceToDevice, out->stream));
         else
-            note(out, gw_kernel_encode(queue_of(staging, out), codec, *run, to));
+            note(out, gw_kernel_encode(queue_of(staging, out), coding, *run, to));
         done += bytes;
     }
     note(out, cudaMemcpyAsync(buffer, out->on_device, done, cudaMemcpyDeviceToHost, out->stream));
@@ -139,7 +155,7 @@ static gw_status encoded(gw_staging *table, gw_error *error) {
 
 /* This needs no wait for the compute stream: a result exists only once our own contribution has
  * been encoded, which came after every earlier use of that memory. */
-static void decode(gw_staging *table, gw_codec codec, gw_reader *bytes, const gw_run *runs,
+static void decode(gw_staging *table, gw_coding coding, gw_reader *bytes, const gw_run *runs,
                    size_t run_count) {
     cuda_staging *staging = enter(table);
     direction *in = &staging->in;
@@ -150,12 +166,12 @@ static void decode(gw_staging *table, gw_codec codec, gw_reader *bytes, const gw
     note(in, cudaMemcpyAsync(from, pinned, size, cudaMemcpyHostToDevice, in->stream));
     note(in, cudaEventRecord(staging->arrival_copied[turn], in->stream));
     for (const gw_run *run = runs; run < runs + run_count; run++) {
-        size_t run_bytes = gw_codec_bytes(codec, run->count);
-        if (run->values && codec == GW_CODEC_NONE)
+        size_t run_bytes = gw_codec_bytes(coding, run->count);
+        if (run->values && coding.codec == GW_CODEC_NONE)
             note(in, cudaMemcpyAsync(run->values, from, run_bytes, cudaMemcpyDeviceToDevice,
                                      in->stream));
         else if (run->values)
-            note(in, gw_kernel_decode(queue_of(staging, in), codec, from, *run));
+            note(in, gw_kernel_decode(queue_of(staging, in), coding, from, *run));
         from += run_bytes;
     }
 }
@@ -182,8 +198,8 @@ static cudaError_t open_direction(direction *way) {
 gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
     cuda_staging *staging;
     GW_TRY(GW_NEW(staging, 1, error));
-    staging->table =
-        (gw_staging){false, begin, end, release, bucket_ready, encode, encoded, decode, decoded};
+    staging->table = (gw_staging){false,        begin,  end,     release, allocate, free_values,
+                                  bucket_ready, encode, encoded, decode,  decoded};
     staging->cuda = cuda;
     staging->compute = cuda->stream;
     cuda->device.staging = &staging->table;

@@ -80,6 +80,10 @@ inline unsigned long long atomicAdd(unsigned long long *sum, unsigned long long 
     return std::exchange(*sum, *sum + term);
 }
 
+inline int __popc(unsigned bits) {
+    return __builtin_popcount(bits);
+}
+
 inline int __ffs(int bits) {
     return __builtin_ffs(bits);
 }

@@ -56,7 +56,7 @@ typedef struct gw_exchange_options {
     const char *coordinator; /* "HOST:PORT"; default: $GRADWIRE_COORDINATOR */
     const char *job;         /* the name under which the ranks meet */
     uint32_t rank, world;    /* this worker computes slot `rank` of `world` */
-    const char *codec;       /* "none" (the default), "bf16", "fp16" or "int8" */
+    const char *codec;       /* "none" (the default), "bf16", "fp16", "int8", "int4" or "topk" */
     uint64_t seed;           /* for stochastic rounding */
 
     /* The first rank to arrive decides these three. */
@@ -78,6 +78,8 @@ typedef struct gw_exchange_options {
      * has said yes, that call and all later ones fail, and the exchange can only be closed. */
     bool (*should_stop)(void *context);
     void *context;
+
+    double ratio; /* of the values that "topk" sends, from 0.002 to 1; default: 0.1 */
 } gw_exchange_options;
 
 #define GW_EXCHANGE_OPTIONS_INIT                                                                   \
