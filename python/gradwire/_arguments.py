@@ -37,6 +37,12 @@ def milliseconds(name: str, seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
+def share(name: str, value: float) -> float:
+    if not (isinstance(value, int | float) and 0 < value <= 1):
+        raise Error(f"{name} must be a number above 0 and at most 1, not {value!r}")
+    return value
+
+
 def text(name: str, value: Path | None) -> bytes | None:
     if value is None:
         return None

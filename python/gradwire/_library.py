@@ -54,6 +54,7 @@ class ExchangeOptions(ctypes.Structure):
         ("device", c_char_p),
         ("should_stop", ShouldStop),
         ("context", c_void_p),
+        ("ratio", c_double),
     )
 
 

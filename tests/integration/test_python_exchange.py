@@ -46,7 +46,9 @@ def ranks():
         yield open_all
 
 
-@pytest.mark.parametrize(("codec", "tolerance"), [("none", 1e-6), ("bf16", 0.03), ("int8", 0.08)])
+@pytest.mark.parametrize(
+    ("codec", "tolerance"), [("none", 1e-6), ("bf16", 0.03), ("int8", 0.08), ("int4", 1.3)]
+)
 def test_arrays_become_their_weighted_mean_on_every_rank(ranks, codec, tolerance):
     exchanges, random = ranks(3, codec=codec), np.random.default_rng(1)
     for _ in range(3):
@@ -66,6 +68,28 @@ def test_arrays_become_their_weighted_mean_on_every_rank(ranks, codec, tolerance
             np.testing.assert_allclose(tensors[0][name], expected[name], atol=tolerance)
             assert all(each[name].tobytes() == tensors[0][name].tobytes() for each in tensors)
     assert exchanges[0].statistics().bytes_raw == 3 * 4 * (300 * 70 + 5 + 1)
+
+
+def test_topk_sends_the_largest_values_first_and_loses_none_of_the_others(ranks):
+    (exchange,) = ranks(1, codec="topk", ratio=1 / 16)
+    sizes = np.random.default_rng(1).permuted(np.tile(np.arange(1, 257), (82, 1)), axis=1)
+    gradient = np.zeros(21000, np.float32)
+    gradient[: sizes.size] = sizes.ravel()
+
+    def step(values):
+        exchange.average({"matrix": values})
+        return values
+
+    first = step(gradient.copy())
+    np.testing.assert_array_equal(first != 0, gradient > 240)
+    rest = sum(step(np.zeros_like(gradient)) for _ in range(24))
+    np.testing.assert_allclose(first + rest, gradient, atol=4)  # the mean's own rounding
+
+
+@pytest.mark.parametrize("ratio", [0, 1.5, "half", 1e-4])
+def test_a_ratio_out_of_range_is_refused(ranks, ratio):
+    with pytest.raises(gradwire.Error, match="ratio"):
+        ranks(1, codec="topk", ratio=ratio)
 
 
 def test_any_buffer_will_do_and_what_is_not_pushed_is_zeros(ranks):

@@ -45,6 +45,7 @@ class Elastic:
         slots: int,
         state: Mapping[str, Stateful] | None = None,
         codec: str = "none",
+        ratio: float = 0.1,
         seed: int = 0,
         settings: Mapping[str, object] | None = None,
         coordinator: str | None = None,
@@ -61,6 +62,8 @@ class Elastic:
             raise Error("the optimizer has a parameter that is not the model's")
         own = {"name": name, "train.steps": steps, "train.slots": slots, "train.seed": seed}
         own["exchange.codec"] = codec
+        if codec == "topk":
+            own["exchange.ratio"] = _arguments.share("the ratio", ratio)
         if repeated := own.keys() & (settings or {}).keys():
             raise Error(f"{min(repeated)} has an argument of its own: take it out of `settings`")
         self.loss, self.digest = float("nan"), None
