@@ -8,6 +8,8 @@ import shutil
 import subprocess
 from contextlib import ExitStack
 
+from cluster import BUILD
+
 
 def why_unavailable() -> str | None:
     if not (shutil.which("ip") and shutil.which("tc")):
@@ -24,19 +26,21 @@ def run(command: str) -> str:
 
 
 class Lab:
-    """Hosts are numbered from 0. Closing it removes them."""
+    """Hosts are numbered from 0. Closing it removes them. `delay_ms` is for each direction."""
 
-    def __init__(self, hosts: int, megabits: float) -> None:
+    interface = "eth0"
+
+    def __init__(self, hosts: int, megabits: float, delay_ms: float = 0) -> None:
         self._name = f"gradwire-{os.getpid()}"
         self._switch = f"{self._name}-switch"
         with ExitStack() as made:
             for namespace in [self._switch, *map(self._namespace, range(hosts))]:
                 run(f"ip netns add {namespace}")
                 made.callback(run, f"ip netns delete {namespace}")
-            run(f"ip -n {self._switch} link add switch up type bridge")
             for host in range(hosts):
                 self._plug_in(host)
                 self.set_rate(host, megabits)
+            self._join_ports([f"to{host}" for host in range(hosts)], delay_ms, made)
             self._made = made.pop_all()
 
     def _namespace(self, host: int) -> str:
@@ -44,15 +48,32 @@ class Lab:
 
     def _plug_in(self, host: int) -> None:
         inside = self._namespace(host)
-        run(f"ip -n {inside} link add eth0 up type veth peer name to{host} netns {self._switch}")
+        own = f"eth0 address 02:00:00:00:{host // 256:02x}:{host % 256:02x}"
+        run(f"ip -n {inside} link add {own} up type veth peer name to{host} netns {self._switch}")
         run(f"ip -n {inside} link set lo up")
         run(f"ip -n {inside} address add {self.address(host)}/16 dev eth0")
-        run(f"ip -n {self._switch} link set to{host} up master switch")
+        run(f"ip -n {self._switch} link set to{host} up")
+
+    def _join_ports(self, ports: list[str], delay_ms: float, made: ExitStack) -> None:
+        if delay_ms == 0:
+            run(f"ip -n {self._switch} link add switch up type bridge")
+            for port in ports:
+                run(f"ip -n {self._switch} link set {port} master switch")
+            return
+        program = [str(BUILD / "bin" / "slow_switch"), str(delay_ms), *ports]
+        command = ["ip", "netns", "exec", self._switch, *program]
+        switch = made.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        made.callback(switch.kill)
+        if not (switch.stdout and switch.stdout.readline()):
+            raise RuntimeError("the switch that delays frames did not start")
 
     def set_rate(self, host: int, megabits: float) -> None:
         bucket = f"root tbf rate {megabits:g}mbit burst 256kb latency 20ms"
         run(f"tc -n {self._namespace(host)} qdisc replace dev eth0 {bucket}")
         run(f"tc -n {self._switch} qdisc replace dev to{host} {bucket}")
+
+    def set_congestion_control(self, host: int, algorithm: str) -> None:
+        run(f"ip -n {self._namespace(host)} route add 10.88.0.0/17 dev eth0 congctl {algorithm}")
 
     @staticmethod
     def address(host: int) -> str:
@@ -67,3 +88,20 @@ class Lab:
 
     def close(self) -> None:
         self._made.close()
+
+
+class Loopback:
+    """Stands for a lab whose hosts are all this machine."""
+
+    interface = "lo"
+
+    @staticmethod
+    def address(host: int) -> str:
+        return "127.0.0.1"
+
+    @staticmethod
+    def on(host: int) -> list[str]:
+        return []
+
+    def close(self) -> None:
+        pass

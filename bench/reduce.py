@@ -1,101 +1,170 @@
-"""Averaging one gradient on loopback: `gradwire bench reduce` beside Gloo's all-reduce.
+"""Averaging one gradient: `gradwire bench reduce` beside all-reduce, on loopback and shaped links.
 
-The contenders take turns in each round, so that a noisy machine troubles them alike.
+The contenders take turns in each round, so that a noisy machine troubles them alike. Shaped links
+need root.
 """
 
 import argparse
-import os
+import json
 import statistics
 import subprocess
 import tempfile
-import time
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from cluster import PROGRAM, Cluster, last_json
-from torch.multiprocessing.spawn import spawn
+from cluster import BUILD, PROGRAM, Cluster, Process, last_json
+from report import Bar, plot_bars, print_table
+from testbed import Hosts, Testbed, ask, testbed
 
-WARM_UP_STEPS = 2
-
-
-def gloo_rank(rank: int, world: int, values: int, steps: int, directory: Path) -> None:
-    """Only the sum is timed: filling the tensor, the division and the check are left out."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{directory}/meeting", rank=rank, world_size=world)
-    gradient = torch.empty(values)
-    times = []
-    for _ in range(WARM_UP_STEPS + steps):
-        gradient.fill_(rank + 1)
-        dist.barrier()
-        began = time.perf_counter()
-        dist.all_reduce(gradient)
-        times.append(1000 * (time.perf_counter() - began))
-        dist.barrier()
-    if not bool((gradient == world * (world + 1) // 2).all()):
-        raise RuntimeError("Gloo's sum is wrong")
-    (directory / f"{rank}.ms").write_text(str(statistics.median(times[WARM_UP_STEPS:])))
-    dist.destroy_process_group()
+MIB = 2**20
 
 
-def time_gloo(world: int, size: int, steps: int) -> float:
-    with tempfile.TemporaryDirectory() as name:
-        spawn(gloo_rank, (world, size // 4, steps, Path(name)), world)  # type: ignore[no-untyped-call]
-        return max(float(path.read_text()) for path in Path(name).glob("*.ms"))
+@dataclass(frozen=True)
+class Comparison:
+    """The first contender is the peer. One of Gradwire's is a codec, with or without " TLS"."""
+
+    title: str
+    hosts: Hosts
+    contenders: list[str]
+    size: int = 100 * MIB
+    steps: int = 3
 
 
-def time_gradwire(
-    world: int, size: int, steps: int, codec: str, servers: int, tls: Path | None = None
-) -> float:
-    with Cluster(tls=tls) as cluster:
-        for _ in range(servers):
-            cluster.add("server", "--threads", 1)  # they share the cores with the ranks
-        ranks = cluster.ranks("bench", world, ["--size", size, "--steps", steps, "--codec", codec])
-        results = [last_json(rank.communicate(timeout=600)[0]) for rank in ranks]
-        if any(result.get("wrong") != 0 for result in results):
-            raise RuntimeError(f"wrong or missing values: {results}")
-        return max(float(result["median_ms"]) for result in results)
+LOOPBACK = Hosts(servers=2, megabits=0)
+COMPARISONS = {
+    "gigabit": Comparison(
+        "1 Gbit/s, 4 servers", Hosts(), ["Gloo", "wire", "none", "int8", "int4", "topk"]
+    ),
+    "bf16": Comparison("the same, in bf16", Hosts(), ["Gloo bf16", "bf16"]),
+    "shared": Comparison(
+        "1 Gbit/s, servers on the workers' hosts", Hosts(shared=4), ["Gloo", "none", "int8"]
+    ),
+    "mixed": Comparison(
+        "the same, and 2 more servers", Hosts(servers=6, shared=4), ["Gloo", "none"]
+    ),
+    "eight": Comparison("1 Gbit/s, 8 workers and 8 servers", Hosts(8, 8), ["Gloo", "none"]),
+    **{
+        f"far-{algorithm}": Comparison(
+            f"100 Mbit/s, 20 ms each way, 25 MiB, {algorithm.upper()}",
+            Hosts(megabits=100, delay_ms=20, congestion_control=algorithm),
+            ["wire", "Gloo", "none"],
+            25 * MIB,
+            steps=5,
+        )
+        for algorithm in ("cubic", "bbr")
+    },
+    "loopback": Comparison(
+        "loopback, 2 servers",
+        LOOPBACK,
+        [
+            "Gloo",
+            "MPI TCP",
+            "MPI shared memory",
+            "none",
+            "bf16",
+            "int8",
+            "int4",
+            "topk",
+            "none TLS",
+            "int8 TLS",
+        ],
+        steps=7,
+    ),
+    "small": Comparison("loopback, 4 KiB", LOOPBACK, ["Gloo", "none"], 4096, 200),
+}
 
 
-def time_under_tls(world: int, size: int, steps: int, codec: str, servers: int) -> float:
-    with tempfile.TemporaryDirectory() as name:
-        subprocess.run([PROGRAM, "certs", name], check=True, stdout=subprocess.DEVNULL)
-        return time_gradwire(world, size, steps, codec, servers, Path(name) / "node")
+def time_mpi(transport: str, comparison: Comparison) -> float:
+    options = {"btl": f"self,{transport}", "pml": "ob1", "btl_tcp_if_include": "lo"}
+    options |= {"oob_tcp_if_include": "lo", "mpi_yield_when_idle": "1"}
+    command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", comparison.hosts.workers]
+    command += [word for option in options.items() for word in ("--mca", *option)]
+    command += [BUILD / "bin" / "mpi_reduce", comparison.size // 4, comparison.steps]
+    return float(subprocess.check_output(list(map(str, command)), timeout=600))
+
+
+def run_ranks(cluster: Cluster, bed: Testbed, size: int, steps: int, codec: str) -> float:
+    """The slowest rank's median."""
+    options = ["--job", "bench", "--world", bed.hosts.workers, "--size", size, "--steps", steps]
+    options += ["--codec", codec, "--insecure"]
+    ranks = [
+        cluster.spawn("bench", "reduce", "--rank", rank, *options, host=bed.lab.on(rank))
+        for rank in range(bed.hosts.workers)
+    ]
+    results = [last_json(rank.communicate(timeout=600)[0]) for rank in ranks]
+    if any(result.get("wrong") != 0 for result in results):
+        raise RuntimeError(f"wrong or missing values: {results}")
+    return max(float(result["median_ms"]) for result in results)
+
+
+def time_gradwire(contender: str, comparison: Comparison, bed: Testbed) -> float:
+    codec, *secure = contender.split()
+    with tempfile.TemporaryDirectory() as directory:
+        if secure:
+            subprocess.run([PROGRAM, "certs", directory], check=True, stdout=subprocess.DEVNULL)
+        with bed.cluster(Path(directory, "node") if secure else None) as cluster:
+            return run_ranks(cluster, bed, comparison.size, comparison.steps, codec)
+
+
+def time_once(contender: str, comparison: Comparison, bed: Testbed, gloo: list[Process]) -> float:
+    if contender == "wire":
+        return comparison.hosts.wire_ms(comparison.size)
+    if contender.startswith("MPI"):
+        return time_mpi("tcp" if contender.endswith("TCP") else "vader", comparison)
+    if contender.startswith("Gloo"):
+        kind = "bfloat16" if contender.endswith("bf16") else "float32"
+        answers = ask(gloo, f"reduce {kind} {comparison.size // 4} {comparison.steps}")
+        return max(float(json.loads(answer)["ms"]) for answer in answers)
+    return time_gradwire(contender, comparison, bed)
+
+
+def compare(comparison: Comparison, contenders: list[str], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {contender: [] for contender in contenders}
+    with testbed(comparison.hosts) as bed, ExitStack() as running:
+        gloo = []
+        if any(contender.startswith("Gloo") for contender in contenders):
+            gloo = running.enter_context(bed.torch_ranks(Path(__file__).with_name("torch_rank.py")))
+            ask(gloo, "reduce float32 1 1")  # until they have all started
+        for _ in range(rounds):
+            for contender in contenders:
+                times[contender].append(time_once(contender, comparison, bed, gloo))
+    return times
+
+
+def is_ours(contender: str) -> bool:
+    return not contender.startswith(("Gloo", "MPI", "wire"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--servers", type=int, default=2)
-    parser.add_argument("--mib", type=float, default=100)
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--codecs", nargs="+", default=["none", "bf16", "int8"])
-    parser.add_argument("--tls", action="store_true", help="time each codec under TLS as well")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(COMPARISONS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="in place of the usual ones")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     options = parser.parse_args()
-    shape = options.workers, int(options.mib * 2**20), options.steps
+    if unknown := set(options.names) - COMPARISONS.keys():
+        parser.error(f"there is no comparison {min(unknown)}")
 
-    times: dict[str, list[float]] = {"Gloo all-reduce": []}
-    for _ in range(options.rounds):
-        times["Gloo all-reduce"].append(time_gloo(*shape))
-        for codec in options.codecs:
-            taken = time_gradwire(*shape, codec, options.servers)
-            times.setdefault(f"Gradwire {codec}", []).append(taken)
-            if options.tls:
-                taken = time_under_tls(*shape, codec, options.servers)
-                times.setdefault(f"Gradwire {codec} TLS", []).append(taken)
-
-    print(f"{options.mib:g} MiB of fp32, {options.workers} workers, servers: {options.servers}")
-    print(f"{'':18}{'median ms':>10}{'speed':>8}  rounds (each the slowest rank's median)")
-    peer = statistics.median(times["Gloo all-reduce"])
-    for name, rounds in times.items():
-        median = statistics.median(rounds)
-        each = " ".join(f"{taken:.1f}" for taken in rounds)
-        print(f"{name:18}{median:10.1f}{peer / median:7.2f}x  {each}")
-    for codec in options.codecs if options.tls else []:
-        plain, secure = (statistics.median(times[f"Gradwire {codec}{x}"]) for x in ("", " TLS"))
-        print(f"{codec} under TLS has {plain / secure:.0%} of its throughput in plain text")
+    rows, bars = [], []
+    for name in options.names or COMPARISONS:
+        comparison = COMPARISONS[name]
+        times = compare(comparison, options.only or comparison.contenders, options.rounds)
+        title, peer = comparison.title, statistics.median(next(iter(times.values())))
+        for contender, rounds in times.items():
+            median, digits = statistics.median(rounds), 2 * (peer < 20)
+            spread = f"{min(rounds):.{digits}f} to {max(rounds):.{digits}f}" * (contender != "wire")
+            label = (
+                f"`{contender}`".replace(" TLS`", "` under TLS")
+                if is_ours(contender)
+                else contender
+            )
+            rows.append([title, label, f"{median:.{digits}f}", spread, f"{peer / median:.2f}x"])
+            bars.append(Bar(comparison.title, contender, median, is_ours(contender)))
+            title = ""
+    print_table(["setting", "", "ms", "rounds", "speed"], rows)
+    if options.plot:
+        plot_bars(bars, "ms to average one gradient", options.plot)
 
 
 if __name__ == "__main__":

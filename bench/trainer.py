@@ -15,9 +15,14 @@ from pathlib import Path
 
 import torch
 import torch_gpt2
-from cluster import PROGRAM, last_json
+from cluster import BUILD, PROGRAM, last_json
+from report import print_table
 
 SHAPE = torch_gpt2.Shape(layers=6, heads=6, width=384, vocab=256, context=256, batch=4)
+
+# Three passes of two operations for each weight in a product, and for the causal half of attention.
+LAYER_PRODUCTS = 12 * SHAPE.width + SHAPE.context
+OPERATIONS_A_TOKEN = 6 * SHAPE.width * (SHAPE.layers * LAYER_PRODUCTS + SHAPE.vocab)
 
 
 def gradwire_speed(precision: str, steps: int) -> float:
@@ -44,15 +49,17 @@ def main() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
 
-    print(f"{SHAPE}, one core, tokens/s (the median of {options.rounds} rounds)")
-    print(f"{'':6}{'PyTorch':>9}{'Gradwire':>10}{'ratio':>8}")
+    rows = []
     for precision in options.precisions:
         theirs, ours = [], []
         for _ in range(options.rounds):
             theirs.append(torch_gpt2.tokens_per_second(SHAPE, precision, options.steps))
             ours.append(gradwire_speed(precision, options.steps))
         peer, own = statistics.median(theirs), statistics.median(ours)
-        print(f"{precision:6}{peer:9.0f}{own:10.0f}{own / peer:7.2f}x")
+        peak = float(subprocess.check_output([str(BUILD / "bin" / "matmul_speed"), precision]))
+        share = f"{own * OPERATIONS_A_TOKEN / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+        rows.append([precision, f"{peer:,.0f}", f"{own:,.0f}", f"{own / peer:.2f}x", share])
+    print_table(["tokens/s", "PyTorch", "Gradwire", "ratio", "of oneDNN's peak"], rows)
 
 
 if __name__ == "__main__":
