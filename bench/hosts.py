@@ -9,6 +9,7 @@ import json
 import random
 import statistics
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from cluster import Cluster, Process, last_json
@@ -33,7 +34,7 @@ def time_ddp(ranks: list[Process], hook: str, steps: int, job: str) -> tuple[flo
     return max(r["ms"] for r in results), statistics.mean(r["loss"] for r in results)
 
 
-def train(cluster: Cluster, job: dict[str, object]) -> list[dict[str, float]]:
+def train(cluster: Cluster, job: Mapping[str, object]) -> list[dict[str, float]]:
     """Runs a job of the built-in trainer on random bytes, unless it has data. Gives its metrics."""
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, "data").write_bytes(random.Random(1).randbytes(1 << 20))
