@@ -237,7 +237,7 @@ def test_tab_completes_commands_names_keys_and_paths(job, cluster, terminal):
         (f"drain {there} ", f"drain {there} adder X"),
         ("status --coordinator nowhere t", "status --coordinator nowhere tX"),
         ("submit --set train.prec", "submit --set train.precision=X"),
-        ("submit --set exchange.codec=i", "submit --set exchange.codec=int8 X"),
+        ("submit --set exchange.codec=t", "submit --set exchange.codec=topk X"),
         (f"train {shlex.quote(str(job.file)[:-3])}", f"train {job.file} X"),
     ]:
         terminal.tmux("send-keys", "C-u", "C-l", f"gradwire {typed}", "Tab", "X")
