@@ -20,13 +20,13 @@
 
 /* The processor's own prefetching stops at each page, and a block is read before it is worked on.
  */
-#define PREFETCH_VALUES (4 * GW_BLOCK_VALUES)
+#define PREFETCH_BYTES (sizeof(float) * 4 * GW_BLOCK_VALUES)
 
 GW_INLINE void prefetch_block(const float *values) {
     UNROLLED
     for (size_t i = 0; i < GW_BLOCK_VALUES; i += 16)
-        __builtin_prefetch(
-            (const void *)((uintptr_t)(values + i) + PREFETCH_VALUES * sizeof(float)));
+        /* NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, as no pointer may. */
+        __builtin_prefetch((const void *)((uintptr_t)(values + i) + PREFETCH_BYTES));
 }
 
 GW_INLINE size_t block_bytes(gw_codec codec) {

@@ -36,7 +36,8 @@ static outcome send_over(double bytes_per_us, int64_t trip_us) {
         while (heard < sent && !is_answered[heard])
             heard++;
         assert_true(heard < sent); /* or it would be closed for ever */
-        now_us = GW_MAX(now_us, left_us[heard++] + trip_us);
+        now_us = GW_MAX(now_us, left_us[heard] + trip_us);
+        heard++;
         gw_window_hear(&window, heard * CHUNK_BYTES, 0, now_us);
     }
     int64_t half_us = left_us[CHUNKS - 1] - left_us[CHUNKS / 2 - 1];
