@@ -41,11 +41,13 @@ bool gw_window_wants_ping(gw_window *window, int64_t now_us) {
     return true;
 }
 
-/* Every result is a receipt too, so a worker that keeps pace with the others seldom has to ask. */
+/* Every result is a receipt too, so a worker that keeps pace with the others seldom has to ask.
+ * With only two receipts for a window, the one that is timed sees half of it, and it hardly grows.
+ */
 bool gw_window_take(gw_window *window, uint64_t bytes, int64_t now_us) {
     window->taken_bytes += bytes;
     uint64_t unasked = window->taken_bytes - GW_MAX(window->asked_bytes, window->added_bytes);
-    if (window->chunk_bytes == 0 || 2 * unasked < gw_window_bytes(window))
+    if (window->chunk_bytes == 0 || 3 * unasked < gw_window_bytes(window))
         return false;
     window->asked_bytes = window->taken_bytes;
     if (window->timed_us == 0) {
