@@ -11,6 +11,8 @@
  * since each message costs processor time. */
 #define ALL_SLOTS_CHUNK_S 0.008
 #define ALL_SLOTS_CHUNK_SHARE 0.01
+/* A job's first step also opens connections and touches its memory, so later ones send faster. */
+#define WARM_RATE_FACTOR 1.5
 #define LEAST_CHUNK_BYTES (32 * GW_KIB)
 
 /* Clouds limit one connection to twice this, and so does the core that takes its packets. */
@@ -39,7 +41,8 @@ static uint64_t nearest_power_of_two(double value) {
 
 /* A new plan opens new connections, so it has to promise much. */
 static bool fit_chunks(gw_flow_fit *flow, uint32_t slots, double workers_a_server) {
-    double server_rate = flow->rate * fmax(workers_a_server, 1);
+    double rate = flow->rate * (flow->steps == 1 ? WARM_RATE_FACTOR : 1);
+    double server_rate = rate * fmax(workers_a_server, 1);
     double all_slots =
         fmax(server_rate * ALL_SLOTS_CHUNK_S, (double)flow->slot_bytes * ALL_SLOTS_CHUNK_SHARE);
     double ideal = fmin(all_slots / GW_MAX(slots, 8), GW_MOST_CHUNK_BYTES);

@@ -153,7 +153,7 @@ TEST(chunks_shrink_on_a_slow_link_and_grow_again_on_a_fast_one) {
         add_server(*host, 1);
     start("abcd");
     expect_chunks_of(512);
-    run_steps(1, 125e6);
+    run_steps(1, 70e6); /* a cold step, on a link that does 125e6 */
     expect_chunks_of(128);
     uint64_t generation = planned->plan->generation;
     run_steps(7, 100e6);
