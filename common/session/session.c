@@ -234,7 +234,9 @@ static void connect_now(void *context) {
     gw_stream_handle(session->stream, &handler, session);
     gw_stream_send(session->stream, &GW_FROM_NODE(REGISTRATION, registration, &registration)->base,
                    NULL);
-    int64_t left_ms = session->has_job ? LONGEST_ATTEMPT_MS : session->give_up_ms - gw_now_ms();
+    /* An attempt may have gone to an address that nobody has now, as behind a Kubernetes Service,
+     * while a new coordinator waits just one lease for the job's replicas. */
+    int64_t left_ms = session->has_job ? session->lease_ms / 2 : session->give_up_ms - gw_now_ms();
     schedule(session, answer_overdue, GW_CLAMP(left_ms, LEAST_ATTEMPT_MS, LONGEST_ATTEMPT_MS));
 }
 

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -205,6 +206,28 @@ def test_a_restarted_coordinator_loses_no_step(run, number):
         assert len(events) == restarts
         assert run.status()["step"] > reached
     run.await_nodes(workers=2, servers=2)
+    run.end_with_the_undisturbed_bits()
+
+
+def test_a_worker_that_dialled_into_the_void_is_back_before_a_newcomer_starts_over(run):
+    lease = ("--lease", "4s")
+    run.cluster.stop()
+    run.cluster.start_coordinator(*lease)
+    run.start(workers=1)
+    run.workers[0].send_signal(signal.SIGSTOP)
+    run.cluster.coordinator.kill()
+    run.servers[0].kill()
+    run.cluster.coordinator.wait()
+    run.servers[0].wait()
+    with socket.create_server(("127.0.0.1", int(run.cluster.address.split(":")[1]))) as void:
+        void.settimeout(30)
+        run.workers[0].send_signal(signal.SIGCONT)
+        unanswered, _ = void.accept()
+    with unanswered:
+        run.cluster.start_coordinator(*lease)
+        run.add_server()
+        run.add_worker()
+        run.await_nodes(workers=2)
     run.end_with_the_undisturbed_bits()
 
 

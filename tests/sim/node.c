@@ -1,5 +1,6 @@
 #include "tests/sim/node.h"
 
+#include "common/base/numbers.h"
 #include "tests/sim/coordinator.h"
 #include "tests/sim/faults.h"
 
@@ -136,7 +137,7 @@ static void connect_now(void *context) {
     node->stream = sim_connect(&node->process, sim_coordinator_process(), &handler, node);
     sim_send(node->stream, &GW_FROM_NODE(REGISTRATION, registration, &registration)->base, false);
     schedule(node, break_off,
-             node->has_job ? LONGEST_ATTEMPT_MS
+             node->has_job ? GW_CLAMP(node->lease_ms / 2, LEAST_ATTEMPT_MS, LONGEST_ATTEMPT_MS)
                            : sim_between(LEAST_ATTEMPT_MS, LONGEST_ATTEMPT_MS));
 }
 
