@@ -21,6 +21,7 @@ int gw_address_family(const gw_address *address) {
                                                               : AF_UNSPEC;
 }
 
+/* IPv4 may be in brackets too, so that a template need not know which kind a pod will get. */
 static bool parse(const char *text, gw_address *address) {
     static const char name_characters[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
@@ -36,7 +37,7 @@ static bool parse(const char *text, gw_address *address) {
     gw_format(address->host, sizeof address->host, "%.*s", (int)length - 2 * bracketed,
               text + bracketed);
     address->port = (uint16_t)port;
-    return bracketed ? gw_address_family(address) == AF_INET6
+    return bracketed ? gw_address_family(address) != AF_UNSPEC
                      : strspn(text, name_characters) == length;
 }
 

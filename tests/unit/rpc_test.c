@@ -24,6 +24,8 @@ TEST(addresses_are_parsed_and_only_loopback_may_be_plain) {
                      "--insecure");
         assert_ok(gw_address_check_plain_text(&address, true, &error));
     }
+    assert_ok(gw_address_parse("[10.0.0.7]:1", &address, &error));
+    assert_string_equal(gw_address_format(&address).text, "10.0.0.7:1");
 }
 
 TEST(a_payload_is_found_wherever_its_sender_put_it) {
