@@ -1,0 +1,63 @@
+# A cluster without Kubernetes. As it stands it keeps to this machine's loopback:
+#
+#   docker compose -f deploy/compose.yaml up -d
+#
+# For several machines, set GRADWIRE_COORDINATOR and GRADWIRE_TLS, and name the services that each is
+# to run; see docs/operations.md.
+name: gradwire
+
+x-role: &role
+  image: ${GRADWIRE_IMAGE:-gradwire:0.1.0}
+  network_mode: host # no NAT between gradients and the wire
+  environment:
+    GRADWIRE_COORDINATOR: ${GRADWIRE_COORDINATOR:-127.0.0.1:7070}
+    GRADWIRE_TLS: ${GRADWIRE_TLS:+/etc/gradwire/tls}
+  restart: unless-stopped
+  stop_grace_period: 70s # a handover may take 60 s
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
+
+x-tls: &tls ${GRADWIRE_TLS:-/dev/null}:/etc/gradwire/tls:ro
+
+# Only for the order of stopping: a node hands over through the coordinator.
+x-after: &after {condition: service_started}
+
+services:
+  coordinator:
+    <<: *role
+    build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
+    command:
+      - coordinator
+      - --listen=${GRADWIRE_COORDINATOR:-127.0.0.1:7070}
+      - --state=/var/lib/gradwire/coordinator
+    volumes: [*tls, "state:/var/lib/gradwire"]
+
+  server:
+    <<: *role
+    command: [server, --connect-timeout=1h]
+    volumes: [*tls]
+    depends_on: {coordinator: *after}
+
+  worker:
+    <<: *role
+    command: [worker, --connect-timeout=1h, --device=cpu]
+    volumes: [*tls, "cache:/var/cache/gradwire"]
+    depends_on: {coordinator: *after, server: *after}
+
+  gpu-worker:
+    <<: *role
+    profiles: [gpu]
+    image: ${GRADWIRE_IMAGE:-gradwire:0.1.0}-cuda
+    build: {context: .., dockerfile: deploy/Dockerfile, target: cuda}
+    command: [worker, --connect-timeout=1h, --device=cuda]
+    volumes: [*tls, "cache:/var/cache/gradwire"]
+    depends_on: {coordinator: *after, server: *after}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
+volumes:
+  state:
+  cache:
