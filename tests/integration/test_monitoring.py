@@ -126,6 +126,17 @@ def test_promtool_accepts_every_role(running):
         assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+def test_the_dashboard_asks_valid_questions_about_metrics_that_exist(running, tmp_path):
+    dashboard = (ROOT / "deploy/helm/dashboard.json").read_text()
+    served = set(re.findall(r"^gradwire_\w+", "".join(running[0]), re.MULTILINE))
+    assert set(re.findall(r"gradwire_\w+", dashboard)) - served == set()
+    panels = json.loads(dashboard.replace("$__rate_interval", "1m"))["panels"]
+    rules = [{"record": "a", "expr": t["expr"]} for p in panels for t in p.get("targets", [])]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "a", "rules": rules}]}))
+    done = tool("promtool")("check", "rules", "--lint=none", tmp_path / "rules.yaml")
+    assert f"SUCCESS: {len(rules)} rules" in done.stdout, done.stderr
+
+
 def test_the_manual_lists_every_metric_with_its_type_and_labels(running):
     served = {}
     for page in running[0]:

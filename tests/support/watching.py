@@ -16,11 +16,16 @@ ANY_PORT = ("--metrics", "127.0.0.1:0")
 ON_THE_CPU = ("--device", "cpu", "--threads", 1)
 
 
-def tool(name):
-    """Runs a program that scripts/setup has put beside this Python, or that is on the PATH."""
+def tool_path(name):
+    """Of a program that scripts/setup has put beside this Python, or that is on the PATH."""
     path = shutil.which(name, path=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
     if not path:
         pytest.skip(f"{name} is not installed; scripts/setup --dev tries to")
+    return path
+
+
+def tool(name):
+    path = tool_path(name)
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
     options = {"capture_output": True, "text": True, "timeout": 60, "env": env}
     return lambda *words, feed="": subprocess.run(

@@ -1,0 +1,22 @@
+{{- $values := .Values.workers -}}
+{{- $args := list (printf "--device=%s" (ternary "cuda" "cpu" $values.gpu)) -}}
+{{- $args = concat $args (list "--cache=/var/cache/gradwire/artifacts" (printf "--cache-size=%sB" $values.cacheSize)) -}}
+{{- $mounts := list (dict "name" "cache" "mountPath" "/var/cache/gradwire") -}}
+{{- $volumes := list (dict "name" "cache" "emptyDir" dict) -}}
+{{- $env := list -}}
+
+{{- /* Without a limit, each would start a thread for every core of its node. */ -}}
+{{- if dig "resources" "requests" "cpu" "" $values -}}
+{{- $env = list (dict "name" "CPUS" "valueFrom" (dict "resourceFieldRef" (dict "resource" "requests.cpu"))) -}}
+{{- $args = append $args "--threads=$(CPUS)" -}}
+{{- end -}}
+
+{{- with $values.data.volume -}}
+{{- $args = append $args (printf "--data-root=%s" $values.data.mountPath) -}}
+{{- $mounts = append $mounts (dict "name" "data" "mountPath" $values.data.mountPath "readOnly" true) -}}
+{{- $volumes = append $volumes (merge (dict "name" "data") .) -}}
+{{- end -}}
+
+{{- $pod := dict "root" . "role" "worker" "values" $values "gpu" $values.gpu "args" $args "env" $env "mounts" $mounts "volumes" $volumes -}}
+{{- $_ := set $pod "tolerations" (include "gradwire.gpuTolerations" . | fromYamlArray) -}}
+{{ include "gradwire.pool" $pod }}
