@@ -1,0 +1,79 @@
+"""The .deb, on a Debian that has nothing else but systemd and man."""
+
+import re
+import shutil
+from pathlib import Path
+
+import images
+import lab
+import pytest
+from cluster import last_json
+from installed import attempt, run
+from jobs import overrides, wait_until
+
+UNITS = ["gradwire-coordinator", "gradwire-server", "gradwire-worker@cpu"]
+SYSTEM = """\
+FROM {base}
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends systemd man-db
+COPY --from={built} /src/dist/*.deb /root/gradwire.deb
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends /root/gradwire.deb
+"""
+
+
+class Debian:
+    def __init__(self, tree, first_process):
+        self.tree = tree
+        self.within = ["nsenter", "--all", f"--target={first_process}", "--root", "--wd"]
+        self.within += ["env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"]
+
+    def run(self, *command):
+        return run(*self.within, *command)
+
+    def gradwire(self, *arguments):
+        return last_json(self.run("gradwire", *arguments, "--coordinator=127.0.0.1:7070", "--json"))
+
+    def shown(self, name):
+        return self.run("systemctl", "show", "--value", f"--property={name}", *UNITS).split()
+
+
+@pytest.fixture
+def debian(own_images, tmp_path):
+    tree = tmp_path / "tree"
+    dockerfile = SYSTEM.format(base=images.BASE, built=own_images["cpu-build"])
+    images.build_from("localhost/debian-with-gradwire", dockerfile, f"--output={tree}")
+    tree.chmod(0o755)
+    with lab.machine([lab.FILES / "boot", tree], tmp_path / "boot.log") as outer:
+        children = Path(f"/proc/{outer.pid}/task/{outer.pid}/children")
+        system = Debian(tree, wait_until(lambda: children.read_text().strip()))
+        state = (*system.within, "systemctl", "is-system-running")
+        wait_until(lambda: attempt(*state).stdout.strip() in ("running", "degraded"), 60)
+        yield system
+        print(system.run("journalctl", "--unit=gradwire-*", "--lines=100"))
+    shutil.rmtree(tree)
+
+
+def test_the_package_runs_a_job_through_a_crash_and_an_upgrade_and_leaves_it_behind(debian, job):
+    manual = debian.run("man", "--warnings", "gradwire")
+    for command in re.findall(r"^  (\w+)", debian.run("gradwire", "--help"), re.MULTILINE):
+        options = re.findall(r"^  (--\S+)", debian.run("gradwire", command, "--help"), re.MULTILINE)
+        assert f"gradwire {command}" in manual
+        assert set(options) <= set(manual.split())
+
+    assert debian.shown("ActiveState") == ["inactive"] * 3
+    debian.run("systemctl", "enable", "--now", *UNITS)
+    for path in (job.file, job.data):
+        shutil.copy(path, debian.tree / "root")
+    settings = {"train.steps": 4000, "train.log_every": 100}
+    debian.gradwire("submit", "/root/job.yaml", *overrides(settings), "--connect-timeout=60s")
+    wait_until(lambda: debian.gradwire("status", "tiny")["step"])
+    debian.run("systemctl", "kill", "--signal=KILL", "gradwire-coordinator")
+    wait_until(lambda: debian.shown("NRestarts") == ["1", "0", "0"])
+    before = debian.shown("MainPID")
+    debian.run("dpkg", "--install", "/root/gradwire.deb")
+    assert not set(before) & set(debian.shown("MainPID"))
+    assert debian.gradwire("wait", "tiny")["digest"] == job.train(settings).result["digest"]
+
+    debian.run("dpkg", "--purge", "gradwire")
+    assert debian.shown("ActiveState") == ["inactive"] * 3
+    assert not list(debian.tree.glob("etc/**/gradwire*"))
+    assert (debian.tree / "var/lib/gradwire/coordinator/jobs/tiny/final/config.json").exists()
