@@ -154,11 +154,13 @@ def test_the_pytorch_job_outlives_an_eviction_with_the_same_bits(kubernetes, nam
     )
     namespace.connect()
     example = yaml.safe_load((ROOT / "deploy/pytorch-job.yaml").read_text())
-    example["spec"]["template"]["spec"]["containers"][0]["image"] = "localhost/gradwire:pytorch"
+    [container] = example["spec"]["template"]["spec"]["containers"]
+    container["image"] = "localhost/gradwire:pytorch"
+    container["resources"]["limits"] = {"cpu": "500m"}  # so that it lasts
 
     def train(disturb):
         namespace.create(example)
-        wait_until(lambda: [job for job in namespace.gradwire("jobs")["jobs"] if job["step"]], 180)
+        wait_until(lambda: [j["workers"] for j in namespace.gradwire("jobs")["jobs"]] == [2], 180)
         disturb()
         namespace.kubectl(
             "wait", "--for=condition=Complete", "job/elastic-example", "--timeout=300s"

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from cluster import ROOT, Cluster
 from jobs import add_worker, gradwire, result_of
-from watching import tool, tool_path
+from watching import find_tool, tool, tool_path
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm"
@@ -37,6 +37,8 @@ def pod(objects, role):
 
 
 def test_helm_finds_no_fault():
+    """CI may not skip it."""
+    assert not os.environ.get("CI") or find_tool("helm"), "helm is not installed"
     done = tool("helm")("lint", "--strict", "--kube-version", "1.34.0", CHART)
     assert done.returncode == 0, done.stdout + done.stderr
 

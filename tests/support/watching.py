@@ -16,10 +16,13 @@ ANY_PORT = ("--metrics", "127.0.0.1:0")
 ON_THE_CPU = ("--device", "cpu", "--threads", 1)
 
 
+def find_tool(name):
+    """A program that scripts/setup has put beside this Python, or that is on the PATH."""
+    return shutil.which(name, path=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+
+
 def tool_path(name):
-    """Of a program that scripts/setup has put beside this Python, or that is on the PATH."""
-    path = shutil.which(name, path=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
-    if not path:
+    if not (path := find_tool(name)):
         pytest.skip(f"{name} is not installed; scripts/setup --dev tries to")
     return path
 
