@@ -1,4 +1,4 @@
-# From the project's root:
+# From the project's root, with BuildKit (Docker 23 or later) or Buildah:
 #
 #   docker build -f deploy/Dockerfile -t gradwire:0.1.0 .
 #   docker build -f deploy/Dockerfile -t gradwire:0.1.0-cuda --target cuda .
@@ -41,6 +41,8 @@ COPY --from=cuda-build /cublas /usr/local/lib
 COPY --from=cuda-build /src/deploy/debian/install-in-image /src/dist/*.deb /install/
 RUN /install/install-in-image /install/*.deb && rm -r /install
 ENV XDG_CACHE_HOME=/var/cache NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Where some clusters, such as GKE, mount the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 USER 65532:65532
 ENTRYPOINT ["tini", "--", "gradwire"]
 

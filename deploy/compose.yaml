@@ -2,8 +2,11 @@
 #
 #   docker compose -f deploy/compose.yaml up -d
 #
-# For several machines, set GRADWIRE_COORDINATOR and GRADWIRE_TLS, and name the services that each is
-# to run; see docs/operations.md.
+# For several machines, name the services that each is to run, and set:
+#
+#   GRADWIRE_COORDINATOR   where the others find the coordinator
+#   GRADWIRE_LISTEN        0.0.0.0:7070, for the coordinator
+#   GRADWIRE_NODE_TLS      the absolute path of a node's certificates, which user 65532 can read
 name: gradwire
 
 x-role: &role
@@ -11,14 +14,14 @@ x-role: &role
   network_mode: host # no NAT between gradients and the wire
   environment:
     GRADWIRE_COORDINATOR: ${GRADWIRE_COORDINATOR:-127.0.0.1:7070}
-    GRADWIRE_TLS: ${GRADWIRE_TLS:+/etc/gradwire/tls}
+    GRADWIRE_TLS: ${GRADWIRE_NODE_TLS:+/etc/gradwire/tls}
   restart: unless-stopped
   stop_grace_period: 70s # a handover may take 60 s
   read_only: true
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
 
-x-tls: &tls ${GRADWIRE_TLS:-/dev/null}:/etc/gradwire/tls:ro
+x-tls: &tls ${GRADWIRE_NODE_TLS:-/dev/null}:/etc/gradwire/tls:ro
 
 # Only for the order of stopping: a node hands over through the coordinator.
 x-after: &after {condition: service_started}
@@ -29,7 +32,7 @@ services:
     build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
     command:
       - coordinator
-      - --listen=${GRADWIRE_COORDINATOR:-127.0.0.1:7070}
+      - --listen=${GRADWIRE_LISTEN:-127.0.0.1:7070}
       - --state=/var/lib/gradwire/coordinator
     volumes: [*tls, "state:/var/lib/gradwire"]
 

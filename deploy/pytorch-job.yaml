@@ -5,12 +5,14 @@ kind: Job
 metadata:
   name: elastic-example
 spec:
-  # Without `completions`, the Job is done when its workers are. Patch this to add or remove some.
+  # Without `completions`, the Job is done when its workers are. Patch this to add or remove some,
+  # and do not `gradwire drain` one: it exits with 0, and then the Job starts no more.
   parallelism: 2
   backoffLimit: 6
   podFailurePolicy:
-    rules: # a lost node or an eviction is no failure of the program
+    rules: # neither a lost node nor a handover after SIGTERM is a failure of the program
       - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
+      - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
   template:
     metadata:
       labels: {gradwire-client: gradwire} # for the NetworkPolicy

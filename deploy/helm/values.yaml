@@ -72,7 +72,7 @@ workers:
   extraArgs: []
 
 # The release's pods may reach each other, and so may those of its namespace that have the label
-# `gradwire-client: NAME`. `kubectl port-forward` is never held back.
+# `gradwire-client: NAME`. It does not hold back `kubectl port-forward`.
 networkPolicy:
   enabled: true
   clients: [] # more that may, as a NetworkPolicy's `from`

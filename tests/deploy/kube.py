@@ -7,7 +7,7 @@ import subprocess
 from cluster import PROGRAM, ROOT, last_json
 from installed import environment, run
 from jobs import wait_until
-from watching import tool_path
+from watching import find_tool
 
 CHART = ROOT / "deploy/helm"
 
@@ -15,9 +15,11 @@ CHART = ROOT / "deploy/helm"
 class Namespace:
     def __init__(self, name, within, context, scratch):
         """`within` goes before every command. Without a `context`, it must choose the cluster."""
+        assert find_tool("kubectl"), "kubectl is not installed"
+        assert find_tool("helm"), "helm is not installed"
         self.name, self.within, self.scratch = name, within, scratch
-        self._kubectl = [*within, tool_path("kubectl"), "--namespace", name]
-        self._helm = [*within, tool_path("helm"), "--namespace", name]
+        self._kubectl = [*within, find_tool("kubectl"), "--namespace", name]
+        self._helm = [*within, find_tool("helm"), "--namespace", name]
         if context:
             self._kubectl += ["--context", context]
             self._helm += ["--kube-context", context]

@@ -31,6 +31,13 @@ def uids(namespace):
     return {pod["metadata"]["uid"] for pod in namespace.get("pods")["items"]}
 
 
+def restarts(namespace):
+    statuses = (
+        pod["status"].get("containerStatuses", []) for pod in namespace.get("pods")["items"]
+    )
+    return sum(container["restartCount"] for status in statuses for container in status)
+
+
 def settle(namespace, workers):
     """Waits until the job makes steps on all the pods that there should be, and on no others."""
 
@@ -48,6 +55,7 @@ def settle(namespace, workers):
 
     step = wait_until(is_settled, 180)
     wait_until(lambda: is_settled() > step, 180)
+    assert restarts(namespace) == 0
     print(time.strftime("%X"), f"{workers} workers after step {step}")
 
 
@@ -94,8 +102,7 @@ def test_a_job_outlives_its_pods_and_an_upgrade_with_the_bits_of_a_local_run(
     assert [event for event in result["events"] if event["steps_lost"]] == []
     assert namespace.get("secret", "gradwire-node")["data"] == keys
     wait_until(lambda: not before & uids(namespace), 180)
-    pods = namespace.get("pods")["items"]
-    assert {pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods} == {0}
+    assert restarts(namespace) == 0
 
     namespace.gradwire("fetch", "tiny", tmp_path / "fetched")
     assert weights_digest(tmp_path / "fetched/final") == expected

@@ -53,7 +53,9 @@ def debian(own_images, tmp_path):
 
 
 def test_the_package_runs_a_job_through_a_crash_and_an_upgrade_and_leaves_it_behind(debian, job):
-    manual = debian.run("man", "--warnings", "gradwire")
+    shown = attempt(*debian.within, "man", "--warnings", "gradwire")
+    assert (shown.code, shown.stderr) == (0, "")
+    manual = shown.stdout
     for command in re.findall(r"^  (\w+)", debian.run("gradwire", "--help"), re.MULTILINE):
         options = re.findall(r"^  (--\S+)", debian.run("gradwire", command, "--help"), re.MULTILINE)
         assert f"gradwire {command}" in manual

@@ -57,7 +57,7 @@ def test_every_file_names_the_programs_version():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert (chart["version"], chart["appVersion"]) == (version, version)
     files = [path for top in (DEPLOY, ROOT / "docs") for path in top.rglob("*") if path.is_file()]
-    texts = "".join(path.read_text() for path in files)
+    texts = "".join(path.read_text() for path in [*files, ROOT / "README.md"])
     assert set(re.findall(r"gradwire[:_](\d+\.\d+\.\d+)", texts)) == {version}
 
 
@@ -142,6 +142,13 @@ def test_workers_on_spot_gpus_take_their_servers_along():
     assert "tolerations" not in pod(objects, "coordinator")
 
 
+def test_a_claim_of_data_cannot_be_written_even_by_the_kubelet():
+    data = {"volume": {"persistentVolumeClaim": {"claimName": "corpora"}}}
+    volumes = pod(render(workers={"data": data}), "worker")["volumes"]
+    claim = {"claimName": "corpora", "readOnly": True}
+    assert {"name": "data", "persistentVolumeClaim": claim} in volumes
+
+
 def test_replicas_may_be_none_or_left_to_others():
     objects = render(workers={"replicas": 0}, servers={"replicas": None})
     assert objects["Deployment", "gradwire-worker"]["spec"]["replicas"] == 0
@@ -177,9 +184,9 @@ def test_the_compose_file_hands_on_the_address_and_the_certificates(monkeypatch)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)["services"].values()
 
-    monkeypatch.delenv("GRADWIRE_TLS", raising=False)
+    monkeypatch.delenv("GRADWIRE_NODE_TLS", raising=False)
     assert {service["environment"]["GRADWIRE_TLS"] for service in services()} == {""}
-    monkeypatch.setenv("GRADWIRE_TLS", "/pki/node")
+    monkeypatch.setenv("GRADWIRE_NODE_TLS", "/pki/node")
     monkeypatch.setenv("GRADWIRE_COORDINATOR", "head:1")
     for service in services():
         mounts = {volume["target"]: volume["source"] for volume in service["volumes"]}

@@ -40,6 +40,10 @@ metadata:
   {{- end }}
 spec:
   type: {{ $values.service.type }}
+  {{- if ne $values.service.type "ClusterIP" }}
+  {{- /* So that the NetworkPolicy sees a client's own address. */}}
+  externalTrafficPolicy: Local
+  {{- end }}
   {{- /* A restarted coordinator waits one lease for its workers, which a probe must not use up. */}}
   publishNotReadyAddresses: true
   selector:

@@ -14,7 +14,10 @@
 {{- with $values.data.volume -}}
 {{- $args = append $args (printf "--data-root=%s" $values.data.mountPath) -}}
 {{- $mounts = append $mounts (dict "name" "data" "mountPath" $values.data.mountPath "readOnly" true) -}}
-{{- $volumes = append $volumes (merge (dict "name" "data") .) -}}
+{{- $volume := merge (dict "name" "data") (deepCopy .) -}}
+{{- /* Otherwise the kubelet would give every file on it to the pod's fsGroup. */ -}}
+{{- range pick $volume "persistentVolumeClaim" "csi" "nfs" }}{{ $_ := set . "readOnly" true }}{{ end -}}
+{{- $volumes = append $volumes $volume -}}
 {{- end -}}
 
 {{- $pod := dict "root" . "role" "worker" "values" $values "gpu" $values.gpu "args" $args "env" $env "mounts" $mounts "volumes" $volumes -}}
