@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import tokenizers
 from tokenizers import Tokenizer
 
 from gradwire._documents import BadInput, Document
@@ -129,6 +130,10 @@ class Encoder:
 
 
 def _load(source: Path) -> Tokenizer:
+    if not tokenizers.__version__.startswith("0."):
+        raise BadInput(
+            f"tokenizers {tokenizers.__version__} has another interface: pip install 'tokenizers<1'"
+        )
     file = source / "tokenizer.json" if source.is_dir() else source
     if not file.exists():
         raise BadInput(
