@@ -102,7 +102,7 @@ struct gw_artifact {
     gw_storage storage;
     int pin;
     gw_chore big_chore; /* opening the storage, or publishing it */
-    bool is_in_big_chore, is_open, is_contended;
+    bool is_in_big_chore, has_tried_opening, is_open, is_contended;
     uint64_t copy_id;
     gw_survey surveys[GW_HUB_LANE_LIMIT];
     uint32_t surveys_begun, surveys_retired, surveyed; /* the last counts pieces */

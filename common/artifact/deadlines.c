@@ -74,8 +74,9 @@ static gw_status check_receiver(gw_artifact *artifact, gw_error *error) {
                        text_of(spec->patience.meeting_ms).text);
     if (is_alone || artifact->chores > 0) /* a slow disk is nobody else's fault */
         artifact->moved_ms = artifact->now_ms;
+    bool is_timed = artifact->has_tried_opening && !artifact->is_in_big_chore;
     if (!has_passed(artifact, artifact->moved_ms, spec->patience.still_ms))
-        return artifact->is_in_big_chore ? GW_OK : check_overall(artifact, error);
+        return is_timed ? check_overall(artifact, error) : GW_OK;
     gw_error_set(error, GW_TIMEOUT, "no progress for %s", text_of(spec->patience.still_ms).text);
     return add_position(artifact, error);
 }

@@ -80,6 +80,7 @@ static bool end_big_chore(gw_chore *chore) {
 
 static void opened(gw_chore *chore) {
     gw_artifact *artifact = chore->artifact;
+    artifact->has_tried_opening = true;
     if (chore->outcome.status == GW_TIMEOUT) {
         artifact->is_contended = true;
         chore->outcome.status = GW_OK;
