@@ -106,7 +106,7 @@ def _convert(arguments: argparse.Namespace) -> str:
     try:
         from gradwire._encoder import Encoder
     except ModuleNotFoundError as error:
-        raise BadInput(f"{error}: this needs `pip install tokenizers`") from None
+        raise BadInput(f"{error}: this needs `pip install 'tokenizers<1'`") from None
     _check_paths(arguments.inputs, arguments.output)
     encoder = Encoder(arguments.tokenizer, arguments.end_of_document)
     bits = 16 if encoder.vocabulary <= 1 << 16 else 32
