@@ -69,8 +69,11 @@ foreach(name cluster effects roster)
     list(APPEND machine ${PROJECT_SOURCE_DIR}/server/coordinator/${name}.c)
 endforeach()
 set_source_files_properties(${machine} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
-add_executable(sim_scale scale.c ${machine})
-target_link_libraries(sim_scale PRIVATE gw_sim)
+add_library(gw_counted_machine OBJECT ${machine})
+target_link_libraries(gw_counted_machine PRIVATE gw_sim)
+set_target_properties(gw_counted_machine PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # or linted twice
+add_executable(sim_scale scale.c)
+target_link_libraries(sim_scale PRIVATE gw_sim gw_counted_machine)
 
 # Sanitizers would take minutes and gigabytes for a quarter of a million streams.
 if(GRADWIRE_SANITIZE)
