@@ -76,6 +76,11 @@ def archive(tag, directory):
     return path
 
 
+def unpack(tag, tree):
+    """`--output` leaves out the last step if that was in the cache, so it gets one that is not."""
+    build_from("localhost/unpacked", f"FROM {tag}\nRUN true\n", "--no-cache", f"--output={tree}")
+
+
 def prune():
     """Removes the layers that no image with a name needs."""
     buildah("rmi", "--prune")

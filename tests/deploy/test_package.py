@@ -40,7 +40,7 @@ class Debian:
 def debian(own_images, tmp_path):
     tree = tmp_path / "tree"
     dockerfile = SYSTEM.format(base=images.BASE, built=own_images["cpu-build"])
-    images.build_from("localhost/debian-with-gradwire", dockerfile, f"--output={tree}")
+    images.unpack(images.build_from("localhost/debian-with-gradwire", dockerfile), tree)
     tree.chmod(0o755)
     with lab.machine([lab.FILES / "boot", tree], tmp_path / "boot.log") as outer:
         children = Path(f"/proc/{outer.pid}/task/{outer.pid}/children")
@@ -48,7 +48,7 @@ def debian(own_images, tmp_path):
         state = (*system.within, "systemctl", "is-system-running")
         wait_until(lambda: attempt(*state).stdout.strip() in ("running", "degraded"), 60)
         yield system
-        print(system.run("journalctl", "--unit=gradwire-*", "--lines=100"))
+        print(attempt(*system.within, "journalctl", "--unit=gradwire-*", "--lines=100").stdout)
     shutil.rmtree(tree)
 
 
