@@ -226,7 +226,10 @@ def test_fetches_are_limited(site):
 def test_connections_cannot_take_the_last_descriptors_or_end_the_listening(site):
     with contextlib.ExitStack() as stack:
         flood = [stack.enter_context(connect(site.cluster.address)) for _ in range(2 * DESCRIPTORS)]
-        assert flood[-1].recv(1) == b""  # one that was taken would be sent settings
+        # Those that are taken are sent settings. Which they are depends on when the job's files and
+        # earlier callers give up descriptors, but each keeps its own from then on.
+        taken = sum(connection.recv(1) != b"" for connection in flood)
+        assert DESCRIPTORS // 4 < taken < DESCRIPTORS * 3 // 4
         site.assert_unharmed()
     wait_until(lambda: result_of(site.cluster.spawn("status", "busy"))[0] == 0)
 
