@@ -98,6 +98,7 @@ def test_jobs_nodes_and_status_show_who_does_what(job, shared):
     assert (running["NAME"], running["STATE"], running["WORKERS"]) == ("first", "running", "1")
     assert (queued["STEP"], queued["NOTE"]) == ("0/12", "waiting for idle workers (1 of 2)")
 
+    wait_until(lambda: ask(shared, "nodes")["nodes"][-1]["memory_reserved"])  # with a heartbeat
     nodes = ask(shared, "nodes")["nodes"]
     assert [node["name"] for node in nodes] == ["w-9", "w-10", "sums"]
     idle, busy = sorted(nodes[:2], key=lambda node: node["slots"])
