@@ -1,3 +1,4 @@
+#include <inttypes.h>
 #include <string.h>
 
 #include "cli/client/client.h"
@@ -62,27 +63,39 @@ static gw_status check_name(gw_contact *contact, const char *name, gw_error *err
 }
 
 static gw_status submit(gw_invocation *invocation, gw_contact *contact, const gw_settings *settings,
-                        const gw_inputs *inputs, Gw__JobStatus **job, gw_error *error) {
+                        const gw_inputs *inputs, Gw__OnChange on_change, Gw__JobStatus **job,
+                        gw_error *error) {
     gw_uploads uploads = {0};
     GW_TRY(check_name(contact, settings->name, error));
     GW_TRY(upload_all(invocation, settings, inputs, &uploads, error));
-    return gw_client_submit(contact, settings, &uploads, job, error);
+    return gw_client_submit(contact, settings, &uploads, on_change, job, error);
+}
+
+/* Nobody is watching when a worker loads the checkpoint. */
+static void announce_resume(const Gw__JobStatus *job, Gw__OnChange on_change) {
+    if (job->found_step)
+        gw_log(GW_LOG_INFO, "job=%s resumes after step %" PRIu64 "%s", job->name, job->found_step,
+               on_change == GW__ON_CHANGE__ON_CHANGE_RESTART ? ", or starts anew if it has changed"
+                                                             : "");
 }
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
-    const char *path = NULL;
+    const char *path = NULL, *on_change_text = "error";
     gw_texts overrides = {0};
     bool wait = false;
     gw_contact contact = GW_CONTACT_INIT(invocation);
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file; its model and data are uploaded"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
+        GW_ON_CHANGE_FLAG(on_change_text),
         {"--wait", NULL, GW_FLAG_SWITCH, &wait, "show the job's progress until it has ended"},
         {"--dry-run", NULL, GW_FLAG_SWITCH, &invocation->is_offline,
          "only check the job, and print what it will take"},
         GW_CONTACT_FLAG(contact),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
+    Gw__OnChange on_change;
+    GW_TRY(gw_client_read_on_change(on_change_text, &on_change, error));
     gw_settings settings;
     gw_inputs inputs = {0};
     Gw__JobStatus *job = NULL;
@@ -92,7 +105,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     if (status == GW_OK && invocation->is_offline)
         status = gw_forecast_print(&settings, &inputs, invocation->json, error);
     else if (status == GW_OK)
-        status = submit(invocation, &contact, &settings, &inputs, &job, error);
+        status = submit(invocation, &contact, &settings, &inputs, on_change, &job, error);
     gw_inputs_close(&inputs);
     if (invocation->is_offline)
         return status;
@@ -100,6 +113,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         gw_log(GW_LOG_INFO, "job=%s goes on if this is interrupted", settings.name);
         gw_progress_view view = {.json = invocation->json};
         status = gw_client_follow(&contact, settings.name, &view, &job, error);
+    } else if (status == GW_OK) {
+        announce_resume(job, on_change);
     }
     if (status == GW_OK && wait)
         status = gw_client_conclude(invocation, job, error);

@@ -16,6 +16,7 @@
 typedef struct follower {
     gw_local_cluster *cluster;
     const gw_settings *settings;
+    Gw__OnChange on_change;
     gw_contact contact;
     gw_progress_view view;
     gw_local_phase last_phase; /* in which its calls go on */
@@ -64,7 +65,8 @@ static gw_status submit_and_follow(follower *self, gw_error *error) {
     const char *name = self->settings->name;
     self->last_phase = GW_LOCAL_DRAINING;
     /* The workers are on this machine, so nothing is uploaded. */
-    GW_TRY(gw_client_submit(&self->contact, self->settings, &(gw_uploads){0}, &self->job, error));
+    GW_TRY(gw_client_submit(&self->contact, self->settings, &(gw_uploads){0}, self->on_change,
+                            &self->job, error));
     gw_status status = gw_client_follow(&self->contact, name, &self->view, &self->job, error);
     if (status == GW_OK || gw_local_cluster_phase(self->cluster) != GW_LOCAL_DRAINED)
         return status;
@@ -128,7 +130,7 @@ static gw_status conclude(gw_invocation *invocation, const char *output, const G
 }
 
 static gw_status run_job(gw_invocation *invocation, gw_local_options *options, const char *output,
-                         gw_settings *settings, gw_error *error) {
+                         gw_settings *settings, Gw__OnChange on_change, gw_error *error) {
     GW_TRY(settle_slots(settings, options->workers, output, error));
     options->data_paths[0] = settings->model.from.text;
     options->data_paths[1] = settings->data.path.text;
@@ -137,7 +139,7 @@ static gw_status run_job(gw_invocation *invocation, gw_local_options *options, c
     gw_log(GW_LOG_INFO, "job=%s workers=%" PRIu64 " servers=%" PRIu64 ", on %s, %s", settings->name,
            options->workers, options->servers, options->survey.gpus ? "GPUs" : "the CPU",
            options->survey.reason);
-    follower following = {.settings = settings, .view = {.json = invocation->json}};
+    follower following = {.settings = settings, on_change, .view = {.json = invocation->json}};
     gw_status status = run_cluster(options, &invocation->node, &following, error);
     bool was_interrupted = gw_local_cluster_was_interrupted(following.cluster);
     gw_local_cluster_destroy(following.cluster);
@@ -186,6 +188,7 @@ static gw_status secure_cluster(const char *directory, gw_security *ours, gw_err
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL, *device = "auto", *output = NULL, *tls = NULL;
+    const char *on_change_text = "error";
     gw_texts overrides = {0};
     gw_local_options cluster = {.servers = 1};
     const gw_flag flags[] = {
@@ -200,6 +203,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "for final/, checkpoints and metrics; a job goes on from what is there (default: "
          "runs/NAME)"},
         {"--set", "KEY=VALUE", GW_FLAG_TEXTS, &overrides, "override a key; may be repeated"},
+        GW_ON_CHANGE_FLAG(on_change_text),
         {"--tls", "DIR", GW_FLAG_TEXT, &tls,
          "use mutual TLS, with what `gradwire certs DIR` wrote"},
         GW_TRACE_FLAG(cluster.trace),
@@ -207,6 +211,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(secure_cluster(tls, &invocation->node.security, error));
     gw_settings settings;
+    Gw__OnChange on_change;
+    GW_TRY(gw_client_read_on_change(on_change_text, &on_change, error));
     GW_TRY(gw_device_choice_parse(device, &cluster.device, error));
     GW_TRY(gw_client_read_job(path, &overrides, &settings, error));
     gw_inputs inputs = {0};
@@ -225,7 +231,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_status status =
         cluster.trace && gw_trace_open(cluster.trace, "train", GW_TRACE_LIMIT_BYTES, error)
             ? gw_fail_within(error, "--trace")
-            : run_job(invocation, &cluster, directory.text, &settings, error);
+            : run_job(invocation, &cluster, directory.text, &settings, on_change, error);
     gw_trace_close();
     close(lock);
     return status;

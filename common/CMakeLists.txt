@@ -34,3 +34,7 @@ gradwire_part(formats SOURCES npy.c safetensors.c USES gw_base HIDES PkgConfig::
 gradwire_part(records DIRECTORY formats
     SOURCES checkpoint.c tensorboard.c
     USES gw_wire PkgConfig::jansson)
+gradwire_part(identity
+    SOURCES change.c description.c identity.c
+    USES gw_records gw_settings
+    HIDES gw_codec)

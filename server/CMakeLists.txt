@@ -6,5 +6,5 @@ gradwire_part(coordinator
             job_control.c job_events.c job_faults.c job_flow.c job_members.c job_output.c job_pace.c
             job_plan.c job_program.c job_ranks.c job_record.c job_regroup.c job_replicas.c job_step.c
             job_watch.c journal.c logbook.c methods.c metrics.c output.c roster.c store.c tracker.c
-    USES gw_artifact gw_manifest gw_metrics gw_records gw_settings
+    USES gw_artifact gw_identity gw_manifest gw_metrics
     HIDES PkgConfig::sqlite)

@@ -26,10 +26,10 @@ gradwire_part(exchange
             residuals.c tenure.c vigil.c window.c
     USES gw_manifest gw_module gw_session)
 gradwire_part(member
-    SOURCES custody.c engagement.c identity.c resume.c station.c
-    USES gw_artifact gw_records gw_settings)
+    SOURCES custody.c engagement.c resume.c station.c
+    USES gw_artifact gw_identity)
 gradwire_part(elastic
-    SOURCES bundle.c enlistment.c errands.c orders.c steps.c
+    SOURCES bundle.c enlistment.c errands.c identity.c orders.c steps.c
     USES gw_exchange gw_member
     HIDES gw_formats)
 

@@ -5,6 +5,7 @@
 #include "cli/view/job_view.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
+#include "common/identity/change.h"
 #include "common/settings/job_file.h"
 #include "common/settings/keys.h"
 #include "common/settings/setting_list.h"
@@ -20,6 +21,11 @@ static gw_status apply_override(gw_settings *settings, const char *text, gw_erro
         gw_settings_drop_count(settings, "train.epochs");
     }
     return gw_settings_set(settings, key, equals + 1, "--set", ".", error);
+}
+
+gw_status gw_client_read_on_change(const char *text, Gw__OnChange *on_change, gw_error *error) {
+    return gw_on_change_parse(text, on_change, error) ? gw_fail_within(error, "--on-change")
+                                                      : GW_OK;
 }
 
 gw_status gw_client_read_job(const char *path, const gw_texts *overrides, gw_settings *settings,
@@ -89,7 +95,8 @@ static gw_status ask(gw_contact *contact, const char *method, const ProtobufCMes
 }
 
 gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
-                           const gw_uploads *uploads, Gw__JobStatus **status, gw_error *error) {
+                           const gw_uploads *uploads, Gw__OnChange on_change,
+                           Gw__JobStatus **status, gw_error *error) {
     gw_setting_list list;
     gw_setting_list_init(&list, settings);
     Gw__SubmitJobRequest request = GW__SUBMIT_JOB_REQUEST__INIT;
@@ -98,6 +105,7 @@ gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
     request.job_id = gw_random_id(); /* so that asking again makes no second job */
     request.inputs = (Gw__Input **)uploads->items;
     request.n_inputs = uploads->count;
+    request.on_change = on_change;
     return ask(contact, GW_METHOD_SUBMIT_JOB, &request.base, (listener){.latest = status}, error);
 }
 

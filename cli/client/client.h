@@ -9,6 +9,14 @@
 #define GW_JOB_FLAG(name)                                                                          \
     { "JOB", NULL, GW_FLAG_TEXT, &(name), "the job's name" }
 
+#define GW_ON_CHANGE_FLAG(text)                                                                    \
+    {                                                                                              \
+        "--on-change", "WHAT", GW_FLAG_TEXT, &(text),                                              \
+            "if the job differs from its earlier run: error (the default), restart or continue"    \
+    }
+
+gw_status gw_client_read_on_change(const char *text, Gw__OnChange *on_change, gw_error *error);
+
 /* Reads a job file, applies each "section.key=value", and checks the settings. */
 gw_status gw_client_read_job(const char *path, const gw_texts *overrides, gw_settings *settings,
                              gw_error *error);
@@ -29,7 +37,8 @@ typedef struct gw_uploads {
 /* Each of these replaces `*status`, which starts as NULL, with the latest that it heard, and fails
  * rather than replace it with another job's. Free it with gw_wire_free. */
 gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
-                           const gw_uploads *uploads, Gw__JobStatus **status, gw_error *error);
+                           const gw_uploads *uploads, Gw__OnChange on_change,
+                           Gw__JobStatus **status, gw_error *error);
 gw_status gw_client_get(gw_contact *contact, const char *name, Gw__JobStatus **status,
                         gw_error *error);
 

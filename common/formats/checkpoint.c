@@ -7,7 +7,7 @@
 
 #include "common/base/memory.h"
 
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
 
 static char *dump(const json_t *document, size_t flags, gw_error *error) {
     char *text = json_dumps(document, flags);
@@ -69,9 +69,10 @@ gw_status gw_checkpoint_parse(gw_checkpoint *checkpoint, gw_piece text, gw_error
                        "it has format %lld, from a later Gradwire; this reads %d", format,
                        FORMAT_VERSION);
     GW_TRY(check_checksum(document, error));
-    if (json_unpack(document, "{s:I, s:I, s:o, s:o, s:o, s:o}", "step", &step, "slots", &slots,
+    if (json_unpack(document, "{s:I, s:I, s:o, s:o, s:o, s?o, s:o}", "step", &step, "slots", &slots,
                     "settings", &checkpoint->settings, "model", &checkpoint->model, "digests",
-                    &checkpoint->digests, "files", &files) != 0 ||
+                    &checkpoint->digests, "description", &checkpoint->description, "files",
+                    &files) != 0 ||
         step < 1 || slots < 1 || slots > UINT32_MAX || !take_files(checkpoint, files))
         return gw_fail(error, GW_INVALID, GW_CHECKPOINT_FILE " is malformed");
     checkpoint->step = (uint64_t)step;
@@ -111,10 +112,10 @@ char *gw_checkpoint_format(const gw_checkpoint *checkpoint, gw_error *error) {
             files, file->name,
             json_pack("{s:I, s:s}", "bytes", (json_int_t)file->bytes, "sha256", file->sha256));
     json_t *document =
-        json_pack("{s:i, s:I, s:I, s:O, s:O, s:O, s:o}", "format", FORMAT_VERSION, "step",
+        json_pack("{s:i, s:I, s:I, s:O, s:O, s:O, s:O*, s:o}", "format", FORMAT_VERSION, "step",
                   (json_int_t)checkpoint->step, "slots", (json_int_t)checkpoint->slots, "settings",
                   checkpoint->settings, "model", checkpoint->model, "digests", checkpoint->digests,
-                  "files", files);
+                  "description", checkpoint->description, "files", files);
     gw_sha256_text checksum;
     char *text = NULL;
     if (checksum_of(failed ? NULL : document, &checksum, error) == GW_OK) {

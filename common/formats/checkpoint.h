@@ -10,7 +10,7 @@
 #define GW_CHECKPOINT_FILE "checkpoint.json"
 #define GW_OPTIMIZER_FILE "optimizer.safetensors"
 #define GW_CHECKPOINT_FILE_LIMIT 64
-#define GW_CHECKPOINT_LIMIT_BYTES 65536
+#define GW_CHECKPOINT_LIMIT_BYTES 786432
 
 typedef struct gw_checkpoint_file {
     const char *name, *sha256;
@@ -23,6 +23,7 @@ typedef struct gw_checkpoint {
     uint64_t step;
     uint32_t slots;
     json_t *settings, *model, *digests; /* objects of strings */
+    json_t *description;                /* an elastic program's traits, or NULL */
     gw_checkpoint_file files[GW_CHECKPOINT_FILE_LIMIT];
     size_t file_count;
     bool may_be_sound; /* after a failure: it is of a later format, or could not be read */

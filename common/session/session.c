@@ -91,11 +91,17 @@ static Gw__Register describe(gw_session *session) {
     return registration;
 }
 
-/* A node that was good enough before is likelier refused for a passing reason. */
+/* A node that was good enough before is likelier refused for a passing reason. With GW_FAILED the
+ * coordinator says that it cannot decide yet, and it bounds that wait itself. */
 static void attempt_failed(gw_session *session, gw_error why) {
     bool is_mismatch = gw_security_is_mismatch(&why);
+    if (why.status == GW_FAILED)
+        session->give_up_ms = gw_now_ms() + session->patience_ms;
     if (!session->heard_ms && (why.status == GW_INVALID || why.status == GW_EXHAUSTED)) {
-        gw_error_prefix(&why, "the coordinator at %s refused this node", session->coordinator.text);
+        /* A program's refusal is about its job, and needs the room to say what has changed. */
+        if (session->registration->role != GW__ROLE__ROLE_ELASTIC)
+            gw_error_prefix(&why, "the coordinator at %s refused this node",
+                            session->coordinator.text);
     } else if ((!session->heard_ms && is_mismatch) ||
                (gw_now_ms() >= session->give_up_ms && !session->has_job)) {
         why.status = GW_UNREACHABLE;

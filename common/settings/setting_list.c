@@ -6,8 +6,9 @@
 #include "common/base/numbers.h"
 #include "common/settings/keys.h"
 
-/* Text that reads back as exactly the same value. */
-static const char *value_text(const gw_key *key, const void *value, gw_short_text *number) {
+const char *gw_setting_text(const gw_settings *settings, const char *name, gw_short_text *number) {
+    const gw_key *key = gw_key_find(name);
+    const void *value = (const char *)settings + key->offset;
     const gw_validation *validation = value;
     if (key->kind == GW_KEY_NAME || key->kind == GW_KEY_PATH)
         return value;
@@ -36,8 +37,7 @@ void gw_setting_list_init(gw_setting_list *list, const gw_settings *settings) {
         Gw__Setting *item = &list->storage[i];
         gw__setting__init(item);
         item->key = (char *)key->name;
-        item->value =
-            (char *)value_text(key, (const char *)settings + key->offset, &list->numbers[i]);
+        item->value = (char *)gw_setting_text(settings, key->name, &list->numbers[i]);
         list->items[list->count++] = item;
     }
 }

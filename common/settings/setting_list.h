@@ -14,6 +14,9 @@ typedef struct gw_setting_list {
 
 void gw_setting_list_init(gw_setting_list *list, const gw_settings *settings);
 
+/* A key's value, as text that reads back exactly. It points into the settings or into `number`. */
+const char *gw_setting_text(const gw_settings *settings, const char *key, gw_short_text *number);
+
 /* Reads and checks a peer's list. */
 gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items, size_t count,
                                 gw_error *error);

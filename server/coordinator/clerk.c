@@ -106,6 +106,13 @@ static void report_back(void *context) {
     free(done);
 }
 
+static void move_aside(errand *asked) {
+    gw_short_text name;
+    if (gw_output_move_aside(asked->output.text, &name, &asked->outcome) == GW_OK)
+        gw_error_set(&asked->outcome, GW_OK, "the earlier run is kept in %s/, within the output",
+                     name.text);
+}
+
 static void run_errand(void *context) {
     errand *asked = context;
     if (asked->kind == GW_OUTPUT_PRUNE)
@@ -113,6 +120,8 @@ static void run_errand(void *context) {
     if (asked->kind == GW_OUTPUT_FINALIZE)
         asked->outcome.status =
             gw_output_finalize(asked->output.text, asked->step, &asked->outcome);
+    if (asked->kind == GW_OUTPUT_MOVE_ASIDE)
+        move_aside(asked);
     if (asked->kind == GW_OUTPUT_SURVEY &&
         gw_output_read_history(asked->output.text, &asked->history, &asked->outcome) == GW_OK)
         asked->outcome.status = GW_OK;
@@ -160,7 +169,8 @@ static bool do_at_once(gw_clerk *clerk, gw_output_task kind, const Gw__JobStatus
     }
     if (kind == GW_OUTPUT_PRUNE) /* a fetch must not lose its files; the next one catches up */
         return !gw_depot_is_serving(clerk->depot, job->output);
-    return outcome->status != GW_OK || kind == GW_OUTPUT_FINALIZE || kind == GW_OUTPUT_SURVEY;
+    return outcome->status != GW_OK || kind == GW_OUTPUT_FINALIZE || kind == GW_OUTPUT_MOVE_ASIDE ||
+           kind == GW_OUTPUT_SURVEY;
 }
 
 gw_status gw_clerk_do(gw_clerk *clerk, const gw_effect *effect, gw_piece packed, gw_error *error) {

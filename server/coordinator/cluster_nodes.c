@@ -1,5 +1,5 @@
 /* What nodes say and what becomes of them: registering, joining a job, draining, being lost. */
-#include "common/settings/setting_list.h"
+#include "common/identity/description.h"
 #include "server/coordinator/cluster_state.h"
 
 static const gw_error job_is_gone = {GW_FAILED, "the job has ended"};
@@ -39,7 +39,8 @@ static void welcome(gw_cluster *cluster, gw_node *node, gw_moment at) {
 }
 
 static void refuse(gw_peer peer, const char *who, const gw_error *why, gw_moment at) {
-    gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", who, why->message);
+    if (why->status != GW_FAILED) /* which asks it to come again, several times a second */
+        gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", who, why->message);
     gw_effects_close(at.effects, peer, why);
 }
 
@@ -74,20 +75,33 @@ static void take_back(gw_cluster *cluster, gw_node *node, uint64_t job_id, gw_mo
                         gw_effects_pack_release(at.effects, job_id, &job_is_gone));
 }
 
+static gw_program_count count_programs(const gw_cluster *cluster, const gw_job *job) {
+    gw_program_count count = {0};
+    for (size_t i = 0; i < cluster->roster.count; i++) {
+        const gw_node *node = cluster->roster.nodes[i];
+        *(node->is_draining ? &count.draining : &count.staying) += node->enlisted == job;
+    }
+    return count;
+}
+
 static gw_status find_or_found(gw_cluster *cluster, const Gw__Register *asked, gw_moment at,
                                gw_job **job, gw_error *error) {
-    gw_settings settings;
+    gw_applicant applicant = {.description = asked->description, asked->on_change};
+    const char *name = applicant.settings.name;
     gw_path output;
-    GW_TRY(gw_settings_from_program(&settings, asked->settings, asked->n_settings, error));
+    GW_TRY(
+        gw_settings_from_program(&applicant.settings, asked->settings, asked->n_settings, error));
+    GW_TRY(gw_description_check(asked->description, error));
     bool is_new = true;
-    *job = gw_cluster_job_named(cluster, settings.name);
+    *job = gw_cluster_job_named(cluster, name);
     if (*job)
-        GW_TRY(gw_job_receive_program(*job, &settings, &is_new, error));
+        GW_TRY(gw_job_receive_program(*job, &applicant, count_programs(cluster, *job), at, &is_new,
+                                      error));
     if (!is_new)
         return GW_OK;
-    GW_TRY(gw_cluster_check_name_is_free(cluster, settings.name, false, error));
-    GW_TRY(gw_path_join(&output, cluster->jobs_directory.text, settings.name, error));
-    GW_TRY(gw_job_create_for_program(gw_cluster_terms(cluster, 0), &settings, output.text, at, job,
+    GW_TRY(gw_cluster_check_name_is_free(cluster, name, false, error));
+    GW_TRY(gw_path_join(&output, cluster->jobs_directory.text, name, error));
+    GW_TRY(gw_job_create_for_program(gw_cluster_terms(cluster, 0), &applicant, output.text, at, job,
                                      error));
     GW_TRY(gw_cluster_add_job(cluster, *job, error));
     gw_job_submitted(*job, at);
@@ -236,6 +250,8 @@ static gw_job *job_addressed(const gw_cluster *cluster, const gw_node *node,
         return gw_cluster_job_with_id(cluster, message->position->job_id);
     case GW__NODE_MESSAGE__KIND_NOTICE:
         return gw_cluster_job_with_id(cluster, message->notice->job_id);
+    case GW__NODE_MESSAGE__KIND_RESTART:
+        return gw_cluster_job_with_id(cluster, message->restart->job_id);
     case GW__NODE_MESSAGE__KIND_FAILURE:
         return gw_cluster_job_with_id(cluster, message->failure->job_id);
     default:
@@ -269,6 +285,8 @@ void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
     } else if (message->kind_case == GW__NODE_MESSAGE__KIND_JOIN) {
         join(cluster, node, host, message, at);
     } else if (message->kind_case == GW__NODE_MESSAGE__KIND_DRAIN) {
+        if (node->job)
+            gw_job_received(node->job, node, message, at);
         drain(cluster, node, at);
     } else {
         route(cluster, node, message, at);

@@ -22,15 +22,16 @@ typedef enum gw_effect_kind {
     GW_EFFECT_DELETE   /* remove all that is kept for the job with this name */
 } gw_effect_kind;
 
-/* A failure, and the end of a finalizing, come back through gw_cluster_output_done. */
+/* A failure, and the end of a finalizing or a move, come back through gw_cluster_output_done. */
 typedef enum gw_output_task {
     GW_OUTPUT_BEGIN,    /* the job runs from its step on, and what came later is void */
     GW_OUTPUT_RECORD,   /* its metrics, and its validation if that is of the same step */
     GW_OUTPUT_PRUNE,    /* behind its newest checkpoint */
     GW_OUTPUT_FINALIZE, /* make final/ the model of its step */
     GW_OUTPUT_END,
-    GW_OUTPUT_REOPEN, /* it goes on after a restart, and all that it has written stands */
-    GW_OUTPUT_SURVEY  /* read its history, and answer with gw_cluster_surveyed */
+    GW_OUTPUT_REOPEN,     /* it goes on after a restart, and all that it has written stands */
+    GW_OUTPUT_MOVE_ASIDE, /* what earlier runs wrote; the outcome's message says where it went */
+    GW_OUTPUT_SURVEY      /* read its history, and answer with gw_cluster_surveyed */
 } gw_output_task;
 
 typedef struct gw_effect {

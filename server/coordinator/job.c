@@ -63,8 +63,15 @@ gw_status gw_job_fix_slots(gw_job *job, uint32_t slots, gw_error *error) {
 
 #define DROP(pointer, release) (release(pointer), (pointer) = NULL)
 
-/* An ended job keeps only what its status, and a rank that comes late, need. */
+static void drop_request(gw_job *job) {
+    DROP(job->request, gw_wire_free);
+    DROP(job->description, gw_wire_free);
+}
+
+/* An ended job keeps only what its status, and a rank or a program that comes late, need. */
 static void shed(gw_job *job) {
+    if (!job->is_program || job->verdict.status != GW_OK)
+        drop_request(job);
     DROP(job->settings, free);
     DROP(job->members, free);
     DROP(job->absentees, free);
@@ -77,7 +84,6 @@ static void shed(gw_job *job) {
     DROP(job->losses, free);
     DROP(job->validations, free);
     DROP(job->trouble.casualties, free);
-    DROP(job->request, gw_wire_free);
     DROP(job->history, gw_wire_free);
     DROP(job->reference, gw_wire_free);
     DROP(job->plan, gw_wire_free);
@@ -89,6 +95,7 @@ void gw_job_destroy(gw_job *job) {
     if (!job)
         return;
     shed(job);
+    drop_request(job);
     for (size_t i = 0; i < job->notice_count; i++)
         free(job->notices[i]);
     for (size_t i = 0; i < job->chronicle.count; i++)
@@ -173,6 +180,7 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     status->output = job->output;
     status->devices = job->device_list;
     status->n_devices = job->device_count;
+    status->found_step = job->found_step;
     status->resumed_step = job->resumed_step;
     status->checkpoint_step = job->saving.durable_step;
     status->unsaved_step = job->saving.unsaved_step;
@@ -206,6 +214,7 @@ void gw_job_log(const gw_job *job, gw_log_level level, gw_moment at, const char 
 
 void gw_job_submitted(gw_job *job, gw_moment at) {
     job->submitted_s = at.wall_s;
+    job->found_step = job->history->n_checkpoints ? job->history->checkpoints[0]->step : 0;
     gw_job_store(job, at);
     gw_job_log(job, GW_LOG_INFO, at, "submitted");
 }
@@ -286,6 +295,13 @@ static bool member_said(gw_job *job, gw_node *node, const Gw__NodeMessage *messa
         return false;
     case GW__NODE_MESSAGE__KIND_NOTICE:
         gw_job_noticed(job, message->notice, at);
+        return false;
+    case GW__NODE_MESSAGE__KIND_RESTART:
+        gw_job_restart(job, node, message->restart, at);
+        return false;
+    case GW__NODE_MESSAGE__KIND_DRAIN:
+        if (message->drain->abandons_step && node->member.slot_count > 0 && !job->fixed)
+            gw_job_end_plan(job, at);
         return false;
     default:
         return false;

@@ -25,14 +25,27 @@ gw_status gw_job_create(gw_job_terms terms, const gw_settings *settings,
 gw_status gw_job_create_fixed(gw_job_terms terms, const Gw__FixedRank *first, gw_moment at,
                               gw_job **job, gw_error *error);
 
+/* An elastic program that has registered for the first time. */
+typedef struct gw_applicant {
+    gw_settings settings;
+    const Gw__Description *description; /* or NULL */
+    Gw__OnChange on_change;
+} gw_applicant;
+
 /* A job that elastic programs bring, as the first of them describes it. */
-gw_status gw_job_create_for_program(gw_job_terms terms, const gw_settings *settings,
+gw_status gw_job_create_for_program(gw_job_terms terms, const gw_applicant *first,
                                     const char *output, gw_moment at, gw_job **job,
                                     gw_error *error);
 
-/* Whether a program with these settings belongs to this job of its name. With GW_OK and
- * `*is_replaced`, the job has ended and the program begins another. */
-gw_status gw_job_receive_program(const gw_job *job, const gw_settings *settings, bool *is_replaced,
+/* The programs that have registered for a job, whether it has seated them or not. */
+typedef struct gw_program_count {
+    uint32_t staying, draining;
+} gw_program_count;
+
+/* Whether a program belongs to this job of its name. With GW_OK and `*is_replaced`, the job has
+ * ended, by now, and the program begins another. GW_FAILED tells it to ask again shortly. */
+gw_status gw_job_receive_program(gw_job *job, const gw_applicant *applicant,
+                                 gw_program_count workers, gw_moment at, bool *is_replaced,
                                  gw_error *error);
 
 /* A job from before a restart. One that had not ended waits for its nodes to come back. */

@@ -88,6 +88,7 @@ static void assign(gw_job *job, gw_node *const *workers, uint32_t count, gw_mome
     assignment.output = job->output;
     assignment.checkpoints = job->history->checkpoints;
     assignment.n_checkpoints = job->is_brittle ? job->history->n_checkpoints : 0;
+    assignment.description = job->description;
     assignment.inputs = job->request->inputs;
     assignment.n_inputs = job->request->n_inputs;
     gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(ASSIGNMENT, assignment, &assignment));
@@ -239,7 +240,7 @@ void gw_job_joined(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment a
     if (member->has_joined && !node->recovers)
         return;
     if (check_join(job, node, join, &upset.cause) != GW_OK) {
-        if (job->has_stepped && !job->fixed)
+        if ((job->has_stepped && !job->fixed) || (job->is_program && job->reference))
             gw_job_evict(job, node, &upset, at);
         else
             gw_job_end(job, &upset.cause, at);

@@ -59,6 +59,18 @@ gw_status gw_job_take_history(gw_job *job, const gw_history *history, gw_moment 
     return job->history ? GW_OK : GW_EXHAUSTED;
 }
 
+/* Every worker that was told to load the checkpoints finds the same, and the first is enough. The
+ * next survey follows the move, and finds none. */
+void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at) {
+    if (job->fixed || job->generation || node->member.order != restart->order ||
+        node->member.restored_round != job->survey_round ||
+        job->request->on_change != GW__ON_CHANGE__ON_CHANGE_RESTART)
+        return;
+    gw_job_notice(job, at, "starts anew: %s", restart->reason);
+    gw_job_ask_output(job, GW_OUTPUT_MOVE_ASIDE, at);
+    job->survey_round++;
+}
+
 /* The job's step is that of a checkpoint, or 0. */
 void gw_job_begin_output(gw_job *job, gw_moment at) {
     job->saving = (gw_saving){.wanted_step = job->saving.wanted_step, .durable_step = job->step};
@@ -257,6 +269,8 @@ void gw_job_output_done(gw_job *job, gw_output_task task, const gw_error *outcom
         gw_job_notice(job, at, "going on without some metrics: %s", outcome->message);
     else if (outcome->status != GW_OK)
         gw_job_end(job, outcome, at);
+    else if (task == GW_OUTPUT_MOVE_ASIDE)
+        gw_job_notice(job, at, "%s", outcome->message);
     else
         gw_job_conclude(job, at, GW_OK, "digest %s", job->digest);
 }

@@ -25,9 +25,12 @@ void gw_job_store(gw_job *job, gw_moment at) {
     /* Also after the end, when a rank may still be owed the last commit. */
     record.chain = job->chain;
     record.commit = job->commit.step ? &job->commit : NULL;
+    if (!gw_job_has_ended(job) || (job->is_program && job->verdict.status == GW_OK)) {
+        record.request = job->request;
+        record.description = job->description;
+    }
     if (!gw_job_has_ended(job)) {
         status.step = job->step;
-        record.request = job->request;
         record.reference = job->reference;
         record.fingerprint = job->fingerprint;
         record.is_brittle = job->is_brittle;
@@ -53,6 +56,7 @@ static void take_status(gw_job *job, const Gw__JobStatus *stored) {
     gw_format(job->digest, sizeof job->digest, "%s", stored->digest);
     for (size_t i = 0; i < stored->n_devices; i++)
         gw_job_note_device(job, stored->devices[i]);
+    job->found_step = stored->found_step;
     job->resumed_step = stored->resumed_step;
     job->saving.durable_step = stored->checkpoint_step;
     for (size_t i = 0; i < stored->n_notices; i++)
@@ -91,7 +95,13 @@ static gw_status restore_ended(gw_job_terms terms, const Gw__JobRecord *record, 
         gw_error_from_fault(&job->verdict, stored->fault);
     else
         gw_error_set(&job->verdict, GW_OK, "the job ended after step %" PRIu64, job->step);
-    return GW_OK;
+    if (job->verdict.status != GW_OK || !record->request)
+        return GW_OK;
+    job->request = gw_wire_copy(&record->request->base, error);
+    if (job->request && gw_job_keep_description(job, record->description, error) == GW_OK)
+        return GW_OK;
+    gw_job_destroy(job);
+    return GW_EXHAUSTED;
 }
 
 static gw_status create_again(gw_job_terms terms, const Gw__JobRecord *record, gw_moment at,
@@ -149,6 +159,7 @@ static void take_output(gw_job *job, const gw_history *history, gw_moment at) {
 static gw_status go_on(gw_job *job, const Gw__JobRecord *record, const gw_history *history,
                        gw_moment at, gw_error *error) {
     take_status(job, record->status);
+    GW_TRY(gw_job_keep_description(job, record->description, error));
     if (!job->fixed)
         GW_TRY(gw_job_take_history(job, history, at, error));
     bool is_running = record->status->state == GW__JOB_STATE__JOB_STATE_RUNNING;

@@ -210,6 +210,9 @@ bool gw_job_find_replica(gw_job *job, gw_moment at) {
     Gw__Order restore = ORDER(RESTORE);
     restore.checkpoints = job->history->checkpoints;
     restore.n_checkpoints = job->history->n_checkpoints;
+    /* Once the job is under way, every checkpoint in its output is part of its own history. */
+    restore.on_change =
+        job->generation ? GW__ON_CHANGE__ON_CHANGE_CONTINUE : job->request->on_change;
     const gw_node *best = NULL, *loading = NULL;
     GW_EACH_MEMBER (job, node) {
         gw_member *member = &node->member;

@@ -114,7 +114,8 @@ struct gw_job {
     char name[GW_NAME_BYTES];
     gw_phase phase;
     gw_settings *settings;         /* NULL for a job of fixed ranks, and after the end */
-    Gw__SubmitJobRequest *request; /* likewise */
+    Gw__SubmitJobRequest *request; /* likewise, but a program's stays after its success */
+    Gw__Description *description;  /* a program's, for as long as the request; or NULL */
     char *output;
     double submitted_s, ended_s;
     bool is_pausing, is_paused, is_cancelled;
@@ -187,7 +188,7 @@ struct gw_job {
     Gw__Validation last_validation;
     bool saves;
     gw_saving saving;
-    uint64_t resumed_step, recorded_step, logged_step;
+    uint64_t found_step, resumed_step, recorded_step, logged_step;
     gw_error coming_verdict; /* which waits for a checkpoint */
     char *notices[GW_NOTICE_LIMIT];
     size_t notice_count;
@@ -278,6 +279,7 @@ bool gw_job_await_ranks(gw_job *job, gw_moment at);
 
 /* job_program.c: what is particular to elastic programs. */
 
+gw_status gw_job_keep_description(gw_job *job, const Gw__Description *description, gw_error *error);
 const char *gw_job_suspect(const gw_job *job); /* when replicas differ */
 
 /* job_replicas.c: what the workers hold, and the orders that change it. Like every function named
@@ -364,6 +366,7 @@ void gw_job_notice(gw_job *job, gw_moment at, const char *format, ...) GW_PRINTF
 void gw_job_keep_notice(gw_job *job, const char *text);
 void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
 void gw_job_ask_output(gw_job *job, gw_output_task task, gw_moment at);
+void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at);
 void gw_job_begin_output(gw_job *job, gw_moment at);
 void gw_job_progressed(gw_job *job, const Gw__Metrics *metrics, gw_moment at);
 void gw_job_record_if_whole(gw_job *job, gw_moment at);

@@ -108,7 +108,7 @@ gw_status gw_journal_open(gw_journal *journal, const char *directory, uint64_t s
     gw_path path;
     char name[64];
     gw_format(name, sizeof name, "events.out.tfevents.%017.6f", gw_wall_time_s());
-    GW_TRY(gw_path_join(&path, directory, "tensorboard", error));
+    GW_TRY(gw_path_join(&path, directory, GW_EVENTS_DIRECTORY, error));
     GW_TRY(gw_directory_create(path.text, error));
     GW_TRY(gw_path_join(&path, path.text, name, error));
     journal->events = open(path.text, O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);

@@ -6,6 +6,7 @@
 #include "common/wire/protocol.h"
 
 #define GW_METRICS_FILE "metrics.jsonl"
+#define GW_EVENTS_DIRECTORY "tensorboard"
 
 /* Files that are not open are -1. */
 typedef struct gw_journal {

@@ -1,6 +1,7 @@
 /* What the coordinator does for each of its methods. */
 #include <string.h>
 
+#include "common/identity/identity.h"
 #include "server/coordinator/coordinator_state.h"
 #include "server/coordinator/output.h"
 
@@ -17,12 +18,33 @@ static void answer(gw_caller *to, const Gw__JobStatus *status, const gw_error *e
     gw_caller_hang_up(to, status ? NULL : error);
 }
 
+/* What the settings show is refused at once, and the earlier job keeps its status. The workers
+ * compare the model and the data. */
+static gw_status check_rerun(const gw_submission *submission, gw_error *error) {
+    if (submission->history.count == 0)
+        return GW_OK;
+    const gw_settings *settings = &submission->settings;
+    const char *metadata = submission->history.checkpoints[0]->metadata;
+    gw_checkpoint newest;
+    gw_change change = {0};
+    gw_status status =
+        gw_checkpoint_parse(&newest, (gw_piece){(uint8_t *)metadata, strlen(metadata)}, error);
+    if (status == GW_OK)
+        gw_identity_compare_settings(&change, &newest, settings);
+    gw_rerun rerun = {settings->name, false, submission->request->on_change,
+                      settings->train.steps && newest.step >= settings->train.steps};
+    gw_checkpoint_free(&newest);
+    bool restarts;
+    return status == GW_OK ? gw_change_decide(&change, rerun, &restarts, error) : status;
+}
+
 static gw_status submit(gw_coordinator *coordinator, const Gw__SubmitJobRequest *request,
                         gw_submission *submission, const Gw__JobStatus **status, gw_error *error) {
     GW_TRY(gw_cluster_check_request(coordinator->cluster, request, submission, error));
     for (size_t i = 0; i < request->n_inputs; i++)
         GW_TRY(gw_depot_keep_input(coordinator->depot, request->inputs[i], error));
     GW_TRY(gw_output_read_history(submission->output.text, &submission->history, error));
+    GW_TRY(check_rerun(submission, error));
     return gw_cluster_submit(coordinator->cluster, submission, gw_coordinator_now(coordinator),
                              status, error);
 }

@@ -213,6 +213,32 @@ gw_status gw_output_begin(const char *output, uint64_t step, gw_error *error) {
     return status;
 }
 
+static gw_status move_entry(const char *from, const char *to, const char *name, gw_error *error) {
+    if (rename(path_in(from, name).text, path_in(to, name).text) != 0 && errno != ENOENT)
+        return gw_fail_on_path(error, "move aside", path_in(from, name).text);
+    return GW_OK;
+}
+
+/* The newest checkpoint goes last. After a crash, it is still what the next job is compared with.
+ */
+gw_status gw_output_move_aside(const char *output, gw_short_text *name, gw_error *error) {
+    static const char *const others[] = {GW_METRICS_FILE, GW_EVENTS_DIRECTORY, GW_FINAL_DIRECTORY};
+    unsigned number = 0;
+    do
+        gw_format(name->text, sizeof name->text, "old-%u", ++number);
+    while (gw_path_exists(path_in(output, name->text).text));
+    gw_path aside = path_in(output, name->text);
+    GW_TRY(gw_directory_create(aside.text, error));
+    for (size_t i = 0; i < GW_COUNT(others); i++)
+        GW_TRY(move_entry(output, aside.text, others[i], error));
+    step_list list = {0};
+    gw_status status = list_steps(output, &list, error);
+    for (size_t i = list.count; status == GW_OK && i-- > 0;)
+        status = move_entry(output, aside.text, gw_checkpoint_name(list.steps[i]).text, error);
+    free(list.steps);
+    return status;
+}
+
 gw_status gw_output_make_way(const char *output, const char *name, gw_error *error) {
     gw_path path = path_in(output, name);
     if (!gw_path_exists(path.text) || gw_path_exists(path_in(path.text, GW_CHECKPOINT_FILE).text))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/base/file_set.h"
+#include "common/base/text.h"
 #include "server/coordinator/history.h"
 
 /* Refuses an output that a job could not go on with. Free the history in any case. */
@@ -15,6 +16,9 @@ gw_status gw_output_list(const char *output, const char *name, gw_file_set *file
 
 /* For a run from `step`: clears away unfinished checkpoints, and later ones, which are damaged. */
 gw_status gw_output_begin(const char *output, uint64_t step, gw_error *error);
+
+/* Moves a run's checkpoints, model and metrics into a new directory of the output, and names it. */
+gw_status gw_output_move_aside(const char *output, gw_short_text *name, gw_error *error);
 
 /* Before a checkpoint arrives: renames anything of its name that is none. */
 gw_status gw_output_make_way(const char *output, const char *name, gw_error *error);

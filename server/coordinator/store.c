@@ -19,7 +19,8 @@ static const char *const migrations[] = {
     "CREATE TABLE deleted (generation INTEGER NOT NULL);" /* one row: the highest of those jobs */
     "INSERT INTO deleted VALUES (0);"
     "CREATE TRIGGER keep_generation AFTER DELETE ON jobs BEGIN"
-    "  UPDATE deleted SET generation = max(generation, old.generation); END;"};
+    "  UPDATE deleted SET generation = max(generation, old.generation); END;",
+    ""}; /* the same tables, but a reader of format 2 would drop the records' descriptions */
 
 #define FORMAT_VERSION ((int)GW_COUNT(migrations))
 

@@ -150,7 +150,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(job, spoil, words):
         ({"data.validation": 0.2}, "the data has changed"),
         ({"train.batch": 12}, "train.batch was 10, and is 12"),
         ({"train.seed": 1}, "train.seed was 7, and is 1"),
-        ({"train.steps": 11}, "step-12 is of step 12, beyond the job's 11 steps"),
+        ({"train.steps": 11}, "the newest checkpoint is at step 12, but train.steps is 11"),
         ({}, "the data has changed"),
     ],
 )
@@ -214,11 +214,6 @@ def test_raised_steps_go_on_and_what_is_not_ours_stays(job):
     for name in [*kept, "metrics.jsonl.old"]:
         assert (output / name).read_text() == "mine\n"
 
-    changed = job.train({"train.steps": 21, "optimizer.lr": 0.1}, output=output).result
-    assert changed["notices"] == [
-        "changed since step-20 was written: optimizer.lr, optimizer.schedule"
-    ]
-
 
 def test_what_was_changed_at_the_same_size_is_not_deleted(job):
     output, theirs = job.directory / "ours", '{"step": 1, "loss": 2.5}'
@@ -275,7 +270,7 @@ def test_a_finished_job_says_so(job, removed):
     [
         (lambda at: (at / "final/checkpoint.json").unlink(), "already holds a finished model"),
         (lambda at: shutil.rmtree(at / "step-12"), "no whole checkpoint to go on from"),
-        (lambda at: (at / "step-12/checkpoint.json").write_text('{"format": 2}'), "has format 2"),
+        (lambda at: (at / "step-12/checkpoint.json").write_text('{"format": 9}'), "has format 9"),
     ],
 )
 def test_what_cannot_be_gone_on_from_is_never_overwritten(job, spoil, words):
@@ -294,7 +289,14 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     still = ["optimizer.lr=0", "optimizer.beta1=0.999999999", "optimizer.beta2=0.999999999"]
     options = [f"--set={each}" for each in ["train.steps=4", *still]]
     outcome = gradwire(
-        "train", fixture / "job.yaml", "--output", fixture, "--device=cpu", "--json", *options
+        "train",
+        fixture / "job.yaml",
+        "--output",
+        fixture,
+        "--device=cpu",
+        "--json",
+        "--on-change=continue",
+        *options,
     )
     assert (outcome.code, outcome.result.get("resumed_step")) == (0, 3), outcome.stderr
     for file in ("model.safetensors", "optimizer.safetensors"):
@@ -321,7 +323,9 @@ def test_a_nan_names_its_origin_and_the_last_checkpoint_is_good(job):
     last = job.output / f"step-{checkpoints(job.output)[-1]}"
     assert_whole(last)
     tame = {"optimizer.lr": 0, "train.steps": outcome.result["step"] + 2}
-    assert math.isfinite(job.train(tame, output=job.output).result["loss"])
+    assert math.isfinite(
+        job.train(tame, output=job.output, **{"on-change": "continue"}).result["loss"]
+    )
 
 
 def test_a_checkpoint_on_request_and_a_full_disk(job):

@@ -5,6 +5,8 @@
  * and is entered again once that has been done. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "worker/elastic/bundle.h"
 #include "worker/exchange/attach.h"
 #include "worker/member/custody.h"
@@ -32,7 +34,6 @@ struct gw_elastic {
     bool (*should_stop)(void *context);
     void *context;
     gw_settings settings;
-    gw_checkpoint identity;
     gw_tensor *manifest;
     size_t tensor_count;
 
@@ -40,7 +41,10 @@ struct gw_elastic {
     uint64_t enlisted_job_id; /* the loop's */
     gw_news news;             /* guarded by the station's monitor */
 
+    atomic_bool is_draining;
+
     /* The rest is the caller's. */
+    gw_checkpoint identity;   /* for its checkpoints */
     gw_engagement engagement; /* with an assignment and an exchange, or with neither */
     gw_exchange *exchange;
     gw_custody custody;
@@ -75,6 +79,12 @@ static inline gw_status gw_elastic_ask(gw_elastic *elastic, gw_errand_kind kind)
  * second at most. Fails if the program wants to stop. */
 gw_status gw_elastic_wait(gw_elastic *elastic, bool (*is_over)(const gw_elastic *), bool *was,
                           gw_error *error);
+
+/* identity.c. The description, which is NULL if there are no traits, is for gw_wire_free. */
+gw_status gw_elastic_describe(const gw_elastic_options *options, Gw__Description **description,
+                              gw_error *error);
+gw_status gw_elastic_identify(gw_elastic *elastic, const Gw__Description *description,
+                              gw_error *error);
 
 /* errands.c */
 gw_status gw_elastic_ask_load(gw_elastic *elastic, uint64_t step);

@@ -1,13 +1,11 @@
 /* Registering for a job, hearing what becomes of it, and leaving. */
-#include <inttypes.h>
 #include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/wire/digest.h"
+#include "common/identity/change.h"
 #include "worker/elastic/elastic_state.h"
-#include "worker/member/identity.h"
 
 /* A program's timeout has to cover its longest pause, and a transfer need not be as patient. */
 #define TRANSFER_STILL_MS 30000U
@@ -107,9 +105,9 @@ static gw_status read_settings(gw_elastic *elastic, const gw_elastic_options *op
     return gw_settings_from_program(&elastic->settings, items, options->setting_count, error);
 }
 
-/* Each engagement joins with it anew. Its digest tells this model's checkpoints from another's. */
+/* Each engagement joins with it anew. */
 static gw_status keep_manifest(gw_elastic *elastic, const gw_tensor *manifest, size_t count,
-                               uint64_t *digest, gw_error *error) {
+                               gw_error *error) {
     GW_TRY(gw_exchange_check_manifest(manifest, count, error));
     GW_TRY(GW_NEW(elastic->manifest, count, error));
     for (const gw_tensor *tensor = manifest; tensor < manifest + count; tensor++) {
@@ -119,20 +117,7 @@ static gw_status keep_manifest(gw_elastic *elastic, const gw_tensor *manifest, s
         copy->name = gw_duplicate(tensor->name, name_bytes, 1, error);
         if (!copy->name)
             return GW_EXHAUSTED;
-        *digest = gw_digest_memory(tensor->name, name_bytes, *digest);
-        *digest = gw_digest_memory(tensor->shape, tensor->dimensions * sizeof(uint64_t), *digest);
     }
-    return GW_OK;
-}
-
-static gw_status identify(gw_elastic *elastic, const gw_setting_list *settings, uint64_t tensors,
-                          gw_error *error) {
-    gw_checkpoint *identity = &elastic->identity;
-    GW_TRY(
-        gw_identity_begin(identity, settings->items, settings->count, &elastic->settings, error));
-    if (gw_identity_put(identity->model, "family", "program") ||
-        gw_identity_put(identity->model, "tensors", "%016" PRIx64, tensors))
-        return gw_fail(error, GW_EXHAUSTED, "out of memory: could not describe the job");
     return GW_OK;
 }
 
@@ -144,7 +129,9 @@ static gw_status parse_unless_null(const char *option, const char *text, gw_addr
 }
 
 static gw_status connect_to_job(gw_elastic *elastic, const gw_elastic_options *options,
-                                gw_setting_list *settings, gw_error *error) {
+                                Gw__Description *description, gw_error *error) {
+    gw_setting_list settings;
+    gw_setting_list_init(&settings, &elastic->settings);
     gw_endpoint endpoint = {0};
     GW_TRY(parse_unless_null("listen", options->listen, &endpoint.listen, error));
     GW_TRY(parse_unless_null("advertise", options->advertise, &endpoint.advertise, error));
@@ -158,8 +145,12 @@ static gw_status connect_to_job(gw_elastic *elastic, const gw_elastic_options *o
     Gw__Register registration = GW__REGISTER__INIT;
     registration.role = GW__ROLE__ROLE_ELASTIC;
     registration.device = options->kind ? (char *)options->kind : "";
-    registration.settings = settings->items;
-    registration.n_settings = settings->count;
+    registration.settings = settings.items;
+    registration.n_settings = settings.count;
+    registration.description = description;
+    if (options->on_change &&
+        gw_on_change_parse(options->on_change, &registration.on_change, error))
+        return gw_fail_within(error, "on_change");
     elastic->engagement.station = &elastic->station;
     GW_TRY(gw_station_open(&elastic->station, &elastic->node, &endpoint, &registration,
                            (gw_node_events){NULL, gave_up, elastic, dismissed}, error));
@@ -173,14 +164,16 @@ static bool has_answer(const gw_elastic *elastic) {
 
 static gw_status enlist(gw_elastic *elastic, const gw_elastic_options *options,
                         const gw_tensor *manifest, size_t count, gw_error *error) {
-    gw_setting_list settings;
-    uint64_t tensors = 0;
+    Gw__Description *description;
     GW_TRY(read_settings(elastic, options, error));
-    gw_setting_list_init(&settings, &elastic->settings);
-    GW_TRY(keep_manifest(elastic, manifest, count, &tensors, error));
-    GW_TRY(identify(elastic, &settings, tensors, error));
+    GW_TRY(keep_manifest(elastic, manifest, count, error));
     GW_TRY(gw_program_open(&elastic->program, options->device, error));
-    GW_TRY(connect_to_job(elastic, options, &settings, error));
+    GW_TRY(gw_elastic_describe(options, &description, error));
+    gw_status status = gw_elastic_identify(elastic, description, error);
+    if (status == GW_OK)
+        status = connect_to_job(elastic, options, description, error);
+    gw_wire_free(description);
+    GW_TRY(status);
     for (bool is_answered = false; !is_answered;)
         GW_TRY(gw_elastic_wait(elastic, has_answer, &is_answered, error));
     gw_news news = *begin_news(elastic);
@@ -188,26 +181,28 @@ static gw_status enlist(gw_elastic *elastic, const gw_elastic_options *options,
     return news.is_welcomed ? GW_OK : (*error = news.fault).status;
 }
 
-gw_status gw_elastic_open(const gw_elastic_options *options, const gw_tensor *manifest,
+gw_status gw_elastic_open(const gw_elastic_options *given, const gw_tensor *manifest,
                           size_t tensor_count, gw_elastic **out, gw_error *error) {
     *out = NULL;
-    if (options->size != sizeof *options)
+    if (given->size < offsetof(gw_elastic_options, traits) || given->size > sizeof *given)
         return gw_fail(error, GW_INVALID,
                        "the options must begin as GW_ELASTIC_OPTIONS_INIT, from a header no later "
                        "than this library");
+    gw_elastic_options options = {0}; /* a program from an earlier header lacks the later fields */
+    memcpy(&options, given, given->size);
     gw_elastic *elastic;
     GW_TRY(GW_NEW(elastic, 1, error));
     elastic->program = (gw_program){.should_stop = should_stop, elastic};
-    elastic->should_stop = options->should_stop;
-    elastic->context = options->context;
+    elastic->should_stop = options.should_stop;
+    elastic->context = options.context;
     elastic->listener = (gw_session_listener){.received = coordinator_said,
                                               .fill_registration = fill_registration,
                                               .welcomed = welcomed,
                                               .context = elastic};
     elastic->custody = (gw_custody){
-        &elastic->engagement, &elastic->settings, &elastic->identity, {check_duty, elastic}};
+        &elastic->engagement, &elastic->settings, &elastic->identity, {check_duty, elastic}, true};
     gw__metrics__init(&elastic->metrics);
-    gw_status status = enlist(elastic, options, manifest, tensor_count, error);
+    gw_status status = enlist(elastic, &options, manifest, tensor_count, error);
     if (status == GW_OK)
         *out = elastic;
     else
@@ -216,17 +211,28 @@ gw_status gw_elastic_open(const gw_elastic_options *options, const gw_tensor *ma
 }
 
 void gw_elastic_drain(gw_elastic *elastic) {
+    elastic->is_draining = true;
     gw_session_drain(elastic->station.session);
+}
+
+static void resign(gw_elastic *elastic, gw_status status, const char *reason) {
+    gw_error why;
+    gw_error_set(&why, status, "%s", reason);
+    if (elastic->engagement.assignment)
+        gw_engagement_resign(&elastic->engagement, &why);
+}
+
+/* The coordinator takes bad input as the job's fault, and any other failure as the worker's. */
+void gw_elastic_fail(gw_elastic *elastic, const char *reason) {
+    gw_elastic_end_upload(elastic);
+    resign(elastic, GW_INVALID, reason);
 }
 
 void gw_elastic_close(gw_elastic *elastic, const char *failure) {
     if (!elastic)
         return;
-    if (failure && elastic->engagement.assignment) {
-        gw_error why;
-        gw_error_set(&why, GW_FAILED, "%s", failure);
-        gw_engagement_resign(&elastic->engagement, &why);
-    }
+    if (failure)
+        resign(elastic, GW_FAILED, failure);
     if (elastic->engagement.station) {
         gw_station_leave(&elastic->station);
         gw_elastic_disengage(elastic);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
+#include "common/identity/description.h"
 #include "worker/elastic/elastic_state.h"
 
 gw_status gw_elastic_ask_load(gw_elastic *elastic, uint64_t step) {
@@ -24,8 +25,13 @@ void gw_elastic_disengage(gw_elastic *elastic) {
     elastic->has_loaded = elastic->is_checkpoint_due = false;
 }
 
-/* The exchange does not know of a release that came before it. */
+/* Checkpoints get the job's description, so that it does not depend on who saves them. The exchange
+ * does not know of a release that came before it. */
 static gw_status join(gw_elastic *elastic, gw_error *error) {
+    const Gw__Description *description = elastic->engagement.assignment->description;
+    GW_TRY(gw_description_check(description, error));
+    if (description)
+        GW_TRY(gw_elastic_identify(elastic, description, error));
     gw_attachment attachment = {.loop = elastic->station.loop,
                                 .session = elastic->station.session,
                                 .program = elastic->program,

@@ -1,9 +1,22 @@
 /* What an elastic program's worker does between two plans. */
+#include <inttypes.h>
+
+#include "common/base/log.h"
 #include "worker/elastic/elastic_state.h"
 
 void gw_elastic_stop_sharing(gw_elastic *elastic) {
     gw_custody_stop_sharing(&elastic->custody);
     gw_bundle_put(&elastic->offered, NULL);
+}
+
+static void announce_load(const gw_elastic *elastic, uint64_t step, const char *source) {
+    const char *name = elastic->settings.name;
+    if (step == elastic->settings.train.steps)
+        gw_log(GW_LOG_WARN, "job=%s is already finished, at step %" PRIu64, name, step);
+    else if (step > 0)
+        gw_log(GW_LOG_WARN, "job=%s resumes after step %" PRIu64 ", from %s", name, step, source);
+    else if (elastic->step > 0)
+        gw_log(GW_LOG_WARN, "job=%s goes back to its start", name);
 }
 
 static gw_status reload(gw_elastic *elastic, const Gw__Order *order, gw_error *error) {
@@ -15,10 +28,12 @@ static gw_status reload(gw_elastic *elastic, const Gw__Order *order, gw_error *e
         gw_artifact_spec spec = {order->artifact, .most_bytes = gw_usable_memory_bytes()};
         if (gw_custody_pull(&elastic->custody, spec, error) != GW_OK)
             return gw_fail_within(error, "the state could not be fetched");
+        announce_load(elastic, order->step, "the other workers' state");
         return gw_elastic_ask_load(elastic, order->step);
     }
     uint64_t step = 0;
     GW_TRY(gw_custody_resume(&elastic->custody, order, &step, error));
+    announce_load(elastic, step, "its checkpoint");
     if (step == 0 && elastic->current == elastic->start)
         return GW_OK;
     return gw_elastic_ask_load(elastic, step);

@@ -100,10 +100,27 @@ static void measure(gw_elastic *elastic, const gw_commit_extras *extras) {
     metrics->hidden_share = exchange->hidden_share;
 }
 
+static bool never(const gw_elastic *elastic) {
+    return false;
+}
+
+/* The coordinator ends the plan, and so calls the step off. That is the only way out of here. */
+static gw_status abandon_step(gw_elastic *elastic, gw_error *error) {
+    Gw__Drain drain = GW__DRAIN__INIT;
+    drain.abandons_step = true;
+    gw_engagement_send(&elastic->engagement, GW_FROM_NODE(DRAIN, drain, &drain));
+    for (bool unused;;) {
+        GW_TRY(gw_exchange_check(elastic->exchange, error));
+        GW_TRY(gw_elastic_wait(elastic, never, &unused, error));
+    }
+}
+
 static gw_status take_commit(gw_elastic *elastic, gw_error *error) {
     elastic->is_stepping = false;
     if (gw_exchange_last_step(elastic->exchange) == elastic->step) {
         GW_TRY(gw_exchange_check(elastic->exchange, error));
+        if (elastic->is_draining)
+            return abandon_step(elastic, error);
         gw_error_set(&elastic->fault, GW_INVALID, "step %" PRIu64 " has not been committed",
                      elastic->step + 1);
         return GW_INVALID;

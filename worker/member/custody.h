@@ -6,12 +6,13 @@
 #include "common/settings/settings.h"
 #include "worker/member/engagement.h"
 
-/* Its owner fills in the first four, which outlive it. */
+/* Its owner fills in the first five, which outlive it. */
 typedef struct gw_custody {
     const gw_engagement *engagement;
     const gw_settings *settings;
     const gw_checkpoint *identity; /* of this job */
     gw_watcher duty;               /* gives a transfer up once the duty at hand is over */
+    bool is_program;
 
     gw_transfer *shared; /* what was last pulled or offered, for other workers to pull; or NULL */
     char shared_name[GW_ARTIFACT_NAME_BYTES];
@@ -26,7 +27,8 @@ gw_status gw_custody_offer(gw_custody *custody, const char *name, const gw_memor
                            size_t count, gw_error *error);
 void gw_custody_stop_sharing(gw_custody *custody);
 
-/* Pulls the first of the order's checkpoints that is whole. Leaves `*step` 0 if none is. */
+/* Pulls the first of the order's checkpoints that is whole. Sets `*step` to 0 if none is, or
+ * if the job starts anew. Fails if the job differs from them more than the order allows. */
 gw_status gw_custody_resume(gw_custody *custody, const Gw__Order *order, uint64_t *step,
                             gw_error *error);
 

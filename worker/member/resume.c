@@ -3,8 +3,9 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/base/log.h"
+#include "common/identity/identity.h"
 #include "worker/member/custody.h"
-#include "worker/member/identity.h"
 
 static gw_status pull(gw_custody *custody, const char *name, uint64_t most_bytes, gw_error *error) {
     char path[GW_ARTIFACT_NAME_BYTES];
@@ -22,13 +23,43 @@ static uint64_t bytes_of(const gw_checkpoint *checkpoint) {
     return bytes;
 }
 
-static gw_status check_identity(const gw_custody *custody, const char *name,
-                                const gw_checkpoint *checkpoint, gw_error *error) {
-    if (gw_identity_check(custody->identity, checkpoint, error) == GW_OK)
-        return GW_OK;
-    gw_append(error->message, sizeof error->message,
-              ". Undo that, or start anew under another name or output");
-    return gw_fail_within(error, "%s cannot be resumed", name);
+static gw_status compare(const gw_custody *custody, const gw_checkpoint *checkpoint,
+                         Gw__OnChange on_change, gw_change *change, bool *restarts,
+                         gw_error *error) {
+    const gw_settings *settings = custody->settings;
+    gw_rerun rerun = {settings->name, custody->is_program, on_change,
+                      checkpoint->step >= settings->train.steps};
+    GW_TRY(gw_identity_compare(change, checkpoint, custody->identity, settings, rerun, error));
+    return gw_change_decide(change, rerun, restarts, error);
+}
+
+/* A program's user reads its own output, and a trainer's user reads the job's notices. */
+static void announce(const gw_custody *custody, const char *text) {
+    gw_log(GW_LOG_WARN, "job=%s %s", custody->settings->name, text);
+    gw_engagement_notice(custody->engagement, 0, "%s", text);
+}
+
+static void announce_change(const gw_custody *custody, const char *name,
+                            const gw_checkpoint *checkpoint, const gw_change *change) {
+    char text[400] = "";
+    if (change->kind != GW_CHANGE_NONE)
+        gw_format(text, sizeof text, "goes on from %s with a change: %s", name, change->text);
+    else if (custody->identity->description && !checkpoint->description)
+        gw_format(text, sizeof text,
+                  "goes on from %s, which has no description to compare the program with", name);
+    if (text[0])
+        announce(custody, text);
+}
+
+/* The coordinator moves the checkpoints aside, and then orders another load. */
+static void ask_for_restart(const gw_custody *custody, uint64_t order, const gw_change *change) {
+    Gw__Restart restart = GW__RESTART__INIT;
+    restart.job_id = custody->engagement->assignment->job_id;
+    restart.order = order;
+    restart.reason = (char *)change->text;
+    gw_log(GW_LOG_WARN, "job=%s starts anew, and its earlier output is moved aside: %s",
+           custody->settings->name, change->text);
+    gw_engagement_send(custody->engagement, GW_FROM_NODE(RESTART, restart, &restart));
 }
 
 /* The small files of final/ are its owner's to edit. */
@@ -46,17 +77,20 @@ static gw_status check_files(const gw_transfer *pulled, const gw_checkpoint *che
     return GW_OK;
 }
 
-/* Sets `*step` if it is whole. */
+typedef struct search {
+    const Gw__Order *order;
+    uint64_t step; /* of the checkpoint that is whole, once one is */
+    bool restarts;
+} search;
+
 static gw_status try_checkpoint(gw_custody *custody, const char *name,
-                                const gw_checkpoint *checkpoint, uint64_t *step, gw_error *error) {
-    uint64_t steps = custody->settings->train.steps;
-    GW_TRY(check_identity(custody, name, checkpoint, error));
-    if (checkpoint->step > steps)
-        return gw_fail(error, GW_INVALID,
-                       "%s is of step %" PRIu64 ", beyond the job's %" PRIu64 " steps", name,
-                       checkpoint->step, steps);
+                                const gw_checkpoint *checkpoint, search *found, gw_error *error) {
+    gw_change change = {0};
+    GW_TRY(compare(custody, checkpoint, found->order->on_change, &change, &found->restarts, error));
+    if (found->restarts)
+        ask_for_restart(custody, found->order->number, &change);
     bool is_final = strcmp(name, GW_FINAL_DIRECTORY) == 0;
-    if (is_final && checkpoint->step < steps)
+    if (found->restarts || (is_final && checkpoint->step < custody->settings->train.steps))
         return GW_OK;
     GW_TRY(pull(custody, name, bytes_of(checkpoint), error));
     gw_status status = check_files(custody->shared, checkpoint, is_final, error);
@@ -67,30 +101,28 @@ static gw_status try_checkpoint(gw_custody *custody, const char *name,
     }
     if (status != GW_OK)
         return gw_fail_within(error, "%s", name);
-    char changes[256];
-    gw_identity_list_changes(custody->identity, checkpoint, changes, sizeof changes);
-    if (changes[0])
-        gw_engagement_notice(custody->engagement, 0, "changed since %s was written: %s", name,
-                             changes);
-    *step = checkpoint->step;
+    announce_change(custody, name, checkpoint, &change);
+    found->step = checkpoint->step;
     return GW_OK;
 }
 
 gw_status gw_custody_resume(gw_custody *custody, const Gw__Order *order, uint64_t *step,
                             gw_error *error) {
+    search found = {order};
     bool has_final = false;
-    for (size_t i = 0; i < order->n_checkpoints && !*step; i++) {
-        const Gw__Checkpoint *found = order->checkpoints[i];
+    for (size_t i = 0; i < order->n_checkpoints && !found.step && !found.restarts; i++) {
+        const Gw__Checkpoint *listed = order->checkpoints[i];
         gw_checkpoint checkpoint;
         gw_status status = gw_checkpoint_parse(
-            &checkpoint, (gw_piece){(uint8_t *)found->metadata, strlen(found->metadata)}, error);
+            &checkpoint, (gw_piece){(uint8_t *)listed->metadata, strlen(listed->metadata)}, error);
         if (status == GW_OK)
-            status = try_checkpoint(custody, found->name, &checkpoint, step, error);
+            status = try_checkpoint(custody, listed->name, &checkpoint, &found, error);
         gw_checkpoint_free(&checkpoint);
         GW_TRY(status);
-        has_final |= strcmp(found->name, GW_FINAL_DIRECTORY) == 0;
+        has_final |= strcmp(listed->name, GW_FINAL_DIRECTORY) == 0;
     }
-    if (has_final && !*step)
+    *step = found.step;
+    if (has_final && !found.step && !found.restarts)
         return gw_fail(error, GW_INVALID,
                        "the output has a finished model, but no whole checkpoint to go on from: "
                        "start a new job from it with model.from");
@@ -105,7 +137,10 @@ gw_status gw_custody_pull_last(gw_custody *custody, gw_error *error) {
         gw_checkpoint_parse(&checkpoint, gw_custody_file(custody, GW_CHECKPOINT_FILE), error);
     if (status == GW_OK)
         status = check_files(custody->shared, &checkpoint, false, error);
-    status = status == GW_OK ? check_identity(custody, name.text, &checkpoint, error)
+    gw_change change = {0};
+    bool restarts;
+    status = status == GW_OK ? compare(custody, &checkpoint, GW__ON_CHANGE__ON_CHANGE_CONTINUE,
+                                       &change, &restarts, error)
                              : gw_fail_within(error, "%s", name.text);
     gw_checkpoint_free(&checkpoint);
     return status;

@@ -1,7 +1,7 @@
 /* A job's identity, as far as the built-in trainer's model and data make it. */
 #pragma once
 
-#include "worker/member/identity.h"
+#include "common/identity/identity.h"
 #include "worker/trainer/inputs.h"
 
 /* Fills in the slots, the settings, the model and the digests; free it with gw_checkpoint_free.

@@ -27,6 +27,29 @@ typedef struct gw_setting {
     const char *key, *value;
 } gw_setting;
 
+/* When a trait that differs counts as a change. */
+typedef enum gw_trait_kind {
+    GW_TRAIT_SETTING = 0, /* always */
+    GW_TRAIT_MODEL = 1,   /* always, and no checkpoint can be continued across it */
+    GW_TRAIT_START = 2,   /* unless the program joins workers that are running */
+    GW_TRAIT_RESULT = 3   /* only if the program would be given a finished job's result */
+} gw_trait_kind;
+
+/* A fact that tells this program from an edited one. It is compared with the job's trait of the
+ * same name and scope, if the job has one. Each text is printable UTF-8 of up to 255 bytes. */
+typedef struct gw_trait {
+    const char *name;  /* for a person, such as "the learning rate" */
+    const char *value; /* must be equal; or, beside a sketch, what a difference means; or NULL */
+    const char *scope; /* what else it depends on, such as the kind of device; or NULL */
+    gw_trait_kind kind;
+
+    /* Up to 32 numbers that other hardware may round differently. Their Euclidean distance from the
+     * job's must be within the larger of the two tolerances. */
+    const double *sketch;
+    size_t sketch_count;
+    double tolerance;
+} gw_trait;
+
 /* Start from GW_ELASTIC_OPTIONS_INIT. A field left 0 or NULL has its default. */
 typedef struct gw_elastic_options {
     size_t size; /* of this structure, so that it can grow */
@@ -50,6 +73,15 @@ typedef struct gw_elastic_options {
     bool insecure;
     bool (*should_stop)(void *context);
     void *context;
+
+    /* The program's description, of up to 1,024 traits, which the job's checkpoints keep. */
+    const gw_trait *traits;
+    size_t trait_count;
+
+    /* What to do if the settings or the traits differ from those of an earlier run under this name:
+     * "error" (the default), "restart" or "continue". A job that has workers refuses in any case.
+     */
+    const char *on_change;
 } gw_elastic_options;
 
 #define GW_ELASTIC_OPTIONS_INIT                                                                    \
@@ -64,6 +96,10 @@ GW_API gw_status gw_elastic_open(const gw_elastic_options *options, const gw_ten
  * program cannot go on; that fails a job which has yet to commit a step, or has lost too many
  * workers at one. Keep every gradient and average alive until this has returned. Takes NULL. */
 GW_API void gw_elastic_close(gw_elastic *elastic, const char *failure);
+
+/* Fails the job for all its workers, as when its weights are no longer finite. A checkpoint that is
+ * on its way arrives first. Only gw_elastic_close may follow. */
+GW_API void gw_elastic_fail(gw_elastic *elastic, const char *reason);
 
 typedef enum gw_errand_kind {
     /* Compute `step` through `exchange`, which may be another each time: so bind the averages
@@ -101,11 +137,14 @@ typedef struct gw_file {
 GW_API gw_status gw_elastic_save(gw_elastic *elastic, const gw_file *files, size_t count,
                                  gw_error *error);
 
-/* During GW_ERRAND_LOAD: the bytes of a file that was saved, or NULL if there is none such. */
+/* During GW_ERRAND_LOAD: the bytes of a file that was saved, or NULL if there is none such. State
+ * that comes from a checkpoint also has "checkpoint.json", with the description that it was saved
+ * under. */
 GW_API const void *gw_elastic_file(gw_elastic *elastic, const char *name, size_t *size);
 
 /* Asks to finish the step and hand over, as on SIGTERM; errands go on until GW_ERRAND_DISMISSED.
- * Any thread may call it, and so may `should_stop`, but a signal handler may not. */
+ * A program that can no longer finish the step may drop it, and ask for the next errand.
+ * Any thread may call this, and so may `should_stop`, but a signal handler may not. */
 GW_API void gw_elastic_drain(gw_elastic *elastic);
 
 #ifdef __cplusplus
