@@ -97,6 +97,18 @@ class Setting(ctypes.Structure):
     _fields_ = (("key", c_char_p), ("value", c_char_p))
 
 
+class Trait(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("value", c_char_p),
+        ("scope", c_char_p),
+        ("kind", c_int),
+        ("sketch", POINTER(c_double)),
+        ("sketch_count", c_size_t),
+        ("tolerance", c_double),
+    )
+
+
 class ElasticOptions(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -112,6 +124,9 @@ class ElasticOptions(ctypes.Structure):
         ("insecure", c_bool),
         ("should_stop", ShouldStop),
         ("context", c_void_p),
+        ("traits", POINTER(Trait)),
+        ("trait_count", c_size_t),
+        ("on_change", c_char_p),
     )
 
 
@@ -150,6 +165,7 @@ _INFALLIBLE: dict[str, list[Any]] = {
     "gw_exchange_set_stream": [None, c_void_p, c_void_p],
     "gw_exchange_statistics": [POINTER(Statistics), c_void_p],
     "gw_elastic_close": [None, c_void_p, c_char_p],
+    "gw_elastic_fail": [None, c_void_p, c_char_p],
     "gw_elastic_file": [c_void_p, c_void_p, c_char_p, POINTER(c_size_t)],
     "gw_elastic_drain": [None, c_void_p],
 }

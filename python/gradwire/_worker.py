@@ -9,6 +9,7 @@ from gradwire import _arguments, _library
 from gradwire._arguments import Entry, Path
 from gradwire._connection import Connection
 from gradwire._steps import Steps
+from gradwire._traits import Trait
 
 
 class Chore(enum.Enum):
@@ -29,12 +30,24 @@ class Step:
     exchange: Steps
 
 
+def _convert(trait: Trait) -> _library.Trait:
+    sketch = (ctypes.c_double * len(trait.sketch))(*trait.sketch)
+    texts = (text.encode() for text in (trait.name, trait.value, trait.scope))
+    return _library.Trait(*texts, trait.kind, sketch, len(sketch), trait.tolerance)
+
+
+def _one_line(text: str) -> bytes:
+    return " ".join(text.split())[:300].encode(errors="replace")
+
+
 class Worker:
     def __init__(
         self,
         settings: Mapping[str, object],
         entries: Sequence[Entry],
+        traits: Sequence[Trait],
         *,
+        on_change: str,
         kind: str,
         device: str,
         coordinator: str | None,
@@ -63,6 +76,9 @@ class Worker:
             device=device.encode(),
             insecure=insecure,
             should_stop=self.connection.should_stop,
+            traits=(_library.Trait * len(traits))(*map(_convert, traits)),
+            trait_count=len(traits),
+            on_change=_arguments.text("on_change", on_change),
         )
         manifest = _arguments.manifest(entries)
         self._pointer = self.connection.pointer
@@ -99,7 +115,12 @@ class Worker:
     def drain(self) -> None:
         self.connection.use(self.connection.library.gw_elastic_drain, self._pointer)
 
+    def fail(self, reason: str) -> None:
+        """Ends the job for all its workers."""
+        fail = self.connection.library.gw_elastic_fail
+        self.connection.use(fail, self._pointer, _one_line(reason))
+
     def close(self, failure: str | None = None) -> None:
         if failure:
-            self._failure.value = " ".join(failure.split())[:300].encode(errors="replace")
+            self._failure.value = _one_line(failure)
         self.connection.close()

@@ -3,6 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 from cluster import Cluster
 from jobs import Job
+from programs import environment
 from proxy import Proxy
 from stubs import generate
 
@@ -16,6 +17,14 @@ def job(tmp_path):
 def cluster():
     with Cluster() as started:
         yield started
+
+
+@pytest.fixture
+def here(cluster, monkeypatch):
+    """For an elastic worker in this process."""
+    cluster.add("server")
+    for name, value in environment(cluster).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

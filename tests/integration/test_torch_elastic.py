@@ -14,7 +14,7 @@ import torch
 from cluster import ROOT, Cluster
 from elastic_cases import Program, plain_loop, work
 from jobs import command, wait_until, weights_digest
-from programs import Programs, environment, needs_plain_build, python
+from programs import Programs, needs_plain_build, python
 
 import gradwire.torch
 from gradwire.torch._state import State
@@ -91,7 +91,7 @@ def test_it_trains_as_a_plain_loop_would(run):
 def test_workers_that_are_killed_and_replaced_leave_the_same_bits(run, undisturbed):
     first, second = run.worker(), run.worker()
     run.await_workers(2)
-    doomed = run.worker(harm=(0, "die in backward"), seed=5)  # its own weights must not matter
+    doomed = run.worker(harm=(3, "die in backward"), seed=5)  # its own weights must not matter
     assert doomed.exit_code() == -signal.SIGKILL
     third = run.worker(seed=6)
     run.await_workers(3)
@@ -162,7 +162,7 @@ def test_a_job_that_has_succeeded_gives_its_model_or_goes_on_for_more_steps(run,
     early = run.worker(30).result()
     assert run.finish([run.worker(30, seed=5)], early)[0]["applied"] == []
     assert "has already succeeded with 30 steps" in str(run.worker(20).result())
-    assert "model.tensors was" in str(run.worker(width=3).result())
+    assert "never.weight was [24, 3], and is [3, 3]" in str(run.worker(width=3).result())
     assert run.finish([run.worker(seed=5)], undisturbed)[0]["applied"][0] == 31
 
 
@@ -179,15 +179,17 @@ def test_a_replica_that_drifts_is_outvoted_at_the_next_checkpoint(run):
 def test_a_worker_that_does_not_fit_is_refused_and_the_job_goes_on(run, undisturbed):
     first = run.worker()
     run.await_workers(1)
-    assert "never.weight has shape [3, 3] on program-2" in str(run.worker(width=3).result())
+    assert "never.weight [24, 3], and this program has [3, 3]" in str(run.worker(width=3).result())
     assert "train.steps 200, and this program has 9" in str(run.worker(9).result())
-    assert "a bad sample" in str(run.worker(harm=(0, "raise")).result())
+    assert "a bad sample" in str(run.worker(harm=(3, "raise")).result())
     run.finish([first], undisturbed)
     assert any("ValueError: a bad sample" in event["cause"] for event in run.status()["events"])
 
 
 def test_an_exception_in_the_first_step_fails_the_job_and_a_cancel_is_an_exception(run):
-    assert isinstance(run.worker(harm=(0, "raise")).result(), ValueError)
+    assert isinstance(run.worker(harm=(1, "raise")).result(), ValueError)
+    assert "there is no job named" in run.status()["error"]  # the probe came first
+    assert isinstance(run.worker(harm=(1, "raise"), reproducible=False).result(), ValueError)
     assert "ValueError: a bad sample" in wait_until(lambda: run.status().get("error"))
     worker = run.worker()
     wait_until(lambda: run.cluster.last_step("job") > 0)
@@ -256,38 +258,34 @@ def test_an_optimizer_that_was_loaded_steps_like_the_one_that_was_saved(form, ki
     assert states[1].save() == states[0].save()
 
 
-@pytest.fixture
-def here(cluster, monkeypatch):
-    """For a worker in this process."""
-    cluster.add("server")
-    for name, value in environment(cluster).items():
-        monkeypatch.setenv(name, value)
-
-
-def alone(model, name="job", steps=3):
+def alone(model, name="job", steps=3, **options):
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
-    return gradwire.torch.Elastic(name, model, optimizer, steps=steps, slots=2), optimizer
+    return gradwire.torch.Elastic(
+        name, model, optimizer, steps=steps, slots=2, **options
+    ), optimizer
 
 
-def test_odd_buffers_follow_the_rule(here):
-    model, data = torch.nn.Linear(1, 1), torch.arange(8.0)
+def test_buffers_other_than_statistics_take_the_exact_value_of_slot_0(here):
+    model, data = torch.nn.Linear(1, 1), torch.arange(8.0) / 3
     start = {"least": torch.inf, "unset": torch.nan, "seen": 0.0, "count": 2**40, "flag": True}
-    for name, value in start.items():
+    for name, value in (start | {"running_mean": 0.0}).items():
         model.register_buffer(name, torch.tensor(value))
 
     def loss_of(step, slot):
         model.least.clamp_(max=2 + slot)
         model.seen = data[2 * step + slot]
-        model.count += 1
-        model.flag.fill_(False)
-        return model.bias.sum()
+        model.count += 3**30 + slot
+        model.flag.fill_(slot == 1)
+        model.running_mean += 1 + slot
+        return model.bias.sum(), [3, 2**39 - 3][slot]
 
-    assert list(alone(model)[0].run(loss_of)) == [1, 2, 3]
+    assert list(alone(model, codec="int4")[0].run(loss_of)) == [1, 2, 3]
     found = {name: buffer.item() for name, buffer in model.named_buffers()}
-    np.testing.assert_equal(found, start | {"least": 2.125, "seen": 6.5, "count": 2**40 + 3})
-    assert data.tolist() == list(range(8))
+    moved = {"least": 2, "seen": data[6].item(), "count": 2**40 + 3**31, "flag": False}
+    np.testing.assert_equal(found, start | moved | {"running_mean": 6})
+    assert torch.equal(data, torch.arange(8.0) / 3)
     with pytest.raises(gradwire.Error, match=r"buffer seen no longer has the shape \[\]"):
-        list(alone(model, "grows")[0].run(lambda *_: model.seen.resize_(2).sum()))
+        list(alone(model, "grows")[0].run(lambda *_: model.seen.resize_(2).sum() + model.bias))
 
 
 def test_a_loop_that_is_left_and_run_again_ends_with_the_same_bits(here):

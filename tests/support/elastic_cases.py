@@ -24,7 +24,7 @@ class Net(nn.Module):
         self.first, self.second = nn.Linear(24, 24), nn.Linear(24, 24)
         self.second.weight = self.first.weight
         self.rare, self.never = nn.Linear(24, 24), nn.Linear(3, width)
-        self.frozen = nn.Parameter(torch.randn(24), requires_grad=False)
+        self.frozen = nn.Parameter(torch.linspace(-1, 1, 24), requires_grad=False)
         self.register_buffer("mask", torch.tensor([0, -torch.inf]))
 
     def forward(self, x, is_rare):
@@ -36,7 +36,7 @@ class Net(nn.Module):
 class Program:
     def __init__(self, seed=0, width=24):
         torch.set_num_threads(1)
-        torch.manual_seed(seed)
+        torch.manual_seed(seed << 40)  # any but 0 is as large as that of an unseeded program
         self.model = Net(width)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-2)
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [10, 150], 0.5)
@@ -78,7 +78,9 @@ def plain_loop(steps):
     return program.weights()
 
 
-def work(name, steps, *, codec="none", settings=None, harm=None, gate=None, **model):
+def work(
+    name, steps, *, codec="none", settings=None, harm=None, gate=None, reproducible=True, **model
+):
     """`harm` is (step, what). While the file `gate` exists, steps are slow."""
     program = Program(**model)
     when, what = harm or (0, None)
@@ -101,6 +103,7 @@ def work(name, steps, *, codec="none", settings=None, harm=None, gate=None, **mo
         steps=steps,
         slots=SLOTS,
         codec=codec,
+        reproducible=reproducible,
         settings={"checkpoint.every": 20, **(settings or {})},
     )
     applied = []

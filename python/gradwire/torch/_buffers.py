@@ -1,31 +1,35 @@
-"""A model's persistent buffers, such as BatchNorm's statistics, through a step of several slots.
+"""The modules' persistent buffers, through a step of several slots.
 
-Every slot starts from the same values, and the step moves them by the mean of the slots' changes.
-So it does not matter which worker ran which slot, or in what order.
+Every slot starts from the same values. The step then moves a normalisation's statistics by the mean
+of the slots' changes, and gives any other buffer the value that slot 0 left. So it does not matter
+which worker ran which slot, or in what order.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwire._connection import Error
+from gradwire.torch._parts import Parts
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def is_statistic(name: str) -> bool:
+    return name.rpartition(".")[2] in _STATISTICS
 
 
 class _Group:
     """The buffers of one type and device, as one flat tensor: a model may have hundreds."""
 
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
-        self._names = names
-        paths = [name.rpartition(".") for name in names]
-        self._homes = [(model.get_submodule(path)._buffers, key) for path, _, key in paths]
-        self._found = [model.get_buffer(name) for name in names]
+    size: int
+    """How many fp32 values travel for them."""
+
+    def __init__(self, parts: Parts, buffers: dict[str, Tensor]) -> None:
+        self._names, self._found = list(buffers), list(buffers.values())
+        self._homes = [parts.place_of(name) for name in buffers]
         self._shapes = [buffer.shape for buffer in self._found]
-        first = self._found[0]
-        self._before = first.new_empty(sum(shape.numel() for shape in self._shapes))
+        self._before = self._found[0].new_empty(sum(shape.numel() for shape in self._shapes))
         self._befores = self._parts(self._before)
-        self._wide = torch.int64
-        if first.is_floating_point():
-            self._wide = torch.float64 if first.dtype == torch.float64 else torch.float32
-        self.size = 0 if first.dtype == torch.bool or first.is_complex() else len(self._before)
 
     def _parts(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split_with_sizes([shape.numel() for shape in self._shapes])
@@ -44,18 +48,12 @@ class _Group:
             buffers.append(buffer)
         return buffers
 
-    def _origin(self) -> Tensor:
-        """An observer's range begins as infinities, from which no change could be measured."""
-        return self._before.to(self._wide).nan_to_num(0, 0, 0)
+    def _flat(self) -> Tensor:
+        return torch.cat([buffer.flatten() for buffer in self._now()]).to(self._before.dtype)
 
     def remember(self) -> None:
         self._found = self._now()
         torch._foreach_copy_(self._befores, self._found)
-
-    def measure(self, changes: Tensor) -> None:
-        now = torch.cat([buffer.flatten() for buffer in self._now()]).to(self._wide)
-        has_stayed = (now == self._before) | (now.isnan() & self._before.isnan())
-        changes.copy_(torch.where(has_stayed, 0, now - self._origin()))
 
     def restore(self) -> None:
         """A replacement may be a view of the program's data, so it is never written to."""
@@ -67,28 +65,76 @@ class _Group:
             home[key] = buffer
         torch._foreach_copy_(self._found, self._befores)
 
-    def move(self, changes: Tensor) -> None:
-        amount = changes.to(self._before.device)
+    def measure(self, slot: int, out: Tensor) -> None:
+        raise NotImplementedError
+
+    def move(self, means: Tensor) -> None:
+        raise NotImplementedError
+
+
+class _Averaged(_Group):
+    def __init__(self, parts: Parts, buffers: dict[str, Tensor]) -> None:
+        super().__init__(parts, buffers)
+        self.size = len(self._before)
+        self._wide = torch.int64
+        if self._before.is_floating_point():
+            self._wide = torch.float64 if self._before.dtype == torch.float64 else torch.float32
+
+    def _origin(self) -> Tensor:
+        """No change could be measured from an infinity or a NaN."""
+        return self._before.to(self._wide).nan_to_num(0, 0, 0)
+
+    def measure(self, slot: int, out: Tensor) -> None:
+        now = self._flat().to(self._wide)
+        has_stayed = (now == self._before) | (now.isnan() & self._before.isnan())
+        out.copy_(torch.where(has_stayed, 0, now - self._origin()))
+
+    def move(self, means: Tensor) -> None:
+        amount = means.to(self._before.device)
         amount = (amount if self._wide.is_floating_point else amount.round()).to(self._wide)
         moved = (self._origin() + amount).to(self._before.dtype)
         moved = torch.where(amount == 0, self._before, moved)
         torch._foreach_copy_(self._found, self._parts(moved))
 
 
+class _FromFirstSlot(_Group):
+    """The servers only take weighted means. So slot 0 sends a 1 and its bits as 16-bit integers,
+    and the others send zeros. Dividing by the mean of that 1 gives the integers back exactly."""
+
+    def __init__(self, parts: Parts, buffers: dict[str, Tensor]) -> None:
+        super().__init__(parts, buffers)
+        self.size = 1 + -(-self._before.nbytes // 2)
+
+    def measure(self, slot: int, out: Tensor) -> None:
+        now = self._flat().view(torch.uint8)
+        out.zero_()
+        if slot == 0:
+            out[0] = 1
+            out[1:].copy_(torch.nn.functional.pad(now, (0, len(now) % 2)).view(torch.int16))
+
+    def move(self, means: Tensor) -> None:
+        if means[0] > 0:  # or else slot 0 had the weight 0
+            pieces = (means[1:] / means[0]).round().to(self._before.device, torch.int16)
+            moved = pieces.view(torch.uint8)[: self._before.nbytes].view(self._before.dtype)
+            torch._foreach_copy_(self._found, self._parts(moved))
+
+
 class Buffers:
-    def __init__(self, model: nn.Module) -> None:
-        persistent = model.state_dict().keys()
-        names: dict[tuple[torch.dtype, torch.device], list[str]] = {}
-        for name, buffer in model.named_buffers():
-            if name in persistent and buffer.layout == torch.strided:
-                names.setdefault((buffer.dtype, buffer.device), []).append(name)
-        self._groups = [_Group(model, each) for each in names.values()]
+    def __init__(self, parts: Parts) -> None:
+        alike: dict[tuple[bool, torch.dtype, torch.device], dict[str, Tensor]] = {}
+        for name, buffer in parts.buffers().items():
+            if buffer.layout == torch.strided:
+                key = is_statistic(name), buffer.dtype, buffer.device
+                alike.setdefault(key, {})[name] = buffer
+        self._groups = [
+            (_Averaged if is_averaged else _FromFirstSlot)(parts, buffers)
+            for (is_averaged, _, _), buffers in alike.items()
+        ]
         self.size = sum(group.size for group in self._groups)
 
-    def _shares(self, changes: Tensor) -> list[tuple[_Group, Tensor]]:
-        moving = [group for group in self._groups if group.size > 0]
-        parts = changes.split_with_sizes([group.size for group in moving])
-        return list(zip(moving, parts, strict=True))
+    def _shares(self, values: Tensor) -> list[tuple[_Group, Tensor]]:
+        parts = values.split_with_sizes([group.size for group in self._groups])
+        return list(zip(self._groups, parts, strict=True))
 
     @torch.no_grad()
     def remember(self) -> None:
@@ -96,10 +142,10 @@ class Buffers:
             group.remember()
 
     @torch.no_grad()
-    def measure(self, changes: Tensor) -> None:
-        """Writes how each has changed since then."""
-        for group, share in self._shares(changes):
-            group.measure(share)
+    def measure(self, slot: int, out: Tensor) -> None:
+        """Writes what the slot that has just run contributes."""
+        for group, share in self._shares(out):
+            group.measure(slot, share)
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -107,6 +153,6 @@ class Buffers:
             group.restore()
 
     @torch.no_grad()
-    def move(self, changes: Tensor) -> None:
-        for group, share in self._shares(changes):
+    def move(self, means: Tensor) -> None:
+        for group, share in self._shares(means):
             group.move(share)

@@ -1,12 +1,11 @@
 """The elastic loop: training whose workers may die and join at any time."""
 
-import hashlib
+import inspect
 import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Literal
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -14,10 +13,16 @@ from torch.optim import Optimizer
 from gradwire import _arguments
 from gradwire._arguments import Path
 from gradwire._connection import Error
+from gradwire._steps import Outcome
+from gradwire._traits import Trait
 from gradwire._worker import Chore, Step, Worker
-from gradwire.torch import _parameters
-from gradwire.torch._gradients import CalledOff, Gradients, Loss
-from gradwire.torch._state import State, Stateful
+from gradwire.torch import _generators, _parameters, _state
+from gradwire.torch._description import Seeding
+from gradwire.torch._gradients import CalledOff, Loss
+from gradwire.torch._loop_source import describe_loop
+from gradwire.torch._parts import Parts, Stateful
+from gradwire.torch._preemption import Preemption
+from gradwire.torch._program import Options, Program
 
 
 class Elastic:
@@ -28,6 +33,10 @@ class Elastic:
     file, such as "checkpoint.every". `coordinator`, `tls` and `insecure` default to
     GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE. Other workers fetch the state from
     `advertise`, by default a free port on the route to the coordinator.
+
+    A program that differs from the job's earlier run is refused, unless `on_change` says to
+    "restart" or to "continue". `config` holds any further settings that are to be compared. With
+    `reproducible=False`, the loss may come from a stream, and the bits may depend on the workers.
     """
 
     loss: float
@@ -44,6 +53,9 @@ class Elastic:
         steps: int,
         slots: int,
         state: Mapping[str, Stateful] | None = None,
+        config: object = None,
+        on_change: Literal["error", "restart", "continue"] = "error",
+        reproducible: bool = True,
         codec: str = "none",
         ratio: float = 0.1,
         seed: int = 0,
@@ -57,9 +69,11 @@ class Elastic:
         model = _parameters.uncompiled(model)
         if isinstance(model, DistributedDataParallel):
             raise Error("Elastic takes the bare model: it needs no torch.distributed")
-        known = {id(parameter) for parameter in model.parameters()}
-        if any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
-            raise Error("the optimizer has a parameter that is not the model's")
+        _state.check_is_stateful(state or {})
+        trainable = _parameters.trainable(model)
+        device = _parameters.device_of(trainable)
+        self._make_parts: Callable[[], Parts] = lambda: Parts(model, optimizer, state or {})
+        self._make_parts()  # to refuse at once what cannot work
         own = {"name": name, "train.steps": steps, "train.slots": slots, "train.seed": seed}
         own["exchange.codec"] = codec
         if codec == "topk":
@@ -67,15 +81,27 @@ class Elastic:
         if repeated := own.keys() & (settings or {}).keys():
             raise Error(f"{min(repeated)} has an argument of its own: take it out of `settings`")
         self.loss, self.digest = float("nan"), None
-        self._seed = _arguments.count("the seed", seed)
-        self._gradients = Gradients(model)
-        self._state = State(model, optimizer, state or {})
-        self._start: dict[str, bytes] | None = None
-        self._enlist: Callable[[], Worker] = lambda: Worker(
+        self._options = Options(
+            _arguments.count("train.steps", steps),
+            _arguments.count("train.slots", slots),
+            _arguments.count("the seed", seed),
+            config,
+            reproducible,
+            device,
+            Seeding(device),
+            frozenset(map(id, trainable.values())),
+        )
+        if steps == 0 or slots == 0:
+            raise Error("train.steps and train.slots must both be at least 1")
+        self._program: Program | None = None
+        self._settings_left = ""  # the optimizers', when the last `run` ended
+        self._enlist: Callable[[Program, list[Trait]], Worker] = lambda program, traits: Worker(
             {"exchange.timeout": "600s", **(settings or {}), **own},
-            self._gradients.entries,
-            kind=_kind_of(self._gradients.device),
-            device=str(self._gradients.device),
+            program.gradients.entries,
+            traits,
+            on_change=on_change,
+            kind=_generators.kind_of(device),
+            device=str(device),
             coordinator=coordinator,
             tls=tls,
             insecure=insecure,
@@ -90,85 +116,95 @@ class Elastic:
         loop ends once the job has succeeded, and the model then holds its final weights. A worker
         that has been drained exits through SystemExit.
         """
-        start = self._start or self._state.save()  # what cannot be saved must not found a job
-        worker = self._enlist()
-        try:
-            with self._gradients.watching(), _draining_on_sigterm(worker) as signals:
-                if self._start:  # a run was left midway, and the job may go back to its start
-                    self._state.load(start.get)
-                self._start = start
-                if worker.next() is Chore.SAVE:
-                    worker.save(start)
-                while (errand := worker.next()) is not Chore.DONE:
-                    if errand is Chore.SAVE:
-                        worker.save(self._state.save())
-                    elif errand is Chore.LOAD:
-                        self._state.load(worker.file)
-                    elif not isinstance(errand, Step):
-                        raise SystemExit(128 + signal.SIGTERM if signals else 0)
-                    elif self._compute(errand, loss_of):
-                        yield errand.number
-            self.digest, self._start = worker.digest, None
-            if signals:  # the job's end overtook the dismissal
-                raise SystemExit(128 + signal.SIGTERM)
-        except Exception as error:
-            worker.close(f"{type(error).__name__}: {error}")
-            raise
-        finally:
-            worker.close()
+        frame = inspect.currentframe()
+        loop = describe_loop(frame.f_back if frame else None)
+        del frame  # which refers to itself, so that leaving the loop would not close this at once
+        with ExitStack() as running:
+            if self._options.is_reproducible:
+                running.enter_context(_generators.deterministic_kernels(self._options.device))
+            program = self._begin()
+            running.callback(lambda: setattr(self, "_settings_left", program.settings()))
+            worker = self._enlist(program, program.describe(loss_of, loop))
+            running.callback(worker.close)
+            preemption = Preemption(worker)
+            try:
+                running.enter_context(preemption.watching())
+                running.enter_context(program.gradients.watching())
+                running.enter_context(program.rules.watching_optimizers())
+                yield from self._serve(program, worker, preemption)
+            except Exception as error:
+                worker.close(f"{type(error).__name__}: {error}")
+                raise
 
-    def _compute(self, step: Step, loss_of: Callable[[int, int], Loss]) -> bool:
-        def seeded_loss(slot: int) -> Loss:
-            self._reseed(step.number, slot)
-            return loss_of(step.number, slot)
+    def _begin(self) -> Program:
+        """A later `run` returns to the state of the first, since that is the job's start."""
+        if self._program is None:
+            self._program = Program(self._make_parts(), self._options)
+        elif self._program.settings() != self._settings_left:
+            raise Error(
+                "the optimizer's settings were changed since the last `run`, and this one would go"
+                " back to the first: make a new model, optimizer and Elastic"
+            )
+        else:
+            self._program.state.load(self._program.start.get)
+        return self._program
 
-        try:
-            self.loss = self._gradients.compute(step, seeded_loss).loss
-        except CalledOff:
-            return False
-        self._reseed(step.number, None)
-        return True
+    def _serve(self, program: Program, worker: Worker, preemption: Preemption) -> Iterator[int]:
+        if worker.next() is Chore.SAVE:
+            worker.save(program.start)
+        moment, is_suspect = "at the start", False
+        while True:
+            errand = worker.next()
+            if is_suspect or errand is Chore.SAVE:
+                _check_is_finite(program, worker, moment)
+            is_suspect = False
+            if errand is Chore.SAVE:
+                worker.save(program.state.save())
+            elif errand is Chore.LOAD:
+                program.load(worker.file)
+                moment, is_suspect = "in the state that the job had saved", True
+            elif not isinstance(errand, Step):
+                break
+            elif outcome := _compute(program, errand, preemption):
+                self.loss = outcome.loss
+                moment, is_suspect = f"after step {errand.number}", not outcome.finite
+                with program.body(errand.number):
+                    yield errand.number
+        self.digest = worker.digest
+        if errand is Chore.DISMISSED or preemption.is_signalled:
+            raise SystemExit(128 + signal.SIGTERM if preemption.is_signalled else 0)
 
-    def _reseed(self, step: int, slot: int | None) -> None:
-        """torch.manual_seed would also queue work for every kind of device that is not in use."""
-        digest = hashlib.sha256(f"{self._seed} {step} {slot}".encode()).digest()
-        seed = int.from_bytes(digest[:8], "little")
-        torch.default_generator.manual_seed(seed)
-        if self._gradients.device.type == "cuda":
-            torch.cuda.manual_seed_all(seed)
+
+def _check_is_finite(program: Program, worker: Worker, moment: str) -> None:
+    if name := program.rules.first_non_finite():
+        reason = (
+            f"{name} is not finite {moment}; likely causes are too high a learning rate, a bad"
+            " sample, or fp16 without a GradScaler"
+        )
+        worker.fail(reason)
+        raise Error(f"{reason}. The job has failed, and keeps its earlier checkpoints")
 
 
-def _kind_of(device: torch.device) -> str:
-    """Workers of one kind compute the same bits."""
-    if device.type == "cuda":
-        return f"torch-{torch.__version__}/{torch.cuda.get_device_name(device)}"
-    capability = torch.backends.cpu.get_cpu_capability().lower()
-    return f"torch-{torch.__version__}/{capability}/threads={torch.get_num_threads()}"
+def _compute(program: Program, step: Step, preemption: Preemption) -> Outcome | None:
+    """None if the step was dropped. A worker that is leaving drops a step that it cannot finish."""
 
+    @contextmanager
+    def guard() -> Iterator[None]:
+        with program.rules.watching_forward():
+            yield
+        if preemption.drops_step:
+            raise CalledOff
 
-@contextmanager
-def _draining_on_sigterm(worker: Worker) -> Iterator[list[int]]:
-    """Unless the program has a handler of its own. Gives the signals that have come."""
-    signals: list[int] = []
-
-    def drain(number: int, _: object) -> None:
-        if signals or not worker.connection.is_open:  # the second, or one in a forked child
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        signals.append(number)
-        worker.drain()
-
-    is_ours = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    )
-    if is_ours:
-        signal.signal(signal.SIGTERM, drain)
+    preemption.watch_loaders()
+    if preemption.drops_step:
+        return None
     try:
-        yield signals
-    finally:
-        if (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGTERM) is drain
-        ):
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return program.gradients.compute(
+            step, lambda slot: program.seeded_loss(step.number, slot), guard()
+        )
+    except CalledOff:
+        return None
+    except Exception:
+        if preemption.drops_step:
+            return None
+        raise

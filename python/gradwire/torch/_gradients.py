@@ -1,11 +1,11 @@
 """An elastic step's gradients: out of the backward pass slot by slot, and back as their average."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwire import _arguments, _library
 from gradwire._arguments import Entry
@@ -21,8 +21,22 @@ Loss = Tensor | tuple[Tensor, int]
 _ALIGNMENT = 64  # in values
 
 
+def weighted(given: Loss) -> tuple[Tensor, int]:
+    """Checks what `loss_of` has returned."""
+    loss, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, 1)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise Error(f"a slot's loss must be a tensor of one value, and is {loss!r:.80}")
+    weight = _arguments.count("a slot's weight", weight, 40)
+    if weight > 0 and not loss.requires_grad:
+        raise Error(
+            "the loss that loss_of returned does not require grad and has no grad_fn, so nothing"
+            " would be trained: look for detach(), item() or no_grad()"
+        )
+    return loss, weight
+
+
 class CalledOff(Exception):
-    """The library has dropped the step. Its next errand says whether that is the end."""
+    """The step has been dropped. The library's next errand says whether that is the end."""
 
 
 @contextmanager
@@ -39,12 +53,10 @@ class Gradients:
     The first two tensors are ours: which parameters have a gradient, and the buffers' changes.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        named = _parameters.trainable(model)
+    def __init__(self, named: Mapping[str, Tensor], buffers: Buffers) -> None:
         self.device = _parameters.device_of(named)
         self._names, self._parameters = list(named), list(named.values())
-        self._frozen = {name: p for name, p in model.named_parameters() if name not in named}
-        self._buffers = Buffers(model)
+        self._buffers = buffers
         self.entries = [
             Entry("(parameters in use)", (len(named),), is_exact=True),
             Entry("(buffers)", (self._buffers.size,), is_exact=True),
@@ -58,7 +70,10 @@ class Gradients:
         with ExitStack() as hooks:
             for index, parameter in enumerate(self._parameters):
                 ready = functools.partial(self._ready, index)
+                is_trained = parameter.requires_grad
+                parameter.requires_grad_(True)  # the loop may unfreeze it, and then needs the hook
                 hook = parameter.register_post_accumulate_grad_hook(ready)  # type: ignore[no-untyped-call]
+                parameter.requires_grad_(is_trained)
                 hooks.callback(hook.remove)
             yield
 
@@ -109,20 +124,13 @@ class Gradients:
         return used
 
     def _contribute(
-        self, slot: int, given: Loss, places: list[Tensor], exchange: Steps
+        self, slot: int, loss: Tensor, weight: int, places: list[Tensor], exchange: Steps
     ) -> _library.Handle:
-        loss, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, 1)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise Error(f"a slot's loss must be a tensor of one value, and is {loss!r:.80}")
-        weight = _arguments.count("a slot's weight", weight, 40)
         with _exchanging():
             exchange.begin(slot, weight)
         used = self._backward(loss, places, exchange)
-        for name, parameter in self._frozen.items():
-            if parameter.requires_grad and parameter.grad is not None:
-                raise Error(f"{name} was frozen when the loop began, and now has a gradient")
         places[0].copy_(torch.tensor(used))
-        self._buffers.measure(places[1])
+        self._buffers.measure(slot, places[1])
         with _exchanging():
             _parameters.follow_stream(exchange, self.device)
             exchange.push(0, places[0].data_ptr())
@@ -131,13 +139,31 @@ class Gradients:
             exchange.set_loss(slot, loss.item())
         return flush
 
-    def compute(self, step: Step, loss_of: Callable[[int], Loss]) -> Outcome:
-        """Leaves each average in its `grad`. If it raises CalledOff, the model is as it was."""
+    def compute(
+        self,
+        step: Step,
+        loss_of: Callable[[int], tuple[Tensor, int]],
+        guard: AbstractContextManager[None],
+    ) -> Outcome:
+        """Leaves each average in its `grad`. If it raises CalledOff, the model is as it was.
+
+        `guard` surrounds the slots, so that what it raises at its end prevents the commit.
+        """
         exchange = step.exchange
         averages = self._block(0, exchange)
         with _exchanging():
+            _parameters.follow_stream(exchange, self.device)
             for index, average in enumerate(averages):
                 exchange.bind(index, average.data_ptr())
+        with guard:
+            self._run_slots(step, loss_of)
+        with _exchanging():
+            outcome = exchange.commit()
+        self._deliver(averages, outcome)
+        return outcome
+
+    def _run_slots(self, step: Step, loss_of: Callable[[int], tuple[Tensor, int]]) -> None:
+        exchange = step.exchange
         self._buffers.remember()
         flushes: list[_library.Handle] = []
         for turn, slot in enumerate(step.slots):
@@ -145,19 +171,15 @@ class Gradients:
                 parameter.grad = None
             try:
                 with torch.enable_grad():
-                    given = loss_of(slot)
+                    loss, weight = loss_of(slot)
                 if turn >= 2:
                     with _exchanging():
                         exchange.wait(flushes[turn - 2])
                 # The last slot has the first block, which is where the averages arrive.
                 places = self._block((len(step.slots) - 1 - turn) % 2, exchange)
-                flushes.append(self._contribute(slot, given, places, exchange))
+                flushes.append(self._contribute(slot, loss, weight, places, exchange))
             finally:
                 self._buffers.restore()
-        with _exchanging():
-            outcome = exchange.commit()
-        self._deliver(averages, outcome)
-        return outcome
 
     def _deliver(self, averages: list[Tensor], outcome: Outcome) -> None:
         shares = averages[0].tolist()

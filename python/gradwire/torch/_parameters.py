@@ -1,9 +1,9 @@
 """Which parameters of a model have gradients that can travel, and where those lie."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradwire._connection import Error
 from gradwire._steps import Steps
@@ -24,11 +24,16 @@ def trainable(model: nn.Module, ignored: Collection[str] = ()) -> dict[str, nn.P
         for name, parameter in model.named_parameters()
         if parameter.requires_grad and name not in ignored
     }
+    check_can_travel(found, model.modules())
+    return found
+
+
+def check_can_travel(found: Mapping[str, Tensor], modules: Iterable[nn.Module]) -> None:
     if not found:
         raise Error("the model has no parameter that requires a gradient")
     sparse = {
         id(module.weight)
-        for module in model.modules()
+        for module in modules
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     }
     for name, parameter in found.items():
@@ -41,7 +46,6 @@ def trainable(model: nn.Module, ignored: Collection[str] = ()) -> dict[str, nn.P
                 f"parameter {name} is of {parameter.dtype}: only float32, bfloat16 and float16 can"
                 " be averaged"
             )
-    return found
 
 
 def sparse_error(name: str) -> Error:
@@ -51,7 +55,7 @@ def sparse_error(name: str) -> Error:
     )
 
 
-def device_of(parameters: dict[str, nn.Parameter]) -> torch.device:
+def device_of(parameters: Mapping[str, Tensor]) -> torch.device:
     first, *others = {parameter.device for parameter in parameters.values()}
     if others:
         raise Error(f"the model lies on both {first} and {others[0]}, and must be on one device")

@@ -5,7 +5,8 @@ import math
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import numpy
 import safetensors.torch
@@ -14,14 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire._connection import Error
+from gradwire.torch._parts import Stateful
+from gradwire.torch._structure import Structure
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "state.json"
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
+Files = Callable[[str], bytes | None]
 
 
 class _Writer:
@@ -120,7 +121,7 @@ class _Reader:
         return dict(content)
 
 
-def _load(target: Stateful, saved: Any) -> None:
+def load_part(target: Stateful, saved: Any) -> None:
     if isinstance(target, nn.Module) and isinstance(saved, dict):
         versions = getattr(target.state_dict(), "_metadata", None)
         saved = OrderedDict(saved)
@@ -143,16 +144,47 @@ def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
                     live[index][key] = value.to(cast.device)
 
 
+@dataclass
+class Saved:
+    """The state_dicts that a state's files hold."""
+
+    model: dict[str, Any]
+    optimizer: dict[str, Any] | None  # which final/ lacks
+    others: dict[str, Any]
+    structure: dict[str, Any]
+
+
+def read(file: Files) -> Saved:
+    index = json.loads(file(INDEX) or "{}")
+    if index.get("format") not in range(1, FORMAT + 1):
+        raise Error(f"the job's {INDEX} has format {index.get('format')}; this reads {FORMAT}")
+    moments = file("optimizer.safetensors")
+    return Saved(
+        _Reader(file("model.safetensors")).read(index["model"]),
+        _Reader(moments).read(index["optimizer"]) if moments else None,
+        _Reader(file("state.safetensors")).read(index["state"]),
+        index.get("structure", {}),  # format 1 has none
+    )
+
+
+def check_is_stateful(others: Mapping[str, Stateful]) -> None:
+    for name, other in others.items():
+        if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
+            raise Error(f"state[{name!r}] needs state_dict() and load_state_dict()")
+
+
 class State:
     """The model, the optimizer and any other objects, each part with a file for its tensors."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Stateful, others: Mapping[str, Stateful]
+        self,
+        model: nn.Module,
+        optimizer: Stateful,
+        others: Mapping[str, Stateful],
+        structure: Structure | None = None,
     ) -> None:
-        for name, other in others.items():
-            if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
-                raise Error(f"state[{name!r}] needs state_dict() and load_state_dict()")
         self._model, self._optimizer, self._others = model, optimizer, dict(others)
+        self._structure = structure
 
     def save(self) -> dict[str, bytes]:
         parts = {
@@ -161,6 +193,8 @@ class State:
             "state": {name: other.state_dict() for name, other in self._others.items()},
         }
         index: dict[str, object] = {"format": FORMAT}
+        if self._structure:
+            index["structure"] = self._structure.save()
         files = {}
         for part, content in parts.items():
             writer = _Writer()
@@ -171,19 +205,18 @@ class State:
                 )
         return {**files, INDEX: json.dumps(index).encode()}
 
-    def load(self, file: Callable[[str], bytes | None]) -> None:
-        index = json.loads(file(INDEX) or "{}")
-        if index.get("format") != FORMAT:
-            raise Error(f"the job's {INDEX} has format {index.get('format')}; this reads {FORMAT}")
+    def load(self, file: Files) -> None:
+        self.restore(read(file))
 
-        def part(name: str, content: bytes | None) -> Any:
-            return _Reader(content).read(index[name])
-
-        others = part("state", file("state.safetensors"))
-        if others.keys() != self._others.keys():
-            raise Error(f"the job's state has {list(others)}, and this one {list(self._others)}")
-        _load(self._model, part("model", file("model.safetensors")))
-        if moments := file("optimizer.safetensors"):  # which final/ lacks
-            _load(self._optimizer, part("optimizer", moments))
+    def restore(self, saved: Saved) -> None:
+        if saved.others.keys() != self._others.keys():
+            raise Error(
+                f"the job's state has {list(saved.others)}, and this one {list(self._others)}"
+            )
+        if self._structure:
+            self._structure.load(saved.structure)
+        load_part(self._model, saved.model)
+        if saved.optimizer is not None:
+            load_part(self._optimizer, saved.optimizer)
         for name, other in self._others.items():
-            _load(other, others[name])
+            load_part(other, saved.others[name])

@@ -1,0 +1,124 @@
+"""An elastic program from its first `run` on: its start, its description, and its steps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradwire._connection import Error
+from gradwire._traits import Trait
+from gradwire.torch import _generators, _parameters
+from gradwire.torch._buffers import Buffers
+from gradwire.torch._continuation import Continuation
+from gradwire.torch._description import Description, Seeding, text_of
+from gradwire.torch._gradients import Gradients, Loss, weighted
+from gradwire.torch._parts import Parts, label, parameters_of
+from gradwire.torch._probe import Probe
+from gradwire.torch._rules import Rules
+from gradwire.torch._state import Files, State
+from gradwire.torch._structure import Structure
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int
+    slots: int
+    seed: int
+    config: object
+    is_reproducible: bool
+    device: torch.device
+    seeding: Seeding
+    trainable: frozenset[int]
+    """The ids of the model's parameters that required a gradient when the Elastic was made."""
+
+
+class Program:
+    def __init__(self, parts: Parts, options: Options) -> None:
+        parts.pick_up_schedulers()
+        self._parts, self._options = parts, options
+        self.state = State(parts.model, parts.optimizer, parts.state, Structure(parts))
+        self.start = self.state.save()  # what cannot be saved must not found a job
+        self.rules = Rules(parts)
+        self._description = Description(parts, options.steps, options.seeding, options.device)
+        self._probe: Probe | None = None  # until it has been repeated after the loop's body
+        self._loss_of: Callable[[int, int], Loss]
+        self.gradients: Gradients
+
+    def seeded_loss(self, step: int, slot: int) -> tuple[Tensor, int]:
+        _generators.reseed(self._options.seed, step, slot, self._options.device)
+        loss, weight = weighted(self._loss_of(step, slot))
+        self.rules.search(loss)
+        return loss, weight
+
+    def describe(self, loss_of: Callable[[int, int], Loss], loop: list[Trait]) -> list[Trait]:
+        """Takes the probe, and settles which gradients travel. The state must be the start's."""
+        options, parts = self._options, self._parts
+        self._loss_of, probed = loss_of, []
+        if options.is_reproducible:
+            variable = self._description.variable
+            self._probe = Probe(parts, self.rules, variable, self.seeded_loss, options.device)
+            before = self._plain_state()
+            probed = self._probe.take(options.steps, options.slots, options.seeding.scope)
+            self._check_plain_state(before)
+        averaged = self._choose_averaged(self._probe.reached if self._probe else set())
+        self.rules.average(averaged)
+        self.gradients = Gradients(averaged, Buffers(parts))
+        own = [Trait("reproducible", str(options.is_reproducible))]
+        return self._description.traits(own, options.config, [*loop, *probed])
+
+    def _choose_averaged(self, reached: set[str]) -> dict[str, Tensor]:
+        """A module in `state` may be an average of the weights, whose gradients nobody needs."""
+        parts = self._parts
+        optimizers = (*parts.optimizers.values(), *parts.wrapped_optimizers)
+        wanted = {id(p) for each in optimizers for p in parameters_of(each)}
+        wanted |= {id(p) for p in parts.model.parameters()}
+        averaged = {
+            name: p
+            for name, p in parts.parameters.items()
+            if id(p) in self._options.trainable
+            or (p.requires_grad and (id(p) in wanted or name in reached))
+        }
+        _parameters.check_can_travel(averaged, parts.modules.values())
+        return averaged
+
+    def _plain_state(self) -> dict[str, str]:
+        """The numbers in all but the modules, whose buffers may change in a forward pass."""
+        parts = self._parts.state.items()
+        return {k: text_of(v.state_dict()) for k, v in parts if not isinstance(v, torch.nn.Module)}
+
+    def _check_plain_state(self, before: Mapping[str, str]) -> None:
+        for name, text in self._plain_state().items():
+            if text != before[name]:
+                raise Error(
+                    f"loss_of changes {label(name)}. Workers compute different slots, so their"
+                    " copies would differ: change it in the loop's body; or, for a stream, pass"
+                    " reproducible=False"
+                )
+
+    def load(self, file: Files) -> None:
+        if file("checkpoint.json"):
+            Continuation(self._parts, self.state, self._description, self.start.get, file).load()
+        else:
+            self.state.load(file)
+
+    @contextmanager
+    def body(self, step: int) -> Iterator[None]:
+        """Around the loop's body. The first on each worker is followed by one more probe."""
+        _generators.reseed(self._options.seed, step, None, self._options.device)
+        with self.rules.watching_body():
+            yield
+        probe, self._probe = self._probe, None
+        if probe and step < self._options.steps and not probe.is_unchanged():
+            present = self.state.save()  # loss_of may rightly depend on that
+            self.state.load(self.start.get)
+            try:
+                probe.check_is_unchanged()
+            finally:
+                self.state.load(present.get)
+
+    def settings(self) -> str:
+        """Of the optimizers, as they are now."""
+        groups = (g for each in self._parts.optimizers.values() for g in each.param_groups)
+        return text_of([{k: v for k, v in group.items() if k != "params"} for group in groups])

@@ -1,0 +1,224 @@
+"""Notices what would make a program's replicas differ, or its checkpoints incomplete."""
+
+import math
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradwire._connection import Error
+from gradwire.torch import _parameters, _sketch
+from gradwire.torch._parts import Parts, live_objects, parameters_of
+
+_UNFREEZE = (
+    "was frozen when the Elastic was made, and no longer is. To train it later, leave it trainable"
+    " until then, and freeze it just before `run`"
+)
+
+
+class _Checksums:
+    """Of the values, since a write through `.data` leaves a tensor's version as it is."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._addresses: list[int] = []
+        self._views: list[Tensor] = []
+
+    def take(self) -> list[Tensor]:
+        """Does not wait for a GPU."""
+        addresses = [tensor.data_ptr() for tensor in self._tensors.values()]
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._views = [_sketch.as_integers(tensor) for tensor in self._tensors.values()]
+        return [view.sum(dtype=torch.int32) for view in self._views]
+
+    def first_change(self, before: list[Tensor]) -> str | None:
+        now = self.take()
+        is_on_one_device = len({each.device for each in now}) == 1
+        if is_on_one_device and torch.equal(torch.stack(now), torch.stack(before)):
+            return None
+        changes = zip(self._tensors, before, now, strict=True)
+        return next((name for name, old, new in changes if old != new), None)
+
+
+def _leaves_behind(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors that a backward pass would give a gradient."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                yield node.variable
+            pending += [source for source, _ in node.next_functions]
+
+
+def _name_stray(tensor: Tensor) -> str:
+    for module in live_objects(nn.Module):
+        for name, parameter in vars(module).get("_parameters", {}).items():
+            if parameter is tensor:
+                return f"the {name} of a {type(module).__name__}({module.extra_repr():.80})"
+    return f"a tensor of the shape {list(tensor.shape)}"
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """The sum is faster, but may overflow."""
+    return math.isfinite(abs(tensor.detach().sum().item())) or bool(tensor.isfinite().all())
+
+
+class Rules:
+    """Made before the first step, when the program has the structure that it must keep."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._averaged: Mapping[str, Tensor] = parts.parameters
+        self._unaveraged: dict[str, Tensor] = {}
+        self._weights = _Checksums(parts.parameters)
+        self._layout = self._take_layout()
+        self._keys = self._take_scheduling()
+        self._ever_finite = {name: p for name, p in parts.parameters.items() if _is_finite(p)}
+        self._strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._has_other_optimizer = False
+        self._losses = 0
+        self._next_search = 1
+
+    def average(self, averaged: Mapping[str, Tensor]) -> None:
+        """Says whose gradients travel. The other parameters must not be trained."""
+        self._averaged = averaged
+        parameters = self._parts.parameters.items()
+        self._unaveraged = {
+            n: p for n, p in parameters if n not in averaged and not p.requires_grad
+        }
+
+    def _take_layout(self) -> list[tuple[object, ...]]:
+        """Holds the objects, so that none of their ids can be used again."""
+        return [
+            (*module._modules.items(), *module._parameters.items(), *_persistent_names(module))
+            for module in self._parts.modules.values()
+        ] + [(p.shape, p.dtype) for p in self._parts.parameters.values()]
+
+    def _take_scheduling(self) -> list[bool]:
+        return ["initial_lr" in each.param_groups[0] for each in self._parts.optimizers.values()]
+
+    def _check_layout(self) -> None:
+        owners = [*self._parts.modules, *self._parts.parameters]
+        for owner, old, new in zip(owners, self._layout, self._take_layout(), strict=True):
+            if (what := _first_difference(old, new)) is not None:
+                name = f"{owner}.{what}".removeprefix("the model.").rstrip(".")
+                raise Error(
+                    f"{name} was replaced, added, removed or reshaped within the loop, which no"
+                    " other worker could load: make it before the loop, and copy values into it"
+                )
+
+    def search(self, loss: Tensor) -> None:
+        """Looks for tensors that get a gradient which is not averaged.
+
+        It does so ever less often, unless the program has an optimizer that might be training them.
+        """
+        self._losses += 1
+        if self._losses < self._next_search and not self._has_other_optimizer:
+            return
+        self._next_search = min(2 * self._losses, self._losses + 101)
+        for leaf in _leaves_behind(loss):
+            if self._parts.names.get(id(leaf)) not in self._averaged:
+                self._strays[id(leaf)] = leaf
+
+    def check_are_dense(self, gradients: Mapping[str, Tensor]) -> None:
+        for name, gradient in gradients.items():
+            if gradient.layout != torch.strided:
+                raise _parameters.sparse_error(name)
+
+    @contextmanager
+    def watching_forward(self) -> Iterator[None]:
+        """Around `loss_of` and the backward pass, for any number of slots."""
+        before = self._weights.take()
+        yield
+        self._check_layout()
+        self._check_frozen()
+        if name := self._weights.first_change(before):
+            raise Error(
+                f"loss_of or the backward pass wrote to the parameter {name}, as an embedding with"
+                " max_norm does. Workers compute different slots, so their replicas would differ:"
+                " make that change in the loop's body, after the optimizer's step"
+            )
+
+    def _check_frozen(self) -> None:
+        for name, parameter in self._unaveraged.items():
+            if parameter.requires_grad:
+                raise Error(f"{name} {_UNFREEZE}")
+
+    def _check_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        parts = self._parts
+        if any(
+            optimizer is each for each in (*parts.optimizers.values(), *parts.wrapped_optimizers)
+        ):
+            return
+        for parameter in parameters_of(optimizer):
+            if name := parts.names.get(id(parameter)):
+                raise Error(
+                    f"a {type(optimizer).__name__} that is not in `state` updates {name}, and a"
+                    " restart would lose its state: make it before the loop, and put it in `state`"
+                )
+        self._has_other_optimizer = True
+
+    @contextmanager
+    def watching_optimizers(self) -> Iterator[None]:
+        with register_optimizer_step_pre_hook(self._check_optimizer):
+            yield
+
+    @contextmanager
+    def watching_body(self) -> Iterator[None]:
+        strays = [(tensor, _sketch.checksum(tensor)) for tensor in self._strays.values()]
+        yield
+        self._check_layout()
+        self._check_frozen()
+        self._parts.check_optimizers()
+        if self._take_scheduling() != self._keys:
+            raise Error(
+                "a scheduler was attached within the loop, and a restart would lose it: make it"
+                " before the loop, and start it later with SequentialLR or LambdaLR"
+            )
+        for optimizer in self._parts.optimizers.values() if self._strays else ():
+            for parameter in parameters_of(optimizer):
+                if id(parameter) in self._strays:
+                    raise self._stray_error(parameter)
+        for tensor, before in strays:
+            if _sketch.checksum(tensor) != before:
+                raise self._stray_error(tensor)
+
+    def _stray_error(self, tensor: Tensor) -> Error:
+        name = self._parts.names.get(id(tensor)) or _name_stray(tensor)
+        return Error(
+            f"{name} gets a gradient from loss_of and is trained, but that gradient is not"
+            " averaged: put its module and its optimizer in `state`"
+        )
+
+    def first_non_finite(self) -> str | None:
+        """The name of a parameter that is no longer finite, or whose optimizer's state is not."""
+        for name, parameter in self._ever_finite.items():
+            if not _is_finite(parameter):
+                return name
+        for owner, optimizer in self._parts.optimizers.items():
+            for parameter, entries in optimizer.state.items():
+                for key, value in entries.items() if isinstance(entries, dict) else ():
+                    if isinstance(value, Tensor) and value.dim() > 0 and not _is_finite(value):
+                        return f"{owner}'s {key} for {self._parts.names.get(id(parameter))}"
+        return None
+
+
+def _persistent_names(module: nn.Module) -> list[tuple[str, None]]:
+    """A buffer may be replaced by another tensor, so only its name counts."""
+    passing = module._non_persistent_buffers_set
+    return [(k, None) for k, v in module._buffers.items() if v is not None and k not in passing]
+
+
+def _first_difference(old: tuple[object, ...], new: tuple[object, ...]) -> str | None:
+    """The key of the first member that differs; or "" if a parameter's shape or type does."""
+    if old and isinstance(old[0], torch.Size):
+        return None if old == new else ""
+    was, now = dict(old), dict(new)  # type: ignore[arg-type,var-annotated]
+    changed = (k for k in (*was, *now) if k not in was or k not in now or was[k] is not now[k])
+    return next(changed, None)
