@@ -54,7 +54,7 @@ typedef struct gw_invocation {
 /* Which of the shared flags a command takes, beyond --json, --log-format and --help. */
 typedef enum gw_reach {
     GW_REACH_LOCAL,
-    GW_REACH_LISTENS,  /* --insecure, --tls */
+    GW_REACH_LISTENS,  /* --insecure, --allow, --tls */
     GW_REACH_CONNECTS, /* and --coordinator */
     GW_REACH_JOINS,    /* the same, as a node: only the one above is an operator */
     GW_REACH_SERVES,   /* and --connect-timeout, --listen, --advertise */

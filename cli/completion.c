@@ -131,7 +131,7 @@ static const char *find_operand(const gw_flag *flags, int index) {
 
 static bool tells_of_coordinator(const gw_flag *flag) {
     return !strcmp(flag->name, "--coordinator") || !strcmp(flag->name, "--tls") ||
-           !strcmp(flag->name, "--insecure");
+           !strcmp(flag->name, "--insecure") || !strcmp(flag->name, "--allow");
 }
 
 /* Offers options itself, and otherwise leaves what is wanted in the line. */

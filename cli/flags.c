@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cli/command.h"
@@ -16,7 +17,7 @@ typedef struct flag_set {
     gw_flag flags[FLAG_LIMIT];
     bool seen[FLAG_LIMIT];
     size_t count;
-    const char *coordinator, *tls, *log_format;
+    const char *coordinator, *tls, *allow, *log_format;
     bool help;
 } flag_set;
 
@@ -48,7 +49,11 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
           864e5}},
         {GW_REACH_LISTENS,
          {"--insecure", NULL, GW_FLAG_SWITCH, &node->security.insecure,
-          "allow plain text off loopback (or GRADWIRE_INSECURE=1)"}},
+          "allow plain text off loopback, and with every user (or GRADWIRE_INSECURE=1)"}},
+        {GW_REACH_LISTENS,
+         {"--allow", "USERS", GW_FLAG_TEXT, &set->allow,
+          "other users to work with in plain text, as in alice,1002,@team (default: "
+          "$GRADWIRE_ALLOW)"}},
         {GW_REACH_LISTENS,
          {"--tls", "DIR", GW_FLAG_TEXT, &set->tls,
           "use mutual TLS, with the certificates there (default: $GRADWIRE_TLS)"}},
@@ -168,6 +173,15 @@ void gw_flags_choose_log_format(const gw_invocation *invocation) {
     }
 }
 
+/* By way of the environment, so that it also holds where a command works through the library. */
+static gw_status allow_users(const char *list, gw_error *error) {
+    gw_users users;
+    if (gw_users_parse(list, &users, error) != GW_OK)
+        return gw_fail_within(error, "--allow");
+    return setenv("GRADWIRE_ALLOW", list, 1) ? gw_fail(error, GW_EXHAUSTED, "out of memory")
+                                             : GW_OK;
+}
+
 gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_error *error) {
     gw_node_options *node = &invocation->node;
     gw_reach reach = invocation->command->reach;
@@ -196,6 +210,8 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
         return gw_fail_within(error, "--name");
     if (invocation->is_offline)
         return GW_OK;
+    if (set.allow)
+        GW_TRY(allow_users(set.allow, error));
     if (reach >= GW_REACH_LISTENS)
         GW_TRY(gw_environment_security(
             set.tls, reach == GW_REACH_CONNECTS ? GW_OPERATORS : GW_NODES, &node->security, error));

@@ -8,6 +8,7 @@
 #include "cli/process/local_cluster.h"
 #include "cli/process/role.h"
 #include "common/base/log.h"
+#include "common/base/privacy.h"
 #include "common/base/trace.h"
 #include "server/coordinator/output.h"
 
@@ -168,10 +169,11 @@ static gw_status size_cluster(gw_local_options *cluster, const gw_settings *sett
     return GW_OK;
 }
 
-/* Every process is ours and on loopback, so a GRADWIRE_TLS for some other cluster does not count.
- */
+/* Every process is ours and on loopback, so the settings for some other cluster do not count. */
 static gw_status secure_cluster(const char *directory, gw_security *ours, gw_error *error) {
     unsetenv("GRADWIRE_TLS");
+    unsetenv("GRADWIRE_INSECURE");
+    unsetenv("GRADWIRE_ALLOW");
     if (!directory)
         return GW_OK;
     gw_path path;
@@ -184,6 +186,14 @@ static gw_status secure_cluster(const char *directory, gw_security *ours, gw_err
         return gw_fail(error, GW_EXHAUSTED, "out of memory");
     GW_TRY(gw_path_join(&path, directory, "operator", error));
     return gw_credentials_open(path.text, GW_OPERATORS, &ours->tls, error);
+}
+
+/* A model has its base's weights and can repeat its data, so it is no more readable than they. */
+static void inherit_privacy(const gw_settings *settings, const gw_inputs *inputs) {
+    const char *base = settings->model.from.text;
+    if ((base[0] && !gw_tree_is_public(base)) || !gw_file_set_is_public(&inputs->training_files) ||
+        !gw_file_set_is_public(&inputs->validation_files))
+        umask(umask(S_IRWXG | S_IRWXO) | S_IRWXG | S_IRWXO);
 }
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
@@ -217,6 +227,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     GW_TRY(gw_client_read_job(path, &overrides, &settings, error));
     gw_inputs inputs = {0};
     gw_status checked = gw_client_open_inputs(&settings, true, &inputs, error);
+    inherit_privacy(&settings, &inputs);
     gw_inputs_close(&inputs);
     GW_TRY(checked);
     GW_TRY(gw_device_survey_machine(cluster.device, &cluster.survey, error));

@@ -48,7 +48,7 @@ static gw_status call_once(gw_contact *contact, const gw_question *question, int
                     responded,
                     &made,
                     contact->check,
-                    contact->node->security.tls};
+                    contact->node->security};
     if (question->begin)
         question->begin(question->context);
     gw_status status = gw_call_run(&call, error);

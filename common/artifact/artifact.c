@@ -96,7 +96,7 @@ bool gw_line_dial(gw_artifact *artifact, gw_line *line, const char *method) {
     if (line->stream || artifact->now_ms < line->redial_ms)
         return false;
     line->redial_ms = artifact->now_ms + GW_REDIAL_MS;
-    return gw_stream_open_bulk(hub->loop, hub->node.security.tls, &hub->node.coordinator, method,
+    return gw_stream_open_bulk(hub->loop, hub->node.security, &hub->node.coordinator, method,
                                &line->stream, &line->why) == GW_OK;
 }
 

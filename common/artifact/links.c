@@ -292,7 +292,7 @@ static void dial(gw_link *link) {
     gw_error error;
     if (gw_address_parse(link->address, &address, &error) ||
         gw_security_check(hub->node.security, &address, &error) ||
-        gw_stream_open_bulk(hub->loop, hub->node.security.tls, &address, GW_METHOD_PULL, &stream,
+        gw_stream_open_bulk(hub->loop, hub->node.security, &address, GW_METHOD_PULL, &stream,
                             &error)) {
         link_failed(link, error);
         return;

@@ -19,7 +19,7 @@ typedef struct gw_call {
     gw_status (*responded)(void *context, const void *response, gw_error *error);
     void *context;
     gw_call_check check;
-    gw_credentials *tls; /* or NULL */
+    gw_security security;
 } gw_call;
 
 /* Returns when the server has ended the call. */

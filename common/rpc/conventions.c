@@ -1,4 +1,5 @@
 /* How we configure gRPC, and how its statuses and times map to ours. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -108,6 +109,24 @@ void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error) {
         if ((status == GW_UNREACHABLE || status == GW_TIMEOUT) &&
             strstr(error->message, plainly[i][0]))
             gw_error_set(error, status, "%s", plainly[i][1]);
+}
+
+/* gRPC writes "ipv4:10.0.0.7:4321", or "ipv6:[::1]:4321" with or without escaped brackets. */
+gw_address gw_rpc_peer(grpc_call *call) {
+    gw_address address = {0};
+    char *peer = grpc_call_get_peer(call);
+    char *start = strchr(peer, ':'), *end = strrchr(peer, ':');
+    if (start && start < end) {
+        start++;
+        int bracket = *start == '[' ? 1 : *start == '%' ? 3 : 0;
+        gw_format(address.host, sizeof address.host, "%.*s", (int)(end - start) - 2 * bracket,
+                  start + bracket);
+        address.port = (uint16_t)strtoul(end + 1, NULL, 10);
+    } else {
+        gw_format(address.host, sizeof address.host, "%s", peer);
+    }
+    gpr_free(peer);
+    return address;
 }
 
 static bool mentions(grpc_slice details, const char *words) {

@@ -10,6 +10,7 @@
 #include "common/base/memory.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/keyring.h"
+#include "common/rpc/user_check.h"
 
 #define MISMATCH "TLS: "
 
@@ -154,5 +155,7 @@ void gw_diagnosis_end(gw_diagnosis *diagnosis, gw_error *why) {
 }
 
 bool gw_security_is_mismatch(const gw_error *why) {
-    return why->status == GW_UNREACHABLE && strncmp(why->message, MISMATCH, strlen(MISMATCH)) == 0;
+    return why->status == GW_UNREACHABLE &&
+           (strncmp(why->message, MISMATCH, strlen(MISMATCH)) == 0 ||
+            gw_user_check_is_lasting(why));
 }

@@ -29,6 +29,8 @@ struct gw_loop {
     gw_timer round; /* the warden's; it has a function only while it is scheduled */
     gw_message *spare_messages;
     unsigned listeners;
+    gw_lane *user_lane; /* for the user database; NULL until it is needed */
+    unsigned user_lookups;
     bool stopping, is_ending;
 
     gw_monitor monitor; /* guards the rest */
@@ -44,6 +46,9 @@ gpr_timespec gw_rpc_deadline(int64_t deadline_ms);
 const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow);
 grpc_status_code gw_rpc_code(gw_status status);
 void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error);
+
+/* Where a call that was accepted comes from. The port is 0 if gRPC does not say. */
+gw_address gw_rpc_peer(grpc_call *call);
 
 /* Whether a call failed because its connection was made, and then ended before it was ready. */
 bool gw_rpc_was_turned_away(grpc_status_code code, grpc_slice details);

@@ -3,11 +3,16 @@
 #include "common/base/memory.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/standard.h"
+#include "common/rpc/user_check.h"
 
 struct gw_listener {
     gw_loop *loop;
     grpc_server *server;
     gw_served_credentials tls;
+    gw_address address;
+    bool checks_users;
+    gw_users allowed;
+    unsigned waiting_arrivals;
     const gw_method *methods;
     void *context;
     gw_standard standard;
@@ -18,8 +23,17 @@ struct gw_listener {
     grpc_metadata_array metadata;
 };
 
+/* A call from which nothing is read until its user has been checked. */
+typedef struct arrival {
+    gw_listener *listener;
+    grpc_call *call;
+    const gw_method *method;
+    void *context;
+    gw_user_check user_check;
+} arrival;
+
 static void destroy_if_done(gw_listener *listener) {
-    if (!listener->shut_down || listener->awaiting_call)
+    if (!listener->shut_down || listener->awaiting_call || listener->waiting_arrivals > 0)
         return;
     grpc_server_destroy(listener->server);
     gw_credentials_release(listener->tls.credentials);
@@ -42,34 +56,72 @@ static const gw_method *find_method(const gw_method *method, grpc_slice path) {
     return method;
 }
 
-static void dispatch(gw_listener *listener, gw_stream *stream) {
-    const gw_method *method = find_method(listener->methods, listener->details.method);
-    void *context = method->path ? listener->context : &listener->standard;
-    if (!method->path)
-        method = find_method(gw_standard_methods, listener->details.method);
+/* Takes ownership of the call. */
+static void dispatch(const arrival *arrived) {
+    gw_listener *listener = arrived->listener;
+    const gw_method *method = arrived->method;
+    const gw_error *verdict = &arrived->user_check.verdict;
+    gw_stream *stream = gw_stream_accept(listener->loop, listener->tls.credentials, arrived->call);
     gw_error refusal;
-    if (method->path && gw_stream_authorize(stream, method->callers, &refusal) != GW_OK) {
-        gw_stream_close(stream, &refusal);
+    if (!stream)
         return;
-    }
-    if (method->path && !listener->closing) {
-        method->called(context, stream);
-        return;
-    }
-    if (!method->path)
-        grpc_call_cancel_with_status(listener->call, GRPC_STATUS_UNIMPLEMENTED,
+    if (verdict->status == GW_INVALID) {
+        gw_stream_close_as(stream, GRPC_STATUS_PERMISSION_DENIED, verdict->message);
+    } else if (verdict->status != GW_OK) {
+        gw_stream_close(stream, verdict);
+    } else if (!method->path) {
+        grpc_call_cancel_with_status(arrived->call, GRPC_STATUS_UNIMPLEMENTED,
                                      "this kind of node has no such method", NULL);
-    gw_stream_abort(stream);
+        gw_stream_abort(stream);
+    } else if (gw_stream_authorize(stream, method->callers, &refusal) != GW_OK) {
+        gw_stream_close(stream, &refusal);
+    } else if (listener->closing) {
+        gw_stream_abort(stream);
+    } else {
+        method->called(arrived->context, stream);
+    }
+}
+
+static void caller_checked(void *context) {
+    arrival *arrived = context;
+    gw_listener *listener = arrived->listener;
+    dispatch(arrived);
+    free(arrived);
+    listener->waiting_arrivals--;
+    destroy_if_done(listener);
+}
+
+static void take_call(gw_listener *listener) {
+    arrival *arrived;
+    gw_error ignored; /* the caller sees its call cancelled */
+    if (GW_NEW(arrived, 1, &ignored) != GW_OK) {
+        grpc_call_unref(listener->call);
+        return;
+    }
+    *arrived = (arrival){listener,
+                         listener->call,
+                         find_method(listener->methods, listener->details.method),
+                         listener->context,
+                         {listener->loop, &listener->allowed, {caller_checked, arrived}}};
+    if (!arrived->method->path) {
+        arrived->method = find_method(gw_standard_methods, listener->details.method);
+        arrived->context = &listener->standard;
+    }
+    gw_address caller = gw_rpc_peer(arrived->call);
+    if (listener->checks_users &&
+        !gw_user_check_caller(&arrived->user_check, &caller, &listener->address)) {
+        listener->waiting_arrivals++;
+        return;
+    }
+    dispatch(arrived);
+    free(arrived);
 }
 
 static void call_arrived(void *context, bool succeeded) {
     gw_listener *listener = context;
+    if (succeeded)
+        take_call(listener);
     listener->awaiting_call = false;
-    gw_stream *stream =
-        succeeded ? gw_stream_accept(listener->loop, listener->tls.credentials, listener->call)
-                  : NULL;
-    if (stream)
-        dispatch(listener, stream);
     grpc_call_details_destroy(&listener->details);
     grpc_metadata_array_destroy(&listener->metadata);
     if (listener->closing)
@@ -84,15 +136,18 @@ static void shutdown_completed(void *context, bool succeeded) {
     destroy_if_done(listener);
 }
 
-gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *address, gw_flow flow,
+gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *address, gw_flow flow,
                            const gw_method *methods, void *context, gw_listener **out,
                            gw_error *error) {
+    GW_TRY(gw_security_check(security, address, error));
     GW_TRY(gw_address_prepare_listen(address, error));
     gw_listener *listener;
     GW_TRY(GW_NEW(listener, 1, error));
     *listener = (gw_listener){.loop = loop,
                               .server = grpc_server_create(gw_rpc_channel_arguments(flow), NULL),
-                              .tls = {tls},
+                              .tls = {security.tls},
+                              .checks_users = !security.tls && !security.insecure,
+                              .allowed = security.allowed,
                               .methods = methods,
                               .context = context,
                               .on_call = {call_arrived, listener},
@@ -109,7 +164,8 @@ gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *addre
         return gw_fail(error, GW_INVALID, "could not listen on %s", text.text);
     }
     address->port = (uint16_t)port;
-    gw_credentials_hold(tls);
+    listener->address = *address;
+    gw_credentials_hold(security.tls);
     grpc_server_start(listener->server);
     loop->listeners++;
     await_call(listener);

@@ -12,9 +12,9 @@ typedef struct gw_method {
     gw_roles callers; /* with or without TLS, a method that names none is refused */
 } gw_method;
 
-/* Listens on `*address`, and rewrites it with the numeric host and the port that it got. It speaks
- * plain text if `tls` is NULL. */
-gw_status gw_listener_open(gw_loop *loop, gw_credentials *tls, gw_address *address, gw_flow flow,
+/* Listens on `*address`, and rewrites it with the numeric host and the port that it got. In plain
+ * text that is not insecure, it serves only its own user, root, and those who are allowed. */
+gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *address, gw_flow flow,
                            const gw_method *methods, void *context, gw_listener **listener,
                            gw_error *error);
 

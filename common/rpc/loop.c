@@ -149,6 +149,7 @@ void gw_loop_destroy(gw_loop *loop) {
         if (!settle(loop))
             return; /* a write to a frozen peer still points here, so the loop must stay */
     }
+    gw_lane_destroy(loop->user_lane);
     grpc_call_unref(loop->waker);
     grpc_channel_destroy(loop->waker_channel);
     grpc_completion_queue_shutdown(loop->queue);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/rpc/address.h"
+#include "common/rpc/users.h"
 
 /* A set of the roles that a certificate can state. */
 typedef enum gw_roles {
@@ -33,9 +34,11 @@ gw_credentials *gw_credentials_hold(gw_credentials *credentials);
 void gw_credentials_release(gw_credentials *credentials);
 const char *gw_credentials_directory(const gw_credentials *credentials);
 
+/* Zeros are plain text on loopback, with this process's own user and root alone. */
 typedef struct gw_security {
     gw_credentials *tls; /* or NULL, for plain text */
-    bool insecure;       /* plain text is allowed off loopback */
+    bool insecure;       /* plain text is allowed off loopback, and with every user */
+    gw_users allowed;    /* the other users, for plain text that is not insecure */
 } gw_security;
 
 /* Refuses to listen on or to dial an address in plain text, unless that is allowed. */
@@ -44,6 +47,7 @@ static inline gw_status gw_security_check(gw_security security, const gw_address
     return security.tls ? GW_OK : gw_address_check_plain_text(address, security.insecure, error);
 }
 
-/* Whether a stream ended, with GW_UNREACHABLE, because the two ends disagree about TLS. Dialling
- * again will not help until somebody has changed a flag or a certificate. */
+/* Whether a stream ended, with GW_UNREACHABLE, because the two ends disagree about TLS, or the
+ * listener is another user's. Dialling again will not help until somebody has changed a flag or a
+ * certificate. */
 bool gw_security_is_mismatch(const gw_error *why);

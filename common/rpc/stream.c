@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/diagnosis.h"
+#include "common/rpc/user_check.h"
 
 /* Of messages that we copied; lenders bound their own loans. */
 #define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
@@ -19,6 +20,14 @@ typedef struct outgoing {
     grpc_byte_buffer *buffer;
     size_t copied_bytes;
 } outgoing;
+
+/* No message is sent to a listener, or taken from it, until it is trusted. */
+typedef enum trust {
+    TRUSTED,
+    UNCHECKED,
+    BEING_CHECKED, /* which counts as a batch */
+    DISTRUSTED
+} trust;
 
 struct gw_stream {
     gw_loop *loop;
@@ -32,7 +41,7 @@ struct gw_stream {
     /* The stream is freed once its owner has let go and gRPC has completed every batch. */
     bool owned;
     unsigned batches;
-    gw_operation on_other, on_read, on_write, on_status;
+    gw_operation on_other, on_greeting, on_read, on_write, on_status;
 
     grpc_byte_buffer *incoming;
     bool reading, paused, heard, read_all;
@@ -53,6 +62,11 @@ struct gw_stream {
     gw_address address;
     gw_diagnosis *diagnosis;
     gw_task on_diagnosis;
+
+    /* A client's, in plain text on loopback. */
+    trust trust;
+    gw_users allowed;
+    gw_user_check user_check;
 };
 
 static void start_batch(gw_stream *stream, const grpc_op *operations, size_t count,
@@ -117,7 +131,8 @@ static void break_off(gw_stream *stream, const gw_error *why) {
 }
 
 static void read_next(gw_stream *stream) {
-    if (stream->reading || stream->read_all || (stream->owned && stream->paused))
+    if (stream->trust != TRUSTED || stream->reading || stream->read_all ||
+        (stream->owned && stream->paused))
         return;
     stream->reading = true;
     grpc_op read = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {&stream->incoming}};
@@ -125,7 +140,7 @@ static void read_next(gw_stream *stream) {
 }
 
 static void write_next(gw_stream *stream) {
-    if (stream->writing || stream->finished)
+    if (stream->trust != TRUSTED || stream->writing || stream->finished)
         return;
     if (stream->sent < stream->queued) {
         stream->writing = true;
@@ -148,7 +163,8 @@ static void write_next(gw_stream *stream) {
 
 /* The last thing that each completion does. A client hears every message before the end. */
 static void complete_batch(gw_stream *stream) {
-    if (stream->owned && stream->has_status && !(stream->channel && stream->reading)) {
+    if (stream->owned && stream->has_status && stream->trust != BEING_CHECKED &&
+        !(stream->channel && stream->reading)) {
         if (stream->why.status == GW_OK && stream->channel)
             gw_rpc_error(stream->code, stream->details, &stream->why);
         else if (stream->why.status == GW_OK)
@@ -165,6 +181,35 @@ static void other_completed(void *context, bool succeeded) {
     complete_batch(context);
 }
 
+static void listener_checked(void *context) {
+    gw_stream *stream = context;
+    const gw_error *verdict = &stream->user_check.verdict;
+    stream->trust = verdict->status == GW_OK ? TRUSTED : DISTRUSTED;
+    if (stream->trust == DISTRUSTED)
+        break_off(stream, verdict);
+    if (stream->handler || !stream->owned)
+        read_next(stream);
+    write_next(stream);
+    complete_batch(stream);
+}
+
+/* For a completion, whose own batch keeps the stream alive. */
+static void check_listener(gw_stream *stream) {
+    if (stream->trust != UNCHECKED)
+        return;
+    stream->trust = BEING_CHECKED;
+    stream->batches++;
+    if (gw_user_check_listener(&stream->user_check, &stream->address))
+        listener_checked(stream);
+}
+
+/* A greeting has left only if the connection has been made. */
+static void greeting_completed(void *context, bool succeeded) {
+    if (succeeded)
+        check_listener(context);
+    complete_batch(context);
+}
+
 static void diagnosis_finished(void *context) {
     gw_stream *stream = context;
     gw_rpc_error(stream->code, stream->details, &stream->why);
@@ -177,6 +222,10 @@ static void diagnosis_finished(void *context) {
 static void status_completed(void *context, bool succeeded) {
     gw_stream *stream = context;
     stream->finished = true;
+    /* Any other status is an answer, and counts only from a listener that is trusted. */
+    if (stream->owned && stream->code != GRPC_STATUS_UNAVAILABLE &&
+        stream->code != GRPC_STATUS_DEADLINE_EXCEEDED)
+        check_listener(stream);
     if (stream->channel && stream->owned && !stream->heard &&
         gw_rpc_was_turned_away(stream->code, stream->details))
         stream->diagnosis =
@@ -232,6 +281,7 @@ static gw_status create(gw_loop *loop, gw_credentials *tls, gw_stream **out, gw_
                           .tls = gw_credentials_hold(tls),
                           .owned = true,
                           .on_other = {other_completed, stream},
+                          .on_greeting = {greeting_completed, stream},
                           .on_read = {read_completed, stream},
                           .on_write = {write_completed, stream},
                           .on_status = {status_completed, stream},
@@ -245,24 +295,30 @@ static gw_status create(gw_loop *loop, gw_credentials *tls, gw_stream **out, gw_
 
 static void start_call(gw_stream *stream, const grpc_op *status) {
     grpc_op greeting = {.op = GRPC_OP_SEND_INITIAL_METADATA};
-    start_batch(stream, &greeting, 1, &stream->on_other);
+    start_batch(stream, &greeting, 1, &stream->on_greeting);
     start_batch(stream, status, 1, &stream->on_status);
 }
 
-static gw_status dial(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+static gw_status dial(gw_loop *loop, const gw_security *security, const gw_address *address,
                       const char *method, gw_flow flow, int64_t deadline_ms, gw_stream **out,
                       gw_error *error) {
-    GW_TRY(create(loop, tls, out, error));
+    GW_TRY(create(loop, security->tls, out, error));
     gw_stream *stream = *out;
-    int family = gw_address_family(address);
+    stream->address = *address;
+    if (gw_user_check_applies(security, address)) {
+        stream->trust = UNCHECKED;
+        stream->allowed = security->allowed;
+        stream->user_check = (gw_user_check){loop, &stream->allowed, {listener_checked, stream}};
+        gw_user_check_note_listener(&stream->user_check, &stream->address);
+    }
+    int family = gw_address_family(&stream->address);
     char target[GW_ADDRESS_BYTES + 8];
     gw_format(target, sizeof target, "%s%s",
               family == AF_INET    ? "ipv4:"
               : family == AF_INET6 ? "ipv6:"
                                    : "dns:///",
-              gw_address_format(address).text);
-    stream->address = *address;
-    stream->channel = gw_credentials_channel(tls, target, flow);
+              gw_address_format(&stream->address).text);
+    stream->channel = gw_credentials_channel(security->tls, target, flow);
     stream->call = grpc_channel_create_call(stream->channel, NULL, 0, loop->queue,
                                             grpc_slice_from_static_string(method), NULL,
                                             gw_rpc_deadline(deadline_ms), NULL);
@@ -275,15 +331,15 @@ static gw_status dial(gw_loop *loop, gw_credentials *tls, const gw_address *addr
     return GW_OK;
 }
 
-gw_status gw_stream_open(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+gw_status gw_stream_open(gw_loop *loop, gw_security security, const gw_address *address,
                          const char *method, int64_t deadline_ms, gw_stream **stream,
                          gw_error *error) {
-    return dial(loop, tls, address, method, gw_flow_at(address), deadline_ms, stream, error);
+    return dial(loop, &security, address, method, gw_flow_at(address), deadline_ms, stream, error);
 }
 
-gw_status gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+gw_status gw_stream_open_bulk(gw_loop *loop, gw_security security, const gw_address *address,
                               const char *method, gw_stream **stream, gw_error *error) {
-    return dial(loop, tls, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
+    return dial(loop, &security, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
 }
 
 static void expelled(void *stream, const gw_error *why) {
@@ -435,16 +491,6 @@ gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error
     return GW_INVALID;
 }
 
-/* gRPC writes "ipv4:10.0.0.7:4321", or "ipv6:[::1]:4321" with or without escaped brackets. */
 void gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]) {
-    char *peer = grpc_call_get_peer(stream->call);
-    char *start = strchr(peer, ':'), *end = strrchr(peer, ':');
-    if (start && start < end) {
-        start++;
-        int bracket = *start == '[' ? 1 : *start == '%' ? 3 : 0;
-        gw_format(host, GW_HOST_BYTES, "%.*s", (int)(end - start) - 2 * bracket, start + bracket);
-    } else {
-        gw_format(host, GW_HOST_BYTES, "%s", peer);
-    }
-    gpr_free(peer);
+    gw_format(host, GW_HOST_BYTES, "%s", gw_rpc_peer(stream->call).host);
 }

@@ -29,14 +29,14 @@ typedef struct gw_stream_handler {
     void (*heard_all)(void *context);
 } gw_stream_handler;
 
-/* Calls `method` on a connection of the stream's own, in plain text if `tls` is NULL.
- * `deadline_ms` may be GW_NEVER. */
-gw_status gw_stream_open(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+/* Calls `method` on a connection of the stream's own. `deadline_ms` may be GW_NEVER. In plain
+ * text that is not insecure, no message passes until the listener's user has been checked. */
+gw_status gw_stream_open(gw_loop *loop, gw_security security, const gw_address *address,
                          const char *method, int64_t deadline_ms, gw_stream **stream,
                          gw_error *error);
 
 /* The same, for a call that receives with GW_FLOW_BULK and has no deadline. */
-gw_status gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+gw_status gw_stream_open_bulk(gw_loop *loop, gw_security security, const gw_address *address,
                               const char *method, gw_stream **stream, gw_error *error);
 
 /* Starts reading. */
@@ -64,8 +64,8 @@ void gw_stream_pause(gw_stream *stream, bool paused);
 void gw_stream_close(gw_stream *stream, const gw_error *why);
 void gw_stream_abort(gw_stream *stream);
 
-/* A server's: fails unless the caller has one of `roles`, as anyone has in plain text. Closing the
- * stream with that fault answers PERMISSION_DENIED. */
+/* A server's: fails unless the caller has one of `roles`, as anyone has who is admitted in plain
+ * text. Closing the stream with that fault answers PERMISSION_DENIED. */
 gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error);
 
 /* The peer's numeric host. */

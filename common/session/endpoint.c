@@ -31,8 +31,7 @@ gw_status gw_endpoint_listen(gw_loop *loop, const gw_node_options *node, gw_endp
     gw_address *listen = &endpoint->listen, *advertise = &endpoint->advertise;
     if (!listen->host[0])
         GW_TRY(find_own_host(node, listen, error));
-    GW_TRY(gw_security_check(node->security, listen, error));
-    GW_TRY(gw_listener_open(loop, node->security.tls, listen, gw_flow_at(listen), methods, context,
+    GW_TRY(gw_listener_open(loop, node->security, listen, gw_flow_at(listen), methods, context,
                             listener, error));
     if (!advertise->host[0] && gw_address_is_wildcard(listen))
         GW_TRY(find_own_host(node, advertise, error));

@@ -23,6 +23,9 @@ gw_status gw_environment_security(const char *directory, gw_roles role, gw_secur
     if (value && strcmp(value, "0") != 0 && strcmp(value, "1") != 0)
         return gw_fail(error, GW_INVALID, "GRADWIRE_INSECURE must be 1 or 0, not '%s'", value);
     security->insecure |= value && value[0] == '1';
+    const char *allowed = variable("GRADWIRE_ALLOW");
+    if (allowed && gw_users_parse(allowed, &security->allowed, error) != GW_OK)
+        return gw_fail_within(error, "GRADWIRE_ALLOW");
     const char *chosen = directory ? directory : variable("GRADWIRE_TLS");
     if (!chosen || gw_credentials_open(chosen, role, &security->tls, error) == GW_OK)
         return GW_OK;

@@ -7,7 +7,8 @@
 gw_status gw_environment_coordinator(const char *given, gw_address *address, gw_error *error);
 
 /* Opens the credentials in `directory`, or if that is NULL, in GRADWIRE_TLS if that is set; the
- * caller releases them. Sets `insecure` if GRADWIRE_INSECURE does. */
+ * caller releases them. Sets `insecure` if GRADWIRE_INSECURE does, and `allowed` from
+ * GRADWIRE_ALLOW. */
 gw_status gw_environment_security(const char *directory, gw_roles role, gw_security *security,
                                   gw_error *error);
 

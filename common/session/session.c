@@ -232,7 +232,7 @@ static void connect_now(void *context) {
         dismiss(session);
         return;
     }
-    if (gw_stream_open(session->loop, session->options.security.tls, &session->options.coordinator,
+    if (gw_stream_open(session->loop, session->options.security, &session->options.coordinator,
                        GW_METHOD_ATTEND, GW_NEVER, &session->stream, &error) != GW_OK) {
         give_up(session, &error);
         return;

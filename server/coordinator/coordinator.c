@@ -163,7 +163,7 @@ static gw_status start_probe(gw_caller *server, const char *text, gw_error *erro
     Gw__IdentifyRequest request = GW__IDENTIFY_REQUEST__INIT;
     gw_address address;
     GW_TRY(gw_address_parse(text, &address, error));
-    GW_TRY(gw_stream_open(server->coordinator->loop, server->coordinator->options.security.tls,
+    GW_TRY(gw_stream_open(server->coordinator->loop, server->coordinator->options.security,
                           &address, GW_METHOD_IDENTIFY, gw_now_ms() + PROBE_MS, &server->probe,
                           error));
     gw_stream_handle(server->probe, &handler, server);
@@ -286,11 +286,9 @@ static void output_done(void *context, uint64_t job_id, gw_output_task task,
 
 static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *options,
                        gw_error *error) {
-    GW_TRY(gw_security_check(options->security, &options->listen, error));
     GW_TRY(gw_loop_create(&coordinator->loop, error));
-    GW_TRY(gw_listener_open(coordinator->loop, options->security.tls, &options->listen,
-                            GW_FLOW_BULK, gw_coordinator_methods, coordinator,
-                            &coordinator->listener, error));
+    GW_TRY(gw_listener_open(coordinator->loop, options->security, &options->listen, GW_FLOW_BULK,
+                            gw_coordinator_methods, coordinator, &coordinator->listener, error));
     gw_path *jobs = &coordinator->jobs_directory;
     gw_cluster_options cluster = {(int64_t)options->lease_ms, jobs->text,
                                   .id_seed = gw_random_id()};

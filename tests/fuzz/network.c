@@ -87,7 +87,7 @@ gw_stream *network_dial(const char *method) {
 }
 
 FAKE(gw_stream_open_bulk);
-gw_status fake_gw_stream_open_bulk(gw_loop *loop, gw_credentials *tls, const gw_address *address,
+gw_status fake_gw_stream_open_bulk(gw_loop *loop, gw_security security, const gw_address *address,
                                    const char *method, gw_stream **stream, gw_error *error) {
     *stream = network_dial(method);
     return *stream ? GW_OK : gw_fail(error, GW_UNREACHABLE, "connection refused");

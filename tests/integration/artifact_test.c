@@ -168,7 +168,8 @@ static void pull(gw_loop *own, puller *self) {
     Gw__PullRequest request = GW__PULL_REQUEST__INIT;
     request.name = "replica";
     assert_ok(gw_address_parse(hubs[0]->address.text, &address, &error));
-    assert_ok(gw_stream_open(own, NULL, &address, GW_METHOD_PULL, GW_NEVER, &self->stream, &error));
+    assert_ok(gw_stream_open(own, (gw_security){0}, &address, GW_METHOD_PULL, GW_NEVER,
+                             &self->stream, &error));
     gw_stream_handle(self->stream, &handler, self);
     gw_stream_send(self->stream, &request.base, NULL);
     gw_timer give_up = {raise_flag, &self->is_done};
@@ -292,8 +293,8 @@ static gw_status pull_from_stranger(gw_patience patience) {
     gw_path target;
     assert_ok(gw_path_join(&target, state_directory, "inside/target", &error));
     assert_ok(gw_loop_create(&own, &error));
-    assert_ok(gw_listener_open(own, NULL, &stranger.coordinator, GW_FLOW_FIXED, methods, NULL,
-                               &listener, &error));
+    assert_ok(gw_listener_open(own, (gw_security){0}, &stranger.coordinator, GW_FLOW_FIXED, methods,
+                               NULL, &listener, &error));
     assert_ok(gw_hub_create(own, &stranger, &hub, &error));
     assert_ok(gw_loop_start(own, &error));
     gw_artifact_spec spec = {"a", .directory = target.text, .is_at_coordinator = true,

@@ -1,9 +1,11 @@
 #include <netinet/in.h>
 #include <poll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/rpc/listener.h"
+#include "common/rpc/socket_owner.h"
 #include "common/wire/protocol.h"
 #include "tests/support/check.h"
 
@@ -87,6 +89,43 @@ static ssize_t receive_some(int socket) {
     return recv(socket, bytes, sizeof bytes, 0);
 }
 
+static gw_address address_of(int socket) {
+    struct sockaddr_in place = {0};
+    assert_int_equal(getsockname(socket, (void *)&place, &(socklen_t){sizeof place}), 0);
+    return (gw_address){"127.0.0.1", ntohs(place.sin_port)};
+}
+
+/* -1 stands for no socket. */
+static void assert_found(gw_address own, const gw_address *peer, int socket) {
+    struct stat facts = {0};
+    gw_socket_owner owner;
+    assert_ok(gw_socket_owner_find(&own, peer, &owner, &error));
+    assert_true(socket < 0 || fstat(socket, &facts) == 0);
+    assert_int_equal(owner.inode, facts.st_ino);
+    assert_true(socket < 0 || owner.user == facts.st_uid);
+}
+
+TEST(a_socket_has_an_owner_only_while_a_process_holds_it) {
+    struct sockaddr_in place = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0);
+    assert_int_equal(bind(listener, (void *)&place, sizeof place) || listen(listener, 1) ||
+                         getsockname(listener, (void *)&place, &(socklen_t){sizeof place}) ||
+                         connect(client, (void *)&place, sizeof place),
+                     0);
+    int accepted = accept(listener, NULL, NULL);
+    gw_address listening = address_of(listener), calling = address_of(client);
+    assert_found(listening, NULL, listener);
+    assert_found(calling, &listening, client);
+    assert_found(calling, NULL, -1);
+    assert_found(listening, &(gw_address){"127.0.0.9", calling.port}, -1);
+    close(client);
+    assert_found(calling, &listening, -1);
+    close(accepted); /* which leaves the client's in TIME_WAIT */
+    assert_found(calling, &listening, -1);
+    close(listener);
+    assert_found(listening, NULL, -1);
+}
+
 TEST(a_call_that_is_given_up_during_its_handshake_leaves_no_connection) {
     static const uint8_t settings[9] = {[3] = 4}; /* an empty frame, with which a server greets */
     struct sockaddr_in place = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -98,7 +137,8 @@ TEST(a_call_that_is_given_up_during_its_handshake_leaves_no_connection) {
     gw_loop *loop;
     gw_stream *stream;
     assert_ok(gw_loop_create(&loop, &error));
-    assert_ok(gw_stream_open(loop, NULL, &address, GW_METHOD_PULL, GW_NEVER, &stream, &error));
+    assert_ok(gw_stream_open(loop, (gw_security){0}, &address, GW_METHOD_PULL, GW_NEVER, &stream,
+                             &error));
     assert_ok(gw_loop_start(loop, &error));
     int peer = accept(listener, NULL, NULL);
     assert_true(receive_some(peer) > 0);
@@ -170,14 +210,14 @@ static void call(const char *method, uint32_t answers, int64_t timeout_ms) {
     for (size_t i = 0; i < sizeof ends.sent; i++)
         ends.sent[i] = (uint8_t)(i % 251);
     assert_ok(gw_loop_create(&ends.loop, &error));
-    assert_ok(gw_listener_open(ends.loop, NULL, &ends.address, GW_FLOW_FIXED, methods, NULL,
-                               &ends.listener, &error));
+    assert_ok(gw_listener_open(ends.loop, (gw_security){0}, &ends.address, GW_FLOW_FIXED, methods,
+                               NULL, &ends.listener, &error));
     gw_listener *second;
-    assert_fails(gw_listener_open(ends.loop, NULL, &ends.address, GW_FLOW_FIXED, methods, NULL,
-                                  &second, &error),
+    assert_fails(gw_listener_open(ends.loop, (gw_security){0}, &ends.address, GW_FLOW_FIXED,
+                                  methods, NULL, &second, &error),
                  GW_INVALID, "the port is already in use");
-    assert_ok(gw_stream_open(ends.loop, NULL, &ends.address, method, gw_now_ms() + timeout_ms,
-                             &ends.client, &error));
+    assert_ok(gw_stream_open(ends.loop, (gw_security){0}, &ends.address, method,
+                             gw_now_ms() + timeout_ms, &ends.client, &error));
     gw_stream_handle(ends.client, &handler, NULL);
 
     Gw__Result request = GW__RESULT__INIT;

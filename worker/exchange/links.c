@@ -305,8 +305,8 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t 
     gw_address address;
     if (gw_address_parse(server->address, &address, error) ||
         gw_security_check(exchange->security, &address, error) ||
-        gw_stream_open(exchange->loop, exchange->security.tls, &address, GW_METHOD_EXCHANGE,
-                       GW_NEVER, &link->stream, error))
+        gw_stream_open(exchange->loop, exchange->security, &address, GW_METHOD_EXCHANGE, GW_NEVER,
+                       &link->stream, error))
         return gw_fail_within(error, "%s", server->name);
     gw_stream_handle(link->stream, &handler, link);
     Gw__Contribution greeting = GW__CONTRIBUTION__INIT;
