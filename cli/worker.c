@@ -89,6 +89,7 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
 
     gw_role role;
     GW_TRY(gw_role_open(&role, invocation, &options.endpoint.advertise, &outlets, error));
+    gw_cache_make_private(&options.cache);
     gw_status status = serve(&role, &options, device_name, (uint32_t)threads, grace_ms, error);
     gw_role_close(&role);
     return status;

@@ -1,6 +1,7 @@
 #include "common/artifact/cache.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
@@ -11,10 +12,12 @@
 
 #include "common/artifact/staging.h"
 #include "common/base/memory.h"
+#include "common/base/privacy.h"
 #include "common/base/text.h"
 
 #define FORMAT_DIRECTORY "v1"
 #define USE_SUFFIX ".use"
+#define HOMELESS_DIRECTORY "/var/tmp/gradwire-%u"
 
 typedef struct resident {
     gw_sha256_text id;
@@ -37,13 +40,38 @@ gw_status gw_cache_default_directory(gw_path *directory, gw_error *error) {
         return gw_path_join(directory, caches, "gradwire/artifacts", error);
     if (home && home[0] == '/' && access(home, W_OK) == 0)
         return gw_path_join(directory, home, ".cache/gradwire/artifacts", error);
-    gw_format(directory->text, sizeof directory->text, "/var/tmp/gradwire-%u/artifacts", getuid());
+    gw_format(directory->text, sizeof directory->text, HOMELESS_DIRECTORY "/artifacts", getuid());
     return GW_OK;
 }
 
 gw_status gw_cache_path(const gw_cache *cache, const char *id, gw_path *path, gw_error *error) {
     GW_TRY(gw_path_absolute(path, cache->directory.text, FORMAT_DIRECTORY, error));
     return gw_path_join(path, path->text, id, error);
+}
+
+void gw_cache_make_private(const gw_cache *cache) {
+    gw_path path;
+    gw_error ignored; /* admitting finds it again */
+    if (gw_path_absolute(&path, cache->directory.text, FORMAT_DIRECTORY, &ignored) == GW_OK)
+        gw_path_make_private(path.text);
+}
+
+/* Any user can create that name first. */
+static gw_status check_homeless_directory(const gw_cache *cache, gw_error *error) {
+    char top[64];
+    struct stat facts;
+    gw_format(top, sizeof top, HOMELESS_DIRECTORY, getuid());
+    if (strncmp(cache->directory.text, top, strlen(top)) != 0 ||
+        cache->directory.text[strlen(top)] != '/')
+        return GW_OK;
+    if ((mkdir(top, S_IRWXU) != 0 && errno != EEXIST) || lstat(top, &facts) != 0)
+        return gw_fail_on_path(error, "create the directory", top);
+    if (facts.st_uid != geteuid())
+        return gw_fail(error, GW_INVALID,
+                       "%s belongs to another user (%u), who could read what is cached in it: name "
+                       "another directory with --cache",
+                       top, facts.st_uid);
+    return GW_OK;
 }
 
 static int open_use(const census *all, const char *id, int flags) {
@@ -132,8 +160,9 @@ gw_status gw_cache_admit(const gw_cache *cache, const char *id, uint64_t bytes, 
                          gw_error *error) {
     census all = {0};
     GW_ASSERT(gw_sha256_is_text(id));
-    GW_TRY(gw_cache_path(cache, ".", &all.path, error));
-    GW_TRY(gw_directory_create(all.path.text, error));
+    GW_TRY(check_homeless_directory(cache, error));
+    GW_TRY(gw_path_absolute(&all.path, cache->directory.text, FORMAT_DIRECTORY, error));
+    GW_TRY(gw_directory_create_private(all.path.text, error));
     all.directory = opendir(all.path.text);
     if (!all.directory)
         return gw_fail_on_path(error, "open", all.path.text);

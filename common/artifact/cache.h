@@ -1,4 +1,4 @@
-/* A bounded directory of artifacts, each under its id, which any processes of one machine may
+/* A bounded directory of artifacts, each under its id, which any processes of one user may
  * share. The least recently used go first, and never one that is in use.
  *
  * Format 1 lies in its subdirectory v1/: ID/ has an artifact's files, and ID.use has its size in
@@ -16,6 +16,9 @@ typedef struct gw_cache {
 gw_status gw_cache_default_directory(gw_path *directory, gw_error *error);
 
 gw_status gw_cache_path(const gw_cache *cache, const char *id, gw_path *path, gw_error *error);
+
+/* Shuts other users out of what is there already. Admitting does so too. May block. */
+void gw_cache_make_private(const gw_cache *cache);
 
 /* Makes room for an artifact, and keeps its place until `*pin` is closed. May block. */
 gw_status gw_cache_admit(const gw_cache *cache, const char *id, uint64_t bytes, int *pin,

@@ -187,6 +187,8 @@ static gw_status take_listing(gw_link *link, const Gw__Delivery *delivery, gw_re
         gw_listing_free(listing);
         return gw_fail_within(error, "its manifest was refused");
     }
+    if (!artifact->is_listed)
+        listing->is_private = delivery->is_private;
     if (!artifact->is_listed && gw_artifact_listed(artifact, error) != GW_OK) {
         gw_artifact_fail(artifact, error);
         return GW_OK;

@@ -28,6 +28,10 @@ typedef struct gw_listing {
     uint32_t piece_bytes, piece_count; /* the most that one has, and how many there are */
     uint64_t *piece_offsets;           /* with the end after the last */
     gw_piece packed;                   /* as a Listing message */
+
+    /* Not every user may read all of its source. That is no part of its content, so it travels
+     * beside `packed`. */
+    bool is_private;
 } gw_listing;
 
 /* Copies the path. Refuses one that could lead out of a directory. */

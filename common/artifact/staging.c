@@ -84,9 +84,22 @@ static gw_status open_existing(gw_storage *storage, const gw_staging_request *re
     return request->repairs ? GW_OK : status;
 }
 
+static mode_t widest_mode(const gw_listing *listing) {
+    return listing->is_private ? S_IRWXU : ACCESSPERMS;
+}
+
+/* Where all may write, as in /tmp, another user could have made it so as to read what arrives. */
+static bool is_planted(const char *staging, const struct stat *facts) {
+    gw_path parent;
+    struct stat around;
+    gw_path_parent(&parent, staging);
+    return facts->st_uid != geteuid() && stat(parent.text, &around) == 0 &&
+           (around.st_mode & (S_IWGRP | S_IWOTH)) && around.st_uid != facts->st_uid;
+}
+
 static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error *error) {
     const char *staging = storage->staging.text;
-    storage->is_blank = mkdir(staging, 0777) == 0;
+    storage->is_blank = mkdir(staging, widest_mode(request->listing)) == 0;
     if (!storage->is_blank && errno != EEXIST)
         return gw_fail_on_path(error, "create the directory", staging);
     storage->root = open(staging, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
@@ -100,6 +113,11 @@ static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error
     if (request->is_busy)
         return gw_fail(error, GW_INVALID, "another gradwire process is receiving %s",
                        storage->path.text);
+    if (!storage->is_blank && !request->repairs && is_planted(staging, &opened))
+        return gw_fail(error, GW_INVALID,
+                       "%s belongs to another user (%u), who could read what arrives in it: have "
+                       "it removed, or name another directory",
+                       staging, opened.st_uid);
     return GW_OK;
 }
 
@@ -192,20 +210,22 @@ static gw_status check_space(const gw_storage *storage, uint64_t kept_bytes, gw_
 }
 
 /* Returns false with errno set. */
-static bool create_entry(int root, const gw_entry *entry) {
+static bool create_entry(int root, const gw_entry *entry, mode_t widest) {
     char path[GW_ENTRY_PATH_LIMIT + 2];
     bool is_directory = entry->kind == GW__ENTRY_KIND__ENTRY_KIND_EMPTY_DIRECTORY;
     snprintf(path, sizeof path, "%s%s", entry->path, is_directory ? "/" : "");
     for (char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        if (mkdirat(root, path, 0777) != 0 && errno != EEXIST)
+        if (mkdirat(root, path, widest) != 0 && errno != EEXIST)
             return false;
         *slash = '/';
     }
     if (is_directory)
         return true;
-    int file = openat(root, path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC,
-                      entry->kind == GW__ENTRY_KIND__ENTRY_KIND_EXECUTABLE ? 0777 : 0666);
+    mode_t mode = widest & (entry->kind == GW__ENTRY_KIND__ENTRY_KIND_EXECUTABLE ? 0777 : 0666);
+    int file = openat(root, path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, mode);
+    if (file >= 0 && widest == S_IRWXU) /* an earlier attempt may have left it */
+        fchmod(file, mode);
     bool created = file >= 0 && ftruncate(file, (off_t)entry->size) == 0;
     if (created &&
         entry->size >= RESERVED_FROM_BYTES) /* so that pieces in any order lie together */
@@ -226,12 +246,12 @@ gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_e
     if (!storage->staging.text[0])
         return GW_OK;
     uint64_t kept_bytes = 0;
-    if (gw_path_exists(target.text)) /* it may be private */
+    if (listing->is_private || gw_path_exists(target.text)) /* which may be private too */
         fchmod(storage->root, S_IRWXU);
     GW_TRY(sweep(storage, &kept_bytes, error));
     gw_status status = check_space(storage, kept_bytes, error);
     for (size_t i = 0; i < listing->count && status == GW_OK; i++)
-        if (!create_entry(storage->root, &listing->entries[i]))
+        if (!create_entry(storage->root, &listing->entries[i], widest_mode(listing)))
             status = gw_storage_fail(storage, "create", &listing->entries[i], error);
     if (status != GW_OK && kept_bytes == 0) /* it would only take space, with nothing to resume */
         gw_directory_remove(storage->staging.text);

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/base/privacy.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
 
@@ -39,6 +40,8 @@ static gw_status add_file(gw_listing *listing, const char *whole_path, const cha
 /* A directory's `fts_number` is the number of entries that there were before it. */
 static gw_status visit(FTSENT *found, const char *path, gw_listing *listing, gw_error *error) {
     GW_TRY(gw_walk_check(found, error));
+    listing->is_private =
+        listing->is_private || !gw_entry_is_public(found->fts_path, found->fts_statp);
     switch (found->fts_info) {
     case FTS_D:
         found->fts_number = (long)listing->count;
@@ -84,6 +87,7 @@ gw_status gw_storage_scan(gw_storage *storage, const char *directory, gw_selecti
     storage->root = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (storage->root < 0)
         return gw_fail_on_path(error, "open the directory", directory);
+    listing->is_private = !selection.paths && !gw_path_is_public(directory);
     if (!selection.paths)
         GW_TRY(walk(directory, selection.is_live, listing, error));
     for (size_t i = 0; selection.paths && i < selection.count; i++) {
@@ -92,6 +96,7 @@ gw_status gw_storage_scan(gw_storage *storage, const char *directory, gw_selecti
         GW_TRY(gw_path_join(&path, directory, selection.paths[i], error));
         if (stat(path.text, &facts) != 0)
             return gw_fail_on_path(error, "read", path.text);
+        listing->is_private = listing->is_private || !gw_path_is_public(path.text);
         GW_TRY(add_file(listing, path.text, selection.paths[i], &facts, error));
     }
     return gw_listing_finish(listing, error);

@@ -91,6 +91,8 @@ static void end(gw_supply *supply, const gw_error *why) {
 static void deliver(gw_supply *supply, Gw__DeliveryKind kind, uint32_t piece, gw_loan *payload) {
     Gw__Delivery delivery = GW__DELIVERY__INIT;
     delivery.kind = kind;
+    delivery.is_private =
+        kind == GW__DELIVERY_KIND__DELIVERY_KIND_LISTING && supply->artifact->listing.is_private;
     delivery.piece = piece;
     if (payload == &supply->manifest)
         delivery.checksum = gw_digest(gw_reader_of(&payload->memory), 0);

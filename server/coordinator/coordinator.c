@@ -2,6 +2,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "common/base/privacy.h"
 #include "common/base/random.h"
 #include "server/coordinator/coordinator_state.h"
 #include "server/coordinator/output.h"
@@ -284,6 +285,31 @@ static void output_done(void *context, uint64_t job_id, gw_output_task task,
     gw_coordinator_carry_out(coordinator);
 }
 
+/* The directory itself may be a volume, or hold other things of its user's. So each part is private
+ * too, and SQLite gives its other files the database's mode. */
+static gw_status make_state_private(const char *directory, gw_error *error) {
+    static const char *const parts[] = {"jobs",
+                                        "logs",
+                                        "inputs",
+                                        "coordinator.db",
+                                        "coordinator.db-journal",
+                                        "coordinator.db-wal",
+                                        "coordinator.db-shm",
+                                        NULL};
+    GW_TRY(gw_directory_claim(directory, parts, error));
+    for (const char *const *part = parts; *part; part++) {
+        gw_path path;
+        GW_TRY(gw_path_join(&path, directory, *part, error));
+        if (!strchr(*part, '.'))
+            GW_TRY(gw_directory_create_private(path.text, error));
+        else if (strcmp(*part, "coordinator.db") == 0)
+            GW_TRY(gw_file_create_private(path.text, error));
+        else
+            gw_path_make_private(path.text);
+    }
+    return GW_OK;
+}
+
 static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *options,
                        gw_error *error) {
     GW_TRY(gw_loop_create(&coordinator->loop, error));
@@ -293,6 +319,7 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
     gw_cluster_options cluster = {(int64_t)options->lease_ms, jobs->text,
                                   .id_seed = gw_random_id()};
     GW_TRY(gw_path_absolute(jobs, options->state_directory, "jobs", error));
+    GW_TRY(make_state_private(options->state_directory, error));
     GW_TRY(gw_store_open(options->state_directory, &coordinator->store, error));
     GW_TRY(gw_logbook_open(&coordinator->logbook, options->state_directory, error));
     GW_TRY(gw_store_generation(coordinator->store, &cluster.generation, error));
