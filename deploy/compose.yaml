@@ -1,6 +1,7 @@
-# A cluster without Kubernetes. As it stands it keeps to this machine's loopback:
+# A cluster without Kubernetes. As it stands it keeps to this machine's loopback, and admits only
+# root and the users whose numeric ids are in GRADWIRE_ALLOW, with commas between them:
 #
-#   docker compose -f deploy/compose.yaml up -d
+#   GRADWIRE_ALLOW=$(id -u) docker compose -f deploy/compose.yaml up -d
 #
 # For several machines, name the services that each is to run, and set:
 #
@@ -14,6 +15,7 @@ x-role: &role
   network_mode: host # no NAT between gradients and the wire
   environment:
     GRADWIRE_COORDINATOR: ${GRADWIRE_COORDINATOR:-127.0.0.1:7070}
+    GRADWIRE_ALLOW: ${GRADWIRE_ALLOW:-}
     GRADWIRE_TLS: ${GRADWIRE_NODE_TLS:+/etc/gradwire/tls}
   restart: unless-stopped
   stop_grace_period: 70s # a handover may take 60 s

@@ -68,6 +68,14 @@ def test_the_package_runs_a_job_through_a_crash_and_an_upgrade_and_leaves_it_beh
     settings = {"train.steps": 4000, "train.log_every": 100}
     debian.gradwire("submit", "/root/job.yaml", *overrides(settings), "--connect-timeout=60s")
     wait_until(lambda: debian.gradwire("status", "tiny")["step"])
+    debian.run("useradd", "operator-1")
+    as_user = ["setpriv", "--reuid=operator-1", "--regid=operator-1", "--init-groups"]
+    asking = [*as_user, "gradwire", "jobs", "--coordinator=127.0.0.1:7070"]
+    refused = attempt(*debian.within, *asking)
+    assert refused.code == 2
+    assert "gradwire-operators" in refused.stderr
+    debian.run("usermod", "--append", "--groups=gradwire-operators", "operator-1")
+    assert "tiny" in debian.run(*asking)
     debian.run("systemctl", "kill", "--signal=KILL", "gradwire-coordinator")
     wait_until(lambda: debian.shown("NRestarts") == ["1", "0", "0"])
     before = debian.shown("MainPID")
