@@ -2,6 +2,7 @@
  * fill. Nothing here waits for the device before a push, or before it reads an average. */
 #include <gradwire/gradwire.h>
 
+#include "common/base/numbers.h"
 #include "common/base/random.h"
 #include "tests/support/check.h"
 #include "tests/support/services.h"
@@ -88,4 +89,163 @@ TEST(a_gpu_that_is_not_there_is_refused) {
     gw_exchange_options options = {sizeof options, address.text, "job", 0, 1, .device = "cuda:9"};
     assert_fails(gw_exchange_open(&options, manifest, 2, &exchange, &error), GW_INVALID,
                  "there is no cuda:9");
+}
+
+/* ---- Programs with two streams. A rank that is alone gets its own gradient as the average. ----
+ */
+
+/* The emulation runs a stream that nobody waits for only by chance, so each case has many turns. */
+enum {
+    TURNS = 12,
+    BYTES = VALUES * sizeof(float)
+};
+
+typedef struct program {
+    gw_device *main, *side; /* one GPU, opened twice for the sake of its stream */
+    gw_exchange *exchange;
+    float *gradient, *average;
+    float *given, *found; /* pinned */
+} program;
+
+static float *pinned_values(gw_device *device) {
+    float *values;
+    assert_ok(gw_pool_allocate(device->pinned_memory, BYTES, NULL, (void **)&values, &error));
+    return values;
+}
+
+static program open_program(void) {
+    program p;
+    gw_device_survey survey;
+    assert_ok(gw_device_open((gw_device_choice){GW_BACKEND_CUDA, 1}, 1, &p.main, &survey, &error));
+    assert_ok(gw_device_open((gw_device_choice){GW_BACKEND_CUDA, 1}, 1, &p.side, &survey, &error));
+    p.gradient = gw_device_allocate(p.main, BYTES);
+    p.average = gw_device_allocate(p.main, BYTES);
+    p.given = pinned_values(p.main);
+    p.found = pinned_values(p.main);
+    p.exchange = open_alone("job", "none", "cuda:1", p.average);
+    return p;
+}
+
+static void close_program(program *p) {
+    gw_exchange_close(p->exchange);
+    gw_device_destroy(p->side);
+    gw_device_destroy(p->main);
+}
+
+static float value_at(int turn, size_t index) {
+    return (float)(1000 * turn + (int)(index % 997));
+}
+
+static void begin_turn(program *p, int turn) {
+    const gw_step *step;
+    for (size_t i = 0; i < VALUES; i++)
+        p->given[i] = value_at(turn, i);
+    assert_ok(gw_exchange_next(p->exchange, &step, &error));
+    assert_ok(gw_exchange_begin(p->exchange, 0, 1, &error));
+}
+
+/* The two tensors share the last bucket. */
+static gw_handle compute_and_push(program *p, gw_device *on, size_t tensor) {
+    size_t first = tensor ? 3 : 0;
+    gw_handle handle;
+    on->table->upload(on, p->gradient + first, p->given + first,
+                      manifest[tensor].shape[0] * sizeof(float));
+    gw_exchange_set_stream(p->exchange, on->stream);
+    assert_ok(gw_exchange_push(p->exchange, tensor, p->gradient + first, &handle, &error));
+    return handle;
+}
+
+static void commit(program *p) {
+    assert_ok(gw_exchange_commit(p->exchange, NULL, &error));
+}
+
+static void queue_reading(program *p, gw_device *on) {
+    on->table->download(on, p->found, p->average, BYTES);
+}
+
+static void expect_to_have_read(program *p, gw_device *on, int turn) {
+    assert_ok(gw_device_finish(on, &error));
+    for (size_t i = 0; i < VALUES; i++)
+        assert_near(p->found[i], value_at(turn, i), 0);
+}
+
+typedef enum loss_of_server {
+    NEVER,
+    BETWEEN_THE_PUSHES,
+    AFTER_THE_PUSHES
+} loss_of_server;
+
+static void push_from_two_streams(loss_of_server loss, int turns) {
+    program p = open_program();
+    for (int turn = 0; turn < turns; turn++) {
+        begin_turn(&p, turn);
+        compute_and_push(&p, p.side, 0);
+        if (loss == BETWEEN_THE_PUSHES && turn == 0)
+            gw_services_lose_server();
+        compute_and_push(&p, p.main, 1);
+        if (loss == AFTER_THE_PUSHES && turn == 0)
+            gw_services_lose_server();
+        commit(&p);
+        queue_reading(&p, p.main);
+        expect_to_have_read(&p, p.main, turn);
+    }
+    close_program(&p);
+}
+
+TEST(each_gradient_of_a_bucket_is_read_after_the_work_on_its_own_stream) {
+    push_from_two_streams(NEVER, TURNS);
+}
+
+TEST(a_new_plan_still_waits_for_the_stream_of_a_push_that_came_before_it) {
+    push_from_two_streams(BETWEEN_THE_PUSHES, 2);
+}
+
+TEST(a_bucket_that_is_encoded_for_a_new_plan_waits_for_both_its_streams) {
+    push_from_two_streams(AFTER_THE_PUSHES, 2);
+}
+
+TEST(an_average_is_not_overwritten_while_another_stream_has_yet_to_read_it) {
+    program p = open_program();
+    for (int turn = 0; turn < 2 * TURNS; turn++) {
+        gw_device *on = turn % 2 ? p.main : p.side;
+        begin_turn(&p, turn);
+        compute_and_push(&p, on, 0);
+        compute_and_push(&p, on, 1);
+        commit(&p);
+        if (on == p.side) {
+            queue_reading(&p, p.side);
+        } else {
+            assert_ok(gw_device_finish(p.main, &error));
+            expect_to_have_read(&p, p.side, turn - 1);
+        }
+    }
+    close_program(&p);
+}
+
+TEST(a_stream_that_is_named_after_the_commit_sees_the_averages) {
+    program p = open_program();
+    for (int turn = 0; turn < TURNS; turn++) {
+        begin_turn(&p, turn);
+        compute_and_push(&p, p.main, 0);
+        compute_and_push(&p, p.main, 1);
+        commit(&p);
+        gw_exchange_set_stream(p.exchange, p.side->stream);
+        queue_reading(&p, p.side);
+        expect_to_have_read(&p, p.side, turn);
+    }
+    close_program(&p);
+}
+
+TEST(work_that_is_queued_once_a_push_is_done_sees_its_average) {
+    program p = open_program();
+    for (int turn = 0; turn < TURNS; turn++) {
+        begin_turn(&p, turn);
+        gw_handle handles[] = {compute_and_push(&p, p.main, 0), compute_and_push(&p, p.main, 1)};
+        for (size_t i = 0; i < GW_COUNT(handles); i++)
+            assert_ok(gw_handle_wait(p.exchange, handles[i], -1, &error));
+        queue_reading(&p, p.main);
+        expect_to_have_read(&p, p.main, turn);
+        commit(&p);
+    }
+    close_program(&p);
 }

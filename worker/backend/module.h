@@ -18,9 +18,13 @@ typedef struct gw_backend_module {
     gw_status (*open)(int ordinal, struct gw_device **device, gw_error *error);
 
     /* For a program that computes by itself, and needs only its gradients moved. `follow` names the
-     * stream of its work; at first that is the default one. */
+     * stream of its work; at first that is the default one. Work on the stream that it leaves
+     * precedes every later bucket. `show_averages` puts all that has been decoded before the later
+     * work of the present stream, and of any that is named afterwards. Neither may run beside the
+     * other, or beside the pushing thread's functions of the staging. */
     gw_status (*open_staging)(int ordinal, gw_staging **staging, gw_error *error);
     void (*follow)(gw_staging *staging, void *stream);
+    void (*show_averages)(gw_staging *staging);
     void (*close_staging)(gw_staging *staging);
 } gw_backend_module;
 

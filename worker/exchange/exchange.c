@@ -76,8 +76,10 @@ gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average, 
 }
 
 void gw_exchange_set_stream(gw_exchange *exchange, void *stream) {
+    gw_monitor_enter(&exchange->monitor);
     if (exchange->program.module)
         exchange->program.module->follow(exchange->staging, stream);
+    gw_monitor_leave(&exchange->monitor);
 }
 
 gw_status gw_exchange_next(gw_exchange *exchange, const gw_step **step, gw_error *error) {
@@ -159,11 +161,11 @@ gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, 
     GW_TRY(await_commit(exchange, error));
     if (outcome)
         *outcome = &participant->outcome;
-    if (exchange->staging->decoded(exchange->staging, error) == GW_OK)
-        return GW_OK;
-    gw_monitor_enter(&exchange->monitor); /* it cannot follow the others any more */
-    exchange->verdict = *error;
-    return leave(exchange, gw_error_status(error));
+    gw_monitor_enter(&exchange->monitor);
+    gw_status status = exchange->staging->decoded(exchange->staging, error);
+    if (status != GW_OK) /* it cannot follow the others any more */
+        exchange->verdict = *error;
+    return leave(exchange, status);
 }
 
 static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
@@ -173,9 +175,17 @@ static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
                                                                              : state;
 }
 
+/* A GPU has only been told to write the average of a push that is done. */
+static gw_handle_state state_for_caller(const gw_exchange *exchange, gw_handle handle) {
+    gw_handle_state state = state_of(exchange, handle);
+    if (state == GW_HANDLE_DONE && exchange->program.module && !gw_handle_is_flush(handle))
+        exchange->program.module->show_averages(exchange->staging);
+    return state;
+}
+
 gw_handle_state gw_handle_test(gw_exchange *exchange, gw_handle handle) {
     gw_monitor_enter(&exchange->monitor);
-    gw_handle_state state = state_of(exchange, handle);
+    gw_handle_state state = state_for_caller(exchange, handle);
     gw_monitor_leave(&exchange->monitor);
     return state;
 }
@@ -204,7 +214,7 @@ gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeou
     while (state_of(exchange, handle) < GW_HANDLE_DONE && gw_exchange_wait(exchange, deadline_ms)) {
     }
     gw_meter_waiting(&exchange->meter, false, gw_now_us());
-    return leave(exchange, explain(exchange, state_of(exchange, handle), error));
+    return leave(exchange, explain(exchange, state_for_caller(exchange, handle), error));
 }
 
 bool gw_handle_cancel(gw_exchange *exchange, gw_handle handle) {

@@ -250,9 +250,13 @@ static bool has_results(const gw_participant *p, gw_range buckets) {
     return true;
 }
 
+bool gw_handle_is_flush(gw_handle handle) {
+    return (uint32_t)handle.opaque[1] == WHOLE_SLOT;
+}
+
 gw_handle_state gw_participant_test(const gw_participant *p, gw_handle handle) {
     uint32_t turn = (uint32_t)(handle.opaque[1] >> 32), tensor = (uint32_t)handle.opaque[1];
-    bool is_flush = tensor == WHOLE_SLOT;
+    bool is_flush = gw_handle_is_flush(handle);
     if (handle.opaque[0] != p->step.number || turn >= p->outbox.turns_begun ||
         (!is_flush && tensor >= p->layout.tensor_count))
         return GW_HANDLE_FAILED;

@@ -71,6 +71,8 @@ gw_status gw_participant_set_loss(gw_participant *participant, uint32_t slot, do
                                   double aux_loss, gw_error *error);
 gw_status gw_participant_ask_commit(gw_participant *participant, gw_error *error);
 
+bool gw_handle_is_flush(gw_handle handle);
+
 /* GW_HANDLE_FAILED only for a handle that is not of this step. */
 gw_handle_state gw_participant_test(const gw_participant *participant, gw_handle handle);
 bool gw_participant_cancel(gw_participant *participant, gw_handle handle);

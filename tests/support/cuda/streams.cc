@@ -82,6 +82,15 @@ template <typename Done> void run_until(cudaStream_t stream, Done done) {
     close_device_memory();
 }
 
+/* Each GPU has a default stream, which is a program's and so takes only events from the backend. No
+ * other stream waits for it, since all are non-blocking. */
+cudaStream_t or_default(cudaStream_t stream) {
+    static emulated_stream *defaults[GPU_COUNT];
+    if (!stream && !defaults[current_gpu])
+        streams.push_back(defaults[current_gpu] = new emulated_stream{current_gpu, {}});
+    return stream ? stream : defaults[current_gpu];
+}
+
 bool is_stream(cudaStream_t stream) {
     return std::find(streams.begin(), streams.end(), stream) != streams.end();
 }
@@ -201,7 +210,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
     std::lock_guard held(lock);
-    return append(stream, {nullptr, event->latest, nullptr});
+    return append(or_default(stream), {nullptr, event->latest, nullptr});
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
@@ -216,6 +225,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     std::lock_guard held(lock);
+    stream = or_default(stream);
     if (event->gpu != current_gpu || !is_stream(stream) || stream->gpu != current_gpu)
         return refuse(cudaErrorInvalidResourceHandle, "an event and its stream must be of one GPU");
     event->latest = std::make_shared<milestone>(milestone{stream, false});

@@ -55,8 +55,9 @@ void gw_cuda_destroy_pools(gw_cuda *cuda);
 gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error);
 void gw_cuda_destroy_staging(gw_cuda *cuda);
 
-/* As the module's `follow` and `close_staging`. */
+/* As the module's `follow`, `show_averages` and `close_staging`. */
 void gw_cuda_follow(gw_staging *table, void *stream);
+void gw_cuda_show_averages(gw_staging *table);
 void gw_cuda_close_staging(gw_staging *table);
 
 gw_status gw_cuda_create_blas(gw_cuda *cuda, gw_error *error);

@@ -108,5 +108,5 @@ static gw_status open_staging(int ordinal, gw_staging **staging, gw_error *error
 }
 
 __attribute__((visibility("default"))) const gw_backend_module gw_module = {
-    GW_VERSION,   GW_CUDA_IS_EMULATED, count_devices,        open_device,
-    open_staging, gw_cuda_follow,      gw_cuda_close_staging};
+    GW_VERSION,   GW_CUDA_IS_EMULATED, count_devices,         open_device,
+    open_staging, gw_cuda_follow,      gw_cuda_show_averages, gw_cuda_close_staging};

@@ -3,7 +3,12 @@
  *
  *     compute:  ... gradient ─ event                      ┌ wait ─ AdamW ...
  *     outbound:                └ wait ─ encode ─ copy     │
- *     inbound:                            copy ─ decode ─ event */
+ *     inbound:                            copy ─ decode ─ event
+ *
+ * A program may compute on several streams, and names each in its turn. The stream `gathered` has
+ * no work of its own: it waits for each of those when the program turns from it, and for the
+ * present one when a bucket is whole. So a bucket's event, recorded there, comes after all of them.
+ */
 #include "common/base/memory.h"
 #include "worker/backend/cuda/internal.h"
 
@@ -23,6 +28,8 @@ typedef struct cuda_staging {
     gw_staging table;
     gw_cuda *cuda;
     cudaStream_t compute;
+    cudaStream_t gathered; /* NULL for a device that computes on its own stream alone */
+    cudaEvent_t computed;
     direction out, in;
     size_t buffer_bytes;
     cudaEvent_t *bucket_events;
@@ -117,11 +124,21 @@ static void free_values(gw_staging *table, float *values) {
               GW_OK);
 }
 
+static void gather(cuda_staging *staging) {
+    gw_cuda_check(staging->cuda, cudaEventRecord(staging->computed, staging->compute),
+                  "recording an event on the program's stream");
+    gw_cuda_check(staging->cuda, cudaStreamWaitEvent(staging->gathered, staging->computed, 0),
+                  "waiting for the program's stream");
+}
+
 /* A later slot may record the event again before the encoder has come to it; that only waits more.
  */
 static void bucket_ready(gw_staging *table, uint32_t bucket) {
     cuda_staging *staging = enter(table);
-    gw_cuda_check(staging->cuda, cudaEventRecord(staging->bucket_events[bucket], staging->compute),
+    if (staging->gathered)
+        gather(staging);
+    cudaStream_t stream = staging->gathered ? staging->gathered : staging->compute;
+    gw_cuda_check(staging->cuda, cudaEventRecord(staging->bucket_events[bucket], stream),
                   "recording an event");
 }
 
@@ -153,7 +170,7 @@ static gw_status encoded(gw_staging *table, gw_error *error) {
     return gw_cuda_status(staging->cuda, staging->out.fault, "encoding gradients", error);
 }
 
-/* This needs no wait for the compute stream: a result exists only once our own contribution has
+/* This needs no wait for the compute streams: a result exists only once our own contribution has
  * been encoded, which came after every earlier use of that memory. */
 static void decode(gw_staging *table, gw_coding coding, gw_reader *bytes, const gw_run *runs,
                    size_t run_count) {
@@ -176,11 +193,23 @@ static void decode(gw_staging *table, gw_coding coding, gw_reader *bytes, const 
     }
 }
 
+/* An event that has never been recorded holds nothing up. */
+static void await_averages(cuda_staging *staging) {
+    gw_cuda_check(staging->cuda, cudaStreamWaitEvent(staging->compute, staging->in.drained, 0),
+                  "waiting for the averages");
+}
+
+void gw_cuda_show_averages(gw_staging *table) {
+    cuda_staging *staging = enter(table);
+    gw_cuda_check(staging->cuda, cudaEventRecord(staging->in.drained, staging->in.stream),
+                  "recording an event");
+    await_averages(staging);
+}
+
 /* After the commit, so the network thread has nothing to decode. The host does not wait. */
 static gw_status decoded(gw_staging *table, gw_error *error) {
-    cuda_staging *staging = enter(table);
-    note(&staging->in, cudaEventRecord(staging->in.drained, staging->in.stream));
-    note(&staging->in, cudaStreamWaitEvent(staging->compute, staging->in.drained, 0));
+    cuda_staging *staging = (cuda_staging *)table;
+    gw_cuda_show_averages(table);
     GW_TRY(gw_device_take_fault(&staging->cuda->device, error));
     return gw_cuda_status(staging->cuda, staging->in.fault, "decoding averages", error);
 }
@@ -195,6 +224,11 @@ static cudaError_t open_direction(direction *way) {
     return way->fault;
 }
 
+static cudaError_t prepare_to_gather(cuda_staging *staging) {
+    cudaError_t code = cudaStreamCreateWithPriority(&staging->gathered, cudaStreamNonBlocking, 0);
+    return code == cudaSuccess ? gw_cuda_create_event(&staging->computed) : code;
+}
+
 gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
     cuda_staging *staging;
     GW_TRY(GW_NEW(staging, 1, error));
@@ -205,12 +239,19 @@ gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
     cuda->device.staging = &staging->table;
     for (size_t i = 0; i < ARRIVAL_BUFFERS; i++)
         note(&staging->in, gw_cuda_create_event(&staging->arrival_copied[i]));
+    if (!cuda->stream)
+        GW_TRY(gw_cuda_status(cuda, prepare_to_gather(staging), "creating a stream", error));
     GW_TRY(gw_cuda_status(cuda, open_direction(&staging->in), "creating a stream", error));
     return gw_cuda_status(cuda, open_direction(&staging->out), "creating a stream", error);
 }
 
 void gw_cuda_follow(gw_staging *table, void *stream) {
-    ((cuda_staging *)table)->compute = stream;
+    if (((cuda_staging *)table)->compute == stream)
+        return;
+    cuda_staging *staging = enter(table);
+    gather(staging);
+    staging->compute = stream;
+    await_averages(staging);
 }
 
 void gw_cuda_close_staging(gw_staging *table) {
@@ -231,6 +272,10 @@ void gw_cuda_destroy_staging(gw_cuda *cuda) {
     for (size_t i = 0; i < ARRIVAL_BUFFERS; i++)
         if (staging->arrival_copied[i])
             cudaEventDestroy(staging->arrival_copied[i]);
+    if (staging->computed)
+        cudaEventDestroy(staging->computed);
+    if (staging->gathered)
+        cudaStreamDestroy(staging->gathered);
     close_direction(&staging->in);
     close_direction(&staging->out);
     free(staging);

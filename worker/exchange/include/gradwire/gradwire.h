@@ -99,9 +99,17 @@ GW_API void gw_exchange_close(gw_exchange *exchange);
 GW_API gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average,
                                   gw_error *error);
 
-/* On a GPU, names the cudaStream_t of the caller's work; at first that is the default stream. A
- * gradient is read after what was queued there before its push, and what is queued there after a
- * commit sees the averages. The host waits for neither. On the CPU this does nothing. */
+/* On a GPU, names the cudaStream_t of the caller's work; at first that is the default stream. It
+ * may change at any time, as for each push. Work counts if its stream is named when it is queued,
+ * or at any later moment before the push:
+ *
+ *   - A gradient is read, and its tensor's average is written, after the work that came before its
+ *     push, or before the flush if there was no push.
+ *   - Work that is queued after a commit, or after a push's handle was found done, sees the
+ *     averages, if its stream was named then or has been since.
+ *
+ * The host waits for neither. A stream must exist until another has been named, or until the last
+ * commit. On the CPU this does nothing. */
 GW_API void gw_exchange_set_stream(gw_exchange *exchange, void *stream);
 
 typedef struct gw_step {
