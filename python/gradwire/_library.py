@@ -162,6 +162,7 @@ _FALLIBLE: dict[str, list[Any]] = {
 # The result, and then the arguments.
 _INFALLIBLE: dict[str, list[Any]] = {
     "gw_exchange_close": [None, c_void_p],
+    "gw_exchange_abort": [None, c_void_p, c_char_p],
     "gw_exchange_set_stream": [None, c_void_p, c_void_p],
     "gw_exchange_statistics": [POINTER(Statistics), c_void_p],
     "gw_elastic_close": [None, c_void_p, c_char_p],

@@ -198,6 +198,13 @@ static gw_status join_as_rank(gw_cluster *cluster, gw_node *node, const char *ho
     uint64_t known_id = join->position ? join->position->job_id : 0;
     gw_job *job = known_id ? gw_cluster_job_with_id(cluster, known_id)
                            : gw_cluster_job_named(cluster, asked->job_name);
+    gw_wire_free(node->pending_join);
+    node->pending_join = NULL;
+    if (job && !known_id && gw_job_keeps_name_from(job, node, at.now_ms, at)) {
+        node->pending_since_ms = at.now_ms;
+        node->pending_join = gw_wire_copy(&join->base, error);
+        return node->pending_join ? GW_OK : GW_EXHAUSTED;
+    }
     if (job && !known_id)
         gw_job_give_way(job, node, join, at);
     const gw_error *verdict = job        ? gw_job_verdict_for_latecomer(job, node, join, at)
@@ -231,6 +238,20 @@ static void join(gw_cluster *cluster, gw_node *node, const char *host,
     if (!taken)
         gw_effects_send(at.effects, node->peer, gw_effects_pack_release(at.effects, id, &error));
     gw_cluster_schedule(cluster, at);
+}
+
+/* Never in the event that ends the earlier job, whose watchers must see its last status. */
+static void retry_pending_joins(gw_cluster *cluster, gw_moment at) {
+    for (size_t i = 0; i < cluster->roster.count; i++) {
+        gw_node *node = cluster->roster.nodes[i];
+        Gw__Join *pending = node->pending_join;
+        gw_job *job = pending ? gw_cluster_job_named(cluster, pending->fixed->job_name) : NULL;
+        if (!pending || (job && gw_job_keeps_name_from(job, node, node->pending_since_ms, at)))
+            continue;
+        node->pending_join = NULL;
+        join(cluster, node, node->address, GW_FROM_NODE(JOIN, join, pending), at);
+        gw_wire_free(pending);
+    }
 }
 
 static gw_job *job_addressed(const gw_cluster *cluster, const gw_node *node,
@@ -284,6 +305,7 @@ void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
         gw_cluster_peer_lost(cluster, peer, NULL, at);
     } else if (message->kind_case == GW__NODE_MESSAGE__KIND_JOIN) {
         join(cluster, node, host, message, at);
+        retry_pending_joins(cluster, at);
     } else if (message->kind_case == GW__NODE_MESSAGE__KIND_DRAIN) {
         if (node->job)
             gw_job_received(node->job, node, message, at);
@@ -294,6 +316,7 @@ void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
 }
 
 void gw_cluster_tick(gw_cluster *cluster, gw_moment at) {
+    retry_pending_joins(cluster, at);
     for (size_t i = cluster->roster.count; i-- > 0;) {
         gw_node *node = cluster->roster.nodes[i];
         if (!node->welcomed || at.now_ms - node->heard_ms < cluster->lease_ms)

@@ -313,6 +313,8 @@ bool gw_job_received(gw_job *job, gw_node *node, const Gw__NodeMessage *message,
     gw_phase before = job->phase;
     if (node->job != job && !server)
         return false;
+    if (job->fixed && !server && gw_job_rank_said(job, node, message, at))
+        return true;
     if (message->kind_case == GW__NODE_MESSAGE__KIND_FAILURE) {
         gw_job_node_failed(job, node, message->failure, at);
         return true;

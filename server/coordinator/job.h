@@ -97,6 +97,10 @@ void gw_job_take_back(gw_job *job, gw_node *node, gw_moment at);
 gw_status gw_job_admit_rank(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment at,
                             gw_error *error);
 
+/* Whether a new rank, which has asked for the job's name at `asked_ms`, must wait for the job's own
+ * ranks to leave. Asking again ends the job in the end. */
+bool gw_job_keeps_name_from(gw_job *job, const gw_node *node, int64_t asked_ms, gw_moment at);
+
 /* A new process that asks for a rank shows that those who are away will not come back. */
 void gw_job_give_way(gw_job *job, const gw_node *node, const Gw__Join *join, gw_moment at);
 

@@ -226,8 +226,7 @@ void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Failure *failure, 
     bool is_newcomer = !is_server && !gw_job_is_held_by(job, node) && gw_job_count_holders(job) > 0;
     bool is_final = job->has_stepped ? !is_server && !is_newcomer && status == GW_INVALID
                                      : status != GW_UNREACHABLE && !is_newcomer;
-    if (job->is_brittle || (job->phase != GW_PHASE_CLOSING && is_final) ||
-        (job->fixed && !is_server)) {
+    if (job->is_brittle || (job->phase != GW_PHASE_CLOSING && is_final)) {
         gw_job_end(job, &upset.cause, at);
     } else if (!is_server) {
         gw_job_evict(job, node, &upset, at);

@@ -164,7 +164,7 @@ void gw_job_plan_accepted(gw_job *job, gw_job_server *server, const Gw__PlanAcce
         if (member->slot_count == 0)
             continue;
         gw_effects_send(at.effects, node->peer, packed);
-        member->is_inspected = false;
+        member->is_inspected = member->is_waiting = false;
         member->held_generation = 0;
     }
     gw_wire_free(job->plan);

@@ -10,16 +10,21 @@
 
 /* A restart waits for these: whoever holds the replica, or may. */
 static size_t list_workers(const gw_job *job, uint64_t *ids) {
+    if (job->fixed) {
+        gw_job_list_ranks(job, ids);
+        return job->slots;
+    }
     size_t count = 0;
     GW_EACH_MEMBER (job, node)
         if (gw_job_is_held_by(job, node))
-            ids[job->fixed ? node->member.rank : count] = node->process_id, count++;
-    return job->fixed ? job->slots : count;
+            ids[count++] = node->process_id;
+    return count;
 }
 
 void gw_job_store(gw_job *job, gw_moment at) {
     Gw__JobStatus status = *gw_job_status(job);
     Gw__JobRecord record = GW__JOB_RECORD__INIT;
+    Gw__Fault leaving = gw_fault_from_error(&job->leaving.reason);
     record.status = &status;
     record.generation = job->generation;
     /* Also after the end, when a rank may still be owed the last commit. */
@@ -34,6 +39,7 @@ void gw_job_store(gw_job *job, gw_moment at) {
         record.reference = job->reference;
         record.fingerprint = job->fingerprint;
         record.is_brittle = job->is_brittle;
+        record.leaving = job->leaving.has_begun ? &leaving : NULL;
         record.servers = job->server_ids;
         record.n_servers = job->server_id_count;
         if (GW_NEW(record.workers, job->member_count + job->slots, &at.effects->fault) == GW_OK)
@@ -125,6 +131,8 @@ static gw_status await_last_plan(gw_job *job, const Gw__JobRecord *record, gw_mo
                                  gw_error *error) {
     job->mourned_until_ms = at.now_ms + job->terms.lease_ms;
     for (uint32_t i = 0; i < record->n_workers; i++) {
+        if (record->workers[i] == 0) /* a rank that has left */
+            continue;
         gw_absentee *worker = gw_job_await(job, record->workers[i], job->mourned_until_ms, at);
         if (!worker)
             return gw_fail(error, GW_EXHAUSTED, "out of memory");
@@ -160,6 +168,12 @@ static gw_status go_on(gw_job *job, const Gw__JobRecord *record, const gw_histor
                        gw_moment at, gw_error *error) {
     take_status(job, record->status);
     GW_TRY(gw_job_keep_description(job, record->description, error));
+    if (record->leaving) {
+        job->leaving.has_begun = true;
+        gw_error_from_fault(&job->leaving.reason, record->leaving);
+        if (record->leaving->cause == GW__CAUSE__CAUSE_NONE)
+            job->leaving.reason.status = GW_OK;
+    }
     if (!job->fixed)
         GW_TRY(gw_job_take_history(job, history, at, error));
     bool is_running = record->status->state == GW__JOB_STATE__JOB_STATE_RUNNING;

@@ -88,6 +88,7 @@ void gw_job_catch_up(gw_job *job, gw_node *node, gw_moment at) {
     member->step = job->step;
     member->chain = job->chain;
     member->held_generation = 0;
+    member->is_waiting = false;
 }
 
 /* At the end only the weights count, and a replica from final/ has nothing else. */

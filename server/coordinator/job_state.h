@@ -53,6 +53,19 @@ typedef struct gw_absentee {
     char cause[GW_CAUSE_BYTES]; /* a rank's: the job's verdict, if it does not */
 } gw_absentee;
 
+/* The end of a job of fixed ranks, from the first rank's leaving until the last one's. */
+typedef struct gw_leaving {
+    bool has_begun;
+    gw_error reason;  /* the first failure; or else, with GW_OK, which rank left first */
+    int64_t since_ms; /* when that was heard */
+} gw_leaving;
+
+/* The steps of fixed ranks that were not finite, and the latest unbroken run of them. */
+typedef struct gw_non_finite_steps {
+    uint64_t count, run_first_step, run_last_step;
+    uint32_t run_slot, run_tensor; /* in its first step */
+} gw_non_finite_steps;
+
 /* A process that the job does without for a while. */
 typedef struct gw_bar {
     uint64_t process_id;
@@ -138,6 +151,8 @@ struct gw_job {
     gw_absentee *absentees;
     size_t absentee_count, absentee_capacity;
     uint64_t *hearers; /* [rank]: the process that has heard of the job, or of its verdict; or 0 */
+    gw_leaving leaving;
+    gw_non_finite_steps non_finite_steps;
     gw_bar *bars;
     size_t bar_count, bar_capacity;
     char lack_of_room[GW_CAUSE_BYTES]; /* if that is why a server refused the last plan */
@@ -276,6 +291,14 @@ gw_absentee *gw_job_find_absentee(const gw_job *job, uint64_t process_id);
 
 void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
 bool gw_job_await_ranks(gw_job *job, gw_moment at);
+void gw_job_list_ranks(const gw_job *job, uint64_t *process_ids); /* [rank], of those not gone */
+
+/* Returns false for a message that has no bearing on the job's end. */
+bool gw_job_rank_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message, gw_moment at);
+
+/* job_non_finite.c: at the commit of a step of fixed ranks that is not finite. */
+
+void gw_job_name_non_finite_rank(gw_job *job, gw_moment at);
 
 /* job_program.c: what is particular to elastic programs. */
 

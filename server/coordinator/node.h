@@ -59,6 +59,10 @@ typedef struct gw_node {
     struct gw_job *job;
     struct gw_job *enlisted; /* an elastic program's only job, until it has been told of its end */
     gw_member member;
+
+    /* A rank's, while an earlier job keeps the name that it asks for. The node owns it. */
+    Gw__Join *pending_join;
+    int64_t pending_since_ms;
 } gw_node;
 
 static inline bool gw_node_knows_codec(const gw_node *node, gw_codec codec) {

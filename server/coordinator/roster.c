@@ -130,12 +130,13 @@ gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
 void gw_roster_remove(gw_roster *roster, gw_node *node) {
     size_t at = position_of(roster, node->peer);
     memmove(roster->nodes + at, roster->nodes + at + 1, (--roster->count - at) * sizeof(void *));
+    gw_wire_free(node->pending_join);
     free(node);
 }
 
 void gw_roster_free(gw_roster *roster) {
-    for (size_t i = 0; i < roster->count; i++)
-        free(roster->nodes[i]);
+    while (roster->count > 0)
+        gw_roster_remove(roster, roster->nodes[roster->count - 1]);
     free(roster->nodes);
     *roster = (gw_roster){0};
 }

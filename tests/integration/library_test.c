@@ -192,6 +192,39 @@ TEST(a_rank_that_leaves_in_mid_step_is_named) {
                  "rank 1 (127.0.0.1): it left in the middle of a step");
 }
 
+static void finish_step(void) {
+    on_both(commit_rank);
+    expect_no_fault();
+}
+
+static void expect_next_step_to_fail(gw_exchange *exchange, const char *words) {
+    const gw_step *step;
+    gw_status status = gw_exchange_next(exchange, &step, &error);
+    if (status == GW_OK)
+        status = gw_exchange_begin(exchange, step->slots[0], 1, &error);
+    if (status == GW_OK)
+        status = gw_exchange_commit(exchange, NULL, &error);
+    assert_int_equal(status, GW_FAILED);
+    assert_contains(error.message, words);
+}
+
+TEST(a_rank_that_leaves_between_steps_is_named_to_one_that_wants_another) {
+    open_both("none", 0);
+    finish_step();
+    gw_exchange_close(ranks[1].exchange);
+    ranks[1].exchange = NULL;
+    expect_next_step_to_fail(ranks[0].exchange, "rank 1 (127.0.0.1) left after step 1");
+}
+
+TEST(a_rank_that_aborts_gives_the_others_its_reason) {
+    open_both("none", 0);
+    finish_step();
+    gw_exchange_abort(ranks[1].exchange, "the disk is full");
+    ranks[1].exchange = NULL;
+    expect_next_step_to_fail(ranks[0].exchange,
+                             "rank 1 (127.0.0.1): it left after step 1: the disk is full");
+}
+
 TEST(bad_options_are_refused_at_once) {
     gw_exchange *exchange;
     gw_exchange_options good = {sizeof good, address.text, "job", 0, 1},

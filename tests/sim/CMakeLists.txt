@@ -63,6 +63,8 @@ gradwire_plant(holder_not_awaited "committed steps are lost" server/coordinator/
     "at.now_ms < job->mourned_until_ms" "false")
 gradwire_plant(corruption_ignored "another mean|other bits|loss of step"
     server/coordinator/job_step.c "report->fingerprint != job->report_fingerprint" "false")
+gradwire_plant(success_at_first_leave "succeeds although" server/coordinator/job_ranks.c
+    "job->member_count == 0 ||" "true ||")
 
 file(GLOB machine CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/coordinator/job*.c)
 foreach(name cluster effects roster)

@@ -21,9 +21,9 @@ typedef struct sim_ledger {
     bool *is_computed; /* [step][slot] */
     uint64_t last_event;
     uint64_t told_step; /* whose metrics this coordinator has heard */
-    uint32_t deaths;
+    uint32_t deaths, ranks_done;
 
-    bool was_corrupted, may_tie, has_failed_to_save, may_lose_rank, has_rank_left;
+    bool was_corrupted, may_tie, has_failed_to_save, may_lose_rank;
 } sim_ledger;
 
 uint64_t sim_sightings[SIM_SIGHTING_COUNT];
@@ -335,6 +335,12 @@ static bool is_planned(Gw__EventKind kind) {
 void sim_oracle_storing(sim_job *job, const Gw__JobRecord *record) {
     const Gw__JobStatus *status = record->status;
     SIM_REQUIRE(!job->id || !sim_disk_has_ended(job), "a job is stored after its end");
+    SIM_REQUIRE(job->id || status->state != GW__JOB_STATE__JOB_STATE_SUCCEEDED ||
+                    job->ledger->ranks_done == job->model.slots,
+                "the job succeeds although only %u of its %u ranks have ended well",
+                job->ledger->ranks_done, job->model.slots);
+    SIM_REQUIRE(job->id || !status->fault || sim_faults_so_far(),
+                "without a fault, the ranks' job fails: %s", status->fault->message);
     sim_sightings[SIM_SAW_PAUSE] += status->state == GW__JOB_STATE__JOB_STATE_PAUSED;
     for (size_t i = 0; i < status->n_events; i++) {
         const Gw__Event *event = status->events[i];
@@ -356,7 +362,7 @@ void sim_oracle_rank_finished(const sim_worker *rank) {
     const sim_job *job = rank->job;
     sim_ledger *ledger = job->ledger;
     bool is_done = rank->step == job->model.steps;
-    bool left_unheard = ledger->has_rank_left && job->shelf->record->status->fault &&
+    bool left_unheard = ledger->ranks_done > 0 && job->shelf->record->status->fault &&
                         strstr(rank->verdict.message, "lost rank");
     SIM_REQUIRE(is_done || ledger->may_lose_rank || left_unheard,
                 "%s fails after step %" PRIu64 ", although no rank was lost: %s",
@@ -365,7 +371,7 @@ void sim_oracle_rank_finished(const sim_worker *rank) {
                 "%s fails with an error that names no rank: %s", rank->node.process.name,
                 rank->verdict.message);
     sim_sightings[SIM_SAW_RANK_LOST] += !is_done && strstr(rank->verdict.message, "lost rank");
-    ledger->has_rank_left |= is_done;
+    ledger->ranks_done += is_done;
 }
 
 void sim_oracle_slot_killed(const sim_worker *worker) {

@@ -20,6 +20,7 @@ struct sim_worker {
     uint32_t link_count;
     gw_error verdict;
     uint64_t progress;
+    bool is_leaving;          /* a rank, until it is released */
     bool is_idle, is_waiting; /* for a duty, and for the step to end */
 
     /* The thread. */

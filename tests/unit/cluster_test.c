@@ -407,7 +407,10 @@ TEST(fixed_ranks_may_idle_between_steps_for_any_time) {
     }
     expect("");
     say(3, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
-    expect("close>3 store release>2 release>3 release>4 release>1");
+    expect("close>3 release>1 store");
+    say(2, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
+    say(4, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
+    expect("close>2 store close>4 store");
     assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_SUCCEEDED);
 }
 
@@ -491,12 +494,14 @@ TEST(a_rank_gets_the_last_commit_of_a_job_that_ended_before_a_restart) {
     for (gw_peer peer = 2; peer <= 4; peer++)
         report(peer, held);
     say(2, GW_FROM_NODE(LEAVE, leave, &(Gw__Leave){0}));
+    assert_ok(gw_cluster_control(cluster, &(Gw__JobRequest){.name = "tiny"}, GW_CONTROL_CANCEL,
+                                 at(), &error));
     restart();
     Gw__Position position = {.job_id = held.job_id, .has_replica = true, .report = &held};
     rank_position = &position;
     join_as_rank(3, 1, 10);
     expect("commit>3 release>3");
-    assert_contains(last_sent->release->fault->message, "ended after step 1");
+    assert_contains(last_sent->release->fault->message, "ended it after step 1");
 }
 
 TEST(nodes_that_cannot_take_part_are_refused_with_the_reason) {

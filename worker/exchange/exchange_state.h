@@ -26,6 +26,8 @@ struct gw_exchange {
     gw_session_listener listener;
     gw_links *links; /* of the last plan that was adopted */
     gw_task pump;
+    bool is_leaving;         /* a fixed rank, which says so in every session until it is released */
+    gw_error leaving_reason; /* GW_OK unless its program has failed */
 
     gw_monitor monitor;    /* guards the rest */
     bool planned, is_idle; /* the latter: the caller is waiting for a duty */
@@ -36,6 +38,7 @@ struct gw_exchange {
     uint64_t progress;
     int64_t ask_ms;   /* when a wait next asks the program whether to stop */
     gw_error verdict; /* the coordinator's, or its loss */
+    bool is_released; /* it has no part in the job any more */
     char waiting_for[256];
 };
 

@@ -1,4 +1,5 @@
 /* Joining a job, hearing from its coordinator, and leaving. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -7,7 +8,8 @@
 #include "worker/exchange/exchange_state.h"
 
 enum {
-    DEFAULT_TIMEOUT_MS = 30000
+    DEFAULT_TIMEOUT_MS = 30000,
+    LEAVING_MS = 2000 /* for the coordinator to take note; enough to connect anew */
 };
 
 /* The size of the options in the first release. */
@@ -19,6 +21,7 @@ static void accept_verdict(void *context, const gw_error *why) {
     gw_monitor_enter(&exchange->monitor);
     if (exchange->verdict.status == GW_OK)
         exchange->verdict = *why;
+    exchange->is_released = true;
     gw_tenure_cut_off(&exchange->tenure);
     gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
@@ -72,6 +75,11 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     case GW__COORDINATOR_MESSAGE__KIND_WAITING:
         waiting_arrived(exchange, message->waiting);
         break;
+    case GW__COORDINATOR_MESSAGE__KIND_NOTICE:
+        if (exchange->owns_session)
+            gw_log(GW_LOG_WARN, "job=%s %s", exchange->join->fixed->job_name,
+                   message->notice->text);
+        break;
     case GW__COORDINATOR_MESSAGE__KIND_RELEASE:
         if (message->release->fault)
             gw_error_from_fault(&verdict, message->release->fault);
@@ -120,8 +128,20 @@ static void send_join(void *context) {
     gw_monitor_leave(&exchange->monitor);
 }
 
-static void welcomed(void *exchange, const Gw__Welcome *welcome) {
+static void say_leaving(gw_exchange *exchange) {
+    Gw__Finished finished = GW__FINISHED__INIT;
+    finished.job_id = exchange->tenure.job_id;
+    if (exchange->leaving_reason.status == GW_OK)
+        gw_session_send(exchange->session, GW_FROM_NODE(FINISHED, finished, &finished));
+    else
+        gw_session_send_failure(exchange->session, finished.job_id, &exchange->leaving_reason);
+}
+
+static void welcomed(void *context, const Gw__Welcome *welcome) {
+    gw_exchange *exchange = context;
     send_join(exchange);
+    if (exchange->is_leaving)
+        say_leaving(exchange);
 }
 
 static void begin_tenure(void *context) {
@@ -318,11 +338,44 @@ gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *m
     return finish_opening(out, status, error);
 }
 
-static void leave(void *context) {
+typedef struct leaving {
+    gw_exchange *exchange;
+    const char *failure; /* or NULL */
+    bool is_said;
+} leaving;
+
+static void begin_leaving(void *context) {
+    leaving *request = context;
+    gw_exchange *exchange = request->exchange;
+    if (!exchange->tenure.job_id || exchange->is_released)
+        return;
+    if (request->failure)
+        gw_error_set(&exchange->leaving_reason, GW_FAILED, "it left after step %" PRIu64 ": %s",
+                     exchange->tenure.step, request->failure);
+    else if (exchange->tenure.participant.stage != GW_STAGE_BETWEEN_STEPS)
+        gw_error_set(&exchange->leaving_reason, GW_FAILED, "it left in the middle of a step");
+    else
+        exchange->leaving_reason = exchange->verdict; /* a fault of its own, as of its device */
+    exchange->is_leaving = request->is_said = true;
+    say_leaving(exchange);
+}
+
+/* The job's verdict needs every rank's word, and this process's next job must not overtake it. The
+ * program is not asked whether to stop: that may be why it leaves. */
+static void leave_as_rank(gw_exchange *exchange, const char *failure) {
+    leaving request = {exchange, failure};
+    gw_loop_call(exchange->loop, begin_leaving, &request);
+    int64_t deadline_ms = gw_now_ms() + LEAVING_MS;
+    gw_monitor_enter(&exchange->monitor);
+    while (request.is_said && !exchange->is_released &&
+           gw_monitor_wait(&exchange->monitor, deadline_ms)) {
+    }
+    gw_monitor_leave(&exchange->monitor);
+}
+
+static void disconnect(void *context) {
     gw_exchange *exchange = context;
     gw_links_cut(exchange->links);
-    if (exchange->owns_session && exchange->tenure.participant.stage != GW_STAGE_BETWEEN_STEPS)
-        gw_exchange_complain(exchange, &(gw_error){GW_FAILED, "it left in the middle of a step"});
     if (exchange->owns_session)
         gw_session_close(exchange->session);
     else
@@ -330,11 +383,13 @@ static void leave(void *context) {
     exchange->session = NULL;
 }
 
-void gw_exchange_close(gw_exchange *exchange) {
+static void destroy(gw_exchange *exchange, const char *failure) {
     if (!exchange)
         return;
+    if (exchange->owns_session)
+        leave_as_rank(exchange, failure);
     if (exchange->loop)
-        gw_loop_call(exchange->loop, leave, exchange);
+        gw_loop_call(exchange->loop, disconnect, exchange);
     if (!gw_links_destroy(exchange)) {
         gw_log(GW_LOG_WARN, "a write to a frozen server never ended; its buffers stay allocated");
         return;
@@ -350,4 +405,12 @@ void gw_exchange_close(gw_exchange *exchange) {
     gw_wire_free(exchange->join);
     free(exchange->averages);
     free(exchange);
+}
+
+void gw_exchange_close(gw_exchange *exchange) {
+    destroy(exchange, NULL);
+}
+
+void gw_exchange_abort(gw_exchange *exchange, const char *reason) {
+    destroy(exchange, reason ? reason : "its program failed");
 }

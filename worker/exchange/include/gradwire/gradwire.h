@@ -89,9 +89,14 @@ typedef struct gw_exchange_options {
 GW_API gw_status gw_exchange_open(const gw_exchange_options *options, const gw_tensor *manifest,
                                   size_t tensor_count, gw_exchange **exchange, gw_error *error);
 
-/* Leaves the job, which ends it. After a failure, keep every gradient and average alive until
- * this has returned. Takes NULL. */
+/* Leaves the job, which can then take no more steps. It has succeeded once every rank has left so,
+ * between the same two steps. Waits up to 2 s for the coordinator to take note, after which the
+ * job's name may be opened again. After a failure, keep every gradient and average alive until this
+ * has returned. Takes NULL. */
 GW_API void gw_exchange_close(gw_exchange *exchange);
+
+/* The same for a program that has failed: the job fails too, with `reason`, which is one line. */
+GW_API void gw_exchange_abort(gw_exchange *exchange, const char *reason);
 
 /* Says where a tensor's average goes from now on; NULL, as at first, discards it. It is written
  * while the step runs, and counts only once the step is committed. It may be the memory of the
