@@ -2,6 +2,9 @@
 
 import atexit
 import ctypes
+import functools
+import multiprocessing
+import multiprocessing.util
 import os
 import threading
 import weakref
@@ -9,7 +12,7 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Literal, TypeVar
 
-from gradwire import _library
+from gradwire import _failure, _library
 
 Status = Literal["invalid", "unreachable", "timeout", "exhausted", "failed"]
 _STATUSES: dict[int, Status] = {1: "invalid", 2: "unreachable", 3: "timeout", 4: "exhausted"}
@@ -48,14 +51,25 @@ class _Watch:
 
 
 class Connection:
-    """Any thread may use it, and close it. One call runs at a time."""
+    """Any thread may use it, and close it. One call runs at a time.
 
-    def __init__(self, release: Callable[[ctypes.c_void_p], object]) -> None:
+    If the program has failed by then, `abort` is called with the reason instead of `release`.
+    """
+
+    def __init__(
+        self,
+        release: Callable[[ctypes.c_void_p], object],
+        abort: Callable[[ctypes.c_void_p, bytes], object] | None = None,
+    ) -> None:
         self.pointer = ctypes.c_void_p()
         self.memory: dict[object, object] = {}  # that the library may touch until it is closed
         self.library = _library.load()
         self._fault = _library.Fault()
         self._release = release
+        self._abort = abort
+        self._witness = _failure.Witness()
+        self._failure: str | None = None
+        self._refusal = "the job has been closed in this process"
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._depth = 0  # of the uses under way
@@ -69,6 +83,7 @@ class Connection:
                 " that: start it with multiprocessing's `spawn` instead"
             )
         _open.add(self)
+        _close_when_a_child_ends(self._process)
 
     @property
     def is_open(self) -> bool:
@@ -78,7 +93,7 @@ class Connection:
         if self._process != os.getpid():
             raise Error("the job was opened by this process's parent: a forked child cannot use it")
         if self._watch.is_closing:
-            raise Error("the job has been closed in this process")
+            raise Error(self._refusal)
 
     def turn(self) -> AbstractContextManager[object]:
         """Keeps other threads out for a block of several calls."""
@@ -95,7 +110,7 @@ class Connection:
             finally:
                 self._depth -= 1
                 if self._watch.is_closing:
-                    self.close()
+                    self._close(None)
 
     def call(self, function: str, *arguments: object) -> None:
         """Of a function that may fail. An interrupted wait closes the connection."""
@@ -105,7 +120,7 @@ class Connection:
         status = getattr(self.library, function)(*arguments, self._fault)
         interruption, self._watch.interruption = self._watch.interruption, None
         if interruption is not None:
-            self._watch.is_closing = True
+            self._close(_failure.describe(interruption))
             raise interruption
         if self._watch.is_closing:
             self._check()
@@ -114,21 +129,36 @@ class Connection:
             raise Error(message, _STATUSES.get(status, "failed"))
 
     def close(self) -> None:
+        """While an exception is on its way, as in a `finally`, that is the program's failure."""
+        self._close(self._witness.raising() or self._witness.exiting())
+
+    def close_if_idle(self, refusal: str) -> None:
+        """Unless a call is under way. Whoever uses it afterwards gets `refusal` as an error."""
+        if self.is_open and self._depth == 0:
+            self._refusal = refusal
+            self.close()
+
+    def _close(self, failure: str | None) -> None:
         if self._process != os.getpid():
             return
+        if not self._watch.is_closing:
+            self._failure = failure
         self._watch.is_closing = True
         with self._lock:
             if self._depth > 0:  # the call that this has interrupted will finish the job
                 return
             pointer = ctypes.c_void_p(self.pointer.value)
             self.pointer.value = None
-            if pointer:
+            if pointer and self._abort and self._failure:
+                self._abort(pointer, self._failure.encode(errors="replace"))
+            elif pointer:
                 self._release(pointer)
             self.memory.clear()
 
     def __del__(self) -> None:
+        """The collector may run while any exception is being handled, so that means nothing."""
         if self.pointer:
-            self.close()
+            self._close(self._witness.exiting())
 
 
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
@@ -139,6 +169,18 @@ _has_inherited_grpc = False
 def _close_all() -> None:
     for connection in list(_open):
         connection.close()
+
+
+def _close_unless_threads_go_on() -> None:
+    if all(each.daemon or each is threading.main_thread() for each in threading.enumerate()):
+        _close_all()
+
+
+@functools.cache
+def _close_when_a_child_ends(process: int) -> None:
+    """Once in each process. A forked child of multiprocessing ends without `atexit`."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _close_unless_threads_go_on, exitpriority=0)
 
 
 def _note_fork() -> None:

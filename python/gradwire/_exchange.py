@@ -21,7 +21,8 @@ class Exchange:
     `shapes` names the tensors, in the same order on every rank: they leave from the last one back.
     The first rank brings the job into being, and each waits here for all the others. `coordinator`,
     `tls` and `insecure` default to GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE.
-    `timeout` is how many seconds a rank may wait without any progress.
+    `timeout` is how many seconds a rank may wait without any progress. An earlier exchange of this
+    process with the same job and rank is closed first.
     """
 
     __module__ = "gradwire"
@@ -114,7 +115,10 @@ class Exchange:
         return self._rank.statistics()
 
     def close(self) -> None:
-        """Leaves the job, which ends it. Any thread may, and so ends a wait on another."""
+        """Leaves the job. Any thread may, and so ends a wait on another.
+
+        The job has succeeded once every rank has left, unless one did so because of an exception.
+        """
         self._rank.connection.close()
 
     def __enter__(self) -> "Exchange":

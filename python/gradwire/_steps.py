@@ -1,6 +1,8 @@
 """A step's functions, on raw addresses: what the NumPy and the PyTorch sides share."""
 
 import ctypes
+import os
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
@@ -17,6 +19,10 @@ class Outcome:
     """The weighted mean of the losses that were given, or NaN if none was."""
     finite: bool
     """If not, an average holds an infinity or a NaN, and the update is best skipped."""
+    non_finite_rank: int | None = None
+    """The lowest rank that sent one. None if all was finite until the mean was encoded."""
+    non_finite_tensor: str | None = None
+    """The name of a tensor in which it did."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +74,12 @@ class Steps:
         def read() -> Outcome:
             outcome = ctypes.POINTER(_library.Outcome)()
             self.connection.call("gw_exchange_commit", self._exchange, outcome)
-            return Outcome(outcome.contents.loss, outcome.contents.finite)
+            return self._describe(outcome.contents)
 
         return self.connection.use(read)
+
+    def _describe(self, found: _library.Outcome) -> Outcome:
+        return Outcome(found.loss, found.finite)
 
     def statistics(self) -> Statistics:
         def read() -> Statistics:
@@ -80,8 +89,17 @@ class Steps:
         return self.connection.use(read)
 
 
+# By coordinator, job and rank: those of this process that have joined.
+_ranks: "weakref.WeakValueDictionary[tuple[object, str, int], Connection]" = (
+    weakref.WeakValueDictionary()
+)
+
+
 class Rank(Steps):
-    """A fixed rank, whose slot is its number. Making one waits for all the others."""
+    """A fixed rank, whose slot is its number. Making one waits for all the others.
+
+    It takes the place of an earlier one of this process, which may only be waiting to be collected.
+    """
 
     def __init__(
         self,
@@ -100,7 +118,8 @@ class Rank(Steps):
         insecure: bool,
         device: str = "cpu",
     ) -> None:
-        connection = Connection(_library.load().gw_exchange_close)
+        library = _library.load()
+        connection = Connection(library.gw_exchange_close, library.gw_exchange_abort)
         super().__init__(connection, connection.pointer)
         self.rank = _arguments.count("the rank", rank, 32)
         options = _library.ExchangeOptions(
@@ -120,7 +139,22 @@ class Rank(Steps):
             should_stop=connection.should_stop,
         )
         manifest = _arguments.manifest(entries)
+        self._names = [entry.name for entry in entries]
+        self._world = options.world
+        place = coordinator or os.environ.get("GRADWIRE_COORDINATOR"), job, self.rank
+        if earlier := _ranks.get(place):
+            earlier.close_if_idle(
+                f"job {job} has been opened again in this process, which closed this earlier use of"
+                " it: give each model or exchange that is in use at one time a name of its own"
+            )
         connection.call("gw_exchange_open", options, manifest, len(manifest), connection.pointer)
+        _ranks[place] = connection
+
+    def _describe(self, found: _library.Outcome) -> Outcome:
+        if found.finite:
+            return super()._describe(found)
+        rank = found.non_finite_slot if found.non_finite_slot < self._world else None
+        return Outcome(found.loss, False, rank, self._names[found.non_finite_tensor])
 
     def start(self, weight: int) -> None:
         """The next step, and this rank's slot in it."""

@@ -114,7 +114,9 @@ def test_an_infinity_is_flagged_on_every_rank(ranks):
     tensors = [np.array(value, np.float32) for value in (1, np.inf)]
     pairs = list(zip(ranks(codec="int8"), tensors, strict=True))
     outcomes = on_each(lambda pair: pair[0].average({"scalar": pair[1]}), pairs)
-    assert [outcome.finite for outcome in outcomes] == [False, False]
+    for outcome in outcomes:
+        assert not outcome.finite
+        assert (outcome.non_finite_rank, outcome.non_finite_tensor) == (1, "scalar")
     assert not np.isfinite(tensors).any()
 
 
@@ -200,8 +202,65 @@ def test_closing_from_another_thread_ends_a_wait_and_the_other_rank_is_told(rank
         second.average({})
 
 
+def status(cluster):
+    return command(cluster, "status", "job", "--json").result
+
+
+def verdict(cluster):
+    wait_until(lambda: status(cluster)["state"] != "running")
+    return status(cluster)
+
+
+def test_a_job_succeeds_when_its_last_rank_has_left_and_no_sooner(cluster, ranks):
+    first, second = ranks()
+    on_each(lambda exchange: exchange.average({}), [first, second])
+    first.close()
+    assert status(cluster)["state"] == "running"
+    second.close()
+    assert status(cluster)["state"] == "succeeded"
+
+
+def test_a_coordinator_that_restarts_between_two_ranks_ends_costs_no_success(cluster, ranks):
+    first, second = ranks()
+    on_each(lambda exchange: exchange.average({}), [first, second])
+    first.close()
+    cluster.coordinator.kill()
+    cluster.coordinator.wait()
+    cluster.start_coordinator()
+    second.close()
+    assert verdict(cluster)["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("earlier", ["closed", "collected", "alive"])
+def test_ranks_open_one_name_again_and_again_each_at_its_own_pace(cluster, earlier):
+    def work(rank):
+        kept, means = [], []
+        for turn in range(15):
+            exchange = gradwire.Exchange("job", {"x": 1 + turn}, rank=rank, world=3)
+            values = np.full(1 + turn, turn + rank, np.float32)
+            exchange.average({"x": values})
+            means.append(values[0])
+            if earlier == "closed":
+                exchange.close()
+            kept += [exchange] * (earlier == "alive")
+            del exchange
+        for exchange in kept[:-1]:
+            with pytest.raises(gradwire.Error, match="job job has been opened again"):
+                exchange.average({})
+        return means
+
+    assert on_each(work, range(3)) == [list(range(1, 16))] * 3
+    cluster.await_log("step=1 succeeded", 15)
+
+
+def test_another_name_leaves_an_exchange_alone(ranks):
+    (first,) = ranks(1)
+    with gradwire.Exchange("other", SHAPES, rank=0, world=1):
+        assert first.average({}).finite
+
+
 def script(cluster, text):
-    start = "import os, sys, threading, numpy, gradwire\n"
+    start = "import os, sys, threading, numpy, gradwire\nfrom signal import pause\n"
     opening = "def opened(rank=0, world=2):\n"
     opening += f"    return gradwire.Exchange('job', {SHAPES}, rank=rank, world=world)\n"
     return python(cluster, "-X", "dev", "-c", start + opening + textwrap.dedent(text))
@@ -267,6 +326,73 @@ def test_the_interpreter_exits_cleanly(cluster, ending):
     assert process.returncode == 0, errors
     assert "ignored" not in errors
     cluster.await_log(") left")
+
+
+STEP = "each = opened(0, 1); each.average({})"
+CHILD = f"""
+    import multiprocessing
+    def work(fails):
+        {STEP}
+        work.cycle = each
+        assert not fails, "boom"
+    child = multiprocessing.get_context("fork").Process(target=work, args=[%s])
+    child.start()
+    child.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "failure"),
+    [
+        (f"{STEP}; raise ValueError('two\\nlines')", "after step 1: ValueError: two lines"),
+        (f"def main(): {STEP}; 1 / 0\nmain()", "ZeroDivisionError"),
+        ("with opened(0, 1): 1 / 0", "ZeroDivisionError"),
+        (f"{STEP}\ntry: 1 / 0\nfinally: each.close()", "ZeroDivisionError"),
+        (f"{STEP}; raise KeyboardInterrupt", "KeyboardInterrupt"),
+        ("with opened(0, 1): sys.exit(3)", "SystemExit: 3"),
+        (CHILD % True, "AssertionError: boom"),
+        (CHILD % False, None),
+        ("with opened(0, 1): sys.exit()", None),
+        (f"{STEP}\ntry: 1 / 0\nexcept Exception: pass", None),
+        (f"try: 1 / 0\nexcept Exception: {STEP}; each.close()", None),
+    ],
+)
+def test_a_job_fails_if_its_program_ends_by_an_exception(cluster, program, failure):
+    errors = script(cluster, program).communicate(timeout=60)[1]
+    assert "ignored" not in errors
+    found = verdict(cluster)
+    assert found["state"] == ("failed" if failure else "succeeded")
+    assert not failure or failure in found["error"]
+
+
+@pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_that_is_lost_after_the_other_has_left_fails_the_job(cluster, harm):
+    process = script(cluster, "each = opened(1); each.average({}); print(flush=True); pause()")
+    with gradwire.Exchange("job", SHAPES, rank=0, world=2) as exchange:
+        exchange.average({})
+        process.stdout.readline()
+    process.send_signal(harm)
+    found = verdict(cluster)
+    process.kill()
+    assert found["state"] == "failed"
+    assert "lost rank 1 (127.0.0.1) after step 1" in found["error"]
+
+
+def test_a_step_that_is_not_finite_is_named_on_each_stderr_and_in_the_status_and_log(cluster):
+    program = """
+        exchange = opened({0})
+        for step in range(1, 10):
+            value = numpy.nan if {0} == 1 and step % 3 == 0 else 1
+            exchange.average(dict(vector=numpy.full(5, value, "f")))
+    """
+    words = "step 3 is not finite, first in the gradient of vector from rank 1 (127.0.0.1)"
+    for process in [script(cluster, program.format(rank)) for rank in (0, 1)]:
+        errors = process.communicate(timeout=60)[1]
+        assert words in errors
+        assert errors.count("not finite") == 1
+    (notice,) = verdict(cluster)["notices"]
+    assert words in notice
+    assert words in command(cluster, "logs", "job").stdout
 
 
 def test_a_forked_child_is_refused_and_does_the_parent_no_harm(cluster):

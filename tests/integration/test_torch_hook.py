@@ -2,13 +2,14 @@
 
 import json
 import signal
+import textwrap
 from contextlib import closing
 from pathlib import Path
 
 import ddp_cases
 import pytest
 from cluster import ROOT, Cluster
-from jobs import wait_until
+from jobs import command, wait_until
 from programs import Programs, needs_plain_build, python
 
 import gradwire
@@ -88,6 +89,75 @@ def test_a_lost_rank_is_an_exception_from_backward_that_names_it(cluster, pair):
     assert error.status == "failed"
 
 
+def verdict(cluster):
+    def status():
+        return command(cluster, "status", "job", "--json").result
+
+    wait_until(lambda: status()["state"] != "running")
+    return status()
+
+
+def test_a_copy_averages_as_plain_ddp_does_and_leaves_the_job_alone(cluster, pair):
+    cluster.add("server")
+    for rank in pair(ddp_cases.copy_in_every_way):
+        found = rank.result()
+        assert found["gradients"] == [3] * 12
+        assert found["steps"] == 8
+        assert not found["needs gradwire"]
+        assert "a copy of a hook" in found["copied hook"]
+    assert verdict(cluster)["state"] == "succeeded"
+
+
+def test_one_process_trains_under_one_name_again_and_again(cluster, pair):
+    cluster.add("server")
+    for rank in pair(ddp_cases.train_again_under_one_name):
+        runs, old, new = rank.result()
+        assert runs == [(3, 1)] * 7
+        assert "job job has been opened again in this process" in old
+        assert new == 3
+    cluster.await_log(" succeeded: ", 7)
+
+
+def test_a_step_that_is_not_finite_names_its_rank_and_parameter(cluster, pair):
+    cluster.add("server")
+    for rank in pair(ddp_cases.overflow_on_rank_1):
+        outcome = rank.result()
+        assert (outcome.non_finite_rank, outcome.non_finite_tensor) == (1, "weight")
+    assert "weight from rank 1" in verdict(cluster)["notices"][0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "lost rank 1 (127.0.0.1) after step 1"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "lost rank 1 (127.0.0.1) after step 1"),
+        ("raise ValueError('bad batch')", "rank 1 (127.0.0.1): it left after step 1: ValueError"),
+    ],
+    ids=["killed", "frozen", "raises"],
+)
+def test_a_job_fails_although_its_other_rank_dies_in_gloo(cluster, tmp_path, ending, words):
+    cluster.add("server")
+    program = f"""
+        import datetime, os, signal, sys, torch, gradwire.torch
+        import torch.distributed as dist
+
+        rank = int(sys.argv[1])
+        dist.init_process_group("gloo", "file://{tmp_path}/meeting", rank=rank, world_size=2)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        gradwire.torch.register(model, "job")
+        model(torch.ones(1)).backward()
+        if rank == 1:
+            {ending}
+        dist.monitored_barrier(timeout=datetime.timedelta(seconds=2))
+    """
+    first, second = (python(cluster, "-c", textwrap.dedent(program), rank) for rank in (0, 1))
+    assert "RuntimeError" in first.communicate(timeout=120)[1]
+    found = verdict(cluster)
+    second.kill()
+    assert found["state"] == "failed"
+    assert words in found["error"]
+
+
 def test_ctrl_c_interrupts_backward(cluster, pair):
     cluster.add("server")
     waiting, _ = pair(ddp_cases.wait_for_a_rank_that_sleeps)
@@ -99,7 +169,7 @@ def test_ctrl_c_interrupts_backward(cluster, pair):
 def test_what_cannot_work_is_refused_in_clear_words(cluster, pair):
     cluster.add("server")
     for rank in pair(ddp_cases.refusals):
-        bare, sparse, wide, differ, closed, thawed = rank.result()
+        bare, sparse, wide, differ, closed, thawed, in_python = rank.result()
         assert "not a Linear" in bare
         assert "table.weight is sparse" in sparse
         assert "weight is of torch.float64" in wide
@@ -107,6 +177,7 @@ def test_what_cannot_work_is_refused_in_clear_words(cluster, pair):
         assert "layer1.weight on rank 1" in differ
         assert "has been closed" in closed
         assert "frozen between" in thawed
+        assert "python_reducer" in in_python
 
 
 def test_the_example_learns(cluster):

@@ -4,9 +4,13 @@ Under torchrun, `ddp_cases.py DIRECTORY` compares every case, and each rank writ
 """
 
 import contextlib
+import copy
+import gc
+import io
 import itertools
 import json
 import os
+import pickle
 import signal
 import sys
 from pathlib import Path
@@ -169,6 +173,79 @@ def die_at_step_5(directory, rank):
         model(torch.ones(4)).sum().backward()
 
 
+def averaged_gradient(model):
+    """Of a Linear(1, 1), whose weight's gradient is its input: 2 and 4, with the mean 3."""
+    model.zero_grad()
+    model(torch.tensor([2.0 + 2 * dist.get_rank()])).sum().backward()
+    return next(model.parameters()).grad.item()
+
+
+def refusal_of(attempt, *arguments):
+    try:
+        return attempt(*arguments)
+    except gradwire.Error as error:
+        return str(error)
+
+
+def saved(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return file.getvalue()
+
+
+def copy_in_every_way(directory, rank):
+    meet(directory, rank)
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    hook = gradwire.torch.register(model, "job")
+    ways = [
+        copy.deepcopy,
+        lambda model: torch.optim.swa_utils.AveragedModel(model).module,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: torch.load(io.BytesIO(saved(model)), weights_only=False),
+    ]
+    found = {"needs gradwire": b"gradwire" in saved(model), "gradients": []}
+    for way in ways:
+        duplicate = way(model)
+        assert torch.equal(duplicate.module.weight, model.module.weight)
+        found["gradients"].append(averaged_gradient(duplicate))
+        del duplicate
+        gc.collect()
+        found["gradients"].append(averaged_gradient(model))
+    model.hook = hook
+    for way in ways:
+        way(model).hook.close()
+        found["gradients"].append(averaged_gradient(model))
+    found["copied hook"] = refusal_of(copy.deepcopy(hook).statistics)
+    return {**found, "steps": hook.statistics().steps}
+
+
+def train_again_under_one_name(directory, rank):
+    """Only rank 0 lets its models be collected, so the ranks leave each job at other moments."""
+    meet(directory, rank)
+    net, kept, found = nn.Linear(1, 1), [], []
+
+    def train(model):
+        hook = gradwire.torch.register(model, "job")
+        found.append((averaged_gradient(model), hook.statistics().steps))
+        kept.extend([model] * rank)
+        return model
+
+    for module in (nn.Linear(1, 1), nn.Linear(1, 1), net, net):
+        train(DistributedDataParallel(module))
+        gc.collect()
+    old = train(train(DistributedDataParallel(nn.Linear(1, 1))))
+    new = train(DistributedDataParallel(nn.Linear(1, 1)))
+    return found, refusal_of(averaged_gradient, old), averaged_gradient(new)
+
+
+def overflow_on_rank_1(directory, rank):
+    meet(directory, rank)
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    hook = gradwire.torch.register(model, "job")
+    model(torch.tensor([float("inf") if rank == 1 else 1.0])).sum().backward()
+    return hook.outcome
+
+
 def wait_for_a_rank_that_sleeps(directory, rank):
     meet(directory, rank)
     model = DistributedDataParallel(nn.Linear(4, 4))
@@ -200,6 +277,10 @@ def refusals(directory, rank):
         gradwire.torch.register(model, "thawed")
         model.requires_grad_(True)(torch.ones(4)).sum().backward()
 
+    def reduced_in_python():
+        with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+            gradwire.torch.register(DistributedDataParallel(nn.Linear(4, 4)), "python")
+
     named = nn.ModuleDict({f"layer{rank}": nn.Linear(2, 2)})
     attempts = [
         lambda: gradwire.torch.register(nn.Linear(2, 2), "bare"),
@@ -208,6 +289,7 @@ def refusals(directory, rank):
         lambda: gradwire.torch.register(DistributedDataParallel(named), "differ"),
         closed,
         thawed,
+        reduced_in_python,
     ]
     messages = []
     for attempt in attempts:

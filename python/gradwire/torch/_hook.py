@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradwire._arguments import Entry, Path
 from gradwire._connection import Error
-from gradwire._steps import Rank, Statistics
+from gradwire._steps import Outcome, Rank, Statistics
 from gradwire.torch import _parameters
 
 
@@ -19,6 +19,8 @@ class Hook:
     """What `register` returns. It needs no attention: the model keeps it, and an exit closes it."""
 
     def __init__(self, model: DistributedDataParallel, names: dict[int, str], rank: Rank) -> None:
+        self.outcome: Outcome | None = None
+        """Of the last step: whether it was finite, and if not, which rank and parameter."""
         self._model = weakref.ref(model)
         self._names = names  # by each parameter's id, in the manifest's order
         self._indices = {key: index for index, key in enumerate(names)}
@@ -29,8 +31,12 @@ class Hook:
         return self._rank.statistics()
 
     def close(self) -> None:
-        """Leaves the job, which ends it."""
+        """Leaves the job, which has succeeded once every rank has left without an exception."""
         self._rank.connection.close()
+
+    def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
+        """For a script that keeps its hook in something that it copies or saves."""
+        return _CopiedHook, ()
 
     def _weight(self) -> int:
         """Under `join`, a rank that has run out of data is called outside any backward pass."""
@@ -59,12 +65,14 @@ class Hook:
         return future
 
     def _finish(self) -> None:
-        self._rank.commit()
+        self.outcome = self._rank.commit()
         self._rank.connection.memory.clear()
         pending, self._pending = self._pending, []
         for future, buffer, values in pending:
             if values is not buffer:
                 buffer.copy_(values)
+                if values.is_cuda:  # an earlier bucket may have been widened on another stream
+                    values.record_stream(torch.cuda.current_stream(values.device))
             future.set_result(buffer)
 
     def _reduce(self, bucket: GradBucket) -> Future[Tensor]:
@@ -80,6 +88,36 @@ class Hook:
             self._pending.clear()
             raise
         return future
+
+
+class _CopiedHook(Hook):
+    """It has no part in the original's job, and so cannot close that."""
+
+    def __init__(self) -> None:
+        self.outcome = None
+
+    def statistics(self) -> Statistics:
+        raise Error("this is a copy of a hook, and has no job: ask the one that register returned")
+
+    def close(self) -> None:
+        pass
+
+
+class _Registration:
+    """DDP takes one hook in its life, so a later `register` changes what that one calls."""
+
+    def __init__(self, model: DistributedDataParallel, hook: Hook) -> None:
+        self.hook = hook
+        model.register_comm_hook(self, _Registration.reduce)
+        # DDP's reducer keeps us. This list serves only its reducer in Python, and would be copied
+        # and pickled. A copy builds a reducer of its own, which averages over the process group.
+        getattr(model, "_comm_hooks", [None]).pop()
+
+    def reduce(self, bucket: GradBucket) -> Future[Tensor]:
+        return self.hook._reduce(bucket)
+
+
+_registrations: "weakref.WeakKeyDictionary[nn.Module, _Registration]" = weakref.WeakKeyDictionary()
 
 
 def register(
@@ -100,13 +138,21 @@ def register(
     The first rank brings the job into being, and each waits here for all the others. `coordinator`,
     `tls` and `insecure` default to GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE.
     `timeout` is how many seconds a rank may wait without any progress.
+
+    An earlier hook of this model, or of this job in this process, is closed first. A copy of the
+    model has no hook: like any DistributedDataParallel, it averages over its process group.
     """
     model = _parameters.uncompiled(model)
     if not isinstance(model, DistributedDataParallel):
         raise Error(f"register takes a DistributedDataParallel, not a {type(model).__name__}")
     if getattr(model, "skip_all_reduce_unused_params", False):
         raise Error("skip_all_reduce_unused_params hides buckets from a hook: leave it False")
+    if getattr(model, "_use_python_reducer", False):
+        raise Error('optimize_ddp="python_reducer" has no buckets for a hook: use another setting')
     parameters = _parameters.trainable(model.module, model.parameters_to_ignore)
+    registration = _registrations.get(model)
+    if registration:
+        registration.hook.close()
     rank = Rank(
         job,
         [Entry(name, parameter.shape) for name, parameter in parameters.items()],
@@ -123,8 +169,11 @@ def register(
         device=str(_parameters.device_of(parameters)),
     )
     hook = Hook(model, {id(parameter): name for name, parameter in parameters.items()}, rank)
+    if registration:
+        registration.hook = hook
+        return hook
     try:
-        model.register_comm_hook(hook, Hook._reduce)
+        _registrations[model] = _Registration(model, hook)
     except BaseException:
         hook.close()
         raise
