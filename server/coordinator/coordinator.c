@@ -256,7 +256,8 @@ static gw_status reopen_files(gw_coordinator *coordinator, const Gw__JobRecord *
 static gw_status restore_job(void *context, const Gw__JobRecord *record, gw_error *error) {
     gw_coordinator *coordinator = context;
     gw_history history = {0};
-    if (record->request && reopen_files(coordinator, record, &history, error) != GW_OK)
+    if (record->request && !gw_job_state_is_final(record->status->state) &&
+        reopen_files(coordinator, record, &history, error) != GW_OK)
         history.fault = *error;
     gw_status status = gw_cluster_restore_job(coordinator->cluster, record, &history,
                                               gw_coordinator_now(coordinator), error);

@@ -1,7 +1,7 @@
-/* Naming the rank that made a step of fixed ranks not finite.
+/* Naming the worker that made a committed step not finite.
  *
  * Under a loss scaler such steps are routine, so few are worth a notice: the 1st, 10th, 100th and
- * so on, and a run that is too long to be the scaler's. Once weights hold a NaN, every rank sends
+ * so on, and a run that is too long to be the scaler's. Once weights hold a NaN, every worker sends
  * one, so the notice of a run names where it began. */
 #include <inttypes.h>
 
@@ -31,7 +31,7 @@ static void tell(gw_job *job, gw_error *text, gw_moment at) {
     gw_job_tell_members(job, gw_effects_pack(at.effects, GW_TO_NODE(NOTICE, notice, &notice)), at);
 }
 
-void gw_job_name_non_finite_rank(gw_job *job, gw_moment at) {
+void gw_job_name_non_finite_step(gw_job *job, gw_moment at) {
     gw_non_finite_steps *steps = &job->non_finite_steps;
     if (steps->count == 0 || steps->run_last_step + 1 != job->step) {
         steps->run_first_step = job->step;

@@ -298,7 +298,7 @@ bool gw_job_rank_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message
 
 /* job_non_finite.c: at the commit of a step of fixed ranks that is not finite. */
 
-void gw_job_name_non_finite_rank(gw_job *job, gw_moment at);
+void gw_job_name_non_finite_step(gw_job *job, gw_moment at);
 
 /* job_program.c: what is particular to elastic programs. */
 

@@ -74,8 +74,8 @@ static void commit(gw_job *job, gw_moment at) {
     message.is_checkpoint = gw_job_plan_checkpoint(job);
     message.ends_plan = job->step == job->steps || job->change_wanted_ms != GW_NEVER;
     gw_job_keep_commit(job, &message);
-    if (job->fixed && !job->is_finite)
-        gw_job_name_non_finite_rank(job, at);
+    if (!job->is_finite)
+        gw_job_name_non_finite_step(job, at);
     gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(COMMIT, commit, &message));
     GW_EACH_MEMBER (job, node) {
         gw_member *member = &node->member;

@@ -59,7 +59,7 @@ def describe(name, precision, seed=0, labels=10, smoothing=0.0):
         return nn.functional.cross_entropy(logits.float(), wanted, label_smoothing=smoothing)
 
     device = torch.device("cpu")
-    options = Options(100, 2, 0, None, True, device, Seeding(device), frozenset())
+    options = Options(100, 2, 0, None, False, True, device, Seeding(device), frozenset())
     parts = Parts(model, torch.optim.SGD(model.parameters()), {})
     return Program(parts, options).describe(loss_of, [])
 

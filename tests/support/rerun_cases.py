@@ -49,6 +49,7 @@ class Script:
     clip: float = 5.0
     target: float = 1.0
     data: int = 0
+    forgets_scheduler: bool = False
     options: dict = field(default_factory=dict)
 
     def but(self, **edits):
@@ -100,6 +101,8 @@ def train(script, name="job", stop=None, how="break", gate=None):
     """Leaves after the step `stop`. While the file `gate` exists, steps are slow."""
     training, applied = Training(script), []
     state = {"scheduler": training.scheduler, "smoother": training.smoother}
+    if script.forgets_scheduler:
+        del state["scheduler"]
     options = {"slots": SLOTS, "settings": {"checkpoint.every": 5}, **script.options}
     job = gradwire.torch.Elastic(
         name, training.model, training.optimizer, steps=script.steps, state=state, **options

@@ -41,7 +41,13 @@ def _replay(targets: Mapping[LRScheduler, int]) -> None:
 
 class Continuation:
     def __init__(
-        self, parts: Parts, state: State, description: Description, start: Files, checkpoint: Files
+        self,
+        parts: Parts,
+        state: State,
+        description: Description,
+        start: Files,
+        checkpoint: Files,
+        continues: bool,
     ) -> None:
         self._parts, self._state, self._description = parts, state, description
         self._start_files, self._saved = start, _state.read(checkpoint)
@@ -49,6 +55,9 @@ class Continuation:
         self._step: int = metadata["step"]
         stored = map(Trait.from_checkpoint, metadata.get("description", ()))
         self._stored = {(trait.name, trait.scope): trait for trait in stored}
+        self._is_described = bool(self._stored)
+        if not self._is_described:
+            self._infer_settings(continues)
         self._changed = {
             trait.name
             for traits in description.of_parts.values()
@@ -60,6 +69,20 @@ class Continuation:
     @functools.cached_property
     def _start(self) -> Saved:
         return _state.read(self._start_files)
+
+    def _infer_settings(self, continues: bool) -> None:
+        """A checkpoint of format 1 has no description. The loop may have changed any setting of its
+        optimizer but `initial_lr`, so only that shows an edit, unless the user declares one."""
+        own = {trait.name: trait for trait in self._description.of_parts[MAIN_OPTIMIZER]}
+        for index, group in enumerate((self._saved.optimizer or {}).get("param_groups", ())):
+            for key in group.keys() if continues else group.keys() & {"initial_lr"}:
+                name = _description.setting_trait(key, MAIN_OPTIMIZER, index)
+                stored = self._stored[name, ""] = Trait(name, _description.text_of(group[key]))
+                if not continues and not stored.matches(own.get(name, stored)):
+                    raise Error(
+                        f"{name} was {stored.value}, and is {own[name].value}. Undo that, take"
+                        ' another name, delete the job, or pass on_change="continue"'
+                    )
 
     def _differs(self, trait: Trait) -> bool:
         stored = self._stored.get((trait.name, trait.scope))
@@ -90,7 +113,7 @@ class Continuation:
         saved, others = self._saved, {}
         for key, part in self._parts.state.items():
             name = label(key)
-            if key not in saved.others and not self._stored and not is_picked_up(key):
+            if key not in saved.others and not self._is_described and not is_picked_up(key):
                 raise Error(f"the job's state has {list(saved.others)}, and this one also {key!r}")
             if key not in saved.others or self._is_another(name):
                 self._fresh.add(name)
@@ -144,11 +167,12 @@ class Continuation:
         for key, scheduler in schedulers.items():
             _state.load_part(scheduler, self._start.others[key])
         _replay({scheduler: self._saved_epoch(key) for key, scheduler in schedulers.items()})
-        if not self._stored and rates != [group["lr"] for group in optimizer.param_groups]:
+        is_guessed = not (self._is_described or self._changed)
+        if is_guessed and rates != [group["lr"] for group in optimizer.param_groups]:
             raise Error(
                 f"a scheduler of {name} was not in `state` when step {self._step} was saved, and"
-                " stepping it that often does not give the saved rate: step it as far as it had"
-                " come before you call `run`, or delete the job"
+                " stepping it that often does not give the saved rate: delete the job, or"
+                " take another name"
             )
 
     @torch.no_grad()

@@ -86,6 +86,7 @@ class Elastic:
             _arguments.count("train.slots", slots),
             _arguments.count("the seed", seed),
             config,
+            on_change == "continue",
             reproducible,
             device,
             Seeding(device),

@@ -27,6 +27,7 @@ class Options:
     slots: int
     seed: int
     config: object
+    continues: bool
     is_reproducible: bool
     device: torch.device
     seeding: Seeding
@@ -99,7 +100,14 @@ class Program:
 
     def load(self, file: Files) -> None:
         if file("checkpoint.json"):
-            Continuation(self._parts, self.state, self._description, self.start.get, file).load()
+            Continuation(
+                self._parts,
+                self.state,
+                self._description,
+                self.start.get,
+                file,
+                self._options.continues,
+            ).load()
         else:
             self.state.load(file)
 

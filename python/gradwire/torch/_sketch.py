@@ -21,7 +21,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def noise(key: str, count: int) -> NDArray[numpy.float32]:
     """Uniform between -1 and 1, and the same with any version of any library."""
     bits = numpy.frombuffer(hashlib.shake_128(key.encode()).digest(2 * count), "<i2")
-    return (bits / 32768).astype(numpy.float32)
+    return numpy.asarray(bits / 32768, numpy.float32)
 
 
 def _factors(key: str, count: int) -> NDArray[numpy.float32]:
