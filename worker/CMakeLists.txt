@@ -41,12 +41,13 @@ target_include_directories(gradwire_shared
 set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)
 
 gradwire_part(data
-    SOURCES corpus.c itinerary.c loader.c roots.c shards.c token_format.c
+    SOURCES corpus.c digest_cache.c itinerary.c loader.c roots.c shards.c signatures.c
+            token_digest.c token_file.c token_format.c verifier.c
     USES gw_formats
     HIDES gw_wire)
 gradwire_part(trainer
-    SOURCES data_input.c demands.c feed.c inputs.c model_input.c pretrained.c weights.c
-            json_file.c model_config.c weight_files.c
+    SOURCES data_digest.c data_input.c demands.c feed.c inputs.c model_input.c pretrained.c
+            weights.c json_file.c model_config.c weight_files.c
             identity.c metrics.c orders.c reports.c saver.c schedule.c
             sharing.c snapshot.c steps.c supplies.c trainer.c worker.c
     USES gw_data gw_exchange gw_formats gw_member gw_metrics gw_model

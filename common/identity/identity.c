@@ -96,7 +96,10 @@ gw_status gw_identity_compare(gw_change *change, const gw_checkpoint *then,
                               gw_error *error) {
     compare_models(change, then, now);
     gw_identity_compare_settings(change, then, settings);
-    if (differs(then->digests, now->digests, "data"))
+    /* Format 1 has a digest of a sample of the tokens only. */
+    if (differs(then->digests, now->digests, "data") ||
+        (json_object_get(then->digests, "tokens") &&
+         differs(then->digests, now->digests, "tokens")))
         gw_change_note(change, GW_CHANGE_TRAINING,
                        "the data has changed: data.path or data.validation gave other tokens");
     return compare_descriptions(change, then, now, rerun, error);

@@ -9,6 +9,7 @@
 #include "common/settings/keys.h"
 
 #define FILE_LIMIT_BYTES (64 * GW_KIB)
+#define NESTING_LIMIT 16
 
 typedef struct job_file {
     const char *path;
@@ -138,6 +139,38 @@ static void point_at_lookalike(const uint8_t *bytes, size_t size, gw_error *erro
     }
 }
 
+static gw_status open_parser(const job_file *file, const uint8_t *bytes, size_t size,
+                             yaml_parser_t *parser) {
+    if (!yaml_parser_initialize(parser))
+        return gw_fail(file->error, GW_EXHAUSTED, "out of memory: could not read %s", file->path);
+    yaml_parser_set_input_string(parser, size ? bytes : (const uint8_t *)"", size);
+    return GW_OK;
+}
+
+/* The library's time grows with the square of the depth, so this comes before a document is loaded.
+ * Loading reports the other faults. */
+static gw_status check_nesting(const job_file *file, const uint8_t *bytes, size_t size) {
+    yaml_parser_t parser;
+    GW_TRY(open_parser(file, bytes, size, &parser));
+    yaml_mark_t mark = {0};
+    int depth = 0;
+    for (yaml_event_t event; depth <= NESTING_LIMIT && yaml_parser_parse(&parser, &event);) {
+        yaml_event_type_t type = event.type;
+        mark = event.start_mark;
+        yaml_event_delete(&event);
+        if (type == YAML_STREAM_END_EVENT)
+            break;
+        depth += type == YAML_SEQUENCE_START_EVENT || type == YAML_MAPPING_START_EVENT;
+        depth -= type == YAML_SEQUENCE_END_EVENT || type == YAML_MAPPING_END_EVENT;
+    }
+    yaml_parser_delete(&parser);
+    if (depth <= NESTING_LIMIT)
+        return GW_OK;
+    return gw_fail(file->error, GW_INVALID,
+                   "%s: the nesting is too deep: the limit is %d levels, and a job needs 2",
+                   place(file, mark).text, NESTING_LIMIT);
+}
+
 gw_status gw_job_file_parse(const uint8_t *bytes, size_t size, const char *path,
                             gw_settings *settings, gw_error *error) {
     if (size > FILE_LIMIT_BYTES)
@@ -146,9 +179,8 @@ gw_status gw_job_file_parse(const uint8_t *bytes, size_t size, const char *path,
     job_file file = {.path = path, .settings = settings, .error = error};
     gw_path_parent(&file.directory, path);
     yaml_parser_t parser;
-    if (!yaml_parser_initialize(&parser))
-        return gw_fail(error, GW_EXHAUSTED, "out of memory: could not read %s", path);
-    yaml_parser_set_input_string(&parser, size ? bytes : (const uint8_t *)"", size);
+    GW_TRY(check_nesting(&file, bytes, size));
+    GW_TRY(open_parser(&file, bytes, size, &parser));
     gw_status status = GW_OK;
     for (bool first = true, more = true; more && status == GW_OK; first = false) {
         status = load(&file, &parser);

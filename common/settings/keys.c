@@ -58,7 +58,8 @@ const gw_key gw_keys[] = {
     {KEY(train.eval_every), GW_KEY_INTEGER, 0, 1e10, "0",
      "steps between validations; 0 for only the last"},
 
-    {KEY(optimizer.lr), GW_KEY_NUMBER, 0, 1e3, "1e-3", "the peak learning rate"},
+    {KEY(optimizer.lr), GW_KEY_NUMBER, 0, 1e3, "1e-3",
+     "the peak learning rate; with model.from, the default is " GW_FINE_TUNING_RATE},
     {KEY(optimizer.min_lr), GW_KEY_NUMBER, 0, 1e3, "0", "the rate that the schedule ends at"},
     {KEY(optimizer.warmup), GW_KEY_INTEGER, 0, 1e10, "0", "steps over which the rate rises"},
     {KEY(optimizer.schedule), GW_KEY_CHOICE, 0, 0, "cosine", "how the rate falls", schedules},

@@ -3,6 +3,9 @@
 
 #include "common/settings/settings.h"
 
+/* The default of optimizer.lr with model.from. A new model's rate wrecks one that is trained. */
+#define GW_FINE_TUNING_RATE "2e-5"
+
 typedef enum gw_key_kind {
     GW_KEY_NAME,
     GW_KEY_PATH,

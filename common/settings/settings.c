@@ -170,8 +170,17 @@ gw_status gw_settings_check(const gw_settings *settings, gw_error *error) {
     if (settings->train.slots > settings->train.batch)
         return REFUSE("train.slots", "%" PRIu64 " slots cannot share a batch of %" PRIu64,
                       settings->train.slots, settings->train.batch);
+    const char *lr_origin = gw_settings_origin(settings, "optimizer.lr");
     if (settings->optimizer.min_lr > settings->optimizer.lr)
-        return REFUSE("optimizer.min_lr", "%g is above optimizer.lr, %g",
-                      settings->optimizer.min_lr, settings->optimizer.lr);
+        return REFUSE("optimizer.min_lr", "%g is above optimizer.lr, %g (%s)",
+                      settings->optimizer.min_lr, settings->optimizer.lr,
+                      lr_origin ? lr_origin : "the default");
     return GW_OK;
+}
+
+gw_status gw_settings_complete(gw_settings *settings, gw_error *error) {
+    if (settings->model.from.text[0] && !gw_settings_origin(settings, "optimizer.lr"))
+        GW_TRY(gw_settings_set(settings, "optimizer.lr", GW_FINE_TUNING_RATE,
+                               "the default with model.from", ".", error));
+    return gw_settings_check(settings, error);
 }

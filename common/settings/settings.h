@@ -65,6 +65,10 @@ gw_status gw_settings_set(gw_settings *settings, const char *key, const char *va
 /* Leaves a count without a default open again. */
 void gw_settings_drop_count(gw_settings *settings, const char *key);
 
+/* For a job that is being submitted: sets the keys whose defaults follow from other keys as if they
+ * had been given, so that the job and its checkpoints keep those values. Then checks them all. */
+gw_status gw_settings_complete(gw_settings *settings, gw_error *error);
+
 /* Checks that nothing is missing, and that the values agree with each other. */
 gw_status gw_settings_check(const gw_settings *settings, gw_error *error);
 

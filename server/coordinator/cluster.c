@@ -156,6 +156,7 @@ gw_status gw_cluster_check_request(gw_cluster *cluster, const Gw__SubmitJobReque
     gw_settings *settings = &submission->settings;
     submission->request = request;
     GW_TRY(gw_settings_from_list(settings, request->settings, request->n_settings, error));
+    GW_TRY(gw_settings_complete(settings, error));
     if (request->n_inputs > GW_INPUT_LIMIT)
         return gw_fail(error, GW_INVALID, "a job has at most %d inputs", GW_INPUT_LIMIT);
     for (size_t i = 0; i < request->n_inputs; i++)

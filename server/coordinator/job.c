@@ -3,6 +3,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "common/settings/setting_list.h"
 #include "server/coordinator/job_state.h"
 
 gw_status gw_job_create_bare(gw_job_terms terms, const char *name, const char *output,
@@ -40,7 +41,13 @@ gw_status gw_job_create(gw_job_terms terms, const gw_settings *settings,
                         gw_error *error) {
     GW_TRY(gw_job_create_bare(terms, settings->name, output, settings, job, error));
     (*job)->settings = gw_duplicate(settings, 1, sizeof *settings, error);
-    (*job)->request = gw_wire_copy(&request->base, error);
+    /* It is stored with the defaults that were set when it was submitted. */
+    gw_setting_list list;
+    gw_setting_list_init(&list, settings);
+    Gw__SubmitJobRequest completed = *request;
+    completed.settings = list.items;
+    completed.n_settings = list.count;
+    (*job)->request = gw_wire_copy(&completed.base, error);
     if ((*job)->settings && (*job)->request)
         return GW_OK;
     gw_job_destroy(*job);

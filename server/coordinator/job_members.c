@@ -89,6 +89,10 @@ static void assign(gw_job *job, gw_node *const *workers, uint32_t count, gw_mome
     assignment.checkpoints = job->history->checkpoints;
     assignment.n_checkpoints = job->is_brittle ? job->history->n_checkpoints : 0;
     assignment.description = job->description;
+    if (job->history->n_checkpoints > 0)
+        assignment.newest_checkpoint = job->history->checkpoints[0];
+    assignment.tokens_digest = job->reference ? job->reference->tokens_digest : 0;
+    assignment.data_stamps = job->reference ? job->reference->data_stamps : 0;
     assignment.inputs = job->request->inputs;
     assignment.n_inputs = job->request->n_inputs;
     gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(ASSIGNMENT, assignment, &assignment));
@@ -199,7 +203,9 @@ gw_status gw_job_compare_join(const gw_job *job, const Gw__Join *theirs, const c
     if (has_origin && theirs->weights_digest != ours->weights_digest)
         return gw_fail(error, GW_INVALID, "%s and %s read different weights from model.from", who,
                        first);
-    if (theirs->data_digest != ours->data_digest || theirs->steps != ours->steps)
+    if (theirs->data_digest != ours->data_digest || theirs->steps != ours->steps ||
+        (theirs->tokens_digest && ours->tokens_digest &&
+         theirs->tokens_digest != ours->tokens_digest))
         return gw_fail(error, GW_INVALID, "%s and %s read different data from the job's paths", who,
                        first);
     return GW_OK;
@@ -207,8 +213,15 @@ gw_status gw_job_compare_join(const gw_job *job, const Gw__Join *theirs, const c
 
 static gw_status check_join(gw_job *job, const gw_node *node, const Gw__Join *join,
                             gw_error *error) {
-    if (job->reference)
-        return gw_job_compare_join(job, join, node->label, error);
+    if (job->reference) {
+        GW_TRY(gw_job_compare_join(job, join, node->label, error));
+        /* The first Join may have had no such digest, or the files may have been touched since. */
+        if (join->tokens_digest) {
+            job->reference->tokens_digest = join->tokens_digest;
+            job->reference->data_stamps = join->data_stamps;
+        }
+        return GW_OK;
+    }
     if (gw_manifest_check(manifest_of(join), error) != GW_OK)
         return gw_fail_within(error, "%s", node->label);
     Gw__Join kept = *join;
@@ -240,10 +253,16 @@ void gw_job_joined(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment a
     if (member->has_joined && !node->recovers)
         return;
     if (check_join(job, node, join, &upset.cause) != GW_OK) {
-        if ((job->has_stepped && !job->fixed) || (job->is_program && job->reference))
+        /* If there is nobody else, the files have changed, and the job would wait for ever. */
+        bool has_others =
+            job->member_count > 1 || job->absentee_count > 0 || gw_job_is_mourning(job, at);
+        if (job->is_program ? job->reference != NULL
+                            : job->has_stepped && !job->fixed && has_others) {
+            gw_job_notice(job, at, "a worker was turned away: %s", upset.cause.message);
             gw_job_evict(job, node, &upset, at);
-        else
+        } else {
             gw_job_end(job, &upset.cause, at);
+        }
         return;
     }
     if (member->slot_count > 0)

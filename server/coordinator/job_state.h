@@ -296,7 +296,7 @@ void gw_job_list_ranks(const gw_job *job, uint64_t *process_ids); /* [rank], of 
 /* Returns false for a message that has no bearing on the job's end. */
 bool gw_job_rank_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message, gw_moment at);
 
-/* job_non_finite.c: at the commit of a step of fixed ranks that is not finite. */
+/* job_non_finite.c: at the commit of a step that is not finite. */
 
 void gw_job_name_non_finite_step(gw_job *job, gw_moment at);
 

@@ -1,14 +1,27 @@
 """Token files as numpy writes them, through real processes."""
 
+import bz2
+import gzip
+import io
 import json
+import lzma
+import pickle
 import re
 import resource
+import sqlite3
+import struct
 import subprocess
+import tarfile
+from contextlib import closing
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 from cluster import PROGRAM
 from jobs import Job, add_worker, result_of
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tokenizers import Tokenizer, models, pre_tokenizers
 from tokenizing import tokenize
 
@@ -165,6 +178,7 @@ def cut(path, size):
         (lambda f: save_npy(f, TOKENS + 2**32), None, "token 4294967296 at offset 128"),
         (lambda f: save_llmc(f, TOKENS * 2, "<u2"), None, "token 256 at offset 1280 (index 128)"),
         (lambda f: f.write_text("some text " * 99, "utf-16"), None, "it is UTF-16 text"),
+        (lambda f: f.write_text("some text " * 99, "utf-16"), "u16", "it is UTF-16 text"),
     ],
 )
 def test_what_could_be_misread_is_refused_with_the_file_and_the_cause(job, write, form, words):
@@ -173,6 +187,93 @@ def test_what_could_be_misread_is_refused_with_the_file_and_the_cause(job, write
     assert outcome.code == 2
     assert str(path) in outcome.result["error"]
     assert words in outcome.result["error"]
+
+
+BARE = TOKENS.astype("<u2").tobytes()
+TABLE = pa.table({"ids": TOKENS})
+MEGATRON_INDEX = b"MMIDIDX\0\0" + struct.pack("<QBQQiqqq", 1, 8, 1, 2, 600, 0, 0, 1)
+
+
+def written(write):
+    file = io.BytesIO()
+    write(file)
+    return file.getvalue()
+
+
+def write_tar(file, form):
+    with tarfile.open(fileobj=file, mode="w", format=form) as archive:
+        entry = tarfile.TarInfo("tokens.bin")
+        entry.size = len(BARE)
+        archive.addfile(entry, io.BytesIO(BARE))
+
+
+def write_arrow(file, kind):
+    with kind(file, TABLE.schema) as writer:
+        writer.write_table(TABLE)
+
+
+def database():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute("create table tokens (id)")
+        return connection.serialize()
+
+
+def sample_shard(columns):
+    first = 4 * 4 + len(columns)
+    return struct.pack("<4I", 2, first, first + 600, first + 1200) + columns + BARE
+
+
+FOREIGN = [
+    ("compressed with gzip", gzip.compress(BARE)),
+    ("compressed with bzip2", bz2.compress(BARE)),
+    ("compressed with xz", lzma.compress(BARE)),
+    ("compressed with lzma", lzma.compress(BARE, lzma.FORMAT_ALONE)),
+    ("compressed with zstd", pa.compress(BARE, "zstd", asbytes=True)),
+    ("compressed with lz4", pa.compress(BARE, "lz4", asbytes=True)),
+    ("a zip archive", written(lambda file: np.savez(file, TOKENS))),
+    ("a tar archive", written(lambda file: write_tar(file, tarfile.GNU_FORMAT))),
+    ("a tar archive", written(lambda file: write_tar(file, tarfile.PAX_FORMAT))),
+    ("an Arrow file", written(lambda file: write_arrow(file, pa.ipc.new_file))),
+    ("an Arrow stream", written(lambda file: write_arrow(file, pa.ipc.new_stream))),
+    ("a Parquet file", written(lambda file: pq.write_table(TABLE, file))),
+    ("Megatron's index", MEGATRON_INDEX),
+    ("an HDF5 file", b"\x89HDF\r\n\x1a\n" + BARE),
+    ("a safetensors file", safetensors.numpy.save({"tokens": TOKENS})),
+    *[("a Python pickle", pickle.dumps(TOKENS, version)) for version in (2, 3, 4, 5)],
+    *[("a Python pickle", pickle.dumps(TOKENS.tolist(), version)) for version in (2, 4)],
+    ("an SQLite database", database()),
+    ("a TFRecord file", written(lambda file: RecordWriter(file).write(b"\n\xb0\t" + BARE))),
+    ("a shard of MosaicML", sample_shard(b'{"column_names": ["tokens"]}')),
+    ("a shard of MosaicML Streaming or LitData", sample_shard(b"")),
+    ("a Git LFS pointer", b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64),
+]
+
+
+@pytest.mark.parametrize(("kind", "content"), FOREIGN, ids=[kind for kind, _ in FOREIGN])
+def test_another_format_is_refused_by_what_it_is_whatever_data_format_says(job, kind, content):
+    (path := job.directory / "tokens.npy").write_bytes(content)
+    for form in [{}, *({"data.format": name} for name in ("u16", "u32", "text", "npy"))]:
+        outcome = job.attempt({"data.path": path, "model.vocab": 65536, **form})
+        assert outcome.code == 2
+        assert f"{path} is {kind}" in outcome.result["error"]
+        assert "u16" not in outcome.result["error"].partition(str(path))[2]
+
+
+def test_a_npy_without_a_header_gets_a_hint_that_works(job, as_text):
+    tokens_of(job).astype("<u2").tofile(path := job.directory / "part-0.npy")
+    error = job.attempt({"data.path": path}).result["error"]
+    assert re.search("numpy.memmap .* no header.* set data.format to u16 or u32", error)
+    assert outcome_of(job.train({"data.path": path, "data.format": "u16"}).result) == as_text
+
+
+def test_megatron_s_indexes_are_passed_over_where_their_tokens_lie_beside_them(job, as_text):
+    (directory := job.directory / "megatron").mkdir()
+    for name, part in zip("ab", np.split(tokens_of(job), [5000]), strict=True):
+        part.astype("<u2").tofile(directory / f"{name}_text_document.bin")
+        (directory / f"{name}_text_document.idx").write_bytes(MEGATRON_INDEX)
+    outcome = job.train({"data.path": directory, "data.format": "u16"})
+    assert outcome_of(outcome.result) == as_text
+    assert "passing over a_text_document.idx, b_text_document.idx" in outcome.stderr
 
 
 def test_text_validation_of_a_model_trained_on_tokens_is_refused(job):
@@ -196,6 +297,8 @@ def test_text_for_a_model_with_a_tokenizer_is_refused_and_the_remedy_works(job):
     job.train({"data.format": "text"})
 
     path = job.directory / "tokens.npy"
-    assert tokenize(job.data, "--tokenizer", model, "--output", path).code == 0
+    assert (
+        tokenize(job.data, "--tokenizer", model, "--output", path, "--no-end-of-document").code == 0
+    )
     assert np.load(path).tolist() == [numbers[word] for word in words]
     job.train({"data.path": path})

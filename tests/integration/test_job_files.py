@@ -1,9 +1,10 @@
 """How a job's model, data and output travel between machines that share no file system."""
 
+import json
 import re
 
 import pytest
-from jobs import add_worker, in_mount_namespace, result_of, tree
+from jobs import add_worker, history, in_mount_namespace, result_of, tree
 
 
 @pytest.fixture
@@ -49,6 +50,14 @@ def test_workers_that_see_neither_the_job_nor_the_state_train_it(tuning, cluster
     )
     assert code == 2
     assert "data.path: could not open" in result["error"]
+
+
+def test_a_job_from_a_model_records_and_uses_the_fine_tuning_rate(tuning):
+    tuning.file.write_text(tuning.file.read_text().replace("lr: 3e-3, ", ""))
+    tuning.train()
+    assert max(line["learning_rate"] for line in history(tuning.output)) == pytest.approx(2e-5)
+    checkpoint = json.loads((tuning.output / "final/checkpoint.json").read_text())
+    assert float(checkpoint["settings"]["optimizer.lr"]) == 2e-5
 
 
 def test_a_second_job_is_spared_the_transfers_and_a_damaged_cache_is_mended(tuning, cluster):

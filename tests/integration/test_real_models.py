@@ -80,3 +80,21 @@ def test_two_workers_fine_tune_it_and_keep_its_tokenizer(published, job):
     assert after < before - 0.3
     for name in ("tokenizer.json", "tokenizer_config.json", "merges.txt", "generation_config.json"):
         assert (final / name).read_bytes() == (published / name).read_bytes()
+
+
+def test_three_steps_at_the_default_rate_leave_its_answers_intact(published, job):
+    tokenizer = AutoTokenizer.from_pretrained(published)
+    if not tokenizer.chat_template:
+        pytest.skip("it was not trained to answer questions")
+    np.save(job.directory / "tokens.npy", tokens_of(published))
+    job.file.write_text(
+        f"model: {{from: '{published}', context: {CONTEXT}}}\n"
+        f"data: {{path: tokens.npy}}\ntrain: {{steps: 3, batch: {WINDOWS}}}\n"
+    )
+    job.train()
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    arguments = [f"--prompt={prompt}", "--temperature=0", "--tokens=8"]
+    answer = tokenizer.decode(run("sample", job.output / "final", *arguments)["tokens"])
+    print(answer)
+    assert "Paris" in answer

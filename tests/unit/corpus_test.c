@@ -7,6 +7,8 @@
 #include "tests/support/check.h"
 #include "worker/data/corpus.h"
 #include "worker/data/shards.h"
+#include "worker/data/token_digest.h"
+#include "worker/data/verifier.h"
 
 static char directory[64];
 
@@ -109,9 +111,9 @@ TEST(a_shard_that_was_not_kept_open_must_stay_as_it_was) {
     assert_ok(gw_corpus_read(&corpus, 32, tokens, &error));
     assert_memory_equal(tokens, ((uint32_t[]){96, 97, 98, 99}), sizeof tokens);
     assert_int_equal(truncate("99", 0), 0);
-    assert_fails(gw_corpus_read(&corpus, 32, tokens, &error), GW_FAILED, "99 has become shorter");
+    assert_fails(gw_corpus_read(&corpus, 32, tokens, &error), GW_INVALID, "99 has become shorter");
     put("98", 1, "x", 1);
-    assert_fails(gw_corpus_read(&corpus, 32, tokens, &error), GW_FAILED, "98 has become longer");
+    assert_fails(gw_corpus_read(&corpus, 32, tokens, &error), GW_INVALID, "98 has become longer");
     gw_corpus_close(&corpus);
 }
 
@@ -156,9 +158,119 @@ TEST(a_file_of_over_four_billion_tokens_is_sampled_and_checked_as_it_is_read) {
     assert_ok(gw_corpus_read(&corpus, marks[1] / 3, tokens, &error));
     assert_int_equal(tokens[marks[1] % 3], 2);
     put("big", 2 * (count - 3), &(uint16_t){4}, 2);
+    assert_fails(gw_corpus_read(&corpus, 0, tokens, &error), GW_INVALID, "big was modified");
+    gw_corpus_close(&corpus);
+    assert_ok(open_corpus(&corpus, request, NULL));
     assert_ok(gw_corpus_read(&corpus, corpus.window_count - 1, tokens, &error));
     assert_memory_equal(tokens, ((uint32_t[]){0, 0, 4, 0}), sizeof tokens);
     assert_fails(gw_corpus_read(&corpus, marks[4] / 3, tokens, &error), GW_INVALID,
                  "big has the token 5 at offset 4196336494");
     gw_corpus_close(&corpus);
+}
+
+/* Checkpoints hold this digest too. It was worked out with Python's integers, from docs/data.md. */
+TEST(the_digest_of_all_tokens_is_the_same_wherever_they_are_cut) {
+    static uint32_t tokens[40000];
+    static const size_t cuts[] = {0, 1, 255, 256, 257, 17001, 40000};
+    for (uint32_t i = 0; i < 40000; i++)
+        tokens[i] = i * 7919 % 4194301;
+    for (size_t i = 0; i < GW_COUNT(cuts); i++) {
+        size_t rest = 40000 - cuts[i];
+        uint64_t first = gw_token_digest_add(GW_NO_TOKENS_DIGEST, tokens, cuts[i]);
+        uint64_t second = gw_token_digest_add(GW_NO_TOKENS_DIGEST, tokens + cuts[i], rest);
+        assert_int_equal(gw_token_digest_join(first, second, rest), 0x18acdea31856b91);
+        assert_int_equal(gw_token_digest_add(first, tokens + cuts[i], rest), 0x18acdea31856b91);
+    }
+}
+
+/* 70 shards, of which the last 6 are not kept open, with a little over 2^26 tokens. */
+#define SHARD_TOKENS ((size_t)983040)
+#define SHARD_PARTS (SHARD_TOKENS / 16384)
+
+typedef struct verified {
+    gw_corpus training, validation;
+    gw_verifier verifier;
+    size_t parts_read, part_limit;
+} verified;
+
+static void put_shards(void) {
+    for (uint8_t i = 0; i < 70; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "shards/%02u", i);
+        put(name, SHARD_TOKENS - 1, &i, 1);
+    }
+}
+
+static gw_status count_part(void *context, gw_error *fault) {
+    verified *data = context;
+    return ++data->parts_read == data->part_limit ? gw_fail(fault, GW_FAILED, "stopped") : GW_OK;
+}
+
+static gw_status verify_shards(verified *data, const char *cache, gw_data_digest known) {
+    gw_corpus_close(&data->training);
+    data->parts_read = 0;
+    assert_ok(
+        open_corpus(&data->training, (gw_corpus_request){"shards", .to = 1, .vocab = 256}, NULL));
+    gw_verifier_options options = {"job", cache, {known}, count_part, data};
+    return gw_verifier_start(&data->verifier, &data->training, &data->validation, &options, &error);
+}
+
+TEST(only_shards_that_are_new_to_the_cache_are_read_even_after_an_interruption) {
+    static verified data = {.part_limit = 30 * SHARD_PARTS + 5};
+    put_shards();
+    assert_fails(verify_shards(&data, "cache", (gw_data_digest){0}), GW_FAILED, "stopped");
+    data.part_limit = 0;
+    assert_ok(verify_shards(&data, "cache", (gw_data_digest){0}));
+    assert_int_equal(data.parts_read, 40 * SHARD_PARTS);
+    gw_data_digest first = data.verifier.digest;
+
+    put("shards/07", 5, "x", 1);
+    assert_ok(verify_shards(&data, "cache", first));
+    assert_int_equal(data.parts_read, SHARD_PARTS);
+    assert_int_not_equal(data.verifier.digest.tokens, first.tokens);
+    put("shards/07", 5, "", 1);
+    assert_ok(verify_shards(&data, "cache", first));
+    assert_int_equal(data.verifier.digest.tokens, first.tokens);
+    gw_corpus_close(&data.training);
+}
+
+TEST(a_worker_that_was_told_the_digest_reads_nothing_and_still_notices_a_change) {
+    static verified data;
+    const uint64_t in_last_shard = 69 * SHARD_TOKENS / 3;
+    uint32_t tokens[4];
+    put_shards();
+    assert_ok(verify_shards(&data, "cache", (gw_data_digest){0}));
+    assert_ok(verify_shards(&data, "another cache", data.verifier.digest));
+    assert_ok(gw_corpus_read(&data.training, in_last_shard, tokens, &error));
+    assert_int_equal(data.parts_read, 0);
+
+    assert_int_equal(chmod("shards/69", 0600), 0);
+    assert_ok(gw_corpus_read(&data.training, in_last_shard, tokens, &error));
+    put("copy", SHARD_TOKENS - 1, &(uint8_t){69}, 1);
+    assert_int_equal(rename("copy", "shards/69"), 0);
+    assert_ok(gw_corpus_read(&data.training, in_last_shard, tokens, &error));
+    assert_int_equal(data.parts_read, 71 * SHARD_PARTS);
+
+    put("shards/69", 1000, "x", 1);
+    for (int i = 0; i < 2; i++)
+        assert_fails(gw_corpus_read(&data.training, in_last_shard, tokens, &error), GW_INVALID,
+                     "shards/69 has other tokens now");
+    gw_corpus_close(&data.training);
+}
+
+TEST(tokens_that_begin_as_a_short_signature_does_are_still_tokens) {
+    static const uint16_t starts[][4] = {
+        {0x8b1f, 8, 300, 301},  {0x0280, 93, 300, 301},  {0x0480, 0x0195, 0, 301},
+        {0x5a42, 0x3968, 1, 2}, {0xffff, 0xffff, 16, 0}, {0xfeff, 300, 32, 10},
+        {0x5d, 0, 128, 0},      {2, 0, 16, 0},           {40, 0, 0, 0}};
+    uint16_t tokens[2000];
+    for (size_t i = 0; i < GW_COUNT(starts); i++) {
+        for (size_t at = 0; at < GW_COUNT(tokens); at++)
+            tokens[at] = at < 4 ? starts[i][at] : (uint16_t)((at - 4) * 7919 + '{');
+        gw_token_file_head head = {"t", (uint8_t *)tokens, sizeof tokens, sizeof tokens};
+        assert_ok(gw_token_layout_find(&head, GW_TOKENS_U16, 65536, &(gw_token_layout){0}, &error));
+    }
+    static const char text[] = "PAR1 is a receptor, and ustar is a format.";
+    gw_token_file_head head = {"t", (const uint8_t *)text, strlen(text), strlen(text)};
+    assert_ok(gw_token_layout_find(&head, GW_TOKENS_DETECT, 256, &(gw_token_layout){0}, &error));
 }

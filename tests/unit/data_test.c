@@ -38,7 +38,7 @@ TEST(windows_overlap_by_one_token_and_stay_within_their_part) {
     assert_ok(gw_corpus_read(&corpus, 1, tokens, &error));
     assert_memory_equal(tokens, ((uint32_t[]){35, 36, 37, 38, 39}), sizeof tokens);
     assert_int_equal(truncate(path, 36), 0);
-    assert_fails(gw_corpus_read(&corpus, 1, tokens, &error), GW_FAILED, "become shorter");
+    assert_fails(gw_corpus_read(&corpus, 1, tokens, &error), GW_INVALID, "become shorter");
     gw_corpus_close(&corpus);
 }
 

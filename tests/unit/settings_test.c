@@ -14,7 +14,7 @@ static gw_status parse(const char *text) {
     gw_settings_init(&settings);
     GW_TRY(gw_job_file_parse((const uint8_t *)text, strlen(text), "/jobs/tiny.yaml", &settings,
                              &error));
-    return gw_settings_check(&settings, &error);
+    return gw_settings_complete(&settings, &error);
 }
 
 TEST(a_least_job_has_defaults_its_file_s_name_and_paths_beside_it) {
@@ -105,6 +105,38 @@ TEST(faults_name_the_line_the_key_and_the_fix) {
     };
     for (size_t i = 0; i < GW_COUNT(cases); i++)
         assert_fails(parse(cases[i][0]), GW_INVALID, cases[i][1]);
+}
+
+TEST(deep_nesting_of_any_kind_is_refused_with_the_limit) {
+    static const char *const openings[] = {"[", "{", "{a: ", "- ", "? ", "[&a ", "!t ["};
+    static char text[60001];
+    for (size_t i = 0; i < GW_COUNT(openings); i++) {
+        size_t length = strlen(openings[i]);
+        for (size_t at = 0; at + 1 < sizeof text; at++)
+            text[at] = openings[i][at % length];
+        assert_fails(parse(text), GW_INVALID, ":1: the nesting is too deep: the limit is 16");
+    }
+    assert_fails(parse("name: [[[[[[[[[[[[[[[a]]]]]]]]]]]]]]]"), GW_INVALID, "a single value");
+    assert_fails(parse("name: [[[[[[[[[[[[[[[[a]]]]]]]]]]]]]]]]"), GW_INVALID, "too deep");
+    assert_fails(parse("&a {model: *a}"), GW_INVALID, "unknown key 'model.model'");
+    assert_ok(parse(LEAST "# [[[[[[[[[[[[[[[[[\ndata.validation: '[[[[[[[[[[[[[[[[['"));
+}
+
+#define TUNING "model: {from: m}\ndata: {path: d.npy}\ntrain: {steps: 10, batch: 4}\n"
+
+TEST(a_job_that_starts_from_a_model_gets_a_fine_tuning_rate_unless_it_gives_one) {
+    static gw_settings received;
+    gw_setting_list list;
+    assert_ok(parse(LEAST));
+    assert_near(settings.optimizer.lr, 1e-3, 0);
+    assert_ok(parse(TUNING "optimizer: {lr: 1e-3}"));
+    assert_near(settings.optimizer.lr, 1e-3, 0);
+    assert_ok(parse(TUNING));
+    gw_setting_list_init(&list, &settings);
+    assert_ok(gw_settings_from_list(&received, list.items, list.count, &error));
+    assert_near(received.optimizer.lr, 2e-5, 0);
+    assert_fails(parse(TUNING "optimizer: {min_lr: 1e-4}"), GW_INVALID,
+                 "0.0001 is above optimizer.lr, 2e-05 (the default with model.from)");
 }
 
 TEST(settings_cross_the_wire_exactly) {

@@ -1,96 +1,58 @@
-/* Files are read and not mapped, so that one that shrinks, or a volume that goes away, is an error
- * and not a signal. Either way the page cache holds what is used. */
 #include "worker/data/corpus.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
+#include "common/wire/digest.h"
 #include "common/wire/sha256.h"
 
 /* Further files are opened for each read. */
 #define KEPT_DESCRIPTORS 64
 
+#define READ_ATTEMPTS 4
+
 /* Part of the digest's formula. */
 #define DIGEST_BLOCKS ((uint64_t)4096)
 #define DIGEST_BLOCK_TOKENS ((uint64_t)16384)
 
-typedef struct gw_corpus_file {
-    char *path;
-    int descriptor; /* or -1 */
-    uint64_t bytes;
-    uint64_t first_token; /* among those of all files */
-    gw_token_layout layout;
-} corpus_file;
-
-static uint64_t end_of(const corpus_file *file) {
+static uint64_t end_of(const gw_token_file *file) {
     return file->first_token + file->layout.array.count;
 }
 
-static gw_status open_file(const char *path, int *descriptor, uint64_t *bytes, gw_error *error) {
-    struct stat facts;
-    *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hang us */
-    if (*descriptor < 0)
-        return gw_fail_on_path(error, "open", path);
-    if (fstat(*descriptor, &facts) != 0)
-        return gw_fail_on_path(error, "read", path);
-    if (!S_ISREG(facts.st_mode))
-        return gw_fail(error, GW_INVALID, "%s is not a regular file", path);
-    *bytes = (uint64_t)facts.st_size;
+static gw_status refuse_modified(void *context, gw_token_file *file, const gw_file_stamp *stamp,
+                                 gw_error *error) {
+    if (stamp->modified_s != file->stamp.modified_s ||
+        stamp->modified_ns != file->stamp.modified_ns)
+        return gw_fail(error, GW_INVALID, "%s was modified while it was being read", file->path);
     return GW_OK;
 }
 
-static gw_status read_bytes(const corpus_file *file, uint64_t offset, size_t size, uint8_t *out,
-                            gw_error *error) {
-    for (size_t done = 0; done < size;) {
-        ssize_t got = pread(file->descriptor, out + done, size - done, (off_t)(offset + done));
-        if (got < 0 && errno != EINTR)
-            return gw_fail_on_path(error, "read", file->path);
-        if (got == 0)
-            return gw_fail(error, GW_FAILED, "%s has become shorter since the job began",
-                           file->path);
-        done += (size_t)GW_MAX(got, 0);
-    }
-    return GW_OK;
-}
-
-static gw_status read_open_file(const corpus_file *file, uint64_t first, size_t count,
-                                uint32_t vocab, uint32_t *tokens, gw_error *error) {
-    const gw_integer_array *array = &file->layout.array;
-    uint8_t bytes[32 * GW_KIB];
-    for (size_t done = 0; done < count;) {
-        gw_stored_tokens stored = {file->path, &file->layout, bytes, first + done,
-                                   GW_MIN(count - done, sizeof bytes / array->item_bytes)};
-        GW_TRY(read_bytes(file, array->offset + stored.first * array->item_bytes,
-                          stored.count * array->item_bytes, bytes, error));
-        GW_TRY(gw_tokens_decode(&stored, vocab, tokens + done, error));
-        done += stored.count;
-    }
-    return GW_OK;
-}
-
-static gw_status read_file(const corpus_file *file, uint64_t first, size_t count, uint32_t vocab,
+/* A file with a new stamp may have been changed and changed back. So once the checker has passed
+ * it, the tokens count only if they are the same after the check as before. */
+static gw_status read_file(const gw_corpus *corpus, gw_token_file *file, gw_token_range range,
                            uint32_t *tokens, gw_error *error) {
-    if (file->descriptor >= 0)
-        return read_open_file(file, first, count, vocab, tokens, error);
-    corpus_file again = *file;
-    gw_status status = open_file(file->path, &again.descriptor, &again.bytes, error);
-    if (status == GW_OK && again.bytes != file->bytes)
-        status = gw_fail(error, GW_FAILED, "%s has become %s since the job began", file->path,
-                         again.bytes < file->bytes ? "shorter" : "longer");
-    if (status == GW_OK)
-        status = read_open_file(&again, first, count, vocab, tokens, error);
-    if (again.descriptor >= 0)
-        close(again.descriptor);
-    return status;
+    const gw_file_checker *checker = &corpus->checker;
+    uint64_t before = 0;
+    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
+        gw_file_stamp stamp;
+        GW_TRY(gw_token_file_read(file, range, corpus->vocab, tokens, &stamp, error));
+        if (!checker->check) /* the corpus is still being opened */
+            return GW_OK;
+        bool is_untouched = gw_file_stamp_equal(&stamp, &file->stamp);
+        GW_TRY(checker->check(checker->context, file, &stamp, error));
+        if (is_untouched)
+            return GW_OK;
+        uint64_t after = gw_digest_memory(tokens, range.count * sizeof *tokens, 0);
+        if (attempt > 0 && after == before)
+            return GW_OK;
+        before = after;
+    }
+    return gw_fail(error, GW_INVALID, "%s keeps changing while it is being read", file->path);
 }
 
-static const corpus_file *file_with(const gw_corpus *corpus, uint64_t token) {
+static gw_token_file *file_with(const gw_corpus *corpus, uint64_t token) {
     size_t low = 0, high = corpus->file_count - 1;
     while (low < high) {
         size_t middle = (low + high) / 2;
@@ -108,20 +70,16 @@ static gw_status read_tokens(const gw_corpus *corpus, uint64_t first, size_t cou
     GW_ASSERT(first + count <= corpus->token_count);
     for (size_t done = 0; done < count;) {
         uint64_t at = corpus->first_token + first + done;
-        const corpus_file *file = file_with(corpus, at);
-        size_t here = GW_MIN(count - done, end_of(file) - at);
-        GW_TRY(read_file(file, at - file->first_token, here, corpus->vocab, tokens + done, error));
-        done += here;
+        gw_token_file *file = file_with(corpus, at);
+        gw_token_range range = {at - file->first_token, GW_MIN(count - done, end_of(file) - at)};
+        GW_TRY(read_file(corpus, file, range, tokens + done, error));
+        done += range.count;
     }
     return GW_OK;
 }
 
-static gw_status inspect(corpus_file *file, const gw_corpus_request *request, gw_error *error) {
-    uint8_t bytes[GW_TOKEN_HEAD_BYTES];
-    GW_TRY(open_file(file->path, &file->descriptor, &file->bytes, error));
-    gw_token_file_head head = {file->path, bytes, GW_MIN(file->bytes, sizeof bytes), file->bytes};
-    GW_TRY(read_bytes(file, 0, head.size, bytes, error));
-    GW_TRY(gw_token_layout_find(&head, request->format, request->vocab, &file->layout, error));
+static gw_status check_tokenized(const gw_token_file *file, const gw_corpus_request *request,
+                                 gw_error *error) {
     if (request->needs_tokenizer && request->format == GW_TOKENS_DETECT &&
         file->layout.format == GW_TOKENS_TEXT)
         return gw_fail(error, GW_INVALID,
@@ -135,25 +93,34 @@ static gw_status inspect(corpus_file *file, const gw_corpus_request *request, gw
 static gw_status add_file(gw_corpus *corpus, const gw_corpus_request *request, gw_error *error) {
     gw_path path;
     size_t index = corpus->file_count;
-    corpus_file *file = &corpus->files[index];
+    gw_token_file *file = &corpus->files[index];
     GW_TRY(gw_path_absolute(&path, request->files->directory.text, request->files->names[index],
                             error));
-    *file = (corpus_file){gw_duplicate(path.text, strlen(path.text) + 1, 1, error), -1,
-                          .first_token = index > 0 ? end_of(file - 1) : 0};
-    if (!file->path)
-        return GW_EXHAUSTED;
     corpus->file_count++;
-    GW_TRY(inspect(file, request, error));
-    if (index >= KEPT_DESCRIPTORS) {
-        close(file->descriptor);
-        file->descriptor = -1;
-    }
-    corpus->format = corpus->files[0].layout.format;
-    if (file->layout.format == corpus->format)
+    GW_TRY(gw_token_file_open(file, path.text, request->format, request->vocab, error));
+    GW_TRY(check_tokenized(file, request, error));
+    file->first_token = index > 0 ? end_of(file - 1) : 0;
+    if (index >= KEPT_DESCRIPTORS)
+        gw_token_file_release(file);
+    if (file->layout.format == corpus->files[0].layout.format)
         return GW_OK;
     return gw_fail(error, GW_INVALID, "%s is in the format %s, but %s is in %s", file->path,
                    gw_token_format_name(file->layout.format), request->files->names[0],
-                   gw_token_format_name(corpus->format));
+                   gw_token_format_name(corpus->files[0].layout.format));
+}
+
+static gw_status open_files(gw_corpus *corpus, const gw_corpus_request *request, gw_error *error) {
+    if (request->sibling) {
+        corpus->files = request->sibling->files;
+        corpus->file_count = request->sibling->file_count;
+        return GW_OK;
+    }
+    GW_TRY(GW_NEW(corpus->files, request->files->count, error));
+    corpus->owns_files = true;
+    do
+        GW_TRY(add_file(corpus, request, error));
+    while (corpus->file_count < request->files->count);
+    return GW_OK;
 }
 
 static gw_status choose_part(gw_corpus *corpus, const gw_corpus_request *request, gw_error *error) {
@@ -173,8 +140,9 @@ static gw_status choose_part(gw_corpus *corpus, const gw_corpus_request *request
     return GW_OK;
 }
 
-/* All the tokens if they fit in the blocks, and otherwise blocks from the start to the end. */
-static gw_status hash_tokens(const gw_corpus *corpus, gw_hasher *hasher, gw_error *error) {
+/* All the tokens if they fit in the blocks, and otherwise blocks from the start to the end. With
+ * a NULL `hasher` they are only checked. */
+static gw_status read_sample(const gw_corpus *corpus, gw_hasher *hasher, gw_error *error) {
     uint32_t tokens[DIGEST_BLOCK_TOKENS];
     uint64_t all = corpus->token_count, gaps = DIGEST_BLOCKS - 1;
     uint64_t last = GW_MAX(all, DIGEST_BLOCKS * DIGEST_BLOCK_TOKENS) - DIGEST_BLOCK_TOKENS;
@@ -184,7 +152,8 @@ static gw_status hash_tokens(const gw_corpus *corpus, gw_hasher *hasher, gw_erro
             break;
         size_t count = GW_MIN(DIGEST_BLOCK_TOKENS, all - first);
         GW_TRY(read_tokens(corpus, first, count, tokens, error));
-        gw_hasher_add(hasher, tokens, count * sizeof *tokens);
+        if (hasher)
+            gw_hasher_add(hasher, tokens, count * sizeof *tokens);
     }
     return GW_OK;
 }
@@ -194,7 +163,7 @@ static gw_status fold(const gw_corpus *corpus, uint64_t *digest, gw_error *error
     gw_sha256 sum;
     uint64_t header[] = {*digest, corpus->token_count};
     gw_hasher_add(&hasher, header, sizeof header);
-    gw_status status = hash_tokens(corpus, &hasher, error);
+    gw_status status = read_sample(corpus, &hasher, error);
     GW_TRY(gw_hasher_end(&hasher, &sum, error));
     memcpy(digest, sum.bytes, sizeof *digest);
     return status;
@@ -203,12 +172,12 @@ static gw_status fold(const gw_corpus *corpus, uint64_t *digest, gw_error *error
 static gw_status open_corpus(gw_corpus *corpus, const gw_corpus_request *request, uint64_t *digest,
                              gw_error *error) {
     GW_TRY(gw_path_absolute(&corpus->path, ".", request->path, error));
-    GW_TRY(GW_NEW(corpus->files, request->files->count, error));
-    do
-        GW_TRY(add_file(corpus, request, error));
-    while (corpus->file_count < request->files->count);
+    GW_TRY(open_files(corpus, request, error));
+    corpus->format = corpus->files[0].layout.format;
     GW_TRY(choose_part(corpus, request, error));
-    return fold(corpus, digest, error);
+    GW_TRY(digest ? fold(corpus, digest, error) : read_sample(corpus, NULL, error));
+    corpus->checker = (gw_file_checker){refuse_modified};
+    return GW_OK;
 }
 
 gw_status gw_corpus_open(gw_corpus *corpus, const gw_corpus_request *request, uint64_t *digest,
@@ -222,12 +191,10 @@ gw_status gw_corpus_open(gw_corpus *corpus, const gw_corpus_request *request, ui
 }
 
 void gw_corpus_close(gw_corpus *corpus) {
-    for (size_t i = 0; i < corpus->file_count; i++) {
-        if (corpus->files[i].descriptor >= 0)
-            close(corpus->files[i].descriptor);
-        free(corpus->files[i].path);
-    }
-    free(corpus->files);
+    for (size_t i = 0; corpus->owns_files && i < corpus->file_count; i++)
+        gw_token_file_close(&corpus->files[i]);
+    if (corpus->owns_files)
+        free(corpus->files);
     *corpus = (gw_corpus){0};
 }
 

@@ -138,6 +138,20 @@ static bool describes_data(const char *name) {
     return false;
 }
 
+static int compare_names(const void *first, const void *second) {
+    return strcmp(*(char *const *)first, *(char *const *)second);
+}
+
+/* Megatron's NAME.idx says where the documents of NAME.bin begin. `files` are in order. */
+static bool is_index(const gw_file_set *files, const char *name) {
+    gw_path tokens;
+    if (strcmp(extension(name), ".idx") != 0)
+        return false;
+    snprintf(tokens.text, sizeof tokens.text, "%.*s.bin", (int)strlen(name) - 4, name);
+    return bsearch(&(char *){tokens.text}, files->names, files->count, sizeof(char *),
+                   compare_names) != NULL;
+}
+
 /* Drops the marked files, and says so. */
 static void pass_over(gw_file_set *files, const bool *marks, const char *reason) {
     char names[200] = "";
@@ -196,7 +210,7 @@ static gw_status sift(gw_file_set *files, const gw_file_set *held_out, gw_error 
     identity *held = NULL;
     GW_TRY(GW_NEW(marks, files->count, error));
     for (size_t i = 0; i < files->count; i++)
-        marks[i] = describes_data(files->names[i]);
+        marks[i] = describes_data(files->names[i]) || is_index(files, files->names[i]);
     pass_over(files, marks, "not data");
     gw_status status = GW_OK;
     if (held_out && held_out->count > 0 && (status = GW_NEW(held, held_out->count, error)) == GW_OK)
@@ -204,10 +218,6 @@ static gw_status sift(gw_file_set *files, const gw_file_set *held_out, gw_error 
     free(held);
     free(marks);
     return status;
-}
-
-static int compare_names(const void *first, const void *second) {
-    return strcmp(*(char *const *)first, *(char *const *)second);
 }
 
 /* A name with a ? for each character outside ASCII, and for each letter with combining accents. */

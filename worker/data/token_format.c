@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "common/base/numbers.h"
+#include "worker/data/signatures.h"
 
 #define LLMC_HEADER_BYTES 1024
 
@@ -96,6 +97,30 @@ static bool looks_wider_than(const gw_token_file_head *head, uint32_t item_bytes
     return large_lowers >= TELLING_TOKENS / 2 && head->file_bytes / item_bytes % 2 == 0;
 }
 
+static bool has_wide_text_mark(const gw_token_file_head *head) {
+    return head->size >= 2 &&
+           (item_at(head->bytes, 0, 2) == 0xfeff || item_at(head->bytes, 0, 2) == 0xfffe);
+}
+
+/* A byte order mark is a token like any other, so spaces and line ends must bear it out. */
+static bool looks_like_wide_text(const gw_token_file_head *head) {
+    if (!has_wide_text_mark(head))
+        return false;
+    size_t units = head->size / 2, gaps = 0, shift = head->bytes[0] == 0xfe ? 8 : 0;
+    for (size_t i = 1; i < units; i++) {
+        uint64_t unit = item_at(head->bytes, i, 2);
+        gaps += unit == (uint64_t)' ' << shift || unit == (uint64_t)'\n' << shift;
+    }
+    return units >= TELLING_TOKENS && gaps * 50 >= units;
+}
+
+static gw_status fail_on_wide_text(const gw_token_file_head *head, gw_error *error) {
+    return gw_fail(error, GW_INVALID,
+                   "%s looks like it is UTF-16 text: convert it to UTF-8, or set data.format to "
+                   "text to train on its bytes as they are",
+                   head->path);
+}
+
 static gw_status check_bare(const gw_token_file_head *head, uint32_t vocab, gw_token_layout *layout,
                             gw_error *error) {
     uint32_t item_bytes = layout->format == GW_TOKENS_U16 ? 2 : 4;
@@ -104,6 +129,8 @@ static gw_status check_bare(const gw_token_file_head *head, uint32_t vocab, gw_t
     if (head->size / item_bytes >= TELLING_TOKENS && looks_like_utf8(head))
         return gw_fail(error, GW_INVALID, "%s looks like text, but data.format is %s", head->path,
                        name);
+    if (looks_like_wide_text(head))
+        return fail_on_wide_text(head, error);
     if (head->file_bytes % item_bytes != 0)
         return gw_fail(error, GW_INVALID,
                        "%s has %" PRIu64 " bytes, which is no whole number of %s tokens: it is cut "
@@ -117,40 +144,21 @@ static gw_status check_bare(const gw_token_file_head *head, uint32_t vocab, gw_t
     return GW_OK;
 }
 
-static const char *foreign_kind(const gw_token_file_head *head) {
-    static const char *const kinds[][2] = {
-        {"PK\3\4", "a zip archive (as .npz and PyTorch's files are)"},
-        {"\x1f\x8b\x08", "compressed with gzip"},
-        {"\x28\xb5\x2f\xfd", "compressed with zstd"},
-        {"PAR1\x15", "a Parquet file"},
-        {"\xff\xfe", "UTF-16 text"},
-        {"\xfe\xff", "UTF-16 text"},
-    };
-    for (size_t i = 0; i < GW_COUNT(kinds); i++)
-        if (head->size >= strlen(kinds[i][0]) &&
-            memcmp(head->bytes, kinds[i][0], strlen(kinds[i][0])) == 0)
-            return kinds[i][1];
-    return NULL;
-}
-
-/* Bare tokens, archives and UTF-16 would train a model on nonsense, and no width is ever certain:
- * UTF-16 is good u16, and u32 is too. */
+/* Bare tokens and UTF-16 would train a model on nonsense, and no width is ever certain: UTF-16 is
+ * good u16, and u32 is too. */
 static gw_status check_is_text(const gw_token_file_head *head, gw_error *error) {
     const uint8_t *zero = memchr(head->bytes, 0, head->size);
-    const char *kind = foreign_kind(head);
     if (!zero && count_control_bytes(head) * 20 <= head->size)
         return GW_OK;
-    if (kind)
-        return gw_fail(error, GW_INVALID,
-                       "%s looks like it is %s: convert it to UTF-8 text or to .npy, or set "
-                       "data.format to text to train on its bytes as they are",
-                       head->path, kind);
+    if (has_wide_text_mark(head))
+        return fail_on_wide_text(head, error);
     char sign[64] = "it has many control bytes";
     if (zero)
         snprintf(sign, sizeof sign, "a zero byte at offset %td", zero - head->bytes);
     return gw_fail(error, GW_INVALID,
                    "%s does not look like UTF-8 text (%s), and has no header: set data.format to "
-                   "u16 or u32 if it holds bare tokens (nanoGPT's are u16), or to text to train on "
+                   "u16 or u32 if it holds bare tokens (nanoGPT's are u16, and so are Megatron's "
+                   "for a vocabulary below 65,500), or to text to train on "
                    "its bytes as they are",
                    head->path, sign);
 }
@@ -164,11 +172,20 @@ gw_status gw_token_layout_find(const gw_token_file_head *head, gw_token_format w
                                uint32_t vocab, gw_token_layout *layout, gw_error *error) {
     if (head->size == 0)
         return gw_fail(error, GW_INVALID, "%s is empty", head->path);
-    bool is_detected = wanted == GW_TOKENS_DETECT;
-    gw_token_format format = gw_npy_has_magic(head->bytes, head->size) ? GW_TOKENS_NPY
-                             : llmc_kind_of(head)                      ? GW_TOKENS_LLMC
-                             : is_detected                             ? guess(head->path)
-                                                                       : wanted;
+    bool is_detected = wanted == GW_TOKENS_DETECT, is_utf8 = looks_like_utf8(head);
+    bool is_npy = gw_npy_has_magic(head->bytes, head->size), is_llmc = llmc_kind_of(head) != NULL;
+    if (!is_npy && !is_llmc)
+        GW_TRY(gw_signatures_check(head, is_utf8, error));
+    gw_token_format format = is_npy        ? GW_TOKENS_NPY
+                             : is_llmc     ? GW_TOKENS_LLMC
+                             : is_detected ? guess(head->path)
+                                           : wanted;
+    if (format == GW_TOKENS_NPY && !is_npy && !is_utf8)
+        return gw_fail(error, GW_INVALID,
+                       "%s does not begin as a .npy file does. numpy.memmap and tofile write no "
+                       "header, as in Dolma's and OLMo's files: if it holds such bare tokens, set "
+                       "data.format to u16 or u32, as they were written",
+                       head->path);
     if (!is_detected && format != wanted)
         return gw_fail(error, GW_INVALID,
                        "%s has the header of the format %s, but data.format is %s: leave that out",

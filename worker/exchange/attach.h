@@ -11,7 +11,7 @@ typedef struct gw_attachment {
     gw_loop *loop; /* running on its own thread */
     gw_session *session;
     gw_program program;
-    uint64_t job_id, weights_digest, data_digest, steps;
+    uint64_t job_id, weights_digest, data_digest, tokens_digest, data_stamps, steps;
     gw_security security;
 } gw_attachment;
 

@@ -331,6 +331,8 @@ gw_status gw_exchange_attach(const gw_attachment *attachment, const gw_tensor *m
     join.assigned_job_id = attachment->job_id;
     join.weights_digest = attachment->weights_digest;
     join.data_digest = attachment->data_digest;
+    join.tokens_digest = attachment->tokens_digest;
+    join.data_stamps = attachment->data_stamps;
     join.steps = attachment->steps;
     gw_status status = keep_join(exchange, join, manifest, tensor_count, error);
     if (status == GW_OK)

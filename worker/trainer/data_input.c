@@ -16,6 +16,7 @@ static gw_status check_alike(const gw_corpus *training, const gw_corpus *validat
 
 gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
     const gw_validation *held_out = &settings->data.validation;
+    uint64_t *digest = inputs->wants_digest ? &inputs->data_digest : NULL;
     if (held_out->path.text[0] &&
         gw_shards_find_within(inputs->validation_roots, held_out->path.text, NULL,
                               &inputs->validation_files, error) != GW_OK)
@@ -31,18 +32,19 @@ gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw
                                  .vocab = inputs->parameters.shape.vocab};
     if (gw_shards_find_within(inputs->training_roots, request.path, &inputs->validation_files,
                               &inputs->training_files, error) ||
-        gw_corpus_open(&inputs->training, &request, &inputs->data_digest, error))
+        gw_corpus_open(&inputs->training, &request, digest, error))
         return gw_settings_blame(settings, "data.path", error);
     if (held_out->path.text[0]) {
         request.path = held_out->path.text;
         request.files = &inputs->validation_files;
     } else if (held_out->fraction > 0) {
+        request.sibling = &inputs->training;
         request.from = request.to;
     } else {
         return GW_OK;
     }
     request.to = 1;
-    if (gw_corpus_open(&inputs->validation, &request, &inputs->data_digest, error) ||
+    if (gw_corpus_open(&inputs->validation, &request, digest, error) ||
         check_alike(&inputs->training, &inputs->validation, error))
         return gw_settings_blame(settings, "data.validation", error);
     return GW_OK;

@@ -13,8 +13,9 @@ static size_t tokens_in(const gw_feed *feed, uint32_t sequences) {
 }
 
 gw_status gw_feed_init(gw_feed *feed, gw_device *device, const gw_itinerary *itinerary,
-                       uint32_t prefetch, int64_t timeout_ms, gw_error *error) {
-    *feed = (gw_feed){device, *itinerary, .timeout_ms = timeout_ms};
+                       uint32_t prefetch, int64_t timeout_ms, const _Atomic uint64_t *progress,
+                       gw_error *error) {
+    *feed = (gw_feed){device, *itinerary, .timeout_ms = timeout_ms, .progress = progress};
     size_t tokens = tokens_in(feed, itinerary->micro_batch);
     for (int i = 0; i < 2; i++) {
         GW_TRY(gw_pool_allocate(device->pinned_memory, tokens * sizeof(uint32_t), NULL,
@@ -53,10 +54,19 @@ static gw_status upload(gw_feed *feed, const gw_batch *batch, gw_error *error) {
     return GW_OK;
 }
 
+static gw_load await_batch(gw_feed *feed, const gw_batch **batch, gw_error *error) {
+    for (;;) {
+        uint64_t progress = *feed->progress;
+        gw_load load = gw_loader_take(feed->loader, feed->timeout_ms, batch, error);
+        if (load != GW_LOAD_PENDING || *feed->progress == progress)
+            return load;
+    }
+}
+
 gw_status gw_feed_take(gw_feed *feed, const gw_batch **out, gw_error *error) {
     const gw_batch *batch;
     if (feed->uploaded == feed->taken) {
-        gw_load load = gw_loader_take(feed->loader, feed->timeout_ms, &batch, error);
+        gw_load load = await_batch(feed, &batch, error);
         GW_ASSERT(load != GW_LOAD_END);
         if (load == GW_LOAD_FAILED)
             return gw_error_status(error);

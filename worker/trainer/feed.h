@@ -2,6 +2,8 @@
  * Driven by the device's thread; uses its fences 0 and 1. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "worker/backend/device.h"
 #include "worker/data/loader.h"
 
@@ -10,6 +12,7 @@ typedef struct gw_feed {
     gw_itinerary itinerary; /* the loader's thread moves through it */
     gw_loader *loader;
     int64_t timeout_ms;
+    const _Atomic uint64_t *progress; /* while this rises, a batch may take any time */
     uint32_t *pinned[2], *on_device[2];
     gw_batch batches[2];
     uint64_t uploaded, taken;
@@ -17,7 +20,8 @@ typedef struct gw_feed {
 
 /* `*feed` must stay where it is, and be freed even after a failure. */
 gw_status gw_feed_init(gw_feed *feed, gw_device *device, const gw_itinerary *itinerary,
-                       uint32_t prefetch, int64_t timeout_ms, gw_error *error);
+                       uint32_t prefetch, int64_t timeout_ms, const _Atomic uint64_t *progress,
+                       gw_error *error);
 void gw_feed_free(gw_feed *feed);
 
 /* The next batch, with its tokens on the device. Queue all work on it before the next call. */

@@ -1,6 +1,7 @@
 #include "worker/trainer/identity.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/settings/keys.h"
@@ -27,7 +28,7 @@ static int describe_model(json_t *object, const gw_inputs *inputs) {
 
 gw_status gw_identity_describe(gw_checkpoint *identity, const Gw__Assignment *assignment,
                                const gw_settings *settings, const gw_inputs *inputs,
-                               uint64_t origin_digest, gw_error *error) {
+                               gw_data_digest data, uint64_t origin_digest, gw_error *error) {
     GW_TRY(
         gw_identity_begin(identity, assignment->settings, assignment->n_settings, settings, error));
     gw_hasher hasher = gw_hasher_begin();
@@ -41,7 +42,25 @@ gw_status gw_identity_describe(gw_checkpoint *identity, const Gw__Assignment *as
     if (describe_model(identity->model, inputs) ||
         gw_identity_put(identity->digests, "shape", "%s", gw_sha256_format(&shape).text) ||
         gw_identity_put(identity->digests, "origin", "%016" PRIx64, origin_digest) ||
-        gw_identity_put(identity->digests, "data", "%016" PRIx64, inputs->data_digest))
+        gw_identity_put(identity->digests, "data", "%016" PRIx64, inputs->data_digest) ||
+        gw_identity_put(identity->digests, "tokens", "%016" PRIx64, data.tokens) ||
+        (data.stamps && gw_identity_put(identity->digests, "stamps", "%016" PRIx64, data.stamps)))
         return gw_fail(error, GW_EXHAUSTED, "out of memory: could not describe the job");
     return GW_OK;
+}
+
+static uint64_t digest_in(const gw_checkpoint *checkpoint, const char *key) {
+    const char *text = json_string_value(json_object_get(checkpoint->digests, key));
+    return text ? strtoull(text, NULL, 16) : 0;
+}
+
+gw_data_digest gw_identity_data_digest(const Gw__Checkpoint *checkpoint) {
+    gw_data_digest digest = {0};
+    gw_checkpoint parsed;
+    gw_error error;
+    gw_piece text = {(const uint8_t *)checkpoint->metadata, strlen(checkpoint->metadata)};
+    if (gw_checkpoint_parse(&parsed, text, &error) == GW_OK)
+        digest = (gw_data_digest){digest_in(&parsed, "tokens"), digest_in(&parsed, "stamps")};
+    gw_checkpoint_free(&parsed);
+    return digest;
 }

@@ -12,7 +12,8 @@ typedef struct gw_inputs {
     uint32_t context;
     gw_corpus training, validation; /* the latter has no windows if there is none */
     gw_file_set training_files, validation_files;
-    uint64_t data_digest;
+    bool wants_digest;    /* only a worker has a use for the next */
+    uint64_t data_digest; /* of a sample of the tokens */
 
     /* What each path's links must stay within; NULL where they may lead anywhere. */
     const gw_roots *model_roots, *training_roots, *validation_roots;

@@ -184,9 +184,9 @@ static gw_status start_feed(gw_trainer *trainer, const uint32_t *slots, size_t c
     itinerary->slot_count = (uint32_t)count;
     itinerary->step = trainer->step + !is_validating;
     itinerary->validating = is_validating;
-    return gw_feed_init(&trainer->feed, trainer->device, itinerary,
-                        (uint32_t)trainer->settings->data.prefetch,
-                        (int64_t)trainer->settings->exchange.timeout_ms, error);
+    return gw_feed_init(
+        &trainer->feed, trainer->device, itinerary, (uint32_t)trainer->settings->data.prefetch,
+        (int64_t)trainer->settings->exchange.timeout_ms, trainer->workplace->data_progress, error);
 }
 
 gw_status gw_trainer_validate(gw_trainer *trainer, const uint32_t *slots, size_t count,

@@ -66,6 +66,8 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
                                 .job_id = trainer->engagement->assignment->job_id,
                                 .weights_digest = weights_digest,
                                 .data_digest = trainer->inputs.data_digest,
+                                .tokens_digest = trainer->verifier.digest.tokens,
+                                .data_stamps = trainer->verifier.digest.stamps,
                                 .steps = trainer->settings->train.steps,
                                 .security = station->security};
     gw_status status = gw_exchange_attach(&attachment, manifest, parameters->tensor_count,
@@ -105,7 +107,8 @@ static gw_status identify(gw_trainer *trainer, uint64_t *digest, gw_error *error
         GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
                                digest, error));
     return gw_identity_describe(&trainer->identity, trainer->engagement->assignment,
-                                trainer->settings, &trainer->inputs, *digest, error);
+                                trainer->settings, &trainer->inputs, trainer->verifier.digest,
+                                *digest, error);
 }
 
 /* It ends only by failing: at the latest, with the news that the job has ended. */
@@ -130,6 +133,7 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
     GW_TRY(gw_trainer_confine_paths(trainer, error));
     GW_TRY(gw_trainer_pull_inputs(trainer, error));
     GW_TRY(gw_inputs_open_model(&trainer->inputs, trainer->settings, error));
+    trainer->inputs.wants_digest = true;
     GW_TRY(gw_inputs_open_data(&trainer->inputs, trainer->settings, error));
     gw_demands demands;
     GW_TRY(gw_demands_work_out(trainer->settings, trainer->settings->train.slots, &trainer->inputs,
@@ -137,6 +141,7 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
     plan_itinerary(trainer, &demands);
     GW_TRY(allocate(trainer, &demands, error));
     gw_trainer_count_job(trainer);
+    GW_TRY(gw_trainer_digest_data(trainer, error));
     GW_TRY(identify(trainer, &weights_digest, error));
     GW_TRY(join(trainer, weights_digest, error));
     /* The exchange does not know of a release that came before it. */

@@ -1,6 +1,8 @@
 /* One worker's part in one job of the built-in trainer. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "common/artifact/artifact.h"
 #include "worker/backend/device.h"
 #include "worker/data/roots.h"
@@ -14,6 +16,7 @@ typedef struct gw_workplace {
     gw_cache cache;
     const gw_roots *roots;
     gw_worker_metrics *metrics;
+    _Atomic uint64_t *data_progress; /* rises while data is read for its digest */
 } gw_workplace;
 
 /* Loads, joins, and does its duties on the calling thread, until that engagement has ended. */

@@ -1,10 +1,11 @@
-/* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, steps.c runs its
- * steps and orders.c what comes between plans, sharing.c brings it a replica, and
- * reports.c and metrics.c tell how it goes. */
+/* The inside of a trainer: trainer.c sets it up, supplies.c fetches its inputs, data_digest.c
+ * identifies its data, steps.c runs its steps and orders.c what comes between plans, sharing.c
+ * brings it a replica, and reports.c and metrics.c tell how it goes. */
 #pragma once
 
 #include "common/artifact/transfer.h"
 #include "common/settings/setting_list.h"
+#include "worker/data/verifier.h"
 #include "worker/member/custody.h"
 #include "worker/model/decoder.h"
 #include "worker/trainer/feed.h"
@@ -39,6 +40,8 @@ typedef struct gw_trainer {
     gw_transfer *supplies[GW_INPUT_LIMIT];
     gw_device *device;
     gw_inputs inputs;
+    gw_verifier verifier;
+    int64_t data_notice_ms; /* when to say that the data is still being read; or GW_NEVER */
     gw_itinerary itinerary; /* only for its shares: the feed has its own copy */
     uint32_t *slots;        /* that the itinerary points to */
     gw_replica replica;
@@ -67,6 +70,9 @@ typedef struct gw_trainer {
 
 gw_status gw_trainer_confine_paths(gw_trainer *trainer, gw_error *error);
 gw_status gw_trainer_pull_inputs(gw_trainer *trainer, gw_error *error);
+
+/* Starts the verifier, which may have to read all of the data. */
+gw_status gw_trainer_digest_data(gw_trainer *trainer, gw_error *error);
 
 /* Shows that a long piece of work does not hang. */
 void gw_trainer_moved(void *trainer);

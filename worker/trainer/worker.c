@@ -15,6 +15,7 @@ struct gw_worker {
     gw_session_listener listener;
     gw_node_events events;
     gw_worker_metrics metrics;
+    _Atomic uint64_t data_progress;
     gw_thread thread;
     gw_timer watchdog;
     uint64_t hung_number;    /* the loop's */
@@ -72,6 +73,10 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     gw_loop_schedule(worker->station.loop, &worker->watchdog, STUCK_MS);
 }
 
+static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
+    heartbeat->progress += ((gw_worker *)context)->data_progress;
+}
+
 static gw_status start(gw_worker *worker, gw_worker_options *options, gw_error *error) {
     gw_station *station = &worker->station;
     Gw__Register registration = GW__REGISTER__INIT;
@@ -88,8 +93,10 @@ gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node
                           gw_worker **out, gw_error *error) {
     GW_TRY(GW_NEW(*out, 1, error));
     gw_worker *worker = *out;
-    worker->workplace = (gw_workplace){device, options->cache, options->roots, &worker->metrics};
-    worker->listener = (gw_session_listener){.received = coordinator_said, .context = worker};
+    worker->workplace = (gw_workplace){device, options->cache, options->roots, &worker->metrics,
+                                       &worker->data_progress};
+    worker->listener = (gw_session_listener){
+        .received = coordinator_said, .fill_heartbeat = fill_heartbeat, .context = worker};
     worker->events = events;
     worker->watchdog = (gw_timer){check_for_hang, worker};
     gw_status status = start(worker, options, error);
