@@ -15,6 +15,7 @@ import tokenizers
 from tokenizers import Tokenizer
 
 from gradwire._documents import BadInput, Document
+from gradwire._end_token import end_token_id
 
 _PIECE_CHARACTERS = 1 << 15  # a text that is longer is cut
 _CONTEXT_CHARACTERS = 256  # on each side of a cut
@@ -33,16 +34,19 @@ class _Piece:
 
 
 class Encoder:
-    def __init__(self, source: Path, end_of_document: str | None) -> None:
+    def __init__(self, source: Path) -> None:
         """`source` is a tokenizer.json, or a directory that has one."""
-        self._tokenizer = _load(source)
+        self._file = source / "tokenizer.json" if source.is_dir() else source
+        self._tokenizer = _load(self._file)
         self._opening, self._closing = self._template()
-        if end_of_document is not None:
-            end = self._id_of(end_of_document)
-            if self._closing[-1:] != [end]:
-                self._closing.append(end)
+        self._end: int | None = None
         ids = [*self._tokenizer.get_vocab().values(), *self._opening, *self._closing]
         self.vocabulary: int = max(ids, default=0) + 1  # ids may have gaps
+
+    def end_documents(self, token: str | None) -> str:
+        """Has each document end with that token, or else with the tokenizer's own. Returns it."""
+        self._end = end_token_id(self._tokenizer, self._file, token, self._closing)
+        return str(self._tokenizer.id_to_token(self._end))
 
     def encode(self, documents: Iterable[Document]) -> Iterator[list[int]]:
         """The ids of all the documents, a batch at a time."""
@@ -64,15 +68,6 @@ class Encoder:
         encoding.pad(1, pad_id=mark)
         ids = self._tokenizer.post_process(encoding).ids
         return ids[: ids.index(mark)], ids[ids.index(mark) + 1 :]
-
-    def _id_of(self, token: str) -> int:
-        found: int | None = self._tokenizer.token_to_id(token)
-        if found is None:
-            added = self._tokenizer.get_added_tokens_decoder()
-            special = [added[i].content for i in sorted(added) if added[i].special][:8]
-            hint = f"; its special ones include {' '.join(special)}" if special else ""
-            raise BadInput(f"--end-of-document: the tokenizer has no token {token!r}{hint}")
-        return found
 
     def _pieces(self, document: Document) -> Iterator[_Piece]:
         text, context_ids, is_first = "", 0, True
@@ -125,16 +120,18 @@ class Encoder:
         for piece, encoding in zip(batch, encodings, strict=True):
             ids += self._opening if piece.is_first else []
             ids += encoding.ids[piece.context_ids :]
-            ids += self._closing if piece.is_last else []
+            if piece.is_last:
+                ids += self._closing
+                if self._end is not None and (self._closing or encoding.ids)[-1:] != [self._end]:
+                    ids.append(self._end)
         return ids
 
 
-def _load(source: Path) -> Tokenizer:
+def _load(file: Path) -> Tokenizer:
     if not tokenizers.__version__.startswith("0."):
         raise BadInput(
             f"tokenizers {tokenizers.__version__} has another interface: pip install 'tokenizers<1'"
         )
-    file = source / "tokenizer.json" if source.is_dir() else source
     if not file.exists():
         raise BadInput(
             f"--tokenizer: there is no {file}. To make one, for any model that transformers knows: "

@@ -1,4 +1,4 @@
-"""`python -m gradwire.tokenize`: turns text or JSONL into a token file for `gradwire train`."""
+"""`python -m gradwire.tokenize`: turns documents into a token file for `gradwire train`."""
 
 import sys
 
@@ -17,8 +17,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from gradwire import _documents
-from gradwire._documents import BadInput
+from gradwire._documents import FORMATS, BadInput, ReadOptions
 
 __all__: list[str] = []  # a command, with nothing to import
 
@@ -28,7 +27,7 @@ _NPY_HEADER_BYTES = 128
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m gradwire.tokenize",
-        description="Turns text or JSONL into a token file for `gradwire train`.",
+        description="Turns text, JSON, CSV, Parquet or Arrow into tokens for `gradwire train`.",
         epilog="Exit codes: 0 done, 1 the output could not be written, 2 bad usage or input.",
         allow_abbrev=False,
     )
@@ -37,7 +36,8 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="FILE",
         type=Path,
         nargs="+",
-        help="UTF-8: one document of text, or one on each line of a .jsonl, .ndjson or .json",
+        help="one document of UTF-8 text, or one in each record of a .jsonl, .json, .csv, .tsv, "
+        ".parquet or .arrow; a name that ends in .gz, .zst, .xz, .bz2 or .lz4 is unpacked",
     )
     parser.add_argument(
         "--tokenizer",
@@ -48,12 +48,27 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--output", metavar="FILE.npy", type=Path, required=True)
     parser.add_argument(
-        "--field",
-        metavar="NAME",
-        help="the JSONL field with the text (default: text); with it, every file is JSONL",
+        "--format", choices=FORMATS, help="of all the files (default: by the name of each)"
     )
     parser.add_argument(
-        "--end-of-document", metavar="TOKEN", help="put after each document (default: none)"
+        "--field",
+        metavar="NAME",
+        help="the field or column with the text (default: text); with it, a file whose name does "
+        "not tell its format is JSONL",
+    )
+    parser.add_argument(
+        "--no-quotes",
+        action="store_true",
+        help="CSV and TSV: a quotation mark is a character like any other",
+    )
+    ending = parser.add_mutually_exclusive_group()
+    ending.add_argument(
+        "--end-of-document",
+        metavar="TOKEN",
+        help="put after each document (default: the tokenizer's end token)",
+    )
+    ending.add_argument(
+        "--no-end-of-document", action="store_true", help="put nothing between the documents"
     )
     return parser.parse_intermixed_args()
 
@@ -105,16 +120,21 @@ def _save(output: Path, batches: Iterable[list[int]], kind: str) -> int:
 def _convert(arguments: argparse.Namespace) -> str:
     try:
         from gradwire._encoder import Encoder
+        from gradwire._readers import read
     except ModuleNotFoundError as error:
-        raise BadInput(f"{error}: this needs `pip install 'tokenizers<1'`") from None
+        raise BadInput(f"{error}: this needs `pip install pyarrow 'tokenizers<1'`") from None
     _check_paths(arguments.inputs, arguments.output)
-    encoder = Encoder(arguments.tokenizer, arguments.end_of_document)
+    encoder = Encoder(arguments.tokenizer)
+    ending = ""
+    if not arguments.no_end_of_document:
+        ending = f"; each document ends with {encoder.end_documents(arguments.end_of_document)}"
     bits = 16 if encoder.vocabulary <= 1 << 16 else 32
-    documents = (one for path in arguments.inputs for one in _documents.read(path, arguments.field))
+    options = ReadOptions(arguments.format, arguments.field, has_quotes=not arguments.no_quotes)
+    documents = (one for path in arguments.inputs for one in read(path, options))
     count = _save(arguments.output, encoder.encode(documents), f"<u{bits // 8}")
     return (
         f"{arguments.output} has {count:,} tokens of {bits} bits, "
-        f"for a model.vocab of at least {encoder.vocabulary}"
+        f"for a model.vocab of at least {encoder.vocabulary}{ending}"
     )
 
 
