@@ -1,7 +1,9 @@
 /* A job that elastic programs bring. Once it is there, it goes as one of the trainer does. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "common/identity/description.h"
+#include "common/settings/keys.h"
 #include "server/coordinator/job_state.h"
 
 bool gw_job_is_program(const gw_job *job) {
@@ -95,6 +97,17 @@ static bool has_work_at_stake(const gw_job *job) {
     return job->generation > 0 && (job->saving.durable_step > 0 || job->mourned_until_ms > 0);
 }
 
+/* Also those that have no bearing on the result, such as checkpoint.every. */
+static bool has_settings(const gw_job *job, const gw_settings *settings) {
+    for (const gw_key *key = gw_keys; key < gw_keys + gw_key_count; key++) {
+        gw_short_text then, now;
+        if (strcmp(gw_setting_text(job->settings, key->name, &then),
+                   gw_setting_text(settings, key->name, &now)) != 0)
+            return false;
+    }
+    return true;
+}
+
 /* A job that has not ended, but whose workers have all gone or are going. */
 static gw_status take_over(gw_job *job, const gw_applicant *applicant, bool is_handing_over,
                            gw_moment at, bool *is_replaced, gw_error *error) {
@@ -104,7 +117,7 @@ static gw_status take_over(gw_job *job, const gw_applicant *applicant, bool is_h
     bool restarts;
     GW_TRY(find_change(job, applicant, &rerun, &change, error));
     gw_change_compare_steps(&change, job->saving.durable_step, steps);
-    if (change.kind == GW_CHANGE_NONE && steps == job->steps &&
+    if (change.kind == GW_CHANGE_NONE && has_settings(job, &applicant->settings) &&
         (job->description || !applicant->description))
         return GW_OK;
     if (is_handing_over || has_work_at_stake(job))

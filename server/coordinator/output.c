@@ -160,8 +160,8 @@ static bool matches_digest(const char *directory, const gw_checkpoint_file *file
 }
 
 /* Removes the files that its metadata names, unless someone has changed them. What is left comes
- * out of hiding, as `name`.kept. With `trusts_size`, tensors are not read to find that out. */
-static void dismantle(const char *hidden, const char *name, bool trusts_size) {
+ * out of hiding, as `name`.kept. */
+static void dismantle(const char *hidden, const char *name) {
     gw_checkpoint checkpoint;
     gw_error error;
     struct stat facts;
@@ -173,9 +173,7 @@ static void dismantle(const char *hidden, const char *name, bool trusts_size) {
         for (const gw_checkpoint_file *file = checkpoint.files;
              file < checkpoint.files + checkpoint.file_count; file++)
             if (lstat(path_in(hidden, file->name).text, &facts) == 0 &&
-                (uint64_t)facts.st_size == file->bytes &&
-                ((trusts_size && gw_checkpoint_is_tensor_file(file)) ||
-                 matches_digest(hidden, file)))
+                (uint64_t)facts.st_size == file->bytes && matches_digest(hidden, file))
                 unlink(path_in(hidden, file->name).text);
         unlink(path_in(hidden, GW_CHECKPOINT_FILE).text);
     }
@@ -196,7 +194,7 @@ static void clear_leftovers(const char *output) {
     }
     if (directory)
         closedir(directory);
-    dismantle(path_in(output, PRUNED).text, path_in(output, "step").text, true);
+    dismantle(path_in(output, PRUNED).text, path_in(output, "step").text);
 }
 
 gw_status gw_output_begin(const char *output, uint64_t step, gw_error *error) {
@@ -267,7 +265,7 @@ void gw_output_prune(const char *output, uint64_t step, uint64_t keep) {
         gw_checkpoint_free(&checkpoint);
         if (is_ours && list.steps[i] <= step && ++seen > keep &&
             rename(path.text, path_in(output, PRUNED).text) == 0)
-            dismantle(path_in(output, PRUNED).text, path.text, true);
+            dismantle(path_in(output, PRUNED).text, path.text);
     }
     free(list.steps);
 }
@@ -343,7 +341,7 @@ static gw_status replace_final(const char *output, uint64_t step, gw_error *erro
     if (status == GW_OK)
         status = gw_directory_publish(staged.text, final.text, error);
     if (status == GW_OK) {
-        dismantle(old.text, final.text, false);
+        dismantle(old.text, final.text);
         return GW_OK;
     }
     gw_directory_remove(staged.text);
@@ -358,6 +356,6 @@ gw_status gw_output_finalize(const char *output, uint64_t step, gw_error *error)
     /* A run that was killed at its very end has no other chance to tidy up. */
     clear_leftovers(real.text);
     gw_directory_remove(path_in(real.text, NEW_FINAL).text);
-    dismantle(path_in(real.text, OLD_FINAL).text, final.text, false);
+    dismantle(path_in(real.text, OLD_FINAL).text, final.text);
     return has_weights_of(final.text, step) ? GW_OK : replace_final(real.text, step, error);
 }
