@@ -21,7 +21,7 @@ sys.path.insert(0, str(ROOT / "python"))
 from gradwire.torch import Elastic
 from gradwire.torch._probe import Probe
 from gradwire.torch._program import Program
-from gradwire.torch._rules import Rules, _Checksums
+from gradwire.torch._rules import _Checksums, _Layout
 
 Model = tuple[nn.Module, Callable[[], torch.Tensor]]
 
@@ -85,7 +85,7 @@ def main() -> None:
     measure(Probe, "is_unchanged", "probe")
     measure(Program, "__init__", "start")
     measure(_Checksums, "take", "checks")
-    measure(Rules, "_check_layout", "checks")
+    measure(_Layout, "check", "checks")
     print("| model | job | probe | description | checks of each step |\n" + "| --- " * 5 + "|")
     with Cluster() as cluster:
         cluster.add("server", "--threads", 1)

@@ -11,6 +11,7 @@ import argparse
 import os
 import secrets
 import signal
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -101,6 +102,14 @@ def _write_npy(file: BinaryIO, batches: Iterable[list[int]], kind: str) -> int:
     return count
 
 
+def _is_public(path: Path) -> bool:
+    """Whether every user may read it."""
+    real = path.resolve()
+    return bool(path.stat().st_mode & stat.S_IROTH) and all(
+        directory.stat().st_mode & stat.S_IXOTH for directory in real.parents
+    )
+
+
 def _save(output: Path, batches: Iterable[list[int]], kind: str) -> int:
     """All or nothing. The partial file is hidden, so that no job takes it for a shard."""
     partial = output.with_name(f".tokenize-{secrets.token_hex(8)}")
@@ -131,6 +140,8 @@ def _convert(arguments: argparse.Namespace) -> str:
     bits = 16 if encoder.vocabulary <= 1 << 16 else 32
     options = ReadOptions(arguments.format, arguments.field, has_quotes=not arguments.no_quotes)
     documents = (one for path in arguments.inputs for one in read(path, options))
+    if not all(map(_is_public, arguments.inputs)):  # the tokens give the text away
+        os.umask(os.umask(0o077) | 0o077)
     count = _save(arguments.output, encoder.encode(documents), f"<u{bits // 8}")
     return (
         f"{arguments.output} has {count:,} tokens of {bits} bits, "

@@ -220,7 +220,12 @@ def test_what_was_changed_at_the_same_size_is_not_deleted(job):
     output.mkdir()
     (output / "metrics.jsonl").write_text(theirs)
     job.train(OFTEN, output=output)
-    changed = ["final/model.safetensors", "final/config.json", "step-8/config.json"]
+    changed = [
+        "final/model.safetensors",
+        "final/config.json",
+        "step-8/config.json",
+        "step-8/model.safetensors",
+    ]
     for name in changed:
         flip(output / name, -5)
     before = [(output / name).read_bytes() for name in changed]

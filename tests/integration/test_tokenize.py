@@ -341,6 +341,14 @@ def test_it_streams_without_torch_or_libgradwire_and_a_signal_leaves_nothing():
     assert set(os.listdir()) == TOKENIZER_FILES
 
 
+def test_the_tokens_of_a_private_text_are_private():
+    Path("private.txt").write_text(prose(10))
+    Path("private.txt").chmod(0o600)
+    assert tokenize("private.txt", *USUAL, umask=0o022).code == 0
+    (output,) = Path().glob("*.npy")
+    assert output.stat().st_mode & 0o777 == 0o600
+
+
 def test_as_a_script_it_says_how_to_run_it():
     command = [sys.executable, ROOT / "python/gradwire/tokenize.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)

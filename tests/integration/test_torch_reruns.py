@@ -196,6 +196,13 @@ def test_more_steps_go_on_from_an_interrupted_run():
     assert (found["applied"][0] > 5, found["digest"]) == (True, train(longer, "fresh")["digest"])
 
 
+def test_the_job_s_own_settings_follow_the_script_when_it_is_run_again(cluster):
+    interrupt(FIRST)
+    train(FIRST.but(options={"settings": {"checkpoint.every": 1, "checkpoint.keep": 3}}))
+    saved = sorted(path.name for path in (cluster.state / "jobs/job").glob("step-*"))
+    assert saved == ["step-18", "step-19", "step-20"]
+
+
 @pytest.mark.parametrize("earlier", ["finished", "interrupted", "cancelled"])
 def test_restart_trains_anew_once_and_keeps_the_earlier_output(cluster, earlier, capfd):
     leave(cluster, earlier)

@@ -409,6 +409,17 @@ def test_a_stream_is_read_once_for_each_slot_if_the_program_says_so():
     assert next(program.steps) == 2 * STEPS
 
 
+def test_autocast_around_the_whole_loop_does_not_keep_the_first_weights():
+    class Inside(Program):
+        def loss_of(self, step, slot):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().loss_of(step, slot)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        around = Program().run("around")
+    assert torch.equal(around, Inside().run())
+
+
 def test_an_empty_slot_needs_no_gradient():
     class HalfEmpty(Program):
         def loss_of(self, step, slot):

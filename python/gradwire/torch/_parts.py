@@ -28,11 +28,16 @@ def label(name: str) -> str:
 
 def live_objects(kind: type[_Found]) -> list[_Found]:
     """All in this process. It goes by their types, since isinstance would run a proxy's code."""
-    kinds, pending = set(), [kind]
-    while pending:
-        kinds.add(found := pending.pop())
-        pending += found.__subclasses__()
-    return [each for each in gc.get_objects() if type(each) in kinds]
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def _schedulers_of(optimizers: list[Optimizer]) -> list[LRScheduler]:
+    """An optimizer does not know its schedulers. Each refers to it, itself or by its `__dict__`."""
+    holders = gc.get_referrers(*optimizers)
+    fields = [h for h in holders if type(h) is dict and h.keys() & {"last_epoch", "_schedulers"}]
+    holders += gc.get_referrers(*fields) if fields else []
+    found = {id(each): each for each in holders if issubclass(type(each), LRScheduler)}
+    return [each for each in found.values() if getattr(each, "optimizer", None) in optimizers]
 
 
 def with_children(scheduler: LRScheduler) -> Iterator[LRScheduler]:
@@ -115,19 +120,15 @@ class Parts:
 
     def pick_up_schedulers(self) -> None:
         """Adds those that drive one of the optimizers, but were left out of `state`."""
-        optimizers = [id(each) for each in (*self.optimizers.values(), *self.wrapped_optimizers)]
-        attached = [
-            scheduler
-            for scheduler in live_objects(LRScheduler)
-            if id(getattr(scheduler, "optimizer", None)) in optimizers
-        ]
+        optimizers = [*self.optimizers.values(), *self.wrapped_optimizers]
+        attached = _schedulers_of(optimizers)
         covered = {id(part) for part in self.state.values()}
         covered |= {id(child) for each in attached for child in list(with_children(each))[1:]}
 
         def order(scheduler: LRScheduler) -> tuple[int, str, str]:
             """The same on every worker, which the order of objects in memory is not."""
             values = [v for v in leaves(scheduler.state_dict()) if isinstance(v, int | float | str)]
-            return optimizers.index(id(scheduler.optimizer)), type(scheduler).__name__, str(values)
+            return optimizers.index(scheduler.optimizer), type(scheduler).__name__, str(values)
 
         left_out = sorted((each for each in attached if id(each) not in covered), key=order)
         for number, scheduler in enumerate(left_out, 1):

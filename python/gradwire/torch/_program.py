@@ -49,6 +49,7 @@ class Program:
 
     def seeded_loss(self, step: int, slot: int) -> tuple[Tensor, int]:
         _generators.reseed(self._options.seed, step, slot, self._options.device)
+        torch.clear_autocast_cache()  # or autocast around the whole loop would keep old weights
         loss, weight = weighted(self._loss_of(step, slot))
         self.rules.search(loss)
         return loss, weight

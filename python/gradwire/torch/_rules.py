@@ -1,6 +1,8 @@
 """Notices what would make a program's replicas differ, or its checkpoints incomplete."""
 
+import itertools
 import math
+import operator
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,23 +28,73 @@ class _Checksums:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
         self._addresses: list[int] = []
-        self._views: list[Tensor] = []
+        self._views: dict[torch.device, dict[str, Tensor]] = {}
 
     def take(self) -> list[Tensor]:
         """Does not wait for a GPU."""
-        addresses = [tensor.data_ptr() for tensor in self._tensors.values()]
+        addresses = list(map(Tensor.data_ptr, self._tensors.values()))
         if addresses != self._addresses:
-            self._addresses = addresses
-            self._views = [_sketch.as_integers(tensor) for tensor in self._tensors.values()]
-        return [view.sum(dtype=torch.int32) for view in self._views]
+            self._addresses, self._views = addresses, {}
+            for name, tensor in self._tensors.items():
+                self._views.setdefault(tensor.device, {})[name] = _sketch.as_integers(tensor)
+        return [
+            torch.stack([view.sum(dtype=torch.int32) for view in views.values()])
+            for views in self._views.values()
+        ]
 
     def first_change(self, before: list[Tensor]) -> str | None:
-        now = self.take()
-        is_on_one_device = len({each.device for each in now}) == 1
-        if is_on_one_device and torch.equal(torch.stack(now), torch.stack(before)):
+        for new, old, views in zip(self.take(), before, self._views.values(), strict=True):
+            if not torch.equal(old, new):
+                return list(views)[int((old != new).nonzero()[0])]
+        return None
+
+
+class _Layout:
+    """Which modules, parameters and persistent buffers there are. It is checked twice a step."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._members = self._list_members()
+        self._forms = self._list_forms()
+        self._views = [
+            view
+            for module in parts.modules.values()
+            for view in (module._modules.values(), module._parameters.values(), module._buffers)
+        ]
+        self._contents = self._list_contents()
+
+    def _list_members(self) -> dict[str, object]:
+        """A buffer may be replaced by another tensor, so only its name counts."""
+        members: dict[str, object] = dict.fromkeys(self._parts.buffers())
+        for owner, module in self._parts.modules.items():
+            for key, member in (*module._modules.items(), *module._parameters.items()):
+                members[f"{owner}.{key}".removeprefix("the model.")] = member
+        return members
+
+    def _list_forms(self) -> list[object]:
+        return [(p.shape, p.dtype) for p in self._parts.parameters.values()]
+
+    def _list_contents(self) -> list[object]:
+        return list(itertools.chain.from_iterable(self._views))
+
+    def _first_change(self) -> str | None:
+        if (forms := self._list_forms()) != self._forms:
+            changes = zip(self._parts.parameters, self._forms, forms, strict=True)
+            return next(name for name, old, new in changes if old != new)
+        contents = self._list_contents()
+        if len(contents) == len(self._contents) and all(
+            map(operator.is_, contents, self._contents)
+        ):
             return None
-        changes = zip(self._tensors, before, now, strict=True)
-        return next((name for name, old, new in changes if old != new), None)
+        self._contents, was, now = contents, self._members, self._list_members()
+        return next((k for k in (*was, *now) if was.get(k, self) is not now.get(k, self)), None)
+
+    def check(self) -> None:
+        if name := self._first_change():
+            raise Error(
+                f"{name} was replaced, added, removed or reshaped within the loop, which no"
+                " other worker could load: make it before the loop, and copy values into it"
+            )
 
 
 def _leaves_behind(loss: Tensor) -> Iterator[Tensor]:
@@ -77,7 +129,7 @@ class Rules:
         self._averaged: Mapping[str, Tensor] = parts.parameters
         self._unaveraged: dict[str, Tensor] = {}
         self._weights = _Checksums(parts.parameters)
-        self._layout = self._take_layout()
+        self._layout = _Layout(parts)
         self._keys = self._take_scheduling()
         self._ever_finite = {name: p for name, p in parts.parameters.items() if _is_finite(p)}
         self._strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -93,25 +145,8 @@ class Rules:
             n: p for n, p in parameters if n not in averaged and not p.requires_grad
         }
 
-    def _take_layout(self) -> list[tuple[object, ...]]:
-        """Holds the objects, so that none of their ids can be used again."""
-        return [
-            (*module._modules.items(), *module._parameters.items(), *_persistent_names(module))
-            for module in self._parts.modules.values()
-        ] + [(p.shape, p.dtype) for p in self._parts.parameters.values()]
-
     def _take_scheduling(self) -> list[bool]:
         return ["initial_lr" in each.param_groups[0] for each in self._parts.optimizers.values()]
-
-    def _check_layout(self) -> None:
-        owners = [*self._parts.modules, *self._parts.parameters]
-        for owner, old, new in zip(owners, self._layout, self._take_layout(), strict=True):
-            if (what := _first_difference(old, new)) is not None:
-                name = f"{owner}.{what}".removeprefix("the model.").rstrip(".")
-                raise Error(
-                    f"{name} was replaced, added, removed or reshaped within the loop, which no"
-                    " other worker could load: make it before the loop, and copy values into it"
-                )
 
     def search(self, loss: Tensor) -> None:
         """Looks for tensors that get a gradient which is not averaged.
@@ -136,7 +171,7 @@ class Rules:
         """Around `loss_of` and the backward pass, for any number of slots."""
         before = self._weights.take()
         yield
-        self._check_layout()
+        self._layout.check()
         self._check_frozen()
         if name := self._weights.first_change(before):
             raise Error(
@@ -173,7 +208,7 @@ class Rules:
     def watching_body(self) -> Iterator[None]:
         strays = [(tensor, _sketch.checksum(tensor)) for tensor in self._strays.values()]
         yield
-        self._check_layout()
+        self._layout.check()
         self._check_frozen()
         self._parts.check_optimizers()
         if self._take_scheduling() != self._keys:
@@ -207,18 +242,3 @@ class Rules:
                     if isinstance(value, Tensor) and value.dim() > 0 and not _is_finite(value):
                         return f"{owner}'s {key} for {self._parts.names.get(id(parameter))}"
         return None
-
-
-def _persistent_names(module: nn.Module) -> list[tuple[str, None]]:
-    """A buffer may be replaced by another tensor, so only its name counts."""
-    passing = module._non_persistent_buffers_set
-    return [(k, None) for k, v in module._buffers.items() if v is not None and k not in passing]
-
-
-def _first_difference(old: tuple[object, ...], new: tuple[object, ...]) -> str | None:
-    """The key of the first member that differs; or "" if a parameter's shape or type does."""
-    if old and isinstance(old[0], torch.Size):
-        return None if old == new else ""
-    was, now = dict(old), dict(new)  # type: ignore[arg-type,var-annotated]
-    changed = (k for k in (*was, *now) if k not in was or k not in now or was[k] is not now[k])
-    return next(changed, None)
