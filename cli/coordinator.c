@@ -1,4 +1,4 @@
-#include "server/coordinator/coordinator.h"
+#include "server/coordinator/service/coordinator.h"
 
 #include "cli/process/role.h"
 

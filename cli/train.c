@@ -10,7 +10,7 @@
 #include "common/base/log.h"
 #include "common/base/privacy.h"
 #include "common/base/trace.h"
-#include "server/coordinator/output.h"
+#include "server/coordinator/storage/output.h"
 
 /* Gives the job to the cluster and follows it, on a thread of its own: the main one tends the
  * processes meanwhile. */

@@ -2,10 +2,13 @@ gradwire_part(aggregator
     SOURCES aggregator.c chunk_sum.c metrics.c shard.c tenant.c
     USES gw_manifest gw_metrics gw_session)
 gradwire_part(coordinator
-    SOURCES clerk.c cluster.c cluster_nodes.c coordinator.c depot.c effects.c job.c job_advice.c
-            job_control.c job_events.c job_faults.c job_flow.c job_members.c job_output.c job_pace.c
-            job_non_finite.c
-            job_plan.c job_program.c job_ranks.c job_record.c job_regroup.c job_replicas.c job_step.c
-            job_watch.c journal.c logbook.c methods.c metrics.c output.c roster.c store.c tracker.c
+    SOURCES core/cluster.c core/cluster_nodes.c core/effects.c core/job.c core/job_advice.c
+            core/job_control.c core/job_events.c core/job_faults.c core/job_flow.c
+            core/job_members.c core/job_non_finite.c core/job_output.c core/job_pace.c
+            core/job_plan.c core/job_program.c core/job_ranks.c core/job_record.c
+            core/job_regroup.c core/job_replicas.c core/job_step.c core/job_watch.c core/roster.c
+            core/tracker.c service/coordinator.c service/methods.c service/metrics.c
+            storage/clerk.c storage/depot.c storage/journal.c storage/logbook.c storage/output.c
+            storage/store.c
     USES gw_artifact gw_identity gw_manifest gw_metrics
     HIDES PkgConfig::sqlite)

@@ -45,10 +45,13 @@ gradwire_part(data
             token_digest.c token_file.c token_format.c verifier.c
     USES gw_formats
     HIDES gw_wire)
+gradwire_part(huggingface
+    SOURCES json_file.c model_config.c pretrained.c weight_files.c
+    USES gw_formats gw_model
+    HIDES PkgConfig::jansson)
 gradwire_part(trainer
-    SOURCES data_digest.c data_input.c demands.c feed.c inputs.c model_input.c pretrained.c
-            weights.c json_file.c model_config.c weight_files.c
+    SOURCES data_digest.c data_input.c demands.c feed.c inputs.c model_input.c weights.c
             identity.c metrics.c orders.c reports.c saver.c schedule.c
             sharing.c snapshot.c steps.c supplies.c trainer.c worker.c
-    USES gw_data gw_exchange gw_formats gw_member gw_metrics gw_model
+    USES gw_data gw_exchange gw_huggingface gw_member gw_metrics gw_model
     HIDES PkgConfig::jansson)

@@ -5,7 +5,7 @@
 #include "common/base/random.h"
 #include "common/formats/checkpoint.h"
 #include "common/manifest/manifest.h"
-#include "server/coordinator/cluster.h"
+#include "server/coordinator/core/cluster.h"
 #include "tests/fuzz/script.h"
 
 #define NODES 8

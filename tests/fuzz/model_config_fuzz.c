@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
 #include "tests/fuzz/fuzz.h"
-#include "worker/trainer/model_config.h"
+#include "worker/huggingface/model_config.h"
 
 /* No size has wrapped around: each tensor lies within the block, and all of them fit in it. */
 static void check_parameters(const gw_model_shape *shape) {

@@ -1,5 +1,5 @@
 /* Share, into tracker.h: eight nodes, of which the first two are sources. */
-#include "server/coordinator/tracker.h"
+#include "server/coordinator/core/tracker.h"
 #include "tests/fuzz/script.h"
 
 enum {

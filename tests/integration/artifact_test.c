@@ -10,7 +10,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/wire/digest.h"
-#include "server/coordinator/coordinator.h"
+#include "server/coordinator/service/coordinator.h"
 #include "tests/support/check.h"
 
 enum {

@@ -45,30 +45,30 @@ function(gradwire_plant name complaint source old new)
 endfunction()
 
 gradwire_plant(commit_without_last_report "is committed before|loss of step"
-    server/coordinator/job_step.c
+    server/coordinator/core/job_step.c
     "job->report_count < job->planned_count" "job->report_count + 1 < job->planned_count")
 gradwire_plant(stale_report "is committed before|received different results"
-    server/coordinator/job_step.c "report->generation != job->generation" "false")
-gradwire_plant(stale_acceptance "before every server has accepted" server/coordinator/job_plan.c
+    server/coordinator/core/job_step.c "report->generation != job->generation" "false")
+gradwire_plant(stale_acceptance "before every server has accepted" server/coordinator/core/job_plan.c
     "accepted->generation != job->generation" "false")
-gradwire_plant(plan_not_stored "before it is on disk" server/coordinator/job_plan.c
+gradwire_plant(plan_not_stored "before it is on disk" server/coordinator/core/job_plan.c
     "gw_job_store(job, at)" "(void)0")
-gradwire_plant(commit_not_finished "cannot reach the job's step" server/coordinator/job_regroup.c
+gradwire_plant(commit_not_finished "cannot reach the job's step" server/coordinator/core/job_regroup.c
     "gw_job_catch_up(job, node, at)" "(void)0")
 gradwire_plant(resend_from_overwritten_memory "holds another mean" worker/exchange/participant.c
     "p->kept && p->is_kept[chunk]" "false")
-gradwire_plant(drain_without_checkpoint "with the last replica" server/coordinator/job_regroup.c
+gradwire_plant(drain_without_checkpoint "with the last replica" server/coordinator/core/job_regroup.c
     "staying == 0 &&" "false &&")
-gradwire_plant(holder_not_awaited "committed steps are lost" server/coordinator/job_replicas.c
+gradwire_plant(holder_not_awaited "committed steps are lost" server/coordinator/core/job_replicas.c
     "at.now_ms < job->mourned_until_ms" "false")
 gradwire_plant(corruption_ignored "another mean|other bits|loss of step"
-    server/coordinator/job_step.c "report->fingerprint != job->report_fingerprint" "false")
-gradwire_plant(success_at_first_leave "succeeds although" server/coordinator/job_ranks.c
+    server/coordinator/core/job_step.c "report->fingerprint != job->report_fingerprint" "false")
+gradwire_plant(success_at_first_leave "succeeds although" server/coordinator/core/job_ranks.c
     "job->member_count == 0 ||" "true ||")
 
-file(GLOB machine CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/coordinator/job*.c)
+file(GLOB machine CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/coordinator/core/job*.c)
 foreach(name cluster effects roster)
-    list(APPEND machine ${PROJECT_SOURCE_DIR}/server/coordinator/${name}.c)
+    list(APPEND machine ${PROJECT_SOURCE_DIR}/server/coordinator/core/${name}.c)
 endforeach()
 set_source_files_properties(${machine} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
 add_library(gw_counted_machine OBJECT ${machine})

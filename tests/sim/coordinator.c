@@ -5,7 +5,7 @@
 #include "common/base/memory.h"
 #include "common/formats/checkpoint.h"
 #include "common/rpc/message.h"
-#include "server/coordinator/cluster.h"
+#include "server/coordinator/core/cluster.h"
 #include "tests/sim/disk.h"
 #include "tests/sim/faults.h"
 #include "tests/sim/oracle.h"

@@ -1,4 +1,5 @@
-/* Drives the real cluster, as server/coordinator/coordinator.c, methods.c and clerk.c do. */
+/* Drives the real cluster, as server/coordinator/service/coordinator.c, methods.c and clerk.c do.
+ */
 #pragma once
 
 #include "tests/sim/scenario.h"

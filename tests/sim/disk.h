@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "server/coordinator/history.h"
+#include "server/coordinator/core/history.h"
 #include "tests/sim/scenario.h"
 
 typedef struct sim_line {

@@ -6,7 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/numbers.h"
 #include "server/aggregator/aggregator.h"
-#include "server/coordinator/coordinator.h"
+#include "server/coordinator/service/coordinator.h"
 
 static char state_directory[64];
 static gw_coordinator *coordinator;

@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "common/base/random.h"
-#include "server/coordinator/cluster.h"
+#include "server/coordinator/core/cluster.h"
 #include "tests/support/check.h"
 
 enum {

@@ -1,7 +1,7 @@
 /* How the coordinator fits a job's shards, chunks and connections to its links. */
 #include <math.h>
 
-#include "server/coordinator/cluster.h"
+#include "server/coordinator/core/cluster.h"
 #include "tests/support/check.h"
 
 enum {

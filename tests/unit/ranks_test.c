@@ -2,7 +2,7 @@
  * the coordinator's state machine. Rank N is peer N + 10, and in a second run peer N + 20. */
 #include "common/base/numbers.h"
 #include "common/base/random.h"
-#include "server/coordinator/cluster.h"
+#include "server/coordinator/core/cluster.h"
 #include "tests/support/check.h"
 
 enum {

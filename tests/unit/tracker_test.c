@@ -1,7 +1,7 @@
 /* Traces through the planner of transfers. Member N is peer N, at the address h:N. What each was
  * last told is written down as text, such as "a 0/2 from 1 with 3", and compared whole. */
 #include "common/base/text.h"
-#include "server/coordinator/tracker.h"
+#include "server/coordinator/core/tracker.h"
 #include "tests/support/check.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include "common/settings/settings.h"
 #include "worker/data/corpus.h"
 #include "worker/data/roots.h"
-#include "worker/trainer/pretrained.h"
+#include "worker/huggingface/pretrained.h"
 
 typedef struct gw_inputs {
     gw_pretrained origin; /* empty for a new model */

@@ -1,0 +1,32 @@
+/* The inside of a cluster, for cluster.c and cluster_nodes.c. */
+#pragma once
+
+#include "server/coordinator/core/cluster.h"
+#include "server/coordinator/core/roster.h"
+
+struct gw_cluster {
+    int64_t lease_ms;
+    gw_path jobs_directory;
+    uint64_t generation, last_id;
+    gw_roster roster;
+    gw_job **jobs; /* the oldest first */
+    size_t job_count, job_capacity;
+    gw_node *workers[GW_NODE_LIMIT], *servers[GW_NODE_LIMIT]; /* scratch for scheduling */
+};
+
+gw_job *gw_cluster_job_named(const gw_cluster *cluster, const char *name);
+gw_job *gw_cluster_job_with_id(const gw_cluster *cluster, uint64_t id);
+
+/* For a new job. An `id` of 0 is made up. */
+gw_job_terms gw_cluster_terms(gw_cluster *cluster, uint64_t id);
+gw_status gw_cluster_check_name_is_free(gw_cluster *cluster, const char *name, bool is_fixed,
+                                        gw_error *error);
+
+/* Takes ownership of `job`, which replaces any of its name. */
+gw_status gw_cluster_add_job(gw_cluster *cluster, gw_job *job, gw_error *error);
+
+/* After every event that may let a job move on, or end it. */
+void gw_cluster_schedule(gw_cluster *cluster, gw_moment at);
+
+/* Scheduling does this too. No node points to a job that has ended afterwards, so it may go. */
+void gw_cluster_tell_conclusions(gw_cluster *cluster, gw_moment at);

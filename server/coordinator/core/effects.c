@@ -1,0 +1,124 @@
+#include "server/coordinator/core/effects.h"
+
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/base/text.h"
+
+void gw_effects_clear(gw_effects *effects) {
+    effects->count = effects->bytes_used = 0;
+}
+
+void gw_effects_free(gw_effects *effects) {
+    free(effects->items);
+    free(effects->bytes);
+    *effects = (gw_effects){0};
+}
+
+static void add(gw_effects *effects, gw_effect effect) {
+    if (effects->fault.status == GW_OK &&
+        gw_reserve(&effects->items, &effects->capacity, effects->count + 1, sizeof effect,
+                   &effects->fault) == GW_OK)
+        effects->items[effects->count++] = effect;
+}
+
+static uint8_t *make_room(gw_effects *effects, gw_effect *effect, size_t size) {
+    /* One more, so that an empty message has a place too. */
+    if (gw_reserve(&effects->bytes, &effects->bytes_capacity, effects->bytes_used + size + 1, 1,
+                   &effects->fault) != GW_OK)
+        return NULL;
+    effect->offset = effects->bytes_used;
+    effect->size = size;
+    effects->bytes_used += size;
+    return effects->bytes + effect->offset;
+}
+
+static gw_effect with_message(gw_effects *effects, gw_effect effect,
+                              const ProtobufCMessage *message) {
+    uint8_t *room = make_room(effects, &effect, protobuf_c_message_get_packed_size(message));
+    if (room)
+        protobuf_c_message_pack(message, room);
+    return effect;
+}
+
+static void add_text(gw_effects *effects, gw_effect effect, const char *text) {
+    uint8_t *room = make_room(effects, &effect, strlen(text) + 1);
+    if (room)
+        memcpy(room, text, effect.size);
+    add(effects, effect);
+}
+
+gw_effect gw_effects_pack_any(gw_effects *effects, const ProtobufCMessage *message) {
+    return with_message(effects, (gw_effect){.kind = GW_EFFECT_SEND}, message);
+}
+
+gw_effect gw_effects_pack(gw_effects *effects, const Gw__CoordinatorMessage *message) {
+    return gw_effects_pack_any(effects, &message->base);
+}
+
+void gw_effects_send(gw_effects *effects, gw_peer peer, gw_effect packed) {
+    packed.peer = peer;
+    add(effects, packed);
+}
+
+void gw_effects_tell(gw_effects *effects, gw_peer peer, const Gw__CoordinatorMessage *message) {
+    gw_effects_send(effects, peer, gw_effects_pack(effects, message));
+}
+
+void gw_effects_close(gw_effects *effects, gw_peer peer, const gw_error *why) {
+    add_text(effects, (gw_effect){GW_EFFECT_CLOSE, .code = (int)why->status, .peer = peer},
+             why->message);
+}
+
+void gw_effects_probe(gw_effects *effects, gw_peer peer, const char *address) {
+    add_text(effects, (gw_effect){GW_EFFECT_PROBE, .peer = peer}, address);
+}
+
+void gw_effects_store(gw_effects *effects, const Gw__JobRecord *record) {
+    add(effects, with_message(effects, (gw_effect){.kind = GW_EFFECT_STORE}, &record->base));
+}
+
+void gw_effects_output(gw_effects *effects, gw_output_task task, const Gw__JobStatus *status,
+                       uint64_t keep) {
+    add(effects, with_message(effects, (gw_effect){GW_EFFECT_OUTPUT, (int)task, .number = keep},
+                              &status->base));
+}
+
+void gw_effects_publish(gw_effects *effects, const char *job_name) {
+    add_text(effects, (gw_effect){.kind = GW_EFFECT_PUBLISH}, job_name);
+}
+
+void gw_effects_delete(gw_effects *effects, const char *job_name) {
+    add_text(effects, (gw_effect){.kind = GW_EFFECT_DELETE}, job_name);
+}
+
+void gw_effects_job_log(gw_effects *effects, const char *job_name, const Gw__LogLine *line) {
+    gw_effect effect = {.kind = GW_EFFECT_JOB_LOG};
+    size_t name_bytes = strlen(job_name) + 1;
+    uint8_t *room = make_room(effects, &effect, name_bytes + gw__log_line__get_packed_size(line));
+    if (room) {
+        memcpy(room, job_name, name_bytes);
+        gw__log_line__pack(line, room + name_bytes);
+    }
+    add(effects, effect);
+}
+
+void gw_effects_log(gw_effects *effects, gw_log_level level, const char *format, ...) {
+    char text[768];
+    va_list arguments;
+    va_start(arguments, format);
+    gw_format_list(text, sizeof text, format, arguments);
+    va_end(arguments);
+    add_text(effects, (gw_effect){GW_EFFECT_LOG, .code = (int)level}, text);
+}
+
+gw_effect gw_effects_pack_release(gw_effects *effects, uint64_t job_id, const gw_error *why) {
+    Gw__Fault fault;
+    Gw__Release release = GW__RELEASE__INIT;
+    release.job_id = job_id;
+    if (why && why->status != GW_OK) {
+        fault = gw_fault_from_error(why);
+        release.fault = &fault;
+    }
+    return gw_effects_pack(effects, GW_TO_NODE(RELEASE, release, &release));
+}

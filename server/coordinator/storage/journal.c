@@ -1,0 +1,179 @@
+#include "server/coordinator/storage/journal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/clock.h"
+#include "common/base/numbers.h"
+#include "common/base/text.h"
+#include "common/formats/tensorboard.h"
+
+#define LINE_START "{\"step\": "
+#define LINE_LIMIT_BYTES 2048
+
+static const struct {
+    const char *name;
+    size_t offset;
+} numbers[] = {
+#define NUMBER(field)                                                                              \
+    { #field, offsetof(Gw__Metrics, field) }
+    NUMBER(epoch),
+    NUMBER(loss),
+    NUMBER(aux_loss),
+    NUMBER(gradient_norm),
+    NUMBER(learning_rate),
+    NUMBER(tokens_per_second),
+    NUMBER(data_seconds),
+    NUMBER(compute_seconds),
+    NUMBER(exchange_seconds),
+    NUMBER(optimizer_seconds),
+    NUMBER(checkpoint_seconds)};
+
+/* The line that ends before `end`, with its newline. Its object is NULL unless we wrote it. */
+static json_t *line_before(gw_mapped_file file, size_t end, size_t *start) {
+    const uint8_t *newline = memrchr(file.bytes, '\n', end - 1);
+    *start = newline ? (size_t)(newline + 1 - file.bytes) : 0;
+    json_t *line = end - *start <= LINE_LIMIT_BYTES
+                       ? json_loadb((const char *)file.bytes + *start, end - *start, 0, NULL)
+                       : NULL;
+    if (json_object_get(line, "step") && json_object_get(line, "exchange_seconds"))
+        return line;
+    json_decref(line);
+    return NULL;
+}
+
+/* A crash can leave the start of a line, or zeros. */
+static size_t without_torn_end(gw_mapped_file file) {
+    const uint8_t *newline = file.size ? memrchr(file.bytes, '\n', file.size) : NULL;
+    size_t whole = newline ? (size_t)(newline + 1 - file.bytes) : 0;
+    size_t length = GW_MIN(file.size - whole, strlen(LINE_START));
+    bool is_torn =
+        length > 0 && (!file.bytes[whole] || !memcmp(file.bytes + whole, LINE_START, length));
+    bool is_one_object = is_torn && whole == 0 && file.bytes[file.size - 1] == '}'; /* another's */
+    return is_torn && !is_one_object ? whole : file.size;
+}
+
+/* Returns false on meeting a line that is not ours. */
+static bool find_end_of_step(gw_mapped_file file, uint64_t step, size_t *end) {
+    for (size_t start = *end = without_torn_end(file); *end > 0; *end = start) {
+        json_t *line = line_before(file, *end, &start);
+        if (!line)
+            return false;
+        bool stays = (uint64_t)json_integer_value(json_object_get(line, "step")) <= step;
+        json_decref(line);
+        if (stays)
+            break;
+    }
+    return true;
+}
+
+static gw_status open_lines(gw_journal *journal, uint64_t step, gw_error *error) {
+    gw_path path;
+    gw_mapped_file file = {0};
+    size_t end;
+    GW_TRY(gw_path_join(&path, journal->directory.text, GW_METRICS_FILE, error));
+    if (gw_path_exists(path.text))
+        GW_TRY(gw_file_map(&file, path.text, error));
+    bool is_ours = find_end_of_step(file, step, &end);
+    gw_file_unmap(&file);
+    if (!is_ours)
+        GW_TRY(gw_path_set_aside(path.text, "old", error));
+    journal->lines = open(path.text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    if (journal->lines < 0 || ftruncate(journal->lines, is_ours ? (off_t)end : 0) != 0)
+        return gw_fail_on_path(error, "write", path.text);
+    return GW_OK;
+}
+
+static gw_status append(const gw_journal *journal, int file, const void *bytes, size_t size,
+                        gw_error *error) {
+    ssize_t written = write(file, bytes, size);
+    if (written == (ssize_t)size)
+        return GW_OK;
+    if (written < 0 || ftruncate(file, lseek(file, 0, SEEK_END) - written) == 0)
+        errno = written < 0 ? errno : ENOSPC;
+    return gw_fail_on_path(error, "write the metrics in", journal->directory.text);
+}
+
+gw_status gw_journal_open(gw_journal *journal, const char *directory, uint64_t step,
+                          gw_error *error) {
+    *journal = (gw_journal){.lines = -1, .events = -1};
+    snprintf(journal->directory.text, sizeof journal->directory.text, "%s", directory);
+    GW_TRY(open_lines(journal, step, error));
+
+    gw_path path;
+    char name[64];
+    gw_format(name, sizeof name, "events.out.tfevents.%017.6f", gw_wall_time_s());
+    GW_TRY(gw_path_join(&path, directory, GW_EVENTS_DIRECTORY, error));
+    GW_TRY(gw_directory_create(path.text, error));
+    GW_TRY(gw_path_join(&path, path.text, name, error));
+    journal->events = open(path.text, O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);
+    if (journal->events < 0)
+        return gw_fail_on_path(error, "create", path.text);
+    gw_events events = gw_events_begin(gw_wall_time_s(), step + 1);
+    return append(journal, journal->events, events.bytes, events.size, error);
+}
+
+void gw_journal_close(gw_journal *journal) {
+    if (journal->lines >= 0)
+        close(journal->lines);
+    if (journal->events >= 0)
+        close(journal->events);
+}
+
+gw_status gw_journal_add(gw_journal *journal, const Gw__Metrics *metrics,
+                         const Gw__Validation *validation, gw_error *error) {
+    gw_scalar scalars[GW_SCALAR_LIMIT];
+    size_t count = 0;
+    for (; count < GW_COUNT(numbers); count++)
+        scalars[count] = (gw_scalar){
+            numbers[count].name, *(const double *)((const char *)metrics + numbers[count].offset)};
+    scalars[count++] = (gw_scalar){"memory_in_use", (double)metrics->memory_in_use};
+    scalars[count++] = (gw_scalar){"memory_peak", (double)metrics->memory_peak};
+    if (validation)
+        scalars[count++] = (gw_scalar){"val_loss", validation->loss};
+
+    char line[LINE_LIMIT_BYTES];
+    int length = snprintf(line, sizeof line, LINE_START "%" PRIu64, metrics->step);
+    for (const gw_scalar *each = scalars; each < scalars + count; each++)
+        length += snprintf(line + length, sizeof line - (size_t)length,
+                           isfinite(each->value) ? ", \"%s\": %.12g" : ", \"%s\": null", each->tag,
+                           each->value);
+    length += snprintf(line + length, sizeof line - (size_t)length, "}\n");
+    GW_TRY(append(journal, journal->lines, line, (size_t)length, error));
+    size_t known = 0; /* a program's job lacks some figures, which need no empty chart */
+    for (size_t i = 0; i < count; i++)
+        if (!isnan(scalars[i].value))
+            scalars[known++] = scalars[i];
+    gw_events events = gw_events_of_step(gw_wall_time_s(), metrics->step, scalars, known);
+    return append(journal, journal->events, events.bytes, events.size, error);
+}
+
+void gw_journal_read_last(const char *directory, Gw__Metrics *metrics, Gw__Validation *validation) {
+    gw_error error;
+    gw_path path;
+    gw_mapped_file file;
+    if (gw_path_join(&path, directory, GW_METRICS_FILE, &error) ||
+        gw_file_map(&file, path.text, &error))
+        return;
+    size_t end = without_torn_end(file), start;
+    json_t *line = end ? line_before(file, end, &start) : NULL;
+    gw_file_unmap(&file);
+    if (!line)
+        return;
+    metrics->step = (uint64_t)json_integer_value(json_object_get(line, "step"));
+    for (size_t i = 0; i < GW_COUNT(numbers); i++) {
+        const json_t *value = json_object_get(line, numbers[i].name);
+        *(double *)((char *)metrics + numbers[i].offset) =
+            json_is_null(value) ? NAN : json_number_value(value);
+    }
+    if (json_is_number(json_object_get(line, "val_loss"))) {
+        validation->step = metrics->step;
+        validation->loss = json_number_value(json_object_get(line, "val_loss"));
+    }
+    json_decref(line);
+}

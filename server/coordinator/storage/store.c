@@ -1,0 +1,175 @@
+#include "server/coordinator/storage/store.h"
+
+#include <sqlite3.h>
+#include <unistd.h>
+
+#include "common/base/files.h"
+#include "common/base/memory.h"
+#include "common/base/numbers.h"
+
+/* Each takes the database from one format to the next; its user_version says how many it has had.
+ */
+static const char *const migrations[] = {
+    "CREATE TABLE jobs ("
+    "  name TEXT PRIMARY KEY,"
+    "  generation INTEGER NOT NULL,"              /* never falls, even for a new job */
+    "  status BLOB NOT NULL);",                   /* a gradwire.v1.JobStatus */
+    "ALTER TABLE jobs ADD COLUMN record BLOB;"    /* the rest of its gradwire.v1.JobRecord */
+    "ALTER TABLE jobs ADD COLUMN submitted REAL;" /* its place in the queue */
+    "CREATE TABLE deleted (generation INTEGER NOT NULL);" /* one row: the highest of those jobs */
+    "INSERT INTO deleted VALUES (0);"
+    "CREATE TRIGGER keep_generation AFTER DELETE ON jobs BEGIN"
+    "  UPDATE deleted SET generation = max(generation, old.generation); END;",
+    ""}; /* the same tables, but a reader of format 2 would drop the records' descriptions */
+
+#define FORMAT_VERSION ((int)GW_COUNT(migrations))
+
+struct gw_store {
+    int lock;
+    gw_path path;
+    sqlite3 *database;
+};
+
+static gw_status database_fault(gw_store *store, gw_error *error) {
+    gw_status status = sqlite3_errcode(store->database) == SQLITE_FULL ? GW_EXHAUSTED : GW_INVALID;
+    return gw_fail(error, status, "%s: %s", store->path.text, sqlite3_errmsg(store->database));
+}
+
+static gw_status prepare(gw_store *store, const char *sql, sqlite3_stmt **statement,
+                         gw_error *error) {
+    if (sqlite3_prepare_v2(store->database, sql, -1, statement, NULL) != SQLITE_OK)
+        return database_fault(store, error);
+    return GW_OK;
+}
+
+static gw_status finish(gw_store *store, sqlite3_stmt *statement, gw_error *error) {
+    return sqlite3_finalize(statement) == SQLITE_OK ? GW_OK : database_fault(store, error);
+}
+
+static gw_status read_number(gw_store *store, const char *sql, uint64_t *number, gw_error *error) {
+    sqlite3_stmt *query;
+    GW_TRY(prepare(store, sql, &query, error));
+    *number = sqlite3_step(query) == SQLITE_ROW ? (uint64_t)sqlite3_column_int64(query, 0) : 0;
+    return finish(store, query, error);
+}
+
+static gw_status open_database(gw_store *store, const char *directory, gw_error *error) {
+    GW_TRY(gw_directory_create(directory, error));
+    GW_TRY(gw_directory_lock(directory, &store->lock, error));
+    GW_TRY(gw_path_absolute(&store->path, directory, "coordinator.db", error));
+    if (sqlite3_open(store->path.text, &store->database) != SQLITE_OK)
+        return database_fault(store, error);
+    uint64_t version;
+    GW_TRY(read_number(store, "PRAGMA user_version", &version, error));
+    if (version > FORMAT_VERSION)
+        return gw_fail(error, GW_INVALID, "%s has format %d, from a later Gradwire; this reads %d",
+                       store->path.text, (int)version, FORMAT_VERSION);
+    for (; version < FORMAT_VERSION; version++) {
+        char sql[1024];
+        snprintf(sql, sizeof sql, "BEGIN; %s PRAGMA user_version = %d; COMMIT;",
+                 migrations[version], (int)version + 1);
+        if (sqlite3_exec(store->database, sql, NULL, NULL, NULL) != SQLITE_OK)
+            return database_fault(store, error);
+    }
+    return GW_OK;
+}
+
+gw_status gw_store_open(const char *directory, gw_store **store, gw_error *error) {
+    GW_TRY(GW_NEW(*store, 1, error));
+    (*store)->lock = -1;
+    gw_status status = open_database(*store, directory, error);
+    if (status != GW_OK) {
+        gw_store_close(*store);
+        *store = NULL;
+    }
+    return status;
+}
+
+void gw_store_close(gw_store *store) {
+    if (!store)
+        return;
+    sqlite3_close(store->database);
+    if (store->lock >= 0)
+        close(store->lock);
+    free(store);
+}
+
+gw_status gw_store_generation(gw_store *store, uint64_t *generation, gw_error *error) {
+    return read_number(store,
+                       "SELECT max(generation) FROM (SELECT generation FROM jobs UNION ALL SELECT "
+                       "generation FROM deleted)",
+                       generation, error);
+}
+
+static void *column(sqlite3_stmt *query, int index, const ProtobufCMessageDescriptor *type) {
+    const uint8_t *bytes = sqlite3_column_blob(query, index);
+    return protobuf_c_message_unpack(type, NULL, (size_t)sqlite3_column_bytes(query, index), bytes);
+}
+
+gw_status gw_store_each_job(gw_store *store,
+                            gw_status (*visit)(void *context, const Gw__JobRecord *, gw_error *),
+                            void *context, gw_error *error) {
+    sqlite3_stmt *query;
+    GW_TRY(
+        prepare(store, "SELECT status, record FROM jobs ORDER BY submitted, rowid", &query, error));
+    gw_status status = GW_OK;
+    while (status == GW_OK && sqlite3_step(query) == SQLITE_ROW) {
+        Gw__JobStatus *job = column(query, 0, &gw__job_status__descriptor);
+        Gw__JobRecord *rest = column(query, 1, &gw__job_record__descriptor);
+        if (job && rest) {
+            Gw__JobRecord whole = *rest;
+            whole.status = job;
+            status = visit(context, &whole, error);
+        } else {
+            status = gw_fail(error, GW_INVALID, "%s holds a damaged job", store->path.text);
+        }
+        gw_wire_free(job);
+        gw_wire_free(rest);
+    }
+    gw_status finished = finish(store, query, error);
+    return status ? status : finished;
+}
+
+static gw_status bind_message(sqlite3_stmt *statement, int index, const ProtobufCMessage *message,
+                              gw_error *error) {
+    uint8_t *bytes;
+    GW_TRY(GW_NEW(bytes, protobuf_c_message_get_packed_size(message), error));
+    sqlite3_bind_blob64(statement, index, bytes, protobuf_c_message_pack(message, bytes), free);
+    return GW_OK;
+}
+
+static gw_status put(gw_store *store, Gw__JobRecord record, gw_error *error) {
+    const Gw__JobStatus *job = record.status;
+    sqlite3_stmt *insert;
+    GW_TRY(prepare(
+        store,
+        "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (name) "
+        "DO UPDATE SET generation = max(generation, ?2), status = ?3, record = ?4, submitted = ?5",
+        &insert, error));
+    record.status = NULL;
+    sqlite3_bind_text(insert, 1, job->name, -1, SQLITE_STATIC);
+    sqlite3_bind_int64(insert, 2, (sqlite3_int64)record.generation);
+    sqlite3_bind_double(insert, 5, job->submitted_time);
+    bool is_bound = bind_message(insert, 3, &job->base, error) == GW_OK &&
+                    bind_message(insert, 4, &record.base, error) == GW_OK;
+    if (is_bound)
+        sqlite3_step(insert);
+    gw_status status = finish(store, insert, error);
+    return is_bound ? status : GW_EXHAUSTED;
+}
+
+gw_status gw_store_put_job(gw_store *store, gw_piece packed, gw_error *error) {
+    Gw__JobRecord *record = gw__job_record__unpack(NULL, packed.size, packed.bytes);
+    gw_status status =
+        record ? put(store, *record, error) : gw_fail(error, GW_EXHAUSTED, "out of memory");
+    gw_wire_free(record);
+    return status;
+}
+
+gw_status gw_store_delete_job(gw_store *store, const char *name, gw_error *error) {
+    sqlite3_stmt *removal;
+    GW_TRY(prepare(store, "DELETE FROM jobs WHERE name = ?1", &removal, error));
+    sqlite3_bind_text(removal, 1, name, -1, SQLITE_STATIC);
+    sqlite3_step(removal);
+    return finish(store, removal, error);
+}
