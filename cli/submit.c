@@ -5,7 +5,7 @@
 #include "cli/client/courier.h"
 #include "cli/model/forecast.h"
 #include "common/base/log.h"
-#include "worker/member/custody.h"
+#include "worker/runtime/job_patience.h"
 #include "worker/trainer/inputs.h"
 
 static gw_status upload(gw_courier *courier, const gw_settings *settings, const char *key,

@@ -22,26 +22,25 @@ if(GRADWIRE_BACKENDS_ONLY)
 endif()
 
 gradwire_part(exchange
-    SOURCES duties.c exchange.c links.c membership.c meter.c outbox.c participant.c program.c
-            residuals.c tenure.c vigil.c window.c
-    USES gw_manifest gw_module gw_session)
-gradwire_part(member
-    SOURCES custody.c engagement.c resume.c station.c
-    USES gw_artifact gw_identity)
-gradwire_part(elastic
-    SOURCES bundle.c enlistment.c errands.c identity.c orders.c steps.c
-    USES gw_exchange gw_member
+    SOURCES caller.c exchange.c link_monitor.c links.c meter.c outbox.c participant.c plan_state.c
+            residuals.c window.c
+    USES gw_manifest gw_module gw_rpc)
+gradwire_part(runtime
+    SOURCES actions.c assignment.c connection_options.c elastic_errands.c elastic_identity.c
+            elastic_session.c fixed_rank.c membership.c node.c resume.c runtime.c snapshot.c
+            state_transfer.c step_metrics.c uploader.c worker_state.c
+    USES gw_artifact gw_exchange gw_identity gw_session
     HIDES gw_formats)
 
 # libgradwire, for other programs: the same objects, with only the public headers and their symbols.
-add_library(gradwire_shared SHARED $<TARGET_OBJECTS:gw_exchange> $<TARGET_OBJECTS:gw_elastic>)
-target_link_libraries(gradwire_shared PRIVATE gw_manifest gw_member gw_module)
+add_library(gradwire_shared SHARED $<TARGET_OBJECTS:gw_exchange> $<TARGET_OBJECTS:gw_runtime>)
+target_link_libraries(gradwire_shared PRIVATE gw_artifact gw_identity gw_manifest gw_module)
 target_include_directories(gradwire_shared
-    INTERFACE elastic/include exchange/include ${PROJECT_SOURCE_DIR}/common/base/include)
+    INTERFACE exchange/include runtime/include ${PROJECT_SOURCE_DIR}/common/base/include)
 set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)
 
 gradwire_part(data
-    SOURCES corpus.c digest_cache.c itinerary.c loader.c roots.c shards.c signatures.c
+    SOURCES corpus.c digest_cache.c loader.c roots.c sampler.c shards.c signatures.c
             token_digest.c token_file.c token_format.c verifier.c
     USES gw_formats
     HIDES gw_wire)
@@ -50,8 +49,7 @@ gradwire_part(huggingface
     USES gw_formats gw_model
     HIDES PkgConfig::jansson)
 gradwire_part(trainer
-    SOURCES data_digest.c data_input.c demands.c feed.c inputs.c model_input.c weights.c
-            identity.c metrics.c orders.c reports.c saver.c schedule.c
-            sharing.c snapshot.c steps.c supplies.c trainer.c worker.c
-    USES gw_data gw_exchange gw_huggingface gw_member gw_metrics gw_model
+    SOURCES data_digest.c data_input.c demands.c feed.c host_copy.c identity.c inputs.c metrics.c
+            model_input.c saver.c schedule.c steps.c trainer.c uploaded_inputs.c weights.c worker.c
+    USES gw_data gw_huggingface gw_metrics gw_model gw_runtime
     HIDES PkgConfig::jansson)

@@ -21,6 +21,8 @@ from gradwire import _paths, _system
 
 DIMENSION_LIMIT = 8
 ShouldStop = ctypes.CFUNCTYPE(c_bool, c_void_p)
+Release = ctypes.CFUNCTYPE(None, c_size_t)
+LEARNING_RATE = 0  # a gw_metric
 
 
 class Fault(ctypes.Structure):
@@ -156,7 +158,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "gw_handle_wait": [c_void_p, Handle, c_int64],
     "gw_elastic_open": [POINTER(ElasticOptions), POINTER(Tensor), c_size_t, POINTER(c_void_p)],
     "gw_elastic_next": [c_void_p, POINTER(POINTER(Errand))],
-    "gw_elastic_save": [c_void_p, POINTER(File), c_size_t],
+    "gw_elastic_lend": [c_void_p, POINTER(File), c_size_t, Release, c_size_t],
 }
 
 # The result, and then the arguments.
@@ -168,6 +170,8 @@ _INFALLIBLE: dict[str, list[Any]] = {
     "gw_elastic_close": [None, c_void_p, c_char_p],
     "gw_elastic_fail": [None, c_void_p, c_char_p],
     "gw_elastic_file": [c_void_p, c_void_p, c_char_p, POINTER(c_size_t)],
+    "gw_elastic_set_fingerprint": [None, c_void_p, c_uint64],
+    "gw_elastic_set_metric": [None, c_void_p, c_int, c_double],
     "gw_elastic_drain": [None, c_void_p],
 }
 

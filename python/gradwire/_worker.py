@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -60,6 +61,11 @@ class Worker:
         failure = self._failure = ctypes.c_char_p()
         close = _library.load().gw_elastic_close
         self.connection = Connection(lambda pointer: close(pointer, failure))
+        self._loans: dict[int, Mapping[str, bytes]] = {}
+        self._loan_numbers = itertools.count()
+        # The library calls a built-in method back, since Ctrl-C could interrupt a function of ours.
+        self._release = _library.Release(self._loans.pop)
+        self.connection.memory["loans"] = self._release
         pairs = [
             _library.Setting(_arguments.text("a key", key), _arguments.text(key, str(value)))
             for key, value in settings.items()
@@ -99,9 +105,22 @@ class Worker:
         return self.connection.use(read)
 
     def save(self, files: Mapping[str, bytes]) -> None:
+        """The library reads the bytes where they lie, for as long as it needs them."""
         entries = [_library.File(name.encode(), data, len(data)) for name, data in files.items()]
         array = (_library.File * len(entries))(*entries)
-        self.connection.call("gw_elastic_save", self._pointer, array, len(array))
+        loan = next(self._loan_numbers)
+        self._loans[loan] = dict(files)
+        self.connection.call(
+            "gw_elastic_lend", self._pointer, array, len(array), self._release, loan
+        )
+
+    def set_fingerprint(self, fingerprint: int) -> None:
+        set_it = self.connection.library.gw_elastic_set_fingerprint
+        self.connection.use(set_it, self._pointer, fingerprint)
+
+    def set_learning_rate(self, rate: float) -> None:
+        set_it = self.connection.library.gw_elastic_set_metric
+        self.connection.use(set_it, self._pointer, _library.LEARNING_RATE, rate)
 
     def file(self, name: str) -> bytes | None:
         def read() -> bytes | None:

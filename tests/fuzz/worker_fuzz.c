@@ -1,11 +1,11 @@
-/* What a coordinator and the servers say to a worker, into tenure.h. The moves that are the
+/* What a coordinator and the servers say to a worker, into worker_state.h. The moves that are the
  * worker's own follow the exchange's driver. */
 #include <stdlib.h>
 
 #include "common/base/random.h"
 #include "common/wire/digest.h"
 #include "tests/fuzz/small_plan.h"
-#include "worker/exchange/tenure.h"
+#include "worker/runtime/worker_state.h"
 
 enum {
     TENSORS = 3
@@ -15,26 +15,26 @@ static float first[300], last[700];
 static float *const gradients[TENSORS] = {first, NULL, last};
 
 static struct world {
-    gw_tenure tenure;
+    gw_plan_state plan;
+    gw_worker_state state;
     gw_staging *staging;
     uint64_t generation;
     bool has_failed;
 } world;
 
-static gw_participant *const participant = &world.tenure.participant;
+static gw_participant *const participant = &world.plan.participant;
 
 /* The driver gives the job up after a plan that it cannot adopt. */
 static void adopt_if_due(void) {
-    gw_tenure *tenure = &world.tenure;
-    if (!tenure->next_plan || tenure->is_stepping || tenure->order)
+    if (!world.plan.next_plan || world.plan.is_stepping || world.state.order)
         return;
     Gw__Plan *plan;
     gw_error error;
     bool is_second = participant->kept;
-    world.has_failed = gw_tenure_adopt(tenure, world.staging, &plan, &error) != GW_OK ||
+    world.has_failed = gw_plan_state_adopt(&world.plan, world.staging, &plan, &error) != GW_OK ||
                        plan->n_tensor_values != TENSORS ||
                        memcmp(plan->tensor_values, small_plan(0).tensor_values, TENSORS * 8UL) != 0;
-    tenure->is_plan_live &= !world.has_failed;
+    world.plan.is_live &= !world.has_failed;
     REACHED("a step that goes on under another plan",
             is_second && !world.has_failed && participant->stage != GW_STAGE_BETWEEN_STEPS);
     gw_wire_free(plan);
@@ -44,7 +44,7 @@ static void tell(const Gw__CoordinatorMessage *message) {
     gw_error error;
     if (!message || world.has_failed)
         return;
-    if (gw_tenure_told(&world.tenure, message, &error) != GW_OK)
+    if (gw_worker_state_take(&world.state, message, &error) != GW_OK)
         assert_is_text(error.message);
     adopt_if_due();
 }
@@ -54,10 +54,10 @@ static void say(uint8_t who, gw_piece changes) {
 }
 
 static void plan(uint8_t variant, gw_piece changes) {
-    Gw__Plan honest = small_plan(world.tenure.is_fixed ? variant | 8 : variant);
+    Gw__Plan honest = small_plan(world.plan.is_fixed ? variant | 8 : variant);
     honest.generation = ++world.generation;
-    honest.step = world.tenure.step + 1;
-    honest.chain = world.tenure.chain;
+    honest.step = world.state.step + 1;
+    honest.chain = world.state.chain;
     Gw__Plan *told = (Gw__Plan *)changed_plan(honest, variant, changes);
     tell(told ? GW_TO_NODE(PLAN, plan, told) : NULL);
 }
@@ -70,35 +70,36 @@ static void order(uint8_t kind, gw_piece changes) {
 }
 
 static void commit(uint8_t who, gw_piece changes) {
-    const Gw__Report held = world.tenure.held;
+    const Gw__Report held = world.plan.held;
     Gw__Commit honest = {PROTOBUF_C_MESSAGE_INIT(&gw__commit__descriptor), JOB, held.generation,
-                         held.step, gw_random(world.tenure.chain, held.digest)};
+                         held.step, gw_random(world.state.chain, held.digest)};
     Gw__Commit *told = changed(&honest, changes);
-    uint64_t before = world.tenure.step;
+    uint64_t before = world.state.step;
     tell(told ? GW_TO_NODE(COMMIT, commit, told) : NULL);
     /* Only a step that it has reported is ever applied. */
-    GW_ASSERT(world.tenure.step == before || (held.step && world.tenure.step == held.step));
-    REACHED("a rank's second commit", world.tenure.is_fixed && world.tenure.step == 2);
-    REACHED("a trainer's second commit", !world.tenure.is_fixed && world.tenure.step == 2);
+    GW_ASSERT(world.state.step == before || (held.step && world.state.step == held.step));
+    REACHED("a rank's second commit", world.plan.is_fixed && world.state.step == 2);
+    REACHED("a trainer's second commit", !world.plan.is_fixed && world.state.step == 2);
 }
 
 static void cut_off(uint8_t who, gw_piece changes) {
-    gw_tenure_cut_off(&world.tenure);
+    gw_worker_state_cut_off(&world.state);
 }
 
 /* The caller does its next duty, as far as it can without waiting. */
 static void work(uint8_t step, gw_piece changes) {
-    gw_tenure *tenure = &world.tenure;
     gw_duty duty = {0};
     gw_error error;
     Gw__Position answer;
-    if (world.has_failed || (tenure->is_stepping && !gw_tenure_is_called_off(tenure)))
+    if (world.has_failed ||
+        (world.plan.is_stepping && !gw_worker_state_is_called_off(&world.state)))
         return;
-    if (tenure->is_fixed && participant->kept && !gw_participant_next(participant, &error))
+    if (world.plan.is_fixed && participant->kept && !gw_participant_next(participant, &error))
         duty.step = &participant->step;
-    if (!tenure->is_fixed && !gw_tenure_next_duty(tenure, &duty))
+    if (!world.plan.is_fixed && !gw_worker_state_next_duty(&world.state, &duty))
         adopt_if_due();
-    if (duty.order && gw_tenure_answer(tenure, &(gw_findings){step}, &answer))
+    if (duty.order &&
+        gw_worker_state_answer(&world.state, &(gw_inspection){duty.order->step + step}, &answer))
         changed(&answer, (gw_piece){0});
     for (uint32_t turn = 0; duty.step && turn < duty.step->slot_count; turn++) {
         GW_ASSERT(gw_participant_begin(participant, duty.step->slots[turn], 8, &error) == GW_OK);
@@ -112,9 +113,8 @@ static void work(uint8_t step, gw_piece changes) {
 /* One chunk leaves for each server. */
 static void send_chunks(uint8_t who, gw_piece changes) {
     const gw_layout *layout = &participant->layout;
-    for (uint32_t server = 0; world.tenure.is_plan_live && server < layout->server_count;
-         server++) {
-        gw_consignment next;
+    for (uint32_t server = 0; world.plan.is_live && server < layout->server_count; server++) {
+        gw_outgoing_chunk next;
         Gw__Contribution header;
         gw_run runs[TENSORS];
         bool is_encoded;
@@ -144,7 +144,7 @@ static void store(const Gw__Result *told, gw_reader payload) {
 
 /* Two bits of `who` each are the chunk and the values. With 64 it has no payload. */
 static void result(uint8_t who, gw_piece changes) {
-    if (!world.tenure.is_plan_live)
+    if (!world.plan.is_live)
         return;
     const gw_layout *layout = &participant->layout;
     const gw_chunk *chunk = &layout->chunks[who % 4U % layout->chunk_count];
@@ -160,29 +160,30 @@ static void result(uint8_t who, gw_piece changes) {
     bool is_wanted = false;
     const Gw__Result *told =
         decoded(changed_bytes(&honest, changes), &gw__result__descriptor, &payload);
-    gw_vigil_heard(&world.tenure.vigil, chunk->server);
+    gw_link_monitor_heard(&world.plan.link_monitor, chunk->server);
     if (!told || gw_participant_check_result(participant, chunk->server, told, payload.remaining,
                                              &is_wanted, &error))
-        gw_vigil_ended(&world.tenure.vigil, chunk->server, error.message);
+        gw_link_monitor_ended(&world.plan.link_monitor, chunk->server, error.message);
     if (is_wanted)
         store(told, payload);
 }
 
 static void tick(uint8_t seconds, gw_piece changes) {
-    gw_vigil_tick(&world.tenure.vigil, seconds * 1000L, 5000);
+    gw_link_monitor_tick(&world.plan.link_monitor, seconds * 1000L, 5000);
     Gw__Heartbeat heartbeat = GW__HEARTBEAT__INIT;
-    gw_tenure_fill_heartbeat(&world.tenure, &heartbeat);
+    gw_plan_state_fill_heartbeat(&world.plan, &heartbeat);
     assert_is_all_text(changed(&heartbeat, (gw_piece){0}));
-    Gw__Position position = gw_tenure_position(&world.tenure);
+    Gw__Position position = gw_worker_state_position(&world.state);
     changed(&position, (gw_piece){0});
 }
 
 /* An odd one is a fixed rank. */
 static void begin(uint8_t who, gw_piece changes) {
-    gw_tenure_free(&world.tenure);
+    gw_worker_state_free(&world.state);
+    gw_plan_state_free(&world.plan);
     world = (struct world){0};
     world.staging = &gw_host_staging;
-    gw_tenure_init(&world.tenure, who % 2 ? 0 : JOB, WORKER);
+    gw_worker_state_init(&world.state, &world.plan, who % 2 ? 0 : JOB, WORKER);
     memset(first, 0, sizeof first);
     memset(last, 0, sizeof last);
 }
@@ -201,7 +202,7 @@ const size_t move_count = GW_COUNT(moves);
 
 static void report_if_due(void) {
     Gw__Report report;
-    if (gw_tenure_take_report(&world.tenure, &report))
+    if (gw_plan_state_take_report(&world.plan, &report))
         changed(&report, (gw_piece){0});
 }
 

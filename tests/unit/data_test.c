@@ -55,14 +55,14 @@ TEST(unusable_data_is_refused_with_the_cause) {
 static void read_stream(const gw_corpus *corpus, const uint32_t *slots, uint32_t count,
                         uint32_t micro_batch, uint32_t *stream) {
     static const uint32_t slot_starts[] = {0, 2, 4};
-    gw_itinerary itinerary = {corpus,         &(gw_corpus){0}, .seed = 3,
-                              .batch = 5,     .last_step = 4,  .micro_batch = micro_batch,
-                              .job_slots = 3, .slots = slots,  .slot_count = count,
-                              .step = 1};
+    gw_sampler sampler = {corpus,         &(gw_corpus){0}, .seed = 3,
+                          .batch = 5,     .last_step = 4,  .micro_batch = micro_batch,
+                          .job_slots = 3, .slots = slots,  .slot_count = count,
+                          .step = 1};
     uint32_t tokens[2 * (CONTEXT + 1)], done[5][3] = {0};
     gw_batch batch = {.tokens = tokens};
     do {
-        assert_ok(gw_itinerary_next(&itinerary, &batch, &error));
+        assert_ok(gw_sampler_next(&sampler, &batch, &error));
         for (size_t i = 0; i < batch.sequences; i++)
             stream[(batch.step - 1) * 5 + slot_starts[batch.slot] +
                    done[batch.step][batch.slot]++] = 1 + tokens[i * (CONTEXT + 1)] / CONTEXT;

@@ -22,14 +22,14 @@ static gw_handle push(size_t tensor) {
 
 typedef struct taken {
     bool any;
-    gw_consignment consignment;
+    gw_outgoing_chunk outgoing;
     Gw__Contribution header;
     gw_run run;
 } taken;
 
 static taken take(uint32_t server) {
     taken t = {0};
-    t.any = gw_participant_take(&p, server, &t.consignment, &t.header, &t.run);
+    t.any = gw_participant_take(&p, server, &t.outgoing, &t.header, &t.run);
     return t;
 }
 
@@ -49,7 +49,7 @@ static void exchange_bucket(void) {
     for (uint32_t server = 0; server < 2; server++) {
         taken t = take(server);
         Gw__Result result = result_for(t.header.chunk);
-        gw_participant_sent(&p, 1, &t.consignment);
+        gw_participant_sent(&p, 1, &t.outgoing);
         assert_true(is_wanted(result));
         gw_participant_stored(&p, &result, 100 + result.chunk);
     }
@@ -73,12 +73,12 @@ TEST(buckets_in_flight_are_bounded_and_a_slow_server_holds_up_no_other_within_th
     start_step(WORKER_B, 2);
     assert_ok(gw_participant_flush(&p, NULL, &error));
     taken fast[] = {take(0), take(0)};
-    gw_participant_sent(&p, 1, &fast[0].consignment);
-    gw_participant_sent(&p, 1, &fast[1].consignment);
+    gw_participant_sent(&p, 1, &fast[0].outgoing);
+    gw_participant_sent(&p, 1, &fast[1].outgoing);
     assert_true(fast[1].any);
     assert_false(take(0).any);
     taken slow = take(1);
-    gw_participant_sent(&p, 1, &slow.consignment);
+    gw_participant_sent(&p, 1, &slow.outgoing);
     assert_int_equal(take(0).header.chunk, 4);
     gw_participant_free(&p);
 }
@@ -95,7 +95,7 @@ TEST(a_stream_carries_one_slot_whole_before_the_next_without_waiting_for_results
         assert_int_equal(t.header.slot, 0);
         assert_null(t.run.values); /* what was not pushed counts as zeros */
         assert_false(is_wanted(result_for(t.header.chunk)));
-        gw_participant_sent(&p, 1, &t.consignment);
+        gw_participant_sent(&p, 1, &t.outgoing);
     }
     assert_int_equal(gw_participant_test(&p, flush), GW_HANDLE_DONE);
     assert_int_equal(take(0).header.slot, 2);
@@ -113,7 +113,7 @@ TEST(a_handle_goes_from_queued_to_done_and_can_be_cancelled_only_while_queued) {
     for (uint32_t server = 0; server < 2; server++) {
         taken t = take(server);
         assert_true(t.any && !t.run.values);
-        gw_participant_sent(&p, 1, &t.consignment);
+        gw_participant_sent(&p, 1, &t.outgoing);
     }
     take(0);
     assert_int_equal(gw_participant_test(&p, third), GW_HANDLE_IN_PROGRESS);

@@ -1,12 +1,12 @@
 /* Reads batches ahead, on a thread of its own, into a bounded queue. One thread takes them. */
 #pragma once
 
-#include "worker/data/itinerary.h"
+#include "worker/data/sampler.h"
 
 typedef struct gw_loader gw_loader;
 
 typedef struct gw_loader_source {
-    /* Like gw_itinerary_next. Called on the loader's thread. */
+    /* Like gw_sampler_next. Called on the loader's thread. */
     gw_status (*next)(void *context, gw_batch *batch, gw_error *error);
     void *context;
     size_t batch_tokens; /* the most that it writes */

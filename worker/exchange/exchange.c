@@ -2,25 +2,44 @@
 #include <inttypes.h>
 
 #include "common/base/clock.h"
-#include "worker/exchange/exchange_state.h"
+#include "common/base/memory.h"
+#include "worker/exchange/links.h"
+
+gw_status gw_exchange_init(gw_exchange *exchange, gw_error *error) {
+    gw_monitor_init(&exchange->monitor);
+    exchange->pump = (gw_task){.run = gw_server_links_pump, .context = exchange};
+    GW_TRY(GW_NEW(exchange->averages, exchange->manifest.count, error));
+    return gw_lane_create("gw-encode", &exchange->encoder, error);
+}
+
+bool gw_exchange_free(gw_exchange *exchange) {
+    gw_lane_destroy(exchange->encoder);
+    if (!gw_server_links_destroy(exchange))
+        return false;
+    gw_plan_state_free(&exchange->plan);
+    gw_meter_free(&exchange->meter);
+    gw_monitor_destroy(&exchange->monitor);
+    free(exchange->averages);
+    return true;
+}
 
 gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error) {
     if (exchange->verdict.status != GW_OK)
         return (*error = exchange->verdict).status;
-    if (gw_tenure_is_called_off(&exchange->tenure))
+    if (gw_plan_state_is_called_off(&exchange->plan))
         return gw_fail(error, GW_UNREACHABLE, "the job has changed its plan");
     return GW_OK;
 }
 
 bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms) {
-    if (!exchange->program.should_stop)
+    if (!exchange->caller.should_stop)
         return gw_monitor_wait(&exchange->monitor, deadline_ms);
     if (gw_now_ms() < exchange->ask_ms)
         return gw_monitor_wait(&exchange->monitor, GW_MIN(deadline_ms, exchange->ask_ms)) ||
                gw_now_ms() < deadline_ms;
     gw_error why;
     gw_monitor_leave(&exchange->monitor);
-    gw_status status = gw_program_ask(&exchange->program, &why);
+    gw_status status = gw_caller_ask(&exchange->caller, &why);
     gw_monitor_enter(&exchange->monitor);
     exchange->ask_ms = gw_now_ms() + GW_ASKING_MS;
     if (status != GW_OK && exchange->verdict.status == GW_OK)
@@ -28,7 +47,7 @@ bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms) {
     return gw_now_ms() < deadline_ms;
 }
 
-/* Takes the lock. On success, answer with `leave`. */
+/* Takes the lock, and keeps it on success. Release it with `leave`. */
 static gw_status enter(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
     exchange->progress++;
@@ -43,13 +62,13 @@ static gw_status leave(gw_exchange *exchange, gw_status status) {
     return status;
 }
 
-/* Sets off the buckets that became whole since there were `before` departures. */
-static gw_status depart_and_leave(gw_exchange *exchange, uint32_t before, gw_status status) {
-    const gw_outbox *outbox = &exchange->tenure.participant.outbox;
-    bool any = outbox->departure_count > before;
-    for (uint32_t i = before; i < outbox->departure_count; i++)
-        exchange->staging->bucket_ready(exchange->staging, outbox->departures[i].bucket);
-    bool collecting = exchange->tenure.participant.stage == GW_STAGE_COLLECTING;
+/* Starts sending the buckets that have been queued since the queue had `before` entries. */
+static gw_status send_and_leave(gw_exchange *exchange, uint32_t before, gw_status status) {
+    const gw_outbox *outbox = &exchange->plan.participant.outbox;
+    bool any = outbox->queued_count > before;
+    for (uint32_t i = before; i < outbox->queued_count; i++)
+        exchange->caller.staging->bucket_ready(exchange->caller.staging, outbox->queue[i].bucket);
+    bool collecting = exchange->plan.participant.stage == GW_STAGE_COLLECTING;
     gw_monitor_leave(&exchange->monitor);
     if (any || collecting)
         gw_loop_post(exchange->loop, &exchange->pump);
@@ -57,15 +76,10 @@ static gw_status depart_and_leave(gw_exchange *exchange, uint32_t before, gw_sta
 }
 
 static gw_status check_tensor(const gw_exchange *exchange, size_t tensor, gw_error *error) {
-    if (tensor >= exchange->join->n_manifest)
+    if (tensor >= exchange->manifest.count)
         return gw_fail(error, GW_INVALID, "there is no tensor %zu: the manifest has %zu", tensor,
-                       exchange->join->n_manifest);
+                       exchange->manifest.count);
     return GW_OK;
-}
-
-gw_status gw_exchange_note_progress(gw_exchange *exchange, gw_error *error) {
-    GW_TRY(enter(exchange, error));
-    return leave(exchange, GW_OK);
 }
 
 gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average, gw_error *error) {
@@ -77,60 +91,51 @@ gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average, 
 
 void gw_exchange_set_stream(gw_exchange *exchange, void *stream) {
     gw_monitor_enter(&exchange->monitor);
-    if (exchange->program.module)
-        exchange->program.module->follow(exchange->staging, stream);
+    if (exchange->caller.module)
+        exchange->caller.module->follow(exchange->caller.staging, stream);
     gw_monitor_leave(&exchange->monitor);
 }
 
 gw_status gw_exchange_next(gw_exchange *exchange, const gw_step **step, gw_error *error) {
     GW_TRY(enter(exchange, error));
-    *step = &exchange->tenure.participant.step;
-    return leave(exchange, gw_participant_next(&exchange->tenure.participant, error));
+    *step = &exchange->plan.participant.step;
+    return leave(exchange, gw_participant_next(&exchange->plan.participant, error));
 }
 
 gw_status gw_exchange_begin(gw_exchange *exchange, uint32_t slot, uint64_t weight,
                             gw_error *error) {
     GW_TRY(enter(exchange, error));
-    return leave(exchange,
-                 gw_participant_begin(&exchange->tenure.participant, slot, weight, error));
+    return leave(exchange, gw_participant_begin(&exchange->plan.participant, slot, weight, error));
 }
 
 gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
                            gw_handle *handle, gw_error *error) {
     GW_TRY(check_tensor(exchange, tensor, error));
     GW_TRY(enter(exchange, error));
-    uint32_t before = exchange->tenure.participant.outbox.departure_count;
+    uint32_t before = exchange->plan.participant.outbox.queued_count;
     gw_status status =
-        gw_participant_push(&exchange->tenure.participant, tensor, gradient, handle, error);
+        gw_participant_push(&exchange->plan.participant, tensor, gradient, handle, error);
     if (status != GW_OK)
-        gw_error_prefix(error, "tensor %s", exchange->join->manifest[tensor]->name);
-    return depart_and_leave(exchange, before, status);
+        gw_error_prefix(error, "tensor %s", exchange->manifest.tensors[tensor]->name);
+    return send_and_leave(exchange, before, status);
 }
 
 gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *error) {
     GW_TRY(enter(exchange, error));
-    uint32_t before = exchange->tenure.participant.outbox.departure_count;
-    return depart_and_leave(exchange, before,
-                            gw_participant_flush(&exchange->tenure.participant, handle, error));
+    uint32_t before = exchange->plan.participant.outbox.queued_count;
+    return send_and_leave(exchange, before,
+                          gw_participant_flush(&exchange->plan.participant, handle, error));
 }
 
 gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,
                                  gw_error *error) {
     GW_TRY(enter(exchange, error));
-    return leave(exchange, gw_participant_set_loss(&exchange->tenure.participant, slot, loss,
-                                                   aux_loss, error));
+    return leave(exchange,
+                 gw_participant_set_loss(&exchange->plan.participant, slot, loss, aux_loss, error));
 }
 
 gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss, gw_error *error) {
     return gw_exchange_set_losses(exchange, slot, loss, 0, error);
-}
-
-gw_status gw_exchange_set_evidence(gw_exchange *exchange, uint64_t fingerprint, uint64_t compute_us,
-                                   gw_error *error) {
-    GW_TRY(enter(exchange, error));
-    exchange->tenure.participant.fingerprint = fingerprint;
-    exchange->tenure.participant.compute_us = compute_us;
-    return leave(exchange, GW_OK);
 }
 
 static double waited_seconds(const gw_exchange *exchange) {
@@ -141,7 +146,7 @@ static double waited_seconds(const gw_exchange *exchange) {
 static gw_status await_commit(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
     gw_meter_waiting(&exchange->meter, true, gw_now_us());
-    const gw_stage *stage = &exchange->tenure.participant.stage;
+    const gw_stage *stage = &exchange->plan.participant.stage;
     while (*stage != GW_STAGE_BETWEEN_STEPS && gw_exchange_obstacle(exchange, error) == GW_OK)
         gw_exchange_wait(exchange, GW_NEVER);
     exchange->committed_us = gw_now_us();
@@ -152,24 +157,24 @@ static gw_status await_commit(gw_exchange *exchange, gw_error *error) {
 
 gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, gw_error *error) {
     GW_TRY(enter(exchange, error));
-    gw_participant *participant = &exchange->tenure.participant;
-    if (!exchange->tenure.is_fixed && participant->compute_us == 0)
+    gw_participant *participant = &exchange->plan.participant;
+    if (!exchange->plan.is_fixed)
         participant->compute_us = (uint64_t)GW_MAX(
             gw_now_us() - exchange->began_us - (int64_t)(1e6 * waited_seconds(exchange)), 1);
-    uint32_t before = participant->outbox.departure_count;
-    GW_TRY(depart_and_leave(exchange, before, gw_participant_ask_commit(participant, error)));
+    uint32_t before = participant->outbox.queued_count;
+    GW_TRY(send_and_leave(exchange, before, gw_participant_ask_commit(participant, error)));
     GW_TRY(await_commit(exchange, error));
     if (outcome)
         *outcome = &participant->outcome;
     gw_monitor_enter(&exchange->monitor);
-    gw_status status = exchange->staging->decoded(exchange->staging, error);
+    gw_status status = exchange->caller.staging->decoded(exchange->caller.staging, error);
     if (status != GW_OK) /* it cannot follow the others any more */
         exchange->verdict = *error;
     return leave(exchange, status);
 }
 
 static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
-    gw_handle_state state = gw_participant_test(&exchange->tenure.participant, handle);
+    gw_handle_state state = gw_participant_test(&exchange->plan.participant, handle);
     gw_error unused;
     return state < GW_HANDLE_DONE && gw_exchange_obstacle(exchange, &unused) ? GW_HANDLE_FAILED
                                                                              : state;
@@ -178,8 +183,8 @@ static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
 /* A GPU has only been told to write the average of a push that is done. */
 static gw_handle_state state_for_caller(const gw_exchange *exchange, gw_handle handle) {
     gw_handle_state state = state_of(exchange, handle);
-    if (state == GW_HANDLE_DONE && exchange->program.module && !gw_handle_is_flush(handle))
-        exchange->program.module->show_averages(exchange->staging);
+    if (state == GW_HANDLE_DONE && exchange->caller.module && !gw_handle_is_flush(handle))
+        exchange->caller.module->show_averages(exchange->caller.staging);
     return state;
 }
 
@@ -198,7 +203,7 @@ static gw_status explain(const gw_exchange *exchange, gw_handle_state state, gw_
     if (state >= GW_HANDLE_DONE)
         return GW_OK;
     return gw_fail(error, GW_TIMEOUT, "step %" PRIu64 " is still waiting for %s",
-                   exchange->tenure.participant.step.number,
+                   exchange->plan.participant.step.number,
                    exchange->waiting_for[0]    ? exchange->waiting_for
                    : state == GW_HANDLE_QUEUED ? "the bucket to fill and leave"
                                                : "the servers and the other workers");
@@ -219,7 +224,7 @@ gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeou
 
 bool gw_handle_cancel(gw_exchange *exchange, gw_handle handle) {
     gw_monitor_enter(&exchange->monitor);
-    bool cancelled = gw_participant_cancel(&exchange->tenure.participant, handle);
+    bool cancelled = gw_participant_cancel(&exchange->plan.participant, handle);
     gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
     return cancelled;

@@ -1,97 +1,98 @@
-/* The streams to the servers. A chunk goes from the outbox into a parcel, to the encoding thread
- * and back, and then to the network, which returns the parcel when the bytes have left. */
+/* A chunk goes from the outbox into a send buffer, to the encoding thread and back, and then to the
+ * network, which returns the buffer when the bytes have left. */
+#include "worker/exchange/links.h"
+
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/trace.h"
 #include "common/wire/digest.h"
-#include "worker/exchange/exchange_state.h"
 #include "worker/exchange/window.h"
 
 /* Double buffers: one chunk is encoded while the other is sent. */
-#define PARCELS_PER_LINK 2
+#define BUFFERS_PER_LINK 2
 
 typedef struct server_link server_link;
 
-typedef struct parcel {
+typedef struct send_buffer {
     server_link *link;
     bool out;
-    gw_consignment consignment;
+    gw_outgoing_chunk outgoing;
     Gw__Contribution header;
     gw_run *runs;
-    uint8_t *buffer, *place; /* its own, and where this chunk is encoded */
+    uint8_t *buffer, *place; /* its own memory, and where this chunk is encoded */
     gw_task task;
     gw_loan loan;
     int64_t sent_us; /* for the trace */
-} parcel;
+} send_buffer;
 
 struct server_link {
-    gw_links *links;
+    gw_server_links *links;
     uint32_t server;
     gw_stream *stream;
     gw_window window;
-    parcel parcels[PARCELS_PER_LINK];
+    send_buffer buffers[BUFFERS_PER_LINK];
 };
 
-/* One plan's. They outlast it for as long as a write to a frozen server holds a parcel. */
-struct gw_links {
+/* The links of one plan. They outlast it for as long as a write to a frozen server holds a buffer.
+ */
+struct gw_server_links {
     gw_exchange *exchange;
     const gw_layout *layout;
     server_link *servers;
     uint32_t server_count;
-    gw_run *runs; /* each parcel's, and then those of the result being decoded */
-    uint8_t *buffers;
+    gw_run *runs;    /* each send buffer's, and then those of the result being decoded */
+    uint8_t *memory; /* of all send buffers */
     bool is_cut, is_retired;
-    uint32_t parcels_out, parcels_unsent; /* the latter still read the layout and the gradients */
+    uint32_t buffers_out, buffers_unsent; /* the latter still read the layout and the gradients */
 
-    gw_task_queue encoding; /* the encoder's: parcels that a device is still working on */
+    gw_task_queue encoding; /* the encoder's: send buffers that a device is still working on */
     gw_task encoder_failed;
     gw_error encoder_fault;
 };
 
-static const gw_chunk *chunk_of(const parcel *held) {
-    return &held->link->links->layout->chunks[held->consignment.chunk];
+static const gw_chunk *chunk_of(const send_buffer *held) {
+    return &held->link->links->layout->chunks[held->outgoing.chunk];
 }
 
-static void free_if_unused(gw_links *links) {
-    if (!links->is_retired || links->parcels_out > 0)
+static void free_if_unused(gw_server_links *links) {
+    if (!links->is_retired || links->buffers_out > 0)
         return;
-    links->exchange->staging->release(links->exchange->staging, links->buffers);
+    links->exchange->caller.staging->release(links->exchange->caller.staging, links->memory);
     free(links->runs);
     free(links->servers);
     free(links);
 }
 
-static void parcel_returned(void *context) {
-    parcel *returned = context;
-    gw_links *links = returned->link->links;
+static void buffer_returned(void *context) {
+    send_buffer *returned = context;
+    gw_server_links *links = returned->link->links;
     gw_exchange *exchange = links->exchange;
-    gw_participant *participant = &exchange->tenure.participant;
+    gw_participant *participant = &exchange->plan.participant;
     bool has_left = returned->link->stream != NULL; /* a broken stream drops what it has */
     GW_TRACE("send", returned->sent_us, returned->header.step, "chunk", returned->header.chunk,
              .is_elsewhere = true);
     returned->out = false;
-    links->parcels_out--;
+    links->buffers_out--;
     gw_monitor_enter(&exchange->monitor);
-    exchange->parcels_out--;
+    exchange->buffers_out--;
     if (has_left) {
         exchange->progress++;
-        gw_vigil_moved(&exchange->tenure.vigil);
+        gw_link_monitor_moved(&exchange->plan.link_monitor);
         gw_meter_left(&exchange->meter,
-                      gw_participant_is_last_turn(participant, returned->consignment.turn),
+                      gw_participant_is_last_turn(participant, returned->outgoing.turn),
                       gw_now_us());
     }
-    if (!has_left ||
-        gw_participant_sent(participant, returned->header.step, &returned->consignment))
+    if (!has_left || gw_participant_sent(participant, returned->header.step, &returned->outgoing))
         gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
     if (has_left)
-        gw_links_pump(exchange);
+        gw_server_links_pump(exchange);
     else
         free_if_unused(links);
 }
 
-static void send_from(parcel *ready, const void *payload) {
-    gw_links *links = ready->link->links;
+static void send_from(send_buffer *ready, const void *payload) {
+    gw_server_links *links = ready->link->links;
     gw_exchange *exchange = links->exchange;
     ready->sent_us = gw_trace_now_us();
     gw_loan_begin(&ready->loan, exchange->loop, (gw_piece){payload, chunk_of(ready)->bytes});
@@ -99,23 +100,23 @@ static void send_from(parcel *ready, const void *payload) {
         gw_monitor_enter(&exchange->monitor);
         gw_meter_leaving(
             &exchange->meter, chunk_of(ready),
-            gw_participant_is_last_turn(&exchange->tenure.participant, ready->consignment.turn),
+            gw_participant_is_last_turn(&exchange->plan.participant, ready->outgoing.turn),
             gw_now_us());
         gw_monitor_leave(&exchange->monitor);
         gw_stream_send(ready->link->stream, &ready->header.base, &ready->loan);
     }
     gw_loan_end(&ready->loan);
-    if (--links->parcels_unsent == 0 && links->is_cut) /* the next plan may be waiting for that */
+    if (--links->buffers_unsent == 0 && links->is_cut) /* the next plan may be waiting for that */
         gw_loop_post(exchange->loop, &exchange->pump);
 }
 
 static void send_encoded(void *context) {
-    send_from(context, ((parcel *)context)->place);
+    send_from(context, ((send_buffer *)context)->place);
 }
 
-static void begin_encoding(parcel *taken) {
-    gw_links *links = taken->link->links;
-    gw_staging *staging = links->exchange->staging;
+static void begin_encoding(send_buffer *taken) {
+    gw_server_links *links = taken->link->links;
+    gw_staging *staging = links->exchange->caller.staging;
     int64_t began_us = gw_trace_now_us();
     staging->encode(staging, chunk_of(taken)->bucket, chunk_of(taken)->coding, taken->runs,
                     chunk_of(taken)->span_count, taken->place);
@@ -123,16 +124,16 @@ static void begin_encoding(parcel *taken) {
 }
 
 static void encoder_failed(void *context) {
-    gw_links *links = context;
-    gw_links_cut(links);
-    gw_exchange_complain(links->exchange, &links->encoder_fault);
+    gw_server_links *links = context;
+    gw_server_links_cut(links);
+    links->exchange->owner.fail(links->exchange->owner.context, &links->encoder_fault);
 }
 
 /* On the encoding thread. A device is given all that is waiting before we wait for the device. */
 static void encode(void *context) {
-    parcel *taken = context;
-    gw_links *links = taken->link->links;
-    gw_staging *staging = links->exchange->staging;
+    send_buffer *taken = context;
+    gw_server_links *links = taken->link->links;
+    gw_staging *staging = links->exchange->caller.staging;
     begin_encoding(taken);
     taken->task.run = send_encoded;
     gw_task_queue_push(&links->encoding, &taken->task);
@@ -140,7 +141,7 @@ static void encode(void *context) {
         return;
     if (links->encoder_fault.status == GW_OK && staging->encoded(staging, &links->encoder_fault))
         gw_loop_post(links->exchange->loop, &links->encoder_failed);
-    /* The links may be freed as soon as their last parcel is back. */
+    /* The links may be freed as soon as their last send buffer is back. */
     gw_loop *loop = links->exchange->loop;
     gw_task_queue encoded = links->encoding;
     links->encoding = (gw_task_queue){0};
@@ -148,14 +149,15 @@ static void encode(void *context) {
         gw_loop_post(loop, task);
 }
 
-static void dispatch(parcel *taken, uint8_t *kept, bool is_encoded) {
-    gw_links *links = taken->link->links;
-    links->parcels_out++;
-    links->parcels_unsent++;
+static void dispatch(send_buffer *taken, uint8_t *kept, bool is_encoded) {
+    gw_server_links *links = taken->link->links;
+    links->buffers_out++;
+    links->buffers_unsent++;
     taken->place = kept ? kept : taken->buffer;
     if (is_encoded) {
         send_encoded(taken);
-    } else if (links->layout->codec != GW_CODEC_NONE || !links->exchange->staging->in_host_memory) {
+    } else if (links->layout->codec != GW_CODEC_NONE ||
+               !links->exchange->caller.staging->in_host_memory) {
         taken->task = (gw_task){.run = encode, .context = taken};
         gw_lane_post(links->exchange->encoder, &taken->task);
     } else if (!kept && chunk_of(taken)->span_count == 1 && taken->runs[0].values) {
@@ -174,18 +176,18 @@ static void ping(server_link *link, int64_t now_us) {
 
 static void fill_link(server_link *link) {
     gw_exchange *exchange = link->links->exchange;
-    gw_participant *participant = &exchange->tenure.participant;
-    for (parcel *each = link->parcels; each < link->parcels + PARCELS_PER_LINK; each++) {
+    gw_participant *participant = &exchange->plan.participant;
+    for (send_buffer *each = link->buffers; each < link->buffers + BUFFERS_PER_LINK; each++) {
         if (each->out || !link->stream || !gw_window_is_open(&link->window))
             continue;
         bool is_encoded = false;
         gw_monitor_enter(&exchange->monitor);
-        each->out = gw_participant_take(participant, link->server, &each->consignment,
-                                        &each->header, each->runs);
+        each->out = gw_participant_take(participant, link->server, &each->outgoing, &each->header,
+                                        each->runs);
         uint8_t *kept =
-            each->out ? gw_participant_place_for(participant, each->consignment.chunk, &is_encoded)
+            each->out ? gw_participant_place_for(participant, each->outgoing.chunk, &is_encoded)
                       : NULL;
-        exchange->parcels_out += each->out;
+        exchange->buffers_out += each->out;
         gw_monitor_leave(&exchange->monitor);
         if (!each->out)
             return;
@@ -200,27 +202,27 @@ static void fill_link(server_link *link) {
 static void report_if_due(gw_exchange *exchange) {
     Gw__Report report;
     gw_monitor_enter(&exchange->monitor);
-    bool due = gw_tenure_take_report(&exchange->tenure, &report);
+    bool due = gw_plan_state_take_report(&exchange->plan, &report);
     report.sending_us = due ? gw_meter_take_sending_us(&exchange->meter) : 0;
     gw_monitor_leave(&exchange->monitor);
-    if (due && exchange->session)
-        gw_session_send(exchange->session, GW_FROM_NODE(REPORT, report, &report));
+    if (due && !exchange->is_disconnected)
+        exchange->owner.report(exchange->owner.context, &report);
 }
 
 static gw_status store_result(server_link *link, const Gw__Result *result, gw_reader payload,
                               gw_error *error) {
-    gw_links *links = link->links;
+    gw_server_links *links = link->links;
     gw_exchange *exchange = links->exchange;
     gw_run *runs = links->runs +
-                   (size_t)links->server_count * PARCELS_PER_LINK * links->layout->most_chunk_spans;
+                   (size_t)links->server_count * BUFFERS_PER_LINK * links->layout->most_chunk_spans;
     bool wanted;
     gw_monitor_enter(&exchange->monitor);
-    gw_vigil_heard(&exchange->tenure.vigil, link->server);
-    gw_status status = gw_participant_check_result(&exchange->tenure.participant, link->server,
+    gw_link_monitor_heard(&exchange->plan.link_monitor, link->server);
+    gw_status status = gw_participant_check_result(&exchange->plan.participant, link->server,
                                                    result, payload.remaining, &wanted, error);
     const gw_chunk *chunk = wanted ? &links->layout->chunks[result->chunk] : NULL;
     for (uint32_t i = 0; chunk && i < chunk->span_count; i++) {
-        float *average = gw_participant_has_average(&exchange->tenure.participant, result->chunk)
+        float *average = gw_participant_has_average(&exchange->plan.participant, result->chunk)
                              ? NULL
                              : exchange->averages[chunk->spans[i].tensor];
         runs[i] =
@@ -232,14 +234,14 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
 
     int64_t began_us = gw_trace_now_us();
     uint64_t digest = gw_digest(payload, result->chunk);
-    exchange->staging->decode(exchange->staging, chunk->result_coding, &payload, runs,
-                              chunk->span_count);
+    exchange->caller.staging->decode(exchange->caller.staging, chunk->result_coding, &payload, runs,
+                                     chunk->span_count);
     GW_TRACE("decode", began_us, result->step, "chunk", result->chunk);
 
     gw_monitor_enter(&exchange->monitor);
     exchange->progress++;
-    gw_vigil_moved(&exchange->tenure.vigil);
-    bool whole = gw_participant_stored(&exchange->tenure.participant, result, digest);
+    gw_link_monitor_moved(&exchange->plan.link_monitor);
+    bool whole = gw_participant_stored(&exchange->plan.participant, result, digest);
     gw_meter_result(&exchange->meter, chunk, whole, gw_now_us());
     if (whole)
         gw_monitor_notify(&exchange->monitor);
@@ -254,9 +256,9 @@ static void ended(void *context, const gw_error *why) {
     link->stream = NULL;
     gw_exchange *exchange = link->links->exchange;
     gw_monitor_enter(&exchange->monitor);
-    gw_vigil_ended(&exchange->tenure.vigil, link->server, why->message);
+    gw_link_monitor_ended(&exchange->plan.link_monitor, link->server, why->message);
     gw_monitor_leave(&exchange->monitor);
-    gw_session_beat(exchange->session);
+    exchange->owner.link_ended(exchange->owner.context);
 }
 
 /* Before the result is decoded, so that the link does not idle meanwhile. */
@@ -312,7 +314,7 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t 
     Gw__Contribution greeting = GW__CONTRIBUTION__INIT;
     greeting.job_id = plan->job_id;
     greeting.generation = plan->generation;
-    greeting.process_id = exchange->tenure.process_id;
+    greeting.process_id = exchange->plan.process_id;
     greeting.is_greeting = true;
     greeting.connection = server->connection;
     if (server->paces)
@@ -324,13 +326,14 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t 
 }
 
 static gw_status open_links(gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
-    const gw_layout *layout = &exchange->tenure.participant.layout;
+    const gw_layout *layout = &exchange->plan.participant.layout;
     GW_TRY(GW_NEW(exchange->links, 1, error));
-    gw_links *links = exchange->links;
-    *links = (gw_links){exchange, layout, .encoder_failed = {encoder_failed, links}};
-    gw_staging_needs needs = {layout->bucket_count, layout->server_count * PARCELS_PER_LINK,
+    gw_server_links *links = exchange->links;
+    *links = (gw_server_links){exchange, layout, .encoder_failed = {encoder_failed, links}};
+    gw_staging_needs needs = {layout->bucket_count, layout->server_count * BUFFERS_PER_LINK,
                               GW_ROUND_UP((size_t)layout->most_chunk_bytes, 64)};
-    GW_TRY(exchange->staging->begin(exchange->staging, &needs, &links->buffers, error));
+    GW_TRY(
+        exchange->caller.staging->begin(exchange->caller.staging, &needs, &links->memory, error));
     GW_TRY(GW_NEW(links->servers, layout->server_count, error));
     GW_TRY(GW_NEW(links->runs, (size_t)(needs.buffers + 1) * layout->most_chunk_spans, error));
     links->server_count = layout->server_count;
@@ -338,19 +341,19 @@ static gw_status open_links(gw_exchange *exchange, const Gw__Plan *plan, gw_erro
     for (uint32_t server = 0; server < links->server_count; server++) {
         server_link *link = &links->servers[server];
         *link = (server_link){links, .server = server};
-        for (size_t i = 0; i < PARCELS_PER_LINK; i++) {
-            size_t index = (size_t)server * PARCELS_PER_LINK + i;
-            link->parcels[i] = (parcel){.link = link,
-                                        .runs = links->runs + index * layout->most_chunk_spans,
-                                        .buffer = links->buffers + index * needs.buffer_bytes,
-                                        .loan.returned = {parcel_returned, &link->parcels[i]}};
+        for (size_t i = 0; i < BUFFERS_PER_LINK; i++) {
+            size_t index = (size_t)server * BUFFERS_PER_LINK + i;
+            link->buffers[i] = (send_buffer){.link = link,
+                                             .runs = links->runs + index * layout->most_chunk_spans,
+                                             .buffer = links->memory + index * needs.buffer_bytes,
+                                             .loan.returned = {buffer_returned, &link->buffers[i]}};
         }
         GW_TRY(connect_link(link, plan, workers, error));
     }
     return GW_OK;
 }
 
-void gw_links_cut(gw_links *links) {
+void gw_server_links_cut(gw_server_links *links) {
     if (!links || links->is_cut)
         return;
     links->is_cut = true;
@@ -364,29 +367,29 @@ void gw_links_cut(gw_links *links) {
 }
 
 static void retire_links(gw_exchange *exchange) {
-    gw_links *links = exchange->links;
+    gw_server_links *links = exchange->links;
     if (!links)
         return;
-    exchange->staging->end(exchange->staging);
+    exchange->caller.staging->end(exchange->caller.staging);
     exchange->links = NULL;
     links->is_retired = true;
     free_if_unused(links);
 }
 
 static gw_status check_fit(const gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
-    bool fits = plan->n_tensor_values == exchange->join->n_manifest;
+    bool fits = plan->n_tensor_values == exchange->manifest.count;
     for (size_t i = 0; fits && i < plan->n_tensor_values; i++)
-        fits = plan->tensor_values[i] == gw_tensor_values(exchange->join->manifest[i]);
+        fits = plan->tensor_values[i] == gw_tensor_values(exchange->manifest.tensors[i]);
     return fits ? GW_OK : gw_fail(error, GW_FAILED, "the plan does not fit this worker's manifest");
 }
 
 static gw_status adopt(gw_exchange *exchange, Gw__Plan **plan, gw_error *error) {
-    GW_TRY(gw_tenure_adopt(&exchange->tenure, exchange->staging, plan, error));
+    GW_TRY(gw_plan_state_adopt(&exchange->plan, exchange->caller.staging, plan, error));
     GW_TRY(check_fit(exchange, *plan, error));
-    GW_TRY(gw_meter_begin_plan(&exchange->meter, exchange->tenure.participant.layout.bucket_count,
+    GW_TRY(gw_meter_begin_plan(&exchange->meter, exchange->plan.participant.layout.bucket_count,
                                error));
     retire_links(exchange);
-    GW_TRY(gw_tenure_keep_residuals(&exchange->tenure, exchange->staging, error));
+    GW_TRY(gw_plan_state_keep_residuals(&exchange->plan, exchange->caller.staging, error));
     return open_links(exchange, *plan, error);
 }
 
@@ -395,29 +398,29 @@ static void adopt_if_due(gw_exchange *exchange) {
     Gw__Plan *plan = NULL;
     gw_error error;
     gw_monitor_enter(&exchange->monitor);
-    bool is_due =
-        exchange->tenure.next_plan && exchange->verdict.status == GW_OK &&
-        (exchange->tenure.is_fixed || (exchange->is_idle && !exchange->tenure.is_stepping));
+    bool is_due = exchange->plan.next_plan && exchange->verdict.status == GW_OK &&
+                  (exchange->plan.is_fixed || (exchange->is_idle && !exchange->plan.is_stepping));
     bool has_failed = is_due && adopt(exchange, &plan, &error) != GW_OK;
-    if (has_failed && exchange->planned)
+    if (has_failed && exchange->is_open)
         exchange->verdict = error;
-    exchange->tenure.is_plan_live &= !has_failed;
-    exchange->planned |= is_due && !has_failed;
+    exchange->plan.is_live &= !has_failed;
+    exchange->is_open |= is_due && !has_failed;
     gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
     gw_wire_free(plan);
     if (has_failed) {
-        gw_links_cut(exchange->links);
-        gw_exchange_complain(exchange, &error);
+        gw_server_links_cut(exchange->links);
+        exchange->owner.fail(exchange->owner.context, &error);
     }
 }
 
-/* Only this thread changes `is_plan_live`. */
-void gw_links_pump(void *context) {
+/* Only this thread changes `is_live`. */
+void gw_server_links_pump(void *context) {
     gw_exchange *exchange = context;
-    if (!exchange->tenure.is_plan_live) {
-        gw_links_cut(exchange->links);
-        if (exchange->session && (!exchange->links || exchange->links->parcels_unsent == 0))
+    if (!exchange->plan.is_live) {
+        gw_server_links_cut(exchange->links);
+        if (!exchange->is_disconnected &&
+            (!exchange->links || exchange->links->buffers_unsent == 0))
             adopt_if_due(exchange);
     }
     for (uint32_t i = 0; exchange->links && i < exchange->links->server_count; i++)
@@ -428,13 +431,12 @@ void gw_links_pump(void *context) {
 static void nothing(void *context) {
 }
 
-bool gw_links_destroy(gw_exchange *exchange) {
-    gw_lane_destroy(exchange->encoder);
+bool gw_server_links_destroy(gw_exchange *exchange) {
     int64_t deadline_ms = gw_now_ms() + 2L * GW_DEAD_LINK_MS;
     gw_monitor_enter(&exchange->monitor);
-    while (exchange->parcels_out > 0 && gw_monitor_wait(&exchange->monitor, deadline_ms)) {
+    while (exchange->buffers_out > 0 && gw_monitor_wait(&exchange->monitor, deadline_ms)) {
     }
-    bool settled = exchange->parcels_out == 0;
+    bool settled = exchange->buffers_out == 0;
     gw_monitor_leave(&exchange->monitor);
     if (!settled)
         return false;

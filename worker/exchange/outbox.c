@@ -10,16 +10,16 @@ gw_status gw_outbox_init(gw_outbox *outbox, const gw_layout *layout, uint32_t tu
                          uint32_t in_flight_limit, gw_error *error) {
     *outbox = (gw_outbox){layout, turn_count, .in_flight_limit = in_flight_limit};
     size_t pushes = (size_t)turn_count * layout->tensor_count;
-    size_t departures = (size_t)turn_count * layout->bucket_count;
-    if (pushes + departures > ENTRY_LIMIT)
+    size_t buckets = (size_t)turn_count * layout->bucket_count;
+    if (pushes + buckets > ENTRY_LIMIT)
         return gw_fail(error, GW_EXHAUSTED,
                        "%u slots of %u buckets are too many for one worker: use larger buckets",
                        turn_count, layout->bucket_count);
     GW_TRY(GW_NEW(outbox->pushes, pushes, error));
     GW_TRY(GW_NEW(outbox->tensors_missing, layout->bucket_count, error));
     GW_TRY(GW_NEW(outbox->buckets_unsent, turn_count, error));
-    GW_TRY(GW_NEW(outbox->departures, departures, error));
-    GW_TRY(GW_NEW(outbox->started, departures, error));
+    GW_TRY(GW_NEW(outbox->queue, buckets, error));
+    GW_TRY(GW_NEW(outbox->started, buckets, error));
     return GW_NEW(outbox->cursors, layout->server_count, error);
 }
 
@@ -27,7 +27,7 @@ void gw_outbox_free(gw_outbox *outbox) {
     free(outbox->pushes);
     free(outbox->tensors_missing);
     free(outbox->buckets_unsent);
-    free(outbox->departures);
+    free(outbox->queue);
     free(outbox->started);
     free(outbox->cursors);
     *outbox = (gw_outbox){0};
@@ -39,15 +39,14 @@ void gw_outbox_reset(gw_outbox *outbox) {
     memset(outbox->pushes, 0, turns * layout->tensor_count * sizeof *outbox->pushes);
     memset(outbox->started, 0, turns * layout->bucket_count * sizeof *outbox->started);
     memset(outbox->cursors, 0, layout->server_count * sizeof *outbox->cursors);
-    outbox->turns_begun = outbox->departure_count = outbox->started_count = outbox->in_flight = 0;
+    outbox->turns_begun = outbox->queued_count = outbox->started_count = outbox->in_flight = 0;
     outbox->turn_open = false;
 }
 
 gw_status gw_outbox_rewind(gw_outbox *outbox, gw_error *error) {
     const gw_layout *layout = outbox->layout;
-    for (uint32_t i = 0; i < outbox->departure_count; i++)
-        outbox->departures[i].chunks_unsent =
-            layout->buckets[outbox->departures[i].bucket].chunks.count;
+    for (uint32_t i = 0; i < outbox->queued_count; i++)
+        outbox->queue[i].chunks_unsent = layout->buckets[outbox->queue[i].bucket].chunks.count;
     for (uint32_t turn = 0; turn < outbox->turns_begun; turn++)
         outbox->buckets_unsent[turn] = layout->bucket_count;
     outbox->started_count = outbox->in_flight = 0;
@@ -66,7 +65,7 @@ void gw_outbox_begin_turn(gw_outbox *outbox) {
 
 static void complete(gw_outbox *outbox, uint32_t bucket) {
     outbox->tensors_missing[bucket] = 0;
-    outbox->departures[outbox->departure_count++] = (gw_departure){
+    outbox->queue[outbox->queued_count++] = (gw_queued_bucket){
         outbox->turns_begun - 1, bucket, outbox->layout->buckets[bucket].chunks.count};
 }
 
@@ -100,24 +99,24 @@ bool gw_outbox_has_started(const gw_outbox *outbox, uint32_t turn, gw_range buck
 }
 
 static bool start_next(gw_outbox *outbox) {
-    if (outbox->started_count == outbox->departure_count ||
+    if (outbox->started_count == outbox->queued_count ||
         outbox->in_flight == outbox->in_flight_limit)
         return false;
-    const gw_departure *departure = &outbox->departures[outbox->started_count++];
-    *started_flag(outbox, departure->turn, departure->bucket) = true;
+    const gw_queued_bucket *queued = &outbox->queue[outbox->started_count++];
+    *started_flag(outbox, queued->turn, queued->bucket) = true;
     outbox->in_flight++;
     return true;
 }
 
-bool gw_outbox_take(gw_outbox *outbox, uint32_t server, gw_consignment *next) {
+bool gw_outbox_take(gw_outbox *outbox, uint32_t server, gw_outgoing_chunk *next) {
     gw_outbox_cursor *at = &outbox->cursors[server];
-    for (; at->departure < outbox->started_count || start_next(outbox); at->departure++) {
-        const gw_departure *departure = &outbox->departures[at->departure];
-        gw_range chunks = outbox->layout->buckets[departure->bucket].chunks;
+    for (; at->queue_index < outbox->started_count || start_next(outbox); at->queue_index++) {
+        const gw_queued_bucket *queued = &outbox->queue[at->queue_index];
+        gw_range chunks = outbox->layout->buckets[queued->bucket].chunks;
         while (at->chunk < chunks.count) {
             uint32_t chunk = chunks.first + at->chunk++;
             if (outbox->layout->chunks[chunk].server == server) {
-                *next = (gw_consignment){at->departure, departure->turn, chunk};
+                *next = (gw_outgoing_chunk){at->queue_index, queued->turn, chunk};
                 return true;
             }
         }
@@ -126,8 +125,8 @@ bool gw_outbox_take(gw_outbox *outbox, uint32_t server, gw_consignment *next) {
     return false;
 }
 
-void gw_outbox_sent(gw_outbox *outbox, const gw_consignment *sent) {
-    if (--outbox->departures[sent->departure].chunks_unsent > 0)
+void gw_outbox_sent(gw_outbox *outbox, const gw_outgoing_chunk *sent) {
+    if (--outbox->queue[sent->queue_index].chunks_unsent > 0)
         return;
     outbox->in_flight--;
     outbox->buckets_unsent[sent->turn]--;

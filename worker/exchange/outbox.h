@@ -19,12 +19,12 @@ typedef struct gw_push {
 } gw_push;
 
 /* A whole bucket of one turn. */
-typedef struct gw_departure {
+typedef struct gw_queued_bucket {
     uint32_t turn, bucket, chunks_unsent;
-} gw_departure;
+} gw_queued_bucket;
 
 typedef struct gw_outbox_cursor {
-    uint32_t departure, chunk; /* the latter within its bucket */
+    uint32_t queue_index, chunk; /* the latter within its bucket */
 } gw_outbox_cursor;
 
 typedef struct gw_outbox {
@@ -37,8 +37,8 @@ typedef struct gw_outbox {
     uint32_t *tensors_missing; /* [bucket], in the open turn */
     uint32_t *buckets_unsent;  /* [turn] */
 
-    gw_departure *departures; /* in order: [0, started) have begun to leave, and the rest wait */
-    uint32_t departure_count, started_count, in_flight;
+    gw_queued_bucket *queue; /* in order: [0, started) have begun to leave, and the rest wait */
+    uint32_t queued_count, started_count, in_flight;
     bool *started;             /* [turn][bucket] */
     gw_outbox_cursor *cursors; /* [server] */
 } gw_outbox;
@@ -54,7 +54,7 @@ gw_status gw_outbox_rewind(gw_outbox *outbox, gw_error *error);
 
 void gw_outbox_begin_turn(gw_outbox *outbox);
 
-/* Both are for the open turn, and append the buckets that they complete to `departures`. */
+/* Both are for the open turn, and append the buckets that they complete to `queue`. */
 void gw_outbox_push(gw_outbox *outbox, uint32_t tensor, const float *gradient);
 void gw_outbox_flush(gw_outbox *outbox);
 
@@ -65,13 +65,13 @@ static inline gw_push *gw_outbox_pushed(const gw_outbox *outbox, uint32_t turn, 
 /* Whether any of those buckets has begun to leave in that turn. */
 bool gw_outbox_has_started(const gw_outbox *outbox, uint32_t turn, gw_range buckets);
 
-typedef struct gw_consignment {
-    uint32_t departure, turn, chunk;
-} gw_consignment;
+typedef struct gw_outgoing_chunk {
+    uint32_t queue_index, turn, chunk;
+} gw_outgoing_chunk;
 
 /* The next chunk for a server, if one may leave now. Answer each with gw_outbox_sent. */
-bool gw_outbox_take(gw_outbox *outbox, uint32_t server, gw_consignment *next);
-void gw_outbox_sent(gw_outbox *outbox, const gw_consignment *sent);
+bool gw_outbox_take(gw_outbox *outbox, uint32_t server, gw_outgoing_chunk *next);
+void gw_outbox_sent(gw_outbox *outbox, const gw_outgoing_chunk *sent);
 
 /* How many of the first turns have left whole. */
 uint32_t gw_outbox_turns_sent(const gw_outbox *outbox);

@@ -278,7 +278,7 @@ bool gw_participant_cancel(gw_participant *p, gw_handle handle) {
     return gw_participant_test(p, handle) == GW_HANDLE_CANCELLED;
 }
 
-bool gw_participant_take(gw_participant *p, uint32_t server, gw_consignment *next,
+bool gw_participant_take(gw_participant *p, uint32_t server, gw_outgoing_chunk *next,
                          Gw__Contribution *header, gw_run *runs) {
     if (p->stage == GW_STAGE_BETWEEN_STEPS || !gw_outbox_take(&p->outbox, server, next))
         return false;
@@ -298,7 +298,7 @@ bool gw_participant_take(gw_participant *p, uint32_t server, gw_consignment *nex
 }
 
 /* The network may say so only after the commit. */
-bool gw_participant_sent(gw_participant *p, uint64_t step, const gw_consignment *sent) {
+bool gw_participant_sent(gw_participant *p, uint64_t step, const gw_outgoing_chunk *sent) {
     if (step != p->step.number)
         return false;
     gw_outbox_sent(&p->outbox, sent);

@@ -78,14 +78,14 @@ gw_handle_state gw_participant_test(const gw_participant *participant, gw_handle
 bool gw_participant_cancel(gw_participant *participant, gw_handle handle);
 
 /* The next chunk for a server: its header, and in `runs` what to encode for its payload. */
-bool gw_participant_take(gw_participant *participant, uint32_t server, gw_consignment *next,
+bool gw_participant_take(gw_participant *participant, uint32_t server, gw_outgoing_chunk *next,
                          Gw__Contribution *header, gw_run *runs);
 
 /* Where a chunk that was just taken is to be encoded, or already has been; NULL if none is kept. */
 uint8_t *gw_participant_place_for(gw_participant *participant, uint32_t chunk, bool *is_encoded);
 
 /* Returns true if that completed a slot. */
-bool gw_participant_sent(gw_participant *participant, uint64_t step, const gw_consignment *sent);
+bool gw_participant_sent(gw_participant *participant, uint64_t step, const gw_outgoing_chunk *sent);
 
 static inline bool gw_participant_is_last_turn(const gw_participant *participant, uint32_t turn) {
     return turn + 1 == participant->step.slot_count;

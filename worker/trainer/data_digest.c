@@ -9,20 +9,20 @@ enum {
 /* Also called on the loader's thread, when a file has to be read again. */
 static gw_status data_moved(void *context, gw_error *error) {
     gw_trainer *trainer = context;
-    ++*trainer->workplace->data_progress;
+    ++*trainer->resources->data_progress;
     if (gw_now_ms() >= trainer->data_notice_ms) {
         trainer->data_notice_ms = GW_NEVER;
-        gw_engagement_notice(trainer->engagement, 0,
+        gw_assignment_notice(trainer->assignment, 0,
                              "the data is being read once for its digest, which is remembered for "
                              "as long as its files stay as they are");
     }
-    return gw_engagement_check(trainer->engagement, error);
+    return gw_assignment_check(trainer->assignment, error);
 }
 
 gw_status gw_trainer_digest_data(gw_trainer *trainer, gw_error *error) {
-    const Gw__Assignment *assignment = trainer->engagement->assignment;
+    const Gw__Assignment *assignment = trainer->assignment->message;
     gw_verifier_options options = {.job = trainer->settings->name,
-                                   .cache_directory = trainer->workplace->cache.directory.text,
+                                   .cache_directory = trainer->resources->cache.directory.text,
                                    .known = {{assignment->tokens_digest, assignment->data_stamps}},
                                    .moved = data_moved,
                                    .context = trainer};

@@ -4,26 +4,26 @@
 
 #include "common/base/text.h"
 
-static gw_status read_next(void *itinerary, gw_batch *batch, gw_error *error) {
-    return gw_itinerary_next(itinerary, batch, error);
+static gw_status read_next(void *sampler, gw_batch *batch, gw_error *error) {
+    return gw_sampler_next(sampler, batch, error);
 }
 
 static size_t tokens_in(const gw_feed *feed, uint32_t sequences) {
-    return (size_t)sequences * (feed->itinerary.training->context + 1);
+    return (size_t)sequences * (feed->sampler.training->context + 1);
 }
 
-gw_status gw_feed_init(gw_feed *feed, gw_device *device, const gw_itinerary *itinerary,
+gw_status gw_feed_init(gw_feed *feed, gw_device *device, const gw_sampler *sampler,
                        uint32_t prefetch, int64_t timeout_ms, const _Atomic uint64_t *progress,
                        gw_error *error) {
-    *feed = (gw_feed){device, *itinerary, .timeout_ms = timeout_ms, .progress = progress};
-    size_t tokens = tokens_in(feed, itinerary->micro_batch);
+    *feed = (gw_feed){device, *sampler, .timeout_ms = timeout_ms, .progress = progress};
+    size_t tokens = tokens_in(feed, sampler->micro_batch);
     for (int i = 0; i < 2; i++) {
         GW_TRY(gw_pool_allocate(device->pinned_memory, tokens * sizeof(uint32_t), NULL,
                                 (void **)&feed->pinned[i], error));
         GW_TRY(gw_pool_allocate(device->memory, tokens * sizeof(uint32_t), device->stream,
                                 (void **)&feed->on_device[i], error));
     }
-    return gw_loader_create((gw_loader_source){read_next, &feed->itinerary, tokens}, prefetch,
+    return gw_loader_create((gw_loader_source){read_next, &feed->sampler, tokens}, prefetch,
                             &feed->loader, error);
 }
 
@@ -72,7 +72,7 @@ gw_status gw_feed_take(gw_feed *feed, const gw_batch **out, gw_error *error) {
             return gw_error_status(error);
         if (load == GW_LOAD_PENDING)
             return gw_fail(error, GW_TIMEOUT, "reading %s gave nothing for %s",
-                           feed->itinerary.training->path.text,
+                           feed->sampler.training->path.text,
                            gw_duration_text((double)feed->timeout_ms / 1e3).text);
         GW_TRY(upload(feed, batch, error));
     }

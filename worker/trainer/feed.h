@@ -9,7 +9,7 @@
 
 typedef struct gw_feed {
     gw_device *device;
-    gw_itinerary itinerary; /* the loader's thread moves through it */
+    gw_sampler sampler; /* the loader's thread moves through it */
     gw_loader *loader;
     int64_t timeout_ms;
     const _Atomic uint64_t *progress; /* while this rises, a batch may take any time */
@@ -19,7 +19,7 @@ typedef struct gw_feed {
 } gw_feed;
 
 /* `*feed` must stay where it is, and be freed even after a failure. */
-gw_status gw_feed_init(gw_feed *feed, gw_device *device, const gw_itinerary *itinerary,
+gw_status gw_feed_init(gw_feed *feed, gw_device *device, const gw_sampler *sampler,
                        uint32_t prefetch, int64_t timeout_ms, const _Atomic uint64_t *progress,
                        gw_error *error);
 void gw_feed_free(gw_feed *feed);

@@ -14,20 +14,23 @@ static void count_exchange(gw_worker_metrics *metrics, const gw_statistics *now)
     metrics->counted = *now;
 }
 
-static void count_times(gw_worker_metrics *metrics, const gw_step_times *times) {
-    const int64_t phases_us[] = {[GW_STEP_DATA] = times->data_us,
-                                 [GW_STEP_COMPUTE] = gw_step_compute_us(times),
-                                 [GW_STEP_EXCHANGE] = times->exchange_us,
-                                 [GW_STEP_OPTIMIZER] = times->optimizer_us,
-                                 [GW_STEP_CHECKPOINT] = times->checkpoint_us};
-    for (size_t phase = 0; phase < GW_STEP_PHASE_COUNT; phase++)
-        gw_figure_add(&metrics->phases_s[phase], (double)phases_us[phase] / 1e6);
-    gw_histogram_add(&metrics->steps, (double)(times->ended_us - times->began_us) / 1e6);
+static void count_times(gw_worker_metrics *metrics, const Gw__Metrics *step) {
+    const double phases_s[] = {[GW_STEP_DATA] = step->data_seconds,
+                               [GW_STEP_COMPUTE] = step->compute_seconds,
+                               [GW_STEP_EXCHANGE] = step->exchange_seconds,
+                               [GW_STEP_OPTIMIZER] = step->optimizer_seconds,
+                               [GW_STEP_CHECKPOINT] = step->checkpoint_seconds};
+    double total_s = 0;
+    for (size_t phase = 0; phase < GW_STEP_PHASE_COUNT; phase++) {
+        gw_figure_add(&metrics->phases_s[phase], phases_s[phase]);
+        total_s += phases_s[phase];
+    }
+    gw_histogram_add(&metrics->steps, total_s);
 }
 
 /* Here and not for each page, since a pool's lock may be held while its driver allocates. */
 static void measure_pool(const gw_trainer *trainer) {
-    gw_worker_metrics *metrics = trainer->workplace->metrics;
+    gw_worker_metrics *metrics = trainer->resources->metrics;
     gw_pool_statistics pool = gw_pool_measure(trainer->device->memory);
     gw_figure_set(&metrics->pool_reserved_bytes, (double)pool.reserved_bytes);
     gw_figure_set(&metrics->pool_in_use_bytes, (double)pool.in_use_bytes);
@@ -37,27 +40,28 @@ static void measure_pool(const gw_trainer *trainer) {
 
 static void name_job(void *context) {
     const gw_trainer *trainer = context;
-    gw_format(trainer->workplace->metrics->job_name, GW_NAME_BYTES, "%s", trainer->settings->name);
+    gw_format(trainer->resources->metrics->job_name, GW_NAME_BYTES, "%s", trainer->settings->name);
 }
 
 void gw_trainer_count_job(gw_trainer *trainer) {
-    gw_loop_call(trainer->engagement->station->loop, name_job, trainer);
-    trainer->workplace->metrics->counted = (gw_statistics){0};
+    gw_loop_call(trainer->assignment->node->loop, name_job, trainer);
+    trainer->resources->metrics->counted = (gw_statistics){0};
     measure_pool(trainer);
 }
 
-void gw_trainer_count_step(gw_trainer *trainer, uint64_t tokens) {
-    gw_worker_metrics *metrics = trainer->workplace->metrics;
+void gw_trainer_count_step(void *context, const Gw__Metrics *step) {
+    gw_trainer *trainer = context;
+    gw_worker_metrics *metrics = trainer->resources->metrics;
     count_exchange(metrics, gw_exchange_statistics(trainer->exchange));
     measure_pool(trainer);
-    gw_figure_add(&metrics->tokens, (double)tokens);
-    gw_figure_set(&metrics->loss, trainer->last.loss);
-    metrics->step = (double)trainer->last.step; /* whoever sees this sees the loss */
-    count_times(metrics, &trainer->last.times);
+    gw_figure_add(&metrics->tokens, (double)trainer->tokens);
+    gw_figure_set(&metrics->loss, step->loss);
+    metrics->step = (double)step->step; /* whoever sees this sees the loss */
+    count_times(metrics, step);
 }
 
 void gw_trainer_count_end(gw_trainer *trainer) {
-    gw_figure_set(&trainer->workplace->metrics->step, 0);
+    gw_figure_set(&trainer->resources->metrics->step, 0);
     measure_pool(trainer);
 }
 

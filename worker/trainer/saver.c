@@ -1,166 +1,125 @@
 #include "worker/trainer/saver.h"
 
-#include <inttypes.h>
 #include <string.h>
 
-#include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "worker/trainer/trainer_state.h"
 
-enum {
-    PROGRESS_MS = 250,
-    NOTICED_WAIT_MS = 1000
-};
+typedef struct gw_lent_copy {
+    gw_saver *saver;
+    gw_host_copy copy;
+} lent_copy;
 
-/* The files that are the same in every checkpoint come first. */
-struct gw_saver {
-    gw_trainer *trainer;
-    gw_snapshot snapshot;
-    gw_memory_file files[GW_CHECKPOINT_FILE_LIMIT];
-    gw_mapped_file companions[GW_CHECKPOINT_FILE_LIMIT];
-    size_t file_count;
-    char *config;
-    uint64_t step;
-    bool has_copy;
-    gw_lane *lane;
-    gw_task task;
+static void destroy(lent_copy *lent) {
+    if (lent)
+        gw_host_copy_free(&lent->copy);
+    free(lent);
+}
 
-    gw_monitor monitor; /* guards the rest */
-    bool is_busy;
-};
+static gw_status create(gw_saver *saver, const gw_replica *replica, lent_copy **out,
+                        gw_error *error) {
+    lent_copy *lent;
+    GW_TRY(GW_NEW(lent, 1, error));
+    lent->saver = saver;
+    gw_status status = gw_host_copy_init(&lent->copy, replica, error);
+    if (status == GW_OK)
+        *out = lent;
+    else
+        destroy(lent);
+    return status;
+}
 
-static gw_status upload(gw_saver *saver, gw_watcher watcher, gw_error *error) {
-    if (!gw_snapshot_is_finite(&saver->snapshot))
+static void *touch(void *copy) {
+    gw_host_copy_touch(copy);
+    return NULL;
+}
+
+static void release(void *context) {
+    lent_copy *lent = context;
+    if (lent->saver->keeps_spare && !lent->saver->spare)
+        lent->saver->spare = lent;
+    else
+        destroy(lent);
+}
+
+static gw_status check_is_finite(void *context, gw_error *error) {
+    if (!gw_host_copy_is_finite(&((lent_copy *)context)->copy))
         return gw_fail(error, GW_FAILED,
                        "the weights or the optimizer's moments are not finite; the likely cause is "
                        "too high a learning rate");
-    return gw_custody_upload(&saver->trainer->custody, saver->step, saver->files, saver->file_count,
-                             watcher, error);
+    return GW_OK;
 }
 
-static void set_busy(gw_saver *saver, bool is_busy) {
-    gw_monitor_enter(&saver->monitor);
-    saver->is_busy = is_busy;
-    gw_monitor_notify(&saver->monitor);
-    gw_monitor_leave(&saver->monitor);
-}
-
-static void work(void *context) {
-    gw_saver *saver = context;
-    gw_error error;
-    if (saver->step == 0)
-        gw_snapshot_touch(&saver->snapshot);
-    else if (upload(saver, gw_engagement_watcher(saver->trainer->engagement), &error) != GW_OK)
-        gw_custody_report_unsaved(&saver->trainer->custody, saver->step, &error);
-    set_busy(saver, false);
-}
-
-static void start_work(gw_saver *saver) {
-    set_busy(saver, true);
-    gw_lane_post(saver->lane, &saver->task);
-}
-
-static gw_status gather_files(gw_saver *saver, gw_error *error) {
-    const gw_inputs *inputs = &saver->trainer->inputs;
-    const gw_file_set *companions = &inputs->origin.companions;
-    if (companions->count + 3 > GW_CHECKPOINT_FILE_LIMIT)
+static gw_status gather_companions(gw_saver *saver, const gw_inputs *inputs, gw_error *error) {
+    const gw_file_set *originals = &inputs->origin.companions;
+    size_t count = 0, size;
+    if (saver->companion_count > 0)
+        return GW_OK;
+    if (originals->count + 3 > GW_CHECKPOINT_FILE_LIMIT)
         return gw_fail(error, GW_INVALID, "model.from has too many tokenizer files");
-    for (size_t i = 0; i < companions->count; i++) {
+    for (size_t i = 0; i < originals->count; i++) {
         gw_path path;
-        gw_mapped_file *file = &saver->companions[i];
-        GW_TRY(gw_path_join(&path, companions->directory.text, companions->names[i], error));
+        gw_mapped_file *file = &saver->mapped[i];
+        gw_file_unmap(file);
+        GW_TRY(gw_path_join(&path, originals->directory.text, originals->names[i], error));
         GW_TRY(gw_file_map(file, path.text, error));
-        saver->files[saver->file_count++] =
-            (gw_memory_file){companions->names[i], {file->bytes, file->size}};
+        saver->companions[count++] =
+            (gw_memory_file){originals->names[i], {file->bytes, file->size}};
     }
-    size_t size;
+    free(saver->config);
+    saver->config = NULL;
     FILE *stream = open_memstream(&saver->config, &size);
     gw_status status = stream ? gw_pretrained_write_config(&inputs->origin,
                                                            &inputs->parameters.shape, stream, error)
                               : GW_OK;
     if (!stream || fclose(stream) != 0)
         return gw_fail(error, GW_EXHAUSTED, "out of memory: could not write the config");
-    const gw_image *weights = &saver->snapshot.weights, *optimizer = &saver->snapshot.optimizer;
-    saver->files[saver->file_count++] =
-        (gw_memory_file){GW_CONFIG_FILE, {(uint8_t *)saver->config, size}};
-    saver->files[saver->file_count++] =
-        (gw_memory_file){GW_WEIGHTS_FILE, {weights->bytes, weights->size}};
-    saver->files[saver->file_count++] =
+    GW_TRY(status);
+    saver->companions[count++] = (gw_memory_file){GW_CONFIG_FILE, {(uint8_t *)saver->config, size}};
+    saver->companion_count = count;
+    return GW_OK;
+}
+
+gw_status gw_saver_reserve(gw_saver *saver, const gw_inputs *inputs, const gw_replica *replica,
+                           gw_error *error) {
+    if (saver->keeps_spare)
+        return GW_OK;
+    GW_TRY(gather_companions(saver, inputs, error));
+    if (create(saver, replica, &saver->spare, error) != GW_OK)
+        return gw_fail_within(error, "checkpoints");
+    saver->keeps_spare = true;
+    return gw_thread_start(&saver->toucher, "gw-save", touch, &saver->spare->copy, error);
+}
+
+/* An upload may be reading the spare copy for minutes, so an offer then gets a second one. */
+gw_status gw_saver_save(gw_saver *saver, const gw_inputs *inputs, const gw_replica *replica,
+                        gw_copy_progress progress, gw_snapshot **out, gw_error *error) {
+    GW_TRY(gather_companions(saver, inputs, error));
+    gw_thread_join(&saver->toucher);
+    lent_copy *lent = saver->spare;
+    saver->spare = NULL;
+    if (!lent)
+        GW_TRY(create(saver, replica, &lent, error));
+    GW_TRY(gw_snapshot_create(release, lent, out, error));
+    gw_snapshot *snapshot = *out;
+    const gw_tensor_file *weights = &lent->copy.weights, *optimizer = &lent->copy.optimizer;
+    size_t count = saver->companion_count;
+    memcpy(snapshot->files, saver->companions, count * sizeof *snapshot->files);
+    snapshot->files[count] = (gw_memory_file){GW_WEIGHTS_FILE, {weights->bytes, weights->size}};
+    snapshot->files[count + 1] =
         (gw_memory_file){GW_OPTIMIZER_FILE, {optimizer->bytes, optimizer->size}};
+    snapshot->count = count + 2;
+    snapshot->companion_count = count;
+    snapshot->check = check_is_finite;
+    gw_status status = gw_host_copy_take(&lent->copy, replica, progress, error);
+    if (status != GW_OK)
+        gw_snapshot_put(out, NULL);
     return status;
 }
 
-gw_status gw_saver_create(gw_trainer *trainer, gw_saver **out, gw_error *error) {
-    if (*out)
-        return GW_OK;
-    GW_TRY(GW_NEW(*out, 1, error));
-    gw_saver *saver = *out;
-    *saver = (gw_saver){trainer, .task = {work, saver}};
-    gw_monitor_init(&saver->monitor);
-    if (gw_snapshot_init(&saver->snapshot, &trainer->replica, error) != GW_OK)
-        return gw_fail_within(error, "checkpoints");
-    GW_TRY(gather_files(saver, error));
-    GW_TRY(gw_lane_create("gw-save", &saver->lane, error));
-    start_work(saver);
-    return GW_OK;
-}
-
-void gw_saver_destroy(gw_saver *saver) {
-    if (!saver)
-        return;
-    gw_lane_destroy(saver->lane);
-    for (size_t i = 0; i < GW_COUNT(saver->companions); i++)
-        gw_file_unmap(&saver->companions[i]);
-    gw_snapshot_free(&saver->snapshot);
-    gw_monitor_destroy(&saver->monitor);
+void gw_saver_free(gw_saver *saver) {
+    gw_thread_join(&saver->toucher);
+    destroy(saver->spare);
+    for (size_t i = 0; i < GW_COUNT(saver->mapped); i++)
+        gw_file_unmap(&saver->mapped[i]);
     free(saver->config);
-    free(saver);
-}
-
-static bool await_rest(gw_saver *saver, int64_t deadline_ms) {
-    gw_monitor_enter(&saver->monitor);
-    while (saver->is_busy && gw_monitor_wait(&saver->monitor, deadline_ms)) {
-    }
-    bool is_at_rest = !saver->is_busy;
-    gw_monitor_leave(&saver->monitor);
-    return is_at_rest;
-}
-
-/* The upload has deadlines of its own, so waiting for it counts as progress. */
-gw_status gw_saver_copy(gw_saver *saver, uint64_t step, gw_error *error) {
-    gw_trainer *trainer = saver->trainer;
-    int64_t began_ms = gw_now_ms();
-    while (!await_rest(saver, gw_now_ms() + PROGRESS_MS))
-        GW_TRY(gw_exchange_note_progress(trainer->exchange, error));
-    if (saver->step && step < trainer->settings->train.steps &&
-        gw_now_ms() - began_ms > NOTICED_WAIT_MS)
-        gw_engagement_notice(trainer->engagement, 0,
-                             "a checkpoint takes longer than the steps between two, so training "
-                             "waits: raise checkpoint.every");
-    saver->step = step;
-    saver->has_copy = true;
-    return gw_snapshot_take(&saver->snapshot, &trainer->replica,
-                            (gw_onlooker){gw_trainer_moved, trainer}, error);
-}
-
-void gw_saver_send(gw_saver *saver) {
-    if (saver && saver->has_copy)
-        start_work(saver);
-    gw_saver_drop_copy(saver);
-}
-
-void gw_saver_drop_copy(gw_saver *saver) {
-    if (saver)
-        saver->has_copy = false;
-}
-
-gw_status gw_saver_save(gw_saver *saver, uint64_t step, gw_error *error) {
-    gw_error why;
-    GW_TRY(gw_saver_copy(saver, step, error));
-    gw_saver_drop_copy(saver);
-    if (upload(saver, saver->trainer->custody.duty, &why) == GW_OK)
-        return GW_OK;
-    GW_TRY(gw_exchange_check(saver->trainer->exchange, error));
-    gw_custody_report_unsaved(&saver->trainer->custody, step, &why);
-    return GW_OK;
 }

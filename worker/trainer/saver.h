@@ -1,24 +1,33 @@
-/* A worker's checkpoints. The trainer's thread makes a copy in memory; a thread of the
- * saver's own hashes it and uploads it. There is one copy, so one checkpoint at a time. */
+/* Makes snapshots of the trainer's replica, for checkpoints and for other workers. */
 #pragma once
 
-#include "worker/trainer/snapshot.h"
+#include "common/base/thread.h"
+#include "worker/runtime/snapshot.h"
+#include "worker/trainer/host_copy.h"
+#include "worker/trainer/inputs.h"
 
-struct gw_trainer;
-typedef struct gw_saver gw_saver;
+/* Starts as zeros. */
+typedef struct gw_saver {
+    /* The tokenizer's files and the config, which are the same in every checkpoint. */
+    gw_memory_file companions[GW_CHECKPOINT_FILE_LIMIT];
+    gw_mapped_file mapped[GW_CHECKPOINT_FILE_LIMIT];
+    size_t companion_count;
+    char *config;
 
-/* Does nothing if `*saver` is already there. */
-gw_status gw_saver_create(struct gw_trainer *trainer, gw_saver **saver, gw_error *error);
+    /* The worker that writes the job's checkpoints keeps memory for a copy between them. */
+    bool keeps_spare;
+    struct gw_lent_copy *spare; /* NULL while it is on loan */
+    gw_thread toucher;
+} gw_saver;
 
-/* An upload that is under way goes on until it or the job has ended. Takes NULL. */
-void gw_saver_destroy(gw_saver *saver);
+/* Sets memory aside, and has the system provide its pages in the background. Fails if there is too
+ * little, so that a job learns this before its first checkpoint. Later calls do nothing. */
+gw_status gw_saver_reserve(gw_saver *saver, const gw_inputs *inputs, const gw_replica *replica,
+                           gw_error *error);
 
-/* Waits for the last upload, if that is still under way, and copies the replica. */
-gw_status gw_saver_copy(gw_saver *saver, uint64_t step, gw_error *error);
+/* The caller holds the snapshot. */
+gw_status gw_saver_save(gw_saver *saver, const gw_inputs *inputs, const gw_replica *replica,
+                        gw_copy_progress progress, gw_snapshot **snapshot, gw_error *error);
 
-/* Sends any copy off, or forgets it. Both take NULL. A failed upload becomes a notice. */
-void gw_saver_send(gw_saver *saver);
-void gw_saver_drop_copy(gw_saver *saver);
-
-/* Copies, sends and waits, for as long as the duty at hand lasts. */
-gw_status gw_saver_save(gw_saver *saver, uint64_t step, gw_error *error);
+/* All snapshots must have been released. */
+void gw_saver_free(gw_saver *saver);

@@ -1,17 +1,17 @@
-/* A step, and the validation after it. */
+/* The trainer's passes over its slots: a step, or a validation. */
+#include <math.h>
 #include <string.h>
 
 #include "common/base/trace.h"
 #include "worker/trainer/schedule.h"
 #include "worker/trainer/trainer_state.h"
 
-/* GW_TRY, which also adds the time that the call takes to one of the step's, and to the trace. */
-#define TIMED(part, name, call)                                                                    \
+/* GW_TRY, which also adds the call to the trace. */
+#define TRACED(name, call)                                                                         \
     do {                                                                                           \
-        int64_t called_us = gw_now_us();                                                           \
+        int64_t called_us = gw_trace_now_us();                                                     \
         GW_TRY(call);                                                                              \
         GW_TRACE(name, called_us);                                                                 \
-        trainer->times.part += gw_now_us() - called_us;                                            \
     } while (0)
 
 /* A push fails only if the step has, and then so does the flush that follows. */
@@ -25,7 +25,7 @@ static void push(void *context, uint32_t tensor) {
 
 void gw_trainer_moved(void *trainer) {
     gw_error error;
-    gw_exchange_note_progress(((gw_trainer *)trainer)->exchange, &error);
+    gw_runtime_note_progress(&((gw_trainer *)trainer)->runtime, &error);
 }
 
 static void note_progress(void *context, uint32_t tensor) {
@@ -34,8 +34,8 @@ static void note_progress(void *context, uint32_t tensor) {
 
 static uint64_t tokens_of(const gw_trainer *trainer, uint64_t step, uint32_t turn,
                           bool validation) {
-    const gw_itinerary *itinerary = &trainer->itinerary;
-    return gw_itinerary_share(itinerary, step, itinerary->slots[turn], validation).count *
+    const gw_sampler *sampler = &trainer->sampler;
+    return gw_sampler_share(sampler, step, sampler->slots[turn], validation).count *
            trainer->inputs.context;
 }
 
@@ -48,9 +48,11 @@ static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, flo
     trainer->pushed = gradients;
     for (uint64_t done = 0; done < tokens;) {
         const gw_batch *batch;
-        GW_TRY(gw_exchange_note_progress(trainer->exchange, error));
-        TIMED(data_us, "wait for data", gw_feed_take(&trainer->feed, &batch, error));
-        GW_ASSERT(batch->step == step && batch->slot == trainer->itinerary.slots[turn] &&
+        GW_TRY(gw_runtime_note_progress(&trainer->runtime, error));
+        int64_t asked_us = gw_now_us();
+        TRACED("wait for data", gw_feed_take(&trainer->feed, &batch, error));
+        trainer->data_us += gw_now_us() - asked_us;
+        GW_ASSERT(batch->step == step && batch->slot == trainer->sampler.slots[turn] &&
                   batch->is_validation == !gradients);
         gw_pass pass = {.tokens = {batch->tokens, batch->sequences, trainer->inputs.context},
                         .weights = trainer->replica.weights,
@@ -67,19 +69,18 @@ static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, flo
         pass.gradient_ready = done == tokens ? push : note_progress;
         gw_decoder_run(trainer->decoder, &pass);
     }
-    GW_TRACE(gradients ? "slot" : "validate", began_us, step, "slot",
-             trainer->itinerary.slots[turn]);
+    GW_TRACE(gradients ? "slot" : "validate", began_us, step, "slot", trainer->sampler.slots[turn]);
     return GW_OK;
 }
 
 static void clear_losses(gw_trainer *trainer) {
     trainer->device->table->clear(trainer->device, trainer->loss_sums,
-                                  2 * sizeof(double) * trainer->itinerary.slot_count);
+                                  2 * sizeof(double) * trainer->sampler.slot_count);
 }
 
 static gw_status read_losses(gw_trainer *trainer, gw_error *error) {
     trainer->device->table->download(trainer->device, trainer->readings, trainer->loss_sums,
-                                     2 * sizeof(double) * trainer->itinerary.slot_count);
+                                     2 * sizeof(double) * trainer->sampler.slot_count);
     return gw_device_finish(trainer->device, error);
 }
 
@@ -92,8 +93,7 @@ static gw_status contribute(gw_trainer *trainer, const gw_step *step, gw_error *
     for (uint32_t turn = 0; turn < step->slot_count; turn++) {
         uint32_t side = (step->slot_count - 1 - turn) % 2;
         if (turn >= 2)
-            TIMED(exchange_us, "wait for sending",
-                  gw_handle_wait(exchange, flushes[side], -1, error));
+            TRACED("wait for sending", gw_handle_wait(exchange, flushes[side], -1, error));
         GW_TRY(gw_exchange_begin(exchange, step->slots[turn],
                                  tokens_of(trainer, step->number, turn, false), error));
         GW_TRY(run_slot(trainer, step->number, turn, trainer->replica.gradients[side], error));
@@ -109,122 +109,117 @@ static gw_status contribute(gw_trainer *trainer, const gw_step *step, gw_error *
     return GW_OK;
 }
 
-/* The fingerprint is taken after the last pass, so that it vouches for the weights of all of them,
+/* The fingerprint is taken after the last pass, so that it vouches for the weights of all passes,
  * and while the gradients are still leaving. A worker that is alone has nobody to differ from. */
-static gw_status give_evidence(gw_trainer *trainer, const gw_step *step, gw_error *error) {
-    const gw_step_times *times = &trainer->times;
-    int64_t compute_us = gw_now_us() - times->began_us - times->exchange_us;
+static gw_status give_fingerprint(gw_trainer *trainer, const gw_step *step, gw_error *error) {
     uint64_t fingerprint = 0;
     if (step->slot_count < step->job_slots)
         GW_TRY(gw_replica_fingerprint(&trainer->replica, false, &fingerprint, error));
-    return gw_exchange_set_evidence(trainer->exchange, fingerprint, (uint64_t)compute_us, error);
+    gw_runtime_set_fingerprint(&trainer->runtime, fingerprint);
+    return GW_OK;
 }
 
-/* The worker with slot 0 speaks for the job, and writes its checkpoints. */
-static bool leads(const gw_trainer *trainer) {
-    return trainer->itinerary.slots[0] == 0;
+static double *square_sum(const gw_trainer *trainer) {
+    return &trainer->readings[2 * (size_t)trainer->sampler.job_slots];
 }
 
-/* Only the leader waits for the device, to report the step. */
-static gw_status apply(gw_trainer *trainer, uint64_t step, gw_error *error) {
+void gw_trainer_read_gradient_norm(gw_trainer *trainer) {
+    trainer->runtime.metrics.last.gradient_norm = sqrt(*square_sum(trainer));
+}
+
+/* Only the worker with slot 0 waits for the device, since it reports the step. */
+static gw_status apply(gw_trainer *trainer, const gw_step *step, gw_error *error) {
     gw_device *device = trainer->device;
     const gw_settings *settings = trainer->settings;
     gw_replica_measure_gradient(&trainer->replica);
-    device->table->download(device, gw_trainer_square_sum(trainer), trainer->replica.square_sum,
+    device->table->download(device, square_sum(trainer), trainer->replica.square_sum,
                             sizeof(double));
     gw_replica_update(&trainer->replica,
-                      &(gw_update){.step = step,
-                                   .learning_rate = gw_learning_rate(settings, step),
+                      &(gw_update){.step = step->number,
+                                   .learning_rate = gw_learning_rate(settings, step->number),
                                    .beta1 = settings->optimizer.beta1,
                                    .beta2 = settings->optimizer.beta2,
                                    .epsilon = settings->optimizer.eps,
                                    .weight_decay = settings->optimizer.weight_decay,
                                    .clip = settings->optimizer.clip});
-    return leads(trainer) ? gw_device_finish(device, error) : GW_OK;
-}
-
-/* The last copy is sent only now, so a checkpoint's weights are known to give a finite gradient,
- * and all of its step's metrics are in. */
-static gw_status conclude(gw_trainer *trainer, double loss, gw_error *error) {
-    gw_commit_extras extras = gw_exchange_extras(trainer->exchange);
-    gw_saver_send(trainer->saver);
-    if (leads(trainer) && extras.is_checkpoint)
-        TIMED(checkpoint_us, "checkpoint", gw_saver_copy(trainer->saver, trainer->step, error));
-    trainer->step_ends_us[trainer->step % GW_PACE_STEPS] = trainer->times.ended_us = gw_now_us();
-    trainer->last = (gw_applied_step){trainer->step, loss, extras.aux_loss, trainer->times};
-    uint64_t tokens = 0;
-    for (uint32_t turn = 0; turn < trainer->itinerary.slot_count; turn++)
-        tokens += tokens_of(trainer, trainer->step, turn, false);
-    gw_trainer_count_step(trainer, tokens);
-    GW_TRACE("step", trainer->times.began_us, trainer->step);
-    if (leads(trainer))
-        gw_trainer_report_step(trainer);
+    if (step->slots[0] != 0)
+        return GW_OK;
+    GW_TRY(gw_device_finish(device, error));
+    gw_trainer_read_gradient_norm(trainer);
     return GW_OK;
 }
 
-static gw_status validate(gw_trainer *trainer, gw_error *error) {
-    clear_losses(trainer);
-    for (uint32_t turn = 0; turn < trainer->itinerary.slot_count; turn++)
-        GW_TRY(run_slot(trainer, trainer->step, turn, NULL, error));
-    GW_TRY(read_losses(trainer, error));
-    gw_trainer_report_validation(trainer, trainer->step);
-    return GW_OK;
+static void fill_metrics(gw_trainer *trainer, uint64_t step) {
+    const gw_sampler *sampler = &trainer->sampler;
+    const gw_device *device = trainer->device;
+    uint64_t samples = gw_sampler_samples(sampler, step);
+    trainer->runtime.metrics.tokens =
+        (double)((samples - gw_sampler_samples(sampler, step - 1)) * trainer->inputs.context);
+    trainer->tokens = 0;
+    for (uint32_t turn = 0; turn < sampler->slot_count; turn++)
+        trainer->tokens += tokens_of(trainer, step, turn, false);
+
+    Gw__Metrics *metrics = &trainer->runtime.metrics.last;
+    gw_pool_statistics memory = gw_pool_measure(device->memory);
+    metrics->epoch = (double)samples / (double)sampler->training->window_count;
+    metrics->learning_rate = gw_learning_rate(trainer->settings, step);
+    metrics->data_seconds = (double)trainer->data_us / 1e6;
+    metrics->memory_reserved = memory.reserved_bytes;
+    metrics->memory_in_use = memory.in_use_bytes;
+    metrics->memory_peak = memory.peak_bytes;
+    metrics->memory_fragmentation = memory.fragmentation;
+    metrics->memory_driver_allocations = memory.driver_allocations;
+    if (device->pinned_memory != device->memory)
+        metrics->memory_driver_allocations +=
+            gw_pool_measure(device->pinned_memory).driver_allocations;
 }
 
-/* From the next step on, or from the validation of the last. */
-static gw_status start_feed(gw_trainer *trainer, const uint32_t *slots, size_t count,
-                            bool is_validating, gw_error *error) {
-    gw_itinerary *itinerary = &trainer->itinerary;
-    bool fits = count > 0 && count <= itinerary->job_slots;
-    for (size_t i = 0; fits && i < count; i++)
-        fits = slots[i] < itinerary->job_slots;
-    if (!fits)
-        return gw_fail(error, GW_FAILED, "its slots do not fit the job's settings");
-    itinerary->slots = memcpy(trainer->slots, slots, count * sizeof *slots);
-    itinerary->slot_count = (uint32_t)count;
-    itinerary->step = trainer->step + !is_validating;
-    itinerary->validating = is_validating;
-    return gw_feed_init(
-        &trainer->feed, trainer->device, itinerary, (uint32_t)trainer->settings->data.prefetch,
-        (int64_t)trainer->settings->exchange.timeout_ms, trainer->workplace->data_progress, error);
-}
-
-gw_status gw_trainer_validate(gw_trainer *trainer, const uint32_t *slots, size_t count,
+/* The feed reads ahead, so it starts anew unless this pass is the one that it expects. */
+static gw_status prepare_feed(gw_trainer *trainer, const gw_step *step, bool is_validation,
                               gw_error *error) {
-    GW_TRY(start_feed(trainer, slots, count, true, error));
-    gw_status status = validate(trainer, error);
-    gw_feed_free(&trainer->feed);
-    return status;
+    gw_sampler *sampler = &trainer->sampler;
+    size_t slot_bytes = step->slot_count * sizeof *step->slots;
+    if (!trainer->feed.loader || sampler->step != step->number ||
+        sampler->validating != is_validation || sampler->slot_count != step->slot_count ||
+        memcmp(trainer->slots, step->slots, slot_bytes) != 0) {
+        gw_feed_free(&trainer->feed);
+        sampler->slots = memcpy(trainer->slots, step->slots, slot_bytes);
+        sampler->slot_count = step->slot_count;
+        sampler->step = step->number;
+        sampler->validating = is_validation;
+        GW_TRY(gw_feed_init(&trainer->feed, trainer->device, sampler,
+                            (uint32_t)trainer->settings->data.prefetch,
+                            (int64_t)trainer->settings->exchange.timeout_ms,
+                            trainer->resources->data_progress, error));
+    }
+    sampler->validating = !is_validation && gw_sampler_validates(sampler, step->number);
+    sampler->step += !sampler->validating;
+    return GW_OK;
 }
 
-static bool feeds(const gw_trainer *trainer, const gw_step *step) {
-    return trainer->feed.loader && trainer->itinerary.slot_count == step->slot_count &&
-           memcmp(trainer->slots, step->slots, step->slot_count * sizeof *step->slots) == 0;
-}
-
-static gw_status begin_plan(gw_trainer *trainer, const gw_step *first, gw_error *error) {
-    if (first->job_slots != trainer->itinerary.job_slots || first->number != trainer->step + 1 ||
-        first->number > trainer->settings->train.steps)
-        return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
-    gw_trainer_stop_sharing(trainer);
-    gw_feed_free(&trainer->feed);
-    if (first->slots[0] == 0)
-        GW_TRY(gw_saver_create(trainer, &trainer->saver, error));
-    if (trainer->step == trainer->loaded_step)
-        trainer->step_ends_us[trainer->step % GW_PACE_STEPS] = gw_now_us();
-    return start_feed(trainer, first->slots, first->slot_count, false, error);
+gw_status gw_trainer_validate(gw_trainer *trainer, const gw_step *step, gw_error *error) {
+    GW_TRY(prepare_feed(trainer, step, true, error));
+    clear_losses(trainer);
+    for (uint32_t turn = 0; turn < step->slot_count; turn++)
+        GW_TRY(run_slot(trainer, step->number, turn, NULL, error));
+    GW_TRY(read_losses(trainer, error));
+    for (uint32_t turn = 0; turn < step->slot_count; turn++) {
+        uint64_t tokens = tokens_of(trainer, step->number, turn, true);
+        double loss = tokens ? trainer->readings[2 * (size_t)turn] / (double)tokens : 0;
+        gw_runtime_report_validation(&trainer->runtime, step->slots[turn], loss, tokens);
+    }
+    return GW_OK;
 }
 
 gw_status gw_trainer_step(gw_trainer *trainer, const gw_step *step, gw_error *error) {
-    const gw_outcome *outcome;
-    if (!feeds(trainer, step))
-        GW_TRY(begin_plan(trainer, step, error));
-    trainer->times = (gw_step_times){.began_us = gw_now_us()};
+    if (step->slots[0] == 0)
+        GW_TRY(gw_saver_reserve(&trainer->saver, &trainer->inputs, &trainer->replica, error));
+    GW_TRY(prepare_feed(trainer, step, false, error));
+    trainer->data_us = 0;
     GW_TRY(contribute(trainer, step, error));
-    GW_TRY(give_evidence(trainer, step, error));
-    TIMED(exchange_us, "wait for commit", gw_exchange_commit(trainer->exchange, &outcome, error));
-    TIMED(optimizer_us, "apply", apply(trainer, ++trainer->step, error));
-    GW_TRY(conclude(trainer, outcome->loss, error));
-    return gw_itinerary_validates(&trainer->itinerary, trainer->step) ? validate(trainer, error)
-                                                                      : GW_OK;
+    GW_TRY(give_fingerprint(trainer, step, error));
+    TRACED("wait for commit", gw_exchange_commit(trainer->exchange, NULL, error));
+    TRACED("apply", apply(trainer, step, error));
+    fill_metrics(trainer, step->number);
+    return GW_OK;
 }

@@ -3,23 +3,26 @@
 #include "worker/trainer/demands.h"
 #include "worker/trainer/trainer_state.h"
 
-static void plan_itinerary(gw_trainer *trainer, const gw_demands *demands) {
+/* The most that the headers of a replica's two files can take. */
+#define HEADER_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
+
+static void set_up_sampler(gw_trainer *trainer, const gw_demands *demands) {
     gw_settings *settings = trainer->settings;
     settings->train.steps = demands->steps;
-    trainer->itinerary = (gw_itinerary){.training = &trainer->inputs.training,
-                                        .validation = &trainer->inputs.validation,
-                                        .seed = settings->train.seed,
-                                        .batch = settings->train.batch,
-                                        .last_step = settings->train.steps,
-                                        .eval_every = settings->train.eval_every,
-                                        .sample_count = demands->samples,
-                                        .micro_batch = demands->micro_batch,
-                                        .job_slots = (uint32_t)settings->train.slots};
+    trainer->sampler = (gw_sampler){.training = &trainer->inputs.training,
+                                    .validation = &trainer->inputs.validation,
+                                    .seed = settings->train.seed,
+                                    .batch = settings->train.batch,
+                                    .last_step = settings->train.steps,
+                                    .eval_every = settings->train.eval_every,
+                                    .sample_count = demands->samples,
+                                    .micro_batch = demands->micro_batch,
+                                    .job_slots = (uint32_t)settings->train.slots};
 }
 
 static gw_status fail_to_fit(gw_trainer *trainer, size_t model_bytes, size_t pass_bytes,
                              uint64_t free_bytes, gw_error *error) {
-    uint32_t micro_batch = trainer->itinerary.micro_batch;
+    uint32_t micro_batch = trainer->sampler.micro_batch;
     bool one_would_fit = model_bytes + pass_bytes / micro_batch <= free_bytes;
     return gw_fail(error, GW_EXHAUSTED,
                    "the model does not fit on %s: it needs %s (%s for weights, gradients and the "
@@ -35,8 +38,8 @@ static gw_status fail_to_fit(gw_trainer *trainer, size_t model_bytes, size_t pas
 static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_error *error) {
     gw_device *device = trainer->device;
     const gw_parameters *parameters = &trainer->inputs.parameters;
-    size_t slots = trainer->itinerary.job_slots;
-    size_t rows = (size_t)trainer->itinerary.micro_batch * trainer->inputs.context;
+    size_t slots = trainer->sampler.job_slots;
+    size_t rows = (size_t)trainer->sampler.micro_batch * trainer->inputs.context;
     size_t model_bytes = demands->replica_bytes, pass_bytes = demands->pass_bytes;
     uint64_t free_bytes = device->table->free_bytes(device);
     if (model_bytes + pass_bytes > free_bytes ||
@@ -52,7 +55,6 @@ static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_err
 
 static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *error) {
     const gw_parameters *parameters = &trainer->inputs.parameters;
-    const gw_station *station = trainer->engagement->station;
     gw_tensor *manifest;
     GW_TRY(GW_NEW(manifest, parameters->tensor_count, error));
     for (uint32_t i = 0; i < parameters->tensor_count; i++) {
@@ -60,19 +62,27 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
         manifest[i] = (gw_tensor){
             tensor->name, GW_FLOAT32, tensor->dimensions, {tensor->shape[0], tensor->shape[1]}};
     }
-    gw_attachment attachment = {.loop = station->loop,
-                                .session = station->session,
-                                .program.staging = trainer->device->staging,
-                                .job_id = trainer->engagement->assignment->job_id,
-                                .weights_digest = weights_digest,
-                                .data_digest = trainer->inputs.data_digest,
-                                .tokens_digest = trainer->verifier.digest.tokens,
-                                .data_stamps = trainer->verifier.digest.stamps,
-                                .steps = trainer->settings->train.steps,
-                                .security = station->security};
-    gw_status status = gw_exchange_attach(&attachment, manifest, parameters->tensor_count,
-                                          &trainer->exchange, error);
+    Gw__Join digests = GW__JOIN__INIT, *message;
+    digests.weights_digest = weights_digest;
+    digests.data_digest = trainer->inputs.data_digest;
+    digests.tokens_digest = trainer->verifier.digest.tokens;
+    digests.data_stamps = trainer->verifier.digest.stamps;
+    gw_status status =
+        gw_join_complete(digests, manifest, parameters->tensor_count, &message, error);
     free(manifest);
+    GW_TRY(status);
+    gw_runtime_init(&trainer->runtime,
+                    &(gw_runtime_client){trainer->assignment,
+                                         trainer->settings,
+                                         &trainer->identity,
+                                         {trainer->device->staging, .context = trainer},
+                                         3 * sizeof(float) * parameters->values + HEADER_BYTES,
+                                         .validates = trainer->inputs.validation.window_count > 0,
+                                         .measured = gw_trainer_count_step});
+    status = gw_runtime_join(&trainer->runtime, *message, error);
+    gw_wire_free(message);
+    GW_TRY(status);
+    trainer->exchange = &trainer->runtime.membership->exchange;
     for (uint32_t i = 0; i < parameters->tensor_count && status == GW_OK; i++)
         status =
             gw_exchange_bind(trainer->exchange, i,
@@ -80,20 +90,14 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
     return status;
 }
 
-static gw_status check_duty(void *trainer, const gw_artifact_status *status, gw_error *error) {
-    return gw_exchange_check(((gw_trainer *)trainer)->exchange, error);
-}
-
 static gw_status read_assignment(gw_trainer *trainer, gw_error *error) {
-    const Gw__Assignment *assignment = trainer->engagement->assignment;
+    const Gw__Assignment *assignment = trainer->assignment->message;
     GW_TRY(GW_NEW(trainer->settings, 1, error));
     GW_TRY(gw_settings_from_list(trainer->settings, assignment->settings, assignment->n_settings,
                                  error));
     if (trainer->settings->train.slots == 0 || assignment->n_inputs > GW_INPUT_LIMIT)
         return gw_fail(error, GW_INVALID,
                        "the assignment leaves train.slots open, or has too many inputs");
-    trainer->custody = (gw_custody){
-        trainer->engagement, trainer->settings, &trainer->identity, {check_duty, trainer}};
     trainer->device->precision = (gw_precision)trainer->settings->train.precision;
     gw_log(GW_LOG_INFO, "job=%s began", trainer->settings->name);
     return GW_OK;
@@ -106,24 +110,84 @@ static gw_status identify(gw_trainer *trainer, uint64_t *digest, gw_error *error
     if (trainer->is_pristine)
         GW_TRY(gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
                                digest, error));
-    return gw_identity_describe(&trainer->identity, trainer->engagement->assignment,
-                                trainer->settings, &trainer->inputs, trainer->verifier.digest,
-                                *digest, error);
+    return gw_identity_describe(&trainer->identity, trainer->assignment->message, trainer->settings,
+                                &trainer->inputs, trainer->verifier.digest, *digest, error);
 }
 
-/* It ends only by failing: at the latest, with the news that the job has ended. */
+static gw_status save(gw_trainer *trainer, gw_error *error) {
+    gw_snapshot *snapshot;
+    GW_TRY(gw_saver_save(&trainer->saver, &trainer->inputs, &trainer->replica,
+                         (gw_copy_progress){gw_trainer_moved, trainer}, &snapshot, error));
+    gw_runtime_set_snapshot(&trainer->runtime, snapshot);
+    gw_snapshot_put(&snapshot, NULL);
+    return GW_OK;
+}
+
+/* Only final/ may lack the optimizer's state. */
+static gw_status load(gw_trainer *trainer, gw_state_source source, gw_error *error) {
+    bool was_pristine = trainer->is_pristine;
+    trainer->is_pristine = false;
+    if (source == GW_STATE_START) {
+        if (was_pristine)
+            return GW_OK;
+        uint64_t digest;
+        gw_replica_clear_moments(&trainer->replica);
+        return gw_weights_load(&trainer->replica, &trainer->inputs, trainer->settings->train.seed,
+                               &digest, error);
+    }
+    gw_piece optimizer = gw_runtime_file(&trainer->runtime, GW_OPTIMIZER_FILE);
+    if (source == GW_STATE_PEERS && optimizer.size == 0)
+        return gw_fail(error, GW_FAILED, "the replica came without the optimizer's state");
+    if (gw_host_copy_restore(&trainer->replica, gw_runtime_file(&trainer->runtime, GW_WEIGHTS_FILE),
+                             optimizer, (gw_copy_progress){gw_trainer_moved, trainer}, error))
+        return gw_fail_within(error, "%s",
+                              source == GW_STATE_PEERS
+                                  ? "the replica could not be fetched"
+                                  : gw_checkpoint_name(trainer->runtime.step).text);
+    return GW_OK;
+}
+
+static gw_status inspect(gw_trainer *trainer, gw_error *error) {
+    gw_sha256_text digest = {""};
+    uint64_t fingerprint = 0;
+    if (trainer->runtime.step == trainer->settings->train.steps)
+        GW_TRY(gw_weights_digest(&trainer->replica, &digest, error));
+    else
+        GW_TRY(gw_replica_fingerprint(&trainer->replica, true, &fingerprint, error));
+    gw_trainer_read_gradient_norm(trainer); /* both have waited for the device */
+    gw_runtime_set_inspection(&trainer->runtime, fingerprint, digest);
+    return GW_OK;
+}
+
+static gw_status perform(gw_trainer *trainer, const gw_work *work, gw_error *error) {
+    switch (work->action) {
+    case GW_ACTION_STEP:
+        return gw_trainer_step(trainer, &work->step, error);
+    case GW_ACTION_VALIDATE:
+        return gw_trainer_validate(trainer, &work->step, error);
+    case GW_ACTION_SAVE:
+        return save(trainer, error);
+    case GW_ACTION_LOAD:
+        return load(trainer, work->source, error);
+    default:
+        GW_ASSERT(work->action == GW_ACTION_INSPECT);
+        return inspect(trainer, error);
+    }
+}
+
+/* This ends only by failing: at the latest, with the news that the job has ended. */
 static gw_status serve(gw_trainer *trainer, gw_error *error) {
-    for (gw_duty duty;;) {
-        GW_TRY(gw_exchange_await_duty(trainer->exchange, &duty, error));
-        gw_status status = duty.order ? gw_trainer_obey(trainer, duty.order, error)
-                                      : gw_trainer_step(trainer, duty.step, error);
-        /* By a hair, or because another process took memory. */
-        if (status == GW_EXHAUSTED && duty.step && trainer->feed.loader)
+    for (const gw_work *work;;) {
+        GW_TRY(gw_runtime_next(&trainer->runtime, &work, error));
+        gw_status status = perform(trainer, work, error);
+        if (status == GW_OK)
+            continue;
+        /* The pass did not fit by a hair, or another process has taken memory. */
+        if (status == GW_EXHAUSTED && work->action == GW_ACTION_STEP && trainer->feed.loader)
             gw_append(error->message, sizeof error->message, ": lower train.micro_batch");
-        if (status != GW_OK && !gw_exchange_was_called_off(trainer->exchange, status))
+        if (!gw_runtime_recover(&trainer->runtime, error))
             return status;
-        if (status != GW_OK)
-            gw_feed_free(&trainer->feed);
+        gw_feed_free(&trainer->feed);
     }
 }
 
@@ -138,25 +202,23 @@ static gw_status run(gw_trainer *trainer, gw_error *error) {
     gw_demands demands;
     GW_TRY(gw_demands_work_out(trainer->settings, trainer->settings->train.slots, &trainer->inputs,
                                trainer->device, &demands, error));
-    plan_itinerary(trainer, &demands);
+    set_up_sampler(trainer, &demands);
     GW_TRY(allocate(trainer, &demands, error));
     gw_trainer_count_job(trainer);
     GW_TRY(gw_trainer_digest_data(trainer, error));
     GW_TRY(identify(trainer, &weights_digest, error));
     GW_TRY(join(trainer, weights_digest, error));
-    /* The exchange does not know of a release that came before it. */
-    GW_TRY(gw_engagement_check(trainer->engagement, error));
     return serve(trainer, error);
 }
 
 static void destroy(gw_trainer *trainer) {
     gw_device *device = trainer->device;
     gw_error late;
-    gw_saver_destroy(trainer->saver);
-    gw_trainer_stop_sharing(trainer);
-    gw_checkpoint_free(&trainer->identity);
     gw_feed_free(&trainer->feed);
-    gw_exchange_close(trainer->exchange);
+    if (trainer->runtime.client.assignment)
+        gw_runtime_free(&trainer->runtime);
+    gw_saver_free(&trainer->saver);
+    gw_checkpoint_free(&trainer->identity);
     gw_decoder_destroy(trainer->decoder);
     gw_replica_free(&trainer->replica);
     gw_device_release(device, trainer->loss_sums);
@@ -164,7 +226,7 @@ static void destroy(gw_trainer *trainer) {
               GW_OK);
     gw_inputs_close(&trainer->inputs);
     for (size_t i = 0; i < GW_INPUT_LIMIT; i++)
-        gw_transfer_end(trainer->supplies[i]);
+        gw_transfer_end(trainer->uploaded_inputs[i]);
     gw_device_finish(device, &late); /* a fault of this job is not the next one's */
     gw_pool_trim(device->memory);
     gw_pool_trim(device->pinned_memory);
@@ -173,12 +235,12 @@ static void destroy(gw_trainer *trainer) {
     free(trainer->settings);
 }
 
-void gw_train(const gw_workplace *workplace, const gw_engagement *engagement) {
+void gw_train(const gw_worker_resources *resources, const gw_assignment *assignment) {
     gw_error error;
-    gw_trainer trainer = {workplace, engagement, .device = workplace->device};
+    gw_trainer trainer = {resources, assignment, .device = resources->device};
     run(&trainer, &error);
     bool has_failed =
-        gw_engagement_resign(engagement, &error); /* first: tidying up may take a while */
+        gw_assignment_resign(assignment, &error); /* first: tidying up may take a while */
     gw_log(has_failed ? GW_LOG_WARN : GW_LOG_INFO, "job=%s %s: %s",
            trainer.settings ? trainer.settings->name : "?", has_failed ? "failed" : "left",
            error.message);

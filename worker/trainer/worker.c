@@ -10,8 +10,8 @@ enum {
 };
 
 struct gw_worker {
-    gw_station station;
-    gw_workplace workplace;
+    gw_worker_node node;
+    gw_worker_resources resources;
     gw_session_listener listener;
     gw_node_events events;
     gw_worker_metrics metrics;
@@ -19,34 +19,34 @@ struct gw_worker {
     gw_thread thread;
     gw_timer watchdog;
     uint64_t hung_number;    /* the loop's */
-    uint64_t running_number; /* of its engagement, or 0; guarded by the station's monitor */
+    uint64_t running_number; /* of its assignment, or 0; guarded by the node's monitor */
 };
 
 /* Returns false once the worker has left the cluster. */
-static bool await_assignment(gw_worker *worker, gw_engagement *engagement) {
-    gw_station *station = &worker->station;
-    gw_monitor_enter(&station->monitor);
+static bool await_assignment(gw_worker *worker, gw_assignment *assignment) {
+    gw_worker_node *node = &worker->node;
+    gw_monitor_enter(&node->monitor);
     worker->running_number = 0;
-    gw_monitor_notify(&station->monitor);
-    while (!station->next && !station->is_over)
-        gw_monitor_wait(&station->monitor, GW_NEVER);
-    *engagement = gw_engagement_take(station);
-    worker->running_number = engagement->assignment ? engagement->number : 0;
-    gw_monitor_leave(&station->monitor);
-    return engagement->assignment != NULL;
+    gw_monitor_notify(&node->monitor);
+    while (!node->next && !node->is_over)
+        gw_monitor_wait(&node->monitor, GW_NEVER);
+    *assignment = gw_assignment_take(node);
+    worker->running_number = assignment->message ? assignment->number : 0;
+    gw_monitor_leave(&node->monitor);
+    return assignment->message != NULL;
 }
 
 static void *work(void *context) {
     gw_worker *worker = context;
-    for (gw_engagement taken; await_assignment(worker, &taken); gw_wire_free(taken.assignment))
-        gw_train(&worker->workplace, &taken);
+    for (gw_assignment taken; await_assignment(worker, &taken); gw_wire_free(taken.message))
+        gw_train(&worker->resources, &taken);
     return NULL;
 }
 
 static uint64_t running_number(gw_worker *worker) {
-    gw_monitor_enter(&worker->station.monitor);
+    gw_monitor_enter(&worker->node.monitor);
     uint64_t number = worker->running_number;
-    gw_monitor_leave(&worker->station.monitor);
+    gw_monitor_leave(&worker->node.monitor);
     return number;
 }
 
@@ -59,18 +59,18 @@ static void check_for_hang(void *context) {
             &(gw_error){GW_FAILED, "its computation hangs, and does not return"});
 }
 
-/* It hears of a release before the station does. */
+/* It hears of a release before the node does. */
 static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
     gw_worker *worker = context;
     if (message->kind_case != GW__COORDINATOR_MESSAGE__KIND_RELEASE || !message->release->fault ||
         message->release->fault->cause != GW__CAUSE__CAUSE_TIMEOUT ||
-        message->release->job_id != gw_station_job(&worker->station))
+        message->release->job_id != gw_worker_node_job(&worker->node))
         return;
     uint64_t number = running_number(worker);
     if (number == 0 || number == worker->hung_number)
         return;
     worker->hung_number = number;
-    gw_loop_schedule(worker->station.loop, &worker->watchdog, STUCK_MS);
+    gw_loop_schedule(worker->node.loop, &worker->watchdog, STUCK_MS);
 }
 
 static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
@@ -78,23 +78,23 @@ static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
 }
 
 static gw_status start(gw_worker *worker, gw_worker_options *options, gw_error *error) {
-    gw_station *station = &worker->station;
+    gw_worker_node *node = &worker->node;
     Gw__Register registration = GW__REGISTER__INIT;
     registration.role = GW__ROLE__ROLE_TRAINER;
-    registration.device = worker->workplace.device->kind;
-    GW_TRY(gw_station_open(station, &options->node, &options->endpoint, &registration,
-                           worker->events, error));
-    gw_session_listen(station->session, &worker->listener);
+    registration.device = worker->resources.device->kind;
+    GW_TRY(gw_worker_node_open(node, &options->node, &options->endpoint, &registration,
+                               worker->events, error));
+    gw_session_listen(node->session, &worker->listener);
     GW_TRY(gw_thread_start(&worker->thread, "gw-train", work, worker, error));
-    return gw_loop_start(station->loop, error);
+    return gw_loop_start(node->loop, error);
 }
 
 gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node_events events,
                           gw_worker **out, gw_error *error) {
     GW_TRY(GW_NEW(*out, 1, error));
     gw_worker *worker = *out;
-    worker->workplace = (gw_workplace){device, options->cache, options->roots, &worker->metrics,
-                                       &worker->data_progress};
+    worker->resources = (gw_worker_resources){device, options->cache, options->roots,
+                                              &worker->metrics, &worker->data_progress};
     worker->listener = (gw_session_listener){
         .received = coordinator_said, .fill_heartbeat = fill_heartbeat, .context = worker};
     worker->events = events;
@@ -112,32 +112,32 @@ static void describe(void *metrics, gw_page *page) {
 }
 
 gw_subject gw_worker_subject(gw_worker *worker) {
-    const gw_station *station = &worker->station;
-    return (gw_subject){station->loop, gw_hub_listener(station->hub), describe, &worker->metrics};
+    const gw_worker_node *node = &worker->node;
+    return (gw_subject){node->loop, gw_hub_listener(node->hub), describe, &worker->metrics};
 }
 
 void gw_worker_hand_over(gw_worker *worker) {
-    gw_session_drain(worker->station.session);
+    gw_session_drain(worker->node.session);
 }
 
 static bool await_trainer(gw_worker *worker) {
     int64_t deadline_ms = gw_now_ms() + STOP_MS;
-    gw_monitor_enter(&worker->station.monitor);
-    while (worker->running_number && gw_monitor_wait(&worker->station.monitor, deadline_ms)) {
+    gw_monitor_enter(&worker->node.monitor);
+    while (worker->running_number && gw_monitor_wait(&worker->node.monitor, deadline_ms)) {
     }
     bool has_returned = worker->running_number == 0;
-    gw_monitor_leave(&worker->station.monitor);
+    gw_monitor_leave(&worker->node.monitor);
     return has_returned;
 }
 
 bool gw_worker_stop(gw_worker *worker) {
     if (!worker)
         return true;
-    gw_station_leave(&worker->station);
+    gw_worker_node_leave(&worker->node);
     if (!await_trainer(worker))
         return false;
     gw_thread_join(&worker->thread);
-    gw_station_close(&worker->station);
+    gw_worker_node_close(&worker->node);
     free(worker);
     return true;
 }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwire._connection import Error
+from gradwire.torch import _sketch
 from gradwire.torch._parts import Parts
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -54,6 +55,9 @@ class _Group:
     def remember(self) -> None:
         self._found = self._now()
         torch._foreach_copy_(self._befores, self._found)
+
+    def checksum(self) -> Tensor:
+        return _sketch.as_integers(self._before).sum(dtype=torch.int32)
 
     def restore(self) -> None:
         """A replacement may be a view of the program's data, so it is never written to."""
@@ -140,6 +144,10 @@ class Buffers:
     def remember(self) -> None:
         for group in self._groups:
             group.remember()
+
+    def checksums(self) -> list[Tensor]:
+        """Of the values that were last remembered."""
+        return [group.checksum() for group in self._groups]
 
     @torch.no_grad()
     def measure(self, slot: int, out: Tensor) -> None:

@@ -80,6 +80,8 @@ class Elastic:
             own["exchange.ratio"] = _arguments.share("the ratio", ratio)
         if repeated := own.keys() & (settings or {}).keys():
             raise Error(f"{min(repeated)} has an argument of its own: take it out of `settings`")
+        if "train.eval_every" in (settings or {}):
+            raise Error("Elastic does not take train.eval_every: validate in the loop's body")
         self.loss, self.digest = float("nan"), None
         self._options = Options(
             _arguments.count("train.steps", steps),
@@ -166,7 +168,8 @@ class Elastic:
                 moment, is_suspect = "in the state that the job had saved", True
             elif not isinstance(errand, Step):
                 break
-            elif outcome := _compute(program, errand, preemption):
+            elif outcome := _compute(program, errand, worker, preemption):
+                worker.set_learning_rate(program.learning_rate())
                 self.loss = outcome.loss
                 moment, is_suspect = f"after step {errand.number}", not outcome.finite
                 with program.body(errand.number):
@@ -186,13 +189,14 @@ def _check_is_finite(program: Program, worker: Worker, moment: str) -> None:
         raise Error(f"{reason}. The job has failed, and keeps its earlier checkpoints")
 
 
-def _compute(program: Program, step: Step, preemption: Preemption) -> Outcome | None:
+def _compute(program: Program, step: Step, worker: Worker, preemption: Preemption) -> Outcome | None:
     """None if the step was dropped. A worker that is leaving drops a step that it cannot finish."""
 
     @contextmanager
     def guard() -> Iterator[None]:
-        with program.rules.watching_forward():
+        with program.rules.watching_forward() as checksums:
             yield
+        worker.set_fingerprint(program.fingerprint(checksums))
         if preemption.drops_step:
             raise CalledOff
 

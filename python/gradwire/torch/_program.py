@@ -1,5 +1,6 @@
 """An elastic program from its first `run` on: its start, its description, and its steps."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Program:
         self._description = Description(parts, options.steps, options.seeding, options.device)
         self._probe: Probe | None = None  # until it has been repeated after the loop's body
         self._loss_of: Callable[[int, int], Loss]
+        self._buffers: Buffers
         self.gradients: Gradients
 
     def seeded_loss(self, step: int, slot: int) -> tuple[Tensor, int]:
@@ -66,7 +68,8 @@ class Program:
             self._check_plain_state(before)
         averaged = self._choose_averaged(self._probe.reached if self._probe else set())
         self.rules.average(averaged)
-        self.gradients = Gradients(averaged, Buffers(parts))
+        self._buffers = Buffers(parts)
+        self.gradients = Gradients(averaged, self._buffers)
         own = [Trait("reproducible", str(options.is_reproducible))]
         return self._description.traits(own, options.config, [*loop, *probed])
 
@@ -126,6 +129,17 @@ class Program:
                 probe.check_is_unchanged()
             finally:
                 self.state.load(present.get)
+
+    def fingerprint(self, weight_checksums: list[Tensor]) -> int:
+        """Of the parameters and buffers that the step's slots were computed from."""
+        sums = [each.tolist() for each in (*weight_checksums, *self._buffers.checksums())]
+        return int.from_bytes(hashlib.blake2b(repr(sums).encode(), digest_size=8).digest(), "big")
+
+    def learning_rate(self) -> float:
+        """Of the optimizer's first group, or NaN if it has none."""
+        groups = getattr(self._parts.optimizer, "param_groups", None) or [{}]
+        rate = groups[0].get("lr")
+        return float("nan") if rate is None else float(rate)
 
     def settings(self) -> str:
         """Of the optimizers, as they are now."""

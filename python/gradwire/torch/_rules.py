@@ -167,10 +167,10 @@ class Rules:
                 raise _parameters.sparse_error(name)
 
     @contextmanager
-    def watching_forward(self) -> Iterator[None]:
-        """Around `loss_of` and the backward pass, for any number of slots."""
+    def watching_forward(self) -> Iterator[list[Tensor]]:
+        """Around `loss_of` and the backward pass. It gives the parameters' checksums."""
         before = self._weights.take()
-        yield
+        yield before
         self._layout.check()
         self._check_frozen()
         if name := self._weights.first_change(before):

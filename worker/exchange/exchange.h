@@ -1,0 +1,67 @@
+/* The inside of an exchange, for its own files and for the membership that owns it. exchange.c has
+ * the functions of a step, which run on the caller's thread. links.c has the streams to the
+ * servers, which run on the loop's thread. The owner hands it plans and commits. */
+#pragma once
+
+#include "common/rpc/stream.h"
+#include "worker/exchange/caller.h"
+#include "worker/exchange/meter.h"
+#include "worker/exchange/plan_state.h"
+
+/* What an exchange has to tell the coordinator. All are called on the loop's thread. */
+typedef struct gw_exchange_owner {
+    void (*report)(void *context, Gw__Report *report);
+    void (*fail)(void *context, const gw_error *why);
+    void (*link_ended)(void *context);
+    void *context;
+} gw_exchange_owner;
+
+struct gw_exchange {
+    /* The owner sets these before gw_exchange_init, and they never change. */
+    gw_exchange_owner owner;
+    gw_loop *loop;
+    gw_caller caller;
+    gw_security security;
+    gw_manifest manifest;
+
+    gw_lane *encoder;
+
+    /* These belong to the caller's thread, and time an elastic worker's step. */
+    int64_t began_us, committed_us;
+    double exposed_before_seconds, waited_seconds;
+
+    /* These belong to the loop's thread. */
+    struct gw_server_links *links; /* of the last plan that was adopted */
+    gw_task pump;
+    bool is_disconnected;
+
+    gw_monitor monitor; /* guards the rest */
+    bool is_open;       /* the caller has the exchange, and may be using it */
+    bool is_idle;       /* an elastic worker is waiting for work, and can take a new plan */
+    gw_plan_state plan;
+    gw_meter meter;
+    float **averages;     /* [tensor] */
+    uint32_t buffers_out; /* send buffers that are in use, under any plan */
+    uint64_t progress;    /* rises with every sign of life */
+    int64_t ask_ms;       /* when a wait next asks the caller whether to stop */
+    gw_error verdict;     /* why the exchange has ended for good, if it has */
+    char waiting_for[256];
+};
+
+/* Free the exchange even after a failure. */
+gw_status gw_exchange_init(gw_exchange *exchange, gw_error *error);
+
+/* On the caller's thread, after gw_server_links_cut: waits until nothing reads the caller's memory.
+ * Returns false if the network never let go of it. The exchange must then stay allocated. */
+bool gw_exchange_free(gw_exchange *exchange);
+
+/* With the lock held: fails if the exchange has ended, or if the step has been called off. */
+gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error);
+
+/* With the lock held, on the caller's thread: waits as gw_monitor_wait does. If the caller wants to
+ * stop, that becomes the verdict. */
+bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms);
+
+/* As gw_exchange_set_loss, with the experts' load-balancing loss too. */
+gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,
+                                 gw_error *error);

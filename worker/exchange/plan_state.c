@@ -1,0 +1,90 @@
+#include "worker/exchange/plan_state.h"
+
+void gw_plan_state_end(gw_plan_state *state) {
+    gw_wire_free(state->next_plan);
+    state->next_plan = NULL;
+    state->is_live = false;
+}
+
+void gw_plan_state_free(gw_plan_state *state) {
+    gw_plan_state_end(state);
+    gw_participant_free(&state->participant);
+    gw_link_monitor_free(&state->link_monitor);
+    gw_residuals_free(&state->residuals);
+}
+
+gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, Gw__Plan **out,
+                              gw_error *error) {
+    gw_participant *participant = &state->participant;
+    const Gw__Plan *plan = *out = state->next_plan;
+    GW_ASSERT(plan && !state->is_stepping);
+    state->next_plan = NULL;
+    if (participant->kept) {
+        GW_TRY(gw_participant_replan(participant, plan, staging, error));
+    } else {
+        gw_participant_free(participant);
+        GW_TRY(gw_participant_init(participant, plan, state->process_id, error));
+        if (state->is_fixed)
+            GW_TRY(gw_participant_keep_contributions(participant, error));
+    }
+    gw_link_monitor_free(&state->link_monitor);
+    GW_TRY(gw_link_monitor_init(&state->link_monitor, plan, error));
+    state->is_live = true;
+    return GW_OK;
+}
+
+gw_status gw_plan_state_keep_residuals(gw_plan_state *state, gw_staging *staging, gw_error *error) {
+    gw_participant *participant = &state->participant;
+    const gw_layout *layout = &participant->layout;
+    if (layout->codec != GW_CODEC_TOPK)
+        return GW_OK;
+    if (state->has_stale_residuals)
+        gw_residuals_free(&state->residuals);
+    state->has_stale_residuals = false;
+    GW_TRY(gw_residuals_follow(&state->residuals, staging, &participant->step,
+                               layout->tensor_offsets[layout->tensor_count], error));
+    participant->residuals = state->residuals.of_slots;
+    return GW_OK;
+}
+
+const gw_step *gw_plan_state_start_step(gw_plan_state *state) {
+    gw_error unused;
+    state->is_stepping =
+        state->is_live && gw_participant_next(&state->participant, &unused) == GW_OK;
+    return state->is_stepping ? &state->participant.step : NULL;
+}
+
+bool gw_plan_state_is_called_off(const gw_plan_state *state) {
+    return state->is_stepping && !state->is_live && !state->held.step;
+}
+
+bool gw_plan_state_take_report(gw_plan_state *state, Gw__Report *report) {
+    if (!state->is_live || !gw_participant_take_report(&state->participant, report))
+        return false;
+    gw__report__init(&state->held);
+    state->held.job_id = report->job_id;
+    state->held.generation = report->generation;
+    state->held.step = report->step;
+    state->held.digest = report->digest;
+    return true;
+}
+
+bool gw_plan_state_take_commit(gw_plan_state *state, const Gw__Commit *commit) {
+    if (!state->held.step || !gw_participant_committed(&state->participant, commit))
+        return false;
+    state->held.step = 0;
+    state->is_stepping = false;
+    state->is_live &= !commit->ends_plan;
+    return true;
+}
+
+void gw_plan_state_fill_heartbeat(gw_plan_state *state, Gw__Heartbeat *heartbeat) {
+    const gw_participant *participant = &state->participant;
+    if (state->is_fixed ? participant->stage != GW_STAGE_BETWEEN_STEPS : state->is_stepping) {
+        heartbeat->step = participant->step.number;
+        heartbeat->slots_sent = gw_outbox_turns_sent(&participant->outbox);
+    }
+    heartbeat->generation = participant->generation;
+    if (state->is_live)
+        gw_link_monitor_report(&state->link_monitor, heartbeat);
+}

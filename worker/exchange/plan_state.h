@@ -1,0 +1,53 @@
+/* The plan that a worker follows, and the one that comes next. A state machine without sockets,
+ * clocks or locks.
+ *
+ * When a plan ends, a fixed rank takes its step along to the next plan, and an elastic worker's
+ * step is called off. Both keep results that they have reported until they learn whether the step
+ * was committed. */
+#pragma once
+
+#include "worker/exchange/link_monitor.h"
+#include "worker/exchange/participant.h"
+
+/* Starts as zeros, apart from the first two fields. It must stay where it is. */
+typedef struct gw_plan_state {
+    uint64_t process_id;
+    bool is_fixed;
+
+    Gw__Plan *next_plan; /* received, but not yet adopted */
+    bool is_live;        /* the adopted plan has not ended */
+    bool is_stepping;    /* an elastic worker has started a step that is not committed */
+    gw_participant participant;
+    gw_link_monitor link_monitor;
+    gw_residuals residuals;
+    bool has_stale_residuals; /* the weights have been replaced since they were built up */
+    Gw__Report held;          /* the report that awaits its commit; none if its step is 0 */
+} gw_plan_state;
+
+void gw_plan_state_free(gw_plan_state *state);
+
+/* Ends the live plan, and forgets a plan that was waiting to be adopted. */
+void gw_plan_state_end(gw_plan_state *state);
+
+/* Makes `next_plan` live, and hands it over for gw_wire_free, even after a failure. No chunk may be
+ * waiting to be encoded, and an elastic worker must not be in a step. */
+gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, Gw__Plan **plan,
+                              gw_error *error);
+
+/* Follows an adoption, once the last plan's chunks are no longer being encoded on any device. */
+gw_status gw_plan_state_keep_residuals(gw_plan_state *state, gw_staging *staging, gw_error *error);
+
+/* Starts an elastic worker's next step. Returns NULL if there is no live plan to start it under. */
+const gw_step *gw_plan_state_start_step(gw_plan_state *state);
+
+/* Whether the step that an elastic worker is computing can no longer be committed. */
+bool gw_plan_state_is_called_off(const gw_plan_state *state);
+
+/* Returns true once in each plan for a step that has all its results. The report points into the
+ * state. */
+bool gw_plan_state_take_report(gw_plan_state *state, Gw__Report *report);
+
+/* Returns true if this is the commit of the step that was reported. */
+bool gw_plan_state_take_commit(gw_plan_state *state, const Gw__Commit *commit);
+
+void gw_plan_state_fill_heartbeat(gw_plan_state *state, Gw__Heartbeat *heartbeat);

@@ -1,0 +1,326 @@
+#include "worker/runtime/membership.h"
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "worker/exchange/links.h"
+
+static void lock(gw_membership *membership) {
+    gw_monitor_enter(&membership->exchange.monitor);
+}
+
+static void unlock(gw_membership *membership) {
+    gw_monitor_leave(&membership->exchange.monitor);
+}
+
+static const Gw__FixedRank *fixed_rank(const gw_membership *membership) {
+    return membership->join->job_case == GW__JOIN__JOB_FIXED ? membership->join->fixed : NULL;
+}
+
+void gw_membership_release(void *context, const gw_error *why) {
+    gw_membership *membership = context;
+    gw_exchange *exchange = &membership->exchange;
+    gw_server_links_cut(exchange->links);
+    lock(membership);
+    if (exchange->verdict.status == GW_OK)
+        exchange->verdict = *why;
+    membership->is_released = true;
+    gw_worker_state_cut_off(&membership->state);
+    gw_monitor_notify(&exchange->monitor);
+    unlock(membership);
+}
+
+/* A fault goes to the coordinator, which gives every worker the same words for it. */
+static void send_failure(void *context, const gw_error *why) {
+    gw_membership *membership = context;
+    if (!membership->session ||
+        !gw_session_send_failure(membership->session, membership->state.job_id, why))
+        gw_membership_release(membership, why);
+}
+
+static void send_report(void *membership, Gw__Report *report) {
+    gw_session_send(((gw_membership *)membership)->session, GW_FROM_NODE(REPORT, report, report));
+}
+
+static void send_heartbeat(void *membership) {
+    gw_session_beat(((gw_membership *)membership)->session);
+}
+
+static void take_instruction(gw_membership *membership, const Gw__CoordinatorMessage *message) {
+    gw_exchange *exchange = &membership->exchange;
+    gw_worker_state *state = &membership->state;
+    gw_error error;
+    lock(membership);
+    uint64_t before = state->step;
+    gw_status status =
+        exchange->verdict.status ? GW_OK : gw_worker_state_take(state, message, &error);
+    exchange->meter.totals.steps += state->step != before;
+    exchange->waiting_for[0] = '\0';
+    unlock(membership);
+    gw_monitor_notify(&exchange->monitor);
+    if (!exchange->plan.is_live)
+        gw_server_links_pump(exchange);
+    if (status != GW_OK)
+        send_failure(membership, &error);
+}
+
+/* An elastic worker's session may still hear of the end of its previous job. */
+static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
+    gw_membership *membership = context;
+    gw_exchange *exchange = &membership->exchange;
+    const Gw__FixedRank *rank = fixed_rank(membership);
+    gw_error verdict = {GW_FAILED, "the job has ended"};
+    switch (message->kind_case) {
+    case GW__COORDINATOR_MESSAGE__KIND_PLAN:
+    case GW__COORDINATOR_MESSAGE__KIND_COMMIT:
+    case GW__COORDINATOR_MESSAGE__KIND_ORDER:
+        take_instruction(membership, message);
+        break;
+    case GW__COORDINATOR_MESSAGE__KIND_WAITING:
+        if (rank)
+            gw_log(GW_LOG_WARN, "job=%s waiting for %s", rank->job_name, message->waiting->reason);
+        lock(membership);
+        gw_format(exchange->waiting_for, sizeof exchange->waiting_for, "%s",
+                  message->waiting->reason);
+        unlock(membership);
+        break;
+    case GW__COORDINATOR_MESSAGE__KIND_NOTICE:
+        if (rank)
+            gw_log(GW_LOG_WARN, "job=%s %s", rank->job_name, message->notice->text);
+        break;
+    case GW__COORDINATOR_MESSAGE__KIND_RELEASE:
+        if (message->release->fault)
+            gw_error_from_fault(&verdict, message->release->fault);
+        if (rank || message->release->job_id == membership->state.job_id)
+            gw_membership_release(membership, &verdict);
+        break;
+    default:
+        break;
+    }
+}
+
+static void fill_heartbeat(void *membership, Gw__Heartbeat *heartbeat) {
+    gw_exchange *exchange = &((gw_membership *)membership)->exchange;
+    lock(membership);
+    heartbeat->progress = exchange->progress;
+    heartbeat->waiting = exchange->meter.waiters > 0;
+    gw_plan_state_fill_heartbeat(&exchange->plan, heartbeat);
+    unlock(membership);
+}
+
+static void ticked(void *context, int64_t elapsed_ms, int64_t lease_ms) {
+    gw_membership *membership = context;
+    lock(membership);
+    gw_link_monitor_tick(&membership->exchange.plan.link_monitor, elapsed_ms, lease_ms);
+    unlock(membership);
+}
+
+static void session_lost(void *context, const gw_error *why) {
+    gw_membership *membership = context;
+    gw_exchange *exchange = &membership->exchange;
+    gw_server_links_cut(exchange->links);
+    lock(membership);
+    gw_worker_state_cut_off(&membership->state);
+    gw_format(exchange->waiting_for, sizeof exchange->waiting_for, "the coordinator");
+    gw_monitor_notify(&exchange->monitor);
+    unlock(membership);
+}
+
+static void send_join(gw_membership *membership) {
+    Gw__Join join = *membership->join;
+    lock(membership);
+    Gw__Position position = gw_worker_state_position(&membership->state);
+    join.position = &position;
+    if (membership->exchange.verdict.status == GW_OK)
+        gw_session_send(membership->session, GW_FROM_NODE(JOIN, join, &join));
+    unlock(membership);
+}
+
+void gw_membership_say_leaving(gw_membership *membership) {
+    Gw__Finished finished = GW__FINISHED__INIT;
+    finished.job_id = membership->state.job_id;
+    membership->is_leaving = true;
+    if (membership->leaving_reason.status == GW_OK)
+        gw_session_send(membership->session, GW_FROM_NODE(FINISHED, finished, &finished));
+    else
+        gw_session_send_failure(membership->session, finished.job_id, &membership->leaving_reason);
+}
+
+static void welcomed(void *context, const Gw__Welcome *welcome) {
+    gw_membership *membership = context;
+    send_join(membership);
+    if (membership->is_leaving)
+        gw_membership_say_leaving(membership);
+}
+
+void gw_membership_connect(gw_membership *membership, gw_session *session) {
+    gw_worker_state_init(&membership->state, &membership->exchange.plan,
+                         fixed_rank(membership) ? 0 : membership->join->assigned_job_id,
+                         gw_session_process_id(session));
+    membership->session = session;
+    membership->listener = (gw_session_listener){.received = coordinator_said,
+                                                 .welcomed = welcomed,
+                                                 .ticked = ticked,
+                                                 .fill_heartbeat = fill_heartbeat,
+                                                 .lost = session_lost,
+                                                 .ended = gw_membership_release,
+                                                 .context = membership};
+    gw_session_listen(session, &membership->listener);
+    send_join(membership);
+}
+
+void gw_membership_disconnect(void *context) {
+    gw_membership *membership = context;
+    gw_server_links_cut(membership->exchange.links);
+    if (membership->session)
+        gw_session_ignore(membership->session, &membership->listener);
+    membership->session = NULL;
+    membership->exchange.is_disconnected = true;
+}
+
+static gw_status describe_tensor(const gw_tensor *tensor, Gw__Tensor *out, gw_error *error) {
+    gw__tensor__init(out);
+    if (!tensor->name || tensor->dimensions > GW_COUNT(tensor->shape))
+        return gw_fail(error, GW_INVALID, "every tensor needs a name, and at most %zu dimensions",
+                       GW_COUNT(tensor->shape));
+    out->name = (char *)tensor->name;
+    out->shape = (uint64_t *)tensor->shape;
+    out->n_shape = tensor->dimensions;
+    out->type = (Gw__ElementType)tensor->type;
+    return GW_OK;
+}
+
+gw_status gw_join_complete(Gw__Join join, const gw_tensor *manifest, size_t count, Gw__Join **copy,
+                           gw_error *error) {
+    Gw__Tensor *tensors = NULL;
+    join.n_manifest = count;
+    gw_status status = GW_NEW(tensors, count, error);
+    if (status == GW_OK)
+        status = GW_NEW(join.manifest, count, error);
+    for (size_t i = 0; i < count && status == GW_OK; i++)
+        status = describe_tensor(&manifest[i], join.manifest[i] = &tensors[i], error);
+    if (status == GW_OK)
+        status = gw_manifest_check((gw_manifest){join.manifest, count}, error);
+    if (status == GW_OK && !(*copy = gw_wire_copy(&join.base, error)))
+        status = GW_EXHAUSTED;
+    free(join.manifest);
+    free(tensors);
+    return status;
+}
+
+gw_status gw_membership_create(const Gw__Join *given, gw_loop *loop, gw_caller caller,
+                               gw_security security, gw_membership **out, gw_error *error) {
+    Gw__Join *join = gw_wire_copy(&given->base, error);
+    gw_membership *membership;
+    if (!join || GW_NEW(membership, 1, error) != GW_OK) {
+        gw_wire_free(join);
+        return GW_EXHAUSTED;
+    }
+    membership->join = join;
+    membership->exchange = (gw_exchange){{send_report, send_failure, send_heartbeat, membership},
+                                         loop,
+                                         caller,
+                                         security,
+                                         {join->manifest, join->n_manifest},
+                                         .is_open = !fixed_rank(membership)};
+    gw_credentials_hold(security.tls);
+    gw_status status = gw_exchange_init(&membership->exchange, error);
+    if (status == GW_OK)
+        *out = membership;
+    else
+        gw_membership_destroy(membership);
+    return status;
+}
+
+bool gw_membership_destroy(gw_membership *membership) {
+    if (!gw_exchange_free(&membership->exchange)) {
+        gw_log(GW_LOG_WARN, "a write to a frozen server never ended; its buffers stay allocated");
+        return false;
+    }
+    gw_credentials_release(membership->exchange.security.tls);
+    gw_worker_state_free(&membership->state);
+    gw_wire_free(membership->join);
+    free(membership);
+    return true;
+}
+
+/* With the lock held. */
+static gw_status obstacle(const gw_membership *membership, gw_error *error) {
+    GW_TRY(gw_exchange_obstacle(&membership->exchange, error));
+    if (gw_worker_state_is_called_off(&membership->state))
+        return gw_fail(error, GW_UNREACHABLE, "the job has changed its plan");
+    return GW_OK;
+}
+
+gw_status gw_membership_await_duty(gw_membership *membership, gw_duty *duty, gw_error *error) {
+    gw_exchange *exchange = &membership->exchange;
+    lock(membership);
+    exchange->is_idle = true;
+    exchange->progress++;
+    while (exchange->verdict.status == GW_OK &&
+           !gw_worker_state_next_duty(&membership->state, duty)) {
+        if (exchange->plan.next_plan)
+            gw_loop_post(exchange->loop, &exchange->pump);
+        gw_exchange_wait(exchange, GW_NEVER);
+    }
+    exchange->is_idle = false;
+    exchange->began_us = gw_now_us();
+    exchange->exposed_before_seconds = exchange->meter.totals.exposed_seconds;
+    gw_status status = obstacle(membership, error);
+    unlock(membership);
+    return status;
+}
+
+gw_status gw_membership_check(gw_membership *membership, bool has_moved, gw_error *error) {
+    lock(membership);
+    membership->exchange.progress += has_moved;
+    gw_status status = obstacle(membership, error);
+    unlock(membership);
+    return status;
+}
+
+gw_status gw_membership_await_call_off(gw_membership *membership, gw_error *error) {
+    lock(membership);
+    while (obstacle(membership, error) == GW_OK)
+        gw_exchange_wait(&membership->exchange, GW_NEVER);
+    unlock(membership);
+    return gw_error_status(error);
+}
+
+bool gw_membership_was_called_off(gw_membership *membership, gw_status failure) {
+    lock(membership);
+    bool was = failure == GW_UNREACHABLE && gw_worker_state_is_called_off(&membership->state);
+    unlock(membership);
+    return was;
+}
+
+uint64_t gw_membership_last_step(gw_membership *membership) {
+    lock(membership);
+    uint64_t step = membership->state.step;
+    unlock(membership);
+    return step;
+}
+
+void gw_membership_set_fingerprint(gw_membership *membership, uint64_t fingerprint) {
+    lock(membership);
+    membership->exchange.plan.participant.fingerprint = fingerprint;
+    unlock(membership);
+}
+
+typedef struct answer {
+    gw_membership *membership;
+    const gw_inspection *inspection;
+} answer;
+
+static void send_answer(void *context) {
+    gw_membership *membership = ((answer *)context)->membership;
+    Gw__Position position;
+    lock(membership);
+    if (gw_worker_state_answer(&membership->state, ((answer *)context)->inspection, &position))
+        gw_session_send(membership->session, GW_FROM_NODE(POSITION, position, &position));
+    unlock(membership);
+}
+
+void gw_membership_answer(gw_membership *membership, const gw_inspection *inspection) {
+    gw_loop_call(membership->exchange.loop, send_answer, &(answer){membership, inspection});
+}

@@ -1,0 +1,69 @@
+/* Connects an exchange to the coordinator: it joins a job, passes plans, commits and orders to the
+ * worker's state, and sends reports and heartbeats back. Fixed ranks and elastic workers both have
+ * one. Call these functions on the caller's thread, unless a comment says otherwise. */
+#pragma once
+
+#include "common/session/session.h"
+#include "worker/exchange/exchange.h"
+#include "worker/runtime/worker_state.h"
+
+typedef struct gw_membership {
+    gw_exchange exchange;
+    Gw__Join *join;
+
+    /* These belong to the loop's thread. */
+    gw_session *session; /* NULL before it connects and after it has disconnected */
+    gw_session_listener listener;
+    bool is_leaving;         /* a fixed rank says so in every session until it is released */
+    gw_error leaving_reason; /* GW_OK unless the rank's program has failed */
+
+    /* The exchange's monitor guards these. */
+    gw_worker_state state;
+    bool is_released; /* it has no part in the job any more */
+} gw_membership;
+
+/* Checks the tensors, and makes a copy of `join` with them as its manifest, for gw_wire_free. */
+gw_status gw_join_complete(Gw__Join join, const gw_tensor *manifest, size_t count, Gw__Join **copy,
+                           gw_error *error);
+
+/* Copies `join`, and holds the credentials. The loop and the caller's staging must outlive it. */
+gw_status gw_membership_create(const Gw__Join *join, gw_loop *loop, gw_caller caller,
+                               gw_security security, gw_membership **membership, gw_error *error);
+
+/* On the loop's thread: joins the job through that session, and later stops using it. */
+void gw_membership_connect(gw_membership *membership, gw_session *session);
+void gw_membership_disconnect(void *membership);
+
+/* On the loop's thread: the worker has no part in the job any more, for that reason. */
+void gw_membership_release(void *membership, const gw_error *why);
+
+/* On the loop's thread: tells the coordinator that a fixed rank has finished, or why it failed. */
+void gw_membership_say_leaving(gw_membership *membership);
+
+/* Follows the disconnection. Returns false, and frees nothing, if the network still holds the
+ * caller's memory. */
+bool gw_membership_destroy(gw_membership *membership);
+
+/* The rest is for elastic workers. */
+
+/* Fails once this worker has no part in the job, as at the job's end. The coordinator bounds the
+ * wait, or says what the job is waiting for. */
+gw_status gw_membership_await_duty(gw_membership *membership, gw_duty *duty, gw_error *error);
+
+/* Fails if the duty has been called off, or if the worker has no part in the job. `has_moved` tells
+ * the coordinator that the worker is not hung. */
+gw_status gw_membership_check(gw_membership *membership, bool has_moved, gw_error *error);
+
+/* Waits until gw_membership_check would fail, and fails in the same way. */
+gw_status gw_membership_await_call_off(gw_membership *membership, gw_error *error);
+
+/* Whether a failure means no more than that the duty was called off. */
+bool gw_membership_was_called_off(gw_membership *membership, gw_status failure);
+
+/* The last step that was committed with this worker, whether or not it has applied it yet. */
+uint64_t gw_membership_last_step(gw_membership *membership);
+
+/* Sets the fingerprint in the report of the present step. 0 means that there is none. */
+void gw_membership_set_fingerprint(gw_membership *membership, uint64_t fingerprint);
+
+void gw_membership_answer(gw_membership *membership, const gw_inspection *inspection);

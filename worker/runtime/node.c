@@ -1,0 +1,112 @@
+#include "worker/runtime/node.h"
+
+uint64_t gw_worker_node_job(gw_worker_node *node) {
+    gw_monitor_enter(&node->monitor);
+    uint64_t job_id = node->job_id;
+    gw_monitor_leave(&node->monitor);
+    return job_id;
+}
+
+void gw_worker_node_end_job(gw_worker_node *node, uint64_t job_id, const gw_error *why) {
+    gw_monitor_enter(&node->monitor);
+    if (node->job_id && (job_id == 0 || job_id == node->job_id)) {
+        node->job_id = 0;
+        node->verdict = *why;
+        gw_wire_free(node->next);
+        node->next = NULL;
+    }
+    gw_monitor_leave(&node->monitor);
+}
+
+static void take_assignment(gw_worker_node *node, const Gw__Assignment *assignment) {
+    gw_error error;
+    Gw__Assignment *copy = gw_wire_copy(&assignment->base, &error);
+    if (!copy) {
+        gw_session_send_failure(node->session, assignment->job_id, &error);
+        return;
+    }
+    gw_monitor_enter(&node->monitor);
+    gw_wire_free(node->next);
+    node->next = copy;
+    node->number++;
+    node->job_id = assignment->job_id;
+    gw_monitor_notify(&node->monitor);
+    gw_monitor_leave(&node->monitor);
+}
+
+static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
+    gw_error verdict = {GW_FAILED, "the job has ended"};
+    if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_ASSIGNMENT)
+        take_assignment(context, message->assignment);
+    if (message->kind_case != GW__COORDINATOR_MESSAGE__KIND_RELEASE)
+        return;
+    if (message->release->fault)
+        gw_error_from_fault(&verdict, message->release->fault);
+    gw_worker_node_end_job(context, message->release->job_id, &verdict);
+}
+
+static void fill_registration(void *context, Gw__Register *registration) {
+    gw_worker_node *node = context;
+    registration->job_id = node->registered_job_id = gw_worker_node_job(node);
+}
+
+/* It may have had to resign while the registration was on its way. */
+static void welcomed(void *context, const Gw__Welcome *welcome) {
+    gw_worker_node *node = context;
+    if (node->registered_job_id && !gw_worker_node_job(node))
+        gw_session_send_failure(node->session, node->registered_job_id, &node->verdict);
+}
+
+/* While a job is stepping, only its steps count: an upload must not hide a hung one. */
+static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
+    if (heartbeat->step == 0)
+        heartbeat->progress += gw_hub_progress(((gw_worker_node *)context)->hub);
+}
+
+static void session_ended(void *context, const gw_error *why) {
+    gw_worker_node *node = context;
+    gw_worker_node_end_job(node, 0, why);
+    gw_monitor_enter(&node->monitor);
+    node->is_over = true;
+    gw_monitor_notify(&node->monitor);
+    gw_monitor_leave(&node->monitor);
+}
+
+gw_status gw_worker_node_open(gw_worker_node *node, const gw_node_options *options,
+                              gw_endpoint *endpoint, const Gw__Register *registration,
+                              gw_node_events events, gw_error *error) {
+    *node = (gw_worker_node){.security = options->security,
+                             .listener = {.received = coordinator_said,
+                                          .fill_registration = fill_registration,
+                                          .welcomed = welcomed,
+                                          .fill_heartbeat = fill_heartbeat,
+                                          .ended = session_ended,
+                                          .context = node}};
+    gw_monitor_init(&node->monitor);
+    GW_TRY(gw_loop_create(&node->loop, error));
+    GW_TRY(gw_hub_create(node->loop, options, &node->hub, error));
+    GW_TRY(gw_hub_listen(node->hub, endpoint, error));
+    GW_TRY(gw_session_open(node->loop, options, registration, events, &node->session, error));
+    gw_session_listen(node->session, &node->listener);
+    gw_session_vouch_for(node->session, gw_hub_listener(node->hub));
+    return GW_OK;
+}
+
+static void leave(void *session) {
+    gw_session_leave(session);
+}
+
+void gw_worker_node_leave(gw_worker_node *node) {
+    if (node->session)
+        gw_loop_call(node->loop, leave, node->session);
+}
+
+void gw_worker_node_close(gw_worker_node *node) {
+    gw_loop_stop(node->loop);
+    gw_session_close(node->session);
+    gw_hub_stop(node->hub);
+    gw_loop_destroy(node->loop);
+    gw_hub_destroy(node->hub);
+    gw_wire_free(node->next);
+    gw_monitor_destroy(&node->monitor);
+}

@@ -1,0 +1,38 @@
+/* An elastic worker's place in a cluster: its session, the service that its peers pull from, and
+ * the assignment that it is under. Any thread may use it once it has started. */
+#pragma once
+
+#include "common/artifact/hub.h"
+
+typedef struct gw_worker_node {
+    gw_loop *loop;
+    gw_session *session;
+    gw_hub *hub;
+    gw_security security;
+    gw_session_listener listener;
+    uint64_t registered_job_id; /* the loop's */
+
+    /* The same job may be assigned again while the worker is still winding the last assignment up,
+     * so each has a number. The monitor guards the rest, and its owner may share it. */
+    gw_monitor monitor;
+    Gw__Assignment *next; /* until it is taken; or NULL */
+    uint64_t number;
+    uint64_t job_id;  /* 0 once the worker has no part in the job */
+    gw_error verdict; /* why the last assignment ended */
+    bool is_over;     /* the session has ended for good */
+} gw_worker_node;
+
+/* `*node` must stay where it is, and be closed even after a failure. Add any listeners to its
+ * session, and then start its loop. The addresses that it chose are written to `*endpoint`. */
+gw_status gw_worker_node_open(gw_worker_node *node, const gw_node_options *options,
+                              gw_endpoint *endpoint, const Gw__Register *registration,
+                              gw_node_events events, gw_error *error);
+
+/* Leaves the cluster, which ends any assignment. */
+void gw_worker_node_leave(gw_worker_node *node);
+void gw_worker_node_close(gw_worker_node *node);
+
+uint64_t gw_worker_node_job(gw_worker_node *node);
+
+/* Ends the present assignment if it is to that job. A `job_id` of 0 stands for any job. */
+void gw_worker_node_end_job(gw_worker_node *node, uint64_t job_id, const gw_error *why);

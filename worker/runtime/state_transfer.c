@@ -1,0 +1,84 @@
+#include "worker/runtime/state_transfer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/base/numbers.h"
+
+void gw_state_transfer_stop_sharing(gw_state_transfer *transfer) {
+    gw_transfer_end(transfer->shared);
+    transfer->shared = NULL;
+    gw_snapshot_put(&transfer->offered, NULL);
+}
+
+static gw_status share(gw_state_transfer *transfer, gw_artifact_spec spec, gw_error *error) {
+    gw_state_transfer_stop_sharing(transfer);
+    gw_format(transfer->shared_name, sizeof transfer->shared_name, "%s", spec.name);
+    spec.name = transfer->shared_name;
+    spec.is_shared = true;
+    return gw_transfer_begin(transfer->assignment->node->hub, &spec, &transfer->shared, error);
+}
+
+gw_status gw_state_transfer_pull(gw_state_transfer *transfer, gw_artifact_spec spec,
+                                 gw_error *error) {
+    spec.patience = gw_job_patience(transfer->settings);
+    GW_TRY(share(transfer, spec, error));
+    return gw_transfer_await(transfer->shared, GW_ARTIFACT_WHOLE, transfer->duty, NULL, error);
+}
+
+gw_status gw_state_transfer_offer(gw_state_transfer *transfer, const char *name,
+                                  gw_snapshot *snapshot, gw_error *error) {
+    GW_TRY(share(transfer,
+                 (gw_artifact_spec){name, .is_source = true,
+                                    .files = snapshot->files + snapshot->companion_count,
+                                    .file_count = snapshot->count - snapshot->companion_count},
+                 error));
+    gw_snapshot_put(&transfer->offered, snapshot);
+    return GW_OK;
+}
+
+static gw_status describe(gw_checkpoint checkpoint, const gw_memory_file *files, size_t count,
+                          char **text, gw_error *error) {
+    gw_sha256_text digests[GW_CHECKPOINT_FILE_LIMIT];
+    for (size_t i = 0; i < count; i++) {
+        GW_TRY(gw_sha256_text_of(files[i].content, &digests[i], error));
+        checkpoint.files[checkpoint.file_count++] =
+            (gw_checkpoint_file){files[i].path, digests[i].text, files[i].content.size};
+    }
+    *text = gw_checkpoint_format(&checkpoint, error);
+    return *text ? GW_OK : GW_EXHAUSTED;
+}
+
+gw_status gw_state_transfer_upload(const gw_state_transfer *transfer, uint64_t step,
+                                   const gw_snapshot *snapshot, gw_watcher watcher,
+                                   gw_error *error) {
+    const gw_memory_file *files = snapshot->files;
+    size_t count = snapshot->count;
+    if (snapshot->check)
+        GW_TRY(snapshot->check(snapshot->context, error));
+    gw_checkpoint checkpoint = *transfer->identity;
+    checkpoint.step = step;
+    char *metadata;
+    GW_TRY(describe(checkpoint, files, count, &metadata, error));
+    gw_memory_file all[GW_CHECKPOINT_FILE_LIMIT + 1];
+    memcpy(all, files, count * sizeof *files);
+    all[count] = (gw_memory_file){GW_CHECKPOINT_FILE, {(uint8_t *)metadata, strlen(metadata)}};
+    gw_short_text name = gw_checkpoint_name(step);
+    gw_artifact_spec spec = {name.text,
+                             .is_source = true,
+                             .files = all,
+                             .file_count = count + 1,
+                             .is_uploaded = true,
+                             .job_id = transfer->assignment->message->job_id,
+                             .patience = gw_job_patience(transfer->settings)};
+    gw_status status = gw_transfer_run(transfer->assignment->node->hub, &spec, GW_ARTIFACT_DONE,
+                                       watcher, NULL, error);
+    free(metadata);
+    return status;
+}
+
+void gw_state_transfer_report_unsaved(const gw_state_transfer *transfer, uint64_t step,
+                                      const gw_error *why) {
+    gw_assignment_notice(transfer->assignment, step, "step-%" PRIu64 " was not saved: %s", step,
+                         why->message);
+}

@@ -1,0 +1,59 @@
+#include "worker/runtime/uploader.h"
+
+#include "common/base/clock.h"
+
+void gw_uploader_init(gw_uploader *uploader, const gw_state_transfer *transfer) {
+    *uploader = (gw_uploader){transfer};
+    gw_monitor_init(&uploader->monitor);
+}
+
+void gw_uploader_free(gw_uploader *uploader) {
+    gw_uploader_wait(uploader, GW_NEVER);
+    gw_uploader_keep(uploader, NULL, 0);
+    gw_monitor_destroy(&uploader->monitor);
+}
+
+void gw_uploader_keep(gw_uploader *uploader, gw_snapshot *snapshot, uint64_t step) {
+    gw_snapshot_put(&uploader->kept, snapshot);
+    uploader->kept_step = step;
+}
+
+static void *upload(void *context) {
+    gw_uploader *uploader = context;
+    const gw_state_transfer *transfer = uploader->transfer;
+    gw_error error;
+    if (gw_state_transfer_upload(transfer, uploader->sending_step, uploader->sending,
+                                 gw_assignment_watcher(transfer->assignment), &error) != GW_OK)
+        gw_state_transfer_report_unsaved(transfer, uploader->sending_step, &error);
+    gw_monitor_enter(&uploader->monitor);
+    uploader->is_busy = false;
+    gw_monitor_notify(&uploader->monitor);
+    gw_monitor_leave(&uploader->monitor);
+    return NULL;
+}
+
+gw_status gw_uploader_start(gw_uploader *uploader, gw_error *error) {
+    if (!gw_uploader_wait(uploader, 0) || !uploader->kept)
+        return GW_OK;
+    gw_snapshot_put(&uploader->sending, uploader->kept);
+    uploader->sending_step = uploader->kept_step;
+    gw_uploader_keep(uploader, NULL, 0);
+    uploader->is_busy = true;
+    gw_status status = gw_thread_start(&uploader->thread, "gw-save", upload, uploader, error);
+    if (status != GW_OK)
+        uploader->is_busy = false;
+    return status;
+}
+
+bool gw_uploader_wait(gw_uploader *uploader, int64_t deadline_ms) {
+    gw_monitor_enter(&uploader->monitor);
+    while (uploader->is_busy && gw_now_ms() < deadline_ms)
+        gw_monitor_wait(&uploader->monitor, deadline_ms);
+    bool has_ended = !uploader->is_busy;
+    gw_monitor_leave(&uploader->monitor);
+    if (has_ended) {
+        gw_thread_join(&uploader->thread);
+        gw_snapshot_put(&uploader->sending, NULL);
+    }
+    return has_ended;
+}
