@@ -337,7 +337,6 @@ def test_a_checkpoint_on_request_and_a_full_disk(job):
     with Cluster() as cluster:
         cluster.coordinator.terminate()
         cluster.coordinator.wait()
-        (cluster.state / "jobs").mkdir()
         small = in_mount_namespace(f"mount -t tmpfs -o size=64m none {cluster.state}/jobs")
         cluster.start_coordinator(host=small)
         disk = Path(f"/proc/{cluster.coordinator.pid}/root{cluster.state}/jobs")
