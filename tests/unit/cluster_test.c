@@ -41,8 +41,8 @@ static void expect(const char *wanted) {
                            : effect->kind == GW_EFFECT_CLOSE ? "close"
                                                              : NULL;
         if (effect->kind == GW_EFFECT_OUTPUT && saves)
-            name = (const char *[]){"begin", "record", "prune", "finalize",
-                                    "end",   "reopen", "survey"}[effect->code];
+            name = (const char *[]){"begin", "record", "prune",      "finalize",
+                                    "end",   "reopen", "move-aside", "survey"}[effect->code];
         if (effect->kind == GW_EFFECT_CLOSE)
             gw_format(error.message, sizeof error.message, "%s", gw_effect_bytes(&effects, effect));
         if (effect->kind == GW_EFFECT_SEND) {
