@@ -4,6 +4,7 @@ if(GRADWIRE_BACKENDS_ONLY)
 endif()
 
 add_subdirectory(fuzz)
+add_subdirectory(sim)
 add_subdirectory(support/cuda)
 
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)

@@ -1,0 +1,106 @@
+#include "tests/sim/disk.h"
+
+#include <string.h>
+
+#include "common/formats/checkpoint.h"
+#include "tests/sim/oracle.h"
+
+static uint64_t highest_generation;
+
+void sim_disk_begin(void) {
+    highest_generation = 0;
+    SIM_EACH_JOB (job) {
+        job->files = sim_new(1, sizeof(sim_job_files));
+        job->files->checkpoints = sim_new(job->model.steps + 1, sizeof(sim_files));
+        job->files->lines = sim_new(job->model.steps + 1, sizeof(sim_line));
+    }
+}
+
+void sim_disk_store(const uint8_t *bytes, size_t size) {
+    sim_process *writer = sim.running;
+    sim.running = NULL; /* the record is no process's memory */
+    Gw__JobRecord *record = gw__job_record__unpack(NULL, size, bytes);
+    sim.running = writer;
+    SIM_REQUIRE(record, "a record cannot be read");
+    sim_job *job = sim_job_named(record->status->name);
+    job->id = record->status->job_id;
+    sim_oracle_storing(job, record);
+    gw_wire_free(job->files->record);
+    job->files->record = record;
+    highest_generation = GW_MAX(highest_generation, record->generation);
+}
+
+uint64_t sim_disk_generation(void) {
+    return highest_generation;
+}
+
+bool sim_disk_has_ended(const sim_job *job) {
+    return job->files->record && gw_job_state_is_final(job->files->record->status->state);
+}
+
+uint64_t sim_disk_newest_checkpoint(const sim_job *job) {
+    uint64_t step = job->model.steps;
+    while (step > 0 && !job->files->checkpoints[step].count)
+        step--;
+    return step;
+}
+
+uint64_t sim_disk_last_line(const sim_job *job) {
+    uint64_t step = job->model.steps;
+    while (step > 0 && !job->files->lines[step].is_written)
+        step--;
+    return step;
+}
+
+gw_history *sim_disk_history(const sim_job *job) {
+    gw_history *history = sim_new(1, sizeof *history);
+    gw__metrics__init(&history->metrics);
+    gw__validation__init(&history->validation);
+    for (uint64_t step = job->model.steps; step > 0 && history->count < GW_HISTORY_LIMIT; step--) {
+        if (!job->files->checkpoints[step].count)
+            continue;
+        gw_short_text *name = sim_new(1, sizeof *name);
+        Gw__Checkpoint *found = history->checkpoints[history->count++] = sim_new(1, sizeof *found);
+        gw__checkpoint__init(found);
+        *name = gw_checkpoint_name(step);
+        found->name = name->text;
+        found->step = step;
+        found->metadata =
+            (char *)sim_files_find(job->files->checkpoints[step], GW_CHECKPOINT_FILE).bytes;
+        history->slots = job->model.slots;
+    }
+    history->metrics.step = sim_disk_last_line(job);
+    const sim_line *line = &job->files->lines[history->metrics.step];
+    history->metrics.loss = line->loss;
+    history->validation.step = line->has_validation ? history->metrics.step : 0;
+    history->validation.loss = line->validation_loss;
+    return history;
+}
+
+void sim_disk_open_lines(sim_job *job, uint64_t step) {
+    job->files->is_open = true;
+    while (++step <= job->model.steps)
+        job->files->lines[step] = (sim_line){0};
+}
+
+void sim_disk_add_line(sim_job *job, const Gw__JobStatus *status) {
+    const Gw__Metrics *metrics = status->metrics;
+    bool has_validation = status->validation && status->validation->step == metrics->step;
+    sim_line line = {true, has_validation, metrics->loss,
+                     has_validation ? status->validation->loss : 0};
+    if (!job->files->is_open)
+        return;
+    sim_oracle_recording(job, metrics->step, &line);
+    job->files->lines[metrics->step] = line;
+}
+
+void sim_disk_add_checkpoint(sim_job *job, uint64_t step, sim_files uploaded) {
+    sim_oracle_uploaded(job, step, uploaded);
+    job->files->checkpoints[step] = sim_files_copy(uploaded);
+}
+
+void sim_disk_prune(sim_job *job, uint64_t step, uint64_t keep) {
+    for (uint64_t seen = 0; step > 0; step--)
+        if (job->files->checkpoints[step].count && ++seen > keep)
+            job->files->checkpoints[step] = (sim_files){0};
+}

@@ -1,0 +1,40 @@
+/* The coordinator's disk, which outlives its crashes: each job's record, checkpoints and metrics.
+ */
+#pragma once
+
+#include "server/coordinator/core/history.h"
+#include "tests/sim/files.h"
+#include "tests/sim/scenario.h"
+
+typedef struct sim_line {
+    bool is_written, has_validation;
+    double loss, validation_loss;
+} sim_line;
+
+typedef struct sim_job_files {
+    Gw__JobRecord *record;
+    sim_files *checkpoints; /* [step], with no files if there is none */
+    sim_line *lines;        /* [step] */
+    bool is_open;           /* for lines, since the coordinator's start */
+    uint64_t final_step, begin_count;
+} sim_job_files;
+
+void sim_disk_begin(void);
+
+void sim_disk_store(const uint8_t *record, size_t size);
+uint64_t sim_disk_generation(void); /* the highest that was ever stored */
+bool sim_disk_has_ended(const sim_job *job);
+
+/* Each is 0 if there is none. */
+uint64_t sim_disk_newest_checkpoint(const sim_job *job);
+uint64_t sim_disk_last_line(const sim_job *job);
+
+/* It lasts as long as the world. */
+gw_history *sim_disk_history(const sim_job *job);
+
+/* Lines after `step` go. */
+void sim_disk_open_lines(sim_job *job, uint64_t step);
+void sim_disk_add_line(sim_job *job, const Gw__JobStatus *status);
+
+void sim_disk_add_checkpoint(sim_job *job, uint64_t step, sim_files uploaded);
+void sim_disk_prune(sim_job *job, uint64_t step, uint64_t keep);

@@ -1,0 +1,60 @@
+/* The design's invariants. The oracle is told of every event that bears on one, and judges by the
+ * messages, the disk and the programs' own memory, never by the state of the product. */
+#pragma once
+
+#include "tests/sim/disk.h"
+#include "tests/sim/node.h"
+
+/* What has happened in all worlds so far: each kind of the jobs' events, and then these. */
+enum {
+    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_SLOTS_DEALT + 1,
+    SIM_SAW_CUTS_CHANGE,
+    SIM_SAW_VALIDATION_ORDERED,
+    SIM_SAW_RANK_LOST,
+    SIM_SAW_DEADLY_SLOT,
+    SIM_SAW_PAUSE,
+    SIM_SAW_RECEIPT_WANTED,
+    SIM_SAW_PING,
+    SIM_SAW_STREAM_PAUSED,
+    SIM_SAW_RESULT_LOADED,
+    SIM_SAW_STEP_ABANDONED,
+    SIM_SAW_STUCK_TRAINER,
+    SIM_COUNTED_KINDS
+};
+
+extern uint64_t sim_counts[SIM_COUNTED_KINDS];
+
+void sim_oracle_begin(void);
+
+uint64_t sim_oracle_committed_step(const sim_job *job);
+bool sim_oracle_is_in_force(const sim_worker *worker); /* its plan, as far as can be seen */
+bool sim_oracle_is_over(const sim_job *job);
+void sim_oracle_judge_end(const sim_job *job);
+
+/* The coordinator. */
+void sim_oracle_coordinator_started(void);
+void sim_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message);
+void sim_oracle_sending(sim_process *to, const Gw__CoordinatorMessage *message);
+void sim_oracle_session_closed(const gw_stream *end, const char *why);
+void sim_oracle_storing(sim_job *job, const Gw__JobRecord *record);
+void sim_oracle_recording(const sim_job *job, uint64_t step, const sim_line *line);
+void sim_oracle_output_begun(sim_job *job, uint64_t step);
+
+void sim_oracle_uploaded(const sim_job *job, uint64_t step, sim_files files);
+
+/* The nodes. */
+void sim_oracle_plan_accepted(const Gw__PlanAccepted *accepted);
+void sim_oracle_slot_begun(const sim_worker *worker, uint64_t step, uint32_t slot);
+void sim_oracle_reported(sim_worker *worker, const Gw__Report *report);
+void sim_oracle_applied(const sim_worker *worker, uint64_t step);
+void sim_oracle_answered(const sim_worker *worker, const Gw__Position *answer);
+void sim_oracle_joined(const sim_worker *worker, const Gw__Position *position);
+void sim_oracle_gave_up(const sim_worker *worker, const char *why);
+void sim_oracle_save_failed(const sim_job *job, uint64_t step, int64_t began_ms);
+void sim_oracle_slot_killed(const sim_worker *worker);
+void sim_oracle_rank_finished(const sim_worker *rank, const char *why);
+void sim_oracle_program_finished(const sim_worker *worker, const char *digest);
+
+/* The faults that excuse something. With one witness, a corrupt replica makes a tie. */
+void sim_oracle_rank_harmed(const sim_job *job);
+void sim_oracle_corrupted(sim_worker *worker, uint32_t witnesses);

@@ -1,0 +1,53 @@
+/* An aggregation server's program. */
+
+#include "server/aggregator/aggregator.h"
+#include "server/aggregator/shard.h"
+#include "tests/sim/causes.h"
+
+#include "tests/sim/fake.h"
+#include "tests/sim/node.h"
+#include "tests/sim/thread.h"
+
+/* A tiny model would never fill the product's room for early contributions. */
+FAKE_AROUND(gw_shard_create);
+gw_status fake_gw_shard_create(const Gw__Plan *plan, uint32_t index, uint64_t hold_bytes,
+                               gw_shard **shard, gw_error *error) {
+    sim_node *node = (sim_node *)sim.running;
+    if (!node->will_fail || plan->step == 1)
+        return real_gw_shard_create(plan, index, GW_MIN(hold_bytes, scenario.hold_bytes), shard,
+                                    error);
+    node->will_fail = false;
+    sim_cause_note(sim.running, SIM_SERVER_FAILS, 0);
+    return gw_fail(error, GW_EXHAUSTED, "out of memory");
+}
+
+/* A server is refused for good if its address cannot be checked when it first registers. */
+static void gave_up(void *context, const gw_error *why) {
+    const sim_node *node = context;
+    SIM_REQUIRE(!node->was_welcomed && sim_cause_between(SIM_SERVER_AWAY, sim.now_ms, sim.now_ms),
+                "%s gives up: %s", node->process.name, why->message);
+    sim_node_stop(context);
+}
+
+static void *server_main(void *context) {
+    sim_node *node = context;
+    bool is_varied = scenario.servers <= 3;
+    gw_aggregator_options options = {sim_node_options(), .endpoint.listen.port = 1,
+                                     .memory_bytes = 1024 * GW_MIB};
+    options.weight = is_varied && sim_one_in(4) ? 3 : 1;
+    options.threads = is_varied && sim_one_in(3) ? 3 : 1;
+    gw_format(options.endpoint.listen.host, GW_HOST_BYTES, "%s", node->process.name);
+
+    gw_aggregator *aggregator;
+    SIM_MUST(gw_aggregator_start(&options, (gw_node_events){NULL, gave_up, node, sim_node_stop},
+                                 &aggregator, &error));
+    while (sim_node_await_drain(node))
+        gw_aggregator_hand_over(aggregator);
+    gw_aggregator_stop(aggregator);
+    sim_node_exit(node, true);
+    return NULL;
+}
+
+void sim_server_start(void) {
+    sim_thread_start_main(sim_process_new(SIM_SERVER, sizeof(sim_node)), server_main);
+}
