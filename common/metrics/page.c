@@ -5,25 +5,6 @@
 
 #include "common/base/text.h"
 
-static const double bounds_s[GW_HISTOGRAM_BOUNDS] = {1e-4,  2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01,
-                                                     0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,
-                                                     5,     10,     25,   50,   100,    250};
-
-void gw_histogram_add(gw_histogram *histogram, double seconds) {
-    size_t bucket = 0;
-    while (bucket < GW_HISTOGRAM_BOUNDS && seconds > bounds_s[bucket])
-        bucket++;
-    gw_figure_add(&histogram->counts[bucket], 1);
-    gw_figure_add(&histogram->sum_s, seconds);
-}
-
-double gw_histogram_count(const gw_histogram *histogram) {
-    double count = 0;
-    for (size_t bucket = 0; bucket <= GW_HISTOGRAM_BOUNDS; bucket++)
-        count += histogram->counts[bucket];
-    return count;
-}
-
 static void begin(gw_page *page, const char *name, const char *help, const char *type) {
     page->family = name;
     fprintf(page->out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
@@ -78,7 +59,7 @@ void gw_page_histogram(gw_page *page, const char *name, const char *help,
     double count = 0;
     for (size_t bucket = 0; bucket <= GW_HISTOGRAM_BOUNDS; bucket++) {
         gw_short_text bound =
-            number_text(bucket < GW_HISTOGRAM_BOUNDS ? bounds_s[bucket] : INFINITY);
+            number_text(bucket < GW_HISTOGRAM_BOUNDS ? gw_histogram_bounds_s[bucket] : INFINITY);
         count += histogram->counts[bucket];
         put_sample(page, "_bucket", GW_LABELS("le", bound.text), count);
     }
