@@ -1,14 +1,13 @@
 """Roles that were started by hand, and jobs that are given to them."""
 
 import contextlib
-import json
 import os
 import socket
 import sqlite3
 import subprocess
 
 import pytest
-from cluster import BUILD, ROOT, Cluster, read_json
+from cluster import BUILD, Cluster, read_json
 from jobs import add_worker, gradwire, result_of, wait_until
 
 
@@ -63,33 +62,22 @@ def test_jobs_are_remembered_and_generations_rise_across_a_restart(job, cluster)
     assert "job=queued plan=2" in cluster.log.read_text()
 
 
-def test_state_of_an_earlier_format_opens_whole(job, cluster):
-    fixture = ROOT / "tests/fixtures/state-1"
-    cluster.coordinator.terminate()
-    cluster.coordinator.wait()
-    (cluster.state / "coordinator.db").unlink()
-    with contextlib.closing(sqlite3.connect(cluster.state / "coordinator.db")) as database:
-        database.executescript((fixture / "coordinator.sql").read_text())
-    for _ in range(2):  # as it was, and as it has been migrated
-        cluster.start_coordinator()
-        for name, then in json.loads((fixture / "statuses.json").read_text()).items():
-            assert then.items() <= status(cluster, name).items()
-        cluster.coordinator.terminate()
-        cluster.coordinator.wait()
-    cluster.start_coordinator()
-    cluster.add("server")
-    add_worker(cluster)
-    assert result_of(job.submit(cluster, "--wait", settings={"name": "new"}))[0] == 0
-    assert "job=new plan=4" in cluster.log.read_text()
-
-
-def test_state_of_a_later_format_is_left_alone(tmp_path):
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [
+        (1, "format 1, and this Gradwire reads only formats 2 to 3"),
+        (1000, "format 1000, from a later Gradwire"),
+    ],
+)
+def test_state_of_an_unknown_format_is_left_alone(tmp_path, version, words):
     database = sqlite3.connect(tmp_path / "coordinator.db")
-    database.execute("PRAGMA user_version = 1000")
+    database.execute(f"PRAGMA user_version = {version}")
     database.close()
     outcome = gradwire("coordinator", "--listen", "127.0.0.1:0", "--state", tmp_path)
     assert outcome.code == 2
-    assert "format 1000, from a later Gradwire" in outcome.stderr
+    assert words in outcome.stderr
+    with contextlib.closing(sqlite3.connect(tmp_path / "coordinator.db")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (version,)
 
 
 @pytest.mark.parametrize("codec", ["none", "bf16", "fp16", "int8"])

@@ -7,22 +7,24 @@
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
 
-/* Each takes the database from one format to the next; its user_version says how many it has had.
- */
-static const char *const migrations[] = {
+/* The database's user_version. Format 2 has the same tables, but its records have no descriptions,
+ * and a coordinator that reads only format 2 would drop them. */
+enum {
+    OLDEST_FORMAT = 2,
+    FORMAT_VERSION = 3
+};
+
+static const char schema[] =
     "CREATE TABLE jobs ("
     "  name TEXT PRIMARY KEY,"
-    "  generation INTEGER NOT NULL,"              /* never falls, even for a new job */
-    "  status BLOB NOT NULL);",                   /* a gradwire.v1.JobStatus */
-    "ALTER TABLE jobs ADD COLUMN record BLOB;"    /* the rest of its gradwire.v1.JobRecord */
-    "ALTER TABLE jobs ADD COLUMN submitted REAL;" /* its place in the queue */
+    "  generation INTEGER NOT NULL," /* never falls, even for a new job */
+    "  status BLOB NOT NULL,"        /* a gradwire.v1.JobStatus */
+    "  record BLOB,"                 /* the rest of its gradwire.v1.JobRecord */
+    "  submitted REAL);"             /* its place in the queue */
     "CREATE TABLE deleted (generation INTEGER NOT NULL);" /* one row: the highest of those jobs */
     "INSERT INTO deleted VALUES (0);"
     "CREATE TRIGGER keep_generation AFTER DELETE ON jobs BEGIN"
-    "  UPDATE deleted SET generation = max(generation, old.generation); END;",
-    ""}; /* the same tables, but a reader of format 2 would drop the records' descriptions */
-
-#define FORMAT_VERSION ((int)GW_COUNT(migrations))
+    "  UPDATE deleted SET generation = max(generation, old.generation); END;";
 
 struct gw_store {
     int lock;
@@ -64,13 +66,17 @@ static gw_status open_database(gw_store *store, const char *directory, gw_error 
     if (version > FORMAT_VERSION)
         return gw_fail(error, GW_INVALID, "%s has format %d, from a later Gradwire; this reads %d",
                        store->path.text, (int)version, FORMAT_VERSION);
-    for (; version < FORMAT_VERSION; version++) {
-        char sql[1024];
-        snprintf(sql, sizeof sql, "BEGIN; %s PRAGMA user_version = %d; COMMIT;",
-                 migrations[version], (int)version + 1);
-        if (sqlite3_exec(store->database, sql, NULL, NULL, NULL) != SQLITE_OK)
-            return database_fault(store, error);
-    }
+    if (version > 0 && version < OLDEST_FORMAT)
+        return gw_fail(error, GW_INVALID,
+                       "%s has format %d, and this Gradwire reads only formats %d to %d: move the "
+                       "file away, or use another --state directory",
+                       store->path.text, (int)version, OLDEST_FORMAT, FORMAT_VERSION);
+    char sql[1024];
+    snprintf(sql, sizeof sql, "BEGIN; %s PRAGMA user_version = %d; COMMIT;", version ? "" : schema,
+             FORMAT_VERSION);
+    if (version < FORMAT_VERSION &&
+        sqlite3_exec(store->database, sql, NULL, NULL, NULL) != SQLITE_OK)
+        return database_fault(store, error);
     return GW_OK;
 }
 

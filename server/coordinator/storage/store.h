@@ -7,7 +7,8 @@
 
 typedef struct gw_store gw_store;
 
-/* Creates the directory if it is missing. Refuses one that is in use, or of a later format. */
+/* Creates the directory if it is missing. Refuses one that is in use, or of a format that it cannot
+ * read. */
 gw_status gw_store_open(const char *directory, gw_store **store, gw_error *error);
 void gw_store_close(gw_store *store);
 
