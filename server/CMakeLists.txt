@@ -1,14 +1,31 @@
 gradwire_part(aggregator
     SOURCES aggregator.c chunk_sum.c metrics.c shard.c tenant.c
     USES gw_manifest gw_metrics gw_session)
-gradwire_part(coordinator
-    SOURCES core/cluster.c core/cluster_nodes.c core/effects.c core/job.c core/job_advice.c
-            core/job_control.c core/job_events.c core/job_faults.c core/job_flow.c
-            core/job_members.c core/job_non_finite.c core/job_output.c core/job_pace.c
-            core/job_plan.c core/job_program.c core/job_ranks.c core/job_record.c
-            core/job_regroup.c core/job_replicas.c core/job_step.c core/job_watch.c core/roster.c
-            core/tracker.c service/coordinator.c service/methods.c service/metrics.c
-            storage/clerk.c storage/depot.c storage/journal.c storage/logbook.c storage/output.c
-            storage/store.c
-    USES gw_artifact gw_identity gw_manifest gw_metrics
+
+gradwire_part(coordinator_core DIRECTORY coordinator/core
+    SOURCES cluster.c cluster_nodes.c effects.c job_control.c job_faults.c job_lifecycle.c
+            job_members.c job_messages.c job_output.c job_plan.c job_program.c job_ranks.c
+            job_regroup.c job_replicas.c job_restore.c job_status.c job_step.c job_timeouts.c
+            parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c parts/faults.c
+            parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
+            parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c roster.c
+            tracker.c
+    USES gw_identity gw_manifest)
+gradwire_part(coordinator_storage DIRECTORY coordinator/storage
+    SOURCES artifact_store.c job_logs.c metrics_file.c output.c output_writer.c store.c
+    USES gw_artifact gw_coordinator_core
     HIDES PkgConfig::sqlite)
+gradwire_part(coordinator_service DIRECTORY coordinator/service
+    SOURCES calls.c coordinator.c methods.c metrics.c
+    USES gw_coordinator_storage gw_metrics)
+add_library(gw_coordinator INTERFACE)
+target_link_libraries(gw_coordinator INTERFACE gw_coordinator_service)
+
+# The core cannot include parts that it does not link, but the system's headers are on every path.
+# So it finds these first. common/base/clock.h needs <time.h>, and fails with it.
+set(forbidden ${CMAKE_CURRENT_BINARY_DIR}/forbidden_in_core)
+foreach(header grpc/grpc.h sqlite3.h sys/time.h time.h)
+    file(CONFIGURE OUTPUT ${forbidden}/${header}
+        CONTENT "#error \"the coordinator's core has no network, database or clock\"\n")
+endforeach()
+target_include_directories(gw_coordinator_core PRIVATE ${forbidden})

@@ -9,7 +9,7 @@
 #include "tests/fuzz/script.h"
 
 #define NODES 8
-#define SHELVES 8
+#define DISKS 8
 
 enum {
     FIRST_TRAINER = 2, /* servers come before, and ranks after */
@@ -38,11 +38,11 @@ typedef struct node {
 } node;
 
 /* What a job has on disk. */
-typedef struct shelf {
+typedef struct disk {
     Gw__JobRecord *record;
     uint64_t saved_step;
     unsigned tasks; /* a bit for each that is under way */
-} shelf;
+} disk;
 
 static struct world {
     gw_cluster *cluster;
@@ -51,7 +51,7 @@ static struct world {
     gw_peer last_peer;
     uint64_t generation, starts;
     node nodes[NODES];
-    shelf shelves[SHELVES];
+    disk disks[DISKS];
 } world;
 
 static gw_moment now(void) {
@@ -62,10 +62,10 @@ static node *node_of(uint8_t who) {
     return &world.nodes[who % NODES];
 }
 
-/* The shelf of that name, or else a free one, or else NULL. */
-static shelf *shelf_of(const char *name) {
-    shelf *vacant = NULL;
-    for (shelf *each = world.shelves + SHELVES; each-- > world.shelves;) {
+/* The disk of that name, or else a free one, or else NULL. */
+static disk *disk_of(const char *name) {
+    disk *vacant = NULL;
+    for (disk *each = world.disks + DISKS; each-- > world.disks;) {
         if (each->record && strcmp(each->record->status->name, name) == 0)
             return each;
         vacant = each->record ? vacant : each;
@@ -77,7 +77,6 @@ static void join(uint8_t who, gw_piece changes);
 static void answer(uint8_t who, gw_piece changes);
 static void accept_plan(uint8_t who, gw_piece changes);
 static void report(uint8_t who, gw_piece changes);
-static void finish(uint8_t who, gw_piece changes);
 
 static void take_plan(node *to, const Gw__Plan *plan) {
     gw_layout layout;
@@ -102,7 +101,7 @@ static void take_commit(node *to, const Gw__Commit *commit) {
     to->commit.chain = to->chain = commit->chain;
     to->has_reported = false;
     to->unsaved_step = commit->is_checkpoint ? commit->step : to->unsaved_step;
-    to->due = !commit->ends_plan ? report : to->recovers ? NULL : finish;
+    to->due = commit->ends_plan ? NULL : report;
     REACHED("a commit to a rank", to - world.nodes >= FIRST_RANK);
 }
 
@@ -129,9 +128,6 @@ static void deliver(node *to, const Gw__CoordinatorMessage *message) {
         REACHED("a newcomer's fetch", to->order.kind == GW__ORDER_KIND__ORDER_KIND_FETCH);
         REACHED("a checkpoint's restoring", to->newest_checkpoint > 0);
         break;
-    case GW__COORDINATOR_MESSAGE__KIND_COLLECT:
-        to->unsaved_step = to->step;
-        break;
     case GW__COORDINATOR_MESSAGE__KIND_RELEASE:
         *to = (node){to->peer, .recovers = to->recovers, .enlisted_job_id = to->enlisted_job_id};
         break;
@@ -149,7 +145,7 @@ static void store(gw_piece bytes) {
     gw_error error;
     GW_ASSERT(record && record->status && gw_name_check(record->status->name, &error) == GW_OK);
     world.generation = GW_MAX(world.generation, record->generation);
-    shelf *place = shelf_of(record->status->name);
+    disk *place = disk_of(record->status->name);
     gw_wire_free(place ? place->record : record);
     if (place)
         place->record = record;
@@ -158,12 +154,12 @@ static void store(gw_piece bytes) {
 /* The name becomes a path. */
 static void forget(const char *name) {
     gw_error error;
-    shelf *place = shelf_of(name);
+    disk *place = disk_of(name);
     GW_ASSERT(gw_name_check(name, &error) == GW_OK);
     REACHED("a job's deletion", true);
     if (place) {
         gw_wire_free(place->record);
-        *place = (shelf){0};
+        *place = (disk){0};
     }
 }
 
@@ -181,8 +177,8 @@ static void carry_out(void) {
         } else if (effect->kind == GW_EFFECT_OUTPUT) {
             const Gw__JobStatus *status = decoded(bytes, &gw__job_status__descriptor, NULL);
             GW_ASSERT(effect->code != GW_OUTPUT_RECORD || status->metrics);
-            if (shelf_of(status->name))
-                shelf_of(status->name)->tasks |= 1U << effect->code;
+            if (disk_of(status->name))
+                disk_of(status->name)->tasks |= 1U << effect->code;
         } else if (effect->kind == GW_EFFECT_DELETE) {
             forget((const char *)bytes.bytes);
         } else if (effect->kind == GW_EFFECT_JOB_LOG) {
@@ -227,7 +223,7 @@ static void say(uint8_t who, gw_piece changes) {
     send_message(who, decoded(changes, &gw__node_message__descriptor, NULL));
 }
 
-/* With 8 in `who` it is of the first release, and with 16 it has forgotten its job. With 32 it is
+/* With 8 in `who` it is a stock client, and with 16 it has forgotten its job. With 32 it is
  * an elastic program, whose job has the name of a trainer's with 64. */
 static void enrol(uint8_t who, gw_piece changes) {
     node *self = node_of(who);
@@ -377,8 +373,8 @@ static void progress(uint8_t who, gw_piece changes) {
 }
 
 static void finish(uint8_t who, gw_piece changes) {
-    Gw__Finished honest = {PROTOBUF_C_MESSAGE_INIT(&gw__finished__descriptor), node_of(who)->job_id,
-                           DIGEST};
+    Gw__Finished honest = {PROTOBUF_C_MESSAGE_INIT(&gw__finished__descriptor),
+                           node_of(who)->job_id};
     SEND(FINISHED, finished, honest);
 }
 
@@ -416,13 +412,13 @@ static void upload(uint8_t who, gw_piece changes) {
         gw_cluster_expects_output(world.cluster, label->job_id, label->name, &directory, &error))
         return;
     GW_ASSERT(strncmp(label->name, "step-", 5) == 0 && !strchr(label->name, '/'));
-    shelf *place = shelf_of(strrchr(directory, '/') + 1);
+    disk *place = disk_of(strrchr(directory, '/') + 1);
     if (place)
         place->saved_step = gw_checkpoint_step(label->name);
     gw_cluster_output_stored(world.cluster, label->job_id, label->name, now());
 }
 
-static const gw_history *history_of(const shelf *place) {
+static const gw_history *history_of(const disk *place) {
     static Gw__Checkpoint saved = GW__CHECKPOINT__INIT;
     static gw_history history;
     saved.step = place ? place->saved_step : 0;
@@ -436,7 +432,7 @@ static const gw_history *history_of(const shelf *place) {
 
 /* With 8 in `who` the disk fails. */
 static void complete(uint8_t who, gw_piece changes) {
-    shelf *place = &world.shelves[who % SHELVES];
+    disk *place = &world.disks[who % DISKS];
     gw_error outcome = {who & 8 ? GW_EXHAUSTED : GW_OK, "the disk is full"};
     unsigned tasks = place->tasks & ~(1U << GW_OUTPUT_END);
     place->tasks = 0;
@@ -465,7 +461,7 @@ static void turn(uint8_t absent, gw_piece changes) {
         if (due)
             due(who, NO_CHANGES);
     }
-    for (uint8_t i = 0; i < SHELVES; i++)
+    for (uint8_t i = 0; i < DISKS; i++)
         complete(i, NO_CHANGES);
 }
 
@@ -489,7 +485,7 @@ static void restart(uint8_t who, gw_piece changes) {
     GW_ASSERT(gw_cluster_create(&options, &world.cluster, &error) == GW_OK);
     for (uint8_t i = 0; i < NODES; i++)
         node_of(i)->peer = 0;
-    for (shelf *each = world.shelves; each < world.shelves + SHELVES; each++) {
+    for (disk *each = world.disks; each < world.disks + DISKS; each++) {
         each->tasks = 0;
         if (each->record) /* whatever was stored must open again */
             GW_ASSERT(gw_cluster_restore_job(world.cluster, each->record, history_of(each), now(),
@@ -525,7 +521,7 @@ static void submit(uint8_t who, gw_piece changes) {
     if (!request ||
         !is_accepted(gw_cluster_check_request(world.cluster, request, &submission, &error), &error))
         return;
-    submission.history = *history_of(shelf_of(submission.settings.name));
+    submission.history = *history_of(disk_of(submission.settings.name));
     is_accepted(gw_cluster_submit(world.cluster, &submission, now(), &status, &error), &error);
 }
 
@@ -637,7 +633,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     restart(0, NO_CHANGES);
     gw_cluster_destroy(world.cluster);
     gw_effects_free(&world.effects);
-    for (size_t i = 0; i < SHELVES; i++)
-        gw_wire_free(world.shelves[i].record);
+    for (size_t i = 0; i < DISKS; i++)
+        gw_wire_free(world.disks[i].record);
     return 0;
 }

@@ -100,7 +100,7 @@ SCRIPTS = {
         f"{RUNNING} enrol:4 checkpoint turn*2 drain:2 drain:1 turn*12",
         f"{RUNNING} enrol:4 enrol:5 submit:3 turn:4 idle:40 turn:4*6 idle:40 turn*9",
         "enrol probe enrol:34 enrol:35 turn*7 restart enrol probe enrol:34 idle:6 turn*16 enrol:36",
-        "enrol:8 probe enrol:10 enrol:11 submit turn*12",
+        "enrol probe enrol:14 enrol:15 turn*4 enrol:1 probe:1 turn*2 lose",
         f"{RANKS} report:6 restart enrol:0 probe enrol:6 enrol:7 turn*2 idle:6 turn*3 lose:7 tick",
     ],
     "pull": [

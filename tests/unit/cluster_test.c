@@ -1,8 +1,7 @@
 /* Traces through the coordinator's state machine. Effects are written down as text, such as
  * "store plan>1", and compared whole. Peer 1 is the server.
  *
- * Nodes are of the first release, which does not recover, unless a test sets `recovers`. The
- * simulator covers recovery at large. */
+ * The simulator covers recovery at large. */
 #include <stdio.h>
 
 #include "common/base/random.h"
@@ -23,10 +22,11 @@ static uint64_t digests_read[2]; /* of weights and data, for the next Join */
 
 static Gw__Position *rank_position; /* for the next Join of a rank, or NULL */
 
-static uint64_t steps = 3; /* of a job that saves */
-static char *batch = "6", *least_workers = "2";
-static bool recovers;
-static bool saves; /* the workers say that they do, and output effects are traced */
+static uint64_t steps = 3;
+static char *batch = "6", *least_workers = "2", *attempts = "3";
+static bool is_stock_client; /* the next nodes do not set `recovers` */
+static char *device = "";    /* of the next nodes */
+static uint64_t job_id = JOB;
 
 static gw_moment at(void) {
     return (gw_moment){now_ms, &effects};
@@ -40,9 +40,9 @@ static void expect(const char *wanted) {
                            : effect->kind == GW_EFFECT_PROBE ? "probe"
                            : effect->kind == GW_EFFECT_CLOSE ? "close"
                                                              : NULL;
-        if (effect->kind == GW_EFFECT_OUTPUT && saves)
-            name = (const char *[]){"begin", "record", "prune", "finalize",
-                                    "end",   "reopen", "survey"}[effect->code];
+        if (effect->kind == GW_EFFECT_OUTPUT)
+            name = (const char *[]){"begin", "record", "prune",      "finalize",
+                                    "end",   "reopen", "move-aside", "survey"}[effect->code];
         if (effect->kind == GW_EFFECT_CLOSE)
             gw_format(error.message, sizeof error.message, "%s", gw_effect_bytes(&effects, effect));
         if (effect->kind == GW_EFFECT_SEND) {
@@ -72,7 +72,14 @@ static void register_as(gw_peer peer, Gw__Role role, uint32_t version) {
     asked.role = role;
     asked.address = "10.0.0.7:1";
     asked.weight = 1;
-    asked.recovers = recovers;
+    asked.recovers = !is_stock_client;
+    asked.device = device;
+    Gw__Setting name = {.key = "name", .value = "tiny"},
+                length = {.key = "train.steps", .value = "3"},
+                slots = {.key = "train.slots", .value = "3"},
+                least = {.key = "workers.min", .value = least_workers};
+    asked.settings = (Gw__Setting *[]){&name, &length, &slots, &least};
+    asked.n_settings = role == GW__ROLE__ROLE_ELASTIC ? 4 : 0;
     asked.codecs = (Gw__Codec[]){GW__CODEC__CODEC_NONE, GW__CODEC__CODEC_INT8};
     asked.n_codecs = 2;
     say(peer, GW_FROM_NODE(REGISTRATION, registration, &asked));
@@ -97,6 +104,7 @@ static gw_status submit(uint64_t id) {
                               {"train.batch", batch},
                               {"train.slots", "3"},
                               {"workers.min", least_workers},
+                              {"workers.attempts", attempts},
                               {"checkpoint.every", "1"}};
     Gw__Setting settings[GW_COUNT(pairs)], *list[GW_COUNT(pairs)];
     for (size_t i = 0; i < GW_COUNT(pairs); i++)
@@ -122,16 +130,16 @@ static void join(gw_peer peer, uint64_t values, Gw__FixedRank *rank) {
     message.n_manifest = 1;
     message.weights_digest = digests_read[0];
     message.data_digest = digests_read[1];
-    message.steps = saves ? steps : 0;
+    message.steps = steps;
     digests_read[0] = digests_read[1] = 0;
     Gw__Position none = GW__POSITION__INIT;
-    message.position = rank ? rank_position : recovers ? &none : NULL;
+    message.position = rank ? rank_position : &none;
     rank_position = NULL;
     message.job_case = rank ? GW__JOIN__JOB_FIXED : GW__JOIN__JOB_ASSIGNED_JOB_ID;
     if (rank)
         message.fixed = rank;
     else
-        message.assigned_job_id = JOB;
+        message.assigned_job_id = job_id;
     say(peer, GW_FROM_NODE(JOIN, join, &message));
 }
 
@@ -151,7 +159,7 @@ static void accept_plan(void) {
 }
 
 static Gw__Report report_of(uint64_t step) {
-    return (Gw__Report){.job_id = JOB, .generation = 41, .step = step, .digest = 5};
+    return (Gw__Report){.job_id = job_id, .generation = 41, .step = step, .digest = 5};
 }
 
 static void report(gw_peer peer, Gw__Report message) {
@@ -181,11 +189,31 @@ int tear_down(void **state) {
     gw_effects_free(&effects);
     gw_wire_free(last_sent);
     last_sent = NULL;
-    saves = recovers = false;
+    is_stock_client = false;
+    device = "";
+    job_id = JOB;
     steps = 3;
     batch = "6";
     least_workers = "2";
+    attempts = "3";
     return 0;
+}
+
+static void answer(gw_peer peer, uint64_t order, uint64_t step, uint64_t chain,
+                   uint64_t fingerprint) {
+    Gw__Position position = {.job_id = job_id,
+                             .order = order,
+                             .has_replica = true,
+                             .step = step,
+                             .chain = chain,
+                             .fingerprint = fingerprint,
+                             .digest = ""};
+    say(peer, GW_FROM_NODE(POSITION, position, &position));
+}
+
+static const Gw__Event *last_event(void) {
+    assert_true(job()->n_events > 0);
+    return job()->events[job()->n_events - 1];
 }
 
 /* Workers 2 and 3 hold slots 0 and 2, and 1. */
@@ -197,13 +225,19 @@ static void assign_job(void) {
     register_as(3, GW__ROLE__ROLE_TRAINER, 1);
     expect("welcome>3 store assignment>2 assignment>3");
     join(2, 1000, NULL);
-    expect("");
+    answer(2, 1, 0, 0, 9);
+    expect("order>2");
+}
+
+static void plan_job(void) {
+    assign_job();
+    join(3, 1000, NULL);
+    answer(3, 2, 0, 0, 9);
+    expect("order>3 begin store plan>1");
 }
 
 static void start_job(void) {
-    assign_job();
-    join(3, 1000, NULL);
-    expect(saves ? "begin store plan>1" : "store plan>1");
+    plan_job();
     accept_plan();
     expect("plan>2 plan>3");
 }
@@ -233,18 +267,39 @@ TEST(a_step_is_committed_once_all_have_reported_and_no_sooner) {
     assert_near(last_sent->commit->loss, 5, 0);
 }
 
-TEST(a_job_succeeds_when_every_replica_has_the_same_digest) {
+static void commit_step(uint64_t step) {
+    report(2, report_of(step));
+    report(3, report_of(step));
+    expect(step < steps ? "commit>2 commit>3" : "commit>2 commit>3 release>1 order>2 order>3");
+}
+
+static void run_all_steps(void) {
     start_job();
-    for (uint64_t step = 1; step <= 2; step++) {
-        report(2, report_of(step));
-        report(3, report_of(step));
-        expect("commit>2 commit>3");
-    }
-    Gw__Finished finished = {.job_id = JOB, .digest = "abc"};
-    say(2, GW_FROM_NODE(FINISHED, finished, &finished));
+    for (uint64_t step = 1; step <= steps; step++)
+        commit_step(step);
+}
+
+/* Worker 2 or 3 answers the order that followed the last commit. */
+static void give_digest(gw_peer peer, char *digest) {
+    Gw__Position position = {
+        .job_id = JOB, .order = peer + 1, .has_replica = true, .step = steps, .digest = digest};
+    for (uint64_t step = 0; step < steps; step++)
+        position.chain = gw_random(position.chain, 5);
+    say(peer, GW_FROM_NODE(POSITION, position, &position));
+}
+
+static void store_final_model(void) {
+    gw_cluster_output_stored(cluster, JOB, "step-3", at());
+    gw_cluster_output_done(cluster, JOB, GW_OUTPUT_FINALIZE, &(gw_error){GW_OK}, at());
+}
+
+TEST(a_job_succeeds_when_every_replica_has_the_same_digest) {
+    run_all_steps();
+    give_digest(2, "abc");
     expect("");
-    say(3, GW_FROM_NODE(FINISHED, finished, &finished));
-    expect("store release>2 release>3 release>1");
+    give_digest(3, "abc");
+    store_final_model();
+    expect("order>2 prune finalize end store release>2 release>3");
     assert_string_equal(job()->digest, "abc");
     assert_ok(submit(JOB)); /* a retry makes no second job */
     expect("");
@@ -252,17 +307,20 @@ TEST(a_job_succeeds_when_every_replica_has_the_same_digest) {
     assert_fails(submit(JOB + 2), GW_INVALID, "already queued or running");
 }
 
-static void run_all_steps(void) {
-    start_job();
-    for (uint64_t step = 1; step <= 2; step++)
-        for (gw_peer peer = 2; peer <= 3; peer++)
-            report(peer, report_of(step));
+TEST(replicas_that_end_with_different_weights_are_both_given_up) {
+    run_all_steps();
+    give_digest(2, "abc");
+    give_digest(3, "abd");
+    expect("store survey");
+    assert_contains(last_event()->cause, "have different weights");
+    assert_string_equal(job()->digest, "");
 }
 
-TEST(replicas_that_end_with_different_weights_fail_the_job) {
+TEST(replicas_that_end_with_different_weights_fail_a_job_without_another_attempt) {
+    attempts = "1";
     run_all_steps();
-    say(2, GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abc"})));
-    say(3, GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abd"})));
+    give_digest(2, "abc");
+    give_digest(3, "abd");
     expect_failure("have different weights");
     assert_string_equal(job()->digest, "");
 }
@@ -270,16 +328,11 @@ TEST(replicas_that_end_with_different_weights_fail_the_job) {
 TEST(a_server_that_is_lost_after_the_last_commit_does_no_harm) {
     run_all_steps();
     gw_cluster_peer_lost(cluster, SERVER, "it died", at());
-    for (gw_peer peer = 2; peer <= 3; peer++)
-        say(peer,
-            GW_FROM_NODE(FINISHED, finished, (&(Gw__Finished){.job_id = JOB, .digest = "abc"})));
+    give_digest(2, "abc");
+    give_digest(3, "abc");
+    store_final_model();
     assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_SUCCEEDED);
-}
-
-static void commit_step(uint64_t step) {
-    report(2, report_of(step));
-    report(3, report_of(step));
-    expect("commit>2 commit>3");
+    assert_int_equal(job()->n_events, 0);
 }
 
 static gw_status may_upload(const char *name) {
@@ -288,7 +341,6 @@ static gw_status may_upload(const char *name) {
 }
 
 TEST(a_checkpoint_is_taken_after_the_next_commit_and_the_last_once_all_digests_agree) {
-    saves = true;
     start_job();
     commit_step(1);
     assert_true(last_sent->commit->is_checkpoint);
@@ -299,22 +351,21 @@ TEST(a_checkpoint_is_taken_after_the_next_commit_and_the_last_once_all_digests_a
     gw_cluster_output_stored(cluster, JOB, "step-1", at());
     expect("prune");
     commit_step(3);
-    Gw__Finished finished = {.job_id = JOB, .digest = "abc"};
-    say(2, GW_FROM_NODE(FINISHED, finished, &finished));
+    give_digest(2, "abc");
     assert_fails(may_upload("step-3"), GW_FAILED, "no job is waiting");
-    say(3, GW_FROM_NODE(FINISHED, finished, &finished));
-    expect("collect>2");
+    give_digest(3, "abc");
+    expect("order>2");
+    assert_int_equal(last_sent->order->kind, GW__ORDER_KIND__ORDER_KIND_SAVE);
     gw_cluster_peer_lost(cluster, 3, "it died", at());
     gw_cluster_output_stored(cluster, JOB, "step-3", at());
     expect("prune finalize");
     assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_RUNNING);
     gw_cluster_output_done(cluster, JOB, GW_OUTPUT_FINALIZE, &(gw_error){GW_OK}, at());
-    expect("end store release>2 release>1");
+    expect("end store release>2");
     assert_string_equal(job()->digest, "abc");
 }
 
 TEST(a_non_finite_step_lets_the_checkpoint_that_is_on_its_way_arrive) {
-    saves = true;
     start_job();
     commit_step(1);
     commit_step(2);
@@ -335,8 +386,10 @@ TEST(reports_that_disagree_commit_nothing) {
     other.digest++;
     report(2, report_of(1));
     report(3, other);
-    expect("store release>2 release>3 release>1");
-    expect_failure("worker-2 (10.0.0.7) and worker-1 (10.0.0.7) received different results");
+    expect("release>1 order>2 order>3");
+    assert_int_equal(job()->step, 0);
+    assert_contains(last_event()->cause,
+                    "worker-2 (10.0.0.7) and worker-1 (10.0.0.7) received different results");
 }
 
 TEST(a_non_finite_step_fails_the_trainer_naming_worker_slot_and_tensor) {
@@ -345,14 +398,14 @@ TEST(a_non_finite_step_fails_the_trainer_naming_worker_slot_and_tensor) {
     spoilt.non_finite = &(Gw__NonFinite){.slot = 1};
     report(2, spoilt);
     report(3, spoilt);
-    expect("store release>2 release>3 release>1");
+    expect("end store release>2 release>3 release>1");
     expect_failure("gradient of w from slot 1 on worker-2");
 }
 
 TEST(a_different_manifest_fails_the_job_before_any_plan) {
     assign_job();
     join(3, 999, NULL);
-    expect("store release>2 release>3");
+    expect("end store release>2 release>3");
     expect_failure("tensor w has shape [999] on worker-2 (10.0.0.7) but [1000] on worker-1");
 }
 
@@ -377,22 +430,25 @@ TEST(a_silent_node_is_given_up_after_one_lease) {
     beat(3, (Gw__Heartbeat){0});
     expect("");
     pass_time(1);
-    expect("close>1 store release>2 release>3");
-    expect_failure("lost server-1 (10.0.0.7:1) after step 0: it was silent for 5.0 s");
+    expect("close>1 order>2 order>3");
+    assert_contains(last_event()->cause,
+                    "lost server-1 (10.0.0.7:1) after step 0: it was silent for 5.0 s");
 }
 
 TEST(a_long_step_is_fine_and_a_hung_one_is_blamed_on_its_lowest_missing_slot) {
     start_job();
     for (uint64_t second = 1; second <= 129; second++) {
         beat(SERVER, (Gw__Heartbeat){0});
-        beat(2, (Gw__Heartbeat){.progress = 1, .step = 1, .slots_sent = 1});
-        beat(3, (Gw__Heartbeat){.progress = GW_MIN(second, 101), .step = 1});
+        beat(2, (Gw__Heartbeat){.progress = 1, .generation = 41, .step = 1, .slots_sent = 1});
+        beat(3, (Gw__Heartbeat){.progress = GW_MIN(second, 101), .generation = 41, .step = 1});
         pass_time(1000);
         expect("");
     }
     assert_string_equal(job()->waiting_for, "slot 1 from worker-2 (10.0.0.7)");
     pass_time(1000);
-    expect_failure("no progress for 30 s after step 0, waiting for slot 1 from worker-2");
+    expect("release>1 release>3 order>2");
+    assert_contains(last_event()->cause,
+                    "no progress for 30 s after step 0, waiting for slot 1 from worker-2");
 }
 
 TEST(fixed_ranks_may_idle_between_steps_for_any_time) {
@@ -423,6 +479,34 @@ TEST(a_rank_that_leaves_while_another_waits_fails_the_job) {
     expect_failure("rank 1 (10.0.0.7) left after step 0");
 }
 
+static void start_stock_ranks(void) {
+    is_stock_client = true;
+    for (uint32_t rank = 0; rank < 3; rank++)
+        join_as_rank(2 + rank, rank, 10);
+    is_stock_client = false;
+    job_id = job()->job_id;
+    accept_plan();
+    expect("store plan>1 plan>2 plan>3 plan>4");
+}
+
+TEST(ranks_that_cannot_follow_a_new_plan_keep_theirs_when_a_server_joins) {
+    start_stock_ranks();
+    register_as(5, GW__ROLE__ROLE_SERVER, 1);
+    gw_cluster_probed(cluster, 5, 1005, "", at());
+    pass_time(3000);
+    for (gw_peer peer = 2; peer <= 4; peer++)
+        report(peer, report_of(1));
+    expect("probe>5 welcome>5 commit>2 commit>3 commit>4");
+    assert_false(last_sent->commit->ends_plan);
+}
+
+TEST(ranks_that_cannot_follow_a_new_plan_fail_with_their_server) {
+    start_stock_ranks();
+    gw_cluster_peer_lost(cluster, SERVER, "it died", at());
+    expect("store release>2 release>3 release>4");
+    expect_failure("lost server-1 (10.0.0.7:1) after step 0: it died");
+}
+
 TEST(a_rank_given_twice_is_turned_away_alone) {
     join_as_rank(2, 1, 10);
     join_as_rank(3, 1, 10);
@@ -442,7 +526,6 @@ TEST(a_rank_that_comes_after_a_mismatch_hears_of_it_too) {
 }
 
 TEST(a_rank_that_was_away_before_its_first_plan_hears_which_one_was_lost) {
-    recovers = true;
     for (uint32_t rank = 0; rank < 3; rank++)
         join_as_rank(2 + rank, rank, 10);
     gw_cluster_peer_lost(cluster, 2, "it crashed", at());
@@ -455,7 +538,6 @@ TEST(a_rank_that_was_away_before_its_first_plan_hears_which_one_was_lost) {
 }
 
 TEST(of_ranks_that_stay_away_the_first_to_go_is_named) {
-    recovers = true;
     for (uint32_t rank = 0; rank < 3; rank++)
         join_as_rank(2 + rank, rank, 10);
     accept_plan();
@@ -485,7 +567,6 @@ static void restart(void) {
 }
 
 TEST(a_rank_gets_the_last_commit_of_a_job_that_ended_before_a_restart) {
-    recovers = true;
     for (uint32_t rank = 0; rank < 3; rank++)
         join_as_rank(2 + rank, rank, 10);
     accept_plan();
@@ -516,21 +597,8 @@ TEST(nodes_that_cannot_take_part_are_refused_with_the_reason) {
     expect("close>4");
 }
 
-static void answer(gw_peer peer, uint64_t order, uint64_t step, uint64_t chain,
-                   uint64_t fingerprint) {
-    Gw__Position position = {.job_id = JOB,
-                             .order = order,
-                             .has_replica = true,
-                             .step = step,
-                             .chain = chain,
-                             .fingerprint = fingerprint,
-                             .digest = ""};
-    say(peer, GW_FROM_NODE(POSITION, position, &position));
-}
-
 /* Workers 2, 3 and 4 have a slot each, and have committed step 1. Returns its chain. */
-static uint64_t start_recovering_job(void) {
-    recovers = saves = true;
+static uint64_t start_three_workers(void) {
     for (gw_peer peer = 2; peer <= 4; peer++)
         register_as(peer, GW__ROLE__ROLE_TRAINER, 1);
     assert_ok(submit(JOB));
@@ -547,13 +615,8 @@ static uint64_t start_recovering_job(void) {
     return last_sent->commit->chain;
 }
 
-static const Gw__Event *last_event(void) {
-    assert_true(job()->n_events > 0);
-    return job()->events[job()->n_events - 1];
-}
-
 TEST(a_lost_workers_slot_goes_to_a_survivor_and_the_event_has_its_times) {
-    uint64_t chain = start_recovering_job();
+    uint64_t chain = start_three_workers();
     gw_cluster_peer_lost(cluster, 3, "it died", at());
     expect("release>1 order>2 order>4");
     now_ms += 20;
@@ -576,7 +639,7 @@ TEST(a_lost_workers_slot_goes_to_a_survivor_and_the_event_has_its_times) {
 }
 
 TEST(a_step_from_corrupt_weights_is_not_committed_and_the_minority_is_reloaded) {
-    uint64_t chain = start_recovering_job();
+    uint64_t chain = start_three_workers();
     Gw__Report sound = report_of(2), corrupt = sound;
     sound.fingerprint = 9;
     corrupt.fingerprint = 8;
@@ -591,7 +654,7 @@ TEST(a_step_from_corrupt_weights_is_not_committed_and_the_minority_is_reloaded) 
 }
 
 TEST(a_drained_worker_goes_after_the_commit_and_below_the_least_the_job_waits) {
-    uint64_t chain = start_recovering_job();
+    uint64_t chain = start_three_workers();
     say(3, GW_FROM_NODE(DRAIN, drain, &(Gw__Drain){0}));
     say(4, GW_FROM_NODE(DRAIN, drain, &(Gw__Drain){0}));
     expect("");
@@ -610,7 +673,7 @@ static gw_status control(gw_control asked) {
 
 /* Up to the order to save step 2. */
 static uint64_t begin_pause(void) {
-    uint64_t chain = gw_random(start_recovering_job(), 5);
+    uint64_t chain = gw_random(start_three_workers(), 5);
     assert_ok(control(GW_CONTROL_PAUSE));
     for (gw_peer peer = 2; peer <= 4; peer++)
         report(peer, report_of(2));
@@ -643,7 +706,7 @@ TEST(a_pause_that_cannot_save_leaves_the_job_running) {
 }
 
 TEST(only_a_job_that_has_ended_can_be_deleted) {
-    start_recovering_job();
+    start_three_workers();
     Gw__JobRequest request = {.name = "tiny"}, other = {.name = "tiny", .job_id = JOB + 1};
     assert_fails(gw_cluster_delete(cluster, &request, at(), &error), GW_INVALID, "cancel it first");
     for (int again = 0; again < 2; again++)
@@ -656,9 +719,7 @@ TEST(only_a_job_that_has_ended_can_be_deleted) {
 }
 
 TEST(a_job_waits_for_a_busy_server_until_that_has_more_room) {
-    assign_job();
-    join(3, 1000, NULL);
-    expect("store plan>1");
+    plan_job();
     beat(SERVER, (Gw__Heartbeat){.memory_reserved = 100});
     Gw__Fault full = {.cause = GW__CAUSE__CAUSE_EXHAUSTED, .message = "it is full"};
     say(SERVER, GW_FROM_NODE(FAILURE, failure,
@@ -682,7 +743,7 @@ static void idle_but_for(gw_peer silent, gw_peer last) {
 }
 
 TEST(a_frozen_server_is_named_rather_than_a_worker_that_waits_for_it) {
-    start_recovering_job();
+    start_three_workers();
     for (int second = 0; second < 3; second++)
         idle_but_for(SERVER, 4);
     assert_string_equal(job()->waiting_for, "server-1 (10.0.0.7:1), which is silent");
@@ -690,7 +751,7 @@ TEST(a_frozen_server_is_named_rather_than_a_worker_that_waits_for_it) {
 
 /* Returns its generation. */
 static uint64_t accept_last_plan(void) {
-    Gw__PlanAccepted accepted = {.job_id = JOB, .generation = last_sent->plan->generation};
+    Gw__PlanAccepted accepted = {.job_id = job_id, .generation = last_sent->plan->generation};
     say(SERVER, GW_FROM_NODE(PLAN_ACCEPTED, plan_accepted, &accepted));
     gw_effects_clear(&effects);
     return accepted.generation;
@@ -715,7 +776,7 @@ static void report_link(gw_peer peer, uint64_t generation, uint64_t silent_ms) {
 
 TEST(after_one_silent_link_the_next_has_twice_as_long_until_a_step_needs_no_more) {
     steps = 100;
-    uint64_t chain = start_recovering_job();
+    uint64_t chain = start_three_workers();
     report_link(2, 41, LEASE_MS + 1);
     Gw__Report next = report_of(1);
     next.generation = regroup(3, 4, 1, chain);
@@ -731,7 +792,7 @@ TEST(after_one_silent_link_the_next_has_twice_as_long_until_a_step_needs_no_more
 
 TEST(the_first_step_of_a_plan_may_stand_still_for_longer_than_the_later_ones) {
     steps = 100;
-    uint64_t chain = start_recovering_job();
+    uint64_t chain = start_three_workers();
     for (uint64_t step = 2; step <= 12; step++, chain = gw_random(chain, 5))
         for (gw_peer peer = 2; peer <= 4; peer++)
             report(peer, report_of(step));
@@ -744,7 +805,7 @@ TEST(the_first_step_of_a_plan_may_stand_still_for_longer_than_the_later_ones) {
 }
 
 TEST(a_fetch_is_not_blamed_for_an_offer_that_hangs) {
-    uint64_t chain = start_recovering_job();
+    uint64_t chain = start_three_workers();
     gw_cluster_peer_lost(cluster, 4, "it died", at());
     register_as(4, GW__ROLE__ROLE_TRAINER, 1);
     join(4, 1000, NULL);
@@ -763,7 +824,7 @@ TEST(a_fetch_is_not_blamed_for_an_offer_that_hangs) {
 TEST(a_worker_with_fewer_sequences_and_the_same_time_is_not_slow) {
     steps = 100;
     batch = "5";
-    start_recovering_job();
+    start_three_workers();
     for (uint64_t step = 2; step <= 30; step++) {
         idle_but_for(0, 4);
         for (uint32_t slot = 0; slot < 3; slot++) {
@@ -782,7 +843,6 @@ TEST(a_worker_with_fewer_sequences_and_the_same_time_is_not_slow) {
 TEST(a_job_that_loses_every_replica_after_its_last_step_does_not_begin_again_for_ever) {
     steps = 1;
     least_workers = "1";
-    recovers = saves = true;
     assert_ok(submit(JOB));
     for (int falls = 0;; falls++) {
         register_as(2, GW__ROLE__ROLE_TRAINER, 1);
@@ -803,4 +863,83 @@ TEST(a_job_that_loses_every_replica_after_its_last_step_does_not_begin_again_for
     }
     expect_failure("every replica was lost after the last step 3 times");
     assert_contains(job()->fault->message, "it died");
+}
+
+/* Programs 2, 3 and so on have these devices, and commit step 1. In step 2 they report these
+ * fingerprints, and then they give the same ones when they are inspected. */
+static void let_programs_drift(uint64_t count, char *const *devices, const uint64_t *fingerprints) {
+    gw_peer end = 2 + count;
+    least_workers = "1";
+    for (gw_peer peer = 2; peer < end; peer++) {
+        device = devices[peer - 2];
+        register_as(peer, GW__ROLE__ROLE_ELASTIC, 1);
+    }
+    job_id = job()->job_id;
+    gw_cluster_surveyed(cluster, job_id, &(gw_history){0}, at());
+    for (gw_peer peer = 2; peer < end; peer++)
+        join(peer, 1000, NULL);
+    answer(2, 1, 0, 0, 9);         /* the first restores, */
+    answer(2, count + 1, 0, 0, 9); /* and offers its replica to the others */
+    for (gw_peer peer = 3; peer < end; peer++)
+        answer(peer, peer - 1, 0, 0, 9);
+    accept_plan();
+    for (gw_peer peer = 2; peer < end; peer++)
+        report(peer, report_of(1));
+    assert_int_equal(job()->step, 1);
+    for (gw_peer peer = 2; peer < end; peer++) {
+        Gw__Report next = report_of(2);
+        next.fingerprint = fingerprints[peer - 2];
+        report(peer, next);
+    }
+    assert_int_equal(last_event()->kind, GW__EVENT_KIND__EVENT_KIND_RESULTS_DIFFERED);
+    gw_effects_clear(&effects);
+    for (gw_peer peer = 2; peer < end; peer++)
+        answer(peer, count + peer, 1, gw_random(0, 5), fingerprints[peer - 2]);
+}
+
+static void expect_release_for_rounding(const char *words) {
+    const gw_effect *sent = effects.items;
+    while (sent->kind != GW_EFFECT_SEND)
+        sent++;
+    Gw__CoordinatorMessage *message =
+        gw__coordinator_message__unpack(NULL, sent->size, gw_effect_bytes(&effects, sent));
+    assert_int_equal(message->kind_case, GW__COORDINATOR_MESSAGE__KIND_RELEASE);
+    assert_int_equal(message->release->fault->cause, GW__CAUSE__CAUSE_INVALID);
+    assert_contains(message->release->fault->message, words);
+    assert_contains(message->release->fault->message, "round the optimizer's update differently");
+    gw_wire_free(message);
+}
+
+TEST(a_program_that_drifts_on_an_unlike_device_is_told_at_once_and_not_taken_back) {
+    let_programs_drift(3, (char *[]){"cuda", "cpu", "cpu"}, (uint64_t[]){8, 9, 9});
+    expect_release_for_rounding("computes on cuda and the job's other workers on cpu");
+    expect("release>2 store store plan>1");
+    assert_int_equal(last_sent->plan->step, 2);
+    uint64_t generation = accept_last_plan();
+    for (uint64_t second = 1; second <= 600; second++) {
+        for (gw_peer peer = SERVER; peer <= 4; peer++)
+            beat(peer, (Gw__Heartbeat){.progress = second, .generation = generation});
+        pass_time(1000);
+        expect("");
+    }
+}
+
+TEST(in_a_tie_between_unlike_devices_the_longest_standing_program_has_the_replica) {
+    let_programs_drift(2, (char *[]){"cuda", "cpu"}, (uint64_t[]){8, 9});
+    expect_release_for_rounding("computes on cpu and the job's other workers on cuda");
+    expect("release>3 store store plan>1");
+    assert_int_equal(last_sent->plan->step, 2);
+    assert_memory_equal(last_sent->plan->slot_workers, ((uint64_t[]){1002, 1002, 1002}), 24);
+}
+
+TEST(a_program_that_drifts_on_a_device_that_agrees_elsewhere_is_reloaded) {
+    let_programs_drift(3, (char *[]){"cuda", "cpu", "cuda"}, (uint64_t[]){8, 9, 9});
+    expect("store order>2 order>3 order>4");
+    assert_contains(last_event()->cause, "program-1 (10.0.0.7) has different weights");
+}
+
+TEST(a_tie_between_programs_on_like_devices_goes_back_to_a_checkpoint) {
+    let_programs_drift(2, (char *[]){"cpu", "cpu"}, (uint64_t[]){8, 9});
+    expect("store survey");
+    assert_contains(last_event()->cause, "have different weights");
 }

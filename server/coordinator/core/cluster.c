@@ -24,7 +24,7 @@ void gw_cluster_destroy(gw_cluster *cluster) {
         return;
     for (size_t i = 0; i < cluster->job_count; i++)
         gw_job_destroy(cluster->jobs[i]);
-    gw_roster_free(&cluster->roster);
+    gw_registry_free(&cluster->registry);
     free(cluster->jobs);
     free(cluster);
 }
@@ -98,28 +98,42 @@ gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobRecord *recor
 }
 
 void gw_cluster_tell_conclusions(gw_cluster *cluster, gw_moment at) {
-    for (size_t i = 0; i < cluster->roster.count; i++) {
-        gw_node *node = cluster->roster.nodes[i];
-        if (!node->enlisted || !gw_job_has_ended(node->enlisted))
+    for (size_t i = 0; i < cluster->registry.count; i++) {
+        gw_node *node = cluster->registry.nodes[i];
+        if (!node->own_job || !gw_job_has_ended(node->own_job))
             continue;
-        Gw__JobStatus status = *gw_job_status(node->enlisted);
+        Gw__JobStatus status = *gw_job_status(node->own_job);
         status.n_events = 0;
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(CONCLUSION, conclusion, &status));
-        node->enlisted = NULL;
+        node->own_job = NULL;
     }
 }
 
 static void dismiss_drained(gw_cluster *cluster, gw_moment at) {
     Gw__Dismissal dismissal = GW__DISMISSAL__INIT;
-    for (size_t i = cluster->roster.count; i-- > 0;) {
-        gw_node *node = cluster->roster.nodes[i];
-        if (!node->is_draining || !node->welcomed || node->job || node->tenancies > 0)
+    for (size_t i = cluster->registry.count; i-- > 0;) {
+        gw_node *node = cluster->registry.nodes[i];
+        if (!node->is_draining || !node->welcomed || node->job || node->plan_count > 0)
             continue;
         gw_effects_log(at.effects, GW_LOG_INFO, "%s is drained", node->label);
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(DISMISSAL, dismissal, &dismissal));
         gw_effects_close(at.effects, node->peer, &(gw_error){GW_OK, ""});
-        gw_roster_remove(&cluster->roster, node);
+        gw_registry_remove(&cluster->registry, node);
     }
+}
+
+static gw_free_nodes list_free_nodes(gw_cluster *cluster, const gw_job *job, const gw_job *ahead) {
+    gw_free_nodes found = {cluster->workers, cluster->servers, .ahead = ahead};
+    for (size_t i = 0; i < cluster->registry.count; i++) {
+        gw_node *node = cluster->registry.nodes[i];
+        if (!node->welcomed || node->job || node->is_draining || !gw_job_may_use(job, node))
+            continue;
+        if (node->role == GW__ROLE__ROLE_SERVER)
+            found.servers[found.server_count++] = node;
+        else
+            found.workers[found.worker_count++] = node;
+    }
+    return found;
 }
 
 /* The oldest job chooses first, and every job uses all the servers. Small jobs must not starve one
@@ -127,24 +141,16 @@ static void dismiss_drained(gw_cluster *cluster, gw_moment at) {
 void gw_cluster_schedule(gw_cluster *cluster, gw_moment at) {
     const gw_job *ahead = NULL;
     uint32_t trainers = 0;
-    for (size_t i = 0; i < cluster->roster.count; i++)
-        trainers += cluster->roster.nodes[i]->role == GW__ROLE__ROLE_TRAINER;
+    for (size_t i = 0; i < cluster->registry.count; i++)
+        trainers += cluster->registry.nodes[i]->role == GW__ROLE__ROLE_TRAINER;
     for (size_t i = 0; i < cluster->job_count; i++) {
         gw_job *job = cluster->jobs[i];
         if (gw_job_has_ended(job))
             continue;
-        const gw_roster *roster = &cluster->roster;
-        gw_codec codec = gw_job_codec(job);
-        const gw_job *own = gw_job_is_program(job) ? job : NULL;
-        Gw__Role role = own ? GW__ROLE__ROLE_ELASTIC : GW__ROLE__ROLE_TRAINER;
-        gw_offering offering = {
-            cluster->workers, cluster->servers,
-            gw_roster_available(roster, role, codec, own, cluster->workers),
-            gw_roster_available(roster, GW__ROLE__ROLE_SERVER, codec, NULL, cluster->servers),
-            ahead};
-        gw_job_advance(job, &offering, at);
+        gw_free_nodes free_nodes = list_free_nodes(cluster, job, ahead);
+        gw_job_advance(job, &free_nodes, at);
         uint32_t awaited = gw_job_workers_awaited(job);
-        if (!ahead && awaited > offering.worker_count && awaited <= trainers)
+        if (!ahead && awaited > free_nodes.worker_count && awaited <= trainers)
             ahead = job;
     }
     gw_cluster_tell_conclusions(cluster, at);
@@ -171,8 +177,8 @@ gw_status gw_cluster_submit(gw_cluster *cluster, const gw_submission *submission
     const Gw__SubmitJobRequest *request = submission->request;
     gw_job *job = gw_cluster_job_with_id(cluster, request->job_id);
     if (!job) {
-        GW_TRY(gw_job_create(gw_cluster_terms(cluster, request->job_id), &submission->settings,
-                             request, submission->output.text, &job, error));
+        GW_TRY(gw_job_create(gw_cluster_terms(cluster, request->job_id), &gw_trainer_rules,
+                             &submission->settings, request, submission->output.text, &job, error));
         if (gw_job_take_history(job, &submission->history, at, error) != GW_OK) {
             gw_job_destroy(job);
             return GW_EXHAUSTED;
@@ -250,14 +256,14 @@ void gw_cluster_each_job(gw_cluster *cluster, void (*visit)(void *context, const
 void gw_cluster_each_node(gw_cluster *cluster, gw_moment at,
                           void (*visit)(void *context, const Gw__NodeStatus *), void *context) {
     char *names[LISTED_JOB_LIMIT];
-    for (size_t i = 0; i < cluster->roster.count; i++) {
-        gw_node *node = cluster->roster.nodes[i];
+    for (size_t i = 0; i < cluster->registry.count; i++) {
+        gw_node *node = cluster->registry.nodes[i];
         Gw__NodeStatus status = gw_node_status(node, at.now_ms);
         status.jobs = names;
-        if (node->job || node->enlisted)
-            names[status.n_jobs++] = (char *)gw_job_name(node->job ? node->job : node->enlisted);
+        if (node->job || node->own_job)
+            names[status.n_jobs++] = (char *)gw_job_name(node->job ? node->job : node->own_job);
         for (size_t j = cluster->job_count;
-             j-- > 0 && status.n_jobs < GW_MIN(node->tenancies, LISTED_JOB_LIMIT);)
+             j-- > 0 && status.n_jobs < GW_MIN(node->plan_count, LISTED_JOB_LIMIT);)
             if (gw_job_is_served_by(cluster->jobs[j], node))
                 names[status.n_jobs++] = (char *)gw_job_name(cluster->jobs[j]);
         if (node->welcomed)

@@ -21,8 +21,7 @@ gw_status gw_cluster_create(const gw_cluster_options *options, gw_cluster **clus
                             gw_error *error);
 void gw_cluster_destroy(gw_cluster *cluster);
 
-/* Before any other event. `history` is that of the job's output, if it has one and has not ended.
- */
+/* Call it before any other event. `history` is of the output of a job that has not ended. */
 gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobRecord *record,
                                  const gw_history *history, gw_moment at, gw_error *error);
 
@@ -36,8 +35,7 @@ void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, c
                        gw_moment at);
 void gw_cluster_tick(gw_cluster *cluster, gw_moment at);
 
-/* A request is checked, the driver then reads the history in its output, and then it is submitted.
- */
+/* The driver has a request checked, reads the history in its output, and then submits it. */
 typedef struct gw_submission {
     const Gw__SubmitJobRequest *request;
     gw_settings settings;

@@ -14,10 +14,10 @@ static void drain(gw_cluster *cluster, gw_node *node, gw_moment at) {
 gw_status gw_cluster_drain(gw_cluster *cluster, const char *name, gw_moment at, gw_peer *peer,
                            gw_error *error) {
     gw_node *node;
-    GW_TRY(gw_roster_find_named(&cluster->roster, name, &node, error));
-    if (node->role == GW__ROLE__ROLE_LIBRARY || !node->recovers)
-        return gw_fail(error, GW_INVALID, "%s cannot hand its work over: it is %s", node->label,
-                       node->recovers ? "a program's own rank" : "of an earlier release");
+    GW_TRY(gw_registry_find_named(&cluster->registry, name, &node, error));
+    if (node->role == GW__ROLE__ROLE_LIBRARY)
+        return gw_fail(error, GW_INVALID,
+                       "%s cannot hand its work over: it is a program's own rank", node->label);
     *peer = node->peer;
     Gw__Drain news = GW__DRAIN__INIT;
     gw_effects_tell(at.effects, node->peer, GW_TO_NODE(DRAIN, drain, &news));
@@ -31,7 +31,7 @@ static void welcome(gw_cluster *cluster, gw_node *node, gw_moment at) {
     message.lease_ms = (uint64_t)cluster->lease_ms;
     message.heartbeat_ms = GW_TICK_MS;
     message.recovers = true;
-    message.job_id = node->enlisted ? gw_job_id(node->enlisted) : 0;
+    message.job_id = node->own_job ? gw_job_id(node->own_job) : 0;
     node->welcomed = true;
     node->heard_ms = at.now_ms;
     gw_effects_tell(at.effects, node->peer, GW_TO_NODE(WELCOME, welcome, &message));
@@ -39,7 +39,7 @@ static void welcome(gw_cluster *cluster, gw_node *node, gw_moment at) {
 }
 
 static void refuse(gw_peer peer, const char *who, const gw_error *why, gw_moment at) {
-    if (why->status != GW_FAILED) /* which asks it to come again, several times a second */
+    if (why->status != GW_FAILED) /* GW_FAILED asks the node to try again, several times a second */
         gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", who, why->message);
     gw_effects_close(at.effects, peer, why);
 }
@@ -52,13 +52,13 @@ static void remove_node(gw_cluster *cluster, gw_node *node, const char *why, gw_
         gw_effects_log(at.effects, GW_LOG_INFO, "%s left", node->label);
     for (size_t i = 0; i < cluster->job_count; i++)
         gw_job_node_gone(cluster->jobs[i], node, why, at);
-    gw_roster_remove(&cluster->roster, node);
+    gw_registry_remove(&cluster->registry, node);
 }
 
 /* A process has one session, so it has given up any earlier one. */
 static void end_earlier_session(gw_cluster *cluster, uint64_t process_id, gw_moment at) {
     static const gw_error why = {GW_UNREACHABLE, "it has connected anew"};
-    gw_node *earlier = gw_roster_find_process(&cluster->roster, process_id);
+    gw_node *earlier = gw_registry_find_process(&cluster->registry, process_id);
     if (!earlier)
         return;
     gw_effects_close(at.effects, earlier->peer, &why);
@@ -68,7 +68,7 @@ static void end_earlier_session(gw_cluster *cluster, uint64_t process_id, gw_mom
 
 static void take_back(gw_cluster *cluster, gw_node *node, uint64_t job_id, gw_moment at) {
     gw_job *job = gw_cluster_job_with_id(cluster, job_id);
-    if (job && node->enlisted == (gw_job_is_program(job) ? job : NULL))
+    if (job && node->own_job == (gw_job_is_program(job) ? job : NULL))
         gw_job_take_back(job, node, at);
     else
         gw_effects_send(at.effects, node->peer,
@@ -77,52 +77,51 @@ static void take_back(gw_cluster *cluster, gw_node *node, uint64_t job_id, gw_mo
 
 static gw_program_count count_programs(const gw_cluster *cluster, const gw_job *job) {
     gw_program_count count = {0};
-    for (size_t i = 0; i < cluster->roster.count; i++) {
-        const gw_node *node = cluster->roster.nodes[i];
-        *(node->is_draining ? &count.draining : &count.staying) += node->enlisted == job;
+    for (size_t i = 0; i < cluster->registry.count; i++) {
+        const gw_node *node = cluster->registry.nodes[i];
+        *(node->is_draining ? &count.draining : &count.staying) += node->own_job == job;
     }
     return count;
 }
 
-static gw_status find_or_found(gw_cluster *cluster, const Gw__Register *asked, gw_moment at,
-                               gw_job **job, gw_error *error) {
-    gw_applicant applicant = {.description = asked->description, asked->on_change};
-    const char *name = applicant.settings.name;
+static gw_status find_or_create_job(gw_cluster *cluster, const Gw__Register *asked, gw_moment at,
+                                    gw_job **job, gw_error *error) {
+    gw_program_request program = {.description = asked->description, asked->on_change};
+    const char *name = program.settings.name;
     gw_path output;
-    GW_TRY(
-        gw_settings_from_program(&applicant.settings, asked->settings, asked->n_settings, error));
+    GW_TRY(gw_settings_from_program(&program.settings, asked->settings, asked->n_settings, error));
     GW_TRY(gw_description_check(asked->description, error));
     bool is_new = true;
     *job = gw_cluster_job_named(cluster, name);
     if (*job)
-        GW_TRY(gw_job_receive_program(*job, &applicant, count_programs(cluster, *job), at, &is_new,
+        GW_TRY(gw_job_receive_program(*job, &program, count_programs(cluster, *job), at, &is_new,
                                       error));
     if (!is_new)
         return GW_OK;
     GW_TRY(gw_cluster_check_name_is_free(cluster, name, false, error));
     GW_TRY(gw_path_join(&output, cluster->jobs_directory.text, name, error));
-    GW_TRY(gw_job_create_for_program(gw_cluster_terms(cluster, 0), &applicant, output.text, at, job,
+    GW_TRY(gw_job_create_for_program(gw_cluster_terms(cluster, 0), &program, output.text, at, job,
                                      error));
     GW_TRY(gw_cluster_add_job(cluster, *job, error));
     gw_job_submitted(*job, at);
     return GW_OK;
 }
 
-/* One that comes back must not found its job anew. If that is gone, its welcome names none. */
-static gw_status enlist(gw_cluster *cluster, gw_node *node, const Gw__Register *asked, gw_moment at,
-                        gw_error *error) {
+/* A returning program must not found its job anew. If the job is gone, its Welcome names none. */
+static gw_status bind_to_job(gw_cluster *cluster, gw_node *node, const Gw__Register *asked,
+                             gw_moment at, gw_error *error) {
     gw_job *job = gw_cluster_job_with_id(cluster, asked->enlisted_job_id);
     if (!asked->enlisted_job_id)
-        GW_TRY(find_or_found(cluster, asked, at, &job, error));
-    node->enlisted = job && gw_job_is_program(job) ? job : NULL;
+        GW_TRY(find_or_create_job(cluster, asked, at, &job, error));
+    node->own_job = job && gw_job_is_program(job) ? job : NULL;
     return GW_OK;
 }
 
 /* A job tells only its members what it waits for. */
 static void explain_wait(const gw_node *node, gw_moment at) {
-    if (!node->enlisted || node->job)
+    if (!node->own_job || node->job)
         return;
-    const Gw__JobStatus *status = gw_job_status(node->enlisted);
+    const Gw__JobStatus *status = gw_job_status(node->own_job);
     Gw__Waiting waiting = GW__WAITING__INIT;
     waiting.job_id = status->job_id;
     waiting.reason = status->state == GW__JOB_STATE__JOB_STATE_PAUSED ? "the job to be resumed"
@@ -142,27 +141,28 @@ static void register_node(gw_cluster *cluster, gw_peer peer, const char *host,
     const Gw__Register *asked = message->registration;
     gw_node *node;
     end_earlier_session(cluster, asked->process_id, at);
-    if (gw_roster_add(&cluster->roster, peer, host, asked, &node, &error) != GW_OK) {
+    if (gw_registry_add(&cluster->registry, peer, host, asked, &node, &error) != GW_OK) {
         refuse(peer, host, &error, at);
     } else if (node->role == GW__ROLE__ROLE_SERVER) {
         gw_effects_probe(at.effects, peer, node->address);
-    } else if (node->role == GW__ROLE__ROLE_ELASTIC && enlist(cluster, node, asked, at, &error)) {
+    } else if (node->role == GW__ROLE__ROLE_ELASTIC &&
+               bind_to_job(cluster, node, asked, at, &error)) {
         refuse(peer, host, &error, at);
-        gw_roster_remove(&cluster->roster, node);
+        gw_registry_remove(&cluster->registry, node);
     } else {
         welcome(cluster, node, at);
-        if (node->role != GW__ROLE__ROLE_LIBRARY && node->recovers && asked->job_id)
+        if (node->role != GW__ROLE__ROLE_LIBRARY && asked->job_id)
             take_back(cluster, node, asked->job_id, at);
     }
     gw_cluster_schedule(cluster, at);
-    node = gw_roster_find(&cluster->roster, peer);
+    node = gw_registry_find(&cluster->registry, peer);
     if (node)
         explain_wait(node, at);
 }
 
 void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, const char *why,
                        gw_moment at) {
-    gw_node *node = gw_roster_find(&cluster->roster, peer);
+    gw_node *node = gw_registry_find(&cluster->registry, peer);
     if (!node || node->welcomed)
         return;
     if (process_id == node->process_id) {
@@ -176,11 +176,11 @@ void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, c
                  "at which the other nodes reach it",
                  node->address, process_id ? "another server answers there" : why);
     refuse(peer, node->name, &error, at);
-    gw_roster_remove(&cluster->roster, node);
+    gw_registry_remove(&cluster->registry, node);
 }
 
 void gw_cluster_peer_lost(gw_cluster *cluster, gw_peer peer, const char *why, gw_moment at) {
-    gw_node *node = gw_roster_find(&cluster->roster, peer);
+    gw_node *node = gw_registry_find(&cluster->registry, peer);
     if (!node)
         return;
     remove_node(cluster, node, why, at);
@@ -240,10 +240,11 @@ static void join(gw_cluster *cluster, gw_node *node, const char *host,
     gw_cluster_schedule(cluster, at);
 }
 
-/* Never in the event that ends the earlier job, whose watchers must see its last status. */
+/* This is never done in the event that ends the earlier job, whose watchers must see its last
+ * status. */
 static void retry_pending_joins(gw_cluster *cluster, gw_moment at) {
-    for (size_t i = 0; i < cluster->roster.count; i++) {
-        gw_node *node = cluster->roster.nodes[i];
+    for (size_t i = 0; i < cluster->registry.count; i++) {
+        gw_node *node = cluster->registry.nodes[i];
         Gw__Join *pending = node->pending_join;
         gw_job *job = pending ? gw_cluster_job_named(cluster, pending->fixed->job_name) : NULL;
         if (!pending || (job && gw_job_keeps_name_from(job, node, node->pending_since_ms, at)))
@@ -294,7 +295,7 @@ static void route(gw_cluster *cluster, gw_node *node, const Gw__NodeMessage *mes
 
 void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
                          const Gw__NodeMessage *message, gw_moment at) {
-    gw_node *node = gw_roster_find(&cluster->roster, peer);
+    gw_node *node = gw_registry_find(&cluster->registry, peer);
     if (!node) {
         register_node(cluster, peer, host, message, at);
         return;
@@ -317,8 +318,8 @@ void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
 
 void gw_cluster_tick(gw_cluster *cluster, gw_moment at) {
     retry_pending_joins(cluster, at);
-    for (size_t i = cluster->roster.count; i-- > 0;) {
-        gw_node *node = cluster->roster.nodes[i];
+    for (size_t i = cluster->registry.count; i-- > 0;) {
+        gw_node *node = cluster->registry.nodes[i];
         if (!node->welcomed || at.now_ms - node->heard_ms < cluster->lease_ms)
             continue;
         gw_error why;

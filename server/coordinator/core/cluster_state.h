@@ -2,13 +2,13 @@
 #pragma once
 
 #include "server/coordinator/core/cluster.h"
-#include "server/coordinator/core/roster.h"
+#include "server/coordinator/core/registry.h"
 
 struct gw_cluster {
     int64_t lease_ms;
     gw_path jobs_directory;
     uint64_t generation, last_id;
-    gw_roster roster;
+    gw_registry registry;
     gw_job **jobs; /* the oldest first */
     size_t job_count, job_capacity;
     gw_node *workers[GW_NODE_LIMIT], *servers[GW_NODE_LIMIT]; /* scratch for scheduling */

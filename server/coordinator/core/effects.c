@@ -112,6 +112,20 @@ void gw_effects_log(gw_effects *effects, gw_log_level level, const char *format,
     add_text(effects, (gw_effect){GW_EFFECT_LOG, .code = (int)level}, text);
 }
 
+void gw_job_log(const char *job_name, gw_log_level level, gw_moment at, const char *format, ...) {
+    char text[700];
+    va_list arguments;
+    va_start(arguments, format);
+    gw_format_list(text, sizeof text, format, arguments);
+    va_end(arguments);
+    Gw__LogLine line = GW__LOG_LINE__INIT;
+    line.time = at.wall_s;
+    line.level = (Gw__LogLevel)level;
+    line.text = text;
+    gw_effects_log(at.effects, level, "job=%s %s", job_name, text);
+    gw_effects_job_log(at.effects, job_name, &line);
+}
+
 gw_effect gw_effects_pack_release(gw_effects *effects, uint64_t job_id, const gw_error *why) {
     Gw__Fault fault;
     Gw__Release release = GW__RELEASE__INIT;

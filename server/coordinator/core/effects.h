@@ -2,8 +2,8 @@
  * order, and then clears them. Its memory is reused, so a warm step allocates nothing. */
 #pragma once
 
+#include "common/base/histogram.h"
 #include "common/base/log.h"
-#include "common/metrics/page.h"
 #include "common/wire/protocol.h"
 
 /* A session, as the driver numbers them. Never 0, and never used twice. */
@@ -25,7 +25,7 @@ typedef enum gw_effect_kind {
 /* A failure, and the end of a finalizing or a move, come back through gw_cluster_output_done. */
 typedef enum gw_output_task {
     GW_OUTPUT_BEGIN,    /* the job runs from its step on, and what came later is void */
-    GW_OUTPUT_RECORD,   /* its metrics, and its validation if that is of the same step */
+    GW_OUTPUT_RECORD,   /* a step's line; the status has only id, name, metrics and validation */
     GW_OUTPUT_PRUNE,    /* behind its newest checkpoint */
     GW_OUTPUT_FINALIZE, /* make final/ the model of its step */
     GW_OUTPUT_END,
@@ -90,6 +90,10 @@ void gw_effects_publish(gw_effects *effects, const char *job_name);
 void gw_effects_delete(gw_effects *effects, const char *job_name);
 void gw_effects_job_log(gw_effects *effects, const char *job_name, const Gw__LogLine *line);
 void gw_effects_log(gw_effects *effects, gw_log_level level, const char *format, ...) GW_PRINTF(3);
+
+/* To the coordinator's log, and to the job's own. */
+void gw_job_log(const char *job_name, gw_log_level level, gw_moment at, const char *format, ...)
+    GW_PRINTF(4);
 
 /* A Release for `job_id`, with `why` as its fault unless that is NULL or GW_OK. */
 gw_effect gw_effects_pack_release(gw_effects *effects, uint64_t job_id, const gw_error *why);

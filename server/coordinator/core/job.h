@@ -6,6 +6,7 @@
 #include "common/settings/settings.h"
 #include "server/coordinator/core/history.h"
 #include "server/coordinator/core/node.h"
+#include "server/coordinator/core/parts/kind.h"
 
 typedef struct gw_job gw_job;
 
@@ -16,8 +17,11 @@ typedef struct gw_job_terms {
     uint64_t *generation; /* the cluster's counter, which outlives the job */
 } gw_job_terms;
 
-/* A job for the built-in trainer. */
-gw_status gw_job_create(gw_job_terms terms, const gw_settings *settings,
+/* Frees what a pointer owns, and sets the pointer to NULL. */
+#define GW_DROP(pointer, release) (release(pointer), (pointer) = NULL)
+
+/* An elastic job. */
+gw_status gw_job_create(gw_job_terms terms, const gw_job_rules *rules, const gw_settings *settings,
                         const Gw__SubmitJobRequest *request, const char *output, gw_job **job,
                         gw_error *error);
 
@@ -26,25 +30,25 @@ gw_status gw_job_create_fixed(gw_job_terms terms, const Gw__FixedRank *first, gw
                               gw_job **job, gw_error *error);
 
 /* An elastic program that has registered for the first time. */
-typedef struct gw_applicant {
+typedef struct gw_program_request {
     gw_settings settings;
     const Gw__Description *description; /* or NULL */
     Gw__OnChange on_change;
-} gw_applicant;
+} gw_program_request;
 
 /* A job that elastic programs bring, as the first of them describes it. */
-gw_status gw_job_create_for_program(gw_job_terms terms, const gw_applicant *first,
+gw_status gw_job_create_for_program(gw_job_terms terms, const gw_program_request *first,
                                     const char *output, gw_moment at, gw_job **job,
                                     gw_error *error);
 
-/* The programs that have registered for a job, whether it has seated them or not. */
+/* The programs that have registered for a job, whether they are its members or spares. */
 typedef struct gw_program_count {
     uint32_t staying, draining;
 } gw_program_count;
 
 /* Whether a program belongs to this job of its name. With GW_OK and `*is_replaced`, the job has
  * ended, by now, and the program begins another. GW_FAILED tells it to ask again shortly. */
-gw_status gw_job_receive_program(gw_job *job, const gw_applicant *applicant,
+gw_status gw_job_receive_program(gw_job *job, const gw_program_request *program,
                                  gw_program_count workers, gw_moment at, bool *is_replaced,
                                  gw_error *error);
 
@@ -54,7 +58,7 @@ gw_status gw_job_restore(gw_job_terms terms, const Gw__JobRecord *record, const 
 
 void gw_job_destroy(gw_job *job);
 
-/* It has been given its history, and now takes its place in the queue. */
+/* The job has been given its history, and now takes its place in the queue. */
 void gw_job_submitted(gw_job *job, gw_moment at);
 
 typedef enum gw_control {
@@ -73,22 +77,22 @@ const char *gw_job_name(const gw_job *job);
 uint64_t gw_job_id(const gw_job *job);
 bool gw_job_has_ended(const gw_job *job);
 bool gw_job_is_program(const gw_job *job);
-gw_codec gw_job_codec(const gw_job *job);
+bool gw_job_may_use(const gw_job *job, const gw_node *node); /* as a worker or as a server */
 bool gw_job_is_served_by(const gw_job *job, const gw_node *server);
 
 /* How many idle workers it needs to leave the queue; 0 if it is not waiting there. */
 uint32_t gw_job_workers_awaited(const gw_job *job);
 
 /* The nodes that a job may take: idle trainers, and servers. It may reorder and shorten both. */
-typedef struct gw_offering {
+typedef struct gw_free_nodes {
     gw_node **workers, **servers;
     uint32_t worker_count, server_count;
     const gw_job *ahead; /* an older job that must leave the queue first, or NULL */
-} gw_offering;
+} gw_free_nodes;
 
 /* Takes the nodes that it wants, and does whatever comes next on its way to a plan. Call it after
  * every event but those of a step that goes well, which is when gw_job_received returns false. */
-void gw_job_advance(gw_job *job, gw_offering *offering, gw_moment at);
+void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at);
 
 /* A trainer has registered that is still at work on this job. */
 void gw_job_take_back(gw_job *job, gw_node *node, gw_moment at);

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #include "common/base/memory.h"
-#include "server/coordinator/core/job_state.h"
+#include "server/coordinator/core/job_parts.h"
 
 /* A closed connection may be the network's doing, or a stall of our own. */
 #define RETURN_MS 2000
@@ -30,32 +30,41 @@ gw_status gw_job_create_fixed(gw_job_terms terms, const Gw__FixedRank *first, gw
     settings.exchange.ratio = first->ratio != 0 ? first->ratio : settings.exchange.ratio;
     settings.train.seed = first->seed;
     gw_job *job;
-    GW_TRY(gw_job_create_bare(terms, first->job_name, "", &settings, &job, error));
-    if (gw_job_fix_slots(job, first->world, error) || GW_NEW(job->hearers, first->world, error)) {
+    GW_TRY(gw_job_create_bare(terms, &gw_rank_rules, first->job_name, "", &settings, &job, error));
+    if (gw_job_set_slots(job, first->world, error) ||
+        GW_NEW(job->ranks.informed, first->world, error)) {
         gw_job_destroy(job);
         return GW_EXHAUSTED;
     }
-    job->fixed = job->is_anchored = true;
-    job->phase = GW_PHASE_REGROUPING;
-    job->moved_ms = at.now_ms;
-    job->submitted_s = at.wall_s;
+    gw_job_submitted(job, at);
     *out = job;
     return GW_OK;
 }
 
+void gw_job_restore_ranks(gw_job *job, const Gw__JobRecord *record) {
+    for (size_t i = 0; record->generation && i < GW_MIN(record->n_workers, job->spec.slots); i++)
+        job->ranks.informed[i] = record->workers[i];
+    job->ranks.are_leaving = record->leaving != NULL;
+    if (!record->leaving)
+        return;
+    gw_error_from_fault(&job->ranks.reason, record->leaving);
+    if (record->leaving->cause == GW__CAUSE__CAUSE_NONE)
+        job->ranks.reason.status = GW_OK;
+}
+
 static const gw_node *holder_of(const gw_job *job, uint32_t rank) {
-    GW_EACH_MEMBER (job, node)
+    GW_EACH_MEMBER (&job->members, node)
         if (node->member.rank == rank)
             return node;
     return NULL;
 }
 
 void gw_job_give_way(gw_job *job, const gw_node *node, const Gw__Join *join, gw_moment at) {
-    if (!job->fixed || gw_job_find_absentee(job, node->process_id))
+    if (!gw_job_is_fixed(job) || gw_members_find_rejoin(&job->members, node->process_id))
         return;
-    for (size_t i = 0; i < job->absentee_count; i++) {
-        const gw_absentee *away = &job->absentees[i];
-        if (!away->is_server && (job->generation || away->rank == join->fixed->rank))
+    for (size_t i = 0; i < job->members.rejoin_count; i++) {
+        const gw_pending_rejoin *away = &job->members.rejoins[i];
+        if (!away->is_server && (job->replica.generation || away->rank == join->fixed->rank))
             gw_job_conclude(job, at, GW_FAILED, "%s", away->cause);
     }
 }
@@ -63,130 +72,115 @@ void gw_job_give_way(gw_job *job, const gw_node *node, const Gw__Join *join, gw_
 gw_status gw_job_admit_rank(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment at,
                             gw_error *error) {
     const Gw__FixedRank *asked = join->fixed;
-    if (!job->fixed || (job->generation && !gw_job_find_absentee(job, node->process_id)))
-        return gw_fail(error, GW_INVALID, "a job named %s is already running", job->name);
-    if (asked->world != job->slots) {
-        gw_job_compare_join(job, join, node->label, error);
-        if (asked->rank < job->slots)
-            job->hearers[asked->rank] = node->process_id;
+    if (!gw_job_is_fixed(job) ||
+        (job->replica.generation && !gw_members_find_rejoin(&job->members, node->process_id)))
+        return gw_fail(error, GW_INVALID, "a job named %s is already running", job->spec.name);
+    if (asked->world != job->spec.slots) {
+        gw_spec_check_join(&job->spec, join, node->label, error);
+        if (asked->rank < job->spec.slots)
+            job->ranks.informed[asked->rank] = node->process_id;
         gw_job_end(job, error, at);
         return GW_INVALID;
     }
     const gw_node *holder = holder_of(job, asked->rank);
     if (holder)
         return gw_fail(error, GW_INVALID, "rank %u of job %s is taken, by %s", asked->rank,
-                       job->name, holder->label);
-    GW_TRY(gw_job_seat(job, node, at, error));
-    node->member.rank = asked->rank;
-    job->hearers[asked->rank] = node->process_id;
+                       job->spec.name, holder->label);
+    GW_TRY(gw_job_add_member(job, node, asked->rank, at, error));
+    job->ranks.informed[asked->rank] = node->process_id;
     gw_job_joined(job, node, join, at);
-    node->member.is_waiting = !join->position || !join->position->job_id; /* for its first plan */
+    gw_reports_set_waiting(node,
+                           !join->position || !join->position->job_id); /* for its first plan */
     return GW_OK;
 }
 
-/* One that comes back may still be owed the last commit. One that is new would otherwise found the
+/* A rank that comes back may still be owed the last commit. A new rank would otherwise found the
  * job anew, and wait for ranks that have already given up. */
 const gw_error *gw_job_verdict_for_latecomer(gw_job *job, gw_node *node, const Gw__Join *join,
                                              gw_moment at) {
     const Gw__FixedRank *asked = join->fixed;
     if (!gw_job_has_ended(job))
         return NULL;
-    if (join->position && join->position->job_id == job->terms.id) {
-        gw_job_take_position(job, node, join->position);
-        gw_job_catch_up(job, node, at);
-        return &job->verdict;
+    if (join->position && join->position->job_id == job->spec.terms.id) {
+        gw_replicas_take_position(&job->replica, node, join->position, false);
+        gw_replicas_resend_commit(&job->replica, node, at);
+        return &job->life.verdict;
     }
-    if (!job->hearers || asked->world != job->slots)
+    if (!job->ranks.informed || asked->world != job->spec.slots)
         return NULL;
-    if (job->hearers[asked->rank] == node->process_id) /* it never had a plan, with the job's id */
-        return &job->verdict;
-    if (job->verdict.status != GW_INVALID || job->hearers[asked->rank] ||
-        at.now_ms - job->moved_ms > job->timeout_ms)
+    if (job->ranks.informed[asked->rank] ==
+        node->process_id) /* it never had a plan, with the job's id */
+        return &job->life.verdict;
+    if (job->life.verdict.status != GW_INVALID || job->ranks.informed[asked->rank] ||
+        at.now_ms - job->wait.moved_ms > job->spec.timeout_ms)
         return NULL;
-    job->hearers[asked->rank] = node->process_id;
-    return &job->verdict;
-}
-
-void gw_job_list_ranks(const gw_job *job, uint64_t *process_ids) {
-    GW_EACH_MEMBER (job, node)
-        process_ids[node->member.rank] = node->process_id;
-    for (size_t i = 0; i < job->absentee_count; i++)
-        if (!job->absentees[i].is_server && job->absentees[i].rank < job->slots)
-            process_ids[job->absentees[i].rank] = job->absentees[i].process_id;
+    job->ranks.informed[asked->rank] = node->process_id;
+    return &job->life.verdict;
 }
 
 static bool is_any_rank_away(const gw_job *job) {
-    for (size_t i = 0; i < job->absentee_count; i++)
-        if (!job->absentees[i].is_server)
-            return true;
-    return false;
+    return gw_members_workers_away(&job->members) > 0;
 }
 
 static bool were_all_heard_after(const gw_job *job, int64_t moment_ms) {
-    GW_EACH_MEMBER (job, node)
+    GW_EACH_MEMBER (&job->members, node)
         if (node->heard_ms <= moment_ms)
             return false;
     return !is_any_rank_away(job);
 }
 
-static void end_as_it_was_left(gw_job *job, gw_moment at) {
-    if (job->is_under_way)
-        job->planned_count = job->slots;
-    gw_job_end(job, &job->leaving.reason, at);
-}
-
-/* A rank's failure may only be the echo of another's death, as in a collective of the program's
- * own. So that verdict waits for a sign of life from the others, unless one of them waits for it.
- */
+/* A rank's failure may only be the echo of another rank's death, as in the program's own
+ * collective. So the verdict waits for a sign of life from the other ranks, unless one of them
+ * wants a step. */
 static void end_if_known(gw_job *job, gw_moment at) {
-    gw_leaving *leaving = &job->leaving;
-    bool is_step_wanted = gw_job_is_anyone_waiting(job);
-    if (is_step_wanted && leaving->reason.status == GW_OK)
-        leaving->reason.status = GW_FAILED;
+    gw_error *reason = &job->ranks.reason;
+    bool is_step_wanted = gw_reports_are_awaited(&job->reports);
+    if (is_step_wanted && reason->status == GW_OK)
+        reason->status = GW_FAILED;
     if (is_any_rank_away(job))
         return;
-    if (job->member_count == 0 || is_step_wanted ||
-        (leaving->reason.status != GW_OK && were_all_heard_after(job, leaving->since_ms)))
-        end_as_it_was_left(job, at);
+    if (job->members.count == 0 || is_step_wanted ||
+        (reason->status != GW_OK && were_all_heard_after(job, job->ranks.reason_ms)))
+        gw_job_end(job, reason, at);
 }
 
 static void note_reason(gw_job *job, const gw_error *reason, gw_moment at) {
-    gw_leaving *leaving = &job->leaving;
-    if (leaving->has_begun && (leaving->reason.status != GW_OK || reason->status == GW_OK))
+    if (job->ranks.are_leaving && (job->ranks.reason.status != GW_OK || reason->status == GW_OK))
         return;
-    *leaving = (gw_leaving){true, *reason, at.now_ms};
-    for (size_t i = 0; reason->status != GW_OK && i < job->absentee_count; i++)
-        gw_append(job->absentees[i].cause, sizeof job->absentees[i].cause, "; then %s",
-                  reason->message);
+    job->ranks.are_leaving = true;
+    job->ranks.reason = *reason;
+    job->ranks.reason_ms = at.now_ms;
+    if (reason->status != GW_OK)
+        gw_members_extend_causes(&job->members, reason->message);
 }
 
-/* With no `failure`, it has left of its own accord. Gives what is to be said of that. */
+/* With no `failure`, the rank has left of its own accord. Returns what to tell it. */
 static gw_error rank_left(gw_job *job, gw_node *node, const Gw__Failure *failure, gw_moment at) {
     gw_error reason;
     if (failure) {
         gw_error_from_fault(&reason, failure->fault);
         gw_error_prefix(&reason, "%s", node->label);
     } else {
-        gw_error_set(&reason, gw_job_is_anyone_waiting(job) ? GW_FAILED : GW_OK,
-                     "%s left after step %" PRIu64, node->label, job->step);
+        gw_error_set(&reason, gw_reports_are_awaited(&job->reports) ? GW_FAILED : GW_OK,
+                     "%s left after step %" PRIu64, node->label, job->replica.step);
     }
     note_reason(job, &reason, at);
-    gw_job_unseat(job, node, at);
-    gw_job_drop_servers(job, at); /* also a brittle job's, or a rank might wait for them for ever */
+    gw_job_remove_member(job, node, at);
     end_if_known(job, at);
     if (gw_job_has_ended(job))
         return reason;
-    gw_job_log(job, GW_LOG_INFO, at, "step=%" PRIu64 " %s", job->step, reason.message);
+    gw_job_log(job->spec.name, GW_LOG_INFO, at, "step=%" PRIu64 " %s", job->replica.step,
+               reason.message);
     gw_job_store(job, at);
-    gw_effects_publish(at.effects, job->name);
+    gw_effects_publish(at.effects, job->spec.name);
     return reason;
 }
 
 static bool wants_next_step(const gw_job *job, const Gw__NodeMessage *message) {
     return (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT &&
-            message->heartbeat->step > job->step) ||
+            message->heartbeat->step > job->replica.step) ||
            (message->kind_case == GW__NODE_MESSAGE__KIND_REPORT &&
-            message->report->step > job->step);
+            message->report->step > job->replica.step);
 }
 
 bool gw_job_rank_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message, gw_moment at) {
@@ -194,12 +188,12 @@ bool gw_job_rank_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message
     if (has_failed || message->kind_case == GW__NODE_MESSAGE__KIND_FINISHED) {
         gw_error reason = rank_left(job, node, has_failed ? message->failure : NULL, at);
         gw_effects_send(at.effects, node->peer,
-                        gw_effects_pack_release(at.effects, job->terms.id, &reason));
+                        gw_effects_pack_release(at.effects, job->spec.terms.id, &reason));
         return true;
     }
-    if (!job->leaving.has_begun || !wants_next_step(job, message))
+    if (!job->ranks.are_leaving || !wants_next_step(job, message))
         return false;
-    node->member.is_waiting = true;
+    gw_reports_set_waiting(node, true);
     end_if_known(job, at);
     return true;
 }
@@ -209,77 +203,75 @@ void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at)
         rank_left(job, node, NULL, at);
         return;
     }
-    gw_upset upset = {GW__EVENT_KIND__EVENT_KIND_LINK_LOST, at.now_ms - node->heard_ms};
-    gw_error_set(&upset.cause, GW_FAILED, "lost %s after step %" PRIu64 ": %s", node->label,
-                 job->step, why);
-    const gw_error *earlier = &job->leaving.reason;
+    gw_job_fault fault = {GW_EVENT(LINK_LOST), at.now_ms - node->heard_ms};
+    gw_error_set(&fault.cause, GW_FAILED, "lost %s after step %" PRIu64 ": %s", node->label,
+                 job->replica.step, why);
+    const gw_error *earlier = &job->ranks.reason;
     if (earlier->status != GW_OK && !is_any_rank_away(job)) {
         gw_job_conclude(job, at, earlier->status, "%s; then %s", earlier->message,
-                        upset.cause.message);
+                        fault.cause.message);
         return;
     }
-    if (job->is_brittle || upset.detect_ms >= job->terms.lease_ms) {
-        gw_job_end(job, &upset.cause, at);
+    if (gw_plan_is_pinned(&job->plan) || fault.detect_ms >= job->spec.terms.lease_ms) {
+        gw_job_end(job, &fault.cause, at);
         return;
     }
-    upset.detect_ms = 0;
-    gw_job_recover_from(job, &upset, at);
-    gw_job_unseat(job, node, at);
-    gw_absentee *away = gw_job_await(job, node->process_id, at.now_ms + RETURN_MS, at);
-    if (away) {
-        away->rank = node->member.rank;
-        gw_format(away->cause, sizeof away->cause, "%s", upset.cause.message);
-    }
+    fault.detect_ms = 0;
+    gw_job_recover_from(job, &fault, at);
+    gw_job_remove_member(job, node, at);
+    gw_pending_rejoin away = {node->process_id, at.now_ms + RETURN_MS, .rank = node->member.rank};
+    gw_format(away.cause, sizeof away.cause, "%s", fault.cause.message);
+    gw_members_expect(&job->members, &away, at);
 }
 
 /* Ranks that are still there a lease later have done every step, and are alive. They may be about
  * to ask for the name themselves, and must not keep it for ever. */
 bool gw_job_keeps_name_from(gw_job *job, const gw_node *node, int64_t asked_ms, gw_moment at) {
-    if (!job->leaving.has_begun || gw_job_has_ended(job) ||
-        gw_job_find_absentee(job, node->process_id))
+    if (!job->ranks.are_leaving || gw_job_has_ended(job) ||
+        gw_members_find_rejoin(&job->members, node->process_id))
         return false;
-    if (at.now_ms - asked_ms >= job->terms.lease_ms && were_all_heard_after(job, asked_ms))
-        end_as_it_was_left(job, at);
+    if (at.now_ms - asked_ms >= job->spec.terms.lease_ms && were_all_heard_after(job, asked_ms))
+        gw_job_end(job, &job->ranks.reason, at);
     return true;
 }
 
 static bool fail_if_any_is_behind(gw_job *job, gw_moment at) {
-    GW_EACH_MEMBER (job, node) {
+    GW_EACH_MEMBER (&job->members, node) {
         if (!gw_job_is_held_by(job, node)) {
             gw_job_conclude(job, at, GW_FAILED,
                             "%s is at step %" PRIu64 ", and cannot reach the job's step %" PRIu64,
-                            node->label, node->member.step, job->step);
+                            node->label, node->member.step, job->replica.step);
             return true;
         }
     }
     return false;
 }
 
-/* Only the status says so: to the ranks that are still at work, this wait is no news. */
+/* Only the status shows this wait, since it does not hold up the ranks that are still at work. */
 static void await_leaving(gw_job *job, gw_moment at) {
     if (!is_any_rank_away(job) && fail_if_any_is_behind(job, at))
         return;
     end_if_known(job, at);
     if (gw_job_has_ended(job))
         return;
-    if (job->member_count > 0)
-        gw_job_is_held_up(job, "%s to leave too", job->members[0]->label);
+    if (job->members.count > 0)
+        gw_wait_for(&job->wait, "%s to leave too", job->members.nodes[0]->label);
     else
-        gw_job_is_held_up(job, "a rank that is away to come back and leave");
-    gw_format(job->waiting_for, sizeof job->waiting_for, "%s", job->obstacle);
+        gw_wait_for(&job->wait, "a rank that is away to come back and leave");
+    gw_wait_show_in_status(&job->wait);
 }
 
 bool gw_job_await_ranks(gw_job *job, gw_moment at) {
-    if (job->leaving.has_begun) {
+    if (job->ranks.are_leaving) {
         await_leaving(job, at);
         return true;
     }
-    if (job->member_count < job->slots) {
+    if (job->members.count < job->spec.slots) {
         uint32_t late = 0;
         while (holder_of(job, late))
             late++;
-        return gw_job_is_held_up(job, "rank %u (%u of %u ranks have joined)", late,
-                                 job->member_count, job->slots);
+        return gw_wait_for(&job->wait, "rank %u (%u of %u ranks have joined)", late,
+                           job->members.count, job->spec.slots);
     }
     return fail_if_any_is_behind(job, at);
 }

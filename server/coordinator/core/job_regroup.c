@@ -1,87 +1,79 @@
 /* From the end of one plan to the next: the stages, in the order in which each needs the last. */
 #include <inttypes.h>
 
-#include "server/coordinator/core/job_state.h"
+#include "server/coordinator/core/job_parts.h"
 
 static const gw_error handed_over = {GW_FAILED, "it has handed its work over"};
 
-static void forget_absentee(gw_job *job, size_t index) {
-    job->absentees[index] = job->absentees[--job->absentee_count];
-}
-
-static void check_absentees(gw_job *job, const gw_offering *offering, gw_moment at) {
-    for (uint32_t i = 0; job->absentee_count > 0 && i < offering->server_count; i++) {
-        const gw_absentee *back = gw_job_find_absentee(job, offering->servers[i]->process_id);
-        if (back)
-            forget_absentee(job, (size_t)(back - job->absentees));
-    }
-    const gw_absentee *first = NULL; /* of the ranks: the others may have left because of it */
-    for (size_t i = 0; job->fixed && i < job->absentee_count; i++) {
-        const gw_absentee *away = &job->absentees[i];
+static void check_rejoins(gw_job *job, const gw_free_nodes *free_nodes, gw_moment at) {
+    for (uint32_t i = 0; job->members.rejoin_count > 0 && i < free_nodes->server_count; i++)
+        gw_members_stop_expecting(&job->members, free_nodes->servers[i]->process_id);
+    /* The rank that went first is named, since the others may have left because of it. */
+    const gw_pending_rejoin *first = NULL;
+    for (size_t i = 0; gw_job_is_fixed(job) && i < job->members.rejoin_count; i++) {
+        const gw_pending_rejoin *away = &job->members.rejoins[i];
         if (!away->is_server && (!first || away->until_ms < first->until_ms))
             first = away;
     }
     if (first && at.now_ms >= first->until_ms)
         gw_job_conclude(job, at, GW_FAILED, "%s", first->cause);
-    for (size_t i = job->absentee_count; i-- > 0 && !gw_job_has_ended(job);)
-        if (at.now_ms >= job->absentees[i].until_ms)
-            forget_absentee(job, i);
+    for (size_t i = job->members.rejoin_count; i-- > 0 && !gw_job_has_ended(job);)
+        if (at.now_ms >= job->members.rejoins[i].until_ms)
+            gw_members_stop_expecting(&job->members, job->members.rejoins[i].process_id);
 }
 
-/* Any of them may have had a commit that the others still wait for. */
+/* An absent worker may have had a commit that the others still wait for. */
 static bool await_absent_workers(gw_job *job, gw_moment at) {
-    uint32_t away = 0;
-    for (size_t i = 0; i < job->absentee_count; i++)
-        away += !job->absentees[i].is_server;
-    if (away == 0 || job->fixed)
-        return false;
-    return gw_job_is_held_up(job, "%u of the last plan's workers to come back", away);
+    uint32_t away = gw_members_workers_away(&job->members);
+    return away > 0 && gw_wait_for(&job->wait, "%u of the last plan's workers to come back", away);
 }
 
-static void let_go(gw_job *job, gw_node *node, gw_moment at) {
+static void release_drained(gw_job *job, gw_node *node, gw_moment at) {
     if (gw_job_is_held_by(job, node))
-        gw_job_note_event(job, GW__EVENT_KIND__EVENT_KIND_NODE_DRAINED, at, "%s was drained",
-                          node->label);
+        gw_event_log_add(&job->events, (Gw__Event){.kind = GW_EVENT(NODE_DRAINED)}, at,
+                         "%s was drained", node->label);
     gw_job_release(job, node, &handed_over, at);
 }
 
-/* A worker without the replica has nothing to hand over; unless it has yet to say what it has. */
-static void let_idlers_go(gw_job *job, gw_moment at) {
-    for (uint32_t i = job->member_count; i-- > 0;) {
-        gw_node *node = job->members[i];
+/* A worker without the replica has nothing to hand over. One that has not joined may have it. */
+static void release_idle_drainers(gw_job *job, gw_moment at) {
+    for (uint32_t i = job->members.count; i-- > 0;) {
+        gw_node *node = job->members.nodes[i];
         if (node->is_draining && !gw_job_is_held_by(job, node) &&
-            (node->member.has_joined || gw_job_count_holders(job) > 0 || !job->is_anchored))
-            let_go(job, node, at);
+            (node->member.has_joined || gw_replicas_count_holders(&job->replica) > 0 ||
+             !job->replica.exists))
+            release_drained(job, node, at);
     }
 }
 
 static bool await_workers(gw_job *job, uint32_t count, gw_moment at) {
-    uint32_t least = gw_job_is_at_last_step(job) ? 1 : gw_job_least_workers(job);
+    uint32_t least = gw_replicas_is_final(&job->replica) ? 1 : gw_spec_least_workers(&job->spec);
     if (count >= least)
         return false;
-    gw_job_is_held_up(job, "workers (%u of %u)", count, least);
-    gw_job_wait_for(job, job->obstacle, at);
+    gw_wait_for(&job->wait, "workers (%u of %u)", count, least);
+    gw_wait_announce(&job->wait, job->wait.obstacle, at);
     return true;
 }
 
-/* Going back can wait until it is of use, and the replica may turn up meanwhile. */
+/* A return to a checkpoint waits for enough workers, since the replica may turn up meanwhile. */
 static bool secure_replica(gw_job *job, gw_moment at) {
-    return (gw_job_count_holders(job) == 0 && await_workers(job, job->member_count, at)) ||
+    return (gw_replicas_count_holders(&job->replica) == 0 &&
+            await_workers(job, job->members.count, at)) ||
            gw_job_find_replica(job, at);
 }
 
-static bool close_if_doomed(gw_job *job, gw_moment at) {
-    if (job->coming_verdict.status == GW_OK)
+static bool fail_if_pending(gw_job *job, gw_moment at) {
+    if (job->life.pending_verdict.status == GW_OK)
         return false;
-    if (gw_job_count_holders(job) == 0 ||
+    if (gw_replicas_count_holders(&job->replica) == 0 ||
         !(gw_job_compare_replicas(job, at) || gw_job_save(job, at)))
-        gw_job_end(job, &job->coming_verdict, at);
+        gw_job_end(job, &job->life.pending_verdict, at);
     return true;
 }
 
 /* The model is on disk, so this needs no worker. */
 static bool finalize_if_saved(gw_job *job, gw_moment at) {
-    if (!job->digest[0] || job->saving.durable_step != job->steps)
+    if (!job->replica.digest[0] || job->checkpoints.durable_step != job->spec.steps)
         return false;
     gw_job_enter(job, GW_PHASE_CLOSING, at);
     gw_job_ask_output(job, GW_OUTPUT_FINALIZE, at);
@@ -90,155 +82,172 @@ static bool finalize_if_saved(gw_job *job, gw_moment at) {
 
 /* Only a model that the replicas agree on is kept. */
 static bool finish_if_done(gw_job *job, gw_moment at) {
-    if (!gw_job_is_at_last_step(job))
+    if (!gw_replicas_is_final(&job->replica))
         return false;
-    GW_EACH_MEMBER (job, node)
-        if (gw_job_is_held_by(job, node))
-            gw_format(job->digest, sizeof job->digest, "%s", node->member.digest);
-    if (!job->digest[0])
+    gw_replicas_take_digest(&job->replica);
+    if (!job->replica.digest[0])
         gw_job_conclude(job, at, GW_FAILED, "its workers gave no digest of the weights");
-    else if (!job->saves)
-        gw_job_conclude(job, at, GW_OK, "digest %s", job->digest);
     else if (!finalize_if_saved(job, at))
         gw_job_save(job, at);
     return true;
 }
 
+static bool save_if_wanted(gw_job *job, gw_moment at) {
+    bool is_saving = job->checkpoints.is_wanted_now && gw_job_save(job, at);
+    gw_checkpoints_want(&job->checkpoints, job->checkpoints.wanted_step, is_saving);
+    return is_saving;
+}
+
 static bool hand_over(gw_job *job, gw_moment at) {
     uint32_t staying = 0, leaving = 0;
-    GW_EACH_MEMBER (job, node)
+    GW_EACH_MEMBER (&job->members, node)
         *(node->is_draining ? &leaving : &staying) += gw_job_is_held_by(job, node);
     if (leaving > 0 && staying == 0 && gw_job_save(job, at))
         return true;
-    for (uint32_t i = job->member_count; leaving > 0 && i-- > 0;)
-        if (job->members[i]->is_draining)
-            let_go(job, job->members[i], at);
+    for (uint32_t i = job->members.count; leaving > 0 && i-- > 0;)
+        if (job->members.nodes[i]->is_draining)
+            release_drained(job, job->members.nodes[i], at);
     return false;
 }
 
-static void shed_surplus(gw_job *job, gw_moment at) {
-    for (uint32_t holders = gw_job_count_holders(job); holders > job->slots; holders--) {
-        gw_node *node = gw_job_slowest(job);
+static void release_surplus(gw_job *job, gw_moment at) {
+    for (uint32_t holders = gw_replicas_count_holders(&job->replica); holders > job->spec.slots;
+         holders--) {
+        gw_node *node = gw_pace_slowest(&job->pace);
         if (node) {
-            gw_job_note_event(job, GW__EVENT_KIND__EVENT_KIND_WORKER_SLOW, at,
-                              "%s was slow, and gave its place to a spare", node->label);
-            gw_job_bar(job, node, at);
+            gw_event_log_add(&job->events, (Gw__Event){.kind = GW_EVENT(WORKER_SLOW)}, at,
+                             "%s was slow, and gave its place to a spare", node->label);
+            gw_denylist_add(&job->denylist, node, GW_DENIAL_FAULT, at);
         }
-        for (uint32_t i = job->member_count; !node && i-- > 0;)
-            node = gw_job_is_held_by(job, job->members[i]) ? job->members[i] : NULL;
+        for (uint32_t i = job->members.count; !node && i-- > 0;)
+            node = gw_job_is_held_by(job, job->members.nodes[i]) ? job->members.nodes[i] : NULL;
         gw_job_release(job, node, &(gw_error){GW_FAILED, "the job has enough workers"}, at);
     }
 }
 
-static bool staff(gw_job *job, gw_moment at) {
-    shed_surplus(job, at);
-    uint32_t holders = gw_job_count_holders(job);
-    GW_EACH_MEMBER (job, node)
-        if (!node->member.has_joined && job->member_count >= gw_job_least_workers(job) &&
-            (holders < gw_job_least_workers(job) || job->generation == 0))
-            return gw_job_is_held_up(job, "%s to load the model and the data", node->label);
+static bool await_enough_holders(gw_job *job, gw_moment at) {
+    release_surplus(job, at);
+    uint32_t holders = gw_replicas_count_holders(&job->replica);
+    GW_EACH_MEMBER (&job->members, node)
+        if (!node->member.has_joined && job->members.count >= gw_spec_least_workers(&job->spec) &&
+            (holders < gw_spec_least_workers(&job->spec) || job->replica.generation == 0))
+            return gw_wait_for(&job->wait, "%s to load the model and the data", node->label);
     return await_workers(job, holders, at);
 }
 
-static uint32_t choose_servers(const gw_job *job, gw_offering *offering, gw_moment at) {
-    uint32_t count = gw_job_sift(job, offering->servers, offering->server_count, false, at);
+static uint32_t choose_servers(const gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
+    uint32_t count = gw_denylist_filter(&job->denylist, free_nodes->servers,
+                                        free_nodes->server_count, false, at);
     if (count > 0 || gw_job_has_plan(job))
         return GW_MIN(count, GW_SERVER_LIMIT);
-    count = gw_job_sift(job, offering->servers, offering->server_count, true, at);
-    if (job->lack_of_room[0] && count < offering->server_count)
-        return 0; /* fewer would each need more */
+    count =
+        gw_denylist_filter(&job->denylist, free_nodes->servers, free_nodes->server_count, true, at);
+    if (job->plan.lack_of_room[0] && count < free_nodes->server_count)
+        return 0; /* fewer servers would each need more memory */
     return GW_MIN(count, GW_SERVER_LIMIT);
 }
 
-static void plan_if_served(gw_job *job, gw_offering *offering, gw_moment at) {
-    uint32_t count = choose_servers(job, offering, at);
-    if (count > 0 && job->absentee_count > 0) {
-        gw_job_is_held_up(job, "the last plan's servers to come back");
+static void plan_if_served(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
+    uint32_t count = choose_servers(job, free_nodes, at);
+    if (count > 0 && job->members.rejoin_count > 0) {
+        gw_wait_for(&job->wait, "the last plan's servers to come back");
     } else if (count > 0) {
-        gw_job_plan(job, offering->servers, count, at);
-    } else if (job->lack_of_room[0] && offering->server_count > 0) {
-        gw_job_is_held_up(job, "room on %s", job->lack_of_room);
-        gw_job_wait_for(job, job->obstacle, at);
+        gw_job_plan(job, free_nodes->servers, count, at);
+    } else if (job->plan.lack_of_room[0] && free_nodes->server_count > 0) {
+        gw_wait_for(&job->wait, "room on %s", job->plan.lack_of_room);
+        gw_wait_announce(&job->wait, job->wait.obstacle, at);
     } else {
-        gw_job_is_held_up(job,
-                          offering->server_count ? "a server that has not just failed it"
-                                                 : "a server that knows the codec %s (0 of 1)",
-                          gw_codec_names[job->coding.codec]);
-        if (job->generation)
-            gw_job_wait_for(job, job->obstacle, at);
+        gw_wait_for(&job->wait,
+                    free_nodes->server_count ? "a server that has not just failed it"
+                                             : "a server that knows the codec %s (0 of 1)",
+                    gw_codec_names[job->spec.coding.codec]);
+        if (job->replica.generation)
+            gw_wait_announce(&job->wait, job->wait.obstacle, at);
     }
 }
 
 static bool is_transferring(const gw_job *job) {
-    GW_EACH_MEMBER (job, node)
-        if (node->member.order && (node->member.order_kind == GW__ORDER_KIND__ORDER_KIND_FETCH ||
-                                   node->member.order_kind == GW__ORDER_KIND__ORDER_KIND_RESTORE))
+    GW_EACH_MEMBER (&job->members, node)
+        if (gw_member_has_order(node, GW_ORDER(FETCH)) ||
+            gw_member_has_order(node, GW_ORDER(RESTORE)))
             return true;
     return false;
 }
 
 static bool await_offers(gw_job *job, gw_moment at) {
-    return gw_job_await_orders(job, GW__ORDER_KIND__ORDER_KIND_OFFER) ||
-           gw_job_await_orders(job, GW__ORDER_KIND__ORDER_KIND_SAVE);
+    return gw_wait_for_orders(&job->wait, GW_ORDER(OFFER)) ||
+           gw_wait_for_orders(&job->wait, GW_ORDER(SAVE));
 }
 
-static void regroup(gw_job *job, gw_offering *offering, gw_moment at) {
-    static bool (*const trainer_stages[])(gw_job *, gw_moment) = {finalize_if_saved,
-                                                                  close_if_doomed,
-                                                                  await_absent_workers,
-                                                                  gw_job_pause_if_empty,
-                                                                  secure_replica,
-                                                                  gw_job_compare_replicas,
-                                                                  gw_job_complete_validation,
-                                                                  finish_if_done,
-                                                                  gw_job_pause_once_saved,
-                                                                  gw_job_save_if_wanted,
-                                                                  gw_job_spread_replica,
-                                                                  hand_over,
-                                                                  await_offers,
-                                                                  staff};
-    bool must_wait = job->fixed && gw_job_await_ranks(job, at);
-    for (size_t i = 0; !job->fixed && !must_wait && i < GW_COUNT(trainer_stages); i++)
-        must_wait = trainer_stages[i](job, at);
-    gw_chronicle_transfer(&job->chronicle, is_transferring(job), at);
+static bool await_elastic_workers(gw_job *job, gw_moment at) {
+    static bool (*const stages[])(gw_job *, gw_moment) = {
+        finalize_if_saved,
+        fail_if_pending,
+        await_absent_workers,
+        gw_job_pause_if_empty,
+        secure_replica,
+        gw_job_compare_replicas,
+        gw_job_complete_validation,
+        finish_if_done,
+        gw_job_pause_once_saved,
+        save_if_wanted,
+        gw_job_spread_replica,
+        hand_over,
+        await_offers,
+        await_enough_holders,
+    };
+    for (size_t i = 0; i < GW_COUNT(stages); i++)
+        if (stages[i](job, at))
+            return true;
+    return false;
+}
+
+static void regroup(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
+    bool must_wait =
+        gw_job_is_fixed(job) ? gw_job_await_ranks(job, at) : await_elastic_workers(job, at);
+    gw_event_log_transferring(&job->events, is_transferring(job), at);
     if (!must_wait)
-        plan_if_served(job, offering, at);
+        plan_if_served(job, free_nodes, at);
 }
 
 /* A worker that comes back to find its place taken is a spare. */
-static void look_for_better_plan(gw_job *job, gw_offering *offering, gw_moment at) {
-    bool is_better = job->is_pausing || choose_servers(job, offering, at) > job->server_count;
-    uint32_t seats = job->slots + (gw_job_slowest(job) != NULL);
-    GW_EACH_MEMBER (job, node) {
+static void look_for_better_plan(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
+    bool is_better =
+        job->pause.is_requested || choose_servers(job, free_nodes, at) > job->plan.server_count;
+    uint32_t places = job->spec.slots + (gw_pace_slowest(&job->pace) != NULL);
+    GW_EACH_MEMBER (&job->members, node) {
         is_better |= node->is_draining;
-        seats -= node->member.slot_count > 0 && !node->is_draining;
+        places -= node->member.slot_count > 0 && !node->is_draining;
     }
-    for (uint32_t i = job->member_count; i-- > 0;) {
-        gw_node *node = job->members[i];
-        if (node->member.has_joined && node->member.slot_count == 0 && seats == 0)
+    for (uint32_t i = job->members.count; i-- > 0;) {
+        gw_node *node = job->members.nodes[i];
+        if (node->member.has_joined && node->member.slot_count == 0 && places == 0)
             gw_job_release(job, node, &(gw_error){GW_FAILED, "the job has enough workers"}, at);
         else if (node->member.has_joined && node->member.slot_count == 0)
-            is_better = true, seats--;
+            is_better = true, places--;
     }
-    for (uint32_t i = 0; i < job->server_count; i++)
-        is_better |= job->servers[i].node->is_draining;
+    for (uint32_t i = 0; i < job->plan.server_count; i++)
+        is_better |= job->plan.servers[i].node->is_draining;
     if (is_better)
-        gw_job_want_new_plan(job, at);
+        gw_plan_want_change(&job->plan, at);
 }
 
-void gw_job_advance(gw_job *job, gw_offering *offering, gw_moment at) {
-    check_absentees(job, offering, at);
-    if (job->phase >= GW_PHASE_CLOSING) {
+void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
+    check_rejoins(job, free_nodes, at);
+    if (job->life.phase >= GW_PHASE_CLOSING) {
         gw_job_close_if_saved(job, at);
         return;
     }
-    GW_EACH_MEMBER (job, node)
-        gw_job_catch_up(job, node, at);
-    if (!job->fixed && !await_absent_workers(job, at))
-        let_idlers_go(job, at);
-    gw_job_recruit(job, offering, at);
+    GW_EACH_MEMBER (&job->members, node)
+        if (gw_replicas_resend_commit(&job->replica, node, at))
+            gw_reports_set_waiting(node, false);
+    if (!gw_job_is_fixed(job)) {
+        if (!await_absent_workers(job, at))
+            release_idle_drainers(job, at);
+        gw_job_recruit(job, free_nodes, at);
+    }
     if (gw_job_has_plan(job))
-        look_for_better_plan(job, offering, at);
-    else if (job->phase == GW_PHASE_REGROUPING)
-        regroup(job, offering, at);
+        look_for_better_plan(job, free_nodes, at);
+    else if (job->life.phase == GW_PHASE_REGROUPING)
+        regroup(job, free_nodes, at);
 }

@@ -1,37 +1,44 @@
 /* A registered process, as the coordinator knows it. */
 #pragma once
 
+#include "common/base/host_port.h"
 #include "common/base/text.h"
 #include "common/codec/codec.h"
-#include "common/rpc/address.h"
 #include "server/coordinator/core/effects.h"
 
-/* A worker's part in its job. */
+enum {
+    GW_LABEL_BYTES = GW_NAME_BYTES + 64
+};
+
+/* A worker's place in its job. Each group of fields names the file in parts/ that writes it. */
 typedef struct gw_member {
+    /* members.c */
     bool has_joined;
     uint32_t rank;
     uint64_t progress;
     int64_t moved_ms;
 
-    /* Its replica. */
+    /* replicas.c */
     bool has_replica, is_inspected, validates;
     uint64_t step, chain, fingerprint;
     uint64_t restored_round; /* of the survey whose checkpoints it has tried, or 0 */
     uint64_t transfer_round; /* in which it was told to offer or to fetch */
     char digest[GW_SHA256_TEXT_BYTES];
     uint32_t deviations;
-    uint64_t held_generation,
-        held_digest; /* of results that it came back with; the first is not 0 */
-
-    uint64_t order; /* that it has not answered, or 0 */
+    /* It came back with the next step's results, if `held_generation` is not 0. */
+    uint64_t held_generation, held_digest;
+    uint64_t order; /* the number of an order that it has not answered, or 0 */
     Gw__OrderKind order_kind;
 
-    /* Under a plan. */
-    uint32_t slot_count, slots_sent, slots_seen; /* the last is scratch */
+    /* plan.c */
+    uint32_t slot_count;
+
+    /* reports.c */
+    uint32_t slots_sent, slots_seen; /* the second is scratch */
     bool has_reported, is_waiting;
 
-    /* Microseconds for a token: as the slots were dealt by, and as last measured. 0 is unknown. */
-    double dealt_pace, pace;
+    /* pace.c. A pace is in microseconds for a token, or 0 if it is unknown. */
+    double dealt_pace, pace; /* the one that the slots were dealt by, and the latest */
     uint64_t window_us, window_weight;
     uint64_t compute_us; /* in its last step */
     uint32_t slow_windows;
@@ -43,24 +50,25 @@ typedef struct gw_node {
     uint64_t process_id;
     Gw__Role role;
     char name[GW_NAME_BYTES];
-    char label[GW_NAME_BYTES + 64]; /* for messages: "worker-3 (10.0.0.7)" */
-    uint32_t codecs;                /* a bit for each */
-    bool welcomed;                  /* a server is not, until it has been dialled back */
-    bool recovers, paces, is_draining;
+    char label[GW_LABEL_BYTES]; /* for messages: "worker-3 (10.0.0.7)" */
+    uint32_t codecs;            /* a bit for each */
+    bool welcomed;              /* a server is not, until it has been dialled back */
+    bool keeps_first_plan;      /* a rank that cannot follow its job to another plan */
+    bool paces, is_draining;
     int64_t heard_ms, away_ms;
 
     char address[GW_ADDRESS_BYTES]; /* where a server listens, or another comes from */
     uint64_t host;                  /* a digest of its name: nodes with the same one share a link */
     double weight;
     uint64_t memory_bytes, memory_reserved;
-    uint32_t tenancies; /* the plans that it is in */
+    uint32_t plan_count; /* the plans that a server is in */
 
     char device[64]; /* a worker's */
     struct gw_job *job;
-    struct gw_job *enlisted; /* an elastic program's only job, until it has been told of its end */
+    struct gw_job *own_job; /* an elastic program's only job, until it has been told of its end */
     gw_member member;
 
-    /* A rank's, while an earlier job keeps the name that it asks for. The node owns it. */
+    /* A rank's Join, while an earlier job has the name that it asks for. The node owns it. */
     Gw__Join *pending_join;
     int64_t pending_since_ms;
 } gw_node;

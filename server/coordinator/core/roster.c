@@ -1,4 +1,4 @@
-#include "server/coordinator/core/roster.h"
+#include "server/coordinator/core/registry.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -7,11 +7,11 @@
 #include "common/base/numbers.h"
 #include "common/wire/digest.h"
 
-static size_t position_of(const gw_roster *roster, gw_peer peer) {
-    size_t low = 0, high = roster->count;
+static size_t position_of(const gw_registry *registry, gw_peer peer) {
+    size_t low = 0, high = registry->count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        if (roster->nodes[middle]->peer < peer)
+        if (registry->nodes[middle]->peer < peer)
             low = middle + 1;
         else
             high = middle;
@@ -19,33 +19,33 @@ static size_t position_of(const gw_roster *roster, gw_peer peer) {
     return low;
 }
 
-gw_node *gw_roster_find(const gw_roster *roster, gw_peer peer) {
-    size_t at = position_of(roster, peer);
-    return at < roster->count && roster->nodes[at]->peer == peer ? roster->nodes[at] : NULL;
+gw_node *gw_registry_find(const gw_registry *registry, gw_peer peer) {
+    size_t at = position_of(registry, peer);
+    return at < registry->count && registry->nodes[at]->peer == peer ? registry->nodes[at] : NULL;
 }
 
-gw_node *gw_roster_find_process(const gw_roster *roster, uint64_t process_id) {
-    for (size_t i = 0; i < roster->count; i++)
-        if (roster->nodes[i]->process_id == process_id)
-            return roster->nodes[i];
+gw_node *gw_registry_find_process(const gw_registry *registry, uint64_t process_id) {
+    for (size_t i = 0; i < registry->count; i++)
+        if (registry->nodes[i]->process_id == process_id)
+            return registry->nodes[i];
     return NULL;
 }
 
-static gw_node *node_named(const gw_roster *roster, const char *name) {
-    for (size_t i = 0; i < roster->count; i++)
-        if (strcmp(roster->nodes[i]->name, name) == 0)
-            return roster->nodes[i];
+static gw_node *node_named(const gw_registry *registry, const char *name) {
+    for (size_t i = 0; i < registry->count; i++)
+        if (strcmp(registry->nodes[i]->name, name) == 0)
+            return registry->nodes[i];
     return NULL;
 }
 
-gw_status gw_roster_find_named(const gw_roster *roster, const char *name, gw_node **node,
-                               gw_error *error) {
-    *node = node_named(roster, name);
+gw_status gw_registry_find_named(const gw_registry *registry, const char *name, gw_node **node,
+                                 gw_error *error) {
+    *node = node_named(registry, name);
     if (*node)
         return GW_OK;
     gw_suggestion suggestion = {.typed = name};
-    for (size_t i = 0; i < roster->count; i++)
-        gw_suggestion_consider(&suggestion, roster->nodes[i]->name);
+    for (size_t i = 0; i < registry->count; i++)
+        gw_suggestion_consider(&suggestion, registry->nodes[i]->name);
     gw_error_set(error, GW_INVALID, "there is no node named '%.80s'", name);
     if (suggestion.best)
         gw_append(error->message, sizeof error->message, "; did you mean '%s'?", suggestion.best);
@@ -53,17 +53,17 @@ gw_status gw_roster_find_named(const gw_roster *roster, const char *name, gw_nod
 }
 
 /* A name in a message must mean one node. */
-static void name_node(gw_roster *roster, gw_node *node, const char *asked) {
+static void name_node(gw_registry *registry, gw_node *node, const char *asked) {
     static const char *const stems[] = {"", "server", "worker", "client", "program"};
     gw_format(node->name, sizeof node->name, "%s", asked);
-    if (asked[0] && node_named(roster, asked))
+    if (asked[0] && node_named(registry, asked))
         gw_format(node->name, sizeof node->name, "%.40s.%" PRIu64, asked, node->peer);
-    while (!node->name[0] || node_named(roster, node->name))
+    while (!node->name[0] || node_named(registry, node->name))
         gw_format(node->name, sizeof node->name, "%s-%u", stems[node->role],
-                  ++roster->named[node->role]);
+                  ++registry->named[node->role]);
 }
 
-static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_error *error) {
+static gw_status check(const gw_registry *registry, const Gw__Register *asked, gw_error *error) {
     gw_address address;
     if (asked->protocol_version != GW_PROTOCOL_VERSION)
         return gw_fail(error, GW_INVALID, "it speaks protocol version %u, and the coordinator %d",
@@ -71,8 +71,6 @@ static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_er
     if (asked->process_id == 0 || asked->role < GW__ROLE__ROLE_SERVER ||
         asked->role > GW__ROLE__ROLE_ELASTIC)
         return gw_fail(error, GW_INVALID, "a registration needs a process id and a role");
-    if (asked->role == GW__ROLE__ROLE_ELASTIC && !asked->recovers)
-        return gw_fail(error, GW_INVALID, "an elastic program must be one that recovers");
     if (asked->name[0])
         GW_TRY(gw_name_check(asked->name, error));
     if (asked->role == GW__ROLE__ROLE_SERVER) {
@@ -82,7 +80,7 @@ static gw_status check(const gw_roster *roster, const Gw__Register *asked, gw_er
         if (!(asked->weight >= 1e-6 && asked->weight <= 1e6))
             return gw_fail(error, GW_INVALID, "a server's weight must be from 1e-6 to 1e6");
     }
-    if (roster->count >= GW_NODE_LIMIT)
+    if (registry->count >= GW_NODE_LIMIT)
         return gw_fail(error, GW_EXHAUSTED, "there are already %d nodes", GW_NODE_LIMIT);
     return GW_OK;
 }
@@ -96,23 +94,24 @@ static uint64_t host_of(const Gw__Register *asked, const char *origin) {
     return gw_digest_memory(name, strlen(name), 0);
 }
 
-gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
-                        const Gw__Register *asked, gw_node **out, gw_error *error) {
-    GW_TRY(check(roster, asked, error));
-    GW_TRY(gw_reserve(&roster->nodes, &roster->capacity, roster->count + 1, sizeof(void *), error));
+gw_status gw_registry_add(gw_registry *registry, gw_peer peer, const char *host,
+                          const Gw__Register *asked, gw_node **out, gw_error *error) {
+    GW_TRY(check(registry, asked, error));
+    GW_TRY(gw_reserve(&registry->nodes, &registry->capacity, registry->count + 1, sizeof(void *),
+                      error));
     gw_node *node;
     GW_TRY(GW_NEW(node, 1, error));
     *node = (gw_node){.peer = peer,
                       .process_id = asked->process_id,
                       .role = asked->role,
-                      .recovers = asked->recovers,
+                      .keeps_first_plan = asked->role == GW__ROLE__ROLE_LIBRARY && !asked->recovers,
                       .paces = asked->paces,
                       .host = host_of(asked, host),
                       .is_draining = asked->is_draining,
                       .away_ms = (int64_t)GW_MIN(asked->away_ms, INT32_MAX),
                       .memory_bytes = asked->memory_bytes,
                       .weight = asked->weight};
-    name_node(roster, node, asked->name);
+    name_node(registry, node, asked->name);
     gw_format(node->address, sizeof node->address, "%s",
               node->role == GW__ROLE__ROLE_SERVER ? asked->address : host);
     gw_format(node->device, sizeof node->device, "%s", asked->device);
@@ -121,36 +120,26 @@ gw_status gw_roster_add(gw_roster *roster, gw_peer peer, const char *host,
         if ((unsigned)asked->codecs[i] < GW_CODEC_COUNT)
             node->codecs |= 1U << asked->codecs[i];
 
-    size_t at = position_of(roster, peer);
-    memmove(roster->nodes + at + 1, roster->nodes + at, (roster->count++ - at) * sizeof(void *));
-    *out = roster->nodes[at] = node;
+    size_t at = position_of(registry, peer);
+    memmove(registry->nodes + at + 1, registry->nodes + at,
+            (registry->count++ - at) * sizeof(void *));
+    *out = registry->nodes[at] = node;
     return GW_OK;
 }
 
-void gw_roster_remove(gw_roster *roster, gw_node *node) {
-    size_t at = position_of(roster, node->peer);
-    memmove(roster->nodes + at, roster->nodes + at + 1, (--roster->count - at) * sizeof(void *));
+void gw_registry_remove(gw_registry *registry, gw_node *node) {
+    size_t at = position_of(registry, node->peer);
+    memmove(registry->nodes + at, registry->nodes + at + 1,
+            (--registry->count - at) * sizeof(void *));
     gw_wire_free(node->pending_join);
     free(node);
 }
 
-void gw_roster_free(gw_roster *roster) {
-    while (roster->count > 0)
-        gw_roster_remove(roster, roster->nodes[roster->count - 1]);
-    free(roster->nodes);
-    *roster = (gw_roster){0};
-}
-
-uint32_t gw_roster_available(const gw_roster *roster, Gw__Role role, gw_codec codec,
-                             const struct gw_job *enlisted, gw_node **out) {
-    uint32_t count = 0;
-    for (size_t i = 0; i < roster->count; i++) {
-        gw_node *node = roster->nodes[i];
-        if (node->role == role && node->welcomed && !node->job && !node->is_draining &&
-            node->enlisted == enlisted && gw_node_knows_codec(node, codec))
-            out[count++] = node;
-    }
-    return count;
+void gw_registry_free(gw_registry *registry) {
+    while (registry->count > 0)
+        gw_registry_remove(registry, registry->nodes[registry->count - 1]);
+    free(registry->nodes);
+    *registry = (gw_registry){0};
 }
 
 Gw__NodeStatus gw_node_status(gw_node *node, int64_t now_ms) {
@@ -158,10 +147,10 @@ Gw__NodeStatus gw_node_status(gw_node *node, int64_t now_ms) {
     status.slots = node->job ? node->member.slot_count : 0;
     status.name = node->name;
     status.role = node->role;
-    status.state = node->is_draining                 ? GW__NODE_STATE__NODE_STATE_DRAINING
-                   : status.slots || node->tenancies ? GW__NODE_STATE__NODE_STATE_WORKING
-                   : node->job                       ? GW__NODE_STATE__NODE_STATE_JOINING
-                                                     : GW__NODE_STATE__NODE_STATE_IDLE;
+    status.state = node->is_draining                  ? GW__NODE_STATE__NODE_STATE_DRAINING
+                   : status.slots || node->plan_count ? GW__NODE_STATE__NODE_STATE_WORKING
+                   : node->job                        ? GW__NODE_STATE__NODE_STATE_JOINING
+                                                      : GW__NODE_STATE__NODE_STATE_IDLE;
     status.address = node->address;
     status.silent_seconds = (double)(now_ms - node->heard_ms) / 1e3;
     status.device = node->device;

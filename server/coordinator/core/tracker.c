@@ -3,10 +3,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "common/base/host_port.h"
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
 #include "common/base/text.h"
-#include "common/rpc/address.h"
 #include "common/wire/digest.h"
 
 enum {
@@ -77,8 +77,7 @@ static void remove_member(transfer *from, member *gone) {
     memmove(gone, gone + 1, (size_t)(from->members + --from->count - gone) * sizeof *gone);
 }
 
-/* The oldest member that is a source, or is bound to a content, decides what the name stands for.
- */
+/* The oldest member that is a source, or is bound to a content, decides what the name means. */
 static const member *find_authority(transfer *shared, gw_moment at) {
     const member *authority = NULL;
     for (size_t i = 0; i < shared->count; i++) {

@@ -1,14 +1,14 @@
-/* The inside of the coordinator's driver: coordinator.c keeps the calls and carries effects out,
- * and methods.c says what each method does. */
+/* The inside of the service. coordinator.c starts it, methods.c says what each method does, and
+ * calls.c keeps the open calls and carries effects out. */
 #pragma once
 
 #include "common/rpc/listener.h"
 #include "server/coordinator/core/cluster.h"
 #include "server/coordinator/core/tracker.h"
 #include "server/coordinator/service/coordinator.h"
-#include "server/coordinator/storage/clerk.h"
-#include "server/coordinator/storage/depot.h"
-#include "server/coordinator/storage/logbook.h"
+#include "server/coordinator/storage/artifact_store.h"
+#include "server/coordinator/storage/job_logs.h"
+#include "server/coordinator/storage/output_writer.h"
 #include "server/coordinator/storage/store.h"
 
 typedef struct gw_caller gw_caller;
@@ -50,10 +50,10 @@ struct gw_coordinator {
     gw_loop *loop;
     gw_listener *listener;
     gw_store *store;
-    gw_logbook logbook;
+    gw_job_logs logs;
     gw_path jobs_directory;
-    gw_depot *depot;
-    gw_clerk *clerk;
+    gw_artifact_store *artifacts;
+    gw_output_writer *writer;
     gw_cluster *cluster;
     gw_tracker *tracker;
     gw_effects effects;
@@ -78,5 +78,5 @@ void gw_caller_hang_up(gw_caller *caller, const gw_error *why);
 /* Tells a caller that is watching this job, and hangs up if that was all that it wanted. */
 void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status);
 
-/* Tells a caller how the session of the node that it drained has ended, and hangs up. */
-void gw_caller_report_drain(gw_caller *caller, const gw_error *ending);
+/* Sends the status, or else the error, and hangs up. */
+void gw_caller_answer(gw_caller *to, const Gw__JobStatus *status, const gw_error *error);

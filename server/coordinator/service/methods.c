@@ -12,12 +12,6 @@ static void node_spoke(gw_caller *from, const void *message) {
     gw_coordinator_carry_out(coordinator);
 }
 
-static void answer(gw_caller *to, const Gw__JobStatus *status, const gw_error *error) {
-    if (status)
-        gw_stream_send(to->stream, &status->base, NULL);
-    gw_caller_hang_up(to, status ? NULL : error);
-}
-
 /* What the settings show is refused at once, and the earlier job keeps its status. The workers
  * compare the model and the data. */
 static gw_status check_rerun(const gw_submission *submission, gw_error *error) {
@@ -42,7 +36,7 @@ static gw_status submit(gw_coordinator *coordinator, const Gw__SubmitJobRequest 
                         gw_submission *submission, const Gw__JobStatus **status, gw_error *error) {
     GW_TRY(gw_cluster_check_request(coordinator->cluster, request, submission, error));
     for (size_t i = 0; i < request->n_inputs; i++)
-        GW_TRY(gw_depot_keep_input(coordinator->depot, request->inputs[i], error));
+        GW_TRY(gw_artifact_store_keep_input(coordinator->artifacts, request->inputs[i], error));
     GW_TRY(gw_output_read_history(submission->output.text, &submission->history, error));
     GW_TRY(check_rerun(submission, error));
     return gw_cluster_submit(coordinator->cluster, submission, gw_coordinator_now(coordinator),
@@ -57,9 +51,9 @@ static void submit_job(gw_caller *from, const void *request) {
     submit(coordinator, request, &submission, &status, &error);
     gw_history_free(&submission.history);
     if (gw_coordinator_carry_out(coordinator))
-        answer(from, status, &error);
+        gw_caller_answer(from, status, &error);
     else
-        answer(from, NULL, &coordinator->effects.fault);
+        gw_caller_answer(from, NULL, &coordinator->effects.fault);
 }
 
 static const Gw__JobStatus *look_up(gw_caller *from, const Gw__JobRequest *request,
@@ -71,7 +65,7 @@ static const Gw__JobStatus *look_up(gw_caller *from, const Gw__JobRequest *reque
 
 static void get_job(gw_caller *from, const void *request) {
     gw_error error;
-    answer(from, look_up(from, request, &error), &error);
+    gw_caller_answer(from, look_up(from, request, &error), &error);
 }
 
 static void watch_job(gw_caller *from, const void *request) {
@@ -81,7 +75,7 @@ static void watch_job(gw_caller *from, const void *request) {
         gw_format(from->watching, sizeof from->watching, "%s", status->name);
         gw_stream_send(from->stream, &status->base, NULL);
     } else {
-        answer(from, status, &error);
+        gw_caller_answer(from, status, &error);
     }
 }
 
@@ -125,13 +119,13 @@ static void pause_job(gw_caller *from, const void *request) {
 static void resume_job(gw_caller *from, const void *request) {
     const Gw__JobStatus *status = control(from, request, GW_CONTROL_RESUME);
     if (status)
-        answer(from, status, NULL);
+        gw_caller_answer(from, status, NULL);
 }
 
 static void cancel_job(gw_caller *from, const void *request) {
     const Gw__JobStatus *status = control(from, request, GW_CONTROL_CANCEL);
     if (status)
-        answer(from, status, NULL);
+        gw_caller_answer(from, status, NULL);
 }
 
 /* The output goes first, so that a crash leaves a job to delete again and no stray files. */
@@ -140,7 +134,7 @@ static gw_status discard_output(gw_coordinator *coordinator, const Gw__JobStatus
     gw_path output;
     GW_TRY(gw_path_join(&output, coordinator->jobs_directory.text, job->name, error));
     return gw_job_state_is_final(job->state)
-               ? gw_clerk_discard(coordinator->clerk, output.text, error)
+               ? gw_output_writer_discard(coordinator->writer, output.text, error)
                : GW_OK;
 }
 
@@ -153,9 +147,9 @@ static void delete_job(gw_caller *from, const void *request) {
                       gw_cluster_delete(coordinator->cluster, request,
                                         gw_coordinator_now(coordinator), &error) == GW_OK;
     if (gw_coordinator_carry_out(coordinator))
-        answer(from, is_deleted ? last : NULL, &error);
+        gw_caller_answer(from, is_deleted ? last : NULL, &error);
     else
-        answer(from, NULL, &coordinator->effects.fault);
+        gw_caller_answer(from, NULL, &coordinator->effects.fault);
     gw_wire_free(last);
 }
 
@@ -202,44 +196,13 @@ static void read_log(gw_caller *from, const void *message) {
     const Gw__JobStatus *job;
     gw_error error;
     if (gw_cluster_job_status(coordinator->cluster, request->name, &job, &error) ||
-        gw_logbook_read(&coordinator->logbook, job->name, request->after, send_line, from,
-                        &error)) {
+        gw_job_logs_read(&coordinator->logs, job->name, request->after, send_line, from, &error)) {
         gw_caller_hang_up(from, &error);
     } else if (!request->follow || gw_job_state_is_final(job->state)) {
         gw_caller_hang_up(from, NULL);
     } else {
         from->follows_log = true;
         gw_format(from->watching, sizeof from->watching, "%s", job->name);
-    }
-}
-
-static void refuse_as_unsaved(gw_caller *waiting, const Gw__JobStatus *job) {
-    gw_error why;
-    gw_error_set(&why, GW_FAILED, "%s",
-                 job->fault                            ? job->fault->message
-                 : job->digest[0]                      ? "it finished first"
-                 : job->unsaved_step && job->n_notices ? job->notices[job->n_notices - 1]
-                 : waiting->awaits_pause               ? "it was resumed meanwhile"
-                                                       : "it was paused first");
-    answer(waiting, NULL, &why);
-}
-
-void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status) {
-    uint64_t awaited = watcher->awaited_step;
-    bool has_ended = gw_job_state_is_final(status->state);
-    bool is_paused = status->state == GW__JOB_STATE__JOB_STATE_PAUSED;
-    if (watcher->follows_log) {
-        if (has_ended)
-            gw_caller_hang_up(watcher, NULL);
-    } else if (watcher->awaits_pause ? is_paused
-               : awaited             ? status->checkpoint_step >= awaited
-                                     : has_ended) {
-        answer(watcher, status, NULL);
-    } else if (!awaited && !watcher->awaits_pause) {
-        gw_stream_send_latest(watcher->stream, &status->base);
-    } else if (awaited ? has_ended || is_paused || status->unsaved_step >= awaited
-                       : !status->is_pausing) {
-        refuse_as_unsaved(watcher, status);
     }
 }
 
@@ -252,17 +215,6 @@ static void drain_node(gw_caller *from, const void *request) {
                          &from->draining, &error) != GW_OK)
         gw_caller_hang_up(from, &error);
     gw_coordinator_carry_out(coordinator);
-}
-
-void gw_caller_report_drain(gw_caller *caller, const gw_error *ending) {
-    Gw__DrainedNode drained = GW__DRAINED_NODE__INIT;
-    drained.name = caller->drained_name;
-    gw_error why;
-    gw_error_set(&why, GW_FAILED, "%s was lost before it had handed its work over: %s",
-                 drained.name, ending->message);
-    if (ending->status == GW_OK)
-        gw_stream_send(caller->stream, &drained.base, NULL);
-    gw_caller_hang_up(caller, ending->status == GW_OK ? NULL : &why);
 }
 
 static void member_spoke(gw_caller *from, const void *standing) {
@@ -293,7 +245,7 @@ static void upload(gw_caller *from, const void *first) {
         (output && gw_output_make_way(output, label->name, &error)))
         gw_caller_hang_up(from, &error);
     else
-        gw_depot_take_upload(coordinator->depot, label, output, hand_over(from));
+        gw_artifact_store_take_upload(coordinator->artifacts, label, output, hand_over(from));
 }
 
 /* `name` is a job's, alone or with a slash and one of its checkpoints. */
@@ -317,11 +269,11 @@ static void pull(gw_caller *from, const void *first) {
     gw_file_set files = {0};
     gw_error error;
     if (strncmp(name, GW_OUTPUT_PREFIX, strlen(GW_OUTPUT_PREFIX)) != 0)
-        gw_depot_serve_input(coordinator->depot, name, hand_over(from));
+        gw_artifact_store_serve_input(coordinator->artifacts, name, hand_over(from));
     else if (find_output(coordinator->cluster, name + strlen(GW_OUTPUT_PREFIX), &files, &error))
         gw_caller_hang_up(from, &error);
     else
-        gw_depot_serve_files(coordinator->depot, name, &files, hand_over(from));
+        gw_artifact_store_serve_files(coordinator->artifacts, name, &files, hand_over(from));
     gw_file_set_free(&files);
 }
 

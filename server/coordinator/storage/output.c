@@ -11,7 +11,7 @@
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
 #include "common/formats/checkpoint.h"
-#include "server/coordinator/storage/journal.h"
+#include "server/coordinator/storage/metrics_file.h"
 
 /* Hidden names, under which nothing is mistaken for a whole model. */
 #define PARTIAL_SUFFIX ".gradwire-partial"
@@ -114,7 +114,7 @@ gw_status gw_output_read_history(const char *output, gw_history *history, gw_err
         status = consider(history, real.text, gw_checkpoint_name(list.steps[i]).text, error);
     free(list.steps);
     GW_TRY(status);
-    gw_journal_read_last(real.text, &history->metrics, &history->validation);
+    gw_metrics_file_read_last(real.text, &history->metrics, &history->validation);
     if (!gw_path_exists(path_in(real.text, GW_FINAL_DIRECTORY).text))
         return GW_OK;
     return consider(history, real.text, GW_FINAL_DIRECTORY, error);
@@ -217,8 +217,7 @@ static gw_status move_entry(const char *from, const char *to, const char *name, 
     return GW_OK;
 }
 
-/* The newest checkpoint goes last. After a crash, it is still what the next job is compared with.
- */
+/* The newest checkpoint is moved last, so that after a crash the next job is compared with it. */
 gw_status gw_output_move_aside(const char *output, gw_short_text *name, gw_error *error) {
     static const char *const others[] = {GW_METRICS_FILE, GW_EVENTS_DIRECTORY, GW_FINAL_DIRECTORY};
     unsigned number = 0;

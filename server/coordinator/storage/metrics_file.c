@@ -1,4 +1,4 @@
-#include "server/coordinator/storage/journal.h"
+#include "server/coordinator/storage/metrics_file.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -72,38 +72,38 @@ static bool find_end_of_step(gw_mapped_file file, uint64_t step, size_t *end) {
     return true;
 }
 
-static gw_status open_lines(gw_journal *journal, uint64_t step, gw_error *error) {
+static gw_status open_lines(gw_metrics_file *metrics_file, uint64_t step, gw_error *error) {
     gw_path path;
     gw_mapped_file file = {0};
     size_t end;
-    GW_TRY(gw_path_join(&path, journal->directory.text, GW_METRICS_FILE, error));
+    GW_TRY(gw_path_join(&path, metrics_file->directory.text, GW_METRICS_FILE, error));
     if (gw_path_exists(path.text))
         GW_TRY(gw_file_map(&file, path.text, error));
     bool is_ours = find_end_of_step(file, step, &end);
     gw_file_unmap(&file);
     if (!is_ours)
         GW_TRY(gw_path_set_aside(path.text, "old", error));
-    journal->lines = open(path.text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    if (journal->lines < 0 || ftruncate(journal->lines, is_ours ? (off_t)end : 0) != 0)
+    metrics_file->lines = open(path.text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    if (metrics_file->lines < 0 || ftruncate(metrics_file->lines, is_ours ? (off_t)end : 0) != 0)
         return gw_fail_on_path(error, "write", path.text);
     return GW_OK;
 }
 
-static gw_status append(const gw_journal *journal, int file, const void *bytes, size_t size,
-                        gw_error *error) {
+static gw_status append(const gw_metrics_file *metrics_file, int file, const void *bytes,
+                        size_t size, gw_error *error) {
     ssize_t written = write(file, bytes, size);
     if (written == (ssize_t)size)
         return GW_OK;
     if (written < 0 || ftruncate(file, lseek(file, 0, SEEK_END) - written) == 0)
         errno = written < 0 ? errno : ENOSPC;
-    return gw_fail_on_path(error, "write the metrics in", journal->directory.text);
+    return gw_fail_on_path(error, "write the metrics in", metrics_file->directory.text);
 }
 
-gw_status gw_journal_open(gw_journal *journal, const char *directory, uint64_t step,
-                          gw_error *error) {
-    *journal = (gw_journal){.lines = -1, .events = -1};
-    snprintf(journal->directory.text, sizeof journal->directory.text, "%s", directory);
-    GW_TRY(open_lines(journal, step, error));
+gw_status gw_metrics_file_open(gw_metrics_file *metrics_file, const char *directory, uint64_t step,
+                               gw_error *error) {
+    *metrics_file = (gw_metrics_file){.lines = -1, .events = -1};
+    snprintf(metrics_file->directory.text, sizeof metrics_file->directory.text, "%s", directory);
+    GW_TRY(open_lines(metrics_file, step, error));
 
     gw_path path;
     char name[64];
@@ -111,22 +111,23 @@ gw_status gw_journal_open(gw_journal *journal, const char *directory, uint64_t s
     GW_TRY(gw_path_join(&path, directory, GW_EVENTS_DIRECTORY, error));
     GW_TRY(gw_directory_create(path.text, error));
     GW_TRY(gw_path_join(&path, path.text, name, error));
-    journal->events = open(path.text, O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);
-    if (journal->events < 0)
+    metrics_file->events =
+        open(path.text, O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);
+    if (metrics_file->events < 0)
         return gw_fail_on_path(error, "create", path.text);
     gw_events events = gw_events_begin(gw_wall_time_s(), step + 1);
-    return append(journal, journal->events, events.bytes, events.size, error);
+    return append(metrics_file, metrics_file->events, events.bytes, events.size, error);
 }
 
-void gw_journal_close(gw_journal *journal) {
-    if (journal->lines >= 0)
-        close(journal->lines);
-    if (journal->events >= 0)
-        close(journal->events);
+void gw_metrics_file_close(gw_metrics_file *metrics_file) {
+    if (metrics_file->lines >= 0)
+        close(metrics_file->lines);
+    if (metrics_file->events >= 0)
+        close(metrics_file->events);
 }
 
-gw_status gw_journal_add(gw_journal *journal, const Gw__Metrics *metrics,
-                         const Gw__Validation *validation, gw_error *error) {
+gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const Gw__Metrics *metrics,
+                              const Gw__Validation *validation, gw_error *error) {
     gw_scalar scalars[GW_SCALAR_LIMIT];
     size_t count = 0;
     for (; count < GW_COUNT(numbers); count++)
@@ -144,16 +145,17 @@ gw_status gw_journal_add(gw_journal *journal, const Gw__Metrics *metrics,
                            isfinite(each->value) ? ", \"%s\": %.12g" : ", \"%s\": null", each->tag,
                            each->value);
     length += snprintf(line + length, sizeof line - (size_t)length, "}\n");
-    GW_TRY(append(journal, journal->lines, line, (size_t)length, error));
+    GW_TRY(append(metrics_file, metrics_file->lines, line, (size_t)length, error));
     size_t known = 0; /* a program's job lacks some figures, which need no empty chart */
     for (size_t i = 0; i < count; i++)
         if (!isnan(scalars[i].value))
             scalars[known++] = scalars[i];
     gw_events events = gw_events_of_step(gw_wall_time_s(), metrics->step, scalars, known);
-    return append(journal, journal->events, events.bytes, events.size, error);
+    return append(metrics_file, metrics_file->events, events.bytes, events.size, error);
 }
 
-void gw_journal_read_last(const char *directory, Gw__Metrics *metrics, Gw__Validation *validation) {
+void gw_metrics_file_read_last(const char *directory, Gw__Metrics *metrics,
+                               Gw__Validation *validation) {
     gw_error error;
     gw_path path;
     gw_mapped_file file;

@@ -1,4 +1,4 @@
-#include "server/coordinator/storage/logbook.h"
+#include "server/coordinator/storage/job_logs.h"
 
 #include <jansson.h>
 #include <math.h>
@@ -16,18 +16,18 @@
 
 static const char *const suffixes[] = {"old", "jsonl"};
 
-static gw_path path_of(const gw_logbook *logbook, const char *job_name, size_t age) {
+static gw_path path_of(const gw_job_logs *logs, const char *job_name, size_t age) {
     char name[GW_NAME_BYTES + 8];
     gw_path path = {""};
     gw_error unused;
     gw_format(name, sizeof name, "%s.%s", job_name, suffixes[age]);
-    gw_path_join(&path, logbook->directory.text, name, &unused);
+    gw_path_join(&path, logs->directory.text, name, &unused);
     return path;
 }
 
-gw_status gw_logbook_open(gw_logbook *logbook, const char *state_directory, gw_error *error) {
-    GW_TRY(gw_path_absolute(&logbook->directory, state_directory, "logs", error));
-    return gw_directory_create(logbook->directory.text, error);
+gw_status gw_job_logs_open(gw_job_logs *logs, const char *state_directory, gw_error *error) {
+    GW_TRY(gw_path_absolute(&logs->directory, state_directory, "logs", error));
+    return gw_directory_create(logs->directory.text, error);
 }
 
 static json_t *object_of(const Gw__LogLine *line) {
@@ -40,12 +40,12 @@ static json_t *object_of(const Gw__LogLine *line) {
 }
 
 /* Each line begins with its newline, so that one which was torn does not spoil the next. */
-void gw_logbook_add(gw_logbook *logbook, const char *job_name, Gw__LogLine *line) {
-    line->time = logbook->last_time = GW_MAX(line->time, logbook->last_time + TIME_STEP_S);
-    gw_path path = path_of(logbook, job_name, 1);
+void gw_job_logs_add(gw_job_logs *logs, const char *job_name, Gw__LogLine *line) {
+    line->time = logs->last_time = GW_MAX(line->time, logs->last_time + TIME_STEP_S);
+    gw_path path = path_of(logs, job_name, 1);
     struct stat facts = {0};
     if (stat(path.text, &facts) == 0 && (uint64_t)facts.st_size >= FILE_LIMIT_BYTES &&
-        rename(path.text, path_of(logbook, job_name, 0).text) == 0)
+        rename(path.text, path_of(logs, job_name, 0).text) == 0)
         facts.st_size = 0;
     json_t *object = object_of(line);
     FILE *file = object ? fopen(path.text, "ae") : NULL;
@@ -76,14 +76,14 @@ static bool is_too_early(const char *text, double after) {
            strtod(text + strlen(beginning), NULL) <= after;
 }
 
-gw_status gw_logbook_read(const gw_logbook *logbook, const char *job_name, double after,
-                          void (*visit)(void *context, const Gw__LogLine *), void *context,
-                          gw_error *error) {
+gw_status gw_job_logs_read(const gw_job_logs *logs, const char *job_name, double after,
+                           void (*visit)(void *context, const Gw__LogLine *), void *context,
+                           gw_error *error) {
     gw_status status = GW_OK;
     char *text = NULL;
     size_t capacity = 0;
     for (size_t age = 0; age < GW_COUNT(suffixes) && status == GW_OK; age++) {
-        FILE *file = fopen(path_of(logbook, job_name, age).text, "re");
+        FILE *file = fopen(path_of(logs, job_name, age).text, "re");
         while (file && status == GW_OK && getline(&text, &capacity, file) > 0) {
             if (is_too_early(text, after))
                 continue;
@@ -103,7 +103,7 @@ gw_status gw_logbook_read(const gw_logbook *logbook, const char *job_name, doubl
     return status;
 }
 
-void gw_logbook_remove(const gw_logbook *logbook, const char *job_name) {
+void gw_job_logs_remove(const gw_job_logs *logs, const char *job_name) {
     for (size_t age = 0; age < GW_COUNT(suffixes); age++)
-        unlink(path_of(logbook, job_name, age).text);
+        unlink(path_of(logs, job_name, age).text);
 }

@@ -9,19 +9,20 @@
 #define GW_EVENTS_DIRECTORY "tensorboard"
 
 /* Files that are not open are -1. */
-typedef struct gw_journal {
+typedef struct gw_metrics_file {
     gw_path directory;
     int lines, events;
-} gw_journal;
+} gw_metrics_file;
 
 /* Takes back the lines of the steps after `step`, which will be run again. Close it in any case. */
-gw_status gw_journal_open(gw_journal *journal, const char *directory, uint64_t step,
-                          gw_error *error);
-void gw_journal_close(gw_journal *journal);
+gw_status gw_metrics_file_open(gw_metrics_file *metrics_file, const char *directory, uint64_t step,
+                               gw_error *error);
+void gw_metrics_file_close(gw_metrics_file *metrics_file);
 
 /* `validation` may be NULL. A line that cannot be written whole is not written at all. */
-gw_status gw_journal_add(gw_journal *journal, const Gw__Metrics *metrics,
-                         const Gw__Validation *validation, gw_error *error);
+gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const Gw__Metrics *metrics,
+                              const Gw__Validation *validation, gw_error *error);
 
 /* Leaves both as they are if there is no last line, or it has no validation. */
-void gw_journal_read_last(const char *directory, Gw__Metrics *metrics, Gw__Validation *validation);
+void gw_metrics_file_read_last(const char *directory, Gw__Metrics *metrics,
+                               Gw__Validation *validation);

@@ -1,10 +1,7 @@
-/* Fits a job's chunks, connections and shards to its links. None of it has a bearing on its bits.
- */
+#include "server/coordinator/core/parts/flow.h"
+
 #include <inttypes.h>
 #include <math.h>
-
-#include "common/manifest/planner.h"
-#include "server/coordinator/core/job_state.h"
 
 /* A step ends with every slot's last chunk going in turn through one server's link, and then every
  * result: so one chunk from each slot should take about this long; or this share of a longer step,
@@ -25,11 +22,11 @@ enum {
 };
 
 /* The worker that came last waited for no other, so the best rate is the links'. */
-void gw_job_measure_flow(gw_job *job, const gw_node *node, const Gw__Report *report) {
+void gw_flow_measure(gw_flow_fit *flow, const gw_node *node, const Gw__Report *report) {
     if (report->sending_us == 0)
         return;
-    double bytes = (double)job->flow.slot_bytes * node->member.slot_count;
-    job->flow.rate = fmax(job->flow.rate, 1e6 * bytes / (double)report->sending_us);
+    double bytes = (double)flow->slot_bytes * node->member.slot_count;
+    flow->rate = fmax(flow->rate, 1e6 * bytes / (double)report->sending_us);
 }
 
 static uint64_t nearest_power_of_two(double value) {
@@ -39,7 +36,7 @@ static uint64_t nearest_power_of_two(double value) {
     return power;
 }
 
-/* A new plan opens new connections, so it has to promise much. */
+/* A new plan opens new connections, so the gain has to be large. */
 static bool fit_chunks(gw_flow_fit *flow, uint32_t slots, double workers_a_server) {
     double rate = flow->rate * (flow->steps == 1 ? WARM_RATE_FACTOR : 1);
     double server_rate = rate * fmax(workers_a_server, 1);
@@ -64,57 +61,55 @@ static bool fit_connections(gw_flow_fit *flow, uint32_t servers) {
     return true;
 }
 
-/* It looks after 1, 2, 4 and so on steps, and then at intervals. On one host the rate is the
- * processors', which smaller chunks and more connections would only lower. */
-void gw_job_fit_flow(gw_job *job, gw_moment at) {
-    gw_flow_fit *flow = &job->flow;
-    if (job->is_brittle || flow->is_local || flow->rate == 0 || ++flow->steps < flow->next_look)
-        return;
+/* The fit is checked after 1, 2, 4 and so on steps, and then at intervals. On one host the rate is
+ * the processors', which smaller chunks and more connections would only lower. */
+bool gw_flow_refit(gw_flow_fit *flow, uint64_t step, gw_moment at) {
+    const gw_plan *plan = flow->plan;
+    const gw_spec *spec = plan->spec;
+    if (flow->is_local || flow->rate == 0 || ++flow->steps < flow->next_look ||
+        gw_plan_is_pinned(plan))
+        return false;
     flow->next_look = flow->steps + GW_MIN(flow->steps, LOOK_EVERY_STEPS);
     bool is_telling = 1e6 * (double)flow->slot_bytes / flow->rate >= TELLING_US;
-    bool is_told = job->settings && job->settings->exchange.connections;
-    double workers = 0;
-    GW_EACH_MEMBER (job, node)
-        workers += node->member.slot_count > 0;
-    bool has_other_chunks = (is_telling || flow->chunk_bytes) &&
-                            fit_chunks(flow, job->slots, workers / job->server_count);
-    if ((is_telling && !is_told && fit_connections(flow, job->server_count)) || has_other_chunks) {
-        gw_job_log(
-            job, GW_LOG_INFO, at,
-            "step=%" PRIu64 " sends %s a second: chunks of up to %s, connections=%u", job->step,
-            gw_bytes_text(flow->rate).text,
-            gw_bytes_text((double)(flow->chunk_bytes ? flow->chunk_bytes : GW_MOST_CHUNK_BYTES))
-                .text,
-            GW_MAX(flow->connections, 1));
-        gw_job_want_new_plan(job, at);
-    }
+    bool is_set = spec->settings && spec->settings->exchange.connections;
+    bool is_changed =
+        (is_telling || flow->chunk_bytes) &&
+        fit_chunks(flow, spec->slots, (double)plan->worker_count / plan->server_count);
+    is_changed |= is_telling && !is_set && fit_connections(flow, plan->server_count);
+    double chunk_bytes = (double)(flow->chunk_bytes ? flow->chunk_bytes : GW_MOST_CHUNK_BYTES);
+    if (is_changed)
+        gw_job_log(spec->name, GW_LOG_INFO, at,
+                   "step=%" PRIu64 " sends %s a second: chunks of up to %s, connections=%u", step,
+                   gw_bytes_text(flow->rate).text, gw_bytes_text(chunk_bytes).text,
+                   GW_MAX(flow->connections, 1));
     flow->rate = 0;
+    return is_changed;
 }
 
-uint32_t gw_job_plan_connections(gw_job *job) {
-    gw_flow_fit *flow = &job->flow;
-    uint64_t host = job->slot_members[0]->host;
+uint32_t gw_flow_choose_connections(gw_flow_fit *flow) {
+    const gw_plan *plan = flow->plan;
+    const gw_spec *spec = plan->spec;
     bool all_pace = true;
     flow->is_local = true;
-    for (uint32_t i = 0; i < job->slots + job->server_count; i++) {
+    for (uint32_t i = 0; i < spec->slots + plan->server_count; i++) {
         const gw_node *node =
-            i < job->slots ? job->slot_members[i] : job->servers[i - job->slots].node;
-        all_pace &= node->paces;
-        flow->is_local &= node->host == host;
+            i < spec->slots ? plan->slot_members[i] : plan->servers[i - spec->slots].node;
+        all_pace &= i >= spec->slots || node->paces;
+        flow->is_local &= node->host == plan->slot_members[0]->host;
     }
-    if (job->settings && job->settings->exchange.connections)
-        flow->connections = (uint32_t)job->settings->exchange.connections;
-    uint32_t most = all_pace ? GW_SERVER_LIMIT / job->server_count : 1;
+    if (spec->settings && spec->settings->exchange.connections)
+        flow->connections = (uint32_t)spec->settings->exchange.connections;
+    uint32_t most = all_pace ? GW_SERVER_LIMIT / plan->server_count : 1;
     return flow->planned_connections = GW_CLAMP(flow->connections, 1, most);
 }
 
-gw_status gw_job_note_cuts(gw_job *job, const gw_cuts *cuts, gw_error *error) {
+gw_status gw_flow_note_cuts(gw_flow_fit *flow, const gw_cuts *cuts, gw_error *error) {
     gw_layout layout;
     GW_TRY(gw_layout_init(&layout, cuts, error));
-    job->flow.largest_bytes = layout.most_chunk_bytes;
-    job->flow.slot_bytes = 0;
+    flow->largest_bytes = layout.most_chunk_bytes;
+    flow->slot_bytes = 0;
     for (const gw_chunk *chunk = layout.chunks; chunk < layout.chunks + layout.chunk_count; chunk++)
-        job->flow.slot_bytes += GW_MAX(chunk->bytes, chunk->result_bytes);
+        flow->slot_bytes += GW_MAX(chunk->bytes, chunk->result_bytes);
     gw_layout_free(&layout);
     return GW_OK;
 }
@@ -125,20 +120,19 @@ typedef struct host_link {
     double part; /* of the host's share that is this server's */
 } host_link;
 
-/* What a host sums it need not send, nor get back; but it takes that in from all the other slots.
- */
-static host_link link_of(const gw_job *job, const gw_node *server) {
+/* A host need not send or receive its own shard's result, but receives every other slot of it. */
+static host_link link_of(const gw_plan *plan, const gw_node *server) {
     double speed = 0, weights = 0, slots = 0, workers = 0;
-    for (uint32_t i = 0; i < job->server_count; i++) {
-        const gw_node *other = job->servers[i].node;
+    for (uint32_t i = 0; i < plan->server_count; i++) {
+        const gw_node *other = plan->servers[i].node;
         speed = other->host == server->host ? fmax(speed, other->weight) : speed;
         weights += other->host == server->host ? other->weight : 0;
     }
-    GW_EACH_MEMBER (job, node) {
+    GW_EACH_MEMBER (plan->members, node) {
         slots += node->host == server->host ? node->member.slot_count : 0;
         workers += node->host == server->host && node->member.slot_count > 0;
     }
-    return (host_link){speed, slots, fmax(job->slots - slots - workers, 0.01),
+    return (host_link){speed, slots, fmax(plan->spec->slots - slots - workers, 0.01),
                        server->weight / weights};
 }
 
@@ -147,19 +141,19 @@ static double share_within(const host_link *link, double time) {
 }
 
 /* Bisects for the time in which the links, each filled to that, can take the whole gradient. */
-void gw_job_share_out(const gw_job *job, double *shares) {
+void gw_flow_share_out(const gw_plan *plan, double *shares) {
     host_link links[GW_SERVER_LIMIT];
     double too_short = 0, enough = 0;
-    for (uint32_t i = 0; i < job->server_count; i++) {
-        links[i] = link_of(job, job->servers[i].node);
+    for (uint32_t i = 0; i < plan->server_count; i++) {
+        links[i] = link_of(plan, plan->servers[i].node);
         enough = fmax(enough, (links[i].load + links[i].slope) / links[i].speed);
     }
     for (int round = 0; round < 100; round++) {
         double time = (too_short + enough) / 2, sum = 0;
-        for (uint32_t i = 0; i < job->server_count; i++)
+        for (uint32_t i = 0; i < plan->server_count; i++)
             sum += share_within(&links[i], time);
         *(sum < 1 ? &too_short : &enough) = time;
     }
-    for (uint32_t i = 0; i < job->server_count; i++)
+    for (uint32_t i = 0; i < plan->server_count; i++)
         shares[i] = fmax(share_within(&links[i], enough), 1e-15);
 }

@@ -6,19 +6,19 @@
 #include "common/base/files.h"
 #include "common/wire/protocol.h"
 
-typedef struct gw_logbook {
+typedef struct gw_job_logs {
     gw_path directory;
     double last_time;
-} gw_logbook;
+} gw_job_logs;
 
-gw_status gw_logbook_open(gw_logbook *logbook, const char *state_directory, gw_error *error);
+gw_status gw_job_logs_open(gw_job_logs *logs, const char *state_directory, gw_error *error);
 
 /* First moves the line's time on, if that is needed to put it after the last. */
-void gw_logbook_add(gw_logbook *logbook, const char *job_name, Gw__LogLine *line);
+void gw_job_logs_add(gw_job_logs *logs, const char *job_name, Gw__LogLine *line);
 
 /* Shows the lines that came after that time, the oldest first. */
-gw_status gw_logbook_read(const gw_logbook *logbook, const char *job_name, double after,
-                          void (*visit)(void *context, const Gw__LogLine *), void *context,
-                          gw_error *error);
+gw_status gw_job_logs_read(const gw_job_logs *logs, const char *job_name, double after,
+                           void (*visit)(void *context, const Gw__LogLine *), void *context,
+                           gw_error *error);
 
-void gw_logbook_remove(const gw_logbook *logbook, const char *job_name);
+void gw_job_logs_remove(const gw_job_logs *logs, const char *job_name);

@@ -1,0 +1,158 @@
+/* The inside of a job. docs/recovery.md tells the story.
+ *
+ * A job steps under a plan. Whatever goes wrong or changes ends that plan, and the job regroups: it
+ * looks at what it has, asks for the first thing that it lacks, and looks again at the next event.
+ * So a fault during a recovery needs no code of its own.
+ *
+ * The state is in parts/. Only its own file writes a part, and a part cannot see the job: it
+ * returns what happened, and one of the job_*.c files acts on that. Those are listed below from the
+ * lowest up, and each calls only the ones before it. */
+#pragma once
+
+#include "server/coordinator/core/parts/advice.h"
+#include "server/coordinator/core/parts/checkpoints.h"
+#include "server/coordinator/core/parts/denylist.h"
+#include "server/coordinator/core/parts/event_log.h"
+#include "server/coordinator/core/parts/faults.h"
+#include "server/coordinator/core/parts/non_finite.h"
+#include "server/coordinator/core/parts/wait.h"
+
+typedef enum gw_phase {
+    GW_PHASE_QUEUED,     /* waiting for its first workers */
+    GW_PHASE_REGROUPING, /* before each plan, and after the last */
+    GW_PHASE_PLANNING,   /* waiting for the servers to accept */
+    GW_PHASE_STEPPING,
+    GW_PHASE_CLOSING, /* waiting for final/, or for a last checkpoint before it fails */
+    GW_PHASE_ENDED
+} gw_phase;
+
+struct gw_job {
+    gw_spec spec;
+    gw_members members;
+    gw_replicas replica;
+    gw_progress progress;
+    gw_event_log events;
+    gw_wait wait;
+    gw_checkpoints checkpoints;
+    gw_pace pace;
+    gw_plan plan;
+    gw_reports reports;
+    gw_non_finite_steps non_finite;
+    gw_denylist denylist;
+    gw_faults faults;
+    gw_flow_fit flow;
+    gw_advice advice;
+
+    struct { /* job_status.c */
+        Gw__JobStatus status;
+        Gw__Fault fault;
+    } view;
+    struct { /* job_lifecycle.c */
+        gw_phase phase;
+        double submitted_s, ended_s;
+        bool is_cancelled;
+        gw_error verdict, pending_verdict; /* the second waits for a checkpoint */
+    } life;
+    struct { /* job_control.c */
+        bool is_requested, is_paused;
+    } pause;
+    struct {                /* job_ranks.c */
+        uint64_t *informed; /* [rank]: the process that has heard of the job or its verdict; or 0 */
+        bool are_leaving;   /* from the first rank's leaving until the last one's */
+        gw_error reason;    /* the first failure; or else, with GW_OK, which rank left first */
+        int64_t reason_ms;
+    } ranks;
+};
+
+static inline bool gw_job_is_fixed(const gw_job *job) {
+    return gw_spec_is_fixed(&job->spec);
+}
+
+static inline bool gw_job_has_plan(const gw_job *job) {
+    return job->life.phase == GW_PHASE_PLANNING || job->life.phase == GW_PHASE_STEPPING;
+}
+
+static inline bool gw_job_is_held_by(const gw_job *job, const gw_node *node) {
+    return gw_replicas_is_held_by(&job->replica, node);
+}
+
+/* Whether unsaved steps are at stake, and a lost worker may yet bring them back. */
+static inline bool gw_job_is_in_grace(const gw_job *job, gw_moment at) {
+    return at.now_ms < job->replica.grace_until_ms &&
+           gw_progress_step(&job->progress) > job->checkpoints.durable_step;
+}
+
+/* job_status.c: what the job shows to clients, to the database and to its output. */
+void gw_job_store(gw_job *job, gw_moment at);
+void gw_job_ask_output(gw_job *job, gw_output_task task, gw_moment at);
+
+/* job_lifecycle.c: creating, changing phase, and ending a membership, a plan or the job. */
+gw_status gw_job_create_bare(gw_job_terms terms, const gw_job_rules *rules, const char *name,
+                             const char *output, const gw_settings *settings, gw_job **job,
+                             gw_error *error);
+gw_status gw_job_set_slots(gw_job *job, uint32_t slots, gw_error *error);
+void gw_job_restore_life(gw_job *job, const Gw__JobStatus *stored, const gw_error *verdict);
+void gw_job_enter(gw_job *job, gw_phase phase, gw_moment at);
+void gw_job_end_plan(gw_job *job, gw_moment at);
+void gw_job_remove_member(gw_job *job, gw_node *node, gw_moment at);
+void gw_job_release(gw_job *job, gw_node *node, const gw_error *why, gw_moment at);
+void gw_job_end(gw_job *job, const gw_error *verdict, gw_moment at);
+void gw_job_conclude(gw_job *job, gw_moment at, gw_status status, const char *format, ...)
+    GW_PRINTF(4);
+void gw_job_cancel(gw_job *job, const gw_error *why, gw_moment at);
+void gw_job_fail_once_saved(gw_job *job, const gw_error *verdict);
+
+/* job_output.c: checkpoints. Like every stage of regrouping, gw_job_save returns true to wait. */
+bool gw_job_save(gw_job *job, gw_moment at);
+void gw_job_close_if_saved(gw_job *job, gw_moment at);
+void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at);
+void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
+
+/* job_plan.c */
+void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment at);
+void gw_job_plan_accepted(gw_job *job, gw_plan_server *server, const Gw__PlanAccepted *accepted,
+                          gw_moment at);
+
+/* job_faults.c: who is to blame, and whether the job goes on. */
+typedef struct gw_job_fault {
+    Gw__EventKind kind;
+    int64_t detect_ms;
+    gw_error cause;
+} gw_job_fault;
+
+void gw_job_recover_from(gw_job *job, const gw_job_fault *fault, gw_moment at);
+void gw_job_evict(gw_job *job, gw_node *worker, const gw_job_fault *fault, gw_moment at);
+void gw_job_server_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
+void gw_job_worker_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
+void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Failure *failure, gw_moment at);
+void gw_job_links_broke(gw_job *job, gw_node *worker, const Gw__Heartbeat *heartbeat, gw_moment at);
+
+/* job_step.c */
+void gw_job_reported(gw_job *job, gw_node *node, const Gw__Report *report, gw_moment at);
+bool gw_job_complete_validation(gw_job *job, gw_moment at);
+
+/* job_replicas.c: the stages that find, compare and copy the replica. */
+void gw_job_answered(gw_job *job, gw_node *node, const Gw__Position *position, gw_moment at);
+bool gw_job_find_replica(gw_job *job, gw_moment at);
+bool gw_job_compare_replicas(gw_job *job, gw_moment at);
+bool gw_job_spread_replica(gw_job *job, gw_moment at);
+
+/* job_members.c: taking workers on. */
+gw_status gw_job_add_member(gw_job *job, gw_node *node, uint32_t rank, gw_moment at,
+                            gw_error *error);
+void gw_job_recruit(gw_job *job, gw_free_nodes *free_nodes, gw_moment at);
+void gw_job_joined(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment at);
+
+/* job_control.c: two stages of pausing, for a job that has no replica and for one that has. */
+void gw_job_restore_pause(gw_job *job, const Gw__JobStatus *stored);
+bool gw_job_pause_if_empty(gw_job *job, gw_moment at);
+bool gw_job_pause_once_saved(gw_job *job, gw_moment at);
+
+/* job_ranks.c: fixed jobs. gw_job_rank_said returns whether the message bears on the job's end. */
+void gw_job_restore_ranks(gw_job *job, const Gw__JobRecord *record);
+bool gw_job_rank_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message, gw_moment at);
+void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
+bool gw_job_await_ranks(gw_job *job, gw_moment at);
+
+/* The files above these have only functions of job.h: job_messages.c, job_program.c,
+ * job_regroup.c, job_restore.c and job_timeouts.c. */

@@ -1,0 +1,21 @@
+/* Where the steps' time goes, and so why a job is no faster than it is. */
+#pragma once
+
+#include "server/coordinator/core/parts/flow.h"
+#include "server/coordinator/core/parts/progress.h"
+
+typedef struct gw_advice {
+    uint64_t steps, slowest_id;
+    double step_s, network_s, data_s; /* running means */
+    double slowest_s;
+    char slowest[GW_LABEL_BYTES], hint[256];
+} gw_advice;
+
+void gw_advice_reset(gw_advice *advice);
+
+/* At each commit of an elastic job. */
+void gw_advice_measure(gw_advice *advice, const gw_plan *plan, const gw_progress *progress,
+                       bool is_first_of_plan, int64_t step_ms);
+
+/* Fills in the status, which then points into `advice`. */
+void gw_advice_report(gw_advice *advice, const gw_flow_fit *flow, Gw__JobStatus *status);

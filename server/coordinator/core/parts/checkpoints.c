@@ -1,0 +1,132 @@
+#include "server/coordinator/core/parts/checkpoints.h"
+
+void gw_checkpoints_restore(gw_checkpoints *checkpoints, const Gw__JobStatus *stored) {
+    checkpoints->found_step = stored->found_step;
+    checkpoints->resumed_step = stored->resumed_step;
+    checkpoints->durable_step = stored->checkpoint_step;
+}
+
+void gw_checkpoints_free(gw_checkpoints *checkpoints) {
+    GW_DROP(checkpoints->listed, gw_wire_free);
+}
+
+void gw_checkpoints_outdate_survey(gw_checkpoints *checkpoints) {
+    checkpoints->survey_round++;
+}
+
+bool gw_checkpoints_begin_survey(gw_checkpoints *checkpoints) {
+    if (checkpoints->asked_round != checkpoints->surveyed_round)
+        return false;
+    checkpoints->asked_round = checkpoints->survey_round;
+    return true;
+}
+
+gw_status gw_checkpoints_take_survey(gw_checkpoints *checkpoints, const gw_history *history,
+                                     gw_error *error) {
+    Gw__Order found = GW__ORDER__INIT;
+    found.checkpoints = (Gw__Checkpoint **)history->checkpoints;
+    found.n_checkpoints = history->count;
+    gw_wire_free(checkpoints->listed);
+    checkpoints->listed = gw_wire_copy(&found.base, error);
+    checkpoints->surveyed_round = checkpoints->asked_round;
+    return checkpoints->listed ? GW_OK : GW_EXHAUSTED;
+}
+
+static uint64_t newest_listed(const gw_checkpoints *checkpoints) {
+    return checkpoints->listed->n_checkpoints ? checkpoints->listed->checkpoints[0]->step : 0;
+}
+
+void gw_checkpoints_note_found(gw_checkpoints *checkpoints) {
+    checkpoints->found_step = newest_listed(checkpoints);
+}
+
+void gw_checkpoints_note_durable(gw_checkpoints *checkpoints) {
+    checkpoints->durable_step = newest_listed(checkpoints);
+}
+
+void gw_checkpoints_rewind(gw_checkpoints *checkpoints) {
+    uint64_t step = checkpoints->durable_step = checkpoints->replica->step;
+    if (checkpoints->replica->generation == 0 || step < checkpoints->resumed_step)
+        checkpoints->resumed_step = step;
+    checkpoints->survey_round++;
+    checkpoints->copier = checkpoints->sender = NULL;
+    checkpoints->ordered_step = checkpoints->unsaved_step = checkpoints->final_failures = 0;
+    checkpoints->is_wanted_now = false;
+}
+
+static uint64_t settled_step(const gw_checkpoints *checkpoints) {
+    return GW_MAX(checkpoints->durable_step, checkpoints->unsaved_step);
+}
+
+/* A checkpoint that was lost with its worker, or in a restart, is taken at the next commit. */
+bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const gw_node *copier) {
+    const gw_spec *spec = checkpoints->spec;
+    if (gw_spec_is_fixed(spec))
+        return false;
+    if (checkpoints->copier) {
+        checkpoints->sender = checkpoints->copier;
+        checkpoints->sent_step = checkpoints->copied_step;
+    }
+    uint64_t every = spec->settings->checkpoint.every, wanted = checkpoints->wanted_step;
+    uint64_t due_step = GW_MAX(every ? step - step % every : 0, wanted <= step ? wanted : 0);
+    uint64_t sent_step = checkpoints->sender ? checkpoints->sent_step : 0;
+    bool is_due = step < spec->steps && due_step > GW_MAX(settled_step(checkpoints), sent_step);
+    checkpoints->copier = is_due ? copier : NULL;
+    checkpoints->copied_step = step;
+    return is_due;
+}
+
+/* The last step has to be saved, so it is tried again after a failure. */
+bool gw_checkpoints_order_save(gw_checkpoints *checkpoints, gw_moment at) {
+    gw_replicas *replica = checkpoints->replica;
+    if (replica->step <=
+        (gw_replicas_is_final(replica) ? checkpoints->durable_step : settled_step(checkpoints)))
+        return false;
+    gw_node *saver = NULL;
+    GW_EACH_MEMBER (replica->members, node) {
+        if (gw_member_has_order(node, GW_ORDER(SAVE)))
+            return true;
+        if (gw_replicas_is_held_by(replica, node) && (!saver || node == checkpoints->sender))
+            saver = node;
+    }
+    if (!saver)
+        return false;
+    gw_replicas_order(replica, saver, (Gw__Order){.kind = GW_ORDER(SAVE)}, 0, at);
+    checkpoints->copier = NULL;
+    checkpoints->sender = saver;
+    checkpoints->sent_step = checkpoints->ordered_step = replica->step;
+    return true;
+}
+
+void gw_checkpoints_want(gw_checkpoints *checkpoints, uint64_t step, bool is_now) {
+    checkpoints->wanted_step = step;
+    checkpoints->is_wanted_now = is_now;
+}
+
+void gw_checkpoints_forget_member(gw_checkpoints *checkpoints, const gw_node *node) {
+    checkpoints->copier = checkpoints->copier == node ? NULL : checkpoints->copier;
+    checkpoints->sender = checkpoints->sender == node ? NULL : checkpoints->sender;
+}
+
+bool gw_checkpoints_is_uploading(const gw_checkpoints *checkpoints) {
+    return checkpoints->sender && checkpoints->sent_step > settled_step(checkpoints);
+}
+
+/* A step's weights are known to be good once the next is committed, or they have been compared. */
+bool gw_checkpoints_expects(const gw_checkpoints *checkpoints, uint64_t step) {
+    return !gw_spec_is_fixed(checkpoints->spec) && step > checkpoints->resumed_step &&
+           step >= checkpoints->durable_step &&
+           (step < checkpoints->replica->step || step == checkpoints->ordered_step);
+}
+
+void gw_checkpoints_stored(gw_checkpoints *checkpoints, uint64_t step) {
+    checkpoints->durable_step = step;
+    checkpoints->survey_round++;
+}
+
+void gw_checkpoints_failed(gw_checkpoints *checkpoints, uint64_t step) {
+    if (gw_replicas_is_final(checkpoints->replica) && step == checkpoints->replica->step)
+        checkpoints->final_failures++;
+    else if (step <= checkpoints->replica->step)
+        checkpoints->unsaved_step = GW_MAX(checkpoints->unsaved_step, step);
+}

@@ -1,0 +1,50 @@
+/* A job's checkpoints: those that its output has, and the one that is on its way. A worker copies
+ * its replica after one commit and uploads it after the next. Then it is durable, or has failed. */
+#pragma once
+
+#include "server/coordinator/core/parts/replicas.h"
+
+typedef struct gw_checkpoints {
+    const gw_spec *spec;
+    gw_replicas *replica;
+    Gw__Order *listed;     /* only its `checkpoints`: what the last survey of the output found */
+    uint64_t survey_round; /* rises whenever that list is out of date */
+    uint64_t asked_round, surveyed_round;
+    uint64_t found_step, resumed_step; /* as in JobStatus */
+    uint64_t wanted_step;              /* by an operator */
+    bool is_wanted_now;
+    const gw_node *copier, *sender; /* or NULL */
+    uint64_t copied_step, sent_step, ordered_step, durable_step, unsaved_step;
+    uint32_t final_failures; /* to save the last step */
+} gw_checkpoints;
+
+void gw_checkpoints_restore(gw_checkpoints *checkpoints, const Gw__JobStatus *stored);
+void gw_checkpoints_free(gw_checkpoints *checkpoints);
+
+/* A survey lists the output's checkpoints. The second returns whether to ask storage for one. */
+void gw_checkpoints_outdate_survey(gw_checkpoints *checkpoints);
+bool gw_checkpoints_begin_survey(gw_checkpoints *checkpoints);
+gw_status gw_checkpoints_take_survey(gw_checkpoints *checkpoints, const gw_history *history,
+                                     gw_error *error);
+
+/* Each notes the newest listed checkpoint: at the submission, and after a restart. */
+void gw_checkpoints_note_found(gw_checkpoints *checkpoints);
+void gw_checkpoints_note_durable(gw_checkpoints *checkpoints);
+
+/* The job goes on from the replica's step, which is that of a checkpoint or 0. */
+void gw_checkpoints_rewind(gw_checkpoints *checkpoints);
+
+/* At the commit of `step`: returns whether `copier` is to copy its replica. */
+bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const gw_node *copier);
+
+/* Between plans: orders a holder to save the step, if needed. Returns whether to wait for that. */
+bool gw_checkpoints_order_save(gw_checkpoints *checkpoints, gw_moment at);
+
+/* An operator's request. It is served between plans if `is_now`, and otherwise at a commit. */
+void gw_checkpoints_want(gw_checkpoints *checkpoints, uint64_t step, bool is_now);
+
+void gw_checkpoints_forget_member(gw_checkpoints *checkpoints, const gw_node *node);
+bool gw_checkpoints_is_uploading(const gw_checkpoints *checkpoints);
+bool gw_checkpoints_expects(const gw_checkpoints *checkpoints, uint64_t step);
+void gw_checkpoints_stored(gw_checkpoints *checkpoints, uint64_t step);
+void gw_checkpoints_failed(gw_checkpoints *checkpoints, uint64_t step);

@@ -1,0 +1,158 @@
+#include "server/coordinator/core/parts/progress.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+
+/* Often enough for a progress bar, whatever train.log_every says. */
+#define PUBLISH_EVERY_MS 200
+#define PROGRESS_LINES 2000
+
+gw_slot_loss gw_slot_loss_mean(const gw_slot_loss *losses, uint32_t slots, uint64_t step) {
+    gw_slot_loss sum = {step};
+    for (const gw_slot_loss *slot = losses; slot < losses + slots; slot++) {
+        if (slot->step == step && slot->weight > 0) {
+            sum.loss += slot->loss * (double)slot->weight;
+            sum.aux_loss += slot->aux_loss * (double)slot->weight;
+            sum.weight += slot->weight;
+        }
+    }
+    double weight = sum.weight > 0 ? (double)sum.weight : NAN;
+    return (gw_slot_loss){step, sum.weight, sum.loss / weight, sum.aux_loss / weight};
+}
+
+gw_status gw_progress_allocate(gw_progress *progress, gw_error *error) {
+    return GW_NEW(progress->validations, progress->spec->slots, error);
+}
+
+void gw_progress_free(gw_progress *progress) {
+    GW_DROP(progress->validations, free);
+}
+
+static void keep_metrics(gw_progress *progress, const Gw__Metrics *metrics) {
+    progress->metrics = *metrics;
+    progress->metrics.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__metrics__descriptor);
+}
+
+void gw_progress_restore(gw_progress *progress, const Gw__JobStatus *stored) {
+    if (stored->metrics)
+        keep_metrics(progress, stored->metrics);
+    if (stored->validation) {
+        progress->validation.step = stored->validation->step;
+        progress->validation.loss = stored->validation->loss;
+    }
+}
+
+void gw_progress_take_history(gw_progress *progress, const gw_history *history) {
+    progress->stored_metrics = history->metrics;
+    progress->stored_validation = history->validation;
+}
+
+void gw_progress_resume(gw_progress *progress, uint64_t resumed_step) {
+    progress->recorded_step = GW_MAX(progress->stored_metrics.step, resumed_step);
+    if (progress->stored_metrics.step > progress->metrics.step)
+        progress->metrics = progress->stored_metrics;
+    if (progress->stored_validation.step > progress->validation.step)
+        progress->validation = progress->stored_validation;
+}
+
+void gw_progress_rewind(gw_progress *progress) {
+    uint64_t step = progress->recorded_step = progress->replica->step;
+    progress->logged_step = progress->counted_step = 0;
+    memset(progress->validations, 0, progress->spec->slots * sizeof *progress->validations);
+    if (progress->metrics.step > step)
+        progress->metrics.step = 0;
+    if (progress->validation.step > step)
+        progress->validation.step = 0;
+    if (step >= progress->spec->steps && progress->stored_metrics.step == step) {
+        progress->metrics = progress->stored_metrics;
+        progress->validation = progress->stored_validation;
+    }
+}
+
+/* However long a job is, its progress must not push all else out of its log. */
+static void log_progress(gw_progress *progress, gw_moment at) {
+    const gw_spec *spec = progress->spec;
+    const Gw__Metrics *metrics = &progress->metrics;
+    bool is_validated = progress->validation.step == metrics->step;
+    if ((!metrics->logged && !is_validated) ||
+        (progress->logged_step && metrics->step < spec->steps &&
+         metrics->step - progress->logged_step < spec->steps / PROGRESS_LINES))
+        return;
+    char text[192];
+    gw_format(text, sizeof text, "step=%" PRIu64 " loss %.4f", metrics->step, metrics->loss);
+    if (spec->rules->counts_tokens)
+        gw_append(text, sizeof text, ", norm %.2f, %.0f tokens/s", metrics->gradient_norm,
+                  metrics->tokens_per_second);
+    else
+        gw_append(text, sizeof text, ", %.3g steps/s", 1 / metrics->seconds_per_step);
+    if (is_validated)
+        gw_append(text, sizeof text, ", validation loss %.4f", progress->validation.loss);
+    Gw__LogLine line = GW__LOG_LINE__INIT;
+    line.time = at.wall_s;
+    line.text = text;
+    line.step = progress->logged_step = metrics->step;
+    line.loss = metrics->loss;
+    gw_effects_job_log(at.effects, spec->name, &line);
+}
+
+/* A step has one line, so the metrics of a step that validates wait for the validation loss. */
+static void record_if_complete(gw_progress *progress, gw_moment at) {
+    const Gw__Metrics *metrics = &progress->metrics;
+    if (metrics->step <= progress->recorded_step ||
+        (metrics->is_validated && progress->validation.step != metrics->step))
+        return;
+    progress->recorded_step = metrics->step;
+    Gw__JobStatus status = GW__JOB_STATUS__INIT;
+    status.job_id = progress->spec->terms.id;
+    status.name = (char *)progress->spec->name;
+    status.metrics = &progress->metrics;
+    status.validation = progress->validation.step ? &progress->validation : NULL;
+    if (!gw_spec_is_fixed(progress->spec))
+        gw_effects_output(at.effects, GW_OUTPUT_RECORD, &status, 0);
+    log_progress(progress, at);
+}
+
+void gw_progress_flush(gw_progress *progress, gw_moment at) {
+    progress->metrics.is_validated = false;
+    record_if_complete(progress, at);
+}
+
+void gw_progress_take_metrics(gw_progress *progress, const Gw__Metrics *metrics, gw_moment at) {
+    if (!metrics || metrics->step > progress->replica->step ||
+        metrics->step <= progress->metrics.step)
+        return;
+    keep_metrics(progress, metrics);
+    record_if_complete(progress, at);
+    if (metrics->logged || at.now_ms - progress->published_ms >= PUBLISH_EVERY_MS) {
+        progress->published_ms = at.now_ms;
+        gw_effects_publish(at.effects, progress->spec->name);
+    }
+}
+
+/* Every worker gets the same bits for a slot, so any may validate it, and more than once. */
+void gw_progress_take_evaluation(gw_progress *progress, const Gw__Evaluation *evaluation,
+                                 gw_moment at) {
+    uint64_t step = progress->replica->step;
+    uint32_t slots = progress->spec->slots;
+    if (evaluation->step != step || step == 0 || progress->validation.step == step)
+        return;
+    for (size_t i = 0; i < evaluation->n_losses; i++) {
+        const Gw__SlotLoss *loss = evaluation->losses[i];
+        if (loss->slot < slots)
+            progress->validations[loss->slot] = (gw_slot_loss){step, loss->weight, loss->loss};
+    }
+    progress->counted_slots = progress->counted_step == step ? progress->counted_slots : 0;
+    progress->counted_step = step;
+    while (progress->counted_slots < slots &&
+           progress->validations[progress->counted_slots].step == step)
+        progress->counted_slots++;
+    if (progress->counted_slots < slots)
+        return;
+    progress->validation.step = step;
+    progress->validation.loss = gw_slot_loss_mean(progress->validations, slots, step).loss;
+    record_if_complete(progress, at);
+    gw_effects_publish(at.effects, progress->spec->name);
+}

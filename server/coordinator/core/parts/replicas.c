@@ -1,0 +1,233 @@
+#include "server/coordinator/core/parts/replicas.h"
+
+#include <string.h>
+
+#include "common/base/random.h"
+#include "common/wire/digest.h"
+
+uint32_t gw_replicas_count_holders(const gw_replicas *replica) {
+    uint32_t count = 0;
+    GW_EACH_MEMBER (replica->members, node)
+        count += gw_replicas_is_held_by(replica, node);
+    return count;
+}
+
+void gw_replicas_keep_commit(gw_replicas *replica, const Gw__Commit *commit) {
+    gw_commit_copy(&replica->commit, &replica->commit_non_finite, commit);
+}
+
+static void move_to(gw_replicas *replica, uint64_t step, uint64_t chain) {
+    replica->step = step;
+    replica->chain = chain;
+    replica->fingerprint = replica->commit.step = 0;
+}
+
+void gw_replicas_restore(gw_replicas *replica, const Gw__JobRecord *record, bool exists) {
+    move_to(replica, record->status->step, record->chain);
+    replica->exists |= exists;
+    replica->generation = record->generation;
+    replica->fingerprint = record->fingerprint;
+    gw_format(replica->digest, sizeof replica->digest, "%s", record->status->digest);
+    if (record->commit)
+        gw_replicas_keep_commit(replica, record->commit);
+}
+
+void gw_replicas_next_generation(gw_replicas *replica) {
+    replica->generation = ++*replica->spec->terms.generation;
+}
+
+void gw_replicas_start_grace(gw_replicas *replica, gw_moment at) {
+    replica->grace_until_ms = at.now_ms + replica->spec->terms.lease_ms;
+}
+
+/* The transfer begins anew without a source that has left, since a frozen one would stall it. */
+void gw_replicas_remove_member(gw_replicas *replica, const gw_node *node) {
+    if (node->member.transfer_round == replica->transfer_round &&
+        gw_replicas_is_held_by(replica, node))
+        replica->transfer_round++;
+}
+
+void gw_replicas_start_plan(gw_replicas *replica) {
+    replica->transfer_round++;
+    GW_EACH_MEMBER (replica->members, node) {
+        if (node->member.slot_count > 0) {
+            node->member.is_inspected = false;
+            node->member.held_generation = 0;
+        }
+    }
+}
+
+void gw_replicas_advance(gw_replicas *replica, uint64_t results_digest) {
+    move_to(replica, replica->step + 1, gw_random(replica->chain, results_digest));
+    GW_EACH_MEMBER (replica->members, node) {
+        if (node->member.slot_count > 0) {
+            node->member.step = replica->step;
+            node->member.chain = replica->chain;
+        }
+    }
+}
+
+bool gw_replicas_resend_commit(const gw_replicas *replica, gw_node *node, gw_moment at) {
+    gw_member *member = &node->member;
+    if (!member->held_generation || member->step + 1 != replica->step ||
+        replica->commit.step != replica->step ||
+        gw_random(member->chain, member->held_digest) != replica->chain)
+        return false;
+    Gw__Commit commit = replica->commit;
+    commit.generation = member->held_generation;
+    commit.is_checkpoint = false;
+    commit.ends_plan = true;
+    gw_effects_tell(at.effects, node->peer, GW_TO_NODE(COMMIT, commit, &commit));
+    member->step = replica->step;
+    member->chain = replica->chain;
+    member->held_generation = 0;
+    return true;
+}
+
+/* A worker can be ahead of the job only after the coordinator's restart. A replica from before the
+ * last plan, or from before a return to a checkpoint, has an older generation and is ignored. */
+void gw_replicas_take_position(gw_replicas *replica, gw_node *node, const Gw__Position *position,
+                               bool is_between_plans) {
+    gw_member *member = &node->member;
+    bool is_fixed = gw_spec_is_fixed(replica->spec);
+    if (!position) {
+        member->has_replica = is_fixed; /* a new rank is at step 0 */
+        return;
+    }
+    const Gw__Report *report = position->report;
+    member->has_replica = position->has_replica;
+    member->step = position->step;
+    member->chain = position->chain;
+    member->held_generation = report && report->step == position->step + 1 ? report->generation : 0;
+    member->held_digest = report ? report->digest : 0;
+    if (is_between_plans && replica->generation && position->has_replica &&
+        position->generation >= replica->generation && position->step > replica->step &&
+        (is_fixed || position->step <= replica->spec->steps)) {
+        move_to(replica, position->step, position->chain);
+        replica->transfer_round++;
+    }
+    if (position->commit && position->commit->step == replica->step &&
+        gw_replicas_is_held_by(replica, node))
+        gw_replicas_keep_commit(replica, position->commit);
+}
+
+void gw_replicas_order(gw_replicas *replica, gw_node *node, Gw__Order order, uint64_t survey_round,
+                       gw_moment at) {
+    gw_member *member = &node->member;
+    if (order.kind == GW_ORDER(OFFER) || order.kind == GW_ORDER(FETCH))
+        member->transfer_round = replica->transfer_round;
+    else if (gw_member_has_order(node, GW_ORDER(OFFER)))
+        member->transfer_round = 0; /* a new order cancels the offer, which must be ordered again */
+    if (order.kind == GW_ORDER(RESTORE) || order.kind == GW_ORDER(FETCH)) {
+        member->has_replica = false;
+        member->restored_round = survey_round;
+    }
+    order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__order__descriptor);
+    order.job_id = replica->spec->terms.id;
+    order.number = member->order = ++replica->last_order;
+    member->order_kind = order.kind;
+    member->held_generation = 0;
+    gw_member_moved(node, member->progress, at);
+    gw_effects_tell(at.effects, node->peer, GW_TO_NODE(ORDER, order, &order));
+}
+
+/* After the last step only the weights are compared, because final/ holds no optimizer state. */
+void gw_replicas_take_answer(gw_replicas *replica, gw_node *node, const Gw__Position *position,
+                             bool is_between_plans) {
+    gw_member *member = &node->member;
+    const char *digest = position->digest;
+    gw_replicas_take_position(replica, node, position, is_between_plans);
+    gw_format(member->digest, sizeof member->digest, "%s", digest);
+    member->fingerprint =
+        digest[0] ? gw_digest_memory(digest, strlen(digest), 0) : position->fingerprint;
+    member->validates = position->validates;
+    member->is_inspected = true;
+    member->order = 0;
+}
+
+void gw_replicas_adopt(gw_replicas *replica, const gw_node *node) {
+    move_to(replica, node->member.step, node->member.chain);
+    replica->digest[0] = '\0';
+    replica->exists = true;
+    replica->transfer_round++;
+}
+
+static uint64_t vote_of(const gw_replicas *replica, const gw_node *node) {
+    return gw_replicas_is_held_by(replica, node) ? node->member.fingerprint : 0;
+}
+
+static uint32_t count_votes(const gw_replicas *replica, uint64_t fingerprint) {
+    uint32_t votes = 0;
+    GW_EACH_MEMBER (replica->members, node)
+        votes += vote_of(replica, node) == fingerprint;
+    return votes;
+}
+
+/* A holder with this fingerprint, provided that all of them have other devices than `deviant`. */
+static const gw_node *find_unlike(const gw_replicas *replica, uint64_t fingerprint,
+                                  const gw_node *deviant) {
+    const gw_node *found = NULL;
+    if (replica->spec->rules->updates_alike || !deviant->device[0])
+        return NULL;
+    GW_EACH_MEMBER (replica->members, node) {
+        if (vote_of(replica, node) != fingerprint)
+            continue;
+        if (!node->device[0] || strcmp(node->device, deviant->device) == 0)
+            return NULL;
+        found = found ? found : node;
+    }
+    return found;
+}
+
+/* Of the fingerprints with the most votes, the longest-standing member's wins. That settles a tie
+ * only if unlike devices explain it, because then neither side is corrupt. */
+bool gw_replicas_vote(gw_replicas *replica, const gw_node **one, const gw_node **other) {
+    uint64_t best = 0;
+    uint32_t most = 0;
+    if (replica->fingerprint)
+        return false;
+    GW_EACH_MEMBER (replica->members, node) {
+        uint64_t vote = vote_of(replica, node);
+        uint32_t votes = vote && vote != best ? count_votes(replica, vote) : 0;
+        if (votes > most)
+            *one = node, best = vote, most = votes;
+    }
+    bool is_contested = false;
+    GW_EACH_MEMBER (replica->members, node) {
+        uint64_t vote = vote_of(replica, node);
+        if (!vote || vote == best)
+            continue;
+        *other = node;
+        is_contested = true;
+        if (count_votes(replica, vote) == most && !find_unlike(replica, best, node))
+            return true;
+    }
+    replica->fingerprint = most > 1 || is_contested ? best : 0;
+    return false;
+}
+
+bool gw_replicas_deviates(const gw_replicas *replica, const gw_node *node) {
+    uint64_t vote = vote_of(replica, node);
+    return replica->fingerprint && vote && vote != replica->fingerprint;
+}
+
+const gw_node *gw_replicas_find_unlike_holder(const gw_replicas *replica, const gw_node *deviant) {
+    return find_unlike(replica, replica->fingerprint, deviant);
+}
+
+void gw_replicas_discard_copy(gw_node *deviant) {
+    deviant->member.has_replica = false;
+    deviant->member.deviations++;
+}
+
+void gw_replicas_discard_all(gw_replicas *replica, gw_moment at) {
+    move_to(replica, replica->step, gw_random(replica->chain, 0)); /* a chain that nobody has */
+    replica->grace_until_ms = at.now_ms;
+    replica->transfer_round++;
+}
+
+void gw_replicas_take_digest(gw_replicas *replica) {
+    GW_EACH_MEMBER (replica->members, node)
+        if (gw_replicas_is_held_by(replica, node))
+            gw_format(replica->digest, sizeof replica->digest, "%s", node->member.digest);
+}

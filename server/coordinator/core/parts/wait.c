@@ -1,0 +1,60 @@
+#include "server/coordinator/core/parts/wait.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+void gw_wait_reset(gw_wait *wait, gw_moment at) {
+    wait->moved_ms = at.now_ms;
+    wait->obstacle[0] = wait->shown[0] = '\0';
+}
+
+void gw_wait_restart_clock(gw_wait *wait, gw_moment at) {
+    wait->moved_ms = at.now_ms;
+}
+
+bool gw_wait_for(gw_wait *wait, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    gw_format_list(wait->obstacle, sizeof wait->obstacle, format, arguments);
+    va_end(arguments);
+    return true;
+}
+
+bool gw_wait_for_orders(gw_wait *wait, Gw__OrderKind kind) {
+    static const char *const tasks[] = {"to say where it stands",
+                                        "to load a checkpoint or the start",
+                                        "to offer its replica",
+                                        "to fetch the replica",
+                                        "to validate",
+                                        "to upload a checkpoint"};
+    GW_EACH_MEMBER (wait->replica->members, node)
+        if (gw_member_has_order(node, kind))
+            return gw_wait_for(wait, "%s %s", node->label, tasks[kind]);
+    return false;
+}
+
+void gw_wait_announce(gw_wait *wait, const char *what, gw_moment at) {
+    const gw_replicas *replica = wait->replica;
+    if (strcmp(wait->shown, what) == 0)
+        return;
+    gw_format(wait->shown, sizeof wait->shown, "%s", what);
+    gw_effects_publish(at.effects, replica->spec->name);
+    if (!what[0])
+        return;
+    gw_job_log(replica->spec->name, GW_LOG_INFO, at, "step=%" PRIu64 " waiting for %s",
+               replica->step, what);
+    Gw__Waiting waiting = GW__WAITING__INIT;
+    waiting.job_id = replica->spec->terms.id;
+    waiting.reason = wait->shown;
+    gw_members_tell(replica->members,
+                    gw_effects_pack(at.effects, GW_TO_NODE(WAITING, waiting, &waiting)), at);
+}
+
+void gw_wait_moved(gw_wait *wait, gw_moment at) {
+    wait->moved_ms = at.now_ms;
+    gw_wait_announce(wait, "", at);
+}
+
+void gw_wait_show_in_status(gw_wait *wait) {
+    gw_format(wait->shown, sizeof wait->shown, "%s", wait->obstacle);
+}
