@@ -17,19 +17,19 @@ gradwire_mutate(fine_planner common/manifest/planner.c
     "LEAST_CHUNK_VALUES (16 * GW_KIB)" "LEAST_CHUNK_VALUES 1")
 
 set(sources causes.c coordinator.c disk.c faults.c files.c link_oracle.c loop.c memory.c model.c
-  network.c node.c observer.c oracle.c program.c rank.c replica.c run.c scenario.c server.c stream.c
-  system.c thread.c trace.c trainer.c transfer.c world.c)
+    network.c node.c observer.c oracle.c program.c rank.c replica.c run.c scenario.c server.c
+    stream.c system.c thread.c trace.c trainer.c transfer.c world.c)
 add_library(gw_sim OBJECT ${sources} ${fine_planner})
 gradwire_expose(gw_sim .)
-target_link_libraries(gw_sim PUBLIC gw_aggregator gw_coordinator gw_trainer)
+target_link_libraries(gw_sim PUBLIC gw_aggregator gw_coordinator_core gw_trainer)
 
 # The linker sends the calls of each function that a source fakes to that fake; see fake.h.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
 foreach(source ${sources})
-  file(STRINGS ${source} fakes REGEX "^FAKE")
-  string(REGEX MATCHALL "[a-z][a-z_]+" fakes "${fakes}")
-  list(TRANSFORM fakes PREPEND "LINKER:--wrap=")
-  target_link_options(gw_sim INTERFACE ${fakes})
+    file(STRINGS ${source} fakes REGEX "^FAKE")
+    string(REGEX MATCHALL "[a-z][a-z_]+" fakes "${fakes}")
+    list(TRANSFORM fakes PREPEND "LINKER:--wrap=")
+    target_link_options(gw_sim INTERFACE ${fakes})
 endforeach()
 
 add_library(gw_sim_seeds OBJECT seeds.c)
@@ -57,69 +57,69 @@ endfunction()
 
 # In the coordinator.
 gradwire_plant(commit_without_last_report "is committed before|loss of step"
-    server/coordinator/core/job_step.c
-    "job->report_count < job->planned_count" "job->report_count + 1 < job->planned_count")
+    server/coordinator/core/parts/reports.c
+    "reports->count < plan->worker_count" "reports->count + 1 < plan->worker_count")
 gradwire_plant(stale_report "is committed before|received different results"
-    server/coordinator/core/job_step.c "report->generation != job->generation" "false")
-gradwire_plant(stale_acceptance "before every server has accepted" server/coordinator/core/job_plan.c
-    "accepted->generation != job->generation" "false")
+    server/coordinator/core/job_step.c "report->generation != job->replica.generation" "false")
+gradwire_plant(stale_acceptance "before every server has accepted"
+    server/coordinator/core/job_plan.c "accepted->generation != job->replica.generation" "false")
 gradwire_plant(plan_not_stored "before it is on disk" server/coordinator/core/job_plan.c
     "gw_job_store(job, at)" "(void)0")
-gradwire_plant(commit_not_finished "cannot reach the job's step|steps are lost" server/coordinator/core/job_regroup.c
-    "gw_job_catch_up(job, node, at)" "(void)0")
-gradwire_plant(drain_without_checkpoint "with the last replica" server/coordinator/core/job_regroup.c
-    "staying == 0 &&" "false &&")
-gradwire_plant(holder_not_awaited "committed steps are lost" server/coordinator/core/job_replicas.c
-    "at.now_ms < job->mourned_until_ms" "false")
+gradwire_plant(commit_not_finished "cannot reach the job's step|steps are lost"
+    server/coordinator/core/job_regroup.c
+    "gw_replicas_resend_commit(&job->replica, node, at)" "false")
+gradwire_plant(drain_without_checkpoint "with the last replica"
+    server/coordinator/core/job_regroup.c "staying == 0 &&" "false &&")
+gradwire_plant(holder_not_awaited "committed steps are lost"
+    server/coordinator/core/parts/replicas.c
+    "at.now_ms + replica->spec->terms.lease_ms" "at.now_ms")
 gradwire_plant(corruption_ignored "another mean|other bits|loss of step"
-    server/coordinator/core/job_step.c "report->fingerprint != job->report_fingerprint" "false")
+    server/coordinator/core/parts/reports.c "report->fingerprint != reports->fingerprint" "false")
 gradwire_plant(success_at_first_leave "succeeds although" server/coordinator/core/job_ranks.c
-    "job->member_count == 0 ||" "true ||")
+    "job->members.count == 0 ||" "true ||")
 
 # In the worker.
 gradwire_plant(resend_from_overwritten_memory "holds another mean" worker/exchange/participant.c
-  "p->kept && p->is_kept[chunk]" "false")
+    "p->kept && p->is_kept[chunk]" "false")
 gradwire_plant(flush_done_before_sent "holds another mean" worker/exchange/participant.c
-  "p->has_left || p->outbox.buckets_unsent[turn] == 0" "true")
+    "p->has_left || p->outbox.buckets_unsent[turn] == 0" "true")
 gradwire_plant(residual_not_kept "holds another mean" worker/exchange/participant.c
-  "if (p->turns[turn].weight > 0)" "if (false)")
+    "if (p->turns[turn].weight > 0)" "if (false)")
 gradwire_plant(window_never_closes "overruns its send window" worker/exchange/window.c
-  "window->asked_bytes <= window->added_bytes" "true")
-gradwire_plant(link_idle_after_receipt "no fault explains|is stuck|no rank was lost" worker/exchange/links.c
-  "if (!was_open)" "if (false)")
-gradwire_plant(broken_link_not_reported "is stuck|no rank was lost|steps are lost" worker/exchange/link_monitor.c
-  "heartbeat->n_broken_links = count" "(void)0")
-gradwire_plant(reported_results_dropped "cannot follow|has applied|joins with another" worker/exchange/plan_state.c
-  " && !state->held.step;" ";")
+    "window->asked_bytes <= window->added_bytes" "true")
+gradwire_plant(link_idle_after_receipt "no fault explains|is stuck|no rank was lost"
+    worker/exchange/links.c "if (!was_open)" "if (false)")
+gradwire_plant(broken_link_not_reported "is stuck|no rank was lost|steps are lost"
+    worker/exchange/link_monitor.c "heartbeat->n_broken_links = count" "(void)0")
+gradwire_plant(reported_results_dropped "cannot follow|has applied|joins with another"
+    worker/exchange/plan_state.c " && !state->held.step;" ";")
 gradwire_plant(fetched_chain_forgotten "cannot follow|is stuck" worker/runtime/worker_state.c
-  "is_fetched ? order->chain : 0" "0")
-gradwire_plant(old_snapshot_kept_after_load "other bits|has applied|no fault explains" worker/runtime/runtime.c
-  "gw_snapshot_put(&runtime->snapshot, NULL);\n    runtime->metrics" "runtime->metrics")
+    "is_fetched ? order->chain : 0" "0")
+gradwire_plant(old_snapshot_kept_after_load "other bits|has applied|no fault explains"
+    worker/runtime/runtime.c
+    "gw_snapshot_put(&runtime->snapshot, NULL);\n    runtime->metrics" "runtime->metrics")
 gradwire_plant(metrics_not_repeated "has no metrics" worker/runtime/actions.c
-  "INSPECT, {GW_ACTION_REPORT_METRICS}" "INSPECT")
+    "INSPECT, {GW_ACTION_REPORT_METRICS}" "INSPECT")
 gradwire_plant(upload_before_next_commit "is refused|other bits" worker/runtime/actions.c
-  "{GW_ACTION_MEASURE}" "{GW_ACTION_START_UPLOAD}, {GW_ACTION_MEASURE}")
-gradwire_plant(fingerprint_not_reported "another mean|other bits|loss of step" worker/runtime/elastic_errands.c
-  "fingerprint ? fingerprint : UINT64_MAX" "1")
+    "{GW_ACTION_MEASURE}" "{GW_ACTION_START_UPLOAD}, {GW_ACTION_MEASURE}")
+gradwire_plant(fingerprint_not_reported "another mean|other bits|loss of step"
+    worker/runtime/elastic_errands.c "fingerprint ? fingerprint : UINT64_MAX" "1")
 gradwire_plant(offer_leaked "has leaked" worker/runtime/state_transfer.c
-  "gw_snapshot_put(&transfer->offered, NULL)" "transfer->offered = NULL")
+    "gw_snapshot_put(&transfer->offered, NULL)" "transfer->offered = NULL")
 gradwire_plant(session_given_up "no fault explains|no rank was lost" common/session/session.c
-  "session->silent_ms = 0;" "")
+    "session->silent_ms = 0;" "")
 
 # In the aggregator.
 gradwire_plant(sum_in_order_of_arrival "holds another mean" server/aggregator/tenant.c
-  "contribution->chunk * 0x9e3779b9U" "contribution->slot * 0x9e3779b9U")
+    "contribution->chunk * 0x9e3779b9U" "contribution->slot * 0x9e3779b9U")
 gradwire_plant(receipt_too_small "no receipt for" server/aggregator/tenant.c
-  "result.added_bytes = tenant->inlets[i].added_bytes" "result.added_bytes = tenant->inlets[i].added_bytes - 1")
-gradwire_plant(lowest_slot_held_up "no fault explains|is stuck|no rank was lost" server/aggregator/shard.c
-  "shard->pending[worker] == 0 ||" "")
+    "inlets[i].added_bytes" "inlets[i].added_bytes - 1")
+gradwire_plant(lowest_slot_held_up "no fault explains|is stuck|no rank was lost"
+    server/aggregator/shard.c "shard->pending[worker] == 0 ||" "")
 gradwire_plant(weight_carried_over "holds another mean" server/aggregator/shard.c
-  "{.step = order->step + 1}" "{order->step + 1, order->total_weight}")
+    "{.step = order->step + 1}" "{order->step + 1, order->total_weight}")
 
-file(GLOB machine CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/coordinator/core/job*.c)
-foreach(name cluster effects roster)
-    list(APPEND machine ${PROJECT_SOURCE_DIR}/server/coordinator/core/${name}.c)
-endforeach()
+file(GLOB_RECURSE machine CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/coordinator/core/*.c)
 set_source_files_properties(${machine} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
 add_library(gw_counted_machine OBJECT ${machine})
 target_link_libraries(gw_counted_machine PRIVATE gw_sim)

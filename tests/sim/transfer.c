@@ -132,7 +132,7 @@ static gw_status find_checkpoint(const char *name, sim_files *found, gw_error *e
     gw_short_text job;
     gw_format(job.text, sizeof job.text, "%.*s", (int)(slash - job_name), job_name);
     *found = sim_job_named(job.text)->files->checkpoints[gw_checkpoint_step(slash + 1)];
-    return found->count ? GW_OK : gw_fail(error, GW_FAILED, "there is no %s", name);
+    return found->count ? GW_OK : gw_fail(error, GW_INVALID, "there is no %s", name);
 }
 
 static gw_status find_source(const gw_transfer *seeker, sim_files *found, gw_error *error) {
@@ -182,7 +182,7 @@ gw_status fake_gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, 
     if (spec->is_uploaded) {
         sim_oracle_save_failed(sim_job_with_id(spec->job_id), gw_checkpoint_step(spec->name),
                                began_ms);
-    } else {
+    } else if (outcome == GW_TIMEOUT) { /* no fault excuses a checkpoint that is missing */
         SIM_REQUIRE(sim_cause_between(SIM_COSTS_A_WORKER, began_ms, sim.now_ms),
                     "%s cannot get %s, without a fault: %s", sim.running->name, spec->name,
                     error->message);
