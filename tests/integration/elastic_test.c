@@ -4,6 +4,7 @@
 #include "common/base/numbers.h"
 #include "common/base/random.h"
 #include "common/base/thread.h"
+#include "common/wire/digest.h"
 #include "tests/support/check.h"
 #include "tests/support/services.h"
 
@@ -22,7 +23,9 @@ typedef struct model {
 } model;
 
 typedef struct worker {
-    uint64_t leaves_at, drains_at, hires_at; /* steps */
+    uint64_t leaves_at, drains_at, hires_at, drifts_at; /* steps */
+    bool is_thorough; /* it lends its state, gives fingerprints, and validates */
+    int loans, loads, validated_slots;
     struct worker *hired;
     gw_thread thread;
     model state;
@@ -66,13 +69,18 @@ static void expect_trained(const worker *self) {
     }
 }
 
-static gw_status enlist(const char *slots, gw_elastic **elastic, gw_error *error) {
-    const gw_setting settings[] = {
-        {"name", "job"}, {"train.steps", "60"}, {"train.slots", slots}, {"checkpoint.every", "10"}};
+static gw_status open_job(const char *slots, bool is_thorough, gw_elastic **elastic,
+                          gw_error *error) {
+    const gw_setting settings[] = {{"name", "job"},
+                                   {"train.steps", "60"},
+                                   {"train.slots", slots},
+                                   {"checkpoint.every", "10"},
+                                   {"train.eval_every", "20"},
+                                   {"workers.min", "3"}};
     gw_elastic_options options = GW_ELASTIC_OPTIONS_INIT;
     options.coordinator = address.text;
     options.settings = settings;
-    options.setting_count = GW_COUNT(settings);
+    options.setting_count = GW_COUNT(settings) - (is_thorough ? 0 : 2);
     return gw_elastic_open(&options, manifest, 1, elastic, error);
 }
 
@@ -98,14 +106,51 @@ static gw_status take_step(worker *self, const gw_errand *errand, gw_error *erro
 
 static void start(worker *self);
 
+typedef struct loan {
+    worker *lender;
+    model state;
+} loan;
+
+/* A runtime that read the state after this would find other weights there. */
+static void take_back(void *context) {
+    loan *lent = context;
+    lent->lender->loans--;
+    memset(&lent->state, 0x55, sizeof lent->state);
+    free(lent);
+}
+
+static gw_status save(worker *self, gw_elastic *elastic, gw_error *error) {
+    gw_file file = {"model.safetensors", &self->state, sizeof self->state};
+    if (!self->is_thorough)
+        return gw_elastic_save(elastic, &file, 1, error);
+    loan *lent = malloc(sizeof *lent);
+    *lent = (loan){self, self->state};
+    file.bytes = &lent->state;
+    GW_ASSERT(++self->loans <= 3);
+    return gw_elastic_lend(elastic, &file, 1, take_back, lent, error);
+}
+
+static gw_status validate(worker *self, gw_elastic *elastic, const gw_step *step, gw_error *error) {
+    GW_ASSERT(step->number % 20 == 0);
+    GW_ASSERT(gw_elastic_set_validation(elastic, SLOTS, 0, 1, error) == GW_INVALID);
+    for (uint32_t i = 0; i < step->slot_count; i++, self->validated_slots++)
+        GW_TRY(gw_elastic_set_validation(elastic, step->slots[i], step->slots[i],
+                                         step->slots[i] + 1, error));
+    return GW_OK;
+}
+
 static gw_status serve(worker *self, gw_elastic *elastic, gw_error *error) {
     for (const gw_errand *errand; !self->leaves_at || self->last_step < self->leaves_at;) {
         GW_TRY(gw_elastic_next(elastic, &errand, error));
         size_t size = sizeof self->state;
         gw_error dropped;
         if (errand->kind == GW_ERRAND_SAVE)
-            GW_TRY(gw_elastic_save(elastic, &(gw_file){"model.safetensors", &self->state, size}, 1,
-                                   error));
+            GW_TRY(save(self, elastic, error));
+        if (errand->kind == GW_ERRAND_VALIDATE)
+            GW_TRY(validate(self, elastic, errand->step, error));
+        if (errand->kind == GW_ERRAND_STEP && self->is_thorough)
+            gw_elastic_set_fingerprint(elastic, gw_digest_memory(&self->state, size, 0));
+        self->loads += errand->kind == GW_ERRAND_LOAD;
         if (errand->kind == GW_ERRAND_LOAD)
             memcpy(&self->state, gw_elastic_file(elastic, "model.safetensors", &size),
                    sizeof(model));
@@ -113,6 +158,9 @@ static gw_status serve(worker *self, gw_elastic *elastic, gw_error *error) {
             break;
         if (errand->kind != GW_ERRAND_STEP || take_step(self, errand, &dropped) != GW_OK)
             continue;
+        gw_elastic_set_metric(elastic, GW_METRIC_LEARNING_RATE, (double)self->last_step);
+        if (self->last_step == self->drifts_at)
+            self->state.weights[7] += 1;
         if (self->last_step == self->drains_at)
             gw_elastic_drain(elastic);
         if (self->last_step == self->hires_at)
@@ -126,7 +174,7 @@ static void *work(void *context) {
     gw_elastic *elastic;
     gw_error error;
     self->state = (model){8, "{}      "};
-    if (enlist("3", &elastic, &error) || serve(self, elastic, &error))
+    if (open_job("3", self->is_thorough, &elastic, &error) || serve(self, elastic, &error))
         self->fault = error;
     gw_elastic_close(elastic, NULL);
     return NULL;
@@ -151,6 +199,23 @@ TEST(workers_that_come_and_go_give_the_bits_of_a_plain_loop) {
     expect_trained(&workers[3]);
 }
 
+TEST(a_drifting_replica_is_replaced_before_its_gradient_is_committed) {
+    for (int i = 0; i < 3; i++) {
+        workers[i] = (worker){.drifts_at = i == 0 ? 13 : 0, .is_thorough = true};
+        start(&workers[i]);
+    }
+    for (int i = 0; i < 3; i++)
+        gw_thread_join(&workers[i].thread);
+    int validated_slots = 0;
+    for (int i = 0; i < 3; i++) {
+        expect_trained(&workers[i]);
+        assert_int_equal(workers[i].loans, 0);
+        validated_slots += workers[i].validated_slots;
+    }
+    assert_int_equal(validated_slots, STEPS / 20 * SLOTS);
+    assert_true(workers[0].loads > 0);
+}
+
 TEST(the_last_worker_to_be_drained_saves_the_step_that_the_next_goes_on_from) {
     workers[0].drains_at = 13;
     work(&workers[0]);
@@ -173,8 +238,9 @@ TEST(errands_that_are_left_undone_are_refused) {
     const gw_errand *errand;
     model saved = {8, "{}      "};
     gw_file files[] = {{"model.safetensors", &saved, sizeof saved}, {"../x", "x", 1}};
-    assert_ok(enlist("3", &elastic, &error));
-    assert_fails(enlist("2", &other, &error), GW_INVALID, "train.slots 3, and this program has 2");
+    assert_ok(open_job("3", false, &elastic, &error));
+    assert_fails(open_job("2", false, &other, &error), GW_INVALID,
+                 "train.slots 3, and this program has 2");
     assert_fails(gw_elastic_save(elastic, files, 1, &error), GW_INVALID, "not asked for");
     assert_ok(gw_elastic_next(elastic, &errand, &error));
     assert_fails(gw_elastic_next(elastic, &errand, &error), GW_INVALID, "gw_elastic_save first");

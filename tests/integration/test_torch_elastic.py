@@ -153,8 +153,10 @@ def test_status_pause_and_fetch_work_as_for_any_job(run, undisturbed, tmp_path):
     )
     names = {"checkpoint.json", "model.safetensors", "optimizer.safetensors", "state.json"}
     assert {path.name for path in (tmp_path / "out" / f"step-{STEPS}").iterdir()} == names
-    lines = map(json.loads, (tmp_path / "out" / "metrics.jsonl").read_text().splitlines())
+    lines = list(map(json.loads, (tmp_path / "out" / "metrics.jsonl").read_text().splitlines()))
     assert [line["step"] for line in lines if line["loss"] > 0] == list(range(1, STEPS + 1))
+    rates = [0.01] * 10 + [0.005] * 140 + [0.0025] * 50
+    assert [line["lr"] for line in lines] == pytest.approx(rates)
 
 
 def test_a_job_that_has_succeeded_gives_its_model_or_goes_on_for_more_steps(run, undisturbed):
@@ -166,13 +168,12 @@ def test_a_job_that_has_succeeded_gives_its_model_or_goes_on_for_more_steps(run,
     assert run.finish([run.worker(seed=5)], undisturbed)[0]["applied"][0] == 31
 
 
-def test_a_replica_that_drifts_is_outvoted_at_the_next_checkpoint(run):
+@pytest.mark.parametrize("part", ["weight", "buffer", "moment"])
+def test_a_replica_that_drifts_never_reaches_the_result(run, undisturbed, part):
     run.gate.unlink()
-    settings = {"workers.min": 3}
-    harms = [None, None, (7, "drift")]
-    results = [run.worker(30, harm=harm, settings=settings) for harm in harms]
-    first = results[0].result()
-    run.finish(results[1:], first)
+    harms = [None, None, (7, f"drift of a {part}")]
+    workers = [run.worker(harm=harm, settings={"workers.min": 3}) for harm in harms]
+    run.finish(workers, undisturbed)
     assert run.events()["replica_deviated"] == 1
 
 

@@ -110,8 +110,14 @@ def work(
     for step in job.run(loss_of):
         program.update()
         applied.append(step)
-        if step == when and what == "drift" and applied.count(step) == 1:
-            program.model.first.bias.data += 1
+        if step == when and what.startswith("drift") and applied.count(step) == 1:
+            bias = program.model.first.bias
+            places = {
+                "drift of a weight": bias.data,
+                "drift of a buffer": program.model.norm.running_mean,
+                "drift of a moment": program.optimizer.state[bias]["exp_avg"],
+            }
+            places[what][0] += 0.001
         if gate and os.path.exists(gate):
             time.sleep(0.1)
     return {"digest": job.digest, "applied": applied, "weights": program.weights()}
