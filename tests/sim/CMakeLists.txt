@@ -71,8 +71,7 @@ gradwire_plant(commit_not_finished "cannot reach the job's step|steps are lost"
 gradwire_plant(drain_without_checkpoint "with the last replica"
     server/coordinator/core/job_regroup.c "staying == 0 &&" "false &&")
 gradwire_plant(holder_not_awaited "committed steps are lost"
-    server/coordinator/core/parts/replicas.c
-    "at.now_ms + replica->spec->terms.lease_ms" "at.now_ms")
+    server/coordinator/core/job_replicas.c "gw_job_is_in_grace(job, at)" "false")
 gradwire_plant(corruption_ignored "another mean|other bits|loss of step"
     server/coordinator/core/parts/reports.c "report->fingerprint != reports->fingerprint" "false")
 gradwire_plant(success_at_first_leave "succeeds although" server/coordinator/core/job_ranks.c

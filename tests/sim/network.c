@@ -260,7 +260,7 @@ static void deliver(void *context) {
     }
     if (!stream->loop)
         accept_call(stream);
-    if (stream->is_closed || !stream->handler || !stream->loop->is_running) {
+    if (stream->is_closed || !stream->handler || !stream->loop || !stream->loop->is_running) {
         expect_next(stream, 1);
         return;
     }
