@@ -156,7 +156,7 @@ def test_status_pause_and_fetch_work_as_for_any_job(run, undisturbed, tmp_path):
     lines = list(map(json.loads, (tmp_path / "out" / "metrics.jsonl").read_text().splitlines()))
     assert [line["step"] for line in lines if line["loss"] > 0] == list(range(1, STEPS + 1))
     rates = [0.01] * 10 + [0.005] * 140 + [0.0025] * 50
-    assert [line["lr"] for line in lines] == pytest.approx(rates)
+    assert [line["learning_rate"] for line in lines] == pytest.approx(rates)
 
 
 def test_a_job_that_has_succeeded_gives_its_model_or_goes_on_for_more_steps(run, undisturbed):
