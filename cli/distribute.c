@@ -7,7 +7,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {"NAME", NULL, GW_FLAG_TEXT, &spec.name, "what the receivers ask for"},
         {"DIR", NULL, GW_FLAG_TEXT, &spec.directory, "the directory to send"},
         {"--receivers", "N", GW_FLAG_COUNT, &receivers, "how many to wait for", 1, 1e5, true},
-        {"--wait", "TIME", GW_FLAG_DURATION, &spec.patience.meeting_ms,
+        {"--wait", "TIME", GW_FLAG_DURATION, &spec.patience.peer_wait_ms,
          "how long to wait while there is no receiver; 0 for ever (default: 10m)", 0, 365 * 864e5},
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));

@@ -6,7 +6,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     const gw_flag flags[] = {
         {"NAME", NULL, GW_FLAG_TEXT, &spec.name, "as it was given to distribute"},
         {"DIR", NULL, GW_FLAG_TEXT, &spec.directory, "where it appears, once it is whole"},
-        {"--wait", "TIME", GW_FLAG_DURATION, &spec.patience.meeting_ms,
+        {"--wait", "TIME", GW_FLAG_DURATION, &spec.patience.peer_wait_ms,
          "how long to wait for a source; 0 for ever (default: 10m)", 0, 365 * 864e5},
         GW_TRANSFER_FLAGS(spec.patience),
         {"--linger", "TIME", GW_FLAG_DURATION, &spec.patience.linger_ms,

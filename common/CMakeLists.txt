@@ -24,8 +24,9 @@ gradwire_part(rpc
 gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
 gradwire_part(artifact
-    SOURCES artifact.c cache.c deadlines.c disk.c hub.c links.c listing.c membership.c picker.c
-            recent.c staging.c storage.c supply.c transfer.c upload.c
+    SOURCES artifact.c cache.c content.c context.c coordinator_call.c deadlines.c downloader.c
+            hub.c lifecycle.c listing.c local_copy.c picker.c piece_cache.c piece_server.c staging.c
+            storage.c tracker_client.c transfer.c uploader.c
     USES gw_session)
 gradwire_part(settings
     SOURCES job_file.c keys.c setting_list.c settings.c

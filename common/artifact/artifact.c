@@ -1,222 +1,155 @@
-#include <string.h>
-#include <unistd.h>
-
-#include "common/artifact/artifact_state.h"
-#include "common/base/log.h"
+/* Puts an artifact together from its parts, and lets each react whenever one of them wakes it. */
+#include "common/artifact/deadlines.h"
 #include "common/base/memory.h"
-#include "common/base/random.h"
 
-/* Beyond this, the manifest's memory is taken from that of the pieces. */
-#define LONG_MANIFEST_BYTES (2 * GW_MIB)
+/* A part calls only the parts before it, and each is written only by its own file. */
+struct gw_artifact {
+    gw_lifecycle life;
+    gw_content content;
+    gw_local_copy copy;
+    gw_piece_server server;
+    gw_downloader downloader;
+    gw_uploader uploader;
+    gw_tracker_client tracker;
+    gw_artifact_deadlines deadlines;
 
-void gw_artifact_advance(gw_artifact *artifact) {
-    gw_loop_post(artifact->hub->loop, &artifact->advance);
-}
+    gw_timer tick;
+    gw_artifact_phase reported_phase;
+    bool has_closed;
+};
 
-void gw_artifact_moved(gw_artifact *artifact) {
-    artifact->moved_ms = artifact->now_ms;
-    artifact->hub->progress++;
-}
-
-/* A receiver that stops is, to its peers, only one that they can no longer reach. */
-static void hang_up(gw_artifact *artifact, const gw_error *why) {
+/* To its peers, a receiver that stops is only a node that they can no longer reach. */
+static void disconnect(gw_artifact *artifact) {
+    static const gw_error closed = {GW_UNREACHABLE, "it has stopped serving this"};
+    const gw_lifecycle *life = &artifact->life;
+    const gw_error *why = life->phase == GW_ARTIFACT_FAILED ? &life->fault : &closed;
     gw_error told = *why;
-    told.status = artifact->spec.is_source ? why->status : GW_UNREACHABLE;
-    gw_supplies_close(&artifact->supplies, &told);
-    gw_links_close(artifact, why);
-    gw_membership_leave(artifact, &told);
-    artifact->upload.stream = NULL;
-    gw_loop_unschedule(artifact->hub->loop, &artifact->tick);
-    gw_artifact_advance(artifact);
-}
-
-void gw_artifact_fail(gw_artifact *artifact, const gw_error *why) {
-    if (gw_artifact_is_over(artifact))
-        return;
-    artifact->fault = *why;
-    artifact->phase = GW_ARTIFACT_FAILED;
-    hang_up(artifact, why);
+    told.status = life->spec.is_source ? why->status : GW_UNREACHABLE;
+    gw_piece_server_close(&artifact->server, &told);
+    gw_downloader_close(&artifact->downloader, why);
+    gw_tracker_client_leave(&artifact->tracker, &told);
+    gw_loop_unschedule(life->context->loop, &artifact->tick);
 }
 
 void gw_artifact_close(gw_artifact *artifact) {
-    gw_artifact **link = &artifact->hub->artifacts;
-    while (*link != artifact)
-        link = &(*link)->next;
-    *link = artifact->next;
-    artifact->is_closing = true;
-    hang_up(artifact, &(gw_error){GW_UNREACHABLE, "it has stopped serving this"});
+    gw_lifecycle_close(&artifact->life);
+    disconnect(artifact);
 }
 
-void gw_artifact_hold(gw_artifact *artifact, uint32_t piece) {
-    gw_bits_add(artifact->held, piece);
-    artifact->held_count++;
-    artifact->bytes_held += gw_piece_size(&artifact->listing, piece);
-}
-
-/* While it is staged, a piece can be fetched again. Once it is published the files are their
- * owner's to change, and a receiver only stops offering them. */
-void gw_artifact_lose(gw_artifact *artifact, uint32_t piece, const gw_error *why) {
-    if (artifact->spec.is_source)
-        gw_artifact_fail(artifact, why);
-    if (gw_artifact_is_over(artifact) || !gw_bits_has(artifact->held, piece))
-        return;
-    gw_log(GW_LOG_WARN, "%s", why->message);
-    gw_bits_remove(artifact->held, piece);
-    if (artifact->phase != GW_ARTIFACT_MOVING)
-        return;
-    if (artifact->is_in_big_chore || !artifact->storage.is_writable) {
-        gw_artifact_fail(artifact, why);
-        return;
-    }
-    artifact->held_count--;
-    artifact->bytes_held -= gw_piece_size(&artifact->listing, piece);
-    gw_picker_lose(&artifact->picker, piece);
-}
-
-gw_status gw_artifact_listed(gw_artifact *artifact, gw_error *error) {
-    const gw_listing *listing = &artifact->listing;
-    GW_TRY(GW_NEW(artifact->digests, listing->piece_count, error));
-    GW_TRY(GW_NEW(artifact->held, gw_bits_words(listing->piece_count), error));
-    if (!artifact->spec.is_source)
-        GW_TRY(gw_picker_init(&artifact->picker, listing->piece_count, listing->piece_bytes,
-                              gw_random_id(), error));
-    if (listing->packed.size + listing->piece_count * sizeof(gw_sha256) > LONG_MANIFEST_BYTES) {
-        artifact->picker.in_flight_bytes /= 2;
-        artifact->recent.is_frugal = true;
-    }
-    artifact->is_listed = true;
-    artifact->phase = GW_ARTIFACT_MOVING;
-    artifact->listed_ms = artifact->now_ms;
-    gw_artifact_moved(artifact);
-    return GW_OK;
-}
-
-bool gw_line_dial(gw_artifact *artifact, gw_line *line, const char *method) {
-    gw_hub *hub = artifact->hub;
-    if (line->stream || artifact->now_ms < line->redial_ms)
-        return false;
-    line->redial_ms = artifact->now_ms + GW_REDIAL_MS;
-    return gw_stream_open_bulk(hub->loop, hub->node.security, &hub->node.coordinator, method,
-                               &line->stream, &line->why) == GW_OK;
-}
-
-void gw_line_broke(gw_artifact *artifact, gw_line *line, const gw_error *why) {
-    if (line->has_answered)
-        line->lost_ms = artifact->now_ms;
-    line->stream = NULL;
-    line->has_answered = false;
-    line->why = *why;
-}
-
-/* The owner may free what it lent once no chore can touch it. The manifest is ours, and stays until
- * the network has let go of it. */
-static void wind_up(gw_artifact *artifact) {
-    if (artifact->chores == 0 && !artifact->has_closed) {
+/* The owner may free what it lent once no disk task can touch it. The manifest is the artifact's
+ * own, and stays until the network has given it back. */
+static void free_if_unused(gw_artifact *artifact) {
+    if (artifact->life.disk_tasks == 0 && !artifact->has_closed) {
         artifact->has_closed = true;
-        gw_storage_close(&artifact->storage);
-        if (artifact->pin >= 0)
-            close(artifact->pin);
-        artifact->spec.closed(artifact->spec.context);
+        gw_local_copy_close(&artifact->copy);
+        artifact->life.spec.closed(artifact->life.spec.context);
     }
-    if (!artifact->has_closed || artifact->supply_count > 0)
+    if (!artifact->has_closed || artifact->server.puller_count > 0)
         return;
-    gw_recent_clear(&artifact->recent);
-    gw_listing_free(&artifact->listing);
-    gw_picker_free(&artifact->picker);
-    gw_wire_free(artifact->plan);
-    free(artifact->digests);
-    free(artifact->held);
+    gw_piece_cache_clear(&artifact->server.cache);
+    gw_content_free(&artifact->content);
+    gw_wire_free(artifact->tracker.plan);
     free(artifact);
 }
 
 static bool is_done(const gw_artifact *artifact) {
-    if (artifact->spec.is_uploaded)
-        return artifact->is_uploaded;
-    return artifact->spec.is_shared && !gw_membership_is_needed(artifact);
+    if (artifact->life.spec.is_uploaded)
+        return artifact->uploader.is_uploaded;
+    return artifact->life.spec.is_shared && !gw_tracker_client_is_needed(&artifact->tracker);
+}
+
+static gw_status advance_parts(gw_artifact *artifact, gw_error *error) {
+    GW_TRY(gw_local_copy_advance(&artifact->copy, error));
+    gw_tracker_client_advance(&artifact->tracker);
+    GW_TRY(gw_uploader_advance(&artifact->uploader, error));
+    gw_downloader_advance(&artifact->downloader);
+    gw_piece_server_advance(&artifact->server);
+    if (artifact->life.phase == GW_ARTIFACT_WHOLE && is_done(artifact))
+        gw_lifecycle_enter(&artifact->life, GW_ARTIFACT_DONE);
+    return GW_OK;
 }
 
 static void advance(void *context) {
-    static void (*const steps[])(gw_artifact *) = {gw_membership_advance, gw_upload_advance,
-                                                   gw_links_advance, gw_supplies_advance};
     gw_artifact *artifact = context;
+    gw_lifecycle *life = &artifact->life;
     gw_error error;
-    if (artifact->is_closing) {
-        wind_up(artifact);
+    if (life->is_closing) {
+        free_if_unused(artifact);
         return;
     }
-    if (!gw_artifact_is_over(artifact) && gw_disk_advance(artifact, &error) != GW_OK)
-        gw_artifact_fail(artifact, &error);
-    for (size_t i = 0; i < GW_COUNT(steps) && !gw_artifact_is_over(artifact); i++)
-        steps[i](artifact);
-    if (artifact->phase == GW_ARTIFACT_WHOLE && is_done(artifact))
-        artifact->phase = GW_ARTIFACT_DONE;
-    if (artifact->told_phase != artifact->phase) {
-        artifact->told_phase = artifact->phase;
-        artifact->spec.changed(artifact->spec.context);
-    }
+    if (life->phase != GW_ARTIFACT_FAILED && advance_parts(artifact, &error) != GW_OK)
+        gw_lifecycle_fail(life, &error);
+    if (artifact->reported_phase == life->phase)
+        return;
+    artifact->reported_phase = life->phase;
+    if (life->phase == GW_ARTIFACT_FAILED)
+        disconnect(artifact);
+    life->spec.changed(life->spec.context);
 }
 
 static void tick(void *context) {
     gw_artifact *artifact = context;
     gw_error error;
-    int64_t clock_ms = gw_now_ms();
-    artifact->now_ms += GW_MIN(clock_ms - artifact->ticked_ms, 10L * GW_ARTIFACT_TICK_MS);
-    artifact->ticked_ms = clock_ms;
-    if (!artifact->supplies && artifact->phase >= GW_ARTIFACT_WHOLE)
-        gw_recent_clear(&artifact->recent);
-    artifact->is_contended = false; /* try again */
-    gw_loop_schedule(artifact->hub->loop, &artifact->tick, GW_ARTIFACT_TICK_MS);
-    if (gw_deadlines_check(artifact, &error) != GW_OK)
-        gw_artifact_fail(artifact, &error);
-    gw_artifact_advance(artifact);
+    gw_lifecycle_tick(&artifact->life);
+    gw_loop_schedule(artifact->life.context->loop, &artifact->tick, GW_ARTIFACT_TICK_MS);
+    if (gw_artifact_deadlines_check(&artifact->deadlines, &error) != GW_OK)
+        gw_lifecycle_fail(&artifact->life, &error);
 }
 
 gw_status gw_artifact_open(gw_hub *hub, const gw_artifact_spec *spec, gw_artifact **out,
                            gw_error *error) {
-    GW_ASSERT((hub->listener || !spec->is_shared) && (spec->id || !spec->cache));
+    gw_artifact_context *context = gw_hub_context(hub);
+    GW_ASSERT((context->address.text[0] || !spec->is_shared) && (spec->id || !spec->cache));
     if (spec->id && !gw_sha256_is_text(spec->id))
         return gw_fail(error, GW_INVALID, "'%.80s' is not the id of an artifact", spec->id);
     GW_TRY(GW_NEW(*out, 1, error));
     gw_artifact *artifact = *out;
-    *artifact = (gw_artifact){hub,
-                              hub->artifacts,
-                              *spec,
-                              .advance = {advance, artifact},
-                              .tick = {tick, artifact},
-                              .storage = GW_STORAGE_INIT,
-                              .pin = -1,
-                              .ticked_ms = gw_now_ms()};
-    hub->artifacts = artifact;
-    gw_format(artifact->wanted_id.text, sizeof artifact->wanted_id, "%s", spec->id ? spec->id : "");
+    gw_lifecycle *life = &artifact->life;
+    *artifact = (gw_artifact){
+        .life = gw_lifecycle_make(context, spec, (gw_task){advance, artifact}),
+        .downloader = {life, &artifact->content, &artifact->server, &artifact->tracker.call},
+        .uploader = {&artifact->server, {life}},
+        .tracker = {&artifact->downloader, {life}},
+        .deadlines = {life, &artifact->copy, &artifact->tracker, &artifact->uploader},
+        .tick = {tick, artifact}};
+    gw_content_expect(&artifact->content, spec->id ? spec->id : "");
+    gw_local_copy_init(&artifact->copy, life, &artifact->content);
+    gw_piece_server_open(&artifact->server, gw_hub_send_pool(hub), &artifact->copy);
     if (!spec->is_shared)
-        gw_links_follow(artifact, &(Gw__TransferPlan){.parts = 1});
-    gw_loop_schedule(hub->loop, &artifact->tick, GW_ARTIFACT_TICK_MS);
-    gw_artifact_advance(artifact);
+        gw_downloader_follow(&artifact->downloader, &(Gw__TransferPlan){.parts = 1});
+    gw_loop_schedule(context->loop, &artifact->tick, GW_ARTIFACT_TICK_MS);
+    gw_lifecycle_wake(life);
     return GW_OK;
 }
 
+void gw_artifact_serve(gw_artifact *artifact, gw_stream *stream) {
+    gw_piece_server_accept(&artifact->server, stream);
+}
+
+void gw_artifact_accept(gw_artifact *artifact, gw_stream *stream) {
+    gw_downloader_accept(&artifact->downloader, stream);
+}
+
 gw_artifact_status gw_artifact_measure(const gw_artifact *artifact) {
-    gw_artifact_status status = {.phase = artifact->phase,
-                                 .bytes_held = artifact->bytes_held,
-                                 .bytes_fetched = artifact->bytes_fetched,
-                                 .bytes_sent = artifact->bytes_sent,
-                                 .id = artifact->id,
-                                 .pullers = artifact->supply_count,
-                                 .fault = artifact->fault};
-    if (artifact->is_listed) {
-        status.files = artifact->listing.file_count;
-        status.bytes = artifact->listing.bytes;
-    }
-    if (artifact->plan) {
-        status.served = (uint32_t)artifact->plan->n_served;
-        status.receiving = artifact->plan->parts;
-    }
-    return status;
+    const gw_content *content = &artifact->content;
+    const Gw__TransferPlan *plan = artifact->tracker.plan;
+    return (gw_artifact_status){.phase = artifact->life.phase,
+                                .files = content->listing.file_count,
+                                .bytes = content->listing.bytes,
+                                .bytes_held = content->bytes_held,
+                                .bytes_fetched = artifact->downloader.bytes_fetched,
+                                .bytes_sent = artifact->server.bytes_sent,
+                                .id = content->id,
+                                .served = plan ? (uint32_t)plan->n_served : 0,
+                                .receiving = plan ? plan->parts : 0,
+                                .pullers = artifact->server.puller_count,
+                                .fault = artifact->life.fault};
 }
 
 gw_piece gw_artifact_file(const gw_artifact *artifact, const char *path) {
-    const gw_entry *entry = gw_listing_find(&artifact->listing, path);
+    const gw_listing *listing = &artifact->content.listing;
+    const gw_entry *entry = gw_listing_find(listing, path);
     if (!entry)
         return (gw_piece){0};
-    return (gw_piece){artifact->storage.blocks[entry - artifact->listing.entries], entry->size};
+    return (gw_piece){artifact->copy.storage.blocks[entry - listing->entries], entry->size};
 }

@@ -6,23 +6,23 @@
 #include "common/artifact/hub.h"
 #include "common/artifact/storage.h"
 
-/* A zero is no limit, or for `linger_ms`, no wait. */
+/* A transfer's timeouts. A zero means no limit, or for `linger_ms`, no wait. */
 typedef struct gw_patience {
-    uint64_t meeting_ms;                       /* for the other side to appear */
+    uint64_t peer_wait_ms;                     /* for the other side to appear */
     uint64_t still_ms;                         /* for any progress */
-    uint64_t grace_ms, least_bytes_per_second; /* for the whole: a fixed time, and its size's */
-    uint64_t linger_ms;                        /* a whole receiver's, for late ones */
+    uint64_t grace_ms, least_bytes_per_second; /* in all: this time, plus the size at this rate */
+    uint64_t linger_ms;                        /* a whole receiver stays for late receivers */
 } gw_patience;
 
 #define GW_PATIENCE_INIT ((gw_patience){600000, 30000, 45000, GW_MIB, 10000})
 
-/* What it points to must last until the artifact has closed. */
+/* Whatever a spec points to must last until the artifact has closed. */
 typedef struct gw_artifact_spec {
     const char *name;
     const char *id; /* the content that is wanted; or NULL */
     bool is_source;
 
-    /* Where it lies: in a directory, in a cache under `id`, or else in memory. */
+    /* Where the files are: in a directory, in a cache under `id`, or else in memory. */
     const char *directory;
     gw_selection selection;
     const gw_cache *cache;
@@ -30,7 +30,7 @@ typedef struct gw_artifact_spec {
     size_t file_count;
     uint64_t most_bytes; /* bounds what a cache or memory has to take */
 
-    /* How it travels, besides to whoever asks for it. */
+    /* How the artifact travels, apart from being served to whoever asks for it. */
     bool is_shared;     /* with the nodes that give the same name, as the coordinator plans */
     uint32_t receivers; /* that a source waits for */
     bool is_at_coordinator;
@@ -38,7 +38,7 @@ typedef struct gw_artifact_spec {
     uint64_t job_id;
     gw_patience patience;
 
-    void (*changed)(void *context); /* its phase has */
+    void (*changed)(void *context); /* called when the phase has changed */
     void (*closed)(void *context);
     void *context;
 } gw_artifact_spec;
@@ -54,9 +54,9 @@ typedef enum gw_artifact_phase {
 typedef struct gw_artifact_status {
     gw_artifact_phase phase;
     uint64_t files, bytes, bytes_held, bytes_fetched, bytes_sent;
-    gw_sha256_text id; /* once it is whole */
-    uint32_t served, receiving,
-        pullers; /* receivers that have it, that do not yet, that ask here */
+    gw_sha256_text id;          /* once it is whole */
+    uint32_t served, receiving; /* the receivers that have it, and those that do not yet */
+    uint32_t pullers;           /* the nodes that are pulling from this one */
     gw_error fault;
 } gw_artifact_status;
 
@@ -65,15 +65,14 @@ typedef struct gw_artifact gw_artifact;
 gw_status gw_artifact_open(gw_hub *hub, const gw_artifact_spec *spec, gw_artifact **artifact,
                            gw_error *error);
 
-/* At any point. What is staged stays, for another attempt to resume. */
+/* May be called in any phase. Staged files are kept, so that another attempt can resume. */
 void gw_artifact_close(gw_artifact *artifact);
 
 gw_artifact_status gw_artifact_measure(const gw_artifact *artifact);
 
-/* A file of a whole artifact in memory; NULL bytes if it has none such. Any thread may ask. */
+/* A file of a whole artifact in memory; NULL bytes if there is no such file. For any thread. */
 gw_piece gw_artifact_file(const gw_artifact *artifact, const char *path);
 
-/* Each takes a call whose first message has been read: a Pull to serve, or an Upload to pull from.
- */
+/* Each takes a call whose first message has been read: a Pull, or an Upload to pull from. */
 void gw_artifact_serve(gw_artifact *artifact, gw_stream *stream);
 void gw_artifact_accept(gw_artifact *artifact, gw_stream *stream);

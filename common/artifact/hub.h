@@ -9,14 +9,17 @@ typedef struct gw_hub gw_hub;
 /* `node` says where the coordinator is. */
 gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub, gw_error *error);
 
-/* Serves peers, before the loop has started. Only then can an artifact be shared. */
+/* Serves peers. Call it before the loop starts. Only a hub that listens can share an artifact. */
 gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error);
 gw_listener *gw_hub_listener(const gw_hub *hub);
 
-/* Changes whenever any artifact gets anywhere. */
+/* A counter that rises whenever any artifact makes progress. */
 uint64_t gw_hub_progress(const gw_hub *hub);
 
-/* Close every artifact, then stop the hub, destroy the loop, and destroy the hub. Both take NULL.
- */
+/* Close every artifact, stop the hub, destroy the loop, and destroy the hub. Both take NULL. */
 void gw_hub_stop(gw_hub *hub);
 void gw_hub_destroy(gw_hub *hub);
+
+/* The hub's parts, for the files of this directory. */
+struct gw_artifact_context *gw_hub_context(gw_hub *hub);
+struct gw_send_pool *gw_hub_send_pool(gw_hub *hub);

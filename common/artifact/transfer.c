@@ -1,10 +1,12 @@
 #include "common/artifact/transfer.h"
 
-#include "common/artifact/artifact_state.h"
+#include "common/artifact/lifecycle.h"
+#include "common/base/clock.h"
 #include "common/base/memory.h"
 
 struct gw_transfer {
     gw_hub *hub;
+    gw_loop *loop;
     gw_artifact_spec spec;
     gw_artifact *artifact;
     gw_artifact_status status; /* as last measured */
@@ -54,12 +56,12 @@ gw_status gw_transfer_begin(gw_hub *hub, const gw_artifact_spec *spec, gw_transf
                             gw_error *error) {
     gw_transfer *transfer;
     GW_TRY(GW_NEW(transfer, 1, error));
-    *transfer = (gw_transfer){hub, .spec = *spec};
+    *transfer = (gw_transfer){hub, gw_hub_context(hub)->loop, .spec = *spec};
     transfer->spec.changed = changed;
     transfer->spec.closed = closed;
     transfer->spec.context = transfer;
     gw_monitor_init(&transfer->monitor);
-    gw_loop_call(hub->loop, open_artifact, transfer);
+    gw_loop_call(transfer->loop, open_artifact, transfer);
     if (transfer->artifact) {
         *out = transfer;
         return GW_OK;
@@ -72,7 +74,7 @@ gw_status gw_transfer_begin(gw_hub *hub, const gw_artifact_spec *spec, gw_transf
 gw_status gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, gw_watcher watcher,
                             gw_artifact_status *status, gw_error *error) {
     for (;;) {
-        gw_loop_call(transfer->hub->loop, measure_artifact, transfer);
+        gw_loop_call(transfer->loop, measure_artifact, transfer);
         if (status)
             *status = transfer->status;
         if (transfer->status.phase == GW_ARTIFACT_FAILED)
@@ -94,8 +96,8 @@ void gw_transfer_end(gw_transfer *transfer) {
     if (!transfer)
         return;
     if (transfer->artifact) {
-        gw_loop_call(transfer->hub->loop, close_artifact, transfer->artifact);
-        await_flag(transfer, &transfer->has_closed, GW_NEVER); /* for the disk's last word */
+        gw_loop_call(transfer->loop, close_artifact, transfer->artifact);
+        await_flag(transfer, &transfer->has_closed, GW_NEVER); /* until the disk tasks have ended */
     }
     gw_monitor_destroy(&transfer->monitor);
     free(transfer);

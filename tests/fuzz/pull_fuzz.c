@@ -1,6 +1,6 @@
 /* Pull and Upload at both ends, and Share's plans: a real source and a real receiver, both in
  * memory, with the script between them. */
-#include "common/artifact/artifact_state.h"
+#include "common/artifact/piece_server.h"
 #include "common/base/log.h"
 #include "common/wire/digest.h"
 #include "tests/fuzz/network.h"
@@ -18,6 +18,8 @@ static const gw_memory_file files[] = {{"a", {large, sizeof large}}, {"b/c", {la
 static struct world {
     gw_hub *hubs[2];
     gw_artifact *source, *receiver;
+    gw_sha256_text id;
+    bool expects_id;
     route route;
     bool is_answered[END_LIMIT];
 } world;
@@ -35,13 +37,12 @@ static void close_artifact(uint8_t who, gw_piece changes) {
 static void end_world(void) {
     for (uint8_t i = 0; i < 2 && world.hubs[i]; i++) {
         close_artifact(i, (gw_piece){0});
-        world.hubs[i]->listener = NULL;
         gw_hub_stop(world.hubs[i]);
     }
     network_clear();
     for (size_t i = 0; i < 2 && world.hubs[i]; i++) {
-        const gw_hub *hub = world.hubs[i];
-        GW_ASSERT(hub->supply_count == 0 && hub->parcel_bytes == 0 && hub->overdue_bytes == 0);
+        const gw_send_pool *pool = gw_hub_send_pool(world.hubs[i]);
+        GW_ASSERT(pool->puller_count == 0 && pool->buffer_bytes == 0 && pool->overdue_bytes == 0);
         gw_hub_destroy(world.hubs[i]);
     }
     world = (struct world){0};
@@ -52,7 +53,8 @@ static gw_artifact *open_artifact(size_t side, gw_artifact_spec spec) {
     gw_artifact *artifact;
     gw_error error;
     GW_ASSERT(gw_hub_create(NULL, &node, &world.hubs[side], &error) == GW_OK);
-    world.hubs[side]->listener = (gw_listener *)&world; /* calls come from `answer` instead */
+    /* The hub does not listen: its calls come from `answer`. */
+    gw_artifact_context_advertise(gw_hub_context(world.hubs[side]), &node.coordinator);
     spec.name = "a";
     spec.is_shared = world.route == BETWEEN_PEERS;
     spec.patience = GW_PATIENCE_INIT;
@@ -64,7 +66,6 @@ static gw_artifact *open_artifact(size_t side, gw_artifact_spec spec) {
 
 /* With 4 in `who` the receiver does not know the id beforehand. */
 static void begin(uint8_t who, gw_piece changes) {
-    static gw_sha256_text id;
     end_world();
     world.route = (route)(who % 4 % ROUTES);
     world.source =
@@ -72,9 +73,10 @@ static void begin(uint8_t who, gw_piece changes) {
                                             .files = files,
                                             .file_count = GW_COUNT(files),
                                             .is_uploaded = world.route == TO_COORDINATOR});
-    id = world.source->id;
+    world.id = gw_artifact_measure(world.source).id;
+    world.expects_id = !(who & 4);
     world.receiver =
-        open_artifact(1, (gw_artifact_spec){.id = who & 4 ? NULL : id.text,
+        open_artifact(1, (gw_artifact_spec){.id = world.expects_id ? world.id.text : NULL,
                                             .most_bytes = GW_MIB,
                                             .is_at_coordinator = world.route == FROM_COORDINATOR});
 }
@@ -90,7 +92,7 @@ static void answer(gw_stream *end) {
     if (is_for(end, GW_METHOD_SHARE))
         return;
     if (world.route == BETWEEN_PEERS) {
-        gw_supply_called(world.hubs[0], end);
+        gw_send_pool_accept(gw_hub_send_pool(world.hubs[0]), end);
         return;
     }
     network_take(end, false);
@@ -159,7 +161,7 @@ static void request(uint8_t who, gw_piece changes) {
 
 static void plan(uint8_t who, gw_piece changes) {
     Gw__TransferPlan honest = GW__TRANSFER_PLAN__INIT;
-    honest.id = world.source ? world.source->id.text : "";
+    honest.id = world.source ? world.id.text : "";
     honest.parts = 1;
     honest.sources = (char *[]){"127.0.0.1:2"};
     honest.peers = (char *[]){"127.0.0.1:3"};
@@ -185,9 +187,11 @@ static void cut(uint8_t who, gw_piece changes) {
 }
 
 static void tick(uint8_t seconds, gw_piece changes) {
-    for (size_t i = 0; i < 2 && world.hubs[i]; i++)
-        if (world.hubs[i]->artifacts)
-            world.hubs[i]->artifacts->now_ms += 300 + seconds * 1000L;
+    for (size_t i = 0; i < 2 && world.hubs[i]; i++) {
+        gw_piece_server *server = gw_hub_send_pool(world.hubs[i])->servers;
+        if (server)
+            server->life->now_ms += 300 + seconds * 1000L;
+    }
     network_fire_timers();
 }
 
@@ -206,10 +210,11 @@ const size_t move_count = GW_COUNT(moves);
 static void check_receiver(void) {
     settle();
     const gw_artifact *receiver = world.receiver;
-    if (receiver)
-        assert_is_text(receiver->fault.message);
-    if (!receiver || !receiver->spec.id || receiver->phase < GW_ARTIFACT_WHOLE ||
-        receiver->phase == GW_ARTIFACT_FAILED)
+    if (!receiver)
+        return;
+    gw_artifact_status status = gw_artifact_measure(receiver);
+    assert_is_text(status.fault.message);
+    if (!world.expects_id || status.phase < GW_ARTIFACT_WHOLE || status.phase == GW_ARTIFACT_FAILED)
         return;
     for (size_t i = 0; i < GW_COUNT(files); i++) {
         gw_piece copy = gw_artifact_file(receiver, files[i].path);
@@ -219,7 +224,7 @@ static void check_receiver(void) {
     REACHED("a whole pull", world.route == FROM_COORDINATOR);
     REACHED("a whole upload", world.route == TO_COORDINATOR);
     REACHED("a whole copy from peers", world.route == BETWEEN_PEERS);
-    REACHED("a whole copy after damage", receiver->bytes_fetched > receiver->listing.bytes);
+    REACHED("a whole copy after damage", status.bytes_fetched > status.bytes);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/artifact/artifact_state.h"
+#include "common/artifact/context.h"
 #include "common/artifact/staging.h"
 #include "common/artifact/transfer.h"
 #include "common/base/clock.h"
@@ -167,7 +167,7 @@ static void pull(gw_loop *own, puller *self) {
     gw_address address;
     Gw__PullRequest request = GW__PULL_REQUEST__INIT;
     request.name = "replica";
-    assert_ok(gw_address_parse(hubs[0]->address.text, &address, &error));
+    assert_ok(gw_address_parse(gw_hub_context(hubs[0])->address.text, &address, &error));
     assert_ok(gw_stream_open(own, (gw_security){0}, &address, GW_METHOD_PULL, GW_NEVER,
                              &self->stream, &error));
     gw_stream_handle(self->stream, &handler, self);
