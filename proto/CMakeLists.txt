@@ -12,6 +12,9 @@ foreach(name common aggregator artifact coordinator record)
     list(APPEND inputs ${copies}/${path}.proto)
     list(APPEND outputs ${generated}/${path}.pb-c.c ${generated}/${path}.pb-c.h)
 endforeach()
+configure_file(tensorboard/event.proto ${copies}/tensorboard/event.proto COPYONLY)
+list(APPEND inputs ${copies}/tensorboard/event.proto)
+list(APPEND outputs ${generated}/tensorboard/event.pb-c.c ${generated}/tensorboard/event.pb-c.h)
 add_custom_command(OUTPUT ${outputs} DEPENDS ${inputs}
     COMMAND ${PROTOC} --plugin=${PROTOC_GEN_C} -I ${copies} --c_out=${generated} ${inputs})
 
