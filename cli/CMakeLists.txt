@@ -1,10 +1,10 @@
 add_executable(gradwire
     main.c flags.c output.c
 
-    # A file for each command.
+    # The commands.
     train.c coordinator.c server.c worker.c
     submit.c jobs.c nodes.c status.c watch.c logs.c wait.c fetch.c
-    pause.c resume.c checkpoint.c cancel.c delete.c drain.c completion.c
+    job_control.c checkpoint.c drain.c completion.c
     distribute.c receive.c eval.c sample.c bench_reduce.c certs.c
 
     # Calls to a coordinator.
@@ -14,14 +14,13 @@ add_executable(gradwire
     view/progress_view.c view/table.c view/words.c
     view/curve.c view/dashboard.c view/frame.c view/terminal.c
     # This process and its children.
-    process/child.c process/descriptors.c process/http.c process/local_cluster.c process/role.c
-    process/signals.c
+    process/child.c process/local_cluster.c process/signals.c
     # A model on this machine.
     model/forecast.c model/local_model.c model/sampler.c model/transcript.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
-    PRIVATE gw_aggregator gw_coordinator gw_devices gw_trainer OpenSSL::Crypto PkgConfig::jansson
-            PkgConfig::microhttpd ${CMAKE_DL_LIBS})
+    PRIVATE gw_aggregator gw_coordinator gw_daemon gw_devices gw_trainer OpenSSL::Crypto
+            PkgConfig::jansson)
 set_source_files_properties(bench_reduce.c PROPERTIES COMPILE_OPTIONS -O3) # vectorises its check
 
 # All that a user runs, without the tests.

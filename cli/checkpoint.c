@@ -18,19 +18,13 @@ static gw_status save(gw_contact *contact, const char *name, Gw__JobStatus **job
     }
 }
 
-static gw_status run(gw_invocation *invocation, gw_error *error) {
-    const char *name = NULL;
-    gw_contact contact = GW_CONTACT_INIT(invocation);
-    const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CONTACT_FLAG(contact), {0}};
-    GW_TRY(gw_flags_parse(invocation, flags, error));
-    Gw__JobStatus *job = NULL;
-    gw_status status = save(&contact, name, &job, error);
-    if (status == GW_OK)
-        gw_client_print(invocation, job);
-    gw_wire_free(job);
-    return status;
+static gw_status checkpoint_job(gw_invocation *invocation, gw_contact *contact, const char *name,
+                                Gw__JobStatus **job, gw_error *error) {
+    GW_TRY(save(contact, name, job, error));
+    gw_client_print(invocation, *job);
+    return GW_OK;
 }
 
 const gw_command gw_checkpoint_command = {
     "checkpoint", "Save a running job's next step, and wait until that is durable",
-    GW_REACH_CONNECTS, .run = run};
+    GW_REACH_CONNECTS, gw_client_run, .run_on_job = checkpoint_job};

@@ -35,6 +35,20 @@ typedef struct gw_flag_inspector {
     void *context;
 } gw_flag_inspector;
 
+#define GW_METRICS_FLAG(address)                                                                   \
+    {                                                                                              \
+        "--metrics", "HOST:PORT", GW_FLAG_ADDRESS, &(address),                                     \
+            "serve /metrics, /healthz and /readyz there, over plain HTTP"                          \
+    }
+#define GW_TRACE_FLAG(path)                                                                        \
+    { "--trace", "FILE", GW_FLAG_TEXT, &(path), "write a timeline for Perfetto, of up to 256 MiB" }
+#define GW_GRACE_MS 60000
+#define GW_GRACE_FLAG(grace_ms)                                                                    \
+    {                                                                                              \
+        "--grace", "TIME", GW_FLAG_DURATION, &(grace_ms),                                          \
+            "how long it may take to hand its work over after SIGTERM (default: 60s)", 0, 864e5    \
+    }
+
 typedef struct gw_invocation {
     const struct gw_command *command;
     int count;
@@ -61,24 +75,27 @@ typedef enum gw_reach {
     GW_REACH_ATTENDS   /* and --name */
 } gw_reach;
 
+struct gw_contact;
+
 typedef struct gw_command {
     const char *name, *summary;
     gw_reach reach;
     gw_status (*run)(gw_invocation *invocation, gw_error *error);
     void (*more_help)(void); /* may be NULL */
+    /* For gw_client_run. `*job` starts as NULL, and is freed afterwards. */
+    gw_status (*run_on_job)(gw_invocation *invocation, struct gw_contact *contact, const char *name,
+                            Gw__JobStatus **job, gw_error *error);
 } gw_command;
 
 extern const gw_command gw_train_command, gw_coordinator_command, gw_server_command,
     gw_worker_command, gw_submit_command, gw_status_command, gw_wait_command, gw_checkpoint_command,
     gw_drain_command, gw_fetch_command, gw_distribute_command, gw_receive_command, gw_eval_command,
-    gw_sample_command, gw_bench_reduce_command, gw_certs_command;
+    gw_sample_command, gw_bench_reduce_command, gw_certs_command, gw_jobs_command, gw_nodes_command,
+    gw_watch_command, gw_logs_command, gw_pause_command, gw_resume_command, gw_cancel_command,
+    gw_delete_command, gw_completion_command;
 
 /* Before all else, so that a fault in another argument is told in that format too. */
 void gw_flags_choose_log_format(const gw_invocation *invocation);
-
-extern const gw_command gw_jobs_command, gw_nodes_command, gw_watch_command, gw_logs_command,
-    gw_pause_command, gw_resume_command, gw_cancel_command, gw_delete_command,
-    gw_completion_command;
 
 extern const gw_command *const gw_commands[]; /* ends with NULL */
 

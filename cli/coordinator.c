@@ -1,12 +1,13 @@
 #include "server/coordinator/service/coordinator.h"
 
-#include "cli/process/role.h"
+#include "cli/command.h"
+#include "common/daemon/daemon.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
-    gw_role role;
+    gw_daemon daemon;
     gw_coordinator_options options = {
-        .lease_ms = 5000, .gave_up = gw_role_give_up, .context = &role};
-    gw_outlets outlets = {0};
+        .lease_ms = 5000, .gave_up = gw_daemon_give_up, .context = &daemon};
+    gw_daemon_options process = {"coordinator", .address = &options.listen};
     const gw_flag flags[] = {
         {"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &options.listen,
          "where to listen; port 0 takes a free one", .required = true},
@@ -16,20 +17,21 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "silence after which a node is lost (default: 5s)", 1000, 36e5},
         {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache_bytes,
          "the most that jobs' inputs may take there (default: half of the disk)", 1, 0x1p60},
-        GW_METRICS_FLAG(outlets.metrics),
+        GW_METRICS_FLAG(process.metrics),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.security = invocation->node.security;
+    process.prints_json = invocation->json;
 
     gw_coordinator *coordinator;
-    GW_TRY(gw_role_open(&role, invocation, &options.listen, &outlets, error));
+    GW_TRY(gw_daemon_open(&daemon, &process, error));
     gw_status status = gw_coordinator_start(&options, &coordinator, error);
     if (status == GW_OK) {
-        gw_role_ready(&role, "coordinator");
-        status = gw_role_wait(&role, gw_coordinator_subject(coordinator), NULL, error);
+        gw_daemon_ready(&daemon, "coordinator");
+        status = gw_daemon_wait(&daemon, gw_coordinator_subject(coordinator), NULL, NULL, error);
         gw_coordinator_stop(coordinator);
     }
-    gw_role_close(&role);
+    gw_daemon_close(&daemon);
     return status;
 }
 

@@ -1,6 +1,7 @@
 #include <malloc.h>
 
-#include "cli/process/role.h"
+#include "cli/command.h"
+#include "common/daemon/daemon.h"
 #include "server/aggregator/aggregator.h"
 
 /* More cannot be fed by one network thread. */
@@ -13,8 +14,8 @@ static void hand_over(void *aggregator) {
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_aggregator_options options = {.memory_bytes = gw_usable_memory_bytes() / 4 * 3, .weight = 1};
     uint64_t threads = GW_MIN(gw_usable_cores(), DEFAULT_THREAD_LIMIT);
-    uint64_t grace_ms = GW_GRACE_MS;
-    gw_outlets outlets = {0};
+    gw_daemon_options process = {"server", .address = &options.endpoint.advertise,
+                                 .grace_ms = GW_GRACE_MS};
     const gw_flag flags[] = {
         {"--memory", "BYTES", GW_FLAG_BYTES, &options.memory_bytes,
          "the most that jobs may reserve (default: 3/4 of the machine's)", 0x1p20, 0x1p50},
@@ -22,27 +23,29 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "its share of the chunks, relative to other servers (default: 1)", 1e-6, 1e6},
         {"--threads", "N", GW_FLAG_COUNT, &threads,
          "one for the network, and the rest for sums (default: the cores, up to 4)", 1, 256},
-        GW_GRACE_FLAG(grace_ms),
-        GW_METRICS_FLAG(outlets.metrics),
-        GW_TRACE_FLAG(outlets.trace),
+        GW_GRACE_FLAG(process.grace_ms),
+        GW_METRICS_FLAG(process.metrics),
+        GW_TRACE_FLAG(process.trace),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.node = invocation->node;
     options.endpoint = invocation->endpoint;
+    process.name = invocation->node.name;
+    process.prints_json = invocation->json;
     options.threads = (uint32_t)threads;
 
-    gw_role role;
+    gw_daemon daemon;
     gw_aggregator *aggregator;
-    GW_TRY(gw_role_open(&role, invocation, &options.endpoint.advertise, &outlets, error));
+    GW_TRY(gw_daemon_open(&daemon, &process, error));
     /* gRPC's buffers come from any of its threads, and each arena would keep a peak of its own. */
     mallopt(M_ARENA_MAX, 1);
-    gw_status status = gw_aggregator_start(&options, gw_role_events(&role), &aggregator, error);
+    gw_status status = gw_aggregator_start(&options, gw_daemon_events(&daemon), &aggregator, error);
     if (status == GW_OK) {
-        status = gw_role_wait(&role, gw_aggregator_subject(aggregator),
-                              &(gw_handover){hand_over, aggregator, grace_ms}, error);
+        status = gw_daemon_wait(&daemon, gw_aggregator_subject(aggregator), hand_over, aggregator,
+                                error);
         gw_aggregator_stop(aggregator);
     }
-    gw_role_close(&role);
+    gw_daemon_close(&daemon);
     return status;
 }
 

@@ -6,7 +6,6 @@
 
 #include "cli/client/client.h"
 #include "cli/process/local_cluster.h"
-#include "cli/process/role.h"
 #include "common/base/log.h"
 #include "common/base/privacy.h"
 #include "common/base/trace.h"

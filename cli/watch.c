@@ -130,8 +130,10 @@ static gw_status watch_live(gw_contact *contact, const char *name, Gw__JobStatus
     return status;
 }
 
-static gw_status watch_lines(gw_invocation *invocation, gw_contact *contact, const char *name,
-                             Gw__JobStatus **job, gw_error *error) {
+static gw_status watch_job(gw_invocation *invocation, gw_contact *contact, const char *name,
+                           Gw__JobStatus **job, gw_error *error) {
+    if (!invocation->json && gw_terminal_size(STDOUT_FILENO).columns)
+        return watch_live(contact, name, job, error);
     gw_log_reader log = {name,
                          .take = invocation->json ? gw_log_line_print_json : gw_log_line_print};
     GW_TRY(gw_log_reader_follow(&log, contact, job, error));
@@ -139,19 +141,6 @@ static gw_status watch_lines(gw_invocation *invocation, gw_contact *contact, con
     return gw_client_conclude(invocation, *job, error);
 }
 
-static gw_status run(gw_invocation *invocation, gw_error *error) {
-    const char *name = NULL;
-    gw_contact contact = GW_CONTACT_INIT(invocation);
-    const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CONTACT_FLAG(contact), {0}};
-    GW_TRY(gw_flags_parse(invocation, flags, error));
-    Gw__JobStatus *job = NULL;
-    gw_status status = !invocation->json && gw_terminal_size(STDOUT_FILENO).columns
-                           ? watch_live(&contact, name, &job, error)
-                           : watch_lines(invocation, &contact, name, &job, error);
-    gw_wire_free(job);
-    return status;
-}
-
 const gw_command gw_watch_command = {"watch",
                                      "Show a job live: its progress, loss curve, nodes and events",
-                                     GW_REACH_CONNECTS, .run = run};
+                                     GW_REACH_CONNECTS, gw_client_run, .run_on_job = watch_job};

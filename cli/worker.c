@@ -2,9 +2,10 @@
 
 #include <unistd.h>
 
-#include "cli/process/role.h"
+#include "cli/command.h"
 #include "common/base/log.h"
 #include "common/base/trace.h"
+#include "common/daemon/daemon.h"
 #include "worker/backend/select.h"
 
 static void hand_over(void *worker) {
@@ -20,8 +21,8 @@ static void abandon(gw_status status, const gw_error *error) {
     _exit(status != GW_OK);
 }
 
-static gw_status serve(gw_role *role, gw_worker_options *options, const char *device_name,
-                       uint32_t threads, uint64_t grace_ms, gw_error *error) {
+static gw_status serve(gw_daemon *daemon, gw_worker_options *options, const char *device_name,
+                       uint32_t threads, gw_error *error) {
     gw_device_choice choice;
     gw_device_survey survey;
     gw_device *device;
@@ -34,10 +35,9 @@ static gw_status serve(gw_role *role, gw_worker_options *options, const char *de
         gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
 
     gw_worker *worker;
-    gw_status status = gw_worker_start(options, device, gw_role_events(role), &worker, error);
+    gw_status status = gw_worker_start(options, device, gw_daemon_events(daemon), &worker, error);
     if (status == GW_OK) {
-        status = gw_role_wait(role, gw_worker_subject(worker),
-                              &(gw_handover){hand_over, worker, grace_ms}, error);
+        status = gw_daemon_wait(daemon, gw_worker_subject(worker), hand_over, worker, error);
         if (!gw_worker_stop(worker))
             abandon(status, error);
     }
@@ -61,8 +61,8 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
     const char *device_name = "auto", *cache = NULL;
     gw_worker_options options = {.roots = roots};
     uint64_t threads = gw_usable_cores();
-    uint64_t grace_ms = GW_GRACE_MS;
-    gw_outlets outlets = {0};
+    gw_daemon_options process = {"worker", .address = &options.endpoint.advertise,
+                                 .grace_ms = GW_GRACE_MS};
     const gw_flag flags[] = {
         {"--device", "DEVICE", GW_FLAG_TEXT, &device_name,
          "auto (the default), cpu, cuda or cuda:N"},
@@ -76,9 +76,9 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
          "jobs may read what is under it without uploading it; may be repeated"},
         {"--data-path", "PATH", GW_FLAG_TEXTS, &paths,
          "jobs may name just this path or glob, wherever its links lead; may be repeated"},
-        GW_GRACE_FLAG(grace_ms),
-        GW_METRICS_FLAG(outlets.metrics),
-        GW_TRACE_FLAG(outlets.trace),
+        GW_GRACE_FLAG(process.grace_ms),
+        GW_METRICS_FLAG(process.metrics),
+        GW_TRACE_FLAG(process.trace),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(allow(roots, &directories, &paths, error));
@@ -86,12 +86,14 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
                  : gw_cache_default_directory(&options.cache.directory, error));
     options.node = invocation->node;
     options.endpoint = invocation->endpoint;
+    process.name = invocation->node.name;
+    process.prints_json = invocation->json;
 
-    gw_role role;
-    GW_TRY(gw_role_open(&role, invocation, &options.endpoint.advertise, &outlets, error));
+    gw_daemon daemon;
+    GW_TRY(gw_daemon_open(&daemon, &process, error));
     gw_cache_make_private(&options.cache);
-    gw_status status = serve(&role, &options, device_name, (uint32_t)threads, grace_ms, error);
-    gw_role_close(&role);
+    gw_status status = serve(&daemon, &options, device_name, (uint32_t)threads, error);
+    gw_daemon_close(&daemon);
     return status;
 }
 

@@ -23,6 +23,12 @@ gradwire_part(rpc
     HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc)
 gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
+gradwire_part(daemon
+    SOURCES daemon.c http.c
+    USES gw_metrics gw_session ${CMAKE_DL_LIBS}
+    HIDES PkgConfig::jansson PkgConfig::microhttpd)
+# It replaces a function of the C library, so a linker would not take it from an archive.
+target_sources(gw_daemon INTERFACE daemon/descriptors.c)
 gradwire_part(artifact
     SOURCES artifact.c cache.c content.c context.c coordinator_call.c deadlines.c downloader.c
             hub.c lifecycle.c listing.c local_copy.c picker.c piece_cache.c piece_server.c staging.c

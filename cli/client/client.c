@@ -144,20 +144,13 @@ gw_status gw_client_order(gw_contact *contact, const char *method, Gw__JobStatus
     }
 }
 
-gw_status gw_client_control(gw_invocation *invocation, gw_job_action *act, gw_error *error) {
+gw_status gw_client_run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
     gw_contact contact = GW_CONTACT_INIT(invocation);
     const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CONTACT_FLAG(contact), {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     Gw__JobStatus *job = NULL;
-    gw_outcome outcome;
-    gw_status status = gw_client_get(&contact, name, &job, error);
-    if (status == GW_OK)
-        status = act(&contact, &job, &outcome, error);
-    if (status == GW_OK && invocation->json)
-        gw_print_json(gw_job_json(job));
-    else if (status == GW_OK)
-        puts(outcome.text);
+    gw_status status = invocation->command->run_on_job(invocation, &contact, name, &job, error);
     gw_wire_free(job);
     return status;
 }

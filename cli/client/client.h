@@ -51,15 +51,8 @@ gw_status gw_client_checkpoint(gw_contact *contact, const char *name, Gw__JobSta
 gw_status gw_client_order(gw_contact *contact, const char *method, Gw__JobStatus **status,
                           gw_error *error);
 
-typedef struct gw_outcome {
-    char text[256]; /* for people; scripts get the job's status */
-} gw_outcome;
-
-typedef gw_status gw_job_action(gw_contact *contact, Gw__JobStatus **job, gw_outcome *outcome,
-                                gw_error *error);
-
-/* The whole of a command that finds a job by its name, and does one thing to it. */
-gw_status gw_client_control(gw_invocation *invocation, gw_job_action *act, gw_error *error);
+/* The `run` of every command whose only operand is a job's name. Calls its `run_on_job`. */
+gw_status gw_client_run(gw_invocation *invocation, gw_error *error);
 
 /* Shows the job's progress until it has ended. */
 gw_status gw_client_follow(gw_contact *contact, const char *name, gw_progress_view *view,

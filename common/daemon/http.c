@@ -1,4 +1,4 @@
-#include "cli/process/http.h"
+#include "common/daemon/http.h"
 
 #include <errno.h>
 #include <microhttpd.h>
@@ -30,25 +30,25 @@ struct gw_http {
     const gw_subject *subject;
 };
 
-typedef struct inquiry {
+typedef struct status_query {
     const gw_subject *subject;
     gw_page *page; /* or NULL */
     bool is_ready;
-} inquiry;
+} status_query;
 
-static void inquire_on_loop(void *context) {
-    inquiry *asked = context;
+static void query_on_loop(void *context) {
+    status_query *asked = context;
     asked->is_ready = gw_listener_is_serving(asked->subject->listener);
     if (asked->page)
         asked->subject->describe(asked->subject->role, asked->page);
 }
 
 /* Returns whether the role is ready; and at all only if its network thread is alive. */
-static bool inquire(gw_http *http, gw_page *page) {
+static bool query_node(gw_http *http, gw_page *page) {
     gw_monitor_enter(&http->monitor);
-    inquiry asked = {http->subject, page};
+    status_query asked = {http->subject, page};
     if (asked.subject)
-        gw_loop_call(asked.subject->loop, inquire_on_loop, &asked);
+        gw_loop_call(asked.subject->loop, query_on_loop, &asked);
     gw_monitor_leave(&http->monitor);
     return asked.is_ready;
 }
@@ -64,7 +64,7 @@ static double resident_bytes(void) {
 
 static void write_metrics(gw_http *http, FILE *out) {
     gw_page page = {out};
-    bool is_ready = inquire(http, &page);
+    bool is_ready = query_node(http, &page);
     gw_page_value(&page, "gradwire_ready", "1 while /readyz answers 200.", is_ready);
     gw_page_family(&page, "gradwire_build_info", "The process's role and release.");
     gw_page_sample(&page, GW_LABELS("role", http->role_name, "version", GW_VERSION), 1);
@@ -87,14 +87,14 @@ static unsigned write_body(gw_http *http, const char *method, const char *path, 
         write_metrics(http, out);
         return MHD_HTTP_OK;
     }
-    bool asks_for_life = strcmp(path, "/healthz") == 0;
-    if (!asks_for_life && strcmp(path, "/readyz") != 0) {
+    bool is_liveness_check = strcmp(path, "/healthz") == 0;
+    if (!is_liveness_check && strcmp(path, "/readyz") != 0) {
         fputs("there are only /metrics, /healthz and /readyz\n", out);
         return MHD_HTTP_NOT_FOUND;
     }
-    bool is_well = inquire(http, NULL) || asks_for_life;
-    fputs(is_well ? "ok\n" : "not ready\n", out);
-    return is_well ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE;
+    bool is_ok = query_node(http, NULL) || is_liveness_check;
+    fputs(is_ok ? "ok\n" : "not ready\n", out);
+    return is_ok ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE;
 }
 
 static enum MHD_Result answer(void *context, struct MHD_Connection *client, const char *path,
@@ -155,34 +155,35 @@ static int listen_exactly(gw_address *address) {
     errno = EINVAL;
     if (getaddrinfo(address->host, port, &hints, &local) != 0)
         return -1;
-    int yes = 1, door = socket(local->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    bool is_open = door >= 0 && setsockopt(door, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
+    int yes = 1, listener = socket(local->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    bool is_open = listener >= 0 &&
+                   setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
                    (local->ai_family != AF_INET6 ||
-                    setsockopt(door, IPPROTO_IPV6, IPV6_V6ONLY, &yes, sizeof yes) == 0) &&
-                   bind(door, local->ai_addr, local->ai_addrlen) == 0 &&
-                   listen(door, SOMAXCONN) == 0 &&
-                   getsockname(door, local->ai_addr, &local->ai_addrlen) == 0 &&
+                    setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &yes, sizeof yes) == 0) &&
+                   bind(listener, local->ai_addr, local->ai_addrlen) == 0 &&
+                   listen(listener, SOMAXCONN) == 0 &&
+                   getsockname(listener, local->ai_addr, &local->ai_addrlen) == 0 &&
                    getnameinfo(local->ai_addr, local->ai_addrlen, NULL, 0, port, sizeof port,
                                NI_NUMERICSERV) == 0;
     int cause = errno;
     freeaddrinfo(local);
-    if (!is_open && door >= 0)
-        close(door);
+    if (!is_open && listener >= 0)
+        close(listener);
     address->port = (uint16_t)strtoul(port, NULL, 10);
     errno = cause;
-    return is_open ? door : -1;
+    return is_open ? listener : -1;
 }
 
 static gw_status start(gw_http *http, gw_address *address, gw_error *error) {
     GW_TRY(gw_address_prepare_listen(address, error));
-    int door = listen_exactly(address);
-    if (door < 0)
+    int listener = listen_exactly(address);
+    if (listener < 0)
         return gw_fail(error, GW_INVALID, "could not listen on %s: %s",
                        gw_address_format(address).text, strerror(errno));
     http->daemon =
         MHD_start_daemon(MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, http,
-                         MHD_OPTION_LISTEN_SOCKET, door, MHD_OPTION_NOTIFY_CONNECTION, count_client,
-                         http, MHD_OPTION_CONNECTION_LIMIT, 2U * CLIENT_LIMIT,
+                         MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION,
+                         count_client, http, MHD_OPTION_CONNECTION_LIMIT, 2U * CLIENT_LIMIT,
                          MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_LIMIT_S, MHD_OPTION_END);
     return http->daemon ? GW_OK : gw_fail(error, GW_EXHAUSTED, "could not start serving HTTP");
 }
@@ -200,7 +201,7 @@ gw_status gw_http_open(gw_address *address, const char *role_name, gw_http **htt
     return status;
 }
 
-void gw_http_show(gw_http *http, const gw_subject *subject) {
+void gw_http_set_subject(gw_http *http, const gw_subject *subject) {
     if (!http)
         return;
     gw_monitor_enter(&http->monitor);

@@ -10,5 +10,5 @@ gw_status gw_http_open(gw_address *address, const char *role_name, gw_http **htt
 
 /* While it has no subject, the process is alive but not ready. Once this has returned, the last
  * subject is no longer used. Both take a NULL `http`. */
-void gw_http_show(gw_http *http, const gw_subject *subject);
+void gw_http_set_subject(gw_http *http, const gw_subject *subject);
 void gw_http_close(gw_http *http);

@@ -1,0 +1,130 @@
+#include "common/daemon/daemon.h"
+
+#include <jansson.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/trace.h"
+
+gw_status gw_daemon_open(gw_daemon *daemon, const gw_daemon_options *options, gw_error *error) {
+    *daemon = (gw_daemon){*options, .main_thread = pthread_self(), .is_ending = ATOMIC_FLAG_INIT,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER};
+    sigemptyset(&daemon->signals);
+    sigaddset(&daemon->signals, SIGINT);
+    sigaddset(&daemon->signals, SIGTERM);
+    sigaddset(&daemon->signals, SIGUSR1);
+    pthread_sigmask(SIG_BLOCK, &daemon->signals, NULL);
+    const char *name = options->name ? options->name : options->role;
+    gw_log_configure(name, GW_LOG_INFO);
+    if (options->metrics.host[0] &&
+        gw_http_open(&daemon->options.metrics, options->role, &daemon->http, error))
+        return gw_fail_within(error, "--metrics");
+    if (options->trace && gw_trace_open(options->trace, name, GW_TRACE_LIMIT_BYTES, error)) {
+        gw_http_close(daemon->http);
+        return gw_fail_within(error, "--trace");
+    }
+    return GW_OK;
+}
+
+void gw_daemon_close(gw_daemon *daemon) {
+    gw_trace_close();
+    gw_http_close(daemon->http);
+}
+
+static void print_event(const gw_daemon *daemon, json_t *event) {
+    if (daemon->options.prints_json) {
+        json_dumpf(event, stdout, 0);
+        putchar('\n');
+        fflush(stdout);
+    }
+    json_decref(event);
+}
+
+static void announce(const gw_daemon *daemon) {
+    if (!daemon->is_serving_metrics || !daemon->name[0])
+        return;
+    gw_address_text address = gw_address_format(daemon->options.address);
+    gw_address_text metrics = gw_address_format(&daemon->options.metrics);
+    gw_log(GW_LOG_INFO, "ready as %s on %s%s%s", daemon->name, address.text,
+           daemon->http ? ", with metrics on " : "", daemon->http ? metrics.text : "");
+    print_event(daemon,
+                json_pack("{s:s, s:s, s:s, s:s*}", "event", "ready", "name", daemon->name,
+                          "address", address.text, "metrics", daemon->http ? metrics.text : NULL));
+}
+
+void gw_daemon_ready(void *context, const char *name) {
+    gw_daemon *daemon = context;
+    gw_log_rename(name);
+    pthread_mutex_lock(&daemon->mutex);
+    gw_format(daemon->name, sizeof daemon->name, "%s", name);
+    announce(daemon);
+    pthread_mutex_unlock(&daemon->mutex);
+}
+
+void gw_daemon_give_up(void *context, const gw_error *why) {
+    gw_daemon *daemon = context;
+    if (atomic_flag_test_and_set(&daemon->is_ending))
+        return;
+    daemon->fault = *why;
+    atomic_store(&daemon->has_ended, true);
+    pthread_kill(daemon->main_thread, SIGUSR1);
+}
+
+static void dismissed(void *daemon) {
+    gw_daemon_give_up(daemon, &(gw_error){GW_OK});
+}
+
+gw_node_events gw_daemon_events(gw_daemon *daemon) {
+    return (gw_node_events){gw_daemon_ready, gw_daemon_give_up, daemon, dismissed};
+}
+
+static void await_handover(gw_daemon *daemon) {
+    int64_t deadline_ms = gw_now_ms() + (int64_t)daemon->options.grace_ms;
+    sigset_t wake;
+    sigemptyset(&wake);
+    sigaddset(&wake, SIGUSR1);
+    for (int64_t left_ms;
+         !atomic_load(&daemon->has_ended) && (left_ms = deadline_ms - gw_now_ms()) > 0;)
+        sigtimedwait(&wake, NULL, &(struct timespec){left_ms / 1000, left_ms % 1000 * 1000000});
+    if (!atomic_load(&daemon->has_ended))
+        gw_log(GW_LOG_WARN, "leaving without a handover, since its --grace is over");
+}
+
+static gw_status await_end(gw_daemon *daemon, void (*hand_over)(void *node), void *node,
+                           gw_error *error) {
+    int received;
+    do
+        sigwait(&daemon->signals, &received);
+    while (received == SIGUSR1 && !atomic_load(&daemon->has_ended));
+    sigdelset(&daemon->signals, SIGUSR1);
+    if (received == SIGUSR1 && daemon->fault.status != GW_OK) {
+        pthread_sigmask(SIG_UNBLOCK, &daemon->signals, NULL);
+        return (*error = daemon->fault).status;
+    }
+    if (received ==
+        SIGUSR1) { /* signals stay blocked, so a supervisor's SIGTERM cannot kill it now */
+        gw_log(GW_LOG_INFO, "stopping, since it was drained");
+    } else {
+        pthread_sigmask(SIG_UNBLOCK, &daemon->signals, NULL);
+        gw_log(GW_LOG_INFO, "stopping on SIG%s", sigabbrev_np(received));
+        if (hand_over) {
+            hand_over(node);
+            await_handover(daemon);
+        }
+    }
+    print_event(daemon, json_pack("{s:s}", "event", "stopped"));
+    return GW_OK;
+}
+
+gw_status gw_daemon_wait(gw_daemon *daemon, gw_subject subject, void (*hand_over)(void *node),
+                         void *node, gw_error *error) {
+    gw_http_set_subject(daemon->http, &subject);
+    pthread_mutex_lock(&daemon->mutex);
+    daemon->is_serving_metrics = true;
+    announce(daemon);
+    pthread_mutex_unlock(&daemon->mutex);
+    gw_status status = await_end(daemon, hand_over, node, error);
+    gw_http_set_subject(daemon->http, NULL);
+    return status;
+}
