@@ -8,7 +8,8 @@ add_executable(gradwire
     distribute.c receive.c eval.c sample.c bench_reduce.c certs.c
 
     # Calls to a coordinator.
-    client/client.c client/contact.c client/courier.c client/census.c client/log_reader.c
+    client/channel.c client/client.c client/log_reader.c client/status_list.c
+    client/transfer_client.c
     # What people see.
     view/bar.c view/event_view.c view/job_view.c view/log_view.c view/node_view.c
     view/progress_view.c view/table.c view/words.c

@@ -205,5 +205,5 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_bench_reduce_command = {
-    "bench reduce", "Time and check the averaging of a gradient, as one rank", GW_REACH_JOINS,
+    "bench reduce", "Time and check the averaging of a gradient, as one rank", GW_COMMAND_RANK,
     .run = run};

@@ -212,4 +212,4 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_certs_command = {"certs", "Write a CA, and the certificates that --tls needs",
-                                     GW_REACH_LOCAL, .run = run};
+                                     GW_COMMAND_LOCAL, .run = run};

@@ -26,10 +26,10 @@ typedef struct gw_flag {
     void *value; /* holds the default */
     const char *help;
     double least, most;
-    bool required; /* an operand always is */
+    bool required; /* an operand is always required */
 } gw_flag;
 
-/* Is shown a command's whole table of flags, which is valid only meanwhile. */
+/* Is called with a command's whole table of flags, which is valid only during the call. */
 typedef struct gw_flag_inspector {
     void (*run)(void *context, const gw_flag *flags);
     void *context;
@@ -61,29 +61,29 @@ typedef struct gw_invocation {
 
     gw_flag_inspector inspector; /* if there is one, the command stops as it does for --help */
     bool is_offline;             /* one of its own flags says that it needs no coordinator */
-    bool is_done;                /* the help was all that was wanted */
+    bool is_done;                /* only the help was asked for, and has been printed */
     bool is_reported;            /* the failure has been printed as a job's result */
 } gw_invocation;
 
 /* Which of the shared flags a command takes, beyond --json, --log-format and --help. */
-typedef enum gw_reach {
-    GW_REACH_LOCAL,
-    GW_REACH_LISTENS,  /* --insecure, --allow, --tls */
-    GW_REACH_CONNECTS, /* and --coordinator */
-    GW_REACH_JOINS,    /* the same, as a node: only the one above is an operator */
-    GW_REACH_SERVES,   /* and --connect-timeout, --listen, --advertise */
-    GW_REACH_ATTENDS   /* and --name */
-} gw_reach;
+typedef enum gw_command_kind {
+    GW_COMMAND_LOCAL,
+    GW_COMMAND_LISTENER, /* --insecure, --allow, --tls */
+    GW_COMMAND_OPERATOR, /* and --coordinator */
+    GW_COMMAND_RANK,     /* the same, with a node's certificate instead of an operator's */
+    GW_COMMAND_PEER,     /* and --connect-timeout, --listen, --advertise */
+    GW_COMMAND_NODE      /* and --name */
+} gw_command_kind;
 
-struct gw_contact;
+struct gw_channel;
 
 typedef struct gw_command {
     const char *name, *summary;
-    gw_reach reach;
+    gw_command_kind kind;
     gw_status (*run)(gw_invocation *invocation, gw_error *error);
     void (*more_help)(void); /* may be NULL */
     /* For gw_client_run. `*job` starts as NULL, and is freed afterwards. */
-    gw_status (*run_on_job)(gw_invocation *invocation, struct gw_contact *contact, const char *name,
+    gw_status (*run_on_job)(gw_invocation *invocation, struct gw_channel *channel, const char *name,
                             Gw__JobStatus **job, gw_error *error);
 } gw_command;
 
@@ -94,7 +94,7 @@ extern const gw_command gw_train_command, gw_coordinator_command, gw_server_comm
     gw_watch_command, gw_logs_command, gw_pause_command, gw_resume_command, gw_cancel_command,
     gw_delete_command, gw_completion_command;
 
-/* Before all else, so that a fault in another argument is told in that format too. */
+/* Call this first, so that a fault in another argument is logged in that format too. */
 void gw_flags_choose_log_format(const gw_invocation *invocation);
 
 extern const gw_command *const gw_commands[]; /* ends with NULL */

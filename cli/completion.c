@@ -1,16 +1,16 @@
-/* `gradwire completion`: the shell's script only hands its line back to this command, which answers
- * from the tables that the commands themselves are read by. */
+/* `gradwire completion`: the shell's script only passes its line to this command, which completes
+ * it from the commands' own tables of flags. */
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/client/census.h"
+#include "cli/client/status_list.h"
 #include "common/base/clock.h"
 #include "common/base/numbers.h"
 #include "common/settings/keys.h"
 #include "common/wire/protocol.h"
 
 #define NAMES_MS 1000
-#define PATHS ":paths" /* the shell knows those better */
+#define PATHS ":paths" /* the shell completes paths itself */
 
 static const char script[] = "# Load this with: source <(gradwire completion bash)\n"
                              "_gradwire() {\n"
@@ -31,10 +31,10 @@ typedef struct line {
     int count;
     const char *typed;
 
-    /* What the command's flags make of it. */
+    /* The result of reading the words with the command's flags. */
     const char *wanted; /* the placeholder or operand that `typed` stands for */
-    char *contact_words[256];
-    int contact_count;
+    char *channel_words[256];
+    int channel_count;
 } line;
 
 static void split(line *l, const char *text) {
@@ -92,26 +92,26 @@ static gw_status check_time(void *deadline_ms, gw_error *error) {
 
 /* What is offered lands on the user's command line, so it must be a name and nothing else. */
 static void offer_names(line *l, const gw_command *command, bool of_jobs) {
-    gw_invocation asking = {command, l->contact_count, .arguments = l->contact_words};
+    gw_invocation asking = {command, l->channel_count, .arguments = l->channel_words};
     int64_t deadline_ms = gw_now_ms() + NAMES_MS;
-    gw_contact contact = GW_CONTACT_INIT(&asking);
-    contact.patience_ms = 0;
-    contact.check = (gw_call_check){check_time, &deadline_ms};
-    gw_census census = {0};
+    gw_channel channel = GW_CHANNEL_INIT(&asking);
+    channel.timeout_ms = 0;
+    channel.check = (gw_call_check){check_time, &deadline_ms};
+    gw_status_list list = {0};
     gw_error ignored;
     gw_status status = gw_flags_parse(&asking, &(gw_flag){0}, &ignored);
     if (status == GW_OK && of_jobs)
-        gw_census_of_jobs(&contact, &census, &ignored);
+        gw_list_jobs(&channel, &list, &ignored);
     else if (status == GW_OK)
-        gw_census_of_nodes(&contact, "", &census, &ignored);
+        gw_list_nodes(&channel, "", &list, &ignored);
     gw_credentials_release(asking.node.security.tls);
-    for (size_t i = 0; i < census.count; i++) {
-        const char *name = of_jobs ? ((Gw__JobStatus *)census.items[i])->name
-                                   : ((Gw__NodeStatus *)census.items[i])->name;
+    for (size_t i = 0; i < list.count; i++) {
+        const char *name = of_jobs ? ((Gw__JobStatus *)list.items[i])->name
+                                   : ((Gw__NodeStatus *)list.items[i])->name;
         if (gw_name_check(name, &ignored) == GW_OK)
             offer_word(l->typed, name);
     }
-    gw_census_clear(&census);
+    gw_status_list_clear(&list);
 }
 
 static const gw_flag *find_option(const gw_flag *flags, const char *word) {
@@ -134,15 +134,15 @@ static bool tells_of_coordinator(const gw_flag *flag) {
            !strcmp(flag->name, "--insecure") || !strcmp(flag->name, "--allow");
 }
 
-/* Offers options itself, and otherwise leaves what is wanted in the line. */
+/* Offers the options itself. For any other word, it notes in the line what kind is wanted. */
 static void read_flags(void *context, const gw_flag *flags) {
     line *l = context;
-    const gw_flag *open = NULL; /* whose value comes next */
+    const gw_flag *open = NULL; /* the flag whose value comes next */
     int operands = 0;
     for (int at = 0; at < l->count; at++) {
         const gw_flag *flag = open ? open : find_option(flags, l->words[at]);
         if (flag && tells_of_coordinator(flag))
-            l->contact_words[l->contact_count++] = l->words[at];
+            l->channel_words[l->channel_count++] = l->words[at];
         operands += !flag && l->words[at][0] != '-';
         bool opens = flag && !open && flag->kind != GW_FLAG_SWITCH && !strchr(l->words[at], '=');
         open = opens ? flag : NULL;
@@ -200,4 +200,4 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_completion_command = {"completion", "Print the script for a shell's Tab key",
-                                          GW_REACH_LOCAL, .run = run};
+                                          GW_COMMAND_LOCAL, .run = run};

@@ -36,4 +36,4 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_coordinator_command = {
-    "coordinator", "Run the node that plans and commits steps", GW_REACH_LISTENS, .run = run};
+    "coordinator", "Run the node that plans and commits steps", GW_COMMAND_LISTENER, .run = run};

@@ -1,4 +1,4 @@
-#include "cli/client/courier.h"
+#include "cli/client/transfer_client.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     uint64_t receivers = 0;
@@ -13,17 +13,9 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(gw_name_check(spec.name, error));
     spec.receivers = (uint32_t)receivers;
-
-    gw_courier courier;
-    gw_status status = gw_courier_open(&courier, invocation, error);
-    if (status == GW_OK)
-        status = gw_courier_carry(&courier, spec.name, &spec, GW_ARTIFACT_DONE, error);
-    if (status == GW_OK)
-        gw_courier_print(&courier);
-    gw_courier_close(&courier);
-    return status;
+    return gw_transfer_command_run(invocation, spec.name, &spec, error);
 }
 
 const gw_command gw_distribute_command = {
-    "distribute", "Send a directory to many machines, in the time of one copy", GW_REACH_SERVES,
+    "distribute", "Send a directory to many machines, in the time of one copy", GW_COMMAND_PEER,
     .run = run};

@@ -55,7 +55,7 @@ static void release(evaluation *work) {
     gw_local_model_close(&work->model);
 }
 
-/* Brings `*loss_sum` up to date with `count` more windows. */
+/* Adds the losses of `count` more windows to `*loss_sum`. */
 static gw_status run_pass(evaluation *work, uint64_t first, uint32_t count, double *loss_sum,
                           gw_error *error) {
     gw_device *device = work->model.device;
@@ -135,4 +135,4 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_eval_command = {"eval", "Measure a model's loss and perplexity on some data",
-                                    GW_REACH_LOCAL, .run = run};
+                                    GW_COMMAND_LOCAL, .run = run};

@@ -28,48 +28,48 @@ static bool is_operand(const gw_flag *flag) {
 static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own) {
     gw_node_options *node = &invocation->node;
     const struct {
-        gw_reach reach;
+        gw_command_kind kind;
         gw_flag flag;
     } shared[] = {
-        {GW_REACH_CONNECTS,
+        {GW_COMMAND_OPERATOR,
          {"--coordinator", "HOST:PORT", GW_FLAG_TEXT, &set->coordinator,
           "the coordinator (default: $GRADWIRE_COORDINATOR)"}},
-        {GW_REACH_ATTENDS,
+        {GW_COMMAND_NODE,
          {"--name", "NAME", GW_FLAG_TEXT, &node->name,
           "for messages (default: a number is given)"}},
-        {GW_REACH_SERVES,
+        {GW_COMMAND_PEER,
          {"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &invocation->endpoint.listen,
           "where to listen (default: a free port, on the route to the coordinator)"}},
-        {GW_REACH_SERVES,
+        {GW_COMMAND_PEER,
          {"--advertise", "HOST:PORT", GW_FLAG_ADDRESS, &invocation->endpoint.advertise,
           "where the others reach it, if that is not where it listens"}},
-        {GW_REACH_SERVES,
+        {GW_COMMAND_PEER,
          {"--connect-timeout", "TIME", GW_FLAG_DURATION, &node->connect_timeout_ms,
           "how long to wait for the coordinator (default: 20s; 1h for a node that has lost it)", 0,
           864e5}},
-        {GW_REACH_LISTENS,
+        {GW_COMMAND_LISTENER,
          {"--insecure", NULL, GW_FLAG_SWITCH, &node->security.insecure,
           "allow plain text off loopback, and with every user (or GRADWIRE_INSECURE=1)"}},
-        {GW_REACH_LISTENS,
+        {GW_COMMAND_LISTENER,
          {"--allow", "USERS", GW_FLAG_TEXT, &set->allow,
           "other users to work with in plain text, as in alice,1002,@team (default: "
           "$GRADWIRE_ALLOW)"}},
-        {GW_REACH_LISTENS,
+        {GW_COMMAND_LISTENER,
          {"--tls", "DIR", GW_FLAG_TEXT, &set->tls,
           "use mutual TLS, with the certificates there (default: $GRADWIRE_TLS)"}},
-        {GW_REACH_LOCAL,
+        {GW_COMMAND_LOCAL,
          {"--json", NULL, GW_FLAG_SWITCH, &invocation->json,
           "print one JSON object a line; the last is the result"}},
-        {GW_REACH_LOCAL,
+        {GW_COMMAND_LOCAL,
          {"--log-format", "FORMAT", GW_FLAG_TEXT, &set->log_format,
           "of stderr: text (the default) or json"}},
-        {GW_REACH_LOCAL, {"--help", NULL, GW_FLAG_SWITCH, &set->help, "print this"}},
+        {GW_COMMAND_LOCAL, {"--help", NULL, GW_FLAG_SWITCH, &set->help, "print this"}},
     };
     for (; own->name; own++)
         set->flags[set->count++] = *own;
     GW_ASSERT(set->count + GW_COUNT(shared) < FLAG_LIMIT);
     for (size_t i = 0; i < GW_COUNT(shared); i++)
-        if (shared[i].reach <= invocation->command->reach)
+        if (shared[i].kind <= invocation->command->kind)
             set->flags[set->count++] = shared[i].flag;
 }
 
@@ -173,7 +173,7 @@ void gw_flags_choose_log_format(const gw_invocation *invocation) {
     }
 }
 
-/* By way of the environment, so that it also holds where a command works through the library. */
+/* Sets the environment, so that the flag also holds for commands that use the library. */
 static gw_status allow_users(const char *list, gw_error *error) {
     gw_users users;
     if (gw_users_parse(list, &users, error) != GW_OK)
@@ -184,7 +184,7 @@ static gw_status allow_users(const char *list, gw_error *error) {
 
 gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_error *error) {
     gw_node_options *node = &invocation->node;
-    gw_reach reach = invocation->command->reach;
+    gw_command_kind kind = invocation->command->kind;
     flag_set set = {0};
     gather(&set, invocation, flags);
     if (invocation->inspector.run) {
@@ -212,10 +212,11 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
         return GW_OK;
     if (set.allow)
         GW_TRY(allow_users(set.allow, error));
-    if (reach >= GW_REACH_LISTENS)
-        GW_TRY(gw_environment_security(
-            set.tls, reach == GW_REACH_CONNECTS ? GW_OPERATORS : GW_NODES, &node->security, error));
-    if (reach < GW_REACH_CONNECTS)
+    if (kind >= GW_COMMAND_LISTENER)
+        GW_TRY(gw_environment_security(set.tls,
+                                       kind == GW_COMMAND_OPERATOR ? GW_OPERATORS : GW_NODES,
+                                       &node->security, error));
+    if (kind < GW_COMMAND_OPERATOR)
         return GW_OK;
     GW_TRY(gw_environment_coordinator(set.coordinator, &node->coordinator, error));
     return gw_security_check(node->security, &node->coordinator, error);

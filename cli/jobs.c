@@ -1,8 +1,8 @@
-#include "cli/client/census.h"
+#include "cli/client/status_list.h"
 #include "cli/view/job_view.h"
 #include "common/base/log.h"
 
-static void print(const gw_census *jobs, bool as_json) {
+static void print(const gw_status_list *jobs, bool as_json) {
     if (as_json) {
         json_t *all = json_array();
         for (size_t i = 0; i < jobs->count; i++)
@@ -17,15 +17,15 @@ static void print(const gw_census *jobs, bool as_json) {
 }
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
-    gw_contact contact = GW_CONTACT_INIT(invocation);
-    const gw_flag flags[] = {GW_CONTACT_FLAG(contact), {0}};
+    gw_channel channel = GW_CHANNEL_INIT(invocation);
+    const gw_flag flags[] = {GW_CHANNEL_FLAG(channel), {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
-    gw_census jobs = {0};
-    GW_TRY(gw_census_of_jobs(&contact, &jobs, error));
+    gw_status_list jobs = {0};
+    GW_TRY(gw_list_jobs(&channel, &jobs, error));
     print(&jobs, invocation->json);
-    gw_census_clear(&jobs);
+    gw_status_list_clear(&jobs);
     return GW_OK;
 }
 
-const gw_command gw_jobs_command = {"jobs", "List the cluster's jobs", GW_REACH_CONNECTS,
+const gw_command gw_jobs_command = {"jobs", "List the cluster's jobs", GW_COMMAND_OPERATOR,
                                     .run = run};

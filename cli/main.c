@@ -35,7 +35,7 @@ static void print_overview(FILE *out) {
           out);
 }
 
-/* What other programs call it. */
+/* Our command for a name that other programs use. */
 static const char *synonym(const char *word) {
     static const char *const pairs[][2] = {{"ls", "jobs"},     {"list", "jobs"},   {"ps", "jobs"},
                                            {"stop", "cancel"}, {"kill", "cancel"}, {"rm", "delete"},
@@ -75,11 +75,11 @@ gw_status gw_command_find(gw_invocation *invocation, gw_error *error) {
                    words[0]);
 }
 
-/* The library leaves these to its host program; here we are the host. */
+/* The library leaves these settings to its host program, which is this one. */
 static void configure_process(void) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);            /* a write then fails with an error */
-    setenv("GRPC_VERBOSITY", "NONE", 0); /* we word its faults ourselves */
+    setenv("GRPC_VERBOSITY", "NONE", 0); /* gRPC's faults are reported in our own words */
     struct rlimit files; /* each peer takes one, and the usual soft limit is 1,024 */
     if (getrlimit(RLIMIT_NOFILE, &files) == 0)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});

@@ -1,9 +1,9 @@
-#include "cli/client/census.h"
 #include "cli/client/client.h"
+#include "cli/client/status_list.h"
 #include "cli/view/node_view.h"
 #include "common/base/log.h"
 
-static void print(const gw_census *nodes, const char *job, bool as_json) {
+static void print(const gw_status_list *nodes, const char *job, bool as_json) {
     gw_table table = gw_node_table(nodes->items, nodes->count, true);
     if (as_json) {
         json_t *all = json_array();
@@ -21,21 +21,21 @@ static void print(const gw_census *nodes, const char *job, bool as_json) {
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *job = "";
-    gw_contact contact = GW_CONTACT_INIT(invocation);
+    gw_channel channel = GW_CHANNEL_INIT(invocation);
     const gw_flag flags[] = {{"--job", "JOB", GW_FLAG_TEXT, &job, "only those that work for it"},
-                             GW_CONTACT_FLAG(contact),
+                             GW_CHANNEL_FLAG(channel),
                              {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     Gw__JobStatus *known = NULL; /* a mistyped name would give an empty list */
-    gw_status status = job[0] ? gw_client_get(&contact, job, &known, error) : GW_OK;
+    gw_status status = job[0] ? gw_client_get(&channel, job, &known, error) : GW_OK;
     gw_wire_free(known);
     GW_TRY(status);
-    gw_census nodes = {0};
-    GW_TRY(gw_census_of_nodes(&contact, job, &nodes, error));
+    gw_status_list nodes = {0};
+    GW_TRY(gw_list_nodes(&channel, job, &nodes, error));
     print(&nodes, job, invocation->json);
-    gw_census_clear(&nodes);
+    gw_status_list_clear(&nodes);
     return GW_OK;
 }
 
 const gw_command gw_nodes_command = {"nodes", "List the cluster's workers and servers",
-                                     GW_REACH_CONNECTS, .run = run};
+                                     GW_COMMAND_OPERATOR, .run = run};

@@ -15,5 +15,5 @@ json_t *gw_json_number(double value);
 json_t *gw_json_text(const char *text);
 json_t *gw_json_texts(char *const *texts, size_t count);
 
-/* As safe. A row without a value is left out. */
+/* Makes the value safe in the same way. A row without a value is left out. */
 void gw_print_row(const char *label, const char *format, ...) GW_PRINTF(2);

@@ -1,5 +1,4 @@
-#include "cli/client/courier.h"
-#include "common/base/log.h"
+#include "cli/client/transfer_client.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_artifact_spec spec = {.is_shared = true, .patience = GW_PATIENCE_INIT};
@@ -15,21 +14,10 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     GW_TRY(gw_name_check(spec.name, error));
-    GW_TRY(gw_courier_check_target(spec.directory, error));
-
-    gw_courier courier;
-    gw_status status = gw_courier_open(&courier, invocation, error);
-    if (status == GW_OK)
-        status = gw_courier_carry(&courier, spec.name, &spec, GW_ARTIFACT_WHOLE, error);
-    if (status == GW_OK) {
-        gw_log(GW_LOG_INFO, "%s is whole in %s", spec.name, spec.directory);
-        gw_courier_linger(&courier);
-        gw_courier_print(&courier);
-    }
-    gw_courier_close(&courier);
-    return status;
+    GW_TRY(gw_transfer_client_check_target(spec.directory, error));
+    return gw_transfer_command_run(invocation, spec.name, &spec, error);
 }
 
 const gw_command gw_receive_command = {
     "receive", "Receive a directory that is being distributed, and help to pass it on",
-    GW_REACH_SERVES, .run = run};
+    GW_COMMAND_PEER, .run = run};

@@ -153,5 +153,5 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     return status;
 }
 
-const gw_command gw_sample_command = {"sample", "Continue a prompt with a model", GW_REACH_LOCAL,
+const gw_command gw_sample_command = {"sample", "Continue a prompt with a model", GW_COMMAND_LOCAL,
                                       .run = run};

@@ -4,7 +4,7 @@
 #include "common/daemon/daemon.h"
 #include "server/aggregator/aggregator.h"
 
-/* More cannot be fed by one network thread. */
+/* One network thread cannot keep more threads busy. */
 #define DEFAULT_THREAD_LIMIT 4
 
 static void hand_over(void *aggregator) {
@@ -50,4 +50,4 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_server_command = {
-    "server", "Run an aggregation server, which averages gradients", GW_REACH_ATTENDS, .run = run};
+    "server", "Run an aggregation server, which averages gradients", GW_COMMAND_NODE, .run = run};

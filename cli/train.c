@@ -11,15 +11,15 @@
 #include "common/base/trace.h"
 #include "server/coordinator/storage/output.h"
 
-/* Gives the job to the cluster and follows it, on a thread of its own: the main one tends the
- * processes meanwhile. */
+/* Submits the job and follows it on a thread of its own, while the main thread supervises the
+ * processes. */
 typedef struct follower {
     gw_local_cluster *cluster;
     const gw_settings *settings;
     Gw__OnChange on_change;
-    gw_contact contact;
+    gw_channel channel;
     gw_progress_view view;
-    gw_local_phase last_phase; /* in which its calls go on */
+    gw_local_phase last_phase; /* the last phase in which it still calls */
     Gw__JobStatus *job;
     gw_status outcome;
     gw_error why;
@@ -65,13 +65,13 @@ static gw_status submit_and_follow(follower *self, gw_error *error) {
     const char *name = self->settings->name;
     self->last_phase = GW_LOCAL_DRAINING;
     /* The workers are on this machine, so nothing is uploaded. */
-    GW_TRY(gw_client_submit(&self->contact, self->settings, &(gw_uploads){0}, self->on_change,
+    GW_TRY(gw_client_submit(&self->channel, self->settings, &(gw_uploads){0}, self->on_change,
                             &self->job, error));
-    gw_status status = gw_client_follow(&self->contact, name, &self->view, &self->job, error);
+    gw_status status = gw_client_follow(&self->channel, name, &self->view, &self->job, error);
     if (status == GW_OK || gw_local_cluster_phase(self->cluster) != GW_LOCAL_DRAINED)
         return status;
     self->last_phase = GW_LOCAL_DRAINED;
-    return gw_client_get(&self->contact, name, &self->job, error);
+    return gw_client_get(&self->channel, name, &self->job, error);
 }
 
 static void *follow(void *context) {
@@ -87,11 +87,11 @@ static gw_status run_cluster(const gw_local_options *options, gw_node_options *n
     if (options->workers * options->threads > gw_usable_cores())
         setenv("OMP_WAIT_POLICY", "passive", 0);
     GW_TRY(gw_local_cluster_start(options, &following->cluster, &node->coordinator, error));
-    following->contact =
-        (gw_contact){node, GW_USUAL_PATIENCE, {check_cluster, following}, .was_reached = true};
+    following->channel =
+        (gw_channel){node, GW_DEFAULT_TIMEOUT, {check_cluster, following}, .was_reached = true};
     gw_thread thread = {0};
     GW_TRY(gw_thread_start(&thread, "gw-follower", follow, following, error));
-    gw_status status = gw_local_cluster_tend(following->cluster, error);
+    gw_status status = gw_local_cluster_supervise(following->cluster, error);
     gw_thread_join(&thread);
     if (status != GW_OK)
         return status;
@@ -105,12 +105,13 @@ static void word_interruption(const Gw__JobStatus *job, gw_error *why) {
         gw_append(why->message, sizeof why->message,
                   "step %" PRIu64 " is saved, and the same command goes on from there",
                   job->checkpoint_step);
-    else /* it may not have come as far as reading an earlier run's checkpoint */
+    else /* the job may not have read an earlier run's checkpoint yet */
         gw_append(why->message, sizeof why->message,
                   "this run saved nothing, and the same command starts where it did");
 }
 
-/* Without the coordinator's last word, the result is what was last heard, and why it stopped. */
+/* Without a final status from the coordinator, the result is the last status and why the run
+ * stopped. */
 static gw_status conclude(gw_invocation *invocation, const char *output, const Gw__JobStatus *heard,
                           bool was_interrupted, gw_error *error) {
     gw_error cause = *error;
@@ -187,7 +188,8 @@ static gw_status secure_cluster(const char *directory, gw_security *ours, gw_err
     return gw_credentials_open(path.text, GW_OPERATORS, &ours->tls, error);
 }
 
-/* A model has its base's weights and can repeat its data, so it is no more readable than they. */
+/* A trained model contains its base's weights and can repeat its data, so it is private if they
+ * are. */
 static void inherit_privacy(const gw_settings *settings, const gw_inputs *inputs) {
     const char *base = settings->model.from.text;
     if ((base[0] && !gw_tree_is_public(base)) || !gw_file_set_is_public(&inputs->training_files) ||
@@ -248,4 +250,4 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_train_command = {"train", "Run a job on this machine, through local processes",
-                                     GW_REACH_LOCAL, run, gw_client_print_keys};
+                                     GW_COMMAND_LOCAL, run, gw_client_print_keys};

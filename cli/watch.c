@@ -1,9 +1,9 @@
 /* `gradwire watch`: a live view of a job on a terminal, and its log's lines anywhere else. */
 #include <unistd.h>
 
-#include "cli/client/census.h"
 #include "cli/client/client.h"
 #include "cli/client/log_reader.h"
+#include "cli/client/status_list.h"
 #include "cli/view/dashboard.h"
 #include "cli/view/log_view.h"
 #include "cli/view/node_view.h"
@@ -12,16 +12,16 @@
 #include "common/base/numbers.h"
 
 enum {
-    REFRESH_MS = 500, /* nodes have no stream of changes, and a job's has one for every step */
+    REFRESH_MS = 500, /* nodes must be polled, and a job's stream has every step */
     STALE_MS = 3000,
     LAST_FRAME_ROWS = 30
 };
 
 typedef struct watcher {
-    gw_contact *contact;
+    gw_channel *channel;
     gw_log_reader log;
     Gw__JobStatus **job;
-    gw_census nodes;
+    gw_status_list nodes;
     gw_dashboard dashboard;
     gw_terminal terminal;
     int64_t heard_ms;
@@ -40,7 +40,7 @@ static void draw_dashboard(watcher *self, gw_frame *frame) {
     gw_dashboard *dashboard = &self->dashboard;
     dashboard->job = *self->job;
     dashboard->nodes = gw_node_table(self->nodes.items, self->nodes.count, false);
-    dashboard->is_stale = self->contact->is_absent || gw_now_ms() - self->heard_ms > STALE_MS;
+    dashboard->is_stale = self->channel->is_down || gw_now_ms() - self->heard_ms > STALE_MS;
     gw_dashboard_draw(dashboard, frame);
 }
 
@@ -78,11 +78,11 @@ static gw_status serve_user_meanwhile(void *context, gw_error *error) {
 
 /* The status comes first, so that the log of a job that has ended is whole. */
 static gw_status refresh(watcher *self, gw_error *error) {
-    GW_TRY(gw_client_get(self->contact, self->log.job, self->job, error));
+    GW_TRY(gw_client_get(self->channel, self->log.job, self->job, error));
     self->heard_ms = gw_now_ms();
-    GW_TRY(gw_log_reader_catch_up(&self->log, self->contact, error));
+    GW_TRY(gw_log_reader_catch_up(&self->log, self->channel, error));
     gw_dashboard_take_status(&self->dashboard, *self->job);
-    GW_TRY(gw_census_of_nodes(self->contact, self->log.job, &self->nodes, error));
+    GW_TRY(gw_list_nodes(self->channel, self->log.job, &self->nodes, error));
     self->heard_ms = gw_now_ms();
     return GW_OK;
 }
@@ -101,10 +101,10 @@ static gw_status stay_current(watcher *self, gw_error *error) {
 static gw_status show_live(watcher *self, gw_error *error) {
     GW_TRY(gw_terminal_take(&self->terminal, error));
     self->heard_ms = gw_now_ms();
-    self->contact->check = (gw_call_check){serve_user_meanwhile, self};
-    self->contact->is_quiet = true;
+    self->channel->check = (gw_call_check){serve_user_meanwhile, self};
+    self->channel->is_quiet = true;
     gw_status status = stay_current(self, error);
-    self->contact->check = (gw_call_check){0};
+    self->channel->check = (gw_call_check){0};
     gw_terminal_give_back(&self->terminal);
     if (self->has_left)
         return GW_OK;
@@ -113,34 +113,34 @@ static gw_status show_live(watcher *self, gw_error *error) {
     frame.extent.rows = GW_CLAMP(frame.extent.rows - 3, 5, LAST_FRAME_ROWS);
     draw_dashboard(self, &frame);
     fflush(stdout);
-    return gw_client_verdict(*self->job, error);
+    return gw_client_check_result(*self->job, error);
 }
 
-static gw_status watch_live(gw_contact *contact, const char *name, Gw__JobStatus **job,
+static gw_status watch_live(gw_channel *channel, const char *name, Gw__JobStatus **job,
                             gw_error *error) {
     watcher *self;
-    GW_TRY(gw_client_get(contact, name, job, error));
+    GW_TRY(gw_client_get(channel, name, job, error));
     GW_TRY(GW_NEW(self, 1, error));
-    self->contact = contact;
+    self->channel = channel;
     self->job = job;
     self->log = (gw_log_reader){name, gw_dashboard_take_line, .context = &self->dashboard};
     gw_status status = show_live(self, error);
-    gw_census_clear(&self->nodes);
+    gw_status_list_clear(&self->nodes);
     free(self);
     return status;
 }
 
-static gw_status watch_job(gw_invocation *invocation, gw_contact *contact, const char *name,
+static gw_status watch_job(gw_invocation *invocation, gw_channel *channel, const char *name,
                            Gw__JobStatus **job, gw_error *error) {
     if (!invocation->json && gw_terminal_size(STDOUT_FILENO).columns)
-        return watch_live(contact, name, job, error);
+        return watch_live(channel, name, job, error);
     gw_log_reader log = {name,
                          .take = invocation->json ? gw_log_line_print_json : gw_log_line_print};
-    GW_TRY(gw_log_reader_follow(&log, contact, job, error));
-    GW_TRY(gw_client_get(contact, name, job, error));
+    GW_TRY(gw_log_reader_follow(&log, channel, job, error));
+    GW_TRY(gw_client_get(channel, name, job, error));
     return gw_client_conclude(invocation, *job, error);
 }
 
 const gw_command gw_watch_command = {"watch",
                                      "Show a job live: its progress, loss curve, nodes and events",
-                                     GW_REACH_CONNECTS, gw_client_run, .run_on_job = watch_job};
+                                     GW_COMMAND_OPERATOR, gw_client_run, .run_on_job = watch_job};

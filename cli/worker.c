@@ -105,4 +105,4 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 }
 
 const gw_command gw_worker_command = {"worker", "Run a worker of the built-in trainer",
-                                      GW_REACH_ATTENDS, .run = run};
+                                      GW_COMMAND_NODE, .run = run};

@@ -1,5 +1,5 @@
 gradwire_part(aggregator
-    SOURCES aggregator.c chunk_sum.c metrics.c shard.c tenant.c
+    SOURCES aggregator.c chunk_sum.c metrics.c reducer.c shard.c
     USES gw_manifest gw_metrics gw_session)
 gradwire_part(coordinator
     SOURCES core/cluster.c core/cluster_nodes.c core/effects.c core/job.c core/job_advice.c

@@ -40,7 +40,7 @@ gradwire_test(unit settings gw_trainer)
 gradwire_test(unit shard gw_aggregator)
 gradwire_test(unit tracker gw_coordinator)
 gradwire_test(unit watching gw_metrics PkgConfig::jansson)
-gradwire_test(unit warden gw_rpc)
+gradwire_test(unit call_limiter gw_rpc)
 gradwire_test(unit window gw_exchange)
 gradwire_test(integration artifact gw_coordinator)
 

@@ -59,7 +59,7 @@ void gw_client_print_keys(void) {
 typedef struct listener {
     Gw__JobStatus **latest;
     gw_progress_view *view; /* or NULL */
-    bool is_slow;           /* the job has the deadline */
+    bool is_slow;           /* the job enforces the deadline */
 } listener;
 
 static gw_status status_arrived(void *context, const void *answer, gw_error *error) {
@@ -79,14 +79,14 @@ static gw_status status_arrived(void *context, const void *answer, gw_error *err
     return GW_OK;
 }
 
-static gw_status ask(gw_contact *contact, const char *method, const ProtobufCMessage *request,
+static gw_status ask(gw_channel *channel, const char *method, const ProtobufCMessage *request,
                      listener heard, gw_error *error) {
-    gw_question question = {method, request, &gw__job_status__descriptor, status_arrived,
-                            .context = &heard};
+    gw_query query = {method, request, &gw__job_status__descriptor, status_arrived,
+                      .context = &heard};
     if (heard.is_slow)
-        return gw_contact_await(contact, &question, error);
-    gw_status status = gw_contact_ask(contact, &question, error);
-    if (status == GW_INVALID && *heard.latest) /* which is no fault of the user's input */
+        return gw_channel_call_slow(channel, &query, error);
+    gw_status status = gw_channel_call(channel, &query, error);
+    if (status == GW_INVALID && *heard.latest) /* this is not the fault of the user's input */
         return gw_fail(
             error, GW_FAILED,
             "the coordinator no longer knows job %s: was it deleted, or is its --state lost?",
@@ -94,7 +94,7 @@ static gw_status ask(gw_contact *contact, const char *method, const ProtobufCMes
     return status;
 }
 
-gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
+gw_status gw_client_submit(gw_channel *channel, const gw_settings *settings,
                            const gw_uploads *uploads, Gw__OnChange on_change,
                            Gw__JobStatus **status, gw_error *error) {
     gw_setting_list list;
@@ -106,29 +106,29 @@ gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
     request.inputs = (Gw__Input **)uploads->items;
     request.n_inputs = uploads->count;
     request.on_change = on_change;
-    return ask(contact, GW_METHOD_SUBMIT_JOB, &request.base, (listener){.latest = status}, error);
+    return ask(channel, GW_METHOD_SUBMIT_JOB, &request.base, (listener){.latest = status}, error);
 }
 
-static gw_status ask_about(gw_contact *contact, const char *method, const char *name,
+static gw_status ask_about(gw_channel *channel, const char *method, const char *name,
                            listener heard, gw_error *error) {
     Gw__JobRequest request = GW__JOB_REQUEST__INIT;
     request.name = (char *)name;
-    return ask(contact, method, &request.base, heard, error);
+    return ask(channel, method, &request.base, heard, error);
 }
 
-gw_status gw_client_get(gw_contact *contact, const char *name, Gw__JobStatus **status,
+gw_status gw_client_get(gw_channel *channel, const char *name, Gw__JobStatus **status,
                         gw_error *error) {
-    return ask_about(contact, GW_METHOD_GET_JOB, name, (listener){.latest = status}, error);
+    return ask_about(channel, GW_METHOD_GET_JOB, name, (listener){.latest = status}, error);
 }
 
-gw_status gw_client_checkpoint(gw_contact *contact, const char *name, Gw__JobStatus **status,
+gw_status gw_client_checkpoint(gw_channel *channel, const char *name, Gw__JobStatus **status,
                                gw_error *error) {
-    return ask_about(contact, GW_METHOD_CHECKPOINT_JOB, name, (listener){status, .is_slow = true},
+    return ask_about(channel, GW_METHOD_CHECKPOINT_JOB, name, (listener){status, .is_slow = true},
                      error);
 }
 
-gw_status gw_client_order(gw_contact *contact, const char *method, Gw__JobStatus **status,
-                          gw_error *error) {
+gw_status gw_client_control(gw_channel *channel, const char *method, Gw__JobStatus **status,
+                            gw_error *error) {
     char name[GW_NAME_BYTES];
     gw_format(name, sizeof name, "%s", (*status)->name);
     Gw__JobRequest request = GW__JOB_REQUEST__INIT;
@@ -136,29 +136,29 @@ gw_status gw_client_order(gw_contact *contact, const char *method, Gw__JobStatus
     request.job_id = (*status)->job_id;
     for (unsigned breaks = 0;; breaks++) {
         gw_status outcome =
-            ask(contact, method, &request.base, (listener){status, .is_slow = true}, error);
+            ask(channel, method, &request.base, (listener){status, .is_slow = true}, error);
         if (outcome != GW_UNREACHABLE)
             return outcome;
-        GW_TRY(gw_contact_bear_break(contact, breaks, error));
-        GW_TRY(gw_contact_reach(contact, error));
+        GW_TRY(gw_channel_retry(channel, breaks, error));
+        GW_TRY(gw_channel_connect(channel, error));
     }
 }
 
 gw_status gw_client_run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
-    gw_contact contact = GW_CONTACT_INIT(invocation);
-    const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CONTACT_FLAG(contact), {0}};
+    gw_channel channel = GW_CHANNEL_INIT(invocation);
+    const gw_flag flags[] = {GW_JOB_FLAG(name), GW_CHANNEL_FLAG(channel), {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     Gw__JobStatus *job = NULL;
-    gw_status status = invocation->command->run_on_job(invocation, &contact, name, &job, error);
+    gw_status status = invocation->command->run_on_job(invocation, &channel, name, &job, error);
     gw_wire_free(job);
     return status;
 }
 
-gw_status gw_client_follow(gw_contact *contact, const char *name, gw_progress_view *view,
+gw_status gw_client_follow(gw_channel *channel, const char *name, gw_progress_view *view,
                            Gw__JobStatus **status, gw_error *error) {
     gw_status followed =
-        ask_about(contact, GW_METHOD_WATCH_JOB, name, (listener){status, .view = view}, error);
+        ask_about(channel, GW_METHOD_WATCH_JOB, name, (listener){status, .view = view}, error);
     gw_bar_end(&view->bar);
     return followed;
 }
@@ -170,14 +170,14 @@ void gw_client_print(const gw_invocation *invocation, const Gw__JobStatus *statu
         gw_job_print_summary(status);
 }
 
-gw_status gw_client_verdict(const Gw__JobStatus *status, gw_error *error) {
+gw_status gw_client_check_result(const Gw__JobStatus *status, gw_error *error) {
     bool was_cancelled = status->state == GW__JOB_STATE__JOB_STATE_CANCELLED;
     if (status->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED)
         return GW_OK;
     if (was_cancelled && !status->fault)
         return gw_fail(error, GW_FAILED, "job %s was cancelled", status->name);
     gw_error_from_fault(error, status->fault);
-    if (error->status != GW_INVALID) /* whatever a node could not reach, we reached the job */
+    if (error->status != GW_INVALID) /* exit code 3 is only for peers of this command */
         error->status = GW_FAILED;
     return gw_fail_within(error, "job %s %s", status->name,
                           was_cancelled ? "was cancelled" : "failed");
@@ -188,5 +188,5 @@ gw_status gw_client_conclude(gw_invocation *invocation, const Gw__JobStatus *sta
     if (status->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED || invocation->json)
         gw_client_print(invocation, status);
     invocation->is_reported = true;
-    return gw_client_verdict(status, error);
+    return gw_client_check_result(status, error);
 }

@@ -1,7 +1,7 @@
 /* What the commands that talk to a coordinator about a job share. */
 #pragma once
 
-#include "cli/client/contact.h"
+#include "cli/client/channel.h"
 #include "cli/view/progress_view.h"
 #include "common/settings/setting_list.h"
 #include "worker/trainer/inputs.h"
@@ -34,34 +34,34 @@ typedef struct gw_uploads {
     size_t count;
 } gw_uploads;
 
-/* Each of these replaces `*status`, which starts as NULL, with the latest that it heard, and fails
- * rather than replace it with another job's. Free it with gw_wire_free. */
-gw_status gw_client_submit(gw_contact *contact, const gw_settings *settings,
+/* Each of these replaces `*status`, which starts as NULL, with the job's latest status. They fail
+ * if another job has taken the name. Free the status with gw_wire_free. */
+gw_status gw_client_submit(gw_channel *channel, const gw_settings *settings,
                            const gw_uploads *uploads, Gw__OnChange on_change,
                            Gw__JobStatus **status, gw_error *error);
-gw_status gw_client_get(gw_contact *contact, const char *name, Gw__JobStatus **status,
+gw_status gw_client_get(gw_channel *channel, const char *name, Gw__JobStatus **status,
                         gw_error *error);
 
-/* Asks once, as gw_contact_await does. */
-gw_status gw_client_checkpoint(gw_contact *contact, const char *name, Gw__JobStatus **status,
+/* Asks once, as gw_channel_call_slow does. */
+gw_status gw_client_checkpoint(gw_channel *channel, const char *name, Gw__JobStatus **status,
                                gw_error *error);
 
-/* Has `method` done to the job of `*status`, and to no other that takes its name. It may be slow,
- * and must bear repeating. */
-gw_status gw_client_order(gw_contact *contact, const char *method, Gw__JobStatus **status,
-                          gw_error *error);
+/* Calls `method` for the job of `*status`, and never for another that takes its name. The method
+ * may be slow, and must be safe to repeat. */
+gw_status gw_client_control(gw_channel *channel, const char *method, Gw__JobStatus **status,
+                            gw_error *error);
 
 /* The `run` of every command whose only operand is a job's name. Calls its `run_on_job`. */
 gw_status gw_client_run(gw_invocation *invocation, gw_error *error);
 
 /* Shows the job's progress until it has ended. */
-gw_status gw_client_follow(gw_contact *contact, const char *name, gw_progress_view *view,
+gw_status gw_client_follow(gw_channel *channel, const char *name, gw_progress_view *view,
                            Gw__JobStatus **status, gw_error *error);
 
 void gw_client_print(const gw_invocation *invocation, const Gw__JobStatus *status);
 
 /* Fails unless the job, which has ended, has succeeded. */
-gw_status gw_client_verdict(const Gw__JobStatus *status, gw_error *error);
+gw_status gw_client_check_result(const Gw__JobStatus *status, gw_error *error);
 
 /* The same, after printing its result. */
 gw_status gw_client_conclude(gw_invocation *invocation, const Gw__JobStatus *status,

@@ -3,6 +3,7 @@
 
 #include "worker/trainer/inputs.h"
 
-/* Prints it on stdout. `inputs` may lack the data. Fails for a job that no worker could run. */
+/* Prints the forecast on stdout. `inputs` may lack the data. Fails for a job that no worker could
+ * run. */
 gw_status gw_forecast_print(const gw_settings *settings, const gw_inputs *inputs, bool as_json,
                             gw_error *error);

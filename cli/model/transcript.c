@@ -15,7 +15,7 @@ static gw_status read_text(gw_transcript *transcript, const char *prompt, uint32
     return GW_OK;
 }
 
-/* Also as Python prints a list. */
+/* Also accepts a list as Python prints it. */
 static gw_status read_ids(gw_transcript *transcript, const char *prompt, uint32_t vocab,
                           gw_error *error) {
     static const char gaps[] = " ,[]\t\r\n";

@@ -88,7 +88,7 @@ static void close_output(gw_child *child) {
     child->output = -1;
 }
 
-void gw_child_listen(gw_child *child) {
+void gw_child_read_output(gw_child *child) {
     char bytes[4096];
     ssize_t count = child->output >= 0 ? read(child->output, bytes, sizeof bytes) : -1;
     if (count == 0)
@@ -106,7 +106,7 @@ bool gw_child_reap(gw_child *child, gw_error *how) {
     if (!child->pid || waitpid(child->pid, &ending, WNOHANG) != child->pid)
         return false;
     child->pid = 0;
-    gw_child_listen(child);
+    gw_child_read_output(child);
     close_output(child);
     if (WIFSIGNALED(ending))
         gw_error_set(how, GW_UNREACHABLE, "it was killed by signal %d", WTERMSIG(ending));

@@ -13,7 +13,7 @@ typedef struct gw_child {
     pid_t pid;  /* 0 unless it runs */
     int output; /* its stdout while it runs, or -1 once that has ended */
 
-    /* What it has said. */
+    /* What the child has printed. */
     bool is_ready;
     gw_address address; /* where it listens */
     gw_error last_words;
@@ -26,13 +26,13 @@ typedef struct gw_child {
 gw_status gw_child_start(gw_child *child, const char *const *arguments, const char *log,
                          gw_error *error);
 
-/* Takes in what it has printed, without waiting. */
-void gw_child_listen(gw_child *child);
+/* Reads what the child has printed, without waiting. */
+void gw_child_read_output(gw_child *child);
 
-/* Whether it has just ended, without waiting. `how` then tells that, and is GW_INVALID if it
+/* Returns whether the child has just ended, without waiting. `how` then says why: GW_INVALID if it
  * refused its input, and GW_UNREACHABLE if a signal ended it. */
 bool gw_child_reap(gw_child *child, gw_error *how);
 
-/* Both do nothing unless it runs. Killing waits for its end. */
+/* Both do nothing unless the child is running. Killing waits for it to end. */
 void gw_child_signal(const gw_child *child, int number);
 void gw_child_kill(gw_child *child);

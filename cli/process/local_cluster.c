@@ -24,10 +24,10 @@ enum {
     LONGEST_DELAY_MS = 2000
 };
 
-/* A node's, which is never to end before ours. */
-#define PATIENCE "10m"
+/* A node's --connect-timeout and --grace, which must never expire before the deadlines above. */
+#define NODE_TIMEOUT "10m"
 
-/* A place in the cluster, which one process after another fills. */
+/* One of the cluster's nodes, which is restarted as a new process whenever it ends. */
 typedef struct member {
     gw_child child;
     char name[32];
@@ -44,7 +44,7 @@ struct gw_local_cluster {
     gw_address address;
     member *members, *servers, *workers, *end; /* the coordinator is the first */
     struct pollfd *watched;                    /* for each member, and then for signals */
-    int wishes;                                /* to stop */
+    int stop_requests;                         /* from gw_signals_take */
     int64_t deadline_ms;                       /* of the phase */
 
     _Atomic gw_local_phase phase;
@@ -82,9 +82,9 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
                                                       "--coordinator",
                                                       coordinator.text,
                                                       "--connect-timeout",
-                                                      PATIENCE,
+                                                      NODE_TIMEOUT,
                                                       "--grace",
-                                                      PATIENCE,
+                                                      NODE_TIMEOUT,
                                                       "--name",
                                                       node->name,
                                                       "--threads",
@@ -114,8 +114,8 @@ static bool is_wanted(const gw_local_cluster *cluster, const member *one) {
 }
 
 /* Decides whether and when a process that has ended is started again. */
-static gw_status mourn(gw_local_cluster *cluster, member *lost, const gw_error *how,
-                       gw_error *error) {
+static gw_status schedule_restart(gw_local_cluster *cluster, member *lost, const gw_error *how,
+                                  gw_error *error) {
     uint64_t step = cluster->highest_step;
     lost->deaths = step > lost->step ? 1 : lost->deaths + 1;
     lost->step = step;
@@ -150,7 +150,7 @@ static gw_status start_those_due(gw_local_cluster *cluster, int64_t *wake_ms, gw
 }
 
 /* Starts what is missing, and waits for the next event or the phase's deadline. */
-static gw_status turn(gw_local_cluster *cluster, gw_error *error) {
+static gw_status poll_once(gw_local_cluster *cluster, gw_error *error) {
     size_t count = (size_t)(cluster->end - cluster->members);
     int64_t wake_ms = cluster->deadline_ms;
     GW_TRY(start_those_due(cluster, &wake_ms, error));
@@ -160,17 +160,17 @@ static gw_status turn(gw_local_cluster *cluster, gw_error *error) {
     }
     poll(cluster->watched, count + 1,
          wake_ms == GW_NEVER ? -1 : (int)GW_MAX(wake_ms - gw_now_ms(), 0));
-    cluster->wishes = gw_signals_take();
+    cluster->stop_requests = gw_signals_take();
     for (member *one = cluster->members; one < cluster->end; one++) {
         gw_error how;
         if (cluster->watched[one - cluster->members].revents)
-            gw_child_listen(&one->child);
+            gw_child_read_output(&one->child);
         bool has_ended = gw_child_reap(&one->child, &how);
         one->was_ever_ready |= one->child.is_ready;
         if (one == cluster->members && one->child.is_ready)
             cluster->address = one->child.address;
         if (has_ended && is_wanted(cluster, one))
-            GW_TRY(mourn(cluster, one, &how, error));
+            GW_TRY(schedule_restart(cluster, one, &how, error));
     }
     return GW_OK;
 }
@@ -213,8 +213,8 @@ gw_status gw_local_cluster_start(const gw_local_options *options, gw_local_clust
         if (gw_now_ms() >= cluster->deadline_ms)
             return gw_fail(error, GW_FAILED, "%s did not start: it said nothing for %s", late->name,
                            gw_duration_text(READY_MS / 1e3).text);
-        GW_TRY(turn(cluster, error));
-        if (cluster->wishes)
+        GW_TRY(poll_once(cluster, error));
+        if (cluster->stop_requests)
             return gw_fail(error, GW_FAILED, "interrupted");
     }
     cluster->phase = GW_LOCAL_RUNNING;
@@ -223,7 +223,7 @@ gw_status gw_local_cluster_start(const gw_local_options *options, gw_local_clust
     return GW_OK;
 }
 
-/* One that has not registered yet has nothing to hand over. */
+/* A process that has not registered yet has nothing to hand over. */
 static void ask_to_leave(gw_local_cluster *cluster, member *first, member *end, int64_t within_ms) {
     cluster->deadline_ms = gw_now_ms() + within_ms;
     for (member *one = first; one < end; one++) {
@@ -239,17 +239,17 @@ static bool may_yet_leave(const gw_local_cluster *cluster, const member *first, 
 }
 
 static void kill_all(member *first, member *end) {
-    for (member *one = first; one < end; one++) /* so that they go side by side */
+    for (member *one = first; one < end; one++) /* so that they exit in parallel */
         gw_child_signal(&one->child, SIGKILL);
     for (member *one = first; one < end; one++)
         gw_child_kill(&one->child);
 }
 
 static void stop_gently(gw_local_cluster *cluster, member *first, member *end) {
-    gw_error ignored; /* nothing is started or missed any more */
+    gw_error ignored; /* nothing is restarted any more */
     ask_to_leave(cluster, first, end, STOP_MS);
-    while (cluster->wishes < 2 && may_yet_leave(cluster, first, end))
-        turn(cluster, &ignored);
+    while (cluster->stop_requests < 2 && may_yet_leave(cluster, first, end))
+        poll_once(cluster, &ignored);
     kill_all(first, end);
 }
 
@@ -267,12 +267,12 @@ static void follow_interruption(gw_local_cluster *cluster) {
     }
 }
 
-gw_status gw_local_cluster_tend(gw_local_cluster *cluster, gw_error *error) {
+gw_status gw_local_cluster_supervise(gw_local_cluster *cluster, gw_error *error) {
     gw_status status = GW_OK;
-    while (status == GW_OK && cluster->wishes < 2 && !cluster->is_released) {
-        if (cluster->wishes)
+    while (status == GW_OK && cluster->stop_requests < 2 && !cluster->is_released) {
+        if (cluster->stop_requests)
             follow_interruption(cluster);
-        status = turn(cluster, error);
+        status = poll_once(cluster, error);
     }
     cluster->phase = GW_LOCAL_STOPPED;
     if (cluster->is_released) { /* the coordinator last, since the others say goodbye to it */
@@ -284,7 +284,7 @@ gw_status gw_local_cluster_tend(gw_local_cluster *cluster, gw_error *error) {
 }
 
 bool gw_local_cluster_was_interrupted(const gw_local_cluster *cluster) {
-    return cluster && cluster->wishes > 0;
+    return cluster && cluster->stop_requests > 0;
 }
 
 void gw_local_cluster_destroy(gw_local_cluster *cluster) {

@@ -14,7 +14,7 @@ typedef struct gw_local_options {
     gw_device_survey survey;
     gw_path state, log;
     const char *data_paths[3]; /* that the workers may read; some may be empty */
-    const char *trace;         /* that this process has open, for the nodes to join; or NULL */
+    const char *trace;         /* the file that this process traces to, for the nodes; or NULL */
 } gw_local_options;
 
 typedef enum gw_local_phase {
@@ -34,12 +34,12 @@ gw_status gw_local_cluster_start(const gw_local_options *options, gw_local_clust
 
 /* Keeps the processes running until the cluster is released, and then stops them. Stops them at
  * once on a second Ctrl-C, and if one keeps dying, which is a failure. */
-gw_status gw_local_cluster_tend(gw_local_cluster *cluster, gw_error *error);
+gw_status gw_local_cluster_supervise(gw_local_cluster *cluster, gw_error *error);
 
 bool gw_local_cluster_was_interrupted(const gw_local_cluster *cluster);
 void gw_local_cluster_destroy(gw_local_cluster *cluster);
 
-/* For any thread. A step that is higher than all before excuses the deaths so far. */
+/* For any thread. A step that is higher than all before it resets the count of deaths. */
 gw_local_phase gw_local_cluster_phase(const gw_local_cluster *cluster);
 void gw_local_cluster_note_step(gw_local_cluster *cluster, uint64_t step);
 void gw_local_cluster_release(gw_local_cluster *cluster);

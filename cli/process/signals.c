@@ -9,34 +9,34 @@
 #include "common/base/clock.h"
 #include "common/base/numbers.h"
 
-/* One wish can come twice: `timeout` signals its child, and then the whole group. */
+/* One stop request can arrive twice: `timeout` signals its child, and then the whole group. */
 #define ECHO_MS 20
 
 static const int caught[] = {SIGINT, SIGTERM, SIGHUP, SIGCHLD};
-static int bell = -1;
-static atomic_int wishes;
-static atomic_llong first_wish_ms;
+static int wake_descriptor = -1;
+static atomic_int stop_requests;
+static atomic_llong first_request_ms;
 
 void gw_signals_wake(void) {
-    eventfd_write(bell, 1);
+    eventfd_write(wake_descriptor, 1);
 }
 
-/* A terminal that closes may hang up several times, and nobody is impatient then. */
+/* A terminal that closes may send SIGHUP several times, which is not a second request to stop. */
 static void note(int number) {
     int callers_errno = errno;
-    if (number != SIGCHLD && wishes == 0) {
-        first_wish_ms = gw_now_ms();
-        wishes = 1;
-    } else if (number != SIGCHLD && number != SIGHUP && gw_now_ms() - first_wish_ms > ECHO_MS) {
-        wishes = 2;
+    if (number != SIGCHLD && stop_requests == 0) {
+        first_request_ms = gw_now_ms();
+        stop_requests = 1;
+    } else if (number != SIGCHLD && number != SIGHUP && gw_now_ms() - first_request_ms > ECHO_MS) {
+        stop_requests = 2;
     }
     gw_signals_wake();
     errno = callers_errno;
 }
 
 gw_status gw_signals_catch(int *descriptor, gw_error *error) {
-    *descriptor = bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (bell < 0)
+    *descriptor = wake_descriptor = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (wake_descriptor < 0)
         return gw_fail(error, GW_EXHAUSTED, "could not wait for signals: %s", strerror(errno));
     struct sigaction action = {.sa_handler = note, .sa_flags = SA_RESTART | SA_NOCLDSTOP}, earlier;
     sigemptyset(&action.sa_mask);
@@ -52,8 +52,8 @@ gw_status gw_signals_catch(int *descriptor, gw_error *error) {
 }
 
 int gw_signals_take(void) {
-    eventfd_read(bell, &(eventfd_t){0});
-    return wishes;
+    eventfd_read(wake_descriptor, &(eventfd_t){0});
+    return stop_requests;
 }
 
 void gw_signals_forget(void) {

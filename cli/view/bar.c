@@ -37,17 +37,17 @@ void gw_bar_draw(gw_bar *bar, uint64_t done, uint64_t total, const char *text, b
                   i + 1 < length ? "" : "] ");
     fprintf(stderr, "\r%s%.*s\033[K", marks, columns - 1 - (int)strlen(marks), text);
     *bar = (gw_bar){true, gw_now_ms()};
-    gw_log_mind_bar(true);
+    gw_log_set_bar_shown(true);
 }
 
 void gw_bar_clear(gw_bar *bar) {
     if (bar->is_shown)
         fputs("\r\033[K", stderr);
-    gw_log_mind_bar(bar->is_shown = false);
+    gw_log_set_bar_shown(bar->is_shown = false);
 }
 
 void gw_bar_end(gw_bar *bar) {
     if (bar->is_shown)
         fputc('\n', stderr);
-    gw_log_mind_bar(bar->is_shown = false);
+    gw_log_set_bar_shown(bar->is_shown = false);
 }

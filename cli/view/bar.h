@@ -16,4 +16,4 @@ bool gw_bar_can_be_drawn(void);
 void gw_bar_draw(gw_bar *bar, uint64_t done, uint64_t total, const char *text, bool is_urgent);
 
 void gw_bar_clear(gw_bar *bar); /* to make way for another line */
-void gw_bar_end(gw_bar *bar);   /* leaves it standing */
+void gw_bar_end(gw_bar *bar);   /* leaves the bar on the screen */

@@ -21,5 +21,6 @@ typedef struct gw_curve {
 /* A job that has gone back to a checkpoint repeats steps: the later losses are forgotten. */
 void gw_curve_add(gw_curve *curve, uint64_t step, double loss);
 
-/* Takes `rows` lines, at least 3, of which the last has the steps. Needs a point. */
+/* Takes `rows` lines, at least 3, of which the last shows the steps. The curve must have a
+ * point. */
 void gw_curve_draw(const gw_curve *curve, gw_frame *frame, int rows);

@@ -22,9 +22,9 @@ void gw_dashboard_take_line(void *context, const Gw__LogLine *line) {
         gw_curve_add(&dashboard->curve, line->step, line->loss);
         return;
     }
-    gw_news *news = &dashboard->news[dashboard->news_count++ % GW_NEWS_LIMIT];
-    *news = (gw_news){line->time, .level = line->level};
-    gw_format(news->text, sizeof news->text, "%s", line->text);
+    gw_recent_line *kept = &dashboard->recent[dashboard->recent_count++ % GW_RECENT_LINE_LIMIT];
+    *kept = (gw_recent_line){line->time, .level = line->level};
+    gw_format(kept->text, sizeof kept->text, "%s", line->text);
 }
 
 void gw_dashboard_take_status(gw_dashboard *dashboard, const Gw__JobStatus *job) {
@@ -41,7 +41,7 @@ static gw_ink state_ink(Gw__JobState state) {
     return state == GW__JOB_STATE__JOB_STATE_FAILED ? GW_INK_BAD : GW_INK_WARNING;
 }
 
-/* Whole or not at all, since half a number misleads. */
+/* A figure is shown whole or not at all, since half a number misleads. */
 static void put_figure(gw_frame *frame, const char *label, const char *format, ...) GW_PRINTF(3);
 
 static void put_figure(gw_frame *frame, const char *label, const char *format, ...) {
@@ -149,7 +149,7 @@ static bool stands_out(const Gw__NodeStatus *node) {
            gw_node_is_silent(node);
 }
 
-/* If there is no room for all, those that stand out come first. */
+/* If there is no room for all nodes, the unusual ones come first. */
 static void draw_nodes(gw_table *nodes, gw_frame *frame, int rows) {
     size_t room = (size_t)rows - 2, unusual = 0;
     char title[64] = "Nodes";
@@ -174,21 +174,22 @@ static void draw_nodes(gw_table *nodes, gw_frame *frame, int rows) {
     }
 }
 
-static void draw_news(const gw_dashboard *dashboard, gw_frame *frame, int rows) {
+static void draw_recent_lines(const gw_dashboard *dashboard, gw_frame *frame, int rows) {
     draw_rule(frame, "Events");
-    for (size_t i = dashboard->news_count - (size_t)(rows - 1); i < dashboard->news_count; i++) {
-        const gw_news *news = &dashboard->news[i % GW_NEWS_LIMIT];
-        gw_frame_put(frame, GW_INK_FAINT, "%s ", gw_moment_text(news->time, false).text);
+    for (size_t i = dashboard->recent_count - (size_t)(rows - 1); i < dashboard->recent_count;
+         i++) {
+        const gw_recent_line *kept = &dashboard->recent[i % GW_RECENT_LINE_LIMIT];
+        gw_frame_put(frame, GW_INK_FAINT, "%s ", gw_moment_text(kept->time, false).text);
         gw_frame_put(frame,
-                     news->level == GW__LOG_LEVEL__LOG_LEVEL_INFO   ? GW_INK_PLAIN
-                     : news->level == GW__LOG_LEVEL__LOG_LEVEL_WARN ? GW_INK_WARNING
+                     kept->level == GW__LOG_LEVEL__LOG_LEVEL_INFO   ? GW_INK_PLAIN
+                     : kept->level == GW__LOG_LEVEL__LOG_LEVEL_WARN ? GW_INK_WARNING
                                                                     : GW_INK_BAD,
-                     "%s", news->text);
+                     "%s", kept->text);
         gw_frame_end_line(frame);
     }
 }
 
-/* A part's rows, or 0 if it cannot have the least that are of use. */
+/* Returns the rows for a part of the screen, or 0 if too few are left to be of use. */
 static int allot(size_t items, int overhead, int most) {
     return items > 0 && most > overhead ? (int)GW_MIN(items + (size_t)overhead, (size_t)most) : 0;
 }
@@ -202,16 +203,17 @@ void gw_dashboard_draw(gw_dashboard *dashboard, gw_frame *frame) {
     int left = frame->extent.rows - frame->row;
     int curve = dashboard->curve.count && left >= LEAST_CURVE_ROWS ? LEAST_CURVE_ROWS : 0;
     curve = curve ? GW_CLAMP(left * 2 / 5, curve, MOST_CURVE_ROWS) : 0;
-    size_t news_count = GW_MIN(dashboard->news_count, GW_NEWS_LIMIT);
-    int nodes = allot(dashboard->nodes.count, 2, left - curve - allot(news_count, 1, left / 5));
-    int news =
-        allot(news_count, 1, GW_MIN(left - curve - nodes, curve ? GW_MAX(left / 4, 2) : left));
+    size_t recent_count = GW_MIN(dashboard->recent_count, GW_RECENT_LINE_LIMIT);
+    int nodes = allot(dashboard->nodes.count, 2, left - curve - allot(recent_count, 1, left / 5));
+    int log_rows =
+        allot(recent_count, 1, GW_MIN(left - curve - nodes, curve ? GW_MAX(left / 4, 2) : left));
     if (curve) {
         draw_rule(frame, "Loss");
-        gw_curve_draw(&dashboard->curve, frame, GW_MIN(left - nodes - news, MOST_CURVE_ROWS) - 1);
+        gw_curve_draw(&dashboard->curve, frame,
+                      GW_MIN(left - nodes - log_rows, MOST_CURVE_ROWS) - 1);
     }
     if (nodes)
         draw_nodes(&dashboard->nodes, frame, nodes);
-    if (news)
-        draw_news(dashboard, frame, news);
+    if (log_rows)
+        draw_recent_lines(dashboard, frame, log_rows);
 }

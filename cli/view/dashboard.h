@@ -5,27 +5,28 @@
 #include "cli/view/table.h"
 #include "common/wire/protocol.h"
 
-#define GW_NEWS_LIMIT 12
+#define GW_RECENT_LINE_LIMIT 12
 
 /* A line of the job's log that is not one of progress. */
-typedef struct gw_news {
+typedef struct gw_recent_line {
     double time;
     Gw__LogLevel level;
     char text[512];
-} gw_news;
+} gw_recent_line;
 
-/* Starts as zeros. Its owner keeps the first three up to date, and owns what they point to. */
+/* Starts as zeros. The owner keeps the first three fields up to date, and owns what they point
+ * to. */
 typedef struct gw_dashboard {
     const Gw__JobStatus *job;
     gw_table nodes;
     bool is_stale; /* the coordinator is away */
 
     gw_curve curve;
-    gw_news news[GW_NEWS_LIMIT]; /* a ring */
-    size_t news_count;
+    gw_recent_line recent[GW_RECENT_LINE_LIMIT]; /* a ring */
+    size_t recent_count;
 } gw_dashboard;
 
-/* Fits gw_log_reader. */
+/* A callback for gw_log_reader. */
 void gw_dashboard_take_line(void *dashboard, const Gw__LogLine *line);
 
 /* Carries the curve on to the job's latest step, since a long job logs few. The log must have been

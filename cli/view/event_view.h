@@ -11,7 +11,7 @@ typedef struct gw_event_text {
 } gw_event_text;
 
 gw_event_text gw_event_cause(const Gw__Event *event); /* with the step, and the steps lost */
-gw_event_text gw_event_cost(const Gw__Event *event);  /* of one that is over */
+gw_event_text gw_event_cost(const Gw__Event *event);  /* for an event that is over */
 
-/* Whether something went wrong, or else was meant. */
+/* Whether the event is a failure, and not an intended change. */
 bool gw_event_is_fault(const Gw__Event *event);

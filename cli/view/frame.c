@@ -11,7 +11,7 @@ static void dip(gw_frame *frame, gw_ink ink) {
         fprintf(frame->out, "\033[%sm", codes[ink]);
 }
 
-/* Of a character that gw_format has let through. */
+/* The length in bytes of a character that gw_format has let through. */
 static size_t length_of(const char *character) {
     unsigned char first = (unsigned char)character[0];
     return first >= 0xf0 ? 4 : first >= 0xe0 ? 3 : first >= 0xc0 ? 2 : 1;

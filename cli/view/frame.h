@@ -1,5 +1,5 @@
-/* One screenful, written from the top left. Nothing leaves its extent, and no text can do more
- * than stand where it was put. */
+/* One screenful, written from the top left. Text is clipped to the frame's extent, and cannot move
+ * the cursor. */
 #pragma once
 
 #include <stdio.h>
@@ -16,7 +16,7 @@ typedef enum gw_ink {
     GW_INK_ACCENT
 } gw_ink;
 
-/* Fill in the first four. */
+/* Fill in the first four fields. */
 typedef struct gw_frame {
     FILE *out;
     gw_extent extent;

@@ -44,7 +44,7 @@ static void add_metrics(json_t *object, const Gw__Metrics *m) {
                                   "driver_allocations", (json_int_t)m->memory_driver_allocations));
 }
 
-/* Why the job is no faster. */
+/* Says what limits the job's speed. */
 static void add_pace(json_t *object, const Gw__JobStatus *status) {
     const Gw__Metrics *m = status->metrics;
     if (m && m->bytes_raw)

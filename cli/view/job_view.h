@@ -21,5 +21,5 @@ typedef struct gw_job_times_text {
 /* How long the latest step took, and what for; or "". */
 gw_job_times_text gw_job_times(const Gw__JobStatus *status);
 
-/* From its metrics, which it must have. A program's job knows nothing of tokens. */
+/* The job must have metrics. An elastic job's speed is not in tokens. */
 gw_short_text gw_job_speed(const Gw__JobStatus *status);

@@ -1,4 +1,5 @@
-/* Shows a line of a job's log on stdout. Both fit gw_log_reader, and use no context. */
+/* Shows a line of a job's log on stdout. Both are callbacks for gw_log_reader, and use no
+ * context. */
 #pragma once
 
 #include "common/wire/protocol.h"

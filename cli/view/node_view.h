@@ -9,5 +9,5 @@ bool gw_node_is_silent(const Gw__NodeStatus *node);
 
 json_t *gw_node_json(const Gw__NodeStatus *node);
 
-/* Of Gw__NodeStatus items, which it sorts: by role, and then by name. */
+/* A table of Gw__NodeStatus items. It sorts them by role, and then by name. */
 gw_table gw_node_table(void **nodes, size_t count, bool with_jobs);

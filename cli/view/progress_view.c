@@ -36,7 +36,7 @@ static void show_pause(gw_progress_view *view, const Gw__JobStatus *status) {
     gw_bar_clear(&view->bar);
     if (is_paused)
         gw_log(GW_LOG_INFO,
-               "job=%s is paused after step %" PRIu64 "; waiting on, for `gradwire resume %s`",
+               "job=%s is paused after step %" PRIu64 "; waiting for `gradwire resume %s`",
                status->name, status->step, status->name);
     else
         gw_log(GW_LOG_INFO, "job=%s is no longer paused", status->name);
@@ -44,7 +44,7 @@ static void show_pause(gw_progress_view *view, const Gw__JobStatus *status) {
         gw_print_json(gw_job_progress_json(status));
 }
 
-/* Those that were over before anyone looked are for the summary. */
+/* Events that were over before the view began are left for the summary. */
 static void show_events(gw_progress_view *view, const Gw__JobStatus *status) {
     uint64_t latest = status->n_events ? status->events[status->n_events - 1]->number : 0;
     view->begun_event = GW_MIN(view->begun_event, latest); /* a restart may forget the last */

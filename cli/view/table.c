@@ -57,7 +57,7 @@ gw_table_line gw_table_format(const gw_table *table, const void *item) {
     gw_table_line line = {""};
     if (item)
         table->fill(&row, item);
-    int blanks = 0; /* are owed until a cell follows them, so that no line ends in any */
+    int blanks = 0; /* written only before a cell, so that no line ends in blanks */
     for (size_t at = 0; table->columns[at].heading; at++) {
         const char *cell = item ? row.cells[at] : table->columns[at].heading;
         if (table->widths[at] == 0)

@@ -1,4 +1,5 @@
-/* Aligned columns, for people. A table borrows its items, and words a row whenever it needs it. */
+/* Aligned columns, for people. A table borrows its items, and formats a row whenever it needs
+ * it. */
 #pragma once
 
 #include <stdbool.h>

@@ -17,22 +17,22 @@
 
 #define FORMAT_DIRECTORY "v1"
 #define USE_SUFFIX ".use"
-#define HOMELESS_DIRECTORY "/var/tmp/gradwire-%u"
+#define FALLBACK_DIRECTORY "/var/tmp/gradwire-%u"
 
-typedef struct resident {
+typedef struct cache_entry {
     gw_sha256_text id;
     uint64_t bytes;
     double used_s;
-} resident;
+} cache_entry;
 
 /* The cache while its lock is held. */
-typedef struct census {
+typedef struct cache_index {
     gw_path path;
     DIR *directory;
-    resident *residents; /* all but the newcomer */
+    cache_entry *entries; /* all but the one that is being added */
     size_t count, capacity;
     uint64_t bytes;
-} census;
+} cache_index;
 
 gw_status gw_cache_default_directory(gw_path *directory, gw_error *error) {
     const char *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
@@ -40,7 +40,7 @@ gw_status gw_cache_default_directory(gw_path *directory, gw_error *error) {
         return gw_path_join(directory, caches, "gradwire/artifacts", error);
     if (home && home[0] == '/' && access(home, W_OK) == 0)
         return gw_path_join(directory, home, ".cache/gradwire/artifacts", error);
-    gw_format(directory->text, sizeof directory->text, HOMELESS_DIRECTORY "/artifacts", getuid());
+    gw_format(directory->text, sizeof directory->text, FALLBACK_DIRECTORY "/artifacts", getuid());
     return GW_OK;
 }
 
@@ -51,16 +51,16 @@ gw_status gw_cache_path(const gw_cache *cache, const char *id, gw_path *path, gw
 
 void gw_cache_make_private(const gw_cache *cache) {
     gw_path path;
-    gw_error ignored; /* admitting finds it again */
+    gw_error ignored; /* gw_cache_admit reports it */
     if (gw_path_absolute(&path, cache->directory.text, FORMAT_DIRECTORY, &ignored) == GW_OK)
         gw_path_make_private(path.text);
 }
 
-/* Any user can create that name first. */
-static gw_status check_homeless_directory(const gw_cache *cache, gw_error *error) {
+/* Any user could have created that directory first. */
+static gw_status check_fallback_directory(const gw_cache *cache, gw_error *error) {
     char top[64];
     struct stat facts;
-    gw_format(top, sizeof top, HOMELESS_DIRECTORY, getuid());
+    gw_format(top, sizeof top, FALLBACK_DIRECTORY, getuid());
     if (strncmp(cache->directory.text, top, strlen(top)) != 0 ||
         cache->directory.text[strlen(top)] != '/')
         return GW_OK;
@@ -74,17 +74,17 @@ static gw_status check_homeless_directory(const gw_cache *cache, gw_error *error
     return GW_OK;
 }
 
-static int open_use(const census *all, const char *id, int flags) {
+static int open_use(const cache_index *all, const char *id, int flags) {
     char name[GW_SHA256_TEXT_BYTES + sizeof USE_SUFFIX];
     gw_format(name, sizeof name, "%s" USE_SUFFIX, id);
     return openat(dirfd(all->directory), name, flags | O_RDWR | O_CLOEXEC | O_NOFOLLOW, 0666);
 }
 
-static gw_status count_residents(census *all, const char *newcomer, gw_error *error) {
+static gw_status list_entries(cache_index *all, const char *new_id, gw_error *error) {
     for (const struct dirent *found; (found = readdir(all->directory));) {
-        resident one = {0};
+        cache_entry one = {0};
         gw_format(one.id.text, sizeof one.id.text, "%.64s", found->d_name);
-        if (!gw_sha256_is_text(one.id.text) || strcmp(one.id.text, newcomer) == 0 ||
+        if (!gw_sha256_is_text(one.id.text) || strcmp(one.id.text, new_id) == 0 ||
             strcmp(found->d_name + strlen(one.id.text), USE_SUFFIX) != 0)
             continue;
         char text[32] = "";
@@ -96,19 +96,19 @@ static gw_status count_residents(census *all, const char *newcomer, gw_error *er
             one.used_s = (double)facts.st_mtim.tv_sec + (double)facts.st_mtim.tv_nsec / 1e9;
         close(use);
         one.bytes = GW_MIN(strtoull(text, NULL, 10), GW_ARTIFACT_LIMIT_BYTES);
-        GW_TRY(gw_reserve(&all->residents, &all->capacity, all->count + 1, sizeof one, error));
-        all->residents[all->count++] = one;
+        GW_TRY(gw_reserve(&all->entries, &all->capacity, all->count + 1, sizeof one, error));
+        all->entries[all->count++] = one;
         all->bytes += one.bytes;
     }
     return GW_OK;
 }
 
 static int compare_use(const void *first, const void *second) {
-    double a = ((const resident *)first)->used_s, b = ((const resident *)second)->used_s;
+    double a = ((const cache_entry *)first)->used_s, b = ((const cache_entry *)second)->used_s;
     return (a > b) - (a < b);
 }
 
-static void evict_unless_used(census *all, const resident *victim) {
+static void evict_unless_used(cache_index *all, const cache_entry *victim) {
     gw_path path, staging;
     gw_error error;
     int use = open_use(all, victim->id.text, 0);
@@ -125,19 +125,19 @@ static void evict_unless_used(census *all, const resident *victim) {
         close(use);
 }
 
-static gw_status make_room(census *all, const gw_cache *cache, const char *id, uint64_t bytes,
+static gw_status make_room(cache_index *all, const gw_cache *cache, const char *id, uint64_t bytes,
                            gw_error *error) {
     struct statvfs disk;
     if (fstatvfs(dirfd(all->directory), &disk) != 0)
         return gw_fail_on_path(error, "measure", all->path.text);
     uint64_t limit = cache->limit_bytes ? cache->limit_bytes : disk.f_blocks * disk.f_frsize / 2;
-    GW_TRY(count_residents(all, id, error));
+    GW_TRY(list_entries(all, id, error));
     bool is_here = faccessat(dirfd(all->directory), id, F_OK, 0) == 0;
     uint64_t room = is_here ? limit : GW_MIN(limit, all->bytes + disk.f_bavail * disk.f_frsize);
     if (all->count > 0)
-        qsort(all->residents, all->count, sizeof(resident), compare_use);
+        qsort(all->entries, all->count, sizeof(cache_entry), compare_use);
     for (size_t i = 0; bytes <= room && all->bytes + bytes > room && i < all->count; i++)
-        evict_unless_used(all, &all->residents[i]);
+        evict_unless_used(all, &all->entries[i]);
     if (all->bytes + bytes <= limit)
         return GW_OK;
     return gw_fail(error, GW_EXHAUSTED,
@@ -148,7 +148,7 @@ static gw_status make_room(census *all, const gw_cache *cache, const char *id, u
                    bytes <= limit ? " and is taken by other jobs" : "");
 }
 
-static gw_status take_place(const census *all, const char *id, uint64_t bytes, int *pin,
+static gw_status take_place(const cache_index *all, const char *id, uint64_t bytes, int *pin,
                             gw_error *error) {
     *pin = open_use(all, id, O_CREAT);
     if (*pin < 0 || flock(*pin, LOCK_SH) != 0 || dprintf(*pin, "%" PRIu64 "\n", bytes) < 0)
@@ -158,9 +158,9 @@ static gw_status take_place(const census *all, const char *id, uint64_t bytes, i
 
 gw_status gw_cache_admit(const gw_cache *cache, const char *id, uint64_t bytes, int *pin,
                          gw_error *error) {
-    census all = {0};
+    cache_index all = {0};
     GW_ASSERT(gw_sha256_is_text(id));
-    GW_TRY(check_homeless_directory(cache, error));
+    GW_TRY(check_fallback_directory(cache, error));
     GW_TRY(gw_path_absolute(&all.path, cache->directory.text, FORMAT_DIRECTORY, error));
     GW_TRY(gw_directory_create_private(all.path.text, error));
     all.directory = opendir(all.path.text);
@@ -172,6 +172,6 @@ gw_status gw_cache_admit(const gw_cache *cache, const char *id, uint64_t bytes, 
     if (status == GW_OK)
         status = take_place(&all, id, bytes, pin, error);
     closedir(all.directory);
-    free(all.residents);
+    free(all.entries);
     return status;
 }

@@ -62,7 +62,8 @@ static int compare_entries(const void *first, const void *second) {
     return (*a == '/' ? 1 : *a * 2) - (*b == '/' ? 1 : *b * 2);
 }
 
-/* Small files share pieces. One of a piece's size or more has its own, so that they are aligned. */
+/* Small files share pieces. A file of a piece's size or more has its own, so that they are
+ * aligned. */
 static gw_status cut(gw_listing *listing, gw_error *error) {
     uint64_t *offsets, size = listing->piece_bytes;
     GW_TRY(GW_NEW(offsets, listing->bytes / size + 2 * listing->count + 2, error));

@@ -147,7 +147,7 @@ static gw_status take_run(gw_local_copy *copy, const gw_hash_run *run, gw_error 
         if (matches)
             gw_content_hold(content, piece);
         if (!is_source)
-            gw_picker_judge(&content->picker, !matches, gw_now_us());
+            gw_picker_mark(&content->picker, !matches, gw_now_us());
     }
     gw_lifecycle_note_progress(copy->life);
     return GW_OK;
@@ -162,7 +162,7 @@ static gw_status advance_hashing(gw_local_copy *copy, gw_error *error) {
     uint32_t run_pieces =
         GW_MIN((uint32_t)HASH_RUN_BYTES / content->listing.piece_bytes, GW_HASH_RUN_LIMIT);
     for (; copy->storage.is_blank && copy->pieces_started < end; copy->pieces_started++)
-        gw_picker_judge(&content->picker, true, gw_now_us());
+        gw_picker_mark(&content->picker, true, gw_now_us());
     while (copy->runs_taken < copy->runs_started &&
            copy->runs[copy->runs_taken % lanes].is_finished)
         GW_TRY(take_run(copy, &copy->runs[copy->runs_taken++ % lanes], error));

@@ -11,7 +11,7 @@
 enum {
     SLOW_FACTOR = 4,
     UNTRIED_PACE_US = 25000,
-    PATIENCE_US = 250000 /* a shorter wait is the ring's own delay, or a busy machine */
+    LEAST_STALL_US = 250000 /* a shorter wait is the ring's own delay, or a busy machine */
 };
 
 gw_status gw_picker_init(gw_picker *picker, uint32_t piece_count, uint32_t piece_bytes,
@@ -39,10 +39,10 @@ void gw_picker_assign(gw_picker *picker, uint32_t part, uint32_t parts, int64_t 
     picker->parts = parts;
 }
 
-void gw_picker_judge(gw_picker *picker, bool is_lacking, int64_t now_us) {
+void gw_picker_mark(gw_picker *picker, bool is_lacking, int64_t now_us) {
     if (is_lacking)
-        gw_bits_add(picker->lacking, picker->judged);
-    picker->judged++;
+        gw_bits_add(picker->lacking, picker->marked);
+    picker->marked++;
     picker->busy_us = now_us;
 }
 
@@ -94,7 +94,7 @@ static bool is_outpaced(const gw_picker_link *link, const gw_picker_link *rival,
                         int64_t now_us) {
     int64_t rival_us = rival->pace_us ? rival->pace_us : UNTRIED_PACE_US;
     return link->pace_us > GW_MAX(SLOW_FACTOR * rival_us, least_us) ||
-           silence_us(link, now_us) > GW_MAX(SLOW_FACTOR * rival_us, PATIENCE_US);
+           silence_us(link, now_us) > GW_MAX(SLOW_FACTOR * rival_us, LEAST_STALL_US);
 }
 
 /* Two pieces, so that one is asked for while the other arrives, and more where the delay is long.
@@ -162,15 +162,15 @@ static bool find_at_source(gw_picker *picker, const gw_picker_link *source, int6
         picker->busy_us = now_us;
         return true;
     }
-    int64_t patience_us = PATIENCE_US + SLOW_FACTOR * source->pace_us;
-    return picker->judged == picker->piece_count && now_us - picker->busy_us > patience_us &&
+    int64_t idle_limit_us = LEAST_STALL_US + SLOW_FACTOR * source->pace_us;
+    return picker->marked == picker->piece_count && now_us - picker->busy_us > idle_limit_us &&
            find_any(picker, source, piece);
 }
 
 static bool find_overdue(const gw_picker *picker, const gw_picker_link *link, int64_t now_us,
                          uint32_t *piece) {
     for (const gw_picker_link *late = picker->links; late < picker->links + GW_LINK_LIMIT; late++) {
-        if (late == link || !is_outpaced(late, link, PATIENCE_US, now_us))
+        if (late == link || !is_outpaced(late, link, LEAST_STALL_US, now_us))
             continue;
         for (uint32_t i = 0; i < late->owed_count; i++) {
             *piece = late->owed[i].piece;

@@ -35,7 +35,7 @@ typedef struct gw_picker {
     uint32_t piece_count, piece_bytes;
     size_t in_flight_bytes; /* over all links, of which each may owe one piece; may be lowered */
     uint64_t *lacking, *asked;
-    uint32_t judged;      /* pieces known to be held or lacking */
+    uint32_t marked;      /* pieces known to be held or lacking */
     uint32_t part, parts; /* with no parts, sources are not asked */
     int64_t busy_us;      /* when its part, or its peers, last kept it busy */
     uint64_t seed, draws;
@@ -51,7 +51,7 @@ void gw_picker_free(gw_picker *picker);
 void gw_picker_assign(gw_picker *picker, uint32_t part, uint32_t parts, int64_t now_us);
 
 /* Says of each piece, in order, whether it has to be fetched. */
-void gw_picker_judge(gw_picker *picker, bool is_lacking, int64_t now_us);
+void gw_picker_mark(gw_picker *picker, bool is_lacking, int64_t now_us);
 
 /* A piece that had arrived was damaged after all. */
 void gw_picker_lose(gw_picker *picker, uint32_t piece);

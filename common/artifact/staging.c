@@ -88,7 +88,8 @@ static mode_t widest_mode(const gw_listing *listing) {
     return listing->is_private ? S_IRWXU : ACCESSPERMS;
 }
 
-/* Where all may write, as in /tmp, another user could have made it so as to read what arrives. */
+/* Where all may write, as in /tmp, another user could have made the directory to read what
+ * arrives. */
 static bool is_planted(const char *staging, const struct stat *facts) {
     gw_path parent;
     struct stat around;
@@ -121,8 +122,8 @@ static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error
     return GW_OK;
 }
 
-/* A damaged directory takes the place of the staged one, and keeps what is sound in it. It is
- * locked first, so that the name never stands for one that another process could take. */
+/* A damaged directory becomes the staged one, so that its intact pieces are kept. It is locked
+ * first, so that the staging name never stands for a directory that another process could take. */
 static gw_status restage(gw_storage *storage, gw_staging_request *request, gw_error *error) {
     int damaged = open(storage->path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (damaged < 0)
@@ -163,7 +164,7 @@ static gw_status open_or_stage(gw_storage *storage, gw_staging_request *request,
     return status;
 }
 
-/* An empty target is replaced, so what its owner has said about access is carried over. */
+/* An empty target is replaced, so its permissions are carried over. */
 static void inherit_access(const gw_storage *storage) {
     struct stat facts;
     if (stat(storage->path.text, &facts) != 0)
@@ -239,7 +240,7 @@ static bool create_entry(int root, const gw_entry *entry, mode_t widest) {
 gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_error *error) {
     const gw_listing *listing = request->listing;
     gw_path target;
-    /* One that may be repaired can vanish at any moment, into another process's staging. */
+    /* A directory that may be repaired can vanish at any moment, into another process's staging. */
     GW_TRY(request->repairs ? gw_path_absolute(&target, ".", request->directory, error)
                             : gw_target_resolve(request->directory, &target, error));
     GW_TRY(open_or_stage(storage, request, &target, error));
@@ -258,7 +259,7 @@ gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_e
     return status;
 }
 
-/* The entry, and every directory above it. Returns false with errno set. */
+/* Syncs the entry, and every directory above it. Returns false with errno set. */
 static bool sync_entry(int root, const gw_entry *entry) {
     char path[GW_ENTRY_PATH_LIMIT + 1];
     snprintf(path, sizeof path, "%s", entry->path);

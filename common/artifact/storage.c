@@ -73,7 +73,7 @@ static gw_status walk(const char *directory, bool skips_hidden, gw_listing *list
         else
             status = visit(found, path + (path[0] == '/'), listing, error);
     }
-    if (status == GW_OK && errno != 0) /* which the end of the tree clears */
+    if (status == GW_OK && errno != 0) /* the end of the tree clears errno */
         status = gw_fail_on_path(error, "read all of", directory);
     fts_close(tree);
     return status;

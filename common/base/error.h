@@ -1,4 +1,4 @@
-/* Wording faults and passing them up. */
+/* Describing faults and passing them up. */
 #pragma once
 
 #include <gradwire/status.h>
@@ -8,13 +8,13 @@
 void gw_error_set(gw_error *error, gw_status status, const char *format, ...) GW_PRINTF(3);
 void gw_error_prefix(gw_error *error, const char *format, ...) GW_PRINTF(2);
 
-/* Words a fault, and evaluates to `status`. A macro, so that analysers see the value. */
+/* Sets a fault's message, and evaluates to `status`. A macro, so that analysers see the value. */
 #define gw_fail(error, status, ...) (gw_error_set(error, status, __VA_ARGS__), (gw_status)(status))
 
 /* Puts "context: " before a fault's message, and evaluates to its status. */
 #define gw_fail_within(error, ...) (gw_error_prefix(error, __VA_ARGS__), gw_error_status(error))
 
-/* The status of a fault that has been worded: never GW_OK. */
+/* The status of a fault that has been set: never GW_OK. */
 static inline gw_status gw_error_status(const gw_error *error) {
     return error->status == GW_OK ? GW_FAILED : error->status;
 }

@@ -23,7 +23,7 @@ gw_status gw_path_absolute(gw_path *out, const char *base, const char *name, gw_
 void gw_path_parent(gw_path *out, const char *path);
 bool gw_path_exists(const char *path);
 
-/* Words errno as "could not VERB PATH: reason". */
+/* Reports errno as "could not VERB PATH: reason". */
 gw_status gw_fail_on_path(gw_error *error, const char *verb, const char *path);
 
 /* Fails for what a walk that follows links could not read, and for a loop. */

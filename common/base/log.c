@@ -37,7 +37,7 @@ bool gw_log_is_json(void) {
     return log_is_json;
 }
 
-void gw_log_mind_bar(bool is_shown) {
+void gw_log_set_bar_shown(bool is_shown) {
     bar_is_shown = is_shown;
 }
 
@@ -79,7 +79,7 @@ static char *put_subject(char *out, const char **message) {
     return out + sprintf(out, ", \"step\": %.*s", (int)length, rest);
 }
 
-/* In one write, since processes may share the file. */
+/* Uses one write, since processes may share the file. */
 static void write_json(gw_log_level level, struct timespec now, const char *message) {
     static const char *const names[] = {"info", "warn", "error"};
     char line[3 * MESSAGE_BYTES], *out = line;

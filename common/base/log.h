@@ -15,7 +15,7 @@ typedef enum gw_log_level {
  * program that merely links the library. */
 void gw_log_configure(const char *identity, gw_log_level lowest);
 
-/* For a node that has been given its name. */
+/* Changes the name on each line, for a node that the coordinator has named. */
 void gw_log_rename(const char *identity);
 
 /* Call before starting threads. Each line is then an object, in which a message's leading
@@ -23,13 +23,13 @@ void gw_log_rename(const char *identity);
 void gw_log_use_json(bool is_json);
 bool gw_log_is_json(void);
 
-/* Says whether a progress bar stands on the last line, which the next event must then erase. */
-void gw_log_mind_bar(bool is_shown);
+/* Says whether a progress bar is on the last line, which the next event must then erase. */
+void gw_log_set_bar_shown(bool is_shown);
 
 void gw_log(gw_log_level level, const char *format, ...) GW_PRINTF(2);
 
 /* A bare line for a person, which in JSON becomes an event like any other. */
 void gw_log_remark(const char *message);
 
-/* Why the process is about to exit. */
+/* Logs why the process is about to exit. */
 void gw_log_last_words(const char *message);

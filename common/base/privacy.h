@@ -8,7 +8,7 @@
 /* Whether every user may read this file, or list this directory, wherever its links lead. */
 bool gw_path_is_public(const char *path);
 
-/* The same for one whose directory is known to be public. `facts` are those of stat(). */
+/* The same for an entry whose directory is known to be public. `facts` come from stat(). */
 bool gw_entry_is_public(const char *path, const struct stat *facts);
 
 /* The same for a file or a directory with all that is in it. */
@@ -19,11 +19,11 @@ bool gw_file_set_is_public(const gw_file_set *set);
  * system has modes: elsewhere, it warns if others have access. Ignores a path that is missing. */
 void gw_path_make_private(const char *path);
 
-/* Creates it empty, unless it is there. Either way it is made private. */
+/* Creates an empty file, unless it exists. Either way the file is made private. */
 gw_status gw_file_create_private(const char *path, gw_error *error);
 
-/* Creates it, with its parents, unless it is there. Either way it, and not they, is made private.
- */
+/* Creates a directory and its parents, unless it exists. Either way only the directory itself is
+ * made private. */
 gw_status gw_directory_create_private(const char *path, gw_error *error);
 
 /* The same for a directory that a user has named. If it holds more than `our_names`, which ends

@@ -34,7 +34,7 @@ typedef struct record {
     gw_trace_span span;
     int64_t ended_us;
     pid_t thread;
-    char thread_name[16]; /* in a thread's first */
+    char thread_name[16]; /* set in a thread's first record */
 } record;
 
 atomic_bool gw_trace_is_on;
@@ -47,7 +47,7 @@ static struct {
     gw_thread writer;
     record *records; /* two batches: one fills while the other is written */
 
-    /* The writer's. */
+    /* Only the writer thread uses these. */
     char page[1 + PAGE_BYTES]; /* after the space that replaces the last bracket */
     size_t page_used;
     uint64_t last_id;
@@ -80,7 +80,7 @@ static gw_status take_turn(gw_error *error) {
     return GW_OK;
 }
 
-/* In this process's turn. */
+/* Call while this process holds the write lock. */
 static gw_status append_page(gw_error *error) {
     off_t end = file_size();
     size_t overlap = end > 0, size = overlap + PAGE_BYTES;

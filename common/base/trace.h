@@ -15,16 +15,16 @@
 gw_status gw_trace_open(const char *path, const char *process_name, uint64_t limit_bytes,
                         gw_error *error);
 
-/* Writes what is left. Does nothing without a trace. */
+/* Writes the spans that are left. Does nothing without a trace. */
 void gw_trace_close(void);
 
-/* Its texts are literals that need no escapes. */
+/* A span's texts are literals that need no escapes. */
 typedef struct gw_trace_span {
     const char *name;
     int64_t began_us;  /* from gw_trace_now_us, or gw_now_us */
     uint64_t step;     /* or 0 */
     const char *part;  /* "slot", "chunk", or NULL */
-    uint32_t index;    /* of that */
+    uint32_t index;    /* of the slot or chunk */
     bool is_elsewhere; /* not this thread's work, so it may overlap any other span */
 } gw_trace_span;
 
@@ -32,7 +32,7 @@ extern atomic_bool gw_trace_is_on;
 
 void gw_trace_note(const gw_trace_span *span);
 
-/* 0 without a trace. */
+/* Returns 0 if there is no trace. */
 static inline int64_t gw_trace_now_us(void) {
     return atomic_load_explicit(&gw_trace_is_on, memory_order_relaxed) ? gw_now_us() : 0;
 }

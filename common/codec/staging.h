@@ -35,7 +35,7 @@ struct gw_staging {
     gw_status (*allocate)(gw_staging *staging, size_t count, float **values, gw_error *error);
     void (*free)(gw_staging *staging, float *values);
 
-    /* On the pushing thread: the work that it has ordered so far completes this bucket. */
+    /* On the pushing thread: the device work that it has queued so far completes this bucket. */
     void (*bucket_ready)(gw_staging *staging, uint32_t bucket);
 
     /* On the encoding thread. Runs follow each other in `buffer`, which is whole after `encoded`.
@@ -48,7 +48,8 @@ struct gw_staging {
     void (*decode)(gw_staging *staging, gw_coding coding, gw_reader *in, const gw_run *runs,
                    size_t run_count);
 
-    /* On the pushing thread: work that it orders from now on sees all that has been decoded. */
+    /* On the pushing thread: device work that it queues from now on sees all that has been
+     * decoded. */
     gw_status (*decoded)(gw_staging *staging, gw_error *error);
 };
 

@@ -17,7 +17,7 @@ static bool is_reserved(int descriptor) {
            (rlim_t)descriptor >= files.rlim_cur - files.rlim_cur / 4;
 }
 
-/* EINTR has gRPC accept the next at once, and EAGAIN has it wait for another to come. */
+/* After EINTR gRPC accepts the next connection at once, and after EAGAIN it waits for one. */
 __attribute__((visibility("default"))) int accept4(int listener, __SOCKADDR_ARG address,
                                                    socklen_t *length, int flags) {
     __typeof__(accept4) *next = (__typeof__(accept4) *)dlsym(RTLD_NEXT, "accept4");

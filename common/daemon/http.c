@@ -22,7 +22,7 @@ struct gw_http {
     const char *role_name;
     double started_s;
 
-    /* The serving thread's, the oldest first. */
+    /* Only the serving thread uses these. The oldest is first. */
     struct MHD_Connection *clients[CLIENT_LIMIT];
     size_t client_count;
 
@@ -43,7 +43,7 @@ static void query_on_loop(void *context) {
         asked->subject->describe(asked->subject->role, asked->page);
 }
 
-/* Returns whether the role is ready; and at all only if its network thread is alive. */
+/* Returns whether the node is ready. It blocks if the node's network thread is stuck. */
 static bool query_node(gw_http *http, gw_page *page) {
     gw_monitor_enter(&http->monitor);
     status_query asked = {http->subject, page};
@@ -77,7 +77,7 @@ static void write_metrics(gw_http *http, FILE *out) {
                   http->started_s);
 }
 
-/* Returns the status. */
+/* Returns the HTTP status. */
 static unsigned write_body(gw_http *http, const char *method, const char *path, FILE *out) {
     if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0) {
         fputs("only GET and HEAD are served\n", out);

@@ -26,10 +26,10 @@ typedef struct gw_checkpoint {
     json_t *description;                /* an elastic program's traits, or NULL */
     gw_checkpoint_file files[GW_CHECKPOINT_FILE_LIMIT];
     size_t file_count;
-    bool may_be_sound; /* after a failure: it is of a later format, or could not be read */
+    bool may_be_sound; /* after a failure: it has a later format, or could not be read */
 } gw_checkpoint;
 
-/* Free it even after a failure. */
+/* Free the checkpoint even after a failure. */
 gw_status gw_checkpoint_parse(gw_checkpoint *checkpoint, gw_piece text, gw_error *error);
 void gw_checkpoint_free(gw_checkpoint *checkpoint);
 
@@ -44,6 +44,6 @@ gw_status gw_checkpoint_check_file(const gw_checkpoint_file *file, gw_piece cont
                                    gw_error *error);
 bool gw_checkpoint_is_tensor_file(const gw_checkpoint_file *file);
 
-/* Between a step and its directory's name. */
+/* These convert between a step and its directory's name. */
 gw_short_text gw_checkpoint_name(uint64_t step);
-uint64_t gw_checkpoint_step(const char *name); /* 0 if it is none */
+uint64_t gw_checkpoint_step(const char *name); /* 0 for any other name */

@@ -28,7 +28,7 @@ gw_status gw_safetensors_parse(gw_safetensors *file, const uint8_t *bytes, size_
                                gw_error *error);
 void gw_safetensors_free(gw_safetensors *file);
 
-/* That the tensor is F32, F16 or BF16, and has exactly `count` values. */
+/* Checks that the tensor is F32, F16 or BF16, and has exactly `count` values. */
 gw_status gw_stored_tensor_check(const gw_stored_tensor *tensor, size_t count, gw_error *error);
 
 /* Checks the same, and converts the values. */

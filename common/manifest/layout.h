@@ -13,7 +13,7 @@
 #define GW_SERVER_LIMIT 1024U
 #define GW_WEIGHT_LIMIT ((uint64_t)1 << 40)
 
-/* The short form of a layout, as a plan carries it. A view. */
+/* The short form of a layout, as a plan carries it. It borrows its arrays. */
 typedef struct gw_cuts {
     gw_coding coding;
     uint32_t slots;
@@ -45,13 +45,13 @@ typedef struct gw_range {
 
 typedef struct gw_bucket {
     gw_range chunks;
-    uint32_t tensor_count; /* that have values in it */
+    uint32_t tensor_count; /* the tensors that have values in the bucket */
 } gw_bucket;
 
 typedef struct gw_layout {
     gw_codec codec;
     uint32_t tensor_count, chunk_count, bucket_count, server_count;
-    uint32_t most_chunk_bytes, most_chunk_spans; /* the first is for either direction */
+    uint32_t most_chunk_bytes, most_chunk_spans; /* the bytes hold for both directions */
     gw_range *tensor_buckets;                    /* none for an empty tensor */
     uint64_t *tensor_offsets; /* in one block of all, each on a block's boundary; then its size */
     gw_bucket *buckets;

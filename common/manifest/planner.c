@@ -11,7 +11,7 @@
 #define LEAST_CHUNK_VALUES (16 * GW_KIB)
 #define CHUNKS_PER_SERVER 4
 
-/* What one early chunk from each slot may add up to. */
+/* The most that one early chunk from each slot may add up to. */
 #define ALL_SLOTS_CHUNK_BYTES (32 * GW_MIB)
 
 typedef struct planner {

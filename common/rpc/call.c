@@ -9,7 +9,7 @@ typedef struct running_call {
     const gw_call *call;
     gw_loop *loop;
     gw_stream *stream;
-    gw_timer patience, check;
+    gw_timer timeout, check;
     gw_error *error;
     bool done;
 } running_call;
@@ -21,7 +21,7 @@ static void give_up(running_call *running) {
 
 static void received(void *context, gw_message *message) {
     running_call *running = context;
-    gw_loop_unschedule(running->loop, &running->patience);
+    gw_loop_unschedule(running->loop, &running->timeout);
     gw_arena arena;
     gw_arena_init(&arena);
     const void *response = gw_unpack(gw_message_reader(message), running->call->response_type,
@@ -39,7 +39,7 @@ static void ended(void *context, const gw_error *why) {
     running->done = true;
 }
 
-static void patience_ended(void *context) {
+static void timed_out(void *context) {
     running_call *running = context;
     gw_error_set(running->error, GW_UNREACHABLE, "no answer in %s",
                  gw_duration_text((double)running->call->first_response_ms / 1e3).text);
@@ -57,15 +57,15 @@ static void check(void *context) {
 
 gw_status gw_call_run(const gw_call *call, gw_error *error) {
     static const gw_stream_handler handler = {received, ended};
-    running_call running = {call, .patience = {patience_ended, &running},
-                            .check = {check, &running}, .error = error};
+    running_call running = {call, .timeout = {timed_out, &running}, .check = {check, &running},
+                            .error = error};
     GW_TRY(gw_loop_create(&running.loop, error));
     if (gw_stream_open(running.loop, call->security, call->address, call->method, GW_NEVER,
                        &running.stream, error) == GW_OK) {
         gw_stream_handle(running.stream, &handler, &running);
         gw_stream_send(running.stream, call->request, NULL);
         gw_stream_finish_sending(running.stream);
-        gw_loop_schedule(running.loop, &running.patience, call->first_response_ms);
+        gw_loop_schedule(running.loop, &running.timeout, call->first_response_ms);
         if (call->check.run)
             gw_loop_schedule(running.loop, &running.check, CHECK_MS);
         gw_loop_run(running.loop, &running.done);

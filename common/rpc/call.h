@@ -3,7 +3,7 @@
 
 #include "common/rpc/stream.h"
 
-/* Unless `run` is NULL, it is asked often; a fault ends the call. */
+/* Unless `run` is NULL, it is called often during a call. If it fails, the call ends. */
 typedef struct gw_call_check {
     gw_status (*run)(void *context, gw_error *error);
     void *context;

@@ -14,15 +14,15 @@ static grpc_arg arguments[] = {
     /* Only for bulk flow: a piece takes few reads. */
     INTEGER(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, GW_MIB),
 
-    /* Defaults that would hurt: a silently shared port, a proxy on loopback, heartbeats queued
-     * behind gradients on one connection, and hidden buffering for retries. */
+    /* Turns off defaults that would hurt: a silently shared port, a proxy on loopback, heartbeats
+     * queued behind gradients on one connection, and hidden buffering for retries. */
     INTEGER(GRPC_ARG_ALLOW_REUSEPORT, 0),
     INTEGER(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
     INTEGER(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
     INTEGER(GRPC_ARG_ENABLE_RETRIES, 0),
     INTEGER(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1),
 
-    /* Really the time allowed for connecting. */
+    /* Despite its name, this is the time allowed for connecting. */
     INTEGER(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000),
 
     /* Notices a vanished peer on a stream without heartbeats, and bounds a stuck write. */
@@ -34,7 +34,7 @@ static grpc_arg arguments[] = {
     INTEGER(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000),
     INTEGER(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
 
-    /* A server's, for connections that say nothing or make no call, and for those with many. */
+    /* A server's limits on connections that send nothing, make no call, or make many calls. */
     INTEGER(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10000),
     INTEGER(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 30000),
     INTEGER(GRPC_ARG_MAX_CONCURRENT_STREAMS, 1024),
@@ -84,7 +84,7 @@ grpc_status_code gw_rpc_code(gw_status status) {
 }
 
 void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error) {
-    gw_status status = GW_UNREACHABLE; /* any other code comes from the transport, or a stranger */
+    gw_status status = GW_UNREACHABLE; /* other codes come from the transport or another program */
     for (size_t i = 0; i < GW_COUNT(codes); i++)
         if (codes[i] == code)
             status = (gw_status)i;
@@ -93,7 +93,7 @@ void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error) {
     gw_error_set(error, status, "%.*s", (int)GRPC_SLICE_LENGTH(details),
                  (const char *)GRPC_SLICE_START_PTR(details));
 
-    /* The transport's accounts are long, and differ between versions. */
+    /* The transport's error texts are long, and differ between versions. */
     static const char *const plainly[][2] = {
         {"Connection refused", "connection refused"},
         {"DNS resolution failed", "the name does not resolve"},

@@ -15,19 +15,19 @@ struct gw_credentials {
 
     pthread_mutex_t mutex; /* guards the rest */
     gw_keyring keyring;
-    uint64_t edition; /* from 1 */
+    uint64_t generation; /* counts reloads, from 1 */
     X509 *certificate;
-    gw_error complaint; /* the last that was logged */
+    gw_error last_fault; /* the last fault that was logged */
 };
 
-/* Takes what the directory holds now, if that is new and fit for use. */
+/* Loads the directory's files, if they have changed and are valid. */
 static gw_status reread(gw_credentials *credentials, gw_error *error) {
     const char *directory = credentials->directory.text;
     gw_keyring fresh;
     SSL_CTX *context = NULL;
     gw_status status = gw_keyring_read(directory, &fresh, error);
     if (status == GW_OK &&
-        !(credentials->edition && gw_keyring_equals(&fresh, &credentials->keyring)))
+        !(credentials->generation && gw_keyring_equals(&fresh, &credentials->keyring)))
         status = gw_keyring_load(&fresh, directory, credentials->roles, &context, error);
     if (!context) {
         gw_keyring_free(&fresh);
@@ -39,23 +39,24 @@ static gw_status reread(gw_credentials *credentials, gw_error *error) {
     credentials->certificate = SSL_CTX_get0_certificate(context);
     X509_up_ref(credentials->certificate);
     SSL_CTX_free(context);
-    if (++credentials->edition > 1)
+    if (++credentials->generation > 1)
         gw_log(GW_LOG_INFO, "reloaded the certificates in %s", directory);
     return GW_OK;
 }
 
-/* With the lock held. Each complaint is logged once, for as long as it stays the same. */
+/* Call with the lock held. A fault is logged once, for as long as it stays the same. */
 static void refresh(gw_credentials *credentials) {
-    gw_error complaint = {GW_OK}, flaw;
+    gw_error last_fault = {GW_OK}, flaw;
     if (reread(credentials, &flaw) != GW_OK)
-        gw_error_set(&complaint, flaw.status, "keeping the earlier certificates: %s", flaw.message);
+        gw_error_set(&last_fault, flaw.status, "keeping the earlier certificates: %s",
+                     flaw.message);
     else if (gw_certificate_check(credentials->certificate, credentials->roles, &flaw) != GW_OK)
-        gw_error_set(&complaint, flaw.status,
+        gw_error_set(&last_fault, flaw.status,
                      "no new connection can be made: the certificate %s/" GW_CERTIFICATE_FILE " %s",
                      credentials->directory.text, flaw.message);
-    if (complaint.status && strcmp(complaint.message, credentials->complaint.message) != 0)
-        gw_log(GW_LOG_WARN, "%s", complaint.message);
-    credentials->complaint = complaint;
+    if (last_fault.status && strcmp(last_fault.message, credentials->last_fault.message) != 0)
+        gw_log(GW_LOG_WARN, "%s", last_fault.message);
+    credentials->last_fault = last_fault;
 }
 
 gw_status gw_credentials_open(const char *directory, gw_roles roles, gw_credentials **out,
@@ -143,8 +144,8 @@ static grpc_ssl_certificate_config_reload_status fetch(void *context,
     const gw_keyring *keyring = &credentials->keyring;
     pthread_mutex_lock(&credentials->mutex);
     refresh(credentials);
-    bool is_new = served->edition != credentials->edition;
-    served->edition = credentials->edition;
+    bool is_new = served->generation != credentials->generation;
+    served->generation = credentials->generation;
     if (is_new)
         *out = grpc_ssl_server_certificate_config_create(
             keyring->authorities, &(grpc_ssl_pem_key_cert_pair){keyring->key, keyring->chain}, 1);

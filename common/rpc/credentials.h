@@ -6,16 +6,16 @@
 /* A channel that connects only to a node of the same cluster. */
 grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *target, gw_flow flow);
 
-/* A listener's, which must keep it until its server has been destroyed. */
+/* A listener's credentials. It must keep them until its gRPC server has been destroyed. */
 typedef struct gw_served_credentials {
     gw_credentials *credentials;
-    uint64_t edition; /* of the files that gRPC has been given */
+    uint64_t generation; /* of the files that gRPC has been given */
 } gw_served_credentials;
 
-/* Only those with a certificate from the cluster's CA get past the handshake. */
+/* Only clients with a certificate from the cluster's CA get past the handshake. */
 grpc_server_credentials *gw_credentials_serve(gw_served_credentials *served);
 
-/* For a call that came over TLS. Words its fault as gw_certificate_check does. */
+/* Checks a call that came over TLS. The message has the form of gw_certificate_check's. */
 gw_status gw_credentials_check_caller(grpc_call *call, gw_roles roles, gw_error *error);
 
 /* An OpenSSL client's context, to be freed. Fails if the files in use are no longer valid. */

@@ -15,8 +15,8 @@
 #define MISMATCH "TLS: "
 
 enum {
-    PATIENCE_MS = 2000,
-    FRAME_HEADER_BYTES = 9, /* of HTTP/2, whose fourth is the type */
+    TIMEOUT_MS = 2000,
+    FRAME_HEADER_BYTES = 9, /* of HTTP/2; the fourth byte is the frame's type */
     SETTINGS_FRAME = 4
 };
 
@@ -28,7 +28,7 @@ struct gw_diagnosis {
     gw_thread thread;
     int cancellation; /* an eventfd */
 
-    /* The thread's. */
+    /* Only the diagnosis thread uses these. */
     int64_t deadline_ms;
     bool has_seen_certificate, is_cut_short;
     gw_error finding;
@@ -42,7 +42,7 @@ static bool await(gw_diagnosis *diagnosis, int socket, short events) {
     return !diagnosis->is_cut_short;
 }
 
-/* A socket that does not block, or -1. If the connection failed, so will its first use. */
+/* Returns a non-blocking socket, or -1. If the connection failed, so will its first use. */
 static int dial(gw_diagnosis *diagnosis) {
     int socket = gw_address_connect(&diagnosis->address);
     if (socket < 0 || await(diagnosis, socket, POLLOUT))
@@ -65,7 +65,8 @@ static int judge_peer(X509_STORE_CTX *chain, void *context) {
     return diagnosis->finding.status == GW_OK;
 }
 
-/* A server judges the client only once the client's handshake is over, and then speaks first. */
+/* A server checks the client's certificate only after the client's handshake, and then sends
+ * first. */
 static bool is_greeted(gw_diagnosis *diagnosis, SSL *connection, int socket) {
     SSL_set_connect_state(connection);
     for (char first;;) {
@@ -115,7 +116,7 @@ static void *run(void *argument) {
     SSL_CTX *context = diagnosis->tls ? NULL : SSL_CTX_new(TLS_client_method());
     if (diagnosis->tls)
         gw_credentials_load(diagnosis->tls, &context, &diagnosis->finding);
-    diagnosis->deadline_ms = gw_now_ms() + PATIENCE_MS;
+    diagnosis->deadline_ms = gw_now_ms() + TIMEOUT_MS;
     if (context)
         try_tls(diagnosis, context);
     if (context && diagnosis->tls && !diagnosis->has_seen_certificate && !diagnosis->is_cut_short)
@@ -128,7 +129,7 @@ static void *run(void *argument) {
 gw_diagnosis *gw_diagnosis_begin(gw_loop *loop, gw_credentials *tls, const gw_address *address,
                                  gw_task *finished) {
     gw_diagnosis *diagnosis;
-    gw_error ignored; /* gRPC's account stands */
+    gw_error ignored; /* gRPC's own message is kept */
     if (GW_NEW(diagnosis, 1, &ignored) != GW_OK)
         return NULL;
     *diagnosis =

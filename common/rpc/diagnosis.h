@@ -9,12 +9,12 @@
 typedef struct gw_diagnosis gw_diagnosis;
 
 /* `finished` is posted to the loop within seconds, and `tls` (or NULL) must last until then.
- * NULL if there is no thread to be had. */
+ * Returns NULL if no thread could be started. */
 gw_diagnosis *gw_diagnosis_begin(gw_loop *loop, gw_credentials *tls, const gw_address *address,
                                  gw_task *finished);
 
-/* Has it finish without waiting for the peer. Takes NULL. */
+/* Makes the diagnosis finish without waiting for the peer. Takes NULL. */
 void gw_diagnosis_cancel(gw_diagnosis *diagnosis);
 
-/* Frees one that has finished, and rewords `why` if it has found a mismatch. */
+/* Frees a finished diagnosis, and replaces `why` if it has found a mismatch. */
 void gw_diagnosis_end(gw_diagnosis *diagnosis, gw_error *why);

@@ -9,8 +9,8 @@
 #include <grpc/credentials.h>
 #endif
 
+#include "common/rpc/call_limiter.h"
 #include "common/rpc/stream.h"
-#include "common/rpc/warden.h"
 
 /* The tag of a batch of gRPC operations. */
 typedef struct gw_operation {
@@ -25,8 +25,8 @@ struct gw_loop {
     gw_thread thread;
     gw_timer *timers;
     gw_stream *streams;
-    gw_warden warden;
-    gw_timer round; /* the warden's; it has a function only while it is scheduled */
+    gw_call_limiter limiter;
+    gw_timer limiter_tick; /* for the limiter; `run` is set only while it is scheduled */
     gw_message *spare_messages;
     unsigned listeners;
     gw_lane *user_lane; /* for the user database; NULL until it is needed */
@@ -65,5 +65,5 @@ grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payl
 gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call);
 void gw_stream_abort_all(gw_loop *loop, bool even_closing);
 
-/* A server's gw_stream_close, with a code that no gw_status stands for. */
+/* Like gw_stream_close at a server, with a gRPC code that no gw_status stands for. */
 void gw_stream_close_as(gw_stream *stream, grpc_status_code code, const char *message);

@@ -27,7 +27,7 @@ static gw_status read_open_file(int file, const char *path, char **text, gw_erro
                                                          : gw_fail_on_path(error, "read", path);
 }
 
-/* Not mapped, since its writer may truncate it at any moment. */
+/* The file is not mapped, since its writer may truncate it at any moment. */
 static gw_status read_file(const char *directory, const char *name, char **text, gw_error *error) {
     gw_path path;
     GW_TRY(gw_path_join(&path, directory, name, error));
@@ -106,7 +106,7 @@ gw_status gw_certificate_check(const X509 *certificate, gw_roles roles, gw_error
     return GW_OK;
 }
 
-/* Without it, OpenSSL would ask on the terminal. */
+/* Without this callback, OpenSSL would ask for a password on the terminal. */
 static int give_no_password(char *out, int bytes, int is_writing, void *context) {
     return -1;
 }
@@ -157,7 +157,7 @@ static gw_status word_rejection(X509_STORE_CTX *chain, const char *directory, gw
     return gw_fail(error, GW_INVALID, "is not valid: %s", X509_verify_cert_error_string(code));
 }
 
-/* The role explains a missing usage, but means nothing in a stranger's certificate. */
+/* A wrong role explains a missing key usage, but means nothing in a certificate from another CA. */
 gw_status gw_certificate_verify(X509_STORE_CTX *chain, const char *directory, gw_roles roles,
                                 gw_error *error) {
     bool is_sound = X509_verify_cert(chain) == 1;
@@ -172,7 +172,7 @@ typedef struct contents {
     EVP_PKEY *key;
 } contents;
 
-/* NULL unless there is one at least, and none is cut short. */
+/* Returns NULL if there is no certificate, or if one is cut short. */
 static certificate_list *parse_certificates(const char *pem) {
     BIO *source = BIO_new_mem_buf(pem, -1);
     certificate_list *list = sk_X509_new_null();

@@ -1,11 +1,11 @@
-/* One reading of a directory of certificates, and the judging of certificates. */
+/* A snapshot of a directory of certificates, and the checks on a certificate. */
 #pragma once
 
 #include <openssl/ssl.h>
 
 #include "common/rpc/security.h"
 
-/* As PEM. */
+/* The files' texts, in PEM. */
 typedef struct gw_keyring {
     char *authorities, *chain, *key;
 } gw_keyring;
@@ -19,7 +19,7 @@ void gw_keyring_free(gw_keyring *keyring);
 gw_status gw_keyring_load(const gw_keyring *keyring, const char *directory, gw_roles roles,
                           SSL_CTX **context, gw_error *error);
 
-/* Each words its fault as what follows the certificate's name: "expired on ...". */
+/* Each message continues a sentence that begins with the certificate's name: "expired on ...". */
 gw_status gw_certificate_check(const X509 *certificate, gw_roles roles, gw_error *error);
 gw_status gw_certificate_check_text(const char *pem, size_t bytes, gw_roles roles, gw_error *error);
 gw_status gw_certificate_verify(X509_STORE_CTX *chain, const char *directory, gw_roles roles,

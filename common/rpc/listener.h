@@ -18,9 +18,9 @@ gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *addr
                            const gw_method *methods, void *context, gw_listener **listener,
                            gw_error *error);
 
-/* What its health service says. It is serving until it is told otherwise. */
+/* Sets what the health service says. A new listener is serving. */
 void gw_listener_set_serving(gw_listener *listener, bool is_serving);
 bool gw_listener_is_serving(const gw_listener *listener);
 
-/* Cancels its calls. The loop frees it. */
+/* Cancels the listener's calls. The loop frees the listener. */
 void gw_listener_close(gw_listener *listener);

@@ -14,7 +14,7 @@
 
 typedef struct gw_message gw_message;
 
-/* On the loop's thread. Until then any thread may read it. */
+/* Call on the loop's thread. Until then any thread may read the message. */
 void gw_message_release(gw_message *message);
 gw_reader gw_message_reader(const gw_message *message);
 

@@ -56,7 +56,7 @@ static gw_status read_catalogue(catalogue *all, gw_arena *arena, gw_error *error
     return GW_OK;
 }
 
-/* At the first question, for as long as the process lives. */
+/* Runs at the first request. The result lasts as long as the process. */
 static struct {
     catalogue all;
     gw_arena arena;
@@ -83,7 +83,7 @@ static bool lies_in_any(const char *name, Outline__Definition *const *definition
     return false;
 }
 
-/* A field or a method is found by what holds it: the client sees whether that has it. */
+/* A field or a method is found by its message or service, in which the client then looks for it. */
 static bool defines(const Outline__File *file, const char *symbol) {
     const char *rest = within(symbol, file->package);
     return rest && *rest &&
@@ -96,7 +96,7 @@ static bool is_named(const Outline__File *file, const char *name) {
     return strcmp(file->name, name) == 0;
 }
 
-/* The count, if none matches. */
+/* Returns the number of files if none matches. */
 static size_t find(const catalogue *all, bool (*matches)(const Outline__File *, const char *),
                    const char *text) {
     size_t index = 0;

@@ -1,4 +1,4 @@
-/* How a process secures its connections, and whom a method is for. */
+/* How a process secures its connections, and who may call a method. */
 #pragma once
 
 #include "common/rpc/address.h"
@@ -21,20 +21,21 @@ typedef enum gw_roles {
 #define GW_CERTIFICATE_FILE "tls.crt"
 #define GW_KEY_FILE "tls.key"
 
-/* A directory with those three files. They are read again for every connection, and the last that
- * were fit for use stay in use. Safe on any thread. */
+/* A directory with those three files. They are read again for every connection, and the last valid
+ * ones stay in use. Safe on any thread. */
 typedef struct gw_credentials gw_credentials;
 
 /* Fails unless the files are whole, belong together, are valid now, and state one of `roles`. */
 gw_status gw_credentials_open(const char *directory, gw_roles roles, gw_credentials **credentials,
                               gw_error *error);
 
-/* Opening counts as one hold, and streams and listeners have their own. All three take NULL. */
+/* Credentials are reference counted: opening takes one reference, and so does each stream and
+ * listener. All three functions take NULL. */
 gw_credentials *gw_credentials_hold(gw_credentials *credentials);
 void gw_credentials_release(gw_credentials *credentials);
 const char *gw_credentials_directory(const gw_credentials *credentials);
 
-/* Zeros are plain text on loopback, with this process's own user and root alone. */
+/* All zeros means plain text on loopback, only with this process's own user and root. */
 typedef struct gw_security {
     gw_credentials *tls; /* or NULL, for plain text */
     bool insecure;       /* plain text is allowed off loopback, and with every user */

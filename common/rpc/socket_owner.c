@@ -90,7 +90,8 @@ static int ask_netlink(const query *wanted, gw_socket_owner *owner) {
     memcpy(request.id.idiag_dst, wanted->peer.host.s6_addr + skipped, 16 - skipped);
     struct inet_diag_msg found = {0};
     int failure = call_kernel(&request, 0, &found);
-    /* A kernel without the module for TCP says this too, but then also to a list of no sockets. */
+    /* A kernel without the TCP diagnostics module says this too, but also to a request for a
+     * list. */
     if (failure == ENOENT)
         return call_kernel(&(struct inet_diag_req_v2){AF_INET, IPPROTO_TCP}, NLM_F_DUMP, &found);
     /* For a connection that is gone, the kernel offers whatever listens on its port. */
@@ -119,7 +120,7 @@ static bool is_same_end(const end *a, const end *b) {
     return a->port == b->port && IN6_ARE_ADDR_EQUAL(&a->host, &b->host);
 }
 
-/* 0 if the socket is not the one that is wanted. Of listeners, the most specific fits best. */
+/* Returns 0 if this is not the wanted socket. Among listeners, the most specific rates highest. */
 static int rate_fit(const query *wanted, const query *found, bool is_listening) {
     struct in6_addr any_ipv4 = map_ipv4(INADDR_ANY);
     if (is_listening != (wanted->peer.port == 0) || found->own.port != wanted->own.port)

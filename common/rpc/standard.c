@@ -8,39 +8,39 @@
 #include "grpc/health/v1/health.pb-c.h"
 
 enum {
-    VISIT_LIMIT = 128,
-    QUESTION_LIMIT_BYTES = 4096,
-    ANSWERS_LIMIT_BYTES = 2 * GW_MIB /* of one call, which may never read them */
+    CALL_LIMIT = 128,
+    REQUEST_LIMIT_BYTES = 4096,
+    ANSWERS_LIMIT_BYTES = 2 * GW_MIB /* for one call, whose client may never read them */
 };
 
 #define HEALTH(name) GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__SERVING_STATUS__##name
 
-typedef struct gw_visit gw_visit;
+typedef struct gw_standard_call gw_standard_call;
 
-/* After it the visit may have ended, unless it failed. */
-typedef gw_status answerer(gw_visit *visit, gw_reader question, gw_error *error);
+/* If it succeeds, the call may have ended. */
+typedef gw_status answerer(gw_standard_call *call, gw_reader packed, gw_error *error);
 
-struct gw_visit {
+struct gw_standard_call {
     gw_standard *standard;
     gw_stream *stream;
     answerer *answer;
     bool has_asked, is_watching;
     size_t sent_bytes;
-    gw_visit *next;
+    gw_standard_call *next;
 };
 
 static void forget(void *context, const gw_error *why) {
-    gw_visit *gone = context, **link = &gone->standard->visits;
+    gw_standard_call *gone = context, **link = &gone->standard->calls;
     while (*link != gone)
         link = &(*link)->next;
     *link = gone->next;
-    gone->standard->visit_count--;
+    gone->standard->call_count--;
     free(gone);
 }
 
-static void end(gw_visit *visit, const gw_error *why) {
-    gw_stream_close(visit->stream, why);
-    forget(visit, NULL);
+static void end(gw_standard_call *call, const gw_error *why) {
+    gw_stream_close(call->stream, why);
+    forget(call, NULL);
 }
 
 static bool has_service(const gw_service_list *services, const char *name) {
@@ -50,115 +50,115 @@ static bool has_service(const gw_service_list *services, const char *name) {
     return false;
 }
 
-static gw_status read_service(gw_visit *visit, gw_reader question, bool *is_known,
+static gw_status read_service(gw_standard_call *call, gw_reader packed, bool *is_known,
                               gw_error *error) {
     gw_arena arena;
     gw_arena_init(&arena);
-    const Grpc__Health__V1__HealthCheckRequest *request = gw_unpack(
-        question, &grpc__health__v1__health_check_request__descriptor, &arena, NULL, error);
+    const Grpc__Health__V1__HealthCheckRequest *request =
+        gw_unpack(packed, &grpc__health__v1__health_check_request__descriptor, &arena, NULL, error);
     *is_known = request &&
-                (!request->service[0] || has_service(&visit->standard->services, request->service));
+                (!request->service[0] || has_service(&call->standard->services, request->service));
     gw_arena_clear(&arena);
     return request ? GW_OK : gw_error_status(error);
 }
 
-static void send_health(gw_visit *visit, bool is_known) {
+static void send_health(gw_standard_call *call, bool is_known) {
     Grpc__Health__V1__HealthCheckResponse response = GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__INIT;
-    response.status = !is_known                     ? HEALTH(SERVICE_UNKNOWN)
-                      : visit->standard->is_serving ? HEALTH(SERVING)
-                                                    : HEALTH(NOT_SERVING);
-    gw_stream_send(visit->stream, &response.base, NULL);
+    response.status = !is_known                    ? HEALTH(SERVICE_UNKNOWN)
+                      : call->standard->is_serving ? HEALTH(SERVING)
+                                                   : HEALTH(NOT_SERVING);
+    gw_stream_send(call->stream, &response.base, NULL);
 }
 
-static gw_status check(gw_visit *visit, gw_reader question, gw_error *error) {
+static gw_status check(gw_standard_call *call, gw_reader packed, gw_error *error) {
     bool is_known;
-    GW_TRY(read_service(visit, question, &is_known, error));
+    GW_TRY(read_service(call, packed, &is_known, error));
     if (is_known) {
-        send_health(visit, true);
-        end(visit, NULL);
+        send_health(call, true);
+        end(call, NULL);
     } else {
-        gw_stream_close_as(visit->stream, GRPC_STATUS_NOT_FOUND,
+        gw_stream_close_as(call->stream, GRPC_STATUS_NOT_FOUND,
                            "this kind of node has no such service");
-        forget(visit, NULL);
+        forget(call, NULL);
     }
     return GW_OK;
 }
 
-static gw_status watch(gw_visit *visit, gw_reader question, gw_error *error) {
-    if (visit->has_asked)
+static gw_status watch(gw_standard_call *call, gw_reader packed, gw_error *error) {
+    if (call->has_asked)
         return gw_fail(error, GW_INVALID, "Watch takes one request");
-    visit->has_asked = true;
-    GW_TRY(read_service(visit, question, &visit->is_watching, error));
-    send_health(visit, visit->is_watching);
+    call->has_asked = true;
+    GW_TRY(read_service(call, packed, &call->is_watching, error));
+    send_health(call, call->is_watching);
     return GW_OK;
 }
 
 static void send_reflection(void *context, const ProtobufCMessage *answer) {
-    gw_visit *visit = context;
+    gw_standard_call *call = context;
     size_t size = protobuf_c_message_get_packed_size(answer);
-    visit->sent_bytes += GW_MAX(size, GW_KIB); /* a small one takes that much in a queue */
-    gw_stream_send(visit->stream, answer, NULL);
+    call->sent_bytes += GW_MAX(size, GW_KIB); /* a small answer takes that much in a queue */
+    gw_stream_send(call->stream, answer, NULL);
 }
 
-static gw_status reflect(gw_visit *visit, gw_reader question, gw_error *error) {
-    if (visit->sent_bytes > ANSWERS_LIMIT_BYTES)
+static gw_status reflect(gw_standard_call *call, gw_reader packed, gw_error *error) {
+    if (call->sent_bytes > ANSWERS_LIMIT_BYTES)
         return gw_fail(error, GW_EXHAUSTED, "this call has had %s of answers: make another",
                        gw_bytes_text(ANSWERS_LIMIT_BYTES).text);
-    return gw_reflect(&visit->standard->services, question, send_reflection, visit, error);
+    return gw_reflect(&call->standard->services, packed, send_reflection, call, error);
 }
 
 static void received(void *context, gw_message *message) {
-    gw_visit *visit = context;
-    gw_reader question = gw_message_reader(message);
+    gw_standard_call *call = context;
+    gw_reader packed = gw_message_reader(message);
     gw_error error = {GW_EXHAUSTED, "the request is over the limit of 4 KiB"};
-    if (question.remaining > QUESTION_LIMIT_BYTES || visit->answer(visit, question, &error))
-        end(visit, &error);
+    if (packed.remaining > REQUEST_LIMIT_BYTES || call->answer(call, packed, &error))
+        end(call, &error);
     gw_message_release(message);
 }
 
 static void has_no_more_questions(void *context) {
-    gw_visit *visit = context;
-    if (visit->answer == reflect)
-        end(visit, NULL);
+    gw_standard_call *call = context;
+    if (call->answer == reflect)
+        end(call, NULL);
 }
 
 /* The oldest call makes room, so that idle ones cannot keep a probe out. */
 static void make_room(gw_standard *standard) {
-    gw_visit *oldest = standard->visits;
-    standard->visits = oldest->next;
-    standard->visit_count--;
+    gw_standard_call *oldest = standard->calls;
+    standard->calls = oldest->next;
+    standard->call_count--;
     gw_stream_abort(oldest->stream);
     free(oldest);
 }
 
-static void accept_visit(gw_standard *standard, gw_stream *stream, answerer *answer) {
+static void accept_call(gw_standard *standard, gw_stream *stream, answerer *answer) {
     static const gw_stream_handler handler = {received, forget, has_no_more_questions};
-    gw_visit *visit, **link = &standard->visits;
+    gw_standard_call *call, **link = &standard->calls;
     gw_error error;
-    if (GW_NEW(visit, 1, &error) != GW_OK) {
+    if (GW_NEW(call, 1, &error) != GW_OK) {
         gw_stream_close(stream, &error);
         return;
     }
-    if (standard->visits && standard->visit_count == VISIT_LIMIT)
+    if (standard->calls && standard->call_count == CALL_LIMIT)
         make_room(standard);
     while (*link)
         link = &(*link)->next;
-    *visit = (gw_visit){standard, stream, answer};
-    *link = visit;
-    standard->visit_count++;
-    gw_stream_handle(stream, &handler, visit);
+    *call = (gw_standard_call){standard, stream, answer};
+    *link = call;
+    standard->call_count++;
+    gw_stream_handle(stream, &handler, call);
 }
 
 static void check_called(void *standard, gw_stream *stream) {
-    accept_visit(standard, stream, check);
+    accept_call(standard, stream, check);
 }
 
 static void watch_called(void *standard, gw_stream *stream) {
-    accept_visit(standard, stream, watch);
+    accept_call(standard, stream, watch);
 }
 
 static void reflect_called(void *standard, gw_stream *stream) {
-    accept_visit(standard, stream, reflect);
+    accept_call(standard, stream, reflect);
 }
 
 const gw_method gw_standard_methods[] = {
@@ -190,16 +190,16 @@ void gw_standard_set_serving(gw_standard *standard, bool is_serving) {
     if (standard->is_serving == is_serving)
         return;
     standard->is_serving = is_serving;
-    for (gw_visit *visit = standard->visits; visit; visit = visit->next)
-        if (visit->is_watching)
-            send_health(visit, true);
+    for (gw_standard_call *call = standard->calls; call; call = call->next)
+        if (call->is_watching)
+            send_health(call, true);
 }
 
 void gw_standard_close(gw_standard *standard) {
     gw_standard_set_serving(standard, false);
-    for (gw_visit *visit; (visit = standard->visits); free(visit)) {
-        standard->visits = visit->next;
-        gw_stream_close(visit->stream, &(gw_error){GW_UNREACHABLE, "it shut down"});
+    for (gw_standard_call *call; (call = standard->calls); free(call)) {
+        standard->calls = call->next;
+        gw_stream_close(call->stream, &(gw_error){GW_UNREACHABLE, "it shut down"});
     }
-    standard->visit_count = 0;
+    standard->call_count = 0;
 }

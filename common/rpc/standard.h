@@ -17,8 +17,8 @@ typedef struct gw_service_list {
 typedef struct gw_standard {
     gw_service_list services;
     bool is_serving;
-    struct gw_visit *visits; /* the open calls, the oldest first */
-    size_t visit_count;
+    struct gw_standard_call *calls; /* the open calls, the oldest first */
+    size_t call_count;
 } gw_standard;
 
 /* Their context is a gw_standard. */
@@ -29,7 +29,7 @@ void gw_standard_init(gw_standard *standard, const gw_method *own);
 void gw_standard_set_serving(gw_standard *standard, bool is_serving);
 void gw_standard_close(gw_standard *standard);
 
-/* Answers one question of reflection. The answer is valid only within the call of `send`. */
+/* Answers one reflection request. The answer is valid only during the call of `send`. */
 gw_status gw_reflect(const gw_service_list *services, gw_reader question,
                      void (*send)(void *context, const ProtobufCMessage *answer), void *context,
                      gw_error *error);

@@ -10,11 +10,11 @@
 #include "common/rpc/diagnosis.h"
 #include "common/rpc/user_check.h"
 
-/* Of messages that we copied; lenders bound their own loans. */
+/* Bounds the messages that were copied. Whoever lends memory bounds its own loans. */
 #define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
 #define BEHIND_BYTES (256 * GW_KIB)
 
-#define HANDSHAKE_LOOK_MS 50 /* a look cannot be cancelled, and a loop that ends waits for it */
+#define HANDSHAKE_LOOK_MS 50 /* a wait cannot be cancelled, and delays the loop's end */
 
 typedef struct outgoing {
     grpc_byte_buffer *buffer;
@@ -25,7 +25,7 @@ typedef struct outgoing {
 typedef enum trust {
     TRUSTED,
     UNCHECKED,
-    BEING_CHECKED, /* which counts as a batch */
+    BEING_CHECKED, /* the check counts as a batch */
     DISTRUSTED
 } trust;
 
@@ -49,21 +49,21 @@ struct gw_stream {
     outgoing *backlog; /* [sent, queued) wait, and the first may be with gRPC */
     size_t sent, queued, capacity, backlog_bytes;
     bool writing, finishing, finished;
-    gw_ward ward; /* a server's */
+    gw_limited_call limited; /* only at a server */
 
     grpc_metadata_array initial_metadata, trailing_metadata;
-    grpc_status_code code; /* at a server, only one that `why` cannot stand for */
+    grpc_status_code code; /* at a server, set only if `why` cannot express it */
     grpc_slice details;
     int cancelled;
     bool has_status;
     gw_error why; /* a server's answer, or a fault of our own that ended the call */
 
-    /* A client's, if it was turned away. It counts as a batch. */
+    /* For a client whose connection was closed at once. The diagnosis counts as a batch. */
     gw_address address;
     gw_diagnosis *diagnosis;
     gw_task on_diagnosis;
 
-    /* A client's, in plain text on loopback. */
+    /* For a client, in plain text on loopback. */
     trust trust;
     gw_users allowed;
     gw_user_check user_check;
@@ -91,7 +91,7 @@ static bool outwait_handshake(gw_stream *stream) {
 static void destroy_if_unused(gw_stream *stream) {
     if (stream->owned || stream->batches > 0 || outwait_handshake(stream))
         return;
-    gw_ward_release(&stream->ward);
+    gw_limited_call_remove(&stream->limited);
     *(stream->previous ? &stream->previous->next : &stream->loop->streams) = stream->next;
     if (stream->next)
         stream->next->previous = stream->previous;
@@ -111,17 +111,16 @@ static void destroy_if_unused(gw_stream *stream) {
 static void drop_outgoing(gw_stream *stream, const outgoing *gone, bool was_read) {
     grpc_byte_buffer_destroy(gone->buffer);
     stream->backlog_bytes -= gone->copied_bytes;
-    gw_ward_settle(&stream->ward, gone->copied_bytes, was_read);
+    gw_limited_call_dequeued(&stream->limited, gone->copied_bytes, was_read);
 }
 
-/* A frozen peer keeps the message that is with gRPC from coming back, but need not keep the rest.
- */
+/* A frozen peer keeps gRPC from giving back the message in flight, but the others can be freed. */
 static void drop_unsent(gw_stream *stream) {
     while (stream->queued > stream->sent + stream->writing)
         drop_outgoing(stream, &stream->backlog[--stream->queued], false);
 }
 
-/* Ends the call for a fault found here. The owner hears of it when gRPC has wound it up. */
+/* Ends the call for a fault found here. The owner is told when gRPC has finished the call. */
 static void break_off(gw_stream *stream, const gw_error *why) {
     stream->why = *why;
     stream->finished = true;
@@ -193,7 +192,7 @@ static void listener_checked(void *context) {
     complete_batch(stream);
 }
 
-/* For a completion, whose own batch keeps the stream alive. */
+/* Call only from a completion, whose own batch keeps the stream alive. */
 static void check_listener(gw_stream *stream) {
     if (stream->trust != UNCHECKED)
         return;
@@ -203,7 +202,7 @@ static void check_listener(gw_stream *stream) {
         listener_checked(stream);
 }
 
-/* A greeting has left only if the connection has been made. */
+/* The initial metadata has been sent only if the connection has been made. */
 static void greeting_completed(void *context, bool succeeded) {
     if (succeeded)
         check_listener(context);
@@ -266,7 +265,7 @@ static void read_completed(void *context, bool succeeded) {
         break_off(stream, &error);
     } else {
         stream->heard = true;
-        gw_ward_spoke(&stream->ward);
+        gw_limited_call_received(&stream->limited);
         stream->handler->received(stream->context, message);
     }
     read_next(stream);
@@ -342,17 +341,17 @@ gw_status gw_stream_open_bulk(gw_loop *loop, gw_security security, const gw_addr
     return dial(loop, &security, address, method, GW_FLOW_BULK, GW_NEVER, stream, error);
 }
 
-static void expelled(void *stream, const gw_error *why) {
+static void evicted(void *stream, const gw_error *why) {
     break_off(stream, why);
 }
 
-static void make_round(void *context) {
+static void tick_limiter(void *context) {
     gw_loop *loop = context;
-    gw_warden_make_round(&loop->warden);
-    if (loop->warden.oldest)
-        gw_loop_schedule(loop, &loop->round, GW_WARDEN_ROUND_MS);
+    gw_call_limiter_tick(&loop->limiter);
+    if (loop->limiter.oldest)
+        gw_loop_schedule(loop, &loop->limiter_tick, GW_LIMITER_TICK_MS);
     else
-        loop->round.run = NULL;
+        loop->limiter_tick.run = NULL;
 }
 
 gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call) {
@@ -363,11 +362,11 @@ gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call)
         return NULL;
     }
     stream->call = call;
-    stream->ward = (gw_ward){expelled, stream};
-    gw_warden_admit(&loop->warden, &stream->ward);
-    if (!loop->round.run) {
-        loop->round = (gw_timer){make_round, loop};
-        gw_loop_schedule(loop, &loop->round, GW_WARDEN_ROUND_MS);
+    stream->limited = (gw_limited_call){evicted, stream};
+    gw_call_limiter_add(&loop->limiter, &stream->limited);
+    if (!loop->limiter_tick.run) {
+        loop->limiter_tick = (gw_timer){tick_limiter, loop};
+        gw_loop_schedule(loop, &loop->limiter_tick, GW_LIMITER_TICK_MS);
     }
     start_call(stream, &(grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
                                   .data.recv_close_on_server = {&stream->cancelled}});
@@ -404,7 +403,7 @@ static void enqueue(gw_stream *stream, grpc_byte_buffer *buffer, size_t lent_byt
     size_t copied_bytes = sizeof *buffer + grpc_byte_buffer_length(buffer) - lent_bytes;
     stream->backlog[stream->queued++] = (outgoing){buffer, copied_bytes};
     stream->backlog_bytes += copied_bytes;
-    gw_ward_owe(&stream->ward, copied_bytes);
+    gw_limited_call_queued(&stream->limited, copied_bytes);
     write_next(stream);
 }
 
@@ -425,7 +424,7 @@ void gw_stream_send_latest(gw_stream *stream, const ProtobufCMessage *message) {
 }
 
 void gw_stream_excuse_silence(gw_stream *stream) {
-    stream->ward.silent_rounds = 0;
+    stream->limited.silent_ticks = 0;
 }
 
 void gw_stream_finish_sending(gw_stream *stream) {
@@ -445,7 +444,7 @@ void gw_stream_close(gw_stream *stream, const gw_error *why) {
         stream->why = *why;
     stream->owned = false;
     gw_diagnosis_cancel(stream->diagnosis);
-    gw_ward_closed(&stream->ward);
+    gw_limited_call_closed(&stream->limited);
     gw_stream_finish_sending(stream);
     read_next(stream);
     destroy_if_unused(stream);
@@ -464,7 +463,7 @@ void gw_stream_abort(gw_stream *stream) {
     stream->owned = false;
     stream->finished = true;
     gw_diagnosis_cancel(stream->diagnosis);
-    gw_ward_release(&stream->ward);
+    gw_limited_call_remove(&stream->limited);
     if (!stream->channel)
         drop_unsent(stream);
     grpc_call_cancel(stream->call, NULL);

@@ -10,12 +10,12 @@
 
 /* How far a sender may get ahead of this end's reading. */
 typedef enum gw_flow {
-    GW_FLOW_FIXED,  /* little, so that a paused stream holds little */
+    GW_FLOW_FIXED,  /* a small window, so that a paused stream holds little */
     GW_FLOW_PROBED, /* as far as the link's delay needs */
     GW_FLOW_BULK    /* the same, in larger reads: for an end that gets only what it asked for */
 } gw_flow;
 
-/* Fixed on loopback, which has no delay to cover, and else probed. */
+/* Returns fixed flow on loopback, which has no delay to cover, and probed flow elsewhere. */
 gw_flow gw_flow_at(const gw_address *address);
 
 typedef struct gw_stream gw_stream;
@@ -25,7 +25,7 @@ typedef struct gw_stream_handler {
     void (*received)(void *context, gw_message *message);
     /* The peer or the network ended the call; `why->status` may be GW_OK. The stream is gone. */
     void (*ended)(void *context, const gw_error *why);
-    /* A server's, or NULL: the client has sent its last message. */
+    /* Called at a server when the client has sent its last message. May be NULL. */
     void (*heard_all)(void *context);
 } gw_stream_handler;
 
@@ -47,13 +47,13 @@ void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void 
 void gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_loan *payload);
 void gw_stream_send_packed(gw_stream *stream, gw_piece message);
 
-/* For a message that supersedes all before it: a peer that has fallen behind is spared those. */
+/* For a message that supersedes all earlier ones, which are dropped if they are still queued. */
 void gw_stream_send_latest(gw_stream *stream, const ProtobufCMessage *message);
 
-/* A server's. A call that brings no message in time is ended, and this starts that time anew. */
+/* A server ends a call whose first message does not come in time. This restarts that timer. */
 void gw_stream_excuse_silence(gw_stream *stream);
 
-/* A client's: nothing more will be sent. */
+/* Tells the server that this client will send nothing more. */
 void gw_stream_finish_sending(gw_stream *stream);
 
 /* While paused, a stream delivers no message, and flow control holds the peer back. */
@@ -64,8 +64,8 @@ void gw_stream_pause(gw_stream *stream, bool paused);
 void gw_stream_close(gw_stream *stream, const gw_error *why);
 void gw_stream_abort(gw_stream *stream);
 
-/* A server's: fails unless the caller has one of `roles`, as anyone has who is admitted in plain
- * text. Closing the stream with that fault answers PERMISSION_DENIED. */
+/* At a server: fails unless the caller has one of `roles`. In plain text, every admitted caller has
+ * all roles. Closing the stream with that fault answers PERMISSION_DENIED. */
 gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error);
 
 /* The peer's numeric host. */

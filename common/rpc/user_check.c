@@ -62,7 +62,7 @@ static void conclude(void *context) {
     check->decided.run(check->decided.context);
 }
 
-/* On the lane. An operator needs no setting to trust the services that root has set up. */
+/* Runs on the lane. An operator needs no setting to trust the services that root has set up. */
 static void look_up(void *context) {
     gw_user_check *check = context;
     check->is_accepted = (check->is_of_listener && gw_user_runs_services(check->owner.user)) ||

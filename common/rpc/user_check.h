@@ -6,13 +6,13 @@
 #include "common/rpc/security.h"
 #include "common/rpc/socket_owner.h"
 
-/* Lives in its owner, which fills in the first three, and keeps it until it is decided. */
+/* The owner fills in the first three fields, and keeps the check alive until it is decided. */
 typedef struct gw_user_check {
     gw_loop *loop;
     const gw_users *allowed;
     gw_task decided; /* runs only for a check that could not be decided at once */
 
-    /* GW_INVALID refuses a caller, and GW_UNREACHABLE is for all else. */
+    /* GW_INVALID means that a caller is refused. Every other failure is GW_UNREACHABLE. */
     gw_error verdict;
 
     bool is_of_listener, is_accepted;
@@ -29,8 +29,8 @@ static inline bool gw_user_check_applies(const gw_security *security, const gw_a
  * each of its addresses may have another user's listener. */
 void gw_user_check_note_listener(gw_user_check *check, gw_address *address);
 
-/* Both return true if the verdict is there at once. The first is for when the connection has been
- * made: only if the same socket still listens can that one have accepted it. */
+/* Both return true if the verdict is ready at once. Check a listener after connecting: the socket
+ * that was noted can have accepted the connection only if it still listens. */
 bool gw_user_check_listener(gw_user_check *check, const gw_address *address);
 bool gw_user_check_caller(gw_user_check *check, const gw_address *caller,
                           const gw_address *listener);

@@ -12,7 +12,7 @@
 #include "common/base/numbers.h"
 #include "common/base/text.h"
 
-/* Only root can make a process run as either. */
+/* Only root can make a process run as either of these users. */
 #define PACKAGE_USER_NAME "gradwire"
 #define IMAGE_USER 65532
 
@@ -90,7 +90,7 @@ bool gw_users_have_member(const gw_users *users, uid_t user) {
     char buffer[ACCOUNT_BYTES];
     struct passwd entry, *found = NULL;
     gid_t *groups;
-    gw_error ignored; /* whoever cannot be looked up is no member */
+    gw_error ignored; /* a user who cannot be looked up is not a member */
     if (users->group_count == 0 || getpwuid_r(user, &entry, buffer, sizeof buffer, &found) != 0 ||
         !found || GW_NEW(groups, NGROUPS_MAX, &ignored) != GW_OK)
         return false;

@@ -12,7 +12,7 @@ enum {
     GW_GROUP_LIMIT = 8
 };
 
-/* Zeros are nobody. */
+/* All zeros is the empty set. */
 typedef struct gw_users {
     uid_t users[GW_USER_LIMIT];
     gid_t groups[GW_GROUP_LIMIT];
@@ -22,7 +22,7 @@ typedef struct gw_users {
 /* From a list such as "alice,1002,@research". Looking its names up may block. */
 gw_status gw_users_parse(const char *text, gw_users *users, gw_error *error);
 
-/* Whether `user` is root, this process's own, or is named itself. Never blocks. */
+/* Whether `user` is root, is this process's user, or is listed directly. Never blocks. */
 bool gw_users_name(const gw_users *users, uid_t user);
 
 /* These two ask the system's user database, which may be a directory service, and so may block. */

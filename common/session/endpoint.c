@@ -5,8 +5,8 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 
-/* The coordinator's name may not resolve until it has started. The program holds its signals back
- * for later, so they are looked for here. */
+/* The coordinator's name may not resolve until it has started. The program has blocked its signals,
+ * so this wait has to look for them itself. */
 static gw_status find_own_host(const gw_node_options *node, gw_address *own, gw_error *error) {
     GW_TRY(gw_security_check(node->security, &node->coordinator, error));
     int64_t give_up_ms = gw_now_ms() + (int64_t)node->connect_timeout_ms;

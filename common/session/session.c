@@ -20,16 +20,16 @@ struct gw_session {
     gw_address_text coordinator;
     Gw__Register *registration;
     gw_session_listener *listeners;
-    gw_listener *vouched; /* or NULL */
+    gw_listener *health_listener; /* whose health follows the session's; or NULL */
     gw_stream *stream;
     gw_timer timer;           /* the next attempt, the end of this one, or the next heartbeat */
     char name[GW_NAME_BYTES]; /* as the coordinator last gave it */
     bool registered, said_waiting, said_mismatch, has_job, is_draining, is_over;
     bool can_be_dismissed;
-    int64_t heard_ms, patience_ms, give_up_ms; /* the first is 0 until it has been welcomed */
+    int64_t heard_ms, timeout_ms, give_up_ms; /* `heard_ms` is 0 until the first welcome */
     int64_t heartbeat_ms, lease_ms;
 
-    /* Counted in heartbeats, so that a stall of our own is not held against the coordinator. */
+    /* Counted in heartbeats, so that a stall of this process is not blamed on the coordinator. */
     int64_t silent_ms;
 };
 
@@ -44,17 +44,17 @@ static void schedule(gw_session *session, void (*run)(void *), int64_t delay_ms)
 }
 
 static void set_serving(gw_session *session, bool is_serving) {
-    if (session->vouched)
-        gw_listener_set_serving(session->vouched, is_serving);
+    if (session->health_listener)
+        gw_listener_set_serving(session->health_listener, is_serving);
 }
 
 static void connect_now(void *context);
 
 static void begin_connecting(gw_session *session) {
     const gw_node_options *options = &session->options;
-    session->patience_ms = (int64_t)GW_MAX(options->connect_timeout_ms,
-                                           session->heard_ms ? options->return_timeout_ms : 0);
-    session->give_up_ms = gw_now_ms() + session->patience_ms;
+    session->timeout_ms = (int64_t)GW_MAX(options->connect_timeout_ms,
+                                          session->heard_ms ? options->return_timeout_ms : 0);
+    session->give_up_ms = gw_now_ms() + session->timeout_ms;
     session->said_waiting = session->said_mismatch = false;
     schedule(session, connect_now, 0);
 }
@@ -91,14 +91,15 @@ static Gw__Register describe(gw_session *session) {
     return registration;
 }
 
-/* A node that was good enough before is likelier refused for a passing reason. With GW_FAILED the
+/* A node that was accepted before is probably refused only for a while. With GW_FAILED the
  * coordinator says that it cannot decide yet, and it bounds that wait itself. */
 static void attempt_failed(gw_session *session, gw_error why) {
     bool is_mismatch = gw_security_is_mismatch(&why);
     if (why.status == GW_FAILED)
-        session->give_up_ms = gw_now_ms() + session->patience_ms;
+        session->give_up_ms = gw_now_ms() + session->timeout_ms;
     if (!session->heard_ms && (why.status == GW_INVALID || why.status == GW_EXHAUSTED)) {
-        /* A program's refusal is about its job, and needs the room to say what has changed. */
+        /* A program is refused because of its job, and the message needs all its room to say what
+         * changed. */
         if (session->registration->role != GW__ROLE__ROLE_ELASTIC)
             gw_error_prefix(&why, "the coordinator at %s refused this node",
                             session->coordinator.text);
@@ -110,8 +111,7 @@ static void attempt_failed(gw_session *session, gw_error why) {
         if (!session->said_waiting || (is_mismatch && !session->said_mismatch))
             gw_log(GW_LOG_WARN, "waiting %s%s for the coordinator at %s: %s",
                    session->has_job ? "with its job" : "up to ",
-                   session->has_job ? ""
-                                    : gw_duration_text((double)session->patience_ms / 1e3).text,
+                   session->has_job ? "" : gw_duration_text((double)session->timeout_ms / 1e3).text,
                    session->coordinator.text, why.message);
         session->said_waiting = true;
         session->said_mismatch |= is_mismatch;
@@ -280,7 +280,7 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
 }
 
 void gw_session_vouch_for(gw_session *session, gw_listener *listener) {
-    session->vouched = listener;
+    session->health_listener = listener;
     set_serving(session, session->registered && !session->is_draining);
 }
 

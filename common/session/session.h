@@ -1,12 +1,12 @@
-/* A node's standing with the coordinator: connecting, registering, and keeping the lease.
- * Owned by the loop's thread. */
+/* A node's session with the coordinator: connecting, registering, and keeping the lease. Owned by
+ * the loop's thread. */
 #pragma once
 
 #include "common/base/text.h"
 #include "common/rpc/listener.h"
 #include "common/wire/protocol.h"
 
-/* What every kind of node is told by whoever runs it. */
+/* The options that every kind of node has. */
 typedef struct gw_node_options {
     gw_address coordinator;
     const char *name;            /* or NULL, for the coordinator to choose */
@@ -15,7 +15,7 @@ typedef struct gw_node_options {
     uint64_t return_timeout_ms; /* how long to keep trying after a loss, if that is longer */
 } gw_node_options;
 
-/* How a node that runs in the background tells its program. Called on the loop's thread. */
+/* How a node that runs in the background reports to its program. Called on the loop's thread. */
 typedef struct gw_node_events {
     void (*registered)(void *context, const char *name);
     void (*gave_up)(void *context, const gw_error *why);
@@ -23,7 +23,7 @@ typedef struct gw_node_events {
     void (*dismissed)(void *context); /* it has handed its work over; may be NULL */
 } gw_node_events;
 
-/* A part of the node that takes an interest in the session. Any function may be NULL. */
+/* A part of the node that is told of the session's events. Any function may be NULL. */
 typedef struct gw_session_listener {
     void (*received)(void *context, const Gw__CoordinatorMessage *message);
     void (*fill_registration)(void *context, Gw__Register *registration);
@@ -31,7 +31,7 @@ typedef struct gw_session_listener {
     void (*ticked)(void *context, int64_t elapsed_ms, int64_t lease_ms); /* before a heartbeat */
     void (*fill_heartbeat)(void *context, Gw__Heartbeat *heartbeat);
     void (*lost)(void *context, const gw_error *why);  /* the coordinator has forgotten this node */
-    void (*ended)(void *context, const gw_error *why); /* and it will not register again */
+    void (*ended)(void *context, const gw_error *why); /* the node will not register again */
     void *context;
     struct gw_session_listener *next;
 } gw_session_listener;
@@ -49,13 +49,13 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
  * registered and does not drain. */
 void gw_session_vouch_for(gw_session *session, gw_listener *listener);
 
-/* On any thread but the loop's: asks to hand the node's work over, and be dismissed. */
+/* Asks the coordinator to move the node's work elsewhere. For any thread but the loop's. */
 void gw_session_drain(gw_session *session);
 
 /* Sends a heartbeat ahead of its time. */
 void gw_session_beat(gw_session *session);
 
-/* Says goodbye, for good. Closing does so too, and frees it. */
+/* Unregisters the node for good. Closing does so too, and frees the session. */
 void gw_session_leave(gw_session *session);
 void gw_session_close(gw_session *session);
 

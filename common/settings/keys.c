@@ -118,7 +118,7 @@ static const char *last_part(const char *name) {
     return dot ? dot + 1 : name;
 }
 
-/* A slip within the right section, or else the right word in the wrong section. */
+/* Looks for a typo within the right section, or else the right word in the wrong section. */
 static const char *nearest_key(const char *name, size_t section_length) {
     static const char *const elsewhere[][2] = {
         {"learning_rate", "optimizer.lr"},

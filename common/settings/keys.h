@@ -3,7 +3,8 @@
 
 #include "common/settings/settings.h"
 
-/* The default of optimizer.lr with model.from. A new model's rate wrecks one that is trained. */
+/* The default of optimizer.lr with model.from. The rate for a new model would wreck a trained
+ * one. */
 #define GW_FINE_TUNING_RATE "2e-5"
 
 typedef enum gw_key_kind {
@@ -36,5 +37,5 @@ const gw_key *gw_key_find(const char *name);
 /* Whether any key begins with `name` and a dot. */
 bool gw_key_is_section(const char *name);
 
-/* Words the fault of a name that is no key, with the one that was probably meant. */
+/* Fails for a name that is not a key, and suggests the key that was probably meant. */
 gw_status gw_key_unknown(const char *name, gw_error *error);

@@ -56,13 +56,13 @@ typedef struct gw_settings {
     char origins[GW_SETTING_LIMIT][128];
 } gw_settings;
 
-void gw_settings_init(gw_settings *settings); /* to the defaults */
+void gw_settings_init(gw_settings *settings); /* sets the defaults */
 
 /* `origin` begins any message ("job.yaml:7"). A relative path is taken from `directory`. */
 gw_status gw_settings_set(gw_settings *settings, const char *key, const char *value,
                           const char *origin, const char *directory, gw_error *error);
 
-/* Leaves a count without a default open again. */
+/* Unsets a count that has no default. */
 void gw_settings_drop_count(gw_settings *settings, const char *key);
 
 /* For a job that is being submitted: sets the keys whose defaults follow from other keys as if they
@@ -75,5 +75,5 @@ gw_status gw_settings_check(const gw_settings *settings, gw_error *error);
 /* Where a key was set, or NULL if it has its default. */
 const char *gw_settings_origin(const gw_settings *settings, const char *key);
 
-/* Puts the place where `key` was set, and the key, before a fault that its value caused. */
+/* Prefixes a fault that the value of `key` caused with the key and the place where it was set. */
 gw_status gw_settings_blame(const gw_settings *settings, const char *key, gw_error *error);

@@ -1,4 +1,4 @@
-/* The protocol's generated messages, and what they leave unsaid. */
+/* The protocol's generated messages, and the constants and helpers that go with them. */
 #pragma once
 
 #include <stdbool.h>
@@ -29,7 +29,8 @@
 #define GW_METHOD_EXCHANGE "/gradwire.v1.Aggregator/Exchange"
 #define GW_METHOD_IDENTIFY "/gradwire.v1.Aggregator/Identify"
 
-/* At the coordinator, an input goes by its id, and a job's output by this and the job's name. */
+/* At the coordinator, an input is named by its id, and a job's output by this prefix and the job's
+ * name. */
 #define GW_OUTPUT_PREFIX "output/"
 #define GW_ARTIFACT_NAME_BYTES 128
 #define GW_FINAL_DIRECTORY "final"
@@ -49,7 +50,7 @@
 Gw__Fault gw_fault_from_error(const gw_error *error);
 void gw_error_from_fault(gw_error *error, const Gw__Fault *fault);
 
-/* Whether `a` is the better account of a step than `b`, which may be NULL: the lower slot, and then
+/* Whether `a` should be reported rather than `b`, which may be NULL: the lower slot wins, and then
  * the tensor that the backward pass reached first. */
 static inline bool gw_non_finite_precedes(const Gw__NonFinite *a, const Gw__NonFinite *b) {
     return !b || a->slot < b->slot || (a->slot == b->slot && a->tensor > b->tensor);

@@ -1,4 +1,4 @@
-/* SHA-256, for what is stored or passes through other hands. */
+/* SHA-256, for data that is stored or that other nodes pass on. */
 #pragma once
 
 #include <stdbool.h>
@@ -19,7 +19,7 @@ typedef struct gw_sha256_text {
     char text[GW_SHA256_TEXT_BYTES];
 } gw_sha256_text;
 
-/* Every hasher that was begun must be ended; a fault on the way shows there. */
+/* Every hasher that was begun must be ended. Ending reports any fault on the way. */
 typedef struct gw_hasher {
     void *state;
     bool is_sound;

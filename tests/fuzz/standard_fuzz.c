@@ -85,7 +85,7 @@ static void read_answers(void) {
             check_answer(end->method, network_take(end, false));
         open += other_end(end)->is_owned;
     }
-    GW_ASSERT(open == standard.visit_count);
+    GW_ASSERT(open == standard.call_count);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {

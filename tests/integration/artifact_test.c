@@ -284,18 +284,18 @@ static void pull_called(void *context, gw_stream *stream) {
     gw_stream_send(stream, &listing_delivery.base, NULL);
 }
 
-static gw_status pull_from_stranger(gw_patience patience) {
+static gw_status pull_from_fake_peer(gw_patience patience) {
     static const gw_method methods[] = {{GW_METHOD_PULL, pull_called, GW_NODES}, {0}};
-    gw_node_options stranger = {{"127.0.0.1"}};
+    gw_node_options fake = {{"127.0.0.1"}};
     gw_listener *listener;
     gw_loop *own;
     gw_hub *hub;
     gw_path target;
     assert_ok(gw_path_join(&target, state_directory, "inside/target", &error));
     assert_ok(gw_loop_create(&own, &error));
-    assert_ok(gw_listener_open(own, (gw_security){0}, &stranger.coordinator, GW_FLOW_FIXED, methods,
+    assert_ok(gw_listener_open(own, (gw_security){0}, &fake.coordinator, GW_FLOW_FIXED, methods,
                                NULL, &listener, &error));
-    assert_ok(gw_hub_create(own, &stranger, &hub, &error));
+    assert_ok(gw_hub_create(own, &fake, &hub, &error));
     assert_ok(gw_loop_start(own, &error));
     gw_artifact_spec spec = {"a", .directory = target.text, .is_at_coordinator = true,
                              .patience = patience};
@@ -313,7 +313,7 @@ static gw_status pull_from_stranger(gw_patience patience) {
 TEST(a_manifest_that_leads_out_of_the_target_writes_nothing) {
     gw_path inside;
     make_listing("../escaped");
-    assert_fails(pull_from_stranger(GW_PATIENCE_INIT), GW_INVALID,
+    assert_fails(pull_from_fake_peer(GW_PATIENCE_INIT), GW_INVALID,
                  "refused: the path '../escaped'");
     assert_ok(gw_path_join(&inside, state_directory, "inside", &error));
     assert_false(gw_path_exists(inside.text));
@@ -321,8 +321,9 @@ TEST(a_manifest_that_leads_out_of_the_target_writes_nothing) {
 
 TEST(the_overall_deadline_grows_with_the_size) {
     make_listing("weights");
-    assert_fails(pull_from_stranger((gw_patience){.grace_ms = 500, .least_bytes_per_second = 1000}),
-                 GW_TIMEOUT, "deadline of 1.5 s");
+    assert_fails(
+        pull_from_fake_peer((gw_patience){.grace_ms = 500, .least_bytes_per_second = 1000}),
+        GW_TIMEOUT, "deadline of 1.5 s");
     assert_contains(error.message, "0 of 1000 bytes here and weights whole up to byte 0; waiting "
                                    "for the coordinator at 127.0.0.1:");
 }

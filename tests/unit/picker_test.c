@@ -43,7 +43,7 @@ int set_up(void **state) {
         for (uint32_t link = 0; link < LINKS; link++)
             gw_picker_open(picker, link, link == 2);
         for (uint32_t piece = 0; piece < PIECES; piece++) {
-            gw_picker_judge(picker, true, 0);
+            gw_picker_mark(picker, true, 0);
             gw_picker_offer(picker, 2, piece, true);
         }
     }

@@ -7,7 +7,7 @@
 #include "cli/view/bar.h"
 #include "common/artifact/transfer.h"
 
-typedef struct gw_courier {
+typedef struct gw_transfer_client {
     gw_invocation *invocation;
     gw_loop *loop;
     gw_hub *hub;
@@ -21,36 +21,38 @@ typedef struct gw_courier {
     gw_bar bar;
     int64_t began_ms, said_ms;
     bool said_waiting, is_interrupted;
-} gw_courier;
+} gw_transfer_client;
 
 /* Refuses a directory that a user could not receive into, before anything is waited for. */
-gw_status gw_courier_check_target(const char *directory, gw_error *error);
+gw_status gw_transfer_client_check_target(const char *directory, gw_error *error);
 
-/* Listens if the command serves peers. Close it even after a failure. */
-gw_status gw_courier_open(gw_courier *courier, gw_invocation *invocation, gw_error *error);
-void gw_courier_close(gw_courier *courier);
+/* Listens if the command serves peers. Close the client even after a failure. */
+gw_status gw_transfer_client_open(gw_transfer_client *client, gw_invocation *invocation,
+                                  gw_error *error);
+void gw_transfer_client_close(gw_transfer_client *client);
 
 /* Begins a transfer, and shows its progress until it has reached `goal`. */
-gw_status gw_courier_carry(gw_courier *courier, const char *title, const gw_artifact_spec *spec,
-                           gw_artifact_phase goal, gw_error *error);
+gw_status gw_transfer_client_run(gw_transfer_client *client, const char *title,
+                                 const gw_artifact_spec *spec, gw_artifact_phase goal,
+                                 gw_error *error);
 
-/* Ends it. Closing does so too. */
-void gw_courier_drop(gw_courier *courier);
+/* Ends the transfer. Closing does so too. */
+void gw_transfer_client_end(gw_transfer_client *client);
 
-/* Serves a whole artifact until no peer needs it, or until Ctrl-C. */
-void gw_courier_linger(gw_courier *courier);
+/* The whole of a command that moves one artifact: runs the transfer, and prints its result. A
+ * shared artifact's receiver first stays until no peer needs its copy, or until Ctrl-C. */
+gw_status gw_transfer_command_run(gw_invocation *invocation, const char *title,
+                                  const gw_artifact_spec *spec, gw_error *error);
 
-void gw_courier_print(const gw_courier *courier);
-
-#define GW_TRANSFER_FLAGS(patience)                                                                \
+#define GW_TRANSFER_FLAGS(timeouts)                                                                \
     {"--timeout",                                                                                  \
      "TIME",                                                                                       \
      GW_FLAG_DURATION,                                                                             \
-     &(patience).still_ms,                                                                         \
+     &(timeouts).still_ms,                                                                         \
      "how long the transfer may make no progress (default: 30s)",                                  \
      1000,                                                                                         \
      864e5},                                                                                       \
     {                                                                                              \
-        "--min-rate", "BYTES", GW_FLAG_BYTES, &(patience).least_bytes_per_second,                  \
+        "--min-rate", "BYTES", GW_FLAG_BYTES, &(timeouts).least_bytes_per_second,                  \
             "a second; it may take 45 s and its size at this rate (default: 1MiB)", 1024, 0x1p40   \
     }
