@@ -73,6 +73,7 @@ static bool has_other_source(const gw_upstream *link) {
 /* A node that cannot be reached is tried again. The last source's refusal is final. */
 static void link_failed(gw_upstream *link, gw_error why) {
     gw_downloader *downloader = link->owner;
+    gw_content *content = downloader->content;
     bool is_final = link->kind >= GW_UPSTREAM_SOURCE && !has_other_source(link) &&
                     (why.status != GW_UNREACHABLE || link->kind == GW_UPSTREAM_UPLOADER);
     bool was_open = picked(link)->is_open;
@@ -86,10 +87,9 @@ static void link_failed(gw_upstream *link, gw_error why) {
         remove_link(link, &why);
     if (downloader->life->phase >= GW_ARTIFACT_WHOLE)
         return;
-    if (is_final &&
-        downloader->content->held_count < GW_MAX(downloader->content->listing.piece_count, 1))
+    if (is_final && content->held_count < GW_MAX(content->listing.piece_count, 1))
         gw_lifecycle_fail(downloader->life, &why);
-    else if (was_open && downloader->content->held_count < downloader->content->listing.piece_count)
+    else if (was_open && content->held_count < content->listing.piece_count)
         gw_log(GW_LOG_WARN, "artifact=%.20s going on without %s", downloader->life->spec.name,
                why.message);
     gw_lifecycle_wake(downloader->life);
@@ -107,14 +107,14 @@ static gw_status store(void *owner, gw_error *error) {
 
 /* The sender checks its copy, and offers it again if the fault was the network's. */
 static void reject(gw_downloader *downloader, arrival *arrived) {
+    gw_content *content = downloader->content;
     gw_upstream *link = arrived->link;
-    gw_picker_lose(&downloader->content->picker, arrived->memory->piece);
+    gw_picker_lose(&content->picker, arrived->memory->piece);
     if (link->call != arrived->call)
         return;
     gw_log(GW_LOG_WARN, "artifact=%.20s %s sent a damaged piece of %s", downloader->life->spec.name,
-           label_of(link).text,
-           gw_piece_label_of(&downloader->content->listing, arrived->memory->piece).text);
-    gw_picker_offer(&downloader->content->picker, index_of(link), arrived->memory->piece, false);
+           label_of(link).text, gw_piece_label_of(&content->listing, arrived->memory->piece).text);
+    gw_picker_offer(&content->picker, index_of(link), arrived->memory->piece, false);
     Gw__PullRequest request = GW__PULL_REQUEST__INIT;
     request.suspects = &arrived->memory->piece;
     request.n_suspects = 1;
@@ -130,7 +130,7 @@ static void stored(void *owner, const gw_error *outcome) {
     if (outcome->status != GW_OK)
         gw_lifecycle_fail(downloader->life, outcome);
     if (!gw_lifecycle_has_stopped(downloader->life) && arrived->is_intact) {
-        if (arrived->link->call == arrived->call) { /* or it has failed since */
+        if (arrived->link->call == arrived->call) { /* the stream has not failed since */
             arrived->link->damaged_pieces = arrived->link->failures = 0;
             arrived->link->why.status = GW_OK;
         }
@@ -144,28 +144,26 @@ static void stored(void *owner, const gw_error *outcome) {
     free(arrived);
 }
 
-/* The piece is copied at once, so that gRPC reuses its buffers while they are still in the cache.
- */
+/* Copies the piece at once, so that gRPC reuses its buffers while they are still in the cache. */
 static gw_status take_piece(gw_upstream *link, const Gw__Delivery *delivery, gw_reader payload,
                             gw_error *error) {
     gw_downloader *downloader = link->owner;
+    gw_content *content = downloader->content;
     uint32_t piece = delivery->piece;
-    gw_arrival kind =
-        gw_picker_arrived(&downloader->content->picker, index_of(link), piece, gw_now_us());
+    gw_arrival kind = gw_picker_arrived(&content->picker, index_of(link), piece, gw_now_us());
     if (kind == GW_ARRIVAL_UNASKED)
         return gw_fail(error, GW_UNREACHABLE, "it sent a piece that was not asked for");
     downloader->bytes_fetched += payload.remaining;
     if (kind == GW_ARRIVAL_REPEATED)
         return GW_OK;
-    if (payload.remaining !=
-        gw_piece_size(&downloader->content->listing, piece)) { /* a LOST has no bytes */
-        gw_picker_lose(&downloader->content->picker, piece);
-        gw_picker_offer(&downloader->content->picker, index_of(link), piece, false);
+    if (payload.remaining != gw_piece_size(&content->listing, piece)) { /* a LOST has no bytes */
+        gw_picker_lose(&content->picker, piece);
+        gw_picker_offer(&content->picker, index_of(link), piece, false);
         return GW_OK;
     }
     arrival *arrived;
-    gw_piece_buffer *memory = gw_piece_buffer_create(&downloader->server->cache,
-                                                     &downloader->content->listing, piece, error);
+    gw_piece_buffer *memory =
+        gw_piece_buffer_create(&downloader->server->cache, &content->listing, piece, error);
     if (!memory || GW_NEW(arrived, 1, error) != GW_OK) {
         gw_piece_buffer_release(memory);
         gw_lifecycle_fail(downloader->life, error);
@@ -189,36 +187,37 @@ static gw_status fail_on_other_content(const gw_downloader *downloader, gw_error
 static gw_status take_listing(gw_upstream *link, const Gw__Delivery *delivery, gw_reader payload,
                               gw_error *error) {
     gw_downloader *downloader = link->owner;
-    if (!downloader->content->is_listed) {
+    gw_content *content = downloader->content;
+    if (!content->is_listed) {
         gw_listing listing = {0};
         if (gw_listing_unpack(&listing, payload, error) != GW_OK) {
             gw_listing_free(&listing);
             return gw_fail_within(error, "its manifest was refused");
         }
         listing.is_private = delivery->is_private;
-        gw_content_set_listing(downloader->content, downloader->life, &listing);
+        gw_content_set_listing(content, downloader->life, &listing);
     }
     if (gw_lifecycle_has_stopped(downloader->life))
         return GW_OK;
-    if (gw_digest(gw_reader_of(&downloader->content->listing.packed), 0) != delivery->checksum)
+    if (gw_digest(gw_reader_of(&content->listing.packed), 0) != delivery->checksum)
         return fail_on_other_content(downloader, error);
-    gw_picker_open(&downloader->content->picker, index_of(link), link->kind != GW_UPSTREAM_PEER);
+    gw_picker_open(&content->picker, index_of(link), link->kind != GW_UPSTREAM_PEER);
     return GW_OK;
 }
 
 static gw_status take_digests(gw_downloader *downloader, uint32_t first, gw_reader payload,
                               gw_error *error) {
+    gw_content *content = downloader->content;
     size_t count = payload.remaining / sizeof(gw_sha256);
-    if (first > downloader->content->digest_count ||
-        count > downloader->content->listing.piece_count - first)
+    if (first > content->digest_count || count > content->listing.piece_count - first)
         return gw_fail(error, GW_UNREACHABLE, "it sent digests out of order");
     for (size_t piece = first; piece < first + count; piece++) {
         gw_sha256 digest;
         gw_reader_take(&payload, &digest, sizeof digest);
-        if (piece == downloader->content->digest_count) {
-            gw_content_add_digest(downloader->content, &digest);
+        if (piece == content->digest_count) {
+            gw_content_add_digest(content, &digest);
             gw_lifecycle_note_progress(downloader->life);
-        } else if (memcmp(&digest, &downloader->content->digests[piece], sizeof digest) != 0) {
+        } else if (memcmp(&digest, &content->digests[piece], sizeof digest) != 0) {
             return fail_on_other_content(downloader, error);
         }
     }

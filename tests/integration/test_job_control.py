@@ -161,7 +161,7 @@ def test_a_pause_frees_the_workers_survives_a_restart_and_changes_no_bit(job, sh
     assert (code, paused["state"], paused["workers"]) == (0, "paused", 0)
     assert 0 < paused["step"] == paused["checkpoint_step"] < 150
     assert ask(shared, "wait", "short")["digest"] == digest
-    shared.await_log(f"wait job=long is paused after step {paused['step']}; waiting on")
+    shared.await_log(f"wait job=long is paused after step {paused['step']}; waiting for")
     assert "is paused" in refusal(shared, "submit", job.file, "--set", "name=long")
 
     kill_coordinator(shared)
