@@ -16,16 +16,23 @@ gradwire_part(wire
     HIDES OpenSSL::Crypto PkgConfig::xxhash)
 gradwire_part(manifest SOURCES layout.c manifest.c planner.c USES gw_codec gw_wire)
 gradwire_part(rpc
-    SOURCES address.c call.c conventions.c credentials.c diagnosis.c keyring.c
+    SOURCES address.c call.c call_limiter.c conventions.c credentials.c diagnosis.c keyring.c
             listener.c loop.c message.c reflection.c socket_owner.c standard.c stream.c unpack.c
-            user_check.c users.c warden.c
+            user_check.c users.c
     USES gw_base PkgConfig::protobuf_c
     HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc)
 gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
+gradwire_part(daemon
+    SOURCES daemon.c http.c
+    USES gw_metrics gw_session ${CMAKE_DL_LIBS}
+    HIDES PkgConfig::jansson PkgConfig::microhttpd)
+# It replaces a function of the C library, so a linker would not take it from an archive.
+target_sources(gw_daemon INTERFACE daemon/descriptors.c)
 gradwire_part(artifact
-    SOURCES artifact.c cache.c deadlines.c disk.c hub.c links.c listing.c membership.c picker.c
-            recent.c staging.c storage.c supply.c transfer.c upload.c
+    SOURCES artifact.c cache.c content.c context.c coordinator_call.c deadlines.c downloader.c
+            hub.c lifecycle.c listing.c local_copy.c picker.c piece_cache.c piece_server.c staging.c
+            storage.c tracker_client.c transfer.c uploader.c
     USES gw_session)
 gradwire_part(settings
     SOURCES job_file.c keys.c setting_list.c settings.c
