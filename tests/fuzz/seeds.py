@@ -149,7 +149,7 @@ def main(directory: Path) -> None:
     for name, seeds, source in [
         ("job_file", job_files(), "common/settings/keys.c"),
         ("listing", listings(), "common/artifact/listing.c"),
-        ("model_config", model_configs(), "worker/trainer/model_config.c"),
+        ("model_config", model_configs(), "worker/huggingface/model_config.c"),
         ("safetensors", weights(), "common/formats/safetensors.c"),
         ("token_file", token_files(), "common/formats/npy.c"),
         *[(name, scripts(name), "common/settings/keys.c") for name in SCRIPTS],
