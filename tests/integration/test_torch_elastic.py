@@ -177,6 +177,15 @@ def test_a_replica_that_drifts_never_reaches_the_result(run, undisturbed, part):
     assert run.events()["replica_deviated"] == 1
 
 
+def test_a_worker_whose_optimizer_rounds_differently_is_told_so_at_once(run, undisturbed):
+    first = run.worker()
+    run.await_workers(1)
+    other = run.worker(harm=(0, "other hardware"))
+    told = str(other.result())
+    assert "threads=2" in told and "threads=1" in told and "round" in told
+    run.finish([first], undisturbed)
+
+
 def test_a_worker_that_does_not_fit_is_refused_and_the_job_goes_on(run, undisturbed):
     first = run.worker()
     run.await_workers(1)

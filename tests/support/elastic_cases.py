@@ -84,6 +84,8 @@ def work(
     """`harm` is (step, what). While the file `gate` exists, steps are slow."""
     program = Program(**model)
     when, what = harm or (0, None)
+    if what == "other hardware":
+        torch.get_num_threads = lambda: 2  # another kind of device, with the same gradients
 
     def loss_of(step, slot):
         if step >= when and what == "raise":
@@ -118,6 +120,9 @@ def work(
                 "drift of a moment": program.optimizer.state[bias]["exp_avg"],
             }
             places[what][0] += 0.001
+        if what == "other hardware":
+            bias = program.model.first.bias.data
+            bias.copy_(bias.nextafter(bias + 1))
         if gate and os.path.exists(gate):
             time.sleep(0.1)
     return {"digest": job.digest, "applied": applied, "weights": program.weights()}
