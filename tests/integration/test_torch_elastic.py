@@ -156,7 +156,7 @@ def test_status_pause_and_fetch_work_as_for_any_job(run, undisturbed, tmp_path):
     lines = list(map(json.loads, (tmp_path / "out" / "metrics.jsonl").read_text().splitlines()))
     assert [line["step"] for line in lines if line["loss"] > 0] == list(range(1, STEPS + 1))
     rates = [0.01] * 10 + [0.005] * 140 + [0.0025] * 50
-    assert [line["lr"] for line in lines] == pytest.approx(rates)
+    assert [line["learning_rate"] for line in lines] == pytest.approx(rates)
 
 
 def test_a_job_that_has_succeeded_gives_its_model_or_goes_on_for_more_steps(run, undisturbed):
@@ -175,6 +175,15 @@ def test_a_replica_that_drifts_never_reaches_the_result(run, undisturbed, part):
     workers = [run.worker(harm=harm, settings={"workers.min": 3}) for harm in harms]
     run.finish(workers, undisturbed)
     assert run.events()["replica_deviated"] == 1
+
+
+def test_a_worker_whose_optimizer_rounds_differently_is_told_so_at_once(run, undisturbed):
+    first = run.worker()
+    run.await_workers(1)
+    other = run.worker(harm=(0, "other hardware"))
+    told = str(other.result())
+    assert "threads=2" in told and "threads=1" in told and "round" in told
+    run.finish([first], undisturbed)
 
 
 def test_a_worker_that_does_not_fit_is_refused_and_the_job_goes_on(run, undisturbed):
