@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "common/base/clock.h"
+#include "common/base/random.h"
 #include "common/base/trace.h"
 
 enum {
@@ -91,15 +92,16 @@ static const gw_participant *participant_of(const gw_runtime *runtime) {
 }
 
 /* Every program saves its state at a checkpoint. The next step of the same plan compares those
- * snapshots, which cover the optimizer too, in place of the program's own fingerprint. */
+ * snapshots, which cover the optimizer too, together with the program's own fingerprint. */
 static bool compares_checkpoint(const gw_runtime *runtime) {
     return runtime->client.is_program && runtime->is_checkpoint_due &&
            runtime->last_generation == participant_of(runtime)->generation;
 }
 
 void gw_runtime_set_fingerprint(gw_runtime *runtime, uint64_t fingerprint) {
-    if (!compares_checkpoint(runtime))
-        gw_membership_set_fingerprint(runtime->membership, fingerprint);
+    if (compares_checkpoint(runtime))
+        fingerprint = gw_random(runtime->snapshot_fingerprint, fingerprint) | 1;
+    gw_membership_set_fingerprint(runtime->membership, fingerprint);
 }
 
 static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
@@ -109,8 +111,8 @@ static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
         step->job_slots != settings->train.slots)
         return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
     bool vouches = runtime->client.is_program && runtime->snapshot;
-    gw_membership_set_fingerprint(runtime->membership,
-                                  vouches ? gw_snapshot_fingerprint(runtime->snapshot) : 0);
+    runtime->snapshot_fingerprint = vouches ? gw_snapshot_fingerprint(runtime->snapshot) : 0;
+    gw_membership_set_fingerprint(runtime->membership, runtime->snapshot_fingerprint);
     gw_state_transfer_stop_sharing(&runtime->transfer);
     gw_snapshot_put(&runtime->snapshot, NULL);
     runtime->leads = step->slots[0] == 0;

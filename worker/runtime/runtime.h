@@ -63,7 +63,8 @@ typedef struct gw_runtime {
     gw_inspection inspection;
     gw_step_times times;
     bool leads, is_checkpoint_due;
-    uint64_t last_generation; /* of the plan under which the last step was committed */
+    uint64_t last_generation;      /* of the plan under which the last step was committed */
+    uint64_t snapshot_fingerprint; /* of the state that the step began with, or 0 */
 } gw_runtime;
 
 /* `*runtime` must stay where it is. Freeing leaves the job first. */
