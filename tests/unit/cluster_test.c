@@ -316,6 +316,18 @@ TEST(replicas_that_end_with_different_weights_are_both_given_up) {
     assert_string_equal(job()->digest, "");
 }
 
+TEST(nothing_is_pruned_while_a_worker_restores) {
+    gw_history nothing = {.metrics = GW__METRICS__INIT, .validation = GW__VALIDATION__INIT};
+    run_all_steps();
+    give_digest(2, "abc");
+    give_digest(3, "abd");
+    gw_cluster_surveyed(cluster, JOB, &nothing, at());
+    expect("store survey order>2 order>3");
+    assert_int_equal(last_sent->order->kind, GW__ORDER_KIND__ORDER_KIND_RESTORE);
+    gw_cluster_output_stored(cluster, JOB, "step-2", at());
+    expect("survey");
+}
+
 TEST(replicas_that_end_with_different_weights_fail_a_job_without_another_attempt) {
     attempts = "1";
     run_all_steps();

@@ -23,7 +23,12 @@ gw_status gw_state_transfer_pull(gw_state_transfer *transfer, gw_artifact_spec s
                                  gw_error *error) {
     spec.patience = gw_job_patience(transfer->settings);
     GW_TRY(share(transfer, spec, error));
-    return gw_transfer_await(transfer->shared, GW_ARTIFACT_WHOLE, transfer->duty, NULL, error);
+    gw_status status =
+        gw_transfer_await(transfer->shared, GW_ARTIFACT_WHOLE, transfer->duty, NULL, error);
+    /* Once the duty is called off its source may be removed, which is no fault of the job's. */
+    if (status != GW_OK)
+        GW_TRY(transfer->duty.look(transfer->duty.context, NULL, error));
+    return status;
 }
 
 gw_status gw_state_transfer_offer(gw_state_transfer *transfer, const char *name,

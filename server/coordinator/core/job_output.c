@@ -67,6 +67,14 @@ gw_status gw_job_expects_output(const gw_job *job, const char *name, gw_error *e
     return gw_fail(error, GW_FAILED, "no job is waiting for '%.80s'", name);
 }
 
+static bool is_any_member_restoring(const gw_job *job) {
+    GW_EACH_MEMBER (&job->members, node)
+        if (gw_member_has_order(node, GW_ORDER(RESTORE)))
+            return true;
+    return false;
+}
+
+/* A worker that restores may be reading an older checkpoint, so pruning waits for the next one. */
 void gw_job_output_stored(gw_job *job, const char *name, gw_moment at) {
     gw_error error;
     if (gw_job_expects_output(job, name, &error) != GW_OK)
@@ -74,7 +82,8 @@ void gw_job_output_stored(gw_job *job, const char *name, gw_moment at) {
     gw_checkpoints_stored(&job->checkpoints, gw_checkpoint_step(name));
     gw_faults_checkpoint_stored(&job->faults);
     gw_job_log(job->spec.name, GW_LOG_INFO, at, "stored %s", name);
-    gw_job_ask_output(job, GW_OUTPUT_PRUNE, at);
+    if (!is_any_member_restoring(job))
+        gw_job_ask_output(job, GW_OUTPUT_PRUNE, at);
     gw_effects_publish(at.effects, job->spec.name);
 }
 
