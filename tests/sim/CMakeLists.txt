@@ -103,6 +103,8 @@ gradwire_plant(upload_before_next_commit "is refused|other bits" worker/runtime/
     "{GW_ACTION_MEASURE}" "{GW_ACTION_START_UPLOAD}, {GW_ACTION_MEASURE}")
 gradwire_plant(fingerprint_not_reported "another mean|other bits|loss of step"
     worker/runtime/elastic_errands.c "fingerprint ? fingerprint : UINT64_MAX" "1")
+gradwire_plant(only_snapshot_compared "another mean|other bits|loss of step"
+    worker/runtime/runtime.c "snapshot_fingerprint, fingerprint)" "snapshot_fingerprint, 0)")
 gradwire_plant(offer_leaked "has leaked" worker/runtime/state_transfer.c
     "gw_snapshot_put(&transfer->offered, NULL)" "transfer->offered = NULL")
 gradwire_plant(session_given_up "no fault explains|no rank was lost" common/session/session.c
