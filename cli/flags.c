@@ -36,7 +36,7 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
           "the coordinator (default: $GRADWIRE_COORDINATOR)"}},
         {GW_COMMAND_NODE,
          {"--name", "NAME", GW_FLAG_TEXT, &node->name,
-          "for messages (default: a number is given)"}},
+          "this node's name in messages (default: its role and a number)"}},
         {GW_COMMAND_PEER,
          {"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &invocation->endpoint.listen,
           "where to listen (default: a free port, on the route to the coordinator)"}},

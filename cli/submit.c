@@ -27,7 +27,7 @@ static gw_status upload(gw_transfer_client *client, const gw_settings *settings,
     input->id = uploads->ids[index].text;
     input->bytes = client->status.bytes;
     input->file = files->is_one_file ? files->names[0] : "";
-    gw_log(GW_LOG_INFO, "job=%s %s is at the coordinator: %s, of which %s had to be sent",
+    gw_log(GW_LOG_INFO, "job=%s %s has been uploaded: %s, of which %s had to be sent",
            settings->name, key, gw_bytes_text((double)input->bytes).text,
            gw_bytes_text((double)client->status.bytes_sent).text);
     return GW_OK;
@@ -110,7 +110,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     if (invocation->is_offline)
         return status;
     if (status == GW_OK && wait) {
-        gw_log(GW_LOG_INFO, "job=%s goes on if this is interrupted", settings.name);
+        gw_log(GW_LOG_INFO, "job=%s keeps running if this command is interrupted", settings.name);
         gw_progress_view view = {.json = invocation->json};
         status = gw_client_follow(&channel, settings.name, &view, &job, error);
     } else if (status == GW_OK) {

@@ -204,9 +204,10 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_local_options cluster = {.servers = 1};
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file"},
-        {"--workers", "N", GW_FLAG_COUNT, &cluster.workers, "(default: one for each GPU, or 1)", 1,
-         GW_LOCAL_NODE_LIMIT},
-        {"--servers", "N", GW_FLAG_COUNT, &cluster.servers, "(default: 1)", 1, GW_LOCAL_NODE_LIMIT},
+        {"--workers", "N", GW_FLAG_COUNT, &cluster.workers,
+         "workers to start (default: one for each GPU, or 1)", 1, GW_LOCAL_NODE_LIMIT},
+        {"--servers", "N", GW_FLAG_COUNT, &cluster.servers,
+         "aggregation servers to start (default: 1)", 1, GW_LOCAL_NODE_LIMIT},
         {"--threads", "N", GW_FLAG_COUNT, &cluster.threads,
          "for each worker (default: its share of the cores)", 1, 1024},
         {"--device", "DEVICE", GW_FLAG_TEXT, &device, "auto (the default), cpu, cuda or cuda:N"},

@@ -71,7 +71,7 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
         {"--cache", "DIR", GW_FLAG_TEXT, &cache,
          "where jobs' models and data are kept (default: ~/.cache/gradwire/artifacts)"},
         {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache.limit_bytes,
-         "the most that they may take (default: half of the disk)", 1, 0x1p60},
+         "the most space that the cache may take (default: half of the disk)", 1, 0x1p60},
         {"--data-root", "DIR", GW_FLAG_TEXTS, &directories,
          "jobs may read what is under it without uploading it; may be repeated"},
         {"--data-path", "PATH", GW_FLAG_TEXTS, &paths,

@@ -54,5 +54,6 @@ gw_status gw_transfer_command_run(gw_invocation *invocation, const char *title,
      864e5},                                                                                       \
     {                                                                                              \
         "--min-rate", "BYTES", GW_FLAG_BYTES, &(timeouts).least_bytes_per_second,                  \
-            "a second; it may take 45 s and its size at this rate (default: 1MiB)", 1024, 0x1p40   \
+            "bytes a second; a transfer may take 45 s longer than at this rate (default: 1MiB)",   \
+            1024, 0x1p40                                                                           \
     }

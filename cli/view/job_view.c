@@ -179,7 +179,7 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
         gw_print_row("resumed",
                      status->resumed_step < status->steps
                          ? "after step %" PRIu64
-                         : "no need: it was already finished, at step %" PRIu64,
+                         : "no: the job had already finished, at step %" PRIu64,
                      status->resumed_step);
     if (status->checkpoint_step)
         gw_print_row("checkpoint", "%s/step-%" PRIu64, status->output, status->checkpoint_step);

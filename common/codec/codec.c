@@ -52,9 +52,12 @@ size_t gw_codec_bytes(gw_coding coding, size_t count) {
         return GW_DIVIDE_UP(count, GW_INT4_GROUP_VALUES) * GW_INT4_GROUP_BYTES;
     case GW_CODEC_TOPK:
         return blocks * gw_topk_block_bytes(coding.kept);
-    default:
-        return GW_ROUND_UP(2 * count, 4);
+    case GW_CODEC_BF16:
+    case GW_CODEC_FP16:
+    case GW_CODEC_COUNT:
+        break;
     }
+    return GW_ROUND_UP(2 * count, 4);
 }
 
 uint64_t gw_rounding_key(uint64_t seed, uint64_t step, uint32_t slot, uint32_t tensor) {

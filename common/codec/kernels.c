@@ -8,6 +8,8 @@
 #define BF16_OVERFLOW_BITS 0x7f7f8000
 #define FP16_OVERFLOW_BITS 0x477ff000
 
+_Static_assert(GW_CODEC_COUNT == 6, "a new codec needs its branches here, and in cuda/codecs.cu");
+
 /* Gives each dense codec a loop of its own, by passing it to an inline function as a constant. */
 #define FOR_CODEC(codec, function, ...)                                                            \
     ((codec) == GW_CODEC_NONE   ? function(GW_CODEC_NONE, __VA_ARGS__)                             \

@@ -38,8 +38,8 @@ struct gw_staging {
     /* On the pushing thread: the device work that it has queued so far completes this bucket. */
     void (*bucket_ready)(gw_staging *staging, uint32_t bucket);
 
-    /* On the encoding thread. Runs follow each other in `buffer`, which is whole after `encoded`.
-     */
+    /* On the encoding thread, or on the loop's for plain copies and after a change of plan. Runs
+     * follow each other in `buffer`, which is whole after `encoded`. */
     void (*encode)(gw_staging *staging, uint32_t bucket, gw_coding coding, const gw_run *runs,
                    size_t run_count, uint8_t *buffer);
     gw_status (*encoded)(gw_staging *staging, gw_error *error);

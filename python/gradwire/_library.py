@@ -22,6 +22,7 @@ from gradwire import _paths, _system
 DIMENSION_LIMIT = 8
 ShouldStop = ctypes.CFUNCTYPE(c_bool, c_void_p)
 Release = ctypes.CFUNCTYPE(None, c_size_t)
+STEP = 0  # a gw_errand_kind
 LEARNING_RATE = 0  # a gw_metric
 
 

@@ -95,7 +95,7 @@ class Worker:
             found = ctypes.POINTER(_library.Errand)()
             self.connection.call("gw_elastic_next", self._pointer, found)
             errand = found.contents
-            if not errand.step:
+            if errand.kind != _library.STEP:
                 self.digest = errand.digest.decode() if errand.digest else None
                 return Chore(errand.kind)
             step = errand.step.contents

@@ -249,6 +249,8 @@ TEST(errands_that_are_left_undone_are_refused) {
     assert_ok(gw_elastic_save(elastic, files, 1, &error));
     assert_ok(gw_elastic_next(elastic, &errand, &error));
     assert_int_equal(errand->kind, GW_ERRAND_STEP);
+    const gw_step *step;
+    assert_fails(gw_exchange_next(errand->exchange, &step, &error), GW_INVALID, "gw_elastic_next");
     assert_fails(gw_elastic_next(elastic, &errand, &error), GW_INVALID, "has not been committed");
     gw_elastic_close(elastic, NULL);
 }

@@ -96,7 +96,7 @@ gradwire_plant(fetched_chain_forgotten "cannot follow|is stuck" worker/runtime/w
     "is_fetched ? order->chain : 0" "0")
 gradwire_plant(old_snapshot_kept_after_load "other bits|has applied|no fault explains"
     worker/runtime/runtime.c
-    "gw_snapshot_put(&runtime->snapshot, NULL);\n    runtime->metrics" "runtime->metrics")
+    "gw_snapshot_assign(&runtime->snapshot, NULL);\n    runtime->metrics" "runtime->metrics")
 gradwire_plant(metrics_not_repeated "has no metrics" worker/runtime/actions.c
     "INSPECT, {GW_ACTION_REPORT_METRICS}" "INSPECT")
 gradwire_plant(upload_before_next_commit "is refused|other bits" worker/runtime/actions.c
@@ -106,14 +106,14 @@ gradwire_plant(fingerprint_not_reported "another mean|other bits|loss of step"
 gradwire_plant(only_snapshot_compared "another mean|other bits|loss of step"
     worker/runtime/runtime.c "snapshot_fingerprint, fingerprint)" "snapshot_fingerprint, 0)")
 gradwire_plant(offer_leaked "has leaked" worker/runtime/state_transfer.c
-    "gw_snapshot_put(&transfer->offered, NULL)" "transfer->offered = NULL")
+    "gw_snapshot_assign(&transfer->offered, NULL)" "transfer->offered = NULL")
 gradwire_plant(session_given_up "no fault explains|no rank was lost" common/session/session.c
     "session->silent_ms = 0;" "")
 
 # In the aggregator.
-gradwire_plant(sum_in_order_of_arrival "holds another mean" server/aggregator/tenant.c
+gradwire_plant(sum_in_order_of_arrival "holds another mean" server/aggregator/reducer.c
     "contribution->chunk * 0x9e3779b9U" "contribution->slot * 0x9e3779b9U")
-gradwire_plant(receipt_too_small "no receipt for" server/aggregator/tenant.c
+gradwire_plant(receipt_too_small "no receipt for" server/aggregator/reducer.c
     "inlets[i].added_bytes" "inlets[i].added_bytes - 1")
 gradwire_plant(lowest_slot_held_up "no fault explains|is stuck|no rank was lost"
     server/aggregator/shard.c "shard->pending[worker] == 0 ||" "")

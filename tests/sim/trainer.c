@@ -42,7 +42,7 @@ static gw_status save(trainer *self, gw_error *error) {
     gw_file *files = sim_replica_save(self->worker);
     GW_TRY(gw_snapshot_borrow(files, SIM_STATE_FILES, free, files, &snapshot, error));
     gw_runtime_set_snapshot(&self->runtime, snapshot);
-    gw_snapshot_put(&snapshot, NULL);
+    gw_snapshot_assign(&snapshot, NULL);
     return GW_OK;
 }
 

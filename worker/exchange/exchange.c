@@ -47,8 +47,8 @@ bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms) {
     return gw_now_ms() < deadline_ms;
 }
 
-/* Takes the lock, and keeps it on success. Release it with `leave`. */
-static gw_status enter(gw_exchange *exchange, gw_error *error) {
+/* Takes the lock, and keeps it on success. Release it with `unlock`. */
+static gw_status lock_if_usable(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
     exchange->progress++;
     gw_status status = gw_exchange_obstacle(exchange, error);
@@ -57,13 +57,13 @@ static gw_status enter(gw_exchange *exchange, gw_error *error) {
     return status;
 }
 
-static gw_status leave(gw_exchange *exchange, gw_status status) {
+static gw_status unlock(gw_exchange *exchange, gw_status status) {
     gw_monitor_leave(&exchange->monitor);
     return status;
 }
 
 /* Starts sending the buckets that have been queued since the queue had `before` entries. */
-static gw_status send_and_leave(gw_exchange *exchange, uint32_t before, gw_status status) {
+static gw_status send_and_unlock(gw_exchange *exchange, uint32_t before, gw_status status) {
     const gw_outbox *outbox = &exchange->plan.participant.outbox;
     bool any = outbox->queued_count > before;
     for (uint32_t i = before; i < outbox->queued_count; i++)
@@ -84,9 +84,9 @@ static gw_status check_tensor(const gw_exchange *exchange, size_t tensor, gw_err
 
 gw_status gw_exchange_bind(gw_exchange *exchange, size_t tensor, void *average, gw_error *error) {
     GW_TRY(check_tensor(exchange, tensor, error));
-    GW_TRY(enter(exchange, error));
+    GW_TRY(lock_if_usable(exchange, error));
     exchange->averages[tensor] = average;
-    return leave(exchange, GW_OK);
+    return unlock(exchange, GW_OK);
 }
 
 void gw_exchange_set_stream(gw_exchange *exchange, void *stream) {
@@ -97,41 +97,43 @@ void gw_exchange_set_stream(gw_exchange *exchange, void *stream) {
 }
 
 gw_status gw_exchange_next(gw_exchange *exchange, const gw_step **step, gw_error *error) {
-    GW_TRY(enter(exchange, error));
+    if (!exchange->plan.is_fixed)
+        return gw_fail(error, GW_INVALID, "an elastic program gets its steps from gw_elastic_next");
+    GW_TRY(lock_if_usable(exchange, error));
     *step = &exchange->plan.participant.step;
-    return leave(exchange, gw_participant_next(&exchange->plan.participant, error));
+    return unlock(exchange, gw_participant_next(&exchange->plan.participant, error));
 }
 
 gw_status gw_exchange_begin(gw_exchange *exchange, uint32_t slot, uint64_t weight,
                             gw_error *error) {
-    GW_TRY(enter(exchange, error));
-    return leave(exchange, gw_participant_begin(&exchange->plan.participant, slot, weight, error));
+    GW_TRY(lock_if_usable(exchange, error));
+    return unlock(exchange, gw_participant_begin(&exchange->plan.participant, slot, weight, error));
 }
 
 gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
                            gw_handle *handle, gw_error *error) {
     GW_TRY(check_tensor(exchange, tensor, error));
-    GW_TRY(enter(exchange, error));
+    GW_TRY(lock_if_usable(exchange, error));
     uint32_t before = exchange->plan.participant.outbox.queued_count;
     gw_status status =
         gw_participant_push(&exchange->plan.participant, tensor, gradient, handle, error);
     if (status != GW_OK)
         gw_error_prefix(error, "tensor %s", exchange->manifest.tensors[tensor]->name);
-    return send_and_leave(exchange, before, status);
+    return send_and_unlock(exchange, before, status);
 }
 
 gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *error) {
-    GW_TRY(enter(exchange, error));
+    GW_TRY(lock_if_usable(exchange, error));
     uint32_t before = exchange->plan.participant.outbox.queued_count;
-    return send_and_leave(exchange, before,
-                          gw_participant_flush(&exchange->plan.participant, handle, error));
+    return send_and_unlock(exchange, before,
+                           gw_participant_flush(&exchange->plan.participant, handle, error));
 }
 
 gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,
                                  gw_error *error) {
-    GW_TRY(enter(exchange, error));
-    return leave(exchange,
-                 gw_participant_set_loss(&exchange->plan.participant, slot, loss, aux_loss, error));
+    GW_TRY(lock_if_usable(exchange, error));
+    return unlock(exchange, gw_participant_set_loss(&exchange->plan.participant, slot, loss,
+                                                    aux_loss, error));
 }
 
 gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss, gw_error *error) {
@@ -145,32 +147,36 @@ static double waited_seconds(const gw_exchange *exchange) {
 /* A commit counts even if the job has ended since. */
 static gw_status await_commit(gw_exchange *exchange, gw_error *error) {
     gw_monitor_enter(&exchange->monitor);
-    gw_meter_waiting(&exchange->meter, true, gw_now_us());
     const gw_stage *stage = &exchange->plan.participant.stage;
     while (*stage != GW_STAGE_BETWEEN_STEPS && gw_exchange_obstacle(exchange, error) == GW_OK)
         gw_exchange_wait(exchange, GW_NEVER);
     exchange->committed_us = gw_now_us();
     gw_meter_waiting(&exchange->meter, false, exchange->committed_us);
     exchange->waited_seconds = waited_seconds(exchange);
-    return leave(exchange, *stage == GW_STAGE_BETWEEN_STEPS ? GW_OK : gw_error_status(error));
+    return unlock(exchange, *stage == GW_STAGE_BETWEEN_STEPS ? GW_OK : gw_error_status(error));
 }
 
 gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, gw_error *error) {
-    GW_TRY(enter(exchange, error));
+    GW_TRY(lock_if_usable(exchange, error));
     gw_participant *participant = &exchange->plan.participant;
     if (!exchange->plan.is_fixed)
         participant->compute_us = (uint64_t)GW_MAX(
             gw_now_us() - exchange->began_us - (int64_t)(1e6 * waited_seconds(exchange)), 1);
     uint32_t before = participant->outbox.queued_count;
-    GW_TRY(send_and_leave(exchange, before, gw_participant_ask_commit(participant, error)));
+    gw_status status = gw_participant_ask_commit(participant, error);
+    if (status == GW_OK) /* await_commit ends this wait */
+        gw_meter_waiting(&exchange->meter, true, gw_now_us());
+    GW_TRY(send_and_unlock(exchange, before, status));
     GW_TRY(await_commit(exchange, error));
     if (outcome)
         *outcome = &participant->outcome;
     gw_monitor_enter(&exchange->monitor);
-    gw_status status = exchange->caller.staging->decoded(exchange->caller.staging, error);
-    if (status != GW_OK) /* it cannot follow the others any more */
+    status = exchange->caller.staging->decoded(exchange->caller.staging, error);
+    if (status != GW_OK) {
         exchange->verdict = *error;
-    return leave(exchange, status);
+        exchange->has_lost_averages = true;
+    }
+    return unlock(exchange, status);
 }
 
 static gw_handle_state state_of(const gw_exchange *exchange, gw_handle handle) {
@@ -219,7 +225,7 @@ gw_status gw_handle_wait(gw_exchange *exchange, gw_handle handle, int64_t timeou
     while (state_of(exchange, handle) < GW_HANDLE_DONE && gw_exchange_wait(exchange, deadline_ms)) {
     }
     gw_meter_waiting(&exchange->meter, false, gw_now_us());
-    return leave(exchange, explain(exchange, state_for_caller(exchange, handle), error));
+    return unlock(exchange, explain(exchange, state_for_caller(exchange, handle), error));
 }
 
 bool gw_handle_cancel(gw_exchange *exchange, gw_handle handle) {

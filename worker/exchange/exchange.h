@@ -26,9 +26,10 @@ struct gw_exchange {
 
     gw_lane *encoder;
 
-    /* These belong to the caller's thread, and time an elastic worker's step. */
+    /* These belong to the caller's thread. The first four time an elastic worker's step. */
     int64_t began_us, committed_us;
     double exposed_before_seconds, waited_seconds;
+    bool has_lost_averages; /* the device failed to write those of a committed step */
 
     /* These belong to the loop's thread. */
     struct gw_server_links *links; /* of the last plan that was adopted */

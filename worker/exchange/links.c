@@ -393,7 +393,8 @@ static gw_status adopt(gw_exchange *exchange, Gw__Plan **plan, gw_error *error) 
     return open_links(exchange, *plan, error);
 }
 
-/* A caller that is already at work must not see what a failure leaves half built. */
+/* If an open exchange cannot adopt the plan, the verdict is set before the lock is released, so
+ * that no call uses the half-built plan. */
 static void adopt_if_due(gw_exchange *exchange) {
     Gw__Plan *plan = NULL;
     gw_error error;

@@ -165,7 +165,8 @@ gw_status gw_participant_next(gw_participant *p, gw_error *error) {
 
 static gw_status require_step(const gw_participant *p, gw_error *error) {
     if (p->stage != GW_STAGE_COMPUTING)
-        return gw_fail(error, GW_INVALID, "no step is open: call gw_exchange_next first");
+        return gw_fail(error, GW_INVALID,
+                       "no step is open: call gw_exchange_next, or gw_elastic_next, first");
     return GW_OK;
 }
 
@@ -297,7 +298,7 @@ bool gw_participant_take(gw_participant *p, uint32_t server, gw_outgoing_chunk *
     return true;
 }
 
-/* The network may say so only after the commit. */
+/* A send may complete after the next step has begun, and is then ignored. */
 bool gw_participant_sent(gw_participant *p, uint64_t step, const gw_outgoing_chunk *sent) {
     if (step != p->step.number)
         return false;

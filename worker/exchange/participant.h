@@ -36,7 +36,7 @@ typedef struct gw_participant {
      */
     uint8_t *kept;
     bool *is_kept; /* [chunk] */
-    bool has_left; /* all of it */
+    bool has_left; /* the whole contribution has been sent once in this step */
 
     uint64_t fingerprint, compute_us; /* for the report */
     uint64_t digest;

@@ -3,7 +3,14 @@
  *
  * When a plan ends, a fixed rank takes its step along to the next plan, and an elastic worker's
  * step is called off. Both keep results that they have reported until they learn whether the step
- * was committed. */
+ * was committed:
+ *
+ *     is_stepping  is_live  held.step   an elastic worker's step
+ *     no                                has not begun, or is committed
+ *     yes          yes                  is under way
+ *     yes          no       not 0       was reported, and may still be committed
+ *     yes          no       0           is called off
+ */
 #pragma once
 
 #include "worker/exchange/link_monitor.h"

@@ -44,7 +44,8 @@ static bool validates(gw_action_facts facts) {
 }
 
 /* A checkpoint is copied after its step, and uploaded only after the next commit. That commit shows
- * that the other workers had the same state, and that this state gives a finite gradient. */
+ * that the other workers had the same state. A trainer's step is committed only if its gradient is
+ * finite, so there it also shows that the state gives a finite gradient. */
 static const rule step[] = {{GW_ACTION_STEP},
                             {GW_ACTION_TAKE_COMMIT},
                             {GW_ACTION_START_UPLOAD},

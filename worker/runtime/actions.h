@@ -7,7 +7,7 @@
 typedef enum gw_action {
     GW_ACTION_AWAIT_DUTY,
 
-    /* The runtime's client performs these. */
+    /* The runtime's client performs these, from the step to the validation. */
     GW_ACTION_STEP,     /* compute the worker's slots, commit, and apply the averages */
     GW_ACTION_SAVE,     /* make a snapshot of the state */
     GW_ACTION_LOAD,     /* replace the state */

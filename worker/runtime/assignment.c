@@ -31,7 +31,7 @@ typedef struct send_request {
     bool was_assigned;
 } send_request;
 
-/* Assignments arrive on this thread too, so nothing is sent in the name of the next. */
+/* This runs on the loop's thread, so that the assignment cannot change between check and send. */
 static void send_on_loop(void *context) {
     send_request *request = context;
     gw_worker_node *node = request->assignment->node;

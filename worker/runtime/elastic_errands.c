@@ -64,11 +64,12 @@ static gw_status serve(gw_elastic *elastic, gw_error *error) {
         return ask(elastic, (gw_errand){GW_ERRAND_SAVE});
     if (work->action == GW_ACTION_VALIDATE)
         return ask(elastic, (gw_errand){GW_ERRAND_VALIDATE, .step = &work->step});
+    GW_ASSERT(work->action == GW_ACTION_STEP);
     elastic->is_at_start = false;
     return ask(elastic, (gw_errand){GW_ERRAND_STEP, work->exchange, &work->step});
 }
 
-/* A worker that loses its place waits for another, unless it would not fit that one either. */
+/* After a failure the worker waits for a new assignment, unless the failure is bad input. */
 static gw_status give_up_place(gw_elastic *elastic, gw_status failure, gw_error *error) {
     if (elastic->fault.status != GW_OK)
         return (*error = elastic->fault).status;
@@ -160,10 +161,10 @@ static gw_status take_state(gw_elastic *elastic, gw_snapshot *snapshot, gw_error
     if (was_asked_for)
         gw_runtime_set_snapshot(&elastic->runtime, snapshot);
     if (was_asked_for && !elastic->start) {
-        gw_snapshot_put(&elastic->start, snapshot);
+        gw_snapshot_assign(&elastic->start, snapshot);
         elastic->is_at_start = true;
     }
-    gw_snapshot_put(&snapshot, NULL);
+    gw_snapshot_assign(&snapshot, NULL);
     return was_asked_for ? GW_OK : gw_fail(error, GW_INVALID, "the state was not asked for");
 }
 

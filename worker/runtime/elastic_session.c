@@ -8,9 +8,6 @@
 #include "worker/runtime/connection_options.h"
 #include "worker/runtime/elastic_state.h"
 
-/* A program's timeout has to cover its longest pause, and a transfer need not be as patient. */
-#define TRANSFER_STILL_MS 30000U
-
 static gw_job_news *begin_news(gw_elastic *elastic) {
     gw_monitor_enter(&elastic->node.monitor);
     return &elastic->news;
@@ -118,9 +115,7 @@ static gw_status connect_to_job(gw_elastic *elastic, const gw_elastic_options *o
                                                                options->insecure,
                                                                options->connect_timeout_ms},
                                        &elastic->node_options, error));
-    uint64_t *timeout_ms = &elastic->settings.exchange.timeout_ms;
-    elastic->node_options.return_timeout_ms = *timeout_ms;
-    *timeout_ms = GW_MIN(*timeout_ms, TRANSFER_STILL_MS);
+    elastic->node_options.return_timeout_ms = elastic->settings.exchange.timeout_ms;
     Gw__Register registration = GW__REGISTER__INIT;
     registration.role = GW__ROLE__ROLE_ELASTIC;
     registration.device = options->kind ? (char *)options->kind : "";
@@ -220,9 +215,10 @@ void gw_elastic_close(gw_elastic *elastic, const char *failure) {
         gw_wire_free(elastic->assignment.message);
         gw_worker_node_close(&elastic->node);
     }
-    gw_caller_close(&elastic->caller);
+    if (!elastic->runtime.is_memory_held)
+        gw_caller_close(&elastic->caller);
     gw_credentials_release(elastic->node_options.security.tls);
-    gw_snapshot_put(&elastic->start, NULL);
+    gw_snapshot_assign(&elastic->start, NULL);
     gw_checkpoint_free(&elastic->identity);
     gw_wire_free(elastic->join);
     free(elastic);

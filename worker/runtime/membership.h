@@ -40,8 +40,8 @@ void gw_membership_release(void *membership, const gw_error *why);
 /* On the loop's thread: tells the coordinator that a fixed rank has finished, or why it failed. */
 void gw_membership_say_leaving(gw_membership *membership);
 
-/* Follows the disconnection. Returns false, and frees nothing, if the network still holds the
- * caller's memory. */
+/* Follows the disconnection. Returns false if the network still holds the caller's memory. The
+ * membership then stays allocated, and must not be used again. */
 bool gw_membership_destroy(gw_membership *membership);
 
 /* The rest is for elastic workers. */

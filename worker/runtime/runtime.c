@@ -30,7 +30,7 @@ void gw_runtime_init(gw_runtime *runtime, const gw_runtime_client *client) {
 void gw_runtime_free(gw_runtime *runtime) {
     gw_runtime_leave(runtime);
     gw_uploader_free(&runtime->uploader);
-    gw_snapshot_put(&runtime->snapshot, NULL);
+    gw_snapshot_assign(&runtime->snapshot, NULL);
 }
 
 static void connect_membership(void *context) {
@@ -38,7 +38,8 @@ static void connect_membership(void *context) {
     gw_membership_connect(runtime->membership, runtime->client.assignment->node->session);
 }
 
-/* The membership cannot know of a release that came before it, but the assignment does. */
+/* A Release may have arrived before the membership began to listen, so the assignment is checked
+ * afterwards. */
 gw_status gw_runtime_join(gw_runtime *runtime, Gw__Join join, gw_error *error) {
     const gw_assignment *assignment = runtime->client.assignment;
     const gw_worker_node *node = assignment->node;
@@ -52,6 +53,7 @@ gw_status gw_runtime_join(gw_runtime *runtime, Gw__Join join, gw_error *error) {
 }
 
 static void end_duty(gw_runtime *runtime) {
+    runtime->duty = (gw_duty){0};
     runtime->actions = (gw_action_list){0};
     runtime->work.action = GW_ACTION_AWAIT_DUTY;
 }
@@ -64,7 +66,7 @@ void gw_runtime_leave(gw_runtime *runtime) {
     if (!runtime->membership)
         return;
     gw_loop_call(runtime->membership->exchange.loop, gw_membership_disconnect, runtime->membership);
-    gw_membership_destroy(runtime->membership);
+    runtime->is_memory_held |= !gw_membership_destroy(runtime->membership);
     runtime->membership = NULL;
 }
 
@@ -72,7 +74,7 @@ gw_status gw_runtime_note_progress(gw_runtime *runtime, gw_error *error) {
     return gw_membership_check(runtime->membership, true, error);
 }
 
-static bool is_validated(const gw_runtime *runtime) {
+static bool is_validation_due(const gw_runtime *runtime) {
     const gw_settings *settings = runtime->client.settings;
     uint64_t step = runtime->step, every = settings->train.eval_every;
     return runtime->client.validates && step > 0 &&
@@ -114,7 +116,7 @@ static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
     runtime->snapshot_fingerprint = vouches ? gw_snapshot_fingerprint(runtime->snapshot) : 0;
     gw_membership_set_fingerprint(runtime->membership, runtime->snapshot_fingerprint);
     gw_state_transfer_stop_sharing(&runtime->transfer);
-    gw_snapshot_put(&runtime->snapshot, NULL);
+    gw_snapshot_assign(&runtime->snapshot, NULL);
     runtime->leads = step->slots[0] == 0;
     runtime->work.exchange = &runtime->membership->exchange;
     runtime->work.step = *step;
@@ -136,12 +138,13 @@ gw_status gw_runtime_abandon_step(gw_runtime *runtime, gw_error *error) {
 }
 
 static gw_status take_commit(gw_runtime *runtime, gw_error *error) {
-    if (gw_membership_last_step(runtime->membership) == runtime->step) {
+    const gw_exchange *exchange = &runtime->membership->exchange;
+    if (exchange->has_lost_averages ||
+        gw_membership_last_step(runtime->membership) == runtime->step) {
         GW_TRY(gw_membership_check(runtime->membership, false, error));
         return gw_fail(error, GW_INVALID, "step %" PRIu64 " has not been committed",
                        runtime->step + 1);
     }
-    const gw_exchange *exchange = &runtime->membership->exchange;
     const gw_participant *participant = participant_of(runtime);
     runtime->step++;
     runtime->is_checkpoint_due = participant->is_checkpoint;
@@ -176,7 +179,7 @@ static void measure(gw_runtime *runtime) {
     GW_TRACE("step", times->began_us, runtime->step);
     last->loss = participant_of(runtime)->outcome.loss;
     last->aux_loss = participant_of(runtime)->aux_loss;
-    last->is_validated = is_validated(runtime);
+    last->is_validated = is_validation_due(runtime);
     gw_step_metrics_add(&runtime->metrics, runtime->client.settings, runtime->step, times,
                         gw_exchange_statistics(&runtime->membership->exchange));
     if (runtime->client.measured)
@@ -189,7 +192,7 @@ static gw_status pull(gw_runtime *runtime, gw_state_source source, gw_error *err
     uint64_t step = order->step;
     gw_state_transfer_stop_sharing(&runtime->transfer);
     gw_uploader_keep(&runtime->uploader, NULL, 0);
-    gw_snapshot_put(&runtime->snapshot, NULL);
+    gw_snapshot_assign(&runtime->snapshot, NULL);
     runtime->metrics.last.step = 0;
     if (source == GW_STATE_CHECKPOINT) {
         GW_TRY(gw_state_transfer_resume(&runtime->transfer, order, &step, error));
@@ -209,7 +212,7 @@ gw_piece gw_runtime_file(const gw_runtime *runtime, const char *name) {
 }
 
 void gw_runtime_set_snapshot(gw_runtime *runtime, gw_snapshot *snapshot) {
-    gw_snapshot_put(&runtime->snapshot, snapshot);
+    gw_snapshot_assign(&runtime->snapshot, snapshot);
 }
 
 static void report_failed_offer(gw_runtime *runtime, const gw_error *why) {
@@ -231,7 +234,7 @@ static gw_status upload(gw_runtime *runtime, gw_error *error) {
 
 void gw_runtime_set_inspection(gw_runtime *runtime, uint64_t fingerprint, gw_sha256_text digest) {
     runtime->inspection =
-        (gw_inspection){runtime->step, fingerprint, is_validated(runtime), digest};
+        (gw_inspection){runtime->step, fingerprint, is_validation_due(runtime), digest};
 }
 
 static gw_status inspect_snapshot(gw_runtime *runtime, gw_error *error) {
@@ -248,7 +251,7 @@ static gw_status begin_validation(gw_runtime *runtime, gw_error *error) {
     if (!order)
         return GW_OK;
     uint64_t job_slots = runtime->client.settings->train.slots;
-    bool fits = is_validated(runtime) && order->n_slots > 0 && order->n_slots <= job_slots;
+    bool fits = is_validation_due(runtime) && order->n_slots > 0 && order->n_slots <= job_slots;
     for (size_t i = 0; fits && i < order->n_slots; i++)
         fits = order->slots[i] < job_slots;
     if (!fits)
@@ -342,13 +345,13 @@ bool gw_runtime_recover(gw_runtime *runtime, const gw_error *failure) {
 }
 
 /* An order that has been called off ends between any two of its actions. A load is the exception:
- * `step` already speaks of the state that was pulled. */
+ * pull() has already set the runtime's step to that of the new state. */
 gw_status gw_runtime_next(gw_runtime *runtime, const gw_work **work, gw_error *error) {
     for (*work = &runtime->work;;) {
         gw_action action = gw_actions_next(
             &runtime->actions,
             (gw_action_facts){runtime->client.is_program, runtime->snapshot != NULL, runtime->leads,
-                              runtime->is_checkpoint_due, is_validated(runtime)});
+                              runtime->is_checkpoint_due, is_validation_due(runtime)});
         runtime->work.action = action;
         bool is_in_order =
             runtime->duty.order && action != GW_ACTION_AWAIT_DUTY && action != GW_ACTION_LOAD;

@@ -45,11 +45,12 @@ typedef struct gw_work {
     gw_state_source source; /* for a load; the files come from gw_runtime_file */
 } gw_work;
 
-/* A client may read `step` and `snapshot`, and fills in its part of `metrics` after a commit. */
+/* A client may read the first four fields, and fills in its part of `metrics` after a commit. */
 typedef struct gw_runtime {
     uint64_t step;         /* of the client's state; during a load, of the state that it loads */
     gw_snapshot *snapshot; /* of the client's state as it is now, or NULL */
     gw_step_metrics metrics;
+    bool is_memory_held; /* a write to a frozen server may still read the gradients: keep them */
 
     gw_runtime_client client;
     gw_membership *membership; /* NULL unless it has joined */

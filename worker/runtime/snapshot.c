@@ -85,7 +85,7 @@ gw_status gw_snapshot_borrow(const gw_file *files, size_t count, void (*release)
     GW_TRY(gw_snapshot_create(release, context, out, error));
     gw_status status = add_all(*out, files, count, error);
     if (status != GW_OK)
-        gw_snapshot_put(out, NULL);
+        gw_snapshot_assign(out, NULL);
     return status;
 }
 
@@ -97,7 +97,7 @@ gw_status gw_snapshot_copy(const gw_file *files, size_t count, gw_snapshot **out
         size += files[i].size;
     uint8_t *next = snapshot->context = gw_allocate_aligned(size, error);
     if (!next) {
-        gw_snapshot_put(out, NULL);
+        gw_snapshot_assign(out, NULL);
         return gw_fail_within(error, "a copy of the state");
     }
     for (size_t i = 0; i < count; next += files[i++].size)
@@ -105,7 +105,7 @@ gw_status gw_snapshot_copy(const gw_file *files, size_t count, gw_snapshot **out
     return GW_OK;
 }
 
-void gw_snapshot_put(gw_snapshot **place, gw_snapshot *snapshot) {
+void gw_snapshot_assign(gw_snapshot **place, gw_snapshot *snapshot) {
     gw_snapshot *old = *place;
     *place = snapshot;
     if (snapshot)

@@ -19,7 +19,7 @@ typedef struct gw_snapshot {
     gw_status (*check)(void *context, gw_error *error);
     void *context;
 
-    char names[GW_CHECKPOINT_FILE_LIMIT][GW_NAME_BYTES]; /* the copies of a program's */
+    char names[GW_CHECKPOINT_FILE_LIMIT][GW_NAME_BYTES]; /* copies of a program's file names */
     uint64_t fingerprint;                                /* 0 until it has been asked for */
     unsigned holders;
 } gw_snapshot;
@@ -38,7 +38,7 @@ gw_status gw_snapshot_copy(const gw_file *files, size_t count, gw_snapshot **sna
                            gw_error *error);
 
 /* Makes `*place` hold `snapshot`, and releases what it held. Either may be NULL. */
-void gw_snapshot_put(gw_snapshot **place, gw_snapshot *snapshot);
+void gw_snapshot_assign(gw_snapshot **place, gw_snapshot *snapshot);
 
 /* The bytes are NULL if there is no such file. */
 gw_piece gw_snapshot_file(const gw_snapshot *snapshot, const char *name);

@@ -5,10 +5,21 @@
 
 #include "common/base/numbers.h"
 
+/* A program's timeout has to cover its longest pause, and a stalled transfer need not wait as long.
+ */
+#define PROGRAM_STALL_MS 30000U
+
+static gw_patience timeouts_of(const gw_state_transfer *transfer) {
+    gw_patience timeouts = gw_job_patience(transfer->settings);
+    if (transfer->is_program)
+        timeouts.still_ms = GW_MIN(timeouts.still_ms, PROGRAM_STALL_MS);
+    return timeouts;
+}
+
 void gw_state_transfer_stop_sharing(gw_state_transfer *transfer) {
     gw_transfer_end(transfer->shared);
     transfer->shared = NULL;
-    gw_snapshot_put(&transfer->offered, NULL);
+    gw_snapshot_assign(&transfer->offered, NULL);
 }
 
 static gw_status share(gw_state_transfer *transfer, gw_artifact_spec spec, gw_error *error) {
@@ -21,7 +32,7 @@ static gw_status share(gw_state_transfer *transfer, gw_artifact_spec spec, gw_er
 
 gw_status gw_state_transfer_pull(gw_state_transfer *transfer, gw_artifact_spec spec,
                                  gw_error *error) {
-    spec.patience = gw_job_patience(transfer->settings);
+    spec.patience = timeouts_of(transfer);
     GW_TRY(share(transfer, spec, error));
     gw_status status =
         gw_transfer_await(transfer->shared, GW_ARTIFACT_WHOLE, transfer->duty, NULL, error);
@@ -38,7 +49,7 @@ gw_status gw_state_transfer_offer(gw_state_transfer *transfer, const char *name,
                                     .files = snapshot->files + snapshot->companion_count,
                                     .file_count = snapshot->count - snapshot->companion_count},
                  error));
-    gw_snapshot_put(&transfer->offered, snapshot);
+    gw_snapshot_assign(&transfer->offered, snapshot);
     return GW_OK;
 }
 
@@ -75,7 +86,7 @@ gw_status gw_state_transfer_upload(const gw_state_transfer *transfer, uint64_t s
                              .file_count = count + 1,
                              .is_uploaded = true,
                              .job_id = transfer->assignment->message->job_id,
-                             .patience = gw_job_patience(transfer->settings)};
+                             .patience = timeouts_of(transfer)};
     gw_status status = gw_transfer_run(transfer->assignment->node->hub, &spec, GW_ARTIFACT_DONE,
                                        watcher, NULL, error);
     free(metadata);

@@ -14,7 +14,7 @@ void gw_uploader_free(gw_uploader *uploader) {
 }
 
 void gw_uploader_keep(gw_uploader *uploader, gw_snapshot *snapshot, uint64_t step) {
-    gw_snapshot_put(&uploader->kept, snapshot);
+    gw_snapshot_assign(&uploader->kept, snapshot);
     uploader->kept_step = step;
 }
 
@@ -35,7 +35,7 @@ static void *upload(void *context) {
 gw_status gw_uploader_start(gw_uploader *uploader, gw_error *error) {
     if (!gw_uploader_wait(uploader, 0) || !uploader->kept)
         return GW_OK;
-    gw_snapshot_put(&uploader->sending, uploader->kept);
+    gw_snapshot_assign(&uploader->sending, uploader->kept);
     uploader->sending_step = uploader->kept_step;
     gw_uploader_keep(uploader, NULL, 0);
     uploader->is_busy = true;
@@ -53,7 +53,7 @@ bool gw_uploader_wait(gw_uploader *uploader, int64_t deadline_ms) {
     gw_monitor_leave(&uploader->monitor);
     if (has_ended) {
         gw_thread_join(&uploader->thread);
-        gw_snapshot_put(&uploader->sending, NULL);
+        gw_snapshot_assign(&uploader->sending, NULL);
     }
     return has_ended;
 }

@@ -112,7 +112,7 @@ gw_status gw_saver_save(gw_saver *saver, const gw_inputs *inputs, const gw_repli
     snapshot->check = check_is_finite;
     gw_status status = gw_host_copy_take(&lent->copy, replica, progress, error);
     if (status != GW_OK)
-        gw_snapshot_put(out, NULL);
+        gw_snapshot_assign(out, NULL);
     return status;
 }
 

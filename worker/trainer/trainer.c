@@ -119,7 +119,7 @@ static gw_status save(gw_trainer *trainer, gw_error *error) {
     GW_TRY(gw_saver_save(&trainer->saver, &trainer->inputs, &trainer->replica,
                          (gw_copy_progress){gw_trainer_moved, trainer}, &snapshot, error));
     gw_runtime_set_snapshot(&trainer->runtime, snapshot);
-    gw_snapshot_put(&snapshot, NULL);
+    gw_snapshot_assign(&snapshot, NULL);
     return GW_OK;
 }
 
@@ -220,7 +220,8 @@ static void destroy(gw_trainer *trainer) {
     gw_saver_free(&trainer->saver);
     gw_checkpoint_free(&trainer->identity);
     gw_decoder_destroy(trainer->decoder);
-    gw_replica_free(&trainer->replica);
+    if (!trainer->runtime.is_memory_held)
+        gw_replica_free(&trainer->replica);
     gw_device_release(device, trainer->loss_sums);
     GW_ASSERT(gw_pool_release(device->pinned_memory, trainer->readings, device->stream, &late) ==
               GW_OK);

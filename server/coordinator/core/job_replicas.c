@@ -141,8 +141,7 @@ static void release_unlike(gw_job *job, gw_node *deviant, const gw_node *holder,
     gw_job_fault fault = {GW_EVENT(REPLICA_DEVIATED)};
     gw_error_set(&fault.cause, GW_INVALID,
                  "%s computes on %s and the job's other workers on %s, and these devices round the "
-                 "optimizer's update "
-                 "differently: their weights differ after step %" PRIu64
+                 "optimizer's update differently: their weights differ after step %" PRIu64
                  ". Run all workers of a job on one kind of device",
                  deviant->label, deviant->device, holder->device, job->replica.step);
     gw_job_recover_from(job, &fault, at);

@@ -23,6 +23,6 @@ const gw_job_rules gw_rank_rules = {.kind = GW_JOB_FIXED,
                                     .role = GW__ROLE__ROLE_LIBRARY,
                                     .is_founded_by_workers = true,
                                     .commits_non_finite = true,
-                                    .description = "one of fixed ranks",
+                                    .description = "a job of fixed ranks",
                                     .batch_name = "batch",
                                     .drift_suspect = "the hardware"};

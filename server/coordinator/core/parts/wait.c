@@ -20,16 +20,29 @@ bool gw_wait_for(gw_wait *wait, const char *format, ...) {
     return true;
 }
 
+static const char *task_of(Gw__OrderKind kind) {
+    switch (kind) {
+    case GW__ORDER_KIND__ORDER_KIND_INSPECT:
+        return "to say where it stands";
+    case GW__ORDER_KIND__ORDER_KIND_RESTORE:
+        return "to load a checkpoint or the start";
+    case GW__ORDER_KIND__ORDER_KIND_OFFER:
+        return "to offer its replica";
+    case GW__ORDER_KIND__ORDER_KIND_FETCH:
+        return "to fetch the replica";
+    case GW__ORDER_KIND__ORDER_KIND_VALIDATE:
+        return "to validate";
+    case GW__ORDER_KIND__ORDER_KIND_SAVE:
+        return "to upload a checkpoint";
+    default:
+        return "to carry out an order";
+    }
+}
+
 bool gw_wait_for_orders(gw_wait *wait, Gw__OrderKind kind) {
-    static const char *const tasks[] = {"to say where it stands",
-                                        "to load a checkpoint or the start",
-                                        "to offer its replica",
-                                        "to fetch the replica",
-                                        "to validate",
-                                        "to upload a checkpoint"};
     GW_EACH_MEMBER (wait->replica->members, node)
         if (gw_member_has_order(node, kind))
-            return gw_wait_for(wait, "%s %s", node->label, tasks[kind]);
+            return gw_wait_for(wait, "%s %s", node->label, task_of(kind));
     return false;
 }
 

@@ -55,9 +55,10 @@ typedef struct gw_elastic_options {
     size_t size; /* of this structure, so that it can grow */
 
     /* `name`, `train.steps` and `train.slots` are needed. These, `train.seed` and `exchange.codec`
-     * ("none" by default) must be the same on all workers. The first worker decides the others:
-     * `train.log_every`, and the sections `exchange`, `workers` and `checkpoint`. A program that
-     * sets `train.eval_every`, on all its workers, gets GW_ERRAND_VALIDATE. */
+     * ("none" by default) must be the same on all workers. So must `exchange.ratio`. Each worker
+     * has its own `train.log_every` and `exchange.min_rate`. The first worker decides the rest of
+     * the sections `exchange`, `workers` and `checkpoint`. A program that sets `train.eval_every`,
+     * on all its workers, gets GW_ERRAND_VALIDATE. */
     const gw_setting *settings;
     size_t setting_count;
 
