@@ -28,7 +28,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_status status = gw_coordinator_start(&options, &coordinator, error);
     if (status == GW_OK) {
         gw_daemon_ready(&daemon, "coordinator");
-        status = gw_daemon_wait(&daemon, gw_coordinator_subject(coordinator), NULL, NULL, error);
+        status =
+            gw_daemon_wait(&daemon, gw_coordinator_metrics_source(coordinator), NULL, NULL, error);
         gw_coordinator_stop(coordinator);
     }
     gw_daemon_close(&daemon);

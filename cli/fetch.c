@@ -27,12 +27,13 @@ static gw_status fetch(gw_invocation *invocation, gw_channel *channel, const cha
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *name = NULL;
     char artifact[GW_ARTIFACT_NAME_BYTES];
-    gw_artifact_spec spec = {artifact, .is_at_coordinator = true, .patience = GW_PATIENCE_INIT};
+    gw_artifact_spec spec = {artifact, .is_at_coordinator = true,
+                             .timeouts = GW_TRANSFER_TIMEOUTS_INIT};
     gw_channel channel = GW_CHANNEL_INIT(invocation);
     const gw_flag flags[] = {
         GW_JOB_FLAG(name),
         {"DIR", NULL, GW_FLAG_TEXT, &spec.directory, "where its output appears, once it is whole"},
-        GW_TRANSFER_FLAGS(spec.patience),
+        GW_TRANSFER_FLAGS(spec.timeouts),
         GW_CHANNEL_FLAG(channel),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));

@@ -117,7 +117,7 @@ int main(int argc, char **argv) {
         status = gw_fail(&error, GW_FAILED, "could not write the result to stdout");
     if (status == GW_OK || invocation.is_done)
         return 0;
-    gw_log_last_words(error.message);
+    gw_log_fatal(error.message);
     if (invocation.json && !invocation.is_reported)
         gw_print_json(json_pack("{s:s}", "error", error.message));
     return exit_code(status);

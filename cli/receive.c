@@ -1,14 +1,14 @@
 #include "cli/client/transfer_client.h"
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
-    gw_artifact_spec spec = {.is_shared = true, .patience = GW_PATIENCE_INIT};
+    gw_artifact_spec spec = {.is_shared = true, .timeouts = GW_TRANSFER_TIMEOUTS_INIT};
     const gw_flag flags[] = {
         {"NAME", NULL, GW_FLAG_TEXT, &spec.name, "as it was given to distribute"},
         {"DIR", NULL, GW_FLAG_TEXT, &spec.directory, "where it appears, once it is whole"},
-        {"--wait", "TIME", GW_FLAG_DURATION, &spec.patience.peer_wait_ms,
+        {"--wait", "TIME", GW_FLAG_DURATION, &spec.timeouts.peer_wait_ms,
          "how long to wait for a source; 0 for ever (default: 10m)", 0, 365 * 864e5},
-        GW_TRANSFER_FLAGS(spec.patience),
-        {"--linger", "TIME", GW_FLAG_DURATION, &spec.patience.linger_ms,
+        GW_TRANSFER_FLAGS(spec.timeouts),
+        {"--linger", "TIME", GW_FLAG_DURATION, &spec.timeouts.linger_ms,
          "how long to stay as a source for receivers that are still expected (default: 10s)", 0,
          365 * 864e5},
         {0}};

@@ -41,8 +41,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     mallopt(M_ARENA_MAX, 1);
     gw_status status = gw_aggregator_start(&options, gw_daemon_events(&daemon), &aggregator, error);
     if (status == GW_OK) {
-        status = gw_daemon_wait(&daemon, gw_aggregator_subject(aggregator), hand_over, aggregator,
-                                error);
+        status = gw_daemon_wait(&daemon, gw_aggregator_metrics_source(aggregator), hand_over,
+                                aggregator, error);
         gw_aggregator_stop(aggregator);
     }
     gw_daemon_close(&daemon);

@@ -5,7 +5,7 @@
 #include "cli/client/transfer_client.h"
 #include "cli/model/forecast.h"
 #include "common/base/log.h"
-#include "worker/runtime/job_patience.h"
+#include "worker/runtime/transfer_timeouts.h"
 #include "worker/trainer/inputs.h"
 
 static gw_status upload(gw_transfer_client *client, const gw_settings *settings, const char *key,
@@ -15,7 +15,7 @@ static gw_status upload(gw_transfer_client *client, const gw_settings *settings,
                              .directory = files->directory.text,
                              .selection = {(const char *const *)files->names, files->count},
                              .is_uploaded = true,
-                             .patience = gw_job_patience(settings)};
+                             .timeouts = gw_job_transfer_timeouts(settings)};
     gw_status status = gw_transfer_client_run(client, key, &spec, GW_ARTIFACT_DONE, error);
     gw_transfer_client_end(client);
     GW_TRY(status);

@@ -162,7 +162,7 @@ static gw_status size_cluster(gw_local_options *cluster, const gw_settings *sett
         gw_error_set(error, GW_INVALID,
                      "the job would wait forever for %" PRIu64 " workers, with %" PRIu64,
                      settings->workers.min, GW_MIN(cluster->workers, GW_LOCAL_NODE_LIMIT));
-        return gw_settings_blame(settings, "workers.min", error);
+        return gw_settings_prefix_origin(settings, "workers.min", error);
     }
     if (cluster->threads == 0)
         cluster->threads = GW_MAX(gw_usable_cores() / cluster->workers, 1);

@@ -37,7 +37,7 @@ static gw_status serve(gw_daemon *daemon, gw_worker_options *options, const char
     gw_worker *worker;
     gw_status status = gw_worker_start(options, device, gw_daemon_events(daemon), &worker, error);
     if (status == GW_OK) {
-        status = gw_daemon_wait(daemon, gw_worker_subject(worker), hand_over, worker, error);
+        status = gw_daemon_wait(daemon, gw_worker_metrics_source(worker), hand_over, worker, error);
         if (!gw_worker_stop(worker))
             abandon(status, error);
     }

@@ -8,7 +8,7 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
             job_regroup.c job_replicas.c job_restore.c job_status.c job_step.c job_timeouts.c
             parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c parts/faults.c
             parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
-            parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c roster.c
+            parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
             tracker.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage

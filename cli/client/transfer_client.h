@@ -48,7 +48,7 @@ gw_status gw_transfer_command_run(gw_invocation *invocation, const char *title,
     {"--timeout",                                                                                  \
      "TIME",                                                                                       \
      GW_FLAG_DURATION,                                                                             \
-     &(timeouts).still_ms,                                                                         \
+     &(timeouts).stall_ms,                                                                         \
      "how long the transfer may make no progress (default: 30s)",                                  \
      1000,                                                                                         \
      864e5},                                                                                       \

@@ -7,14 +7,14 @@
 #include "common/artifact/storage.h"
 
 /* A transfer's timeouts. A zero means no limit, or for `linger_ms`, no wait. */
-typedef struct gw_patience {
+typedef struct gw_transfer_timeouts {
     uint64_t peer_wait_ms;                     /* for the other side to appear */
-    uint64_t still_ms;                         /* for any progress */
+    uint64_t stall_ms;                         /* for any progress */
     uint64_t grace_ms, least_bytes_per_second; /* in all: this time, plus the size at this rate */
     uint64_t linger_ms;                        /* a whole receiver stays for late receivers */
-} gw_patience;
+} gw_transfer_timeouts;
 
-#define GW_PATIENCE_INIT ((gw_patience){600000, 30000, 45000, GW_MIB, 10000})
+#define GW_TRANSFER_TIMEOUTS_INIT ((gw_transfer_timeouts){600000, 30000, 45000, GW_MIB, 10000})
 
 /* Whatever a spec points to must last until the artifact has closed. */
 typedef struct gw_artifact_spec {
@@ -36,7 +36,7 @@ typedef struct gw_artifact_spec {
     bool is_at_coordinator;
     bool is_uploaded; /* to the coordinator: as this job's output, or else as an input */
     uint64_t job_id;
-    gw_patience patience;
+    gw_transfer_timeouts timeouts;
 
     void (*changed)(void *context); /* called when the phase has changed */
     void (*closed)(void *context);

@@ -55,7 +55,7 @@ static gw_status fail_to_reach(const gw_coordinator_call *call, gw_error *error)
 
 /* The time that it takes to create the files does not count. */
 static gw_status check_overall(const gw_artifact_deadlines *deadlines, gw_error *error) {
-    const gw_patience *limits = &deadlines->life->spec.patience;
+    const gw_transfer_timeouts *limits = &deadlines->life->spec.timeouts;
     const gw_content *content = deadlines->copy->content;
     if (!content->is_listed || limits->least_bytes_per_second == 0)
         return GW_OK;
@@ -80,14 +80,14 @@ static gw_status check_receiver(gw_artifact_deadlines *deadlines, gw_error *erro
     bool is_alone = needs_plan && !spec->is_at_coordinator && (!plan || plan->n_sources == 0);
     if (needs_plan && gw_tracker_client_has_timed_out(deadlines->tracker))
         return fail_to_reach(&deadlines->tracker->call, error);
-    if (is_alone && has_passed(life, 0, spec->patience.peer_wait_ms))
+    if (is_alone && has_passed(life, 0, spec->timeouts.peer_wait_ms))
         return gw_fail(error, GW_TIMEOUT, "nobody has offered %s in %s", spec->name,
-                       text_of(spec->patience.peer_wait_ms).text);
+                       text_of(spec->timeouts.peer_wait_ms).text);
     if (is_alone || life->disk_tasks > 0) /* a slow disk is not a peer's fault */
         deadlines->excused_ms = life->now_ms;
-    if (!has_stalled(deadlines, spec->patience.still_ms))
+    if (!has_stalled(deadlines, spec->timeouts.stall_ms))
         return copy->has_tried_opening && !copy->is_busy ? check_overall(deadlines, error) : GW_OK;
-    gw_error_set(error, GW_TIMEOUT, "no progress for %s", text_of(spec->patience.still_ms).text);
+    gw_error_set(error, GW_TIMEOUT, "no progress for %s", text_of(spec->timeouts.stall_ms).text);
     return add_position(deadlines, error);
 }
 
@@ -96,7 +96,7 @@ static gw_status check_upload(const gw_artifact_deadlines *deadlines, gw_error *
     const gw_lifecycle *life = deadlines->life;
     const gw_coordinator_call *call = &deadlines->uploader->call;
     if (!deadlines->uploader->is_calling &&
-        has_passed(life, call->lost_ms, life->spec.patience.still_ms))
+        has_passed(life, call->lost_ms, life->spec.timeouts.stall_ms))
         return fail_to_reach(call, error);
     return check_overall(deadlines, error);
 }
@@ -110,11 +110,11 @@ static gw_status check_shared_source(gw_artifact_deadlines *deadlines, gw_error 
         return fail_to_reach(&tracker->call, error);
     if (!plan || plan->parts > 0)
         deadlines->excused_ms = deadlines->life->now_ms;
-    if (!plan || !has_stalled(deadlines, spec->patience.peer_wait_ms))
+    if (!plan || !has_stalled(deadlines, spec->timeouts.peer_wait_ms))
         return GW_OK;
     return gw_fail(error, GW_TIMEOUT, "%zu of %u receivers have %s, and no other has come in %s",
                    plan->n_served, plan->receivers, spec->name,
-                   text_of(spec->patience.peer_wait_ms).text);
+                   text_of(spec->timeouts.peer_wait_ms).text);
 }
 
 gw_status gw_artifact_deadlines_check(gw_artifact_deadlines *deadlines, gw_error *error) {

@@ -147,5 +147,5 @@ bool gw_tracker_client_is_needed(const gw_tracker_client *client) {
         return !gw_tracker_client_has_timed_out(client) || client->downloader->server->pullers;
     int64_t lingered_ms = life->now_ms - GW_MAX(life->whole_ms, client->connected_ms);
     return !plan->is_counted || (plan->parts > 0 && !plan->has_source) ||
-           lingered_ms < (int64_t)life->spec.patience.linger_ms;
+           lingered_ms < (int64_t)life->spec.timeouts.linger_ms;
 }

@@ -28,6 +28,6 @@ void gw_assertion_failed(const char *condition, const char *file, int line) {
     gw_error broken;
     gw_error_set(&broken, GW_FAILED, "internal error at %s:%d: %s does not hold", file, line,
                  condition);
-    gw_log_last_words(broken.message);
+    gw_log_fatal(broken.message);
     abort();
 }

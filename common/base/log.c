@@ -116,7 +116,7 @@ void gw_log_remark(const char *message) {
         fprintf(stderr, "%s\n", message);
 }
 
-void gw_log_last_words(const char *message) {
+void gw_log_fatal(const char *message) {
     if (log_is_json)
         gw_log(GW_LOG_ERROR, "%s", message);
     else

@@ -32,4 +32,4 @@ void gw_log(gw_log_level level, const char *format, ...) GW_PRINTF(2);
 void gw_log_remark(const char *message);
 
 /* Logs why the process is about to exit. */
-void gw_log_last_words(const char *message);
+void gw_log_fatal(const char *message);

@@ -117,14 +117,14 @@ static gw_status await_end(gw_daemon *daemon, void (*hand_over)(void *node), voi
     return GW_OK;
 }
 
-gw_status gw_daemon_wait(gw_daemon *daemon, gw_subject subject, void (*hand_over)(void *node),
+gw_status gw_daemon_wait(gw_daemon *daemon, gw_metrics_source source, void (*hand_over)(void *node),
                          void *node, gw_error *error) {
-    gw_http_set_subject(daemon->http, &subject);
+    gw_http_set_metrics_source(daemon->http, &source);
     pthread_mutex_lock(&daemon->mutex);
     daemon->is_serving_metrics = true;
     announce(daemon);
     pthread_mutex_unlock(&daemon->mutex);
     gw_status status = await_end(daemon, hand_over, node, error);
-    gw_http_set_subject(daemon->http, NULL);
+    gw_http_set_metrics_source(daemon->http, NULL);
     return status;
 }

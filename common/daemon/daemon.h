@@ -44,5 +44,5 @@ gw_node_events gw_daemon_events(gw_daemon *daemon);
 /* Returns GW_OK once the node has been drained, or after SIGINT or SIGTERM. On a signal it first
  * calls `hand_over(node)`, unless that is NULL, and waits for the drain. A second signal kills the
  * process. */
-gw_status gw_daemon_wait(gw_daemon *daemon, gw_subject subject, void (*hand_over)(void *node),
+gw_status gw_daemon_wait(gw_daemon *daemon, gw_metrics_source source, void (*hand_over)(void *node),
                          void *node, gw_error *error);

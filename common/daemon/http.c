@@ -26,29 +26,29 @@ struct gw_http {
     struct MHD_Connection *clients[CLIENT_LIMIT];
     size_t client_count;
 
-    gw_monitor monitor; /* held while the subject is in use */
-    const gw_subject *subject;
+    gw_monitor monitor; /* held while the source is in use */
+    const gw_metrics_source *source;
 };
 
 typedef struct status_query {
-    const gw_subject *subject;
+    const gw_metrics_source *source;
     gw_page *page; /* or NULL */
     bool is_ready;
 } status_query;
 
 static void query_on_loop(void *context) {
     status_query *asked = context;
-    asked->is_ready = gw_listener_is_serving(asked->subject->listener);
+    asked->is_ready = gw_listener_is_serving(asked->source->listener);
     if (asked->page)
-        asked->subject->describe(asked->subject->role, asked->page);
+        asked->source->describe(asked->source->role, asked->page);
 }
 
 /* Returns whether the node is ready. It blocks if the node's network thread is stuck. */
 static bool query_node(gw_http *http, gw_page *page) {
     gw_monitor_enter(&http->monitor);
-    status_query asked = {http->subject, page};
-    if (asked.subject)
-        gw_loop_call(asked.subject->loop, query_on_loop, &asked);
+    status_query asked = {http->source, page};
+    if (asked.source)
+        gw_loop_call(asked.source->loop, query_on_loop, &asked);
     gw_monitor_leave(&http->monitor);
     return asked.is_ready;
 }
@@ -201,11 +201,11 @@ gw_status gw_http_open(gw_address *address, const char *role_name, gw_http **htt
     return status;
 }
 
-void gw_http_set_subject(gw_http *http, const gw_subject *subject) {
+void gw_http_set_metrics_source(gw_http *http, const gw_metrics_source *source) {
     if (!http)
         return;
     gw_monitor_enter(&http->monitor);
-    http->subject = subject;
+    http->source = source;
     gw_monitor_leave(&http->monitor);
 }
 

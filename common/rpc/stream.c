@@ -256,8 +256,8 @@ static void read_completed(void *context, bool succeeded) {
         if (!stream->channel && !stream->heard && stream->owned) {
             gw_error_set(&error, GW_INVALID, "the call carried no message");
             break_off(stream, &error);
-        } else if (!stream->channel && stream->owned && stream->handler->heard_all) {
-            stream->handler->heard_all(stream->context);
+        } else if (!stream->channel && stream->owned && stream->handler->half_closed) {
+            stream->handler->half_closed(stream->context);
         }
     } else if (!stream->owned) {
         grpc_byte_buffer_destroy(buffer);
@@ -423,7 +423,7 @@ void gw_stream_send_latest(gw_stream *stream, const ProtobufCMessage *message) {
     gw_stream_send(stream, message, NULL);
 }
 
-void gw_stream_excuse_silence(gw_stream *stream) {
+void gw_stream_extend_first_message(gw_stream *stream) {
     stream->limited.silent_ticks = 0;
 }
 

@@ -26,7 +26,7 @@ typedef struct gw_stream_handler {
     /* The peer or the network ended the call; `why->status` may be GW_OK. The stream is gone. */
     void (*ended)(void *context, const gw_error *why);
     /* Called at a server when the client has sent its last message. May be NULL. */
-    void (*heard_all)(void *context);
+    void (*half_closed)(void *context);
 } gw_stream_handler;
 
 /* Calls `method` on a connection of the stream's own. `deadline_ms` may be GW_NEVER. In plain
@@ -51,7 +51,7 @@ void gw_stream_send_packed(gw_stream *stream, gw_piece message);
 void gw_stream_send_latest(gw_stream *stream, const ProtobufCMessage *message);
 
 /* A server ends a call whose first message does not come in time. This restarts that timer. */
-void gw_stream_excuse_silence(gw_stream *stream);
+void gw_stream_extend_first_message(gw_stream *stream);
 
 /* Tells the server that this client will send nothing more. */
 void gw_stream_finish_sending(gw_stream *stream);

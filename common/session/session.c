@@ -148,7 +148,7 @@ static void answer_overdue(void *context) {
     break_off(context, &(gw_error){GW_UNREACHABLE, "it does not answer"});
 }
 
-void gw_session_beat(gw_session *session) {
+void gw_session_send_heartbeat(gw_session *session) {
     Gw__Heartbeat heartbeat = GW__HEARTBEAT__INIT;
     TELL_LISTENERS(session, fill_heartbeat, &heartbeat);
     gw_session_send(session, GW_FROM_NODE(HEARTBEAT, heartbeat, &heartbeat));
@@ -162,7 +162,7 @@ static void beat(void *context) {
     }
     session->silent_ms += session->heartbeat_ms;
     TELL_LISTENERS(session, ticked, session->heartbeat_ms, session->lease_ms);
-    gw_session_beat(session);
+    gw_session_send_heartbeat(session);
     schedule(session, beat, session->heartbeat_ms);
 }
 
@@ -279,7 +279,7 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
     return GW_OK;
 }
 
-void gw_session_vouch_for(gw_session *session, gw_listener *listener) {
+void gw_session_report_health(gw_session *session, gw_listener *listener) {
     session->health_listener = listener;
     set_serving(session, session->registered && !session->is_draining);
 }

@@ -47,13 +47,13 @@ gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
 
 /* From now on the listener, which must outlive the session, is serving only while the node is
  * registered and does not drain. */
-void gw_session_vouch_for(gw_session *session, gw_listener *listener);
+void gw_session_report_health(gw_session *session, gw_listener *listener);
 
 /* Asks the coordinator to move the node's work elsewhere. For any thread but the loop's. */
 void gw_session_drain(gw_session *session);
 
 /* Sends a heartbeat ahead of its time. */
-void gw_session_beat(gw_session *session);
+void gw_session_send_heartbeat(gw_session *session);
 
 /* Unregisters the node for good. Closing does so too, and frees the session. */
 void gw_session_leave(gw_session *session);

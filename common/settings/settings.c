@@ -91,13 +91,13 @@ const char *gw_settings_origin(const gw_settings *settings, const char *name) {
     return origin[0] ? origin : NULL;
 }
 
-gw_status gw_settings_blame(const gw_settings *settings, const char *key, gw_error *error) {
+gw_status gw_settings_prefix_origin(const gw_settings *settings, const char *key, gw_error *error) {
     const char *origin = gw_settings_origin(settings, key);
     return gw_fail_within(error, "%s%s%s", origin ? origin : "", origin ? ": " : "", key);
 }
 
 #define REFUSE(key, ...)                                                                           \
-    (gw_error_set(error, GW_INVALID, __VA_ARGS__), gw_settings_blame(settings, key, error))
+    (gw_error_set(error, GW_INVALID, __VA_ARGS__), gw_settings_prefix_origin(settings, key, error))
 
 static gw_status require(const gw_settings *settings, const char *key, gw_error *error) {
     if (gw_settings_origin(settings, key))

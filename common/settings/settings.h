@@ -76,4 +76,4 @@ gw_status gw_settings_check(const gw_settings *settings, gw_error *error);
 const char *gw_settings_origin(const gw_settings *settings, const char *key);
 
 /* Prefixes a fault that the value of `key` caused with the key and the place where it was set. */
-gw_status gw_settings_blame(const gw_settings *settings, const char *key, gw_error *error);
+gw_status gw_settings_prefix_origin(const gw_settings *settings, const char *key, gw_error *error);

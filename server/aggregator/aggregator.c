@@ -99,7 +99,7 @@ static void refuse_plan(gw_aggregator *aggregator, const Gw__Plan *plan, const g
     resources->refused_bytes = 0;
     resources->metrics.plans_refused++;
     gw_log(GW_LOG_WARN, "job=%s refused a plan: %s", plan->job_name, why->message);
-    gw_session_beat(aggregator->session);
+    gw_session_send_heartbeat(aggregator->session);
     gw_session_send(aggregator->session, GW_FROM_NODE(FAILURE, failure, &failure));
 }
 
@@ -132,7 +132,7 @@ static void extend_new_streams(gw_aggregator *aggregator) {
     for (size_t i = 0; i < aggregator->shard_count; i++)
         is_any_expected |= gw_reducer_expects_workers(aggregator->shards[i].reducer);
     for (new_stream *each = aggregator->new_streams; each && is_any_expected; each = each->next)
-        gw_stream_excuse_silence(each->stream);
+        gw_stream_extend_first_message(each->stream);
 }
 
 static void ticked(void *context, int64_t elapsed_ms, int64_t lease_ms) {
@@ -223,7 +223,7 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
                                                          .lost = end_all_shards,
                                                          .context = aggregator};
     gw_session_listen(aggregator->session, &aggregator->session_listener);
-    gw_session_vouch_for(aggregator->session, aggregator->listener);
+    gw_session_report_health(aggregator->session, aggregator->listener);
     return gw_loop_start(resources->loop, error);
 }
 
@@ -249,8 +249,9 @@ static void describe(void *context, gw_page *page) {
     gw_server_metrics_describe(&resources->metrics, load, page);
 }
 
-gw_subject gw_aggregator_subject(gw_aggregator *aggregator) {
-    return (gw_subject){aggregator->resources.loop, aggregator->listener, describe, aggregator};
+gw_metrics_source gw_aggregator_metrics_source(gw_aggregator *aggregator) {
+    return (gw_metrics_source){aggregator->resources.loop, aggregator->listener, describe,
+                               aggregator};
 }
 
 void gw_aggregator_hand_over(gw_aggregator *aggregator) {

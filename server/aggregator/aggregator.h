@@ -1,7 +1,7 @@
 /* An aggregation server: it sums the chunks that plans give it, for any number of jobs. */
 #pragma once
 
-#include "common/metrics/subject.h"
+#include "common/metrics/source.h"
 #include "common/session/endpoint.h"
 
 typedef struct gw_aggregator_options {
@@ -18,7 +18,7 @@ typedef struct gw_aggregator gw_aggregator;
 gw_status gw_aggregator_start(gw_aggregator_options *options, gw_node_events events,
                               gw_aggregator **aggregator, gw_error *error);
 
-gw_subject gw_aggregator_subject(gw_aggregator *aggregator);
+gw_metrics_source gw_aggregator_metrics_source(gw_aggregator *aggregator);
 
 /* Asks to be taken out of its plans at their next commits. Its events say when it has been. */
 void gw_aggregator_hand_over(gw_aggregator *aggregator);

@@ -57,7 +57,7 @@ static gw_artifact *open_artifact(size_t side, gw_artifact_spec spec) {
     gw_artifact_context_advertise(gw_hub_context(world.hubs[side]), &node.coordinator);
     spec.name = "a";
     spec.is_shared = world.route == BETWEEN_PEERS;
-    spec.patience = GW_PATIENCE_INIT;
+    spec.timeouts = GW_TRANSFER_TIMEOUTS_INIT;
     spec.changed = spec.closed = nothing;
     GW_ASSERT(gw_artifact_open(world.hubs[side], &spec, &artifact, &error) == GW_OK);
     network_run_tasks();

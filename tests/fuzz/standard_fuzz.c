@@ -41,7 +41,7 @@ static void ask(uint8_t who, gw_piece changes) {
 static void finish(uint8_t who, gw_piece changes) {
     const gw_stream *end = end_of(who);
     if (end->is_owned)
-        end->handler->heard_all(end->context);
+        end->handler->half_closed(end->context);
 }
 
 static void cut(uint8_t who, gw_piece changes) {

@@ -69,7 +69,7 @@ static gw_artifact_spec replica(bool is_source) {
                               .most_bytes = WEIGHT_BYTES + 2,
                               .is_shared = true,
                               .receivers = 2,
-                              .patience = GW_PATIENCE_INIT};
+                              .timeouts = GW_TRANSFER_TIMEOUTS_INIT};
 }
 
 static void begin(size_t index, gw_artifact_spec spec) {
@@ -125,7 +125,7 @@ TEST(the_time_to_create_many_files_does_not_count_against_the_deadline) {
     source.file_count = GW_COUNT(empties);
     assert_ok(gw_path_join(&target, state_directory, "target", &error));
     receiver.directory = target.text;
-    receiver.patience.grace_ms = 1;
+    receiver.timeouts.grace_ms = 1;
     gw_artifact_status whole;
     begin(0, source);
     assert_ok(gw_transfer_await(transfers[0], GW_ARTIFACT_WHOLE, (gw_watcher){0}, &whole, &error));
@@ -284,7 +284,7 @@ static void pull_called(void *context, gw_stream *stream) {
     gw_stream_send(stream, &listing_delivery.base, NULL);
 }
 
-static gw_status pull_from_fake_peer(gw_patience patience) {
+static gw_status pull_from_fake_peer(gw_transfer_timeouts timeouts) {
     static const gw_method methods[] = {{GW_METHOD_PULL, pull_called, GW_NODES}, {0}};
     gw_node_options fake = {{"127.0.0.1"}};
     gw_listener *listener;
@@ -298,7 +298,7 @@ static gw_status pull_from_fake_peer(gw_patience patience) {
     assert_ok(gw_hub_create(own, &fake, &hub, &error));
     assert_ok(gw_loop_start(own, &error));
     gw_artifact_spec spec = {"a", .directory = target.text, .is_at_coordinator = true,
-                             .patience = patience};
+                             .timeouts = timeouts};
     gw_status status =
         gw_transfer_run(hub, &spec, GW_ARTIFACT_WHOLE, (gw_watcher){0}, NULL, &error);
     gw_loop_stop(own);
@@ -313,7 +313,7 @@ static gw_status pull_from_fake_peer(gw_patience patience) {
 TEST(a_manifest_that_leads_out_of_the_target_writes_nothing) {
     gw_path inside;
     make_listing("../escaped");
-    assert_fails(pull_from_fake_peer(GW_PATIENCE_INIT), GW_INVALID,
+    assert_fails(pull_from_fake_peer(GW_TRANSFER_TIMEOUTS_INIT), GW_INVALID,
                  "refused: the path '../escaped'");
     assert_ok(gw_path_join(&inside, state_directory, "inside", &error));
     assert_false(gw_path_exists(inside.text));
@@ -321,9 +321,9 @@ TEST(a_manifest_that_leads_out_of_the_target_writes_nothing) {
 
 TEST(the_overall_deadline_grows_with_the_size) {
     make_listing("weights");
-    assert_fails(
-        pull_from_fake_peer((gw_patience){.grace_ms = 500, .least_bytes_per_second = 1000}),
-        GW_TIMEOUT, "deadline of 1.5 s");
+    assert_fails(pull_from_fake_peer(
+                     (gw_transfer_timeouts){.grace_ms = 500, .least_bytes_per_second = 1000}),
+                 GW_TIMEOUT, "deadline of 1.5 s");
     assert_contains(error.message, "0 of 1000 bytes here and weights whole up to byte 0; waiting "
                                    "for the coordinator at 127.0.0.1:");
 }

@@ -8,7 +8,7 @@
 
 enum {
     HEALING_MS = SIM_RANK_TIMEOUT_MS + 40000,
-    DISK_PATIENCE_MS = 600000, /* how long the coordinator waits for a worker that loads or saves */
+    DISK_TIMEOUT_MS = 600000, /* how long the coordinator waits for a worker that loads or saves */
     FOREVER_MS = 100000000,
     LONG_ABSENCE_MS = 2000,
     LONG_RANK_ABSENCE_MS = 1000, /* a rank has only 2 s to come back */
@@ -188,7 +188,7 @@ static void hang(void) {
     if (!victim)
         return;
     SIM_TRACE(victim, "FAULT: hangs for %" PRId64 " ms", duration_ms);
-    unsettle(victim, SIM_WORKER_HANGS, is_for_good ? 2L * DISK_PATIENCE_MS : duration_ms);
+    unsettle(victim, SIM_WORKER_HANGS, is_for_good ? 2L * DISK_TIMEOUT_MS : duration_ms);
     disturb(victim, duration_ms);
     victim->hung_until_ms = GW_MAX(victim->hung_until_ms, sim.now_ms + duration_ms);
     if (is_for_good && sim_as_worker(victim)->started_for->kind == SIM_PROGRAM)

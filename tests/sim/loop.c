@@ -7,7 +7,7 @@
 
 enum {
     TASK_LIMIT = 1000000, /* in one turn */
-    LOAN_PATIENCE_MS = 2000
+    LOAN_TIMEOUT_MS = 2000
 };
 
 static void run_tasks(gw_loop *loop) {
@@ -116,7 +116,7 @@ void fake_gw_loop_destroy(gw_loop *loop) {
         sim_abort(stream);
     run_tasks(loop);
     for (int waited_ms = 0; loop->loans > 0; waited_ms += 10) {
-        SIM_REQUIRE(waited_ms < LOAN_PATIENCE_MS, "%s has not ended a loan", loop->process->name);
+        SIM_REQUIRE(waited_ms < LOAN_TIMEOUT_MS, "%s has not ended a loan", loop->process->name);
         sim_sleep(10);
         run_tasks(loop);
     }

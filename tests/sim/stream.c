@@ -77,8 +77,8 @@ void fake_gw_stream_pause(gw_stream *stream, bool paused) {
 }
 
 /* No simulated call is ended for its silence. */
-FAKE(gw_stream_excuse_silence);
-void fake_gw_stream_excuse_silence(gw_stream *stream) {
+FAKE(gw_stream_extend_first_message);
+void fake_gw_stream_extend_first_message(gw_stream *stream) {
     require_owned(stream);
 }
 

@@ -159,7 +159,7 @@ static gw_status try_download(waiter *wait) {
 }
 
 static gw_status keep_trying(waiter *wait, gw_status (*attempt)(waiter *wait)) {
-    int64_t give_up_ms = sim.now_ms + (int64_t)wait->transfer->spec.patience.still_ms;
+    int64_t give_up_ms = sim.now_ms + (int64_t)wait->transfer->spec.timeouts.stall_ms;
     while (sim.now_ms < give_up_ms) {
         gw_status status = attempt(wait);
         if (status != GW_UNREACHABLE || wait->is_called_off)

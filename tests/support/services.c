@@ -22,7 +22,7 @@ static void note_registered(void *context, const char *name) {
 }
 
 static void gave_up(void *context, const gw_error *why) {
-    gw_log_last_words(why->message);
+    gw_log_fatal(why->message);
     abort();
 }
 

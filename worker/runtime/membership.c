@@ -43,7 +43,7 @@ static void send_report(void *membership, Gw__Report *report) {
 }
 
 static void send_heartbeat(void *membership) {
-    gw_session_beat(((gw_membership *)membership)->session);
+    gw_session_send_heartbeat(((gw_membership *)membership)->session);
 }
 
 static void take_instruction(gw_membership *membership, const Gw__CoordinatorMessage *message) {

@@ -88,7 +88,7 @@ gw_status gw_worker_node_open(gw_worker_node *node, const gw_node_options *optio
     GW_TRY(gw_hub_listen(node->hub, endpoint, error));
     GW_TRY(gw_session_open(node->loop, options, registration, events, &node->session, error));
     gw_session_listen(node->session, &node->listener);
-    gw_session_vouch_for(node->session, gw_hub_listener(node->hub));
+    gw_session_report_health(node->session, gw_hub_listener(node->hub));
     return GW_OK;
 }
 

@@ -9,10 +9,10 @@
  */
 #define PROGRAM_STALL_MS 30000U
 
-static gw_patience timeouts_of(const gw_state_transfer *transfer) {
-    gw_patience timeouts = gw_job_patience(transfer->settings);
+static gw_transfer_timeouts timeouts_of(const gw_state_transfer *transfer) {
+    gw_transfer_timeouts timeouts = gw_job_transfer_timeouts(transfer->settings);
     if (transfer->is_program)
-        timeouts.still_ms = GW_MIN(timeouts.still_ms, PROGRAM_STALL_MS);
+        timeouts.stall_ms = GW_MIN(timeouts.stall_ms, PROGRAM_STALL_MS);
     return timeouts;
 }
 
@@ -32,7 +32,7 @@ static gw_status share(gw_state_transfer *transfer, gw_artifact_spec spec, gw_er
 
 gw_status gw_state_transfer_pull(gw_state_transfer *transfer, gw_artifact_spec spec,
                                  gw_error *error) {
-    spec.patience = timeouts_of(transfer);
+    spec.timeouts = timeouts_of(transfer);
     GW_TRY(share(transfer, spec, error));
     gw_status status =
         gw_transfer_await(transfer->shared, GW_ARTIFACT_WHOLE, transfer->duty, NULL, error);
@@ -86,7 +86,7 @@ gw_status gw_state_transfer_upload(const gw_state_transfer *transfer, uint64_t s
                              .file_count = count + 1,
                              .is_uploaded = true,
                              .job_id = transfer->assignment->message->job_id,
-                             .patience = timeouts_of(transfer)};
+                             .timeouts = timeouts_of(transfer)};
     gw_status status = gw_transfer_run(transfer->assignment->node->hub, &spec, GW_ARTIFACT_DONE,
                                        watcher, NULL, error);
     free(metadata);

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "worker/runtime/assignment.h"
-#include "worker/runtime/job_patience.h"
 #include "worker/runtime/snapshot.h"
+#include "worker/runtime/transfer_timeouts.h"
 
 /* The owner fills in the first five fields. What they point to must outlive it. */
 typedef struct gw_state_transfer {

@@ -20,7 +20,7 @@ gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw
     if (held_out->path.text[0] &&
         gw_shards_find_within(inputs->validation_roots, held_out->path.text, NULL,
                               &inputs->validation_files, error) != GW_OK)
-        return gw_settings_blame(settings, "data.validation", error);
+        return gw_settings_prefix_origin(settings, "data.validation", error);
     gw_corpus_request request = {.path = settings->data.path.text,
                                  .files = &inputs->training_files,
                                  .format = gw_settings_origin(settings, "data.format")
@@ -33,7 +33,7 @@ gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw
     if (gw_shards_find_within(inputs->training_roots, request.path, &inputs->validation_files,
                               &inputs->training_files, error) ||
         gw_corpus_open(&inputs->training, &request, digest, error))
-        return gw_settings_blame(settings, "data.path", error);
+        return gw_settings_prefix_origin(settings, "data.path", error);
     if (held_out->path.text[0]) {
         request.path = held_out->path.text;
         request.files = &inputs->validation_files;
@@ -46,6 +46,6 @@ gw_status gw_inputs_open_data(gw_inputs *inputs, const gw_settings *settings, gw
     request.to = 1;
     if (gw_corpus_open(&inputs->validation, &request, digest, error) ||
         check_alike(&inputs->training, &inputs->validation, error))
-        return gw_settings_blame(settings, "data.validation", error);
+        return gw_settings_prefix_origin(settings, "data.validation", error);
     return GW_OK;
 }

@@ -51,15 +51,15 @@ gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, g
         gw_pretrained_open(origin, settings->model.from.text, error) ||
         gw_parameters_init(&inputs->parameters, &origin->shape, error) ||
         gw_pretrained_check(origin, &inputs->parameters, error))
-        return gw_settings_blame(settings, "model.from", error);
+        return gw_settings_prefix_origin(settings, "model.from", error);
     if (gw_settings_origin(settings, "model.family") &&
         settings->model.family != origin->shape.family) {
         gw_error_set(error, GW_INVALID, "model.from is a model of another family");
-        return gw_settings_blame(settings, "model.family", error);
+        return gw_settings_prefix_origin(settings, "model.family", error);
     }
     if (inputs->context == 0)
         inputs->context = GW_MIN(origin->shape.positions, 1U << 20); /* the key's limit */
     if (check_context(origin->config, inputs->context, error) != GW_OK)
-        return gw_settings_blame(settings, "model.context", error);
+        return gw_settings_prefix_origin(settings, "model.context", error);
     return GW_OK;
 }

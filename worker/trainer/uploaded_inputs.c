@@ -14,7 +14,7 @@ static gw_status pull(gw_trainer *trainer, const Gw__Input *input, gw_transfer *
                              .most_bytes = input->bytes,
                              .is_shared = true,
                              .is_at_coordinator = true,
-                             .patience = gw_job_patience(trainer->settings)};
+                             .timeouts = gw_job_transfer_timeouts(trainer->settings)};
     gw_artifact_status status;
     GW_TRY(gw_transfer_begin(trainer->assignment->node->hub, &spec, transfer, error));
     GW_TRY(gw_transfer_await(*transfer, GW_ARTIFACT_WHOLE,
@@ -35,7 +35,7 @@ static gw_status confine(gw_trainer *trainer, const char *key, gw_path *path,
         return GW_OK;
     gw_path real;
     if (gw_roots_resolve(roots, path->text, &real, error) != GW_OK)
-        return gw_settings_blame(trainer->settings, key, error);
+        return gw_settings_prefix_origin(trainer->settings, key, error);
     *path = real;
     *bounds = roots;
     return GW_OK;

@@ -111,9 +111,9 @@ static void describe(void *metrics, gw_page *page) {
     gw_worker_metrics_describe(metrics, page);
 }
 
-gw_subject gw_worker_subject(gw_worker *worker) {
+gw_metrics_source gw_worker_metrics_source(gw_worker *worker) {
     const gw_worker_node *node = &worker->node;
-    return (gw_subject){node->loop, gw_hub_listener(node->hub), describe, &worker->metrics};
+    return (gw_metrics_source){node->loop, gw_hub_listener(node->hub), describe, &worker->metrics};
 }
 
 void gw_worker_hand_over(gw_worker *worker) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/artifact/artifact.h"
-#include "common/metrics/subject.h"
+#include "common/metrics/source.h"
 #include "worker/backend/device.h"
 #include "worker/data/roots.h"
 
@@ -20,7 +20,7 @@ typedef struct gw_worker gw_worker;
 gw_status gw_worker_start(gw_worker_options *options, gw_device *device, gw_node_events events,
                           gw_worker **worker, gw_error *error);
 
-gw_subject gw_worker_subject(gw_worker *worker);
+gw_metrics_source gw_worker_metrics_source(gw_worker *worker);
 
 /* Asks to finish the step and hand over. Its events say when it has. */
 void gw_worker_hand_over(gw_worker *worker);

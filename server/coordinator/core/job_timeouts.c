@@ -8,8 +8,8 @@
 enum {
     HUNG_STEPS = 10,
     IDLE_CHANGE_MS = 2000,
-    NOTICE_MS = 2000,         /* a shorter wait is not worth a word */
-    DISK_PATIENCE_MS = 600000 /* reading a model or syncing one shows no progress meanwhile */
+    NOTICE_MS = 2000,        /* a shorter wait is not worth a word */
+    DISK_TIMEOUT_MS = 600000 /* reading a model or syncing one shows no progress meanwhile */
 };
 
 /* All workers wait for a frozen server, whose lease may be longer than the timeout. */
@@ -43,9 +43,9 @@ static gw_node *blame_planning(gw_job *job) {
 /* A job that knows how long its steps take, and can spare a worker, need not wait for the default
  * timeout: a wrong guess costs only time. It does not know how long a plan's first step takes, in
  * which a newcomer's device warms up, and a cut link has to be reported first. */
-static int64_t patience_for_step(const gw_job *job) {
+static int64_t step_timeout_ms(const gw_job *job) {
     if (!job->spec.rules->has_steady_steps || job->pace.steps_timed < HUNG_STEPS ||
-        job->pace.window_steps == 0 || job->faults.link_patience_ms > 0 ||
+        job->pace.window_steps == 0 || job->faults.link_timeout_ms > 0 ||
         job->plan.worker_count <= gw_spec_least_workers(&job->spec) ||
         gw_settings_origin(job->spec.settings, "exchange.timeout"))
         return job->spec.timeout_ms;
@@ -53,15 +53,15 @@ static int64_t patience_for_step(const gw_job *job) {
     return GW_MIN(GW_MAX(HUNG_STEPS * job->pace.longest_step_ms, least_ms), job->spec.timeout_ms);
 }
 
-static int64_t patience_for_disk(const gw_job *job) {
-    return GW_MAX(job->spec.timeout_ms, DISK_PATIENCE_MS);
+static int64_t disk_timeout_ms(const gw_job *job) {
+    return GW_MAX(job->spec.timeout_ms, DISK_TIMEOUT_MS);
 }
 
-static gw_job_fault overdue(const gw_job *job, int64_t still_ms, const char *what) {
-    gw_job_fault fault = {GW_EVENT(WORKER_HUNG), still_ms};
+static gw_job_fault overdue(const gw_job *job, int64_t stall_ms, const char *what) {
+    gw_job_fault fault = {GW_EVENT(WORKER_HUNG), stall_ms};
     gw_error_set(&fault.cause, GW_TIMEOUT,
                  "no progress for %s after step %" PRIu64 ", waiting for %s",
-                 gw_duration_text((double)still_ms / 1e3).text, job->replica.step, what);
+                 gw_duration_text((double)stall_ms / 1e3).text, job->replica.step, what);
     return fault;
 }
 
@@ -78,16 +78,16 @@ static void watch_members(gw_job *job, gw_moment at) {
         bool is_on_disk = !member->has_joined || gw_replicas_is_final(&job->replica) ||
                           member->order_kind == GW_ORDER(RESTORE) ||
                           member->order_kind == GW_ORDER(SAVE);
-        int64_t patience_ms = is_on_disk ? patience_for_disk(job) : job->spec.timeout_ms;
-        if ((member->has_joined && !member->order) || at.now_ms - member->moved_ms < patience_ms)
+        int64_t timeout_ms = is_on_disk ? disk_timeout_ms(job) : job->spec.timeout_ms;
+        if ((member->has_joined && !member->order) || at.now_ms - member->moved_ms < timeout_ms)
             continue;
-        gw_job_fault fault = overdue(job, patience_ms, node->label);
+        gw_job_fault fault = overdue(job, timeout_ms, node->label);
         gw_job_evict(job, node, &fault, at);
     }
 }
 
-static void give_up_on(gw_job *job, gw_node *blamed, int64_t patience_ms, gw_moment at) {
-    gw_job_fault fault = overdue(job, patience_ms, job->wait.obstacle);
+static void give_up_on(gw_job *job, gw_node *blamed, int64_t timeout_ms, gw_moment at) {
+    gw_job_fault fault = overdue(job, timeout_ms, job->wait.obstacle);
     if (job->life.pending_verdict.status != GW_OK) {
         gw_job_end(job, &job->life.pending_verdict, at);
     } else if (!blamed || (gw_job_is_fixed(job) && blamed->job)) {
@@ -102,11 +102,11 @@ static void give_up_on(gw_job *job, gw_node *blamed, int64_t patience_ms, gw_mom
 }
 
 /* An elastic job waits for nodes for as long as it takes. A rank has a caller to answer. */
-static int64_t patience_now(const gw_job *job) {
+static int64_t current_timeout_ms(const gw_job *job) {
     if (job->life.phase == GW_PHASE_STEPPING)
-        return patience_for_step(job);
+        return step_timeout_ms(job);
     if (job->life.phase == GW_PHASE_CLOSING)
-        return patience_for_disk(job);
+        return disk_timeout_ms(job);
     return gw_job_is_fixed(job) || job->life.phase == GW_PHASE_PLANNING ? job->spec.timeout_ms
                                                                         : INT64_MAX;
 }
@@ -121,8 +121,8 @@ void gw_job_tick(gw_job *job, gw_moment at) {
         gw_job_end_plan(job, at);
     if (!gw_reports_are_awaited(&job->reports))
         gw_wait_restart_clock(&job->wait, at);
-    int64_t patience_ms = patience_now(job), still_ms = at.now_ms - job->wait.moved_ms;
-    if (still_ms < GW_MIN(NOTICE_MS, patience_ms)) {
+    int64_t timeout_ms = current_timeout_ms(job), stall_ms = at.now_ms - job->wait.moved_ms;
+    if (stall_ms < GW_MIN(NOTICE_MS, timeout_ms)) {
         if (strcmp(job->wait.shown, job->wait.obstacle) != 0)
             gw_wait_announce(&job->wait, "", at);
         return;
@@ -135,8 +135,8 @@ void gw_job_tick(gw_job *job, gw_moment at) {
                     job->life.pending_verdict.status == GW_OK
                         ? "the coordinator's disk to take " GW_FINAL_DIRECTORY "/"
                         : "a checkpoint to arrive");
-    if (still_ms < patience_ms)
+    if (stall_ms < timeout_ms)
         gw_wait_announce(&job->wait, job->wait.obstacle, at);
     else
-        give_up_on(job, blamed, patience_ms, at);
+        give_up_on(job, blamed, timeout_ms, at);
 }

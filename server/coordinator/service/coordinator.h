@@ -1,7 +1,7 @@
 /* The coordinator: it connects the cluster's state machine to the network, a clock and a disk. */
 #pragma once
 
-#include "common/metrics/subject.h"
+#include "common/metrics/source.h"
 
 typedef struct gw_coordinator_options {
     gw_address listen;
@@ -20,5 +20,5 @@ typedef struct gw_coordinator gw_coordinator;
 /* Listens, and goes on in the background. Writes the address that it got to `options->listen`. */
 gw_status gw_coordinator_start(gw_coordinator_options *options, gw_coordinator **coordinator,
                                gw_error *error);
-gw_subject gw_coordinator_subject(gw_coordinator *coordinator);
+gw_metrics_source gw_coordinator_metrics_source(gw_coordinator *coordinator);
 void gw_coordinator_stop(gw_coordinator *coordinator);

@@ -175,6 +175,6 @@ static void describe(void *context, gw_page *page) {
     describe_jobs(page, &all);
 }
 
-gw_subject gw_coordinator_subject(gw_coordinator *coordinator) {
-    return (gw_subject){coordinator->loop, coordinator->listener, describe, coordinator};
+gw_metrics_source gw_coordinator_metrics_source(gw_coordinator *coordinator) {
+    return (gw_metrics_source){coordinator->loop, coordinator->listener, describe, coordinator};
 }

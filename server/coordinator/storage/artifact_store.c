@@ -136,7 +136,8 @@ static gw_status open_entry(gw_artifact_store *artifacts, gw_artifact_spec spec,
         spec.cache = &artifacts->options.cache;
     }
     spec.name = added->name;
-    spec.patience.still_ms = GW_PATIENCE_INIT.still_ms; /* the overall deadline is the caller's */
+    spec.timeouts.stall_ms =
+        GW_TRANSFER_TIMEOUTS_INIT.stall_ms; /* the overall deadline is the caller's */
     spec.changed = changed;
     spec.closed = closed;
     spec.context = added;

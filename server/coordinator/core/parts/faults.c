@@ -17,7 +17,7 @@ void gw_faults_free(gw_faults *faults) {
 
 void gw_faults_committed(gw_faults *faults) {
     faults->has_stepped = true;
-    faults->link_patience_ms = faults->was_link_slow ? faults->link_patience_ms : 0;
+    faults->link_timeout_ms = faults->was_link_slow ? faults->link_timeout_ms : 0;
     faults->was_link_slow = false;
 }
 
@@ -88,15 +88,15 @@ bool gw_faults_count_final_loss(gw_faults *faults) {
 }
 
 /* A link so slow that a chunk takes a lease looks cut, and would under every plan. So each silence
- * doubles the patience for the next, until a step passes without one. The patience stays below the
+ * doubles the timeout for the next, until a step passes without one. The timeout stays below the
  * timeout, which would blame a worker. */
 bool gw_faults_tolerate_silence(gw_faults *faults, int64_t silent_ms) {
     if (silent_ms == 0)
         return false;
     faults->was_link_slow = true;
-    if (silent_ms < faults->link_patience_ms)
+    if (silent_ms < faults->link_timeout_ms)
         return true;
-    int64_t doubled_ms = 2 * GW_MAX(faults->link_patience_ms, faults->spec->terms.lease_ms);
-    faults->link_patience_ms = GW_MIN(doubled_ms, faults->spec->timeout_ms * 3 / 4);
+    int64_t doubled_ms = 2 * GW_MAX(faults->link_timeout_ms, faults->spec->terms.lease_ms);
+    faults->link_timeout_ms = GW_MIN(doubled_ms, faults->spec->timeout_ms * 3 / 4);
     return false;
 }

@@ -15,10 +15,10 @@ typedef struct gw_faults {
     struct gw_lost_worker *lost;
     size_t lost_count, lost_capacity;
 
-    int64_t link_patience_ms; /* for a silent link, while a lease seems too little; or 0 */
-    bool was_link_slow;       /* since the last commit */
-    uint32_t ties;            /* between replicas, since the last checkpoint */
-    uint32_t final_losses;    /* of every replica, after the last step */
+    int64_t link_timeout_ms; /* for a silent link, while a lease seems too little; or 0 */
+    bool was_link_slow;      /* since the last commit */
+    uint32_t ties;           /* between replicas, since the last checkpoint */
+    uint32_t final_losses;   /* of every replica, after the last step */
 } gw_faults;
 
 void gw_faults_free(gw_faults *faults);

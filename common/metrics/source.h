@@ -4,9 +4,9 @@
 #include "common/metrics/page.h"
 #include "common/rpc/listener.h"
 
-typedef struct gw_subject {
+typedef struct gw_metrics_source {
     gw_loop *loop;
     const gw_listener *listener;                 /* whose health is the role's readiness */
     void (*describe)(void *role, gw_page *page); /* on the loop's thread */
     void *role;
-} gw_subject;
+} gw_metrics_source;
