@@ -121,6 +121,7 @@ class Elastic:
         loop = describe_loop(frame.f_back if frame else None)
         del frame  # which refers to itself, so that leaving the loop would not close this at once
         with ExitStack() as running:
+            running.enter_context(_generators.kept(self._options.device))
             if self._options.is_reproducible:
                 running.enter_context(_generators.deterministic_kernels(self._options.device))
             program = self._begin()

@@ -23,6 +23,22 @@ def reseed(job_seed: int, step: int, slot: int | None, device: torch.device) -> 
     numpy.random.seed(int.from_bytes(digest[16:20], "little"))
 
 
+@contextmanager
+def kept(device: torch.device) -> Iterator[None]:
+    """Puts the generators back, so that what follows does not depend on who trained which step.
+
+    A loop that was left is closed at any later time, and must not touch them then.
+    """
+    on_cpu, of_python, of_numpy = torch.get_rng_state(), random.getstate(), numpy.random.get_state()
+    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    yield
+    torch.set_rng_state(on_cpu)
+    random.setstate(of_python)
+    numpy.random.set_state(of_numpy)
+    if on_gpu is not None:
+        torch.cuda.set_rng_state(on_gpu, device)
+
+
 def has_drawn_on_gpu(device: torch.device) -> bool:
     """Since the last seeding. Those numbers differ from one model of GPU to another."""
     return device.type == "cuda" and torch.cuda.default_generators[device.index].get_offset() > 0
