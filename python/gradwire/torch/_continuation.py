@@ -4,6 +4,7 @@ A state_dict holds settings as well as progress, so loading it would bring the o
 The library lets a checkpoint with another description through only for on_change="continue".
 """
 
+import copy
 import functools
 import json
 import warnings
@@ -17,9 +18,12 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from gradwire._connection import Error
 from gradwire._traits import Trait, shorten
 from gradwire.torch import _description, _state
-from gradwire.torch._description import Description
+from gradwire.torch._description import Description, text_of
 from gradwire.torch._parts import MAIN_OPTIMIZER, Parts, is_picked_up, label, with_children
 from gradwire.torch._state import Files, Saved, State
+
+# The endings of the settings from which a scheduler starts, such as `max_lr` and `base_momentum`.
+_SCHEDULED = ("lr", "_momentum")
 
 
 def _epoch_of(scheduler: LRScheduler) -> int:
@@ -143,7 +147,26 @@ class Continuation:
             saved = saved["_schedulers"][0]
         return int(saved.get("last_epoch", self._step))
 
+    def _set_edited(self, name: str, optimizer: Optimizer) -> set[str]:
+        """Gives each edited setting its new value, and returns their keys."""
+        firsts, edited = self._first_groups(name), set()
+        for index, (group, first) in enumerate(zip(optimizer.param_groups, firsts, strict=False)):
+            for key in first:
+                trait = _description.setting_trait(key, name, index)
+                if not self._has_changed(trait):
+                    continue
+                edited.add(key)
+                # A group that the loop has added follows the first, unless it has its own value.
+                shared = self._stored[shorten(trait, 95), ""].value, text_of(group.get(key))
+                for added in optimizer.param_groups[len(firsts) :] if index == 0 else ():
+                    if text_of(added.get(key)) in shared:
+                        added[key] = copy.deepcopy(first[key])
+                group[key] = copy.deepcopy(first[key])
+        return edited
+
     def _update_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        """The saved rate stays unless its schedule was edited: a replay knows only schedulers that
+        step by whole epochs, and nothing of what a plateau or the loop's body has done."""
         schedulers = {
             key: part
             for key, part in self._parts.state.items()
@@ -154,16 +177,16 @@ class Continuation:
         keys = [label(key) for key in schedulers]
         scheduled = self._stored.get((_description.setting_trait("initial_lr", name, 0), ""))
         was_unscheduled = bool(scheduled) and "initial_lr" not in self._first_groups(name)[0]
-        if not (was_unscheduled or any(map(self._is_edited, [name, *keys]))):
-            return
         rates = [group["lr"] for group in optimizer.param_groups]
-        for index, (group, first) in enumerate(
-            zip(optimizer.param_groups, self._first_groups(name), strict=False)
-        ):
-            for key in first.keys() - {"params", "param_names"}:
-                is_set = self._has_changed(_description.setting_trait(key, name, index))
-                if is_set or schedulers or was_unscheduled:
-                    group[key] = first[key]
+        is_rescheduled = (
+            any(key.endswith(_SCHEDULED) for key in self._set_edited(name, optimizer))
+            or name in self._fresh
+            or any(map(self._is_edited, keys))
+        )
+        if not (was_unscheduled or (schedulers and is_rescheduled)):
+            return
+        for group, first in zip(optimizer.param_groups, self._first_groups(name), strict=False):
+            group.update({key: first[key] for key in first.keys() - {"params", "param_names"}})
         for key, scheduler in schedulers.items():
             _state.load_part(scheduler, self._start.others[key])
         _replay({scheduler: self._saved_epoch(key) for key, scheduler in schedulers.items()})

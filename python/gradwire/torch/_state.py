@@ -126,11 +126,23 @@ def load_part(target: Stateful, saved: Any) -> None:
         versions = getattr(target.state_dict(), "_metadata", None)
         saved = OrderedDict(saved)
         saved._metadata = versions  # without which a module takes it for an old format
+    groups = target.param_groups if isinstance(target, Optimizer) else []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
         target.load_state_dict(saved)
     if isinstance(target, Optimizer):
         _undo_casts(target, saved)
+        _keep_groups(target, groups)
+
+
+def _keep_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+    """Loading makes new groups, but the program may set its rate through one that it holds."""
+    is_wrapper = any(isinstance(member, Optimizer) for member in vars(optimizer).values())
+    if optimizer.param_groups is not groups and not is_wrapper:  # which shares the inner one's
+        for group, loaded in zip(groups, map(dict, optimizer.param_groups), strict=True):
+            group.clear()
+            group.update(loaded)
+        optimizer.param_groups = groups
 
 
 def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
