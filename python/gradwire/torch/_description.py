@@ -4,10 +4,15 @@ import argparse
 import dataclasses
 import enum
 import hashlib
+import linecache
 import math
 import os
+import re
+import sys
+import traceback
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -24,6 +29,7 @@ from gradwire.torch._parts import Parts, label, leaves, with_children
 from gradwire.torch._structure import constants_of
 
 _GROUPS = 32
+_EPOCHS_IN_A_SPAN = 4096  # at which a schedule's function is called
 _TRAITS_IN_ALL = 640  # of those that are not sketches; the library takes 1,024 with them
 
 # These choose how an optimizer computes, and may follow the worker's device.
@@ -109,7 +115,10 @@ def _optimizer(name: str, optimizer: Optimizer, parts: Parts) -> Iterator[Trait]
 
 
 def _schedule(name: str, scheduler: LRScheduler, steps: int) -> Iterator[Trait]:
-    """A state_dict leaves out the functions of a LambdaLR, so some of their values stand in."""
+    """A state_dict leaves out the functions of a LambdaLR, so their values stand in.
+
+    The spans of epochs do not depend on `steps`, so that a longer run can be compared.
+    """
     children = list(with_children(scheduler))
     functions = [function for each in children for function in getattr(each, "lr_lambdas", ())]
     epoch = 1
@@ -117,7 +126,27 @@ def _schedule(name: str, scheduler: LRScheduler, steps: int) -> Iterator[Trait]:
         with suppress(Exception):  # it may be stepped less often, and know no such epoch
             factors = [f"{float(function(epoch)):.9g}" for function in functions]
             yield Trait(f"the factor of {name} at epoch {epoch}", ", ".join(dict.fromkeys(factors)))
-        epoch += -(-epoch // 2)
+        span = range(epoch, epoch + -(-epoch // 2), 1 + epoch // (2 * _EPOCHS_IN_A_SPAN))
+        rows = []
+        with suppress(Exception):
+            for each in span:
+                rows.append([float(function(each)) for function in functions])
+        if len(rows) > 1:
+            title = f"the schedule of {name} from epoch {epoch} to {span[len(rows) - 1]}"
+            yield values_trait(title, "its function gives other factors", [torch.tensor(rows)], "")
+        epoch = span.stop
+
+
+def _closures(name: str, part: object) -> Iterator[Trait]:
+    """The fractions within its functions, such as the decay of an AveragedModel."""
+    for key, member in getattr(part, "__dict__", {}).items():
+        if isinstance(member, FunctionType):
+            for variable, cell in zip(
+                member.__code__.co_freevars, member.__closure__ or (), strict=True
+            ):
+                with suppress(ValueError):  # an empty cell
+                    if isinstance(cell.cell_contents, float):
+                        yield Trait(f"{variable} in {name}.{key}", text_of(cell.cell_contents))
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> str:
@@ -155,6 +184,7 @@ def _part(name: str, part: Any, parts: Parts, steps: int) -> Iterator[Trait]:
     elif isinstance(part, nn.Module):
         tensors = _tensors_of(part)
         yield Trait(layout_trait(name), f"{len(tensors)} tensors (#{digest(_shapes(tensors))})")
+        yield from _closures(name, part)
     else:
         yield Trait(class_trait(name), type(part).__name__)
         yield from _values(part.state_dict(), name)
@@ -191,6 +221,13 @@ def _size_of_weights(tensors: list[Tensor]) -> Trait:
     return Trait(name, meaning, Kind.START, sketch=(squares,), tolerance=tolerance)
 
 
+def _is_written(number: int) -> bool:
+    """On the command line, or in the source of a function that is running."""
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+    texts = [*sys.argv, *("".join(linecache.getlines(file)) for file in files)]
+    return any(re.search(rf"\b{number}\b", text.replace("_", "")) for text in texts)
+
+
 class Seeding:
     """How PyTorch's generator stands once the program has made its first weights."""
 
@@ -202,8 +239,8 @@ class Seeding:
         """The same for programs whose first weights must be the same."""
         if _generators.has_drawn_on_gpu(device):
             self.scope = f"seed {seed} on {torch.cuda.get_device_name(device)}"
-        # A seed that a person chose is small. One from the clock or the system is not.
-        is_chosen = seed < 2**24 and seed != os.getpid()
+        # A seed that a person chose is small or written down, unlike one from the clock.
+        is_chosen = (seed < 2**24 and seed != os.getpid()) or _is_written(seed)
         self.traits = [Trait("PyTorch's seed", str(seed), Kind.START)] if is_chosen else []
 
 
