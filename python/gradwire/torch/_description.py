@@ -25,6 +25,7 @@ from gradwire._connection import Error
 from gradwire._traits import Kind, Trait, digest
 from gradwire.torch import _generators, _sketch
 from gradwire.torch._buffers import is_statistic
+from gradwire.torch._constants import constant_buffers
 from gradwire.torch._parts import Parts, label, leaves, with_children
 from gradwire.torch._structure import constants_of
 
@@ -192,7 +193,7 @@ def _part(name: str, part: Any, parts: Parts, steps: int) -> Iterator[Trait]:
         yield from _schedule(name, part, steps)
 
 
-def _bytes_digest(tensors: list[Tensor]) -> str:
+def bytes_digest(tensors: list[Tensor]) -> str:
     hasher = hashlib.sha256()
     for tensor in tensors:
         hasher.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -293,16 +294,20 @@ class Description:
         for title, run in _sketch.in_groups(frozen, _GROUPS).items():
             tensors = [frozen[name] for name in run]
             name = f"the frozen parameter {title}"
-            exact = Trait(f"the digest of {name}", _bytes_digest(tensors), scope=kind)
+            exact = Trait(f"the digest of {name}", bytes_digest(tensors), scope=kind)
             self.constants.append((run, [values_trait(name, meaning, tensors, ""), exact]))
 
     def _describe_buffers(self, parts: Parts, scope: str) -> None:
         buffers = {name: b for name, b in parts.buffers().items() if not is_statistic(name)}
+        meaning = "it starts with other values"
         for title, run in _sketch.in_groups(buffers, _GROUPS).items():
             tensors = [buffers[name] for name in run]
-            trait = values_trait(
-                f"the buffer {title}", "it starts with other values", tensors, scope
-            )
+            trait = values_trait(f"the buffer {title}", meaning, tensors, scope)
+            self.constants.append((run, [trait]))
+        constants = constant_buffers(parts)
+        for title, run in _sketch.in_groups(constants, _GROUPS).items():
+            tensors, scope = [constants[name] for name in run], f"constants {digest(str(run))}"
+            trait = values_trait(f"the buffer {title}", meaning, tensors, scope)
             self.constants.append((run, [trait]))
 
     def traits(self, options: list[Trait], config: object, probe: list[Trait]) -> list[Trait]:

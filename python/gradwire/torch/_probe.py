@@ -15,7 +15,9 @@ from torch import Tensor
 from gradwire._connection import Error
 from gradwire._traits import Trait
 from gradwire.torch import _generators, _sketch
-from gradwire.torch._buffers import Buffers
+from gradwire.torch._buffers import Buffers, is_statistic
+from gradwire.torch._constants import constant_buffers, is_permutation
+from gradwire.torch._description import bytes_digest
 from gradwire.torch._parts import Parts
 from gradwire.torch._rules import Rules
 
@@ -28,7 +30,7 @@ _GAINS = ("weight", "scale", "gamma", "var")  # vectors with these endings usual
 _NUDGE_FP32, _NUDGE_GPU, _NUDGE_16_BITS = 2**-14, 2**-10, 2**-7
 _MARGIN = 4  # the tolerance, as a multiple of that effect
 
-_MEANING = "loss_of, the model's code or the data differs"
+_MEANING = "loss_of, the model's code or the data differs, as random data does if it is not seeded"
 _REMEDY = (
     "Choose the samples from `step` and `slot` alone, and put all else that changes in `state`; or,"
     " for a stream, pass reproducible=False"
@@ -75,6 +77,8 @@ def _noise_like(key: str, tensor: Tensor) -> Tensor:
 
 def _known_values(name: str, tensor: Tensor) -> Tensor:
     """Of about the size that PyTorch's layers start with. Vectors are positive, as some must be."""
+    if not tensor.is_floating_point():
+        return torch.arange(len(tensor))  # in the place of a permutation
     noise = _noise_like(name, tensor)
     if tensor.dim() >= 2:
         return noise.mul_(min(tensor[0].numel() ** -0.5, 0.25))
@@ -109,6 +113,7 @@ class Probe:
         self._trained = {name: p for name, p in parts.parameters.items() if p.requires_grad}
         self._groups = _sketch.in_groups(self._trained, _GROUPS)
         self._buffers = Buffers(parts)
+        self._permutations = [name for name, b in parts.buffers().items() if is_permutation(b)]
         self._uses_known_weights = True
         self._first: _Reading
         self.reached: set[str] = set()
@@ -119,9 +124,20 @@ class Probe:
         named = {**self._replaced, **buffers}.items()
         return {name: t for name, t in named if t.is_floating_point() and t.numel() > 0}
 
+    def _scope(self) -> str:
+        """A buffer that has no known values may be random. Then only equal ones give one probe."""
+        known = {*self._variable_tensors(), *self._permutations, *constant_buffers(self._parts)}
+        others = [
+            buffer
+            for name, buffer in self._parts.buffers().items()
+            if name not in known and not is_statistic(name) and buffer.layout == torch.strided
+        ]
+        return "known weights" + (f" and buffers {bytes_digest(others)}" if others else "")
+
     @contextmanager
     def _known_state(self) -> Iterator[None]:
-        tensors = self._variable_tensors()
+        buffers = self._parts.buffers()
+        tensors = self._variable_tensors() | {name: buffers[name] for name in self._permutations}
         kept = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors.values()]
         try:
             with torch.no_grad():
@@ -217,7 +233,7 @@ class Probe:
     def take(self, steps: int, slots: int, weights_scope: str) -> list[Trait]:
         """`weights_scope` is the same on workers whose first weights must be."""
         try:
-            return self._measure(min(steps, 2), slots - 1, "known weights")
+            return self._measure(min(steps, 2), slots - 1, self._scope())
         except Error:
             raise
         except Exception:
