@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradwire._connection import Error
 from gradwire.torch import _parameters, _sketch
+from gradwire.torch._buffers import is_statistic
 from gradwire.torch._parts import Parts, live_objects, parameters_of
 
 _UNFREEZE = (
@@ -132,6 +133,7 @@ class Rules:
         self._layout = _Layout(parts)
         self._keys = self._take_scheduling()
         self._ever_finite = {name: p for name, p in parts.parameters.items() if _is_finite(p)}
+        self._finite_buffers = {name for name, b in self._float_buffers().items() if _is_finite(b)}
         self._strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._has_other_optimizer = False
         self._losses = 0
@@ -231,10 +233,19 @@ class Rules:
             " averaged: put its module and its optimizer in `state`"
         )
 
+    def _float_buffers(self) -> dict[str, Tensor]:
+        buffers = self._parts.buffers().items()
+        return {n: b for n, b in buffers if b.is_floating_point() and b.layout == torch.strided}
+
     def first_non_finite(self) -> str | None:
-        """The name of a parameter that is no longer finite, or whose optimizer's state is not."""
+        """The name of a parameter, a buffer or an optimizer's entry that is no longer finite."""
         for name, parameter in self._ever_finite.items():
             if not _is_finite(parameter):
+                return name
+        for name, buffer in self._float_buffers().items():
+            # Any but a normalisation's statistics may hold an infinity, as a minimum or a mask.
+            is_suspect = name in self._finite_buffers and not _is_finite(buffer)
+            if is_suspect and (is_statistic(name) or buffer.isnan().any()):
                 return name
         for owner, optimizer in self._parts.optimizers.items():
             for parameter, entries in optimizer.state.items():
