@@ -100,7 +100,9 @@ static gw_status refuse(const gw_change *change, gw_rerun rerun, gw_error *error
                  rerun.job, rerun.is_finished ? "finished" : "earlier", change->text,
                  rerun.is_program ? "" : " or output",
                  rerun.is_program ? "on_change=\"restart\"" : "--on-change restart");
-    if (change->kind != GW_CHANGE_MODEL)
+    if (change->kind != GW_CHANGE_MODEL && rerun.on_change == GW__ON_CHANGE__ON_CHANGE_CONTINUE)
+        gw_append(error->message, sizeof error->message, ". To continue, raise the steps");
+    else if (change->kind != GW_CHANGE_MODEL)
         gw_append(error->message, sizeof error->message, ". To train on from there, %suse %s",
                   rerun.is_finished ? "raise the steps and " : "",
                   rerun.is_program ? "on_change=\"continue\"" : "--on-change continue");

@@ -265,9 +265,10 @@ class Description:
         """Runs of frozen parameters and of buffers, each with the traits of its values."""
         self._describe_frozen(frozen, _generators.kind_of(device))
         self._describe_buffers(parts, seeding.scope)
+        saved = sorted(self.of_parts)
         self._structure = [
             *_model(parts.model),
-            Trait("the list of `state`", ", ".join(sorted(parts.state)) or "empty"),
+            Trait("the list of what is saved beside the model", ", ".join(saved)),
             Trait(
                 "the list of frozen parameters",
                 f"{len(frozen)} names (#{digest(str(list(frozen)))})",

@@ -23,6 +23,8 @@ class Stateful(Protocol):
 
 def label(name: str) -> str:
     """What an entry of `state` is called in messages."""
+    if is_picked_up(name):
+        return "the scheduler" if name == "(scheduler 1)" else f"the {name.strip('()')}"
     return f"state[{name}]"
 
 
@@ -56,7 +58,7 @@ def leaves(value: object) -> Iterator[object]:
 
 
 def is_picked_up(name: str) -> bool:
-    return name.startswith("(")
+    return name.startswith("(scheduler ")
 
 
 class Parts:
