@@ -26,14 +26,15 @@ def _is_ordered(values: Tensor) -> bool:
 
 
 def _is_typed(values: Tensor) -> bool:
-    """Numbers of a few digits, other than those of a random mask or of random signs."""
+    """Numbers of a few digits, other than those of a random mask, signs or indices."""
     if values.dtype not in (torch.float32, torch.float64):
         return False
     sample = values.flatten()[:_SAMPLE]
     numbers = sample.tolist()
     rounded = torch.tensor([float(f"{number:.4g}") for number in numbers], dtype=values.dtype)
-    is_mask = len(set(numbers)) > 1 and set(numbers) <= {-1, 0, 1}
-    return not is_mask and torch.equal(rounded, sample.cpu())
+    is_whole = all(number.is_integer() for number in numbers) and len(set(numbers)) > 1
+    may_be_drawn = is_whole and (len(numbers) >= _LONG or set(numbers) <= {-1, 0, 1})
+    return not may_be_drawn and torch.equal(rounded, sample.cpu())
 
 
 def constant_buffers(parts: Parts) -> dict[str, Tensor]:

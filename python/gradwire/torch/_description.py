@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import hashlib
+import inspect
 import linecache
 import math
 import os
@@ -142,12 +143,11 @@ def _closures(name: str, part: object) -> Iterator[Trait]:
     """The fractions within its functions, such as the decay of an AveragedModel."""
     for key, member in getattr(part, "__dict__", {}).items():
         if isinstance(member, FunctionType):
-            for variable, cell in zip(
-                member.__code__.co_freevars, member.__closure__ or (), strict=True
-            ):
-                with suppress(ValueError):  # an empty cell
-                    if isinstance(cell.cell_contents, float):
-                        yield Trait(f"{variable} in {name}.{key}", text_of(cell.cell_contents))
+            with suppress(TypeError, ValueError):  # it wraps no function, or a cell is empty
+                outer = inspect.getclosurevars(inspect.unwrap(member)).nonlocals
+                for variable, value in outer.items():
+                    if isinstance(value, float):
+                        yield Trait(f"{variable} in {name}.{key}", text_of(value))
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> str:
