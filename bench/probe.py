@@ -19,6 +19,8 @@ from torch import nn
 sys.path.insert(0, str(ROOT / "python"))
 
 from gradwire.torch import Elastic
+from gradwire.torch._loop_source import Reading
+from gradwire.torch._outside import Watch
 from gradwire.torch._probe import Probe
 from gradwire.torch._program import Program
 from gradwire.torch._rules import _Checksums, _Layout
@@ -84,6 +86,10 @@ def main() -> None:
     measure(Probe, "take", "probe")
     measure(Probe, "is_unchanged", "probe")
     measure(Program, "__init__", "start")
+    measure(Probe, "revisit", "probe")
+    measure(Reading, "__init__", "start")
+    measure(Watch, "check", "checks")
+    measure(Watch, "has_news", "checks")
     measure(_Checksums, "take", "checks")
     measure(_Layout, "check", "checks")
     print("| model | job | probe | description | checks of each step |\n" + "| --- " * 5 + "|")

@@ -38,8 +38,8 @@ EDITS = [
     ({"scale": 2.0}, "the buffer scale has changed"),
     ({"seed": 1}, "PyTorch's seed was 0, and is 1"),
     ({"start": 0.99}, "the set of first weights has changed"),
-    ({"target": 1.01}, "the loss of step 1 has changed"),
-    ({"data": 1}, "the loss of step 1 has changed"),
+    ({"target": 1.01}, "the loss of step 1 has changed", "script.target, which loss_of uses"),
+    ({"data": 1}, "does if it is not seeded", "script.data, which loss_of uses, was 0"),
     ({"options": {"slots": 3}}, "train.slots was 2, and is 3"),
     ({"options": {"seed": 4}}, "train.seed was 0, and is 4"),
     ({"options": {"codec": "int8"}}, "exchange.codec was none, and is int8"),
@@ -85,9 +85,9 @@ def test_each_edit_is_named_and_the_earlier_run_stays_as_it_was(cluster, earlier
     whole = train(FIRST, "whole")
     leave(cluster, earlier)
     before, state = tree(cluster.state / "jobs/job"), status(cluster)["state"]
-    for edits, words in EDITS:
+    for edits, words, *once_finished in EDITS:
         message = refusal(FIRST.but(**edits))
-        assert words in message
+        assert (once_finished[0] if once_finished and earlier == "finished" else words) in message
         assert 'on_change="restart"' in message
         assert message.endswith('on_change="continue"')
     assert tree(cluster.state / "jobs/job") == before
@@ -100,7 +100,7 @@ def test_a_finished_job_keeps_its_description_through_a_restart_of_the_coordinat
     cluster.coordinator.kill()
     cluster.coordinator.wait()
     cluster.start_coordinator()
-    assert "the loss of step 1 has changed" in refusal(FIRST.but(target=2.0))
+    assert "was 1.0, and is 2.0" in refusal(FIRST.but(target=2.0))
     assert (status(cluster)["state"], train(FIRST)["digest"]) == ("succeeded", digest)
 
 
@@ -178,7 +178,7 @@ def test_edits_to_the_loop_s_body_are_noticed():
     optimizer, steps = make("job")
     for _ in steps:
         optimizer.step()
-    with pytest.raises(gradwire.Error, match="the code in the loop's body"):
+    with pytest.raises(gradwire.Error, match="the code that updates the state"):
         twice()
     twice(**CONTINUE)
 

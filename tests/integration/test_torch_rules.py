@@ -374,7 +374,7 @@ def group(program):
         (ShortIterator, None, "loss_of reads an iterator"),
         (BatchKeptForItsStep, None, "loss_of(1, 0) gave two different results"),
         (GeneratorOfItsOwn, None, "loss_of(1, 0) gave two different results"),
-        (BatchTakenInTheBody, 1, "gives another result now that the loop's body has run"),
+        (BatchTakenInTheBody, 1, "self.batch changes from step to step"),
         (LossThatChangesState, None, "loss_of changes state[smoother]"),
         (MaxNorm, None, "wrote to the parameter table.weight"),
         (LateWriteThroughData, 4, "wrote to the parameter 2.bias"),

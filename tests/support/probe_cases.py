@@ -61,7 +61,7 @@ def describe(name, precision, seed=0, labels=10, smoothing=0.0):
     device = torch.device("cpu")
     options = Options(100, 2, 0, None, False, True, device, Seeding(device), frozenset())
     parts = Parts(model, torch.optim.SGD(model.parameters()), {})
-    return Program(parts, options).describe(loss_of, [])
+    return Program(parts, options).describe(loss_of, None)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The elastic loop: training whose workers may die and join at any time."""
 
-import inspect
 import signal
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Literal
@@ -16,10 +16,9 @@ from gradwire._connection import Error
 from gradwire._steps import Outcome
 from gradwire._traits import Trait
 from gradwire._worker import Chore, Step, Worker
-from gradwire.torch import _generators, _parameters, _state
+from gradwire.torch import _generators, _lineage, _parameters, _state
 from gradwire.torch._description import Seeding
 from gradwire.torch._gradients import CalledOff, Loss
-from gradwire.torch._loop_source import describe_loop
 from gradwire.torch._parts import Parts, Stateful
 from gradwire.torch._preemption import Preemption
 from gradwire.torch._program import Options, Program
@@ -94,6 +93,7 @@ class Elastic:
         )
         if steps == 0 or slots == 0:
             raise Error("train.steps and train.slots must both be at least 1")
+        self._name, self._model = name, model
         self._program: Program | None = None
         self._settings_left = ""  # the optimizers', when the last `run` ended
         self._enlist: Callable[[Program, list[Trait]], Worker] = lambda program, traits: Worker(
@@ -117,23 +117,23 @@ class Elastic:
         loop ends once the job has succeeded, and the model then holds its final weights. A worker
         that has been drained exits through SystemExit.
         """
-        frame = inspect.currentframe()
-        loop = describe_loop(frame.f_back if frame else None)
-        del frame  # which refers to itself, so that leaving the loop would not close this at once
         with ExitStack() as running:
             running.enter_context(_generators.kept(self._options.device))
             if self._options.is_reproducible:
                 running.enter_context(_generators.deterministic_kernels(self._options.device))
             program = self._begin()
             running.callback(lambda: setattr(self, "_settings_left", program.settings()))
-            worker = self._enlist(program, program.describe(loss_of, loop))
+            traits = program.describe(loss_of, sys._getframe(1))
+            worker = self._enlist(program, [*_lineage.describe(self._name, self._model), *traits])
             running.callback(worker.close)
             preemption = Preemption(worker)
+            program.rechecks.may_call_loss = lambda: not preemption.drops_step
             try:
                 running.enter_context(preemption.watching())
                 running.enter_context(program.gradients.watching())
-                running.enter_context(program.rules.watching_optimizers())
+                running.enter_context(program.rules.watching_optimizers(worker.fail))
                 yield from self._serve(program, worker, preemption)
+                _lineage.record(self._name, self._model, str(self.digest))
             except Exception as error:
                 worker.close(f"{type(error).__name__}: {error}")
                 raise
@@ -161,7 +161,7 @@ class Elastic:
                 _check_is_finite(program, worker, moment)
             is_suspect = False
             if errand is Chore.SAVE:
-                worker.save(program.state.save())
+                worker.save(program.save())
             elif errand is Chore.LOAD:
                 program.load(worker.file)
                 moment, is_suspect = "in the state that the job had saved", True
@@ -170,7 +170,7 @@ class Elastic:
             elif outcome := _compute(program, errand, preemption):
                 self.loss = outcome.loss
                 moment, is_suspect = f"after step {errand.number}", not outcome.finite
-                with program.body(errand.number):
+                with program.body(errand.number, outcome.finite):
                     yield errand.number
         self.digest = worker.digest
         if errand is Chore.DISMISSED or preemption.is_signalled:
@@ -192,7 +192,7 @@ def _compute(program: Program, step: Step, preemption: Preemption) -> Outcome | 
 
     @contextmanager
     def guard() -> Iterator[None]:
-        with program.rules.watching_forward():
+        with program.rules.failing_the_job(), program.rules.watching_forward():
             yield
         if preemption.drops_step:
             raise CalledOff

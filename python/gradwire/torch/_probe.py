@@ -18,6 +18,7 @@ from gradwire.torch import _generators, _sketch
 from gradwire.torch._buffers import Buffers, is_statistic
 from gradwire.torch._constants import constant_buffers, is_permutation
 from gradwire.torch._description import bytes_digest
+from gradwire.torch._outside import Caches
 from gradwire.torch._parts import Parts
 from gradwire.torch._rules import Rules
 
@@ -106,10 +107,11 @@ class Probe:
         replaced: Mapping[str, Tensor],
         loss_of: Callable[[int, int], tuple[Tensor, int]],
         device: torch.device,
+        caches: Caches,
     ) -> None:
         """`replaced` has the parameters that may begin with other values on another worker."""
         self._parts, self._rules, self._loss_of, self._device = parts, rules, loss_of, device
-        self._replaced = replaced
+        self._replaced, self._caches = replaced, caches
         self._trained = {name: p for name, p in parts.parameters.items() if p.requires_grad}
         self._groups = _sketch.in_groups(self._trained, _GROUPS)
         self._buffers = Buffers(parts)
@@ -208,6 +210,17 @@ class Probe:
             traits.append(Trait(name, _MEANING, scope=scope, sketch=sketch, tolerance=tolerance))
         return traits
 
+    def _check_caches(self, step: int, slot: int, expected: float, tolerance: float) -> None:
+        """A worker that begins with that slot must get what one gets that has computed others."""
+        loss = expected
+        with self._caches.emptied(), self._slot():
+            loss = self._loss_of(step, slot)[0].item()
+        if abs(loss - expected) > tolerance:
+            raise Error(
+                f"loss_of({step}, {slot}) depends on what earlier calls have left in"
+                f" {' or '.join(self._caches.names)}, and workers make different calls. {_REMEDY}"
+            )
+
     def _measure(self, other_step: int, other_slot: int, scope: str) -> list[Trait]:
         """Another slot comes between the two readings, in case `loss_of` keeps its last batch."""
         with self._known_state():
@@ -222,6 +235,8 @@ class Probe:
                     "loss_of(1, 0) gave two different results for the same weights, so it reads an"
                     f" iterator, a generator of its own or other changing state. {_REMEDY}"
                 )
+            if self._caches.names:
+                self._check_caches(other_step, other_slot, later_loss, first.loss_tolerance)
             nudged = self._read_nudged(first.nudge)
         self._first = first
         traits = self._traits(first, nudged, scope)
@@ -248,10 +263,16 @@ class Probe:
         with self._known_state():
             return not self._first.differs_from(self._read())
 
-    def check_is_unchanged(self) -> None:
-        """With the state as it was at the start."""
-        if not self.is_unchanged():
-            raise Error(
-                "loss_of(1, 0) gives another result now that the loop's body has run, so it reads"
-                f" something that the body changes and that no checkpoint holds. {_REMEDY}"
-            )
+    def revisit(self, step: int, slot: int) -> None:
+        """Lets `loss_of` set again what it sets for its step, such as a module's temperature."""
+        with self._slot():
+            self._loss_of(step, slot)
+
+
+def changed_error(step: int, suspects: list[str]) -> Error:
+    culprit = " or ".join(suspects[:3]) or "something, such as an attribute of a module"
+    return Error(
+        f"loss_of reads {culprit}, which the loop's body or loss_of itself has changed and no"
+        f" checkpoint holds: after step {step}, loss_of(1, 0) gives another result for the same"
+        f" state. {_REMEDY}"
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -14,8 +15,11 @@ from gradwire.torch._buffers import Buffers
 from gradwire.torch._continuation import Continuation
 from gradwire.torch._description import Description, Seeding, text_of
 from gradwire.torch._gradients import Gradients, Loss, weighted
+from gradwire.torch._loop_source import Reading
+from gradwire.torch._outside import Caches, Watch
 from gradwire.torch._parts import Parts, label, parameters_of
 from gradwire.torch._probe import Probe
+from gradwire.torch._rechecks import Rechecks
 from gradwire.torch._rules import Rules
 from gradwire.torch._state import Files, State
 from gradwire.torch._structure import Structure
@@ -43,7 +47,7 @@ class Program:
         self.start = self.state.save()  # what cannot be saved must not found a job
         self.rules = Rules(parts)
         self._description = Description(parts, options.steps, options.seeding, options.device)
-        self._probe: Probe | None = None  # until it has been repeated after the loop's body
+        self.rechecks: Rechecks
         self._loss_of: Callable[[int, int], Loss]
         self.gradients: Gradients
 
@@ -54,21 +58,40 @@ class Program:
         self.rules.search(loss)
         return loss, weight
 
-    def describe(self, loss_of: Callable[[int, int], Loss], loop: list[Trait]) -> list[Trait]:
-        """Takes the probe, and settles which gradients travel. The state must be the start's."""
+    def describe(
+        self, loss_of: Callable[[int, int], Loss], caller: FrameType | None
+    ) -> list[Trait]:
+        """Takes the probe, and settles which gradients travel. The state must be the start's.
+
+        `caller` is the frame that runs the loop.
+        """
         options, parts = self._options, self._parts
-        self._loss_of, probed = loss_of, []
+        self._loss_of, probe, probed = loss_of, None, []
+        reading = Reading(caller, loss_of, parts, options.is_reproducible)
+        from_source = reading.traits()
+        watch = Watch(reading.variables, parts, self._at_start)
         if options.is_reproducible:
-            variable = self._description.variable
-            self._probe = Probe(parts, self.rules, variable, self.seeded_loss, options.device)
+            variable, caches = self._description.variable, Caches(reading.variables)
+            probe = Probe(parts, self.rules, variable, self.seeded_loss, options.device, caches)
             before = self._plain_state()
-            probed = self._probe.take(options.steps, options.slots, options.seeding.scope)
+            probed = probe.take(options.steps, options.slots, options.seeding.scope)
             self._check_plain_state(before)
-        averaged = self._choose_averaged(self._probe.reached if self._probe else set())
+            watch.check()
+        self.rechecks = Rechecks(probe, watch, parts, self._at_start, options.steps)
+        averaged = self._choose_averaged(probe.reached if probe else set())
         self.rules.average(averaged)
         self.gradients = Gradients(averaged, Buffers(parts))
         own = [Trait("reproducible", str(options.is_reproducible))]
-        return self._description.traits(own, options.config, [*loop, *probed])
+        return self._description.traits(own, options.config, [*from_source, *probed])
+
+    @contextmanager
+    def _at_start(self) -> Iterator[None]:
+        present = self.state.save()
+        self.state.load(self.start.get)
+        try:
+            yield
+        finally:
+            self.state.load(present.get)
 
     def _choose_averaged(self, reached: set[str]) -> dict[str, Tensor]:
         """A module in `state` may be an average of the weights, whose gradients nobody needs."""
@@ -113,19 +136,21 @@ class Program:
             self.state.load(file)
 
     @contextmanager
-    def body(self, step: int) -> Iterator[None]:
-        """Around the loop's body. The first on each worker is followed by one more probe."""
+    def body(self, step: int, is_finite: bool) -> Iterator[None]:
+        """Around the loop's body."""
         _generators.reseed(self._options.seed, step, None, self._options.device)
-        with self.rules.watching_body():
-            yield
-        probe, self._probe = self._probe, None
-        if probe and step < self._options.steps and not probe.is_unchanged():
-            present = self.state.save()  # loss_of may rightly depend on that
-            self.state.load(self.start.get)
-            try:
-                probe.check_is_unchanged()
-            finally:
-                self.state.load(present.get)
+        with self.rules.failing_the_job():
+            with self.rules.watching_body():
+                yield
+            if is_finite:
+                self.rules.check_gradients_are_used(self._options.steps)
+            self.rechecks.after_body(step)
+
+    def save(self) -> dict[str, bytes]:
+        """A state that lacks something which `loss_of` reads is not worth saving."""
+        with self.rules.failing_the_job():
+            self.rechecks.before_save()
+        return self.state.save()
 
     def settings(self) -> str:
         """Of the optimizers, as they are now."""

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradwire._connection import Error
 from gradwire.torch import _parameters, _sketch
+from gradwire.torch._accumulation import Accumulation
 from gradwire.torch._buffers import is_statistic
 from gradwire.torch._parts import Parts, live_objects, parameters_of
 
@@ -30,6 +31,7 @@ class _Checksums:
         self._tensors = tensors
         self._addresses: list[int] = []
         self._views: dict[torch.device, dict[str, Tensor]] = {}
+        self.last: list[Tensor] = []
 
     def take(self) -> list[Tensor]:
         """Does not wait for a GPU."""
@@ -38,10 +40,11 @@ class _Checksums:
             self._addresses, self._views = addresses, {}
             for name, tensor in self._tensors.items():
                 self._views.setdefault(tensor.device, {})[name] = _sketch.as_integers(tensor)
-        return [
+        self.last = [
             torch.stack([view.sum(dtype=torch.int32) for view in views.values()])
             for views in self._views.values()
         ]
+        return self.last
 
     def first_change(self, before: list[Tensor]) -> str | None:
         for new, old, views in zip(self.take(), before, self._views.values(), strict=True):
@@ -136,6 +139,9 @@ class Rules:
         self._finite_buffers = {name for name, b in self._float_buffers().items() if _is_finite(b)}
         self._strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._has_other_optimizer = False
+        self._has_stepped = False  # an optimizer of the program, in this body
+        self._accumulation = Accumulation(parts)
+        self._fail: Callable[[str], None]
         self._losses = 0
         self._next_search = 1
 
@@ -192,23 +198,38 @@ class Rules:
         if any(
             optimizer is each for each in (*parts.optimizers.values(), *parts.wrapped_optimizers)
         ):
+            self._has_stepped = True
             return
         for parameter in parameters_of(optimizer):
             if name := parts.names.get(id(parameter)):
-                raise Error(
+                reason = (
                     f"a {type(optimizer).__name__} that is not in `state` updates {name}, and a"
                     " restart would lose its state: make it before the loop, and put it in `state`"
                 )
+                self._fail(reason)
+                raise Error(reason)
         self._has_other_optimizer = True
 
     @contextmanager
-    def watching_optimizers(self) -> Iterator[None]:
+    def watching_optimizers(self, fail: Callable[[str], None]) -> Iterator[None]:
+        """For as long as the worker is in the job, which `fail` ends."""
+        self._fail = fail
         with register_optimizer_step_pre_hook(self._check_optimizer):
             yield
 
     @contextmanager
+    def failing_the_job(self) -> Iterator[None]:
+        """The other workers run the same program, and may not have noticed what it breaks."""
+        try:
+            yield
+        except Error as error:
+            self._fail(str(error))
+            raise
+
+    @contextmanager
     def watching_body(self) -> Iterator[None]:
         strays = [(tensor, _sketch.checksum(tensor)) for tensor in self._strays.values()]
+        self._has_stepped = False
         yield
         self._layout.check()
         self._check_frozen()
@@ -225,6 +246,20 @@ class Rules:
         for tensor, before in strays:
             if _sketch.checksum(tensor) != before:
                 raise self._stray_error(tensor)
+
+    def check_gradients_are_used(self, steps: int) -> None:
+        """After the body of a finite step."""
+        if self._has_stepped or self._weights.first_change(self._weights.last) in self._averaged:
+            self._accumulation.note_update()
+        else:
+            self._accumulation.note_no_update()
+        if self._accumulation.is_evident(steps):
+            raise Error(
+                "the loop's body updates the weights only every few steps, but gradients do not add"
+                " up over steps: each replaces the last, so the other batches would be lost. Update"
+                " in every step, with more `slots` or with micro-batches within loss_of. To skip a"
+                " step on purpose, call zero_grad() in it"
+            )
 
     def _stray_error(self, tensor: Tensor) -> Error:
         name = self._parts.names.get(id(tensor)) or _name_stray(tensor)
