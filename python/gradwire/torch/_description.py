@@ -4,10 +4,16 @@ import argparse
 import dataclasses
 import enum
 import hashlib
+import inspect
+import linecache
 import math
 import os
+import re
+import sys
+import traceback
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -20,10 +26,12 @@ from gradwire._connection import Error
 from gradwire._traits import Kind, Trait, digest
 from gradwire.torch import _generators, _sketch
 from gradwire.torch._buffers import is_statistic
+from gradwire.torch._constants import constant_buffers
 from gradwire.torch._parts import Parts, label, leaves, with_children
 from gradwire.torch._structure import constants_of
 
 _GROUPS = 32
+_EPOCHS_IN_A_SPAN = 4096  # at which a schedule's function is called
 _TRAITS_IN_ALL = 640  # of those that are not sketches; the library takes 1,024 with them
 
 # These choose how an optimizer computes, and may follow the worker's device.
@@ -109,7 +117,10 @@ def _optimizer(name: str, optimizer: Optimizer, parts: Parts) -> Iterator[Trait]
 
 
 def _schedule(name: str, scheduler: LRScheduler, steps: int) -> Iterator[Trait]:
-    """A state_dict leaves out the functions of a LambdaLR, so some of their values stand in."""
+    """A state_dict leaves out the functions of a LambdaLR, so their values stand in.
+
+    The spans of epochs do not depend on `steps`, so that a longer run can be compared.
+    """
     children = list(with_children(scheduler))
     functions = [function for each in children for function in getattr(each, "lr_lambdas", ())]
     epoch = 1
@@ -117,7 +128,26 @@ def _schedule(name: str, scheduler: LRScheduler, steps: int) -> Iterator[Trait]:
         with suppress(Exception):  # it may be stepped less often, and know no such epoch
             factors = [f"{float(function(epoch)):.9g}" for function in functions]
             yield Trait(f"the factor of {name} at epoch {epoch}", ", ".join(dict.fromkeys(factors)))
-        epoch += -(-epoch // 2)
+        span = range(epoch, epoch + -(-epoch // 2), 1 + epoch // (2 * _EPOCHS_IN_A_SPAN))
+        rows = []
+        with suppress(Exception):
+            for each in span:
+                rows.append([float(function(each)) for function in functions])
+        if len(rows) > 1:
+            title = f"the schedule of {name} from epoch {epoch} to {span[len(rows) - 1]}"
+            yield values_trait(title, "its function gives other factors", [torch.tensor(rows)], "")
+        epoch = span.stop
+
+
+def _closures(name: str, part: object) -> Iterator[Trait]:
+    """The fractions within its functions, such as the decay of an AveragedModel."""
+    for key, member in getattr(part, "__dict__", {}).items():
+        if isinstance(member, FunctionType):
+            with suppress(TypeError, ValueError):  # it wraps no function, or a cell is empty
+                outer = inspect.getclosurevars(inspect.unwrap(member)).nonlocals
+                for variable, value in outer.items():
+                    if isinstance(value, float):
+                        yield Trait(f"{variable} in {name}.{key}", text_of(value))
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> str:
@@ -155,6 +185,7 @@ def _part(name: str, part: Any, parts: Parts, steps: int) -> Iterator[Trait]:
     elif isinstance(part, nn.Module):
         tensors = _tensors_of(part)
         yield Trait(layout_trait(name), f"{len(tensors)} tensors (#{digest(_shapes(tensors))})")
+        yield from _closures(name, part)
     else:
         yield Trait(class_trait(name), type(part).__name__)
         yield from _values(part.state_dict(), name)
@@ -162,7 +193,7 @@ def _part(name: str, part: Any, parts: Parts, steps: int) -> Iterator[Trait]:
         yield from _schedule(name, part, steps)
 
 
-def _bytes_digest(tensors: list[Tensor]) -> str:
+def bytes_digest(tensors: list[Tensor]) -> str:
     hasher = hashlib.sha256()
     for tensor in tensors:
         hasher.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -191,6 +222,13 @@ def _size_of_weights(tensors: list[Tensor]) -> Trait:
     return Trait(name, meaning, Kind.START, sketch=(squares,), tolerance=tolerance)
 
 
+def _is_written(number: int) -> bool:
+    """On the command line, or in the source of a function that is running."""
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+    texts = [*sys.argv, *("".join(linecache.getlines(file)) for file in files)]
+    return any(re.search(rf"\b{number}\b", text.replace("_", "")) for text in texts)
+
+
 class Seeding:
     """How PyTorch's generator stands once the program has made its first weights."""
 
@@ -202,8 +240,8 @@ class Seeding:
         """The same for programs whose first weights must be the same."""
         if _generators.has_drawn_on_gpu(device):
             self.scope = f"seed {seed} on {torch.cuda.get_device_name(device)}"
-        # A seed that a person chose is small. One from the clock or the system is not.
-        is_chosen = seed < 2**24 and seed != os.getpid()
+        # A seed that a person chose is small or written down, unlike one from the clock.
+        is_chosen = (seed < 2**24 and seed != os.getpid()) or _is_written(seed)
         self.traits = [Trait("PyTorch's seed", str(seed), Kind.START)] if is_chosen else []
 
 
@@ -227,9 +265,10 @@ class Description:
         """Runs of frozen parameters and of buffers, each with the traits of its values."""
         self._describe_frozen(frozen, _generators.kind_of(device))
         self._describe_buffers(parts, seeding.scope)
+        saved = sorted(self.of_parts)
         self._structure = [
             *_model(parts.model),
-            Trait("the list of `state`", ", ".join(sorted(parts.state)) or "empty"),
+            Trait("the list of what is saved beside the model", ", ".join(saved)),
             Trait(
                 "the list of frozen parameters",
                 f"{len(frozen)} names (#{digest(str(list(frozen)))})",
@@ -256,16 +295,20 @@ class Description:
         for title, run in _sketch.in_groups(frozen, _GROUPS).items():
             tensors = [frozen[name] for name in run]
             name = f"the frozen parameter {title}"
-            exact = Trait(f"the digest of {name}", _bytes_digest(tensors), scope=kind)
+            exact = Trait(f"the digest of {name}", bytes_digest(tensors), scope=kind)
             self.constants.append((run, [values_trait(name, meaning, tensors, ""), exact]))
 
     def _describe_buffers(self, parts: Parts, scope: str) -> None:
         buffers = {name: b for name, b in parts.buffers().items() if not is_statistic(name)}
+        meaning = "it starts with other values"
         for title, run in _sketch.in_groups(buffers, _GROUPS).items():
             tensors = [buffers[name] for name in run]
-            trait = values_trait(
-                f"the buffer {title}", "it starts with other values", tensors, scope
-            )
+            trait = values_trait(f"the buffer {title}", meaning, tensors, scope)
+            self.constants.append((run, [trait]))
+        constants = constant_buffers(parts)
+        for title, run in _sketch.in_groups(constants, _GROUPS).items():
+            tensors, scope = [constants[name] for name in run], f"constants {digest(str(run))}"
+            trait = values_trait(f"the buffer {title}", meaning, tensors, scope)
             self.constants.append((run, [trait]))
 
     def traits(self, options: list[Trait], config: object, probe: list[Trait]) -> list[Trait]:

@@ -15,7 +15,10 @@ from torch import Tensor
 from gradwire._connection import Error
 from gradwire._traits import Trait
 from gradwire.torch import _generators, _sketch
-from gradwire.torch._buffers import Buffers
+from gradwire.torch._buffers import Buffers, is_statistic
+from gradwire.torch._constants import constant_buffers, is_permutation
+from gradwire.torch._description import bytes_digest
+from gradwire.torch._outside import Caches
 from gradwire.torch._parts import Parts
 from gradwire.torch._rules import Rules
 
@@ -28,7 +31,7 @@ _GAINS = ("weight", "scale", "gamma", "var")  # vectors with these endings usual
 _NUDGE_FP32, _NUDGE_GPU, _NUDGE_16_BITS = 2**-14, 2**-10, 2**-7
 _MARGIN = 4  # the tolerance, as a multiple of that effect
 
-_MEANING = "loss_of, the model's code or the data differs"
+_MEANING = "loss_of, the model's code or the data differs, as random data does if it is not seeded"
 _REMEDY = (
     "Choose the samples from `step` and `slot` alone, and put all else that changes in `state`; or,"
     " for a stream, pass reproducible=False"
@@ -75,6 +78,8 @@ def _noise_like(key: str, tensor: Tensor) -> Tensor:
 
 def _known_values(name: str, tensor: Tensor) -> Tensor:
     """Of about the size that PyTorch's layers start with. Vectors are positive, as some must be."""
+    if not tensor.is_floating_point():
+        return torch.arange(len(tensor))  # in the place of a permutation
     noise = _noise_like(name, tensor)
     if tensor.dim() >= 2:
         return noise.mul_(min(tensor[0].numel() ** -0.5, 0.25))
@@ -102,13 +107,15 @@ class Probe:
         replaced: Mapping[str, Tensor],
         loss_of: Callable[[int, int], tuple[Tensor, int]],
         device: torch.device,
+        caches: Caches,
     ) -> None:
         """`replaced` has the parameters that may begin with other values on another worker."""
         self._parts, self._rules, self._loss_of, self._device = parts, rules, loss_of, device
-        self._replaced = replaced
+        self._replaced, self._caches = replaced, caches
         self._trained = {name: p for name, p in parts.parameters.items() if p.requires_grad}
         self._groups = _sketch.in_groups(self._trained, _GROUPS)
         self._buffers = Buffers(parts)
+        self._permutations = [name for name, b in parts.buffers().items() if is_permutation(b)]
         self._uses_known_weights = True
         self._first: _Reading
         self.reached: set[str] = set()
@@ -119,9 +126,20 @@ class Probe:
         named = {**self._replaced, **buffers}.items()
         return {name: t for name, t in named if t.is_floating_point() and t.numel() > 0}
 
+    def _scope(self) -> str:
+        """A buffer that has no known values may be random. Then only equal ones give one probe."""
+        known = {*self._variable_tensors(), *self._permutations, *constant_buffers(self._parts)}
+        others = [
+            buffer
+            for name, buffer in self._parts.buffers().items()
+            if name not in known and not is_statistic(name) and buffer.layout == torch.strided
+        ]
+        return "known weights" + (f" and buffers {bytes_digest(others)}" if others else "")
+
     @contextmanager
     def _known_state(self) -> Iterator[None]:
-        tensors = self._variable_tensors()
+        buffers = self._parts.buffers()
+        tensors = self._variable_tensors() | {name: buffers[name] for name in self._permutations}
         kept = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors.values()]
         try:
             with torch.no_grad():
@@ -192,6 +210,17 @@ class Probe:
             traits.append(Trait(name, _MEANING, scope=scope, sketch=sketch, tolerance=tolerance))
         return traits
 
+    def _check_caches(self, step: int, slot: int, expected: float, tolerance: float) -> None:
+        """A worker that begins with that slot must get what one gets that has computed others."""
+        loss = expected
+        with self._caches.emptied(), self._slot():
+            loss = self._loss_of(step, slot)[0].item()
+        if abs(loss - expected) > tolerance:
+            raise Error(
+                f"loss_of({step}, {slot}) depends on what earlier calls have left in"
+                f" {' or '.join(self._caches.names)}, and workers make different calls. {_REMEDY}"
+            )
+
     def _measure(self, other_step: int, other_slot: int, scope: str) -> list[Trait]:
         """Another slot comes between the two readings, in case `loss_of` keeps its last batch."""
         with self._known_state():
@@ -206,6 +235,8 @@ class Probe:
                     "loss_of(1, 0) gave two different results for the same weights, so it reads an"
                     f" iterator, a generator of its own or other changing state. {_REMEDY}"
                 )
+            if self._caches.names:
+                self._check_caches(other_step, other_slot, later_loss, first.loss_tolerance)
             nudged = self._read_nudged(first.nudge)
         self._first = first
         traits = self._traits(first, nudged, scope)
@@ -217,7 +248,7 @@ class Probe:
     def take(self, steps: int, slots: int, weights_scope: str) -> list[Trait]:
         """`weights_scope` is the same on workers whose first weights must be."""
         try:
-            return self._measure(min(steps, 2), slots - 1, "known weights")
+            return self._measure(min(steps, 2), slots - 1, self._scope())
         except Error:
             raise
         except Exception:
@@ -232,10 +263,16 @@ class Probe:
         with self._known_state():
             return not self._first.differs_from(self._read())
 
-    def check_is_unchanged(self) -> None:
-        """With the state as it was at the start."""
-        if not self.is_unchanged():
-            raise Error(
-                "loss_of(1, 0) gives another result now that the loop's body has run, so it reads"
-                f" something that the body changes and that no checkpoint holds. {_REMEDY}"
-            )
+    def revisit(self, step: int, slot: int) -> None:
+        """Lets `loss_of` set again what it sets for its step, such as a module's temperature."""
+        with self._slot():
+            self._loss_of(step, slot)
+
+
+def changed_error(step: int, suspects: list[str]) -> Error:
+    culprit = " or ".join(suspects[:3]) or "something, such as an attribute of a module"
+    return Error(
+        f"loss_of reads {culprit}, which the loop's body or loss_of itself has changed and no"
+        f" checkpoint holds: after step {step}, loss_of(1, 0) gives another result for the same"
+        f" state. {_REMEDY}"
+    )
