@@ -47,7 +47,7 @@ bool gw_faults_count_lost_worker(gw_faults *faults, const gw_plan *plan, const g
         added->slots[slot / 64] |= (uint64_t)1 << slot % 64;
         uint32_t losses = 0;
         for (size_t i = 0; i < faults->lost_count; i++)
-            losses += faults->lost[i].slots[slot / 64] >> slot % 64 & 1;
+            losses += (faults->lost[i].slots[slot / 64] >> slot % 64 & 1) != 0;
         if (losses >= faults->spec->attempts) {
             gw_error_set(verdict, GW_FAILED,
                          "step %" PRIu64
