@@ -114,7 +114,7 @@ gradwire_plant(session_given_up "no fault explains|no rank was lost" common/sess
 gradwire_plant(sum_in_order_of_arrival "holds another mean" server/aggregator/reducer.c
     "contribution->chunk * 0x9e3779b9U" "contribution->slot * 0x9e3779b9U")
 gradwire_plant(receipt_too_small "no receipt for" server/aggregator/reducer.c
-    "inlets[i].added_bytes" "inlets[i].added_bytes - 1")
+    "workers[i].added_bytes" "workers[i].added_bytes - 1")
 gradwire_plant(lowest_slot_held_up "no fault explains|is stuck|no rank was lost"
     server/aggregator/shard.c "shard->pending[worker] == 0 ||" "")
 gradwire_plant(weight_carried_over "holds another mean" server/aggregator/shard.c

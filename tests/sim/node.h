@@ -38,8 +38,9 @@ typedef struct sim_worker {
     sim_job *job;        /* that it has a part in, or NULL */
     int64_t left_job_ms; /* when it last lost that part */
     bool has_replica;
-    uint64_t held_step;           /* counting a commit that it has yet to apply */
-    const gw_stream *plan_stream; /* that brought its plan; NULL once that has ended */
+    uint64_t held_step;            /* counting a commit that it has yet to apply */
+    const gw_stream *plan_stream;  /* that brought its plan; NULL once that has ended */
+    const gw_stream *order_stream; /* that brought its last order */
     uint64_t plan_generation;
     size_t plan_servers, plan_chunks, plan_chunk_bytes; /* the last is that of the largest */
     uint64_t reported_generation, reported_step;

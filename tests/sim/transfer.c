@@ -151,6 +151,7 @@ static gw_status find_source(const gw_transfer *seeker, sim_files *found, gw_err
 
 static gw_status try_download(waiter *wait) {
     sim_files source;
+    GW_TRY(pass_time(wait, 1 + 2 * sim_latency_ms(), false));
     GW_TRY(find_source(wait->transfer, &source, wait->error));
     GW_TRY(pass_time(wait, sim_between(0, 2 * scenario.storage_ms), true));
     GW_TRY(find_source(wait->transfer, &source, wait->error));
@@ -173,6 +174,7 @@ FAKE(gw_transfer_await);
 gw_status fake_gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, gw_watcher watcher,
                                  gw_artifact_status *status, gw_error *error) {
     const gw_artifact_spec *spec = &transfer->spec;
+    sim_worker *worker = sim_as_worker(sim.running);
     waiter wait = {transfer, watcher, error};
     int64_t began_ms = sim.now_ms;
     GW_ASSERT(!status && spec->is_source == spec->is_uploaded);
@@ -182,11 +184,14 @@ gw_status fake_gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, 
     if (spec->is_uploaded) {
         sim_oracle_save_failed(sim_job_with_id(spec->job_id), gw_checkpoint_step(spec->name),
                                began_ms);
-    } else if (outcome == GW_TIMEOUT) { /* no fault excuses a checkpoint that is missing */
+    } else if (outcome == GW_TIMEOUT) {
         SIM_REQUIRE(sim_cause_between(SIM_COSTS_A_WORKER, began_ms, sim.now_ms),
                     "%s cannot get %s, without a fault: %s", sim.running->name, spec->name,
                     error->message);
-        sim_worker_fails(sim_as_worker(sim.running));
+        sim_worker_fails(worker);
+    } else if (worker->order_stream && worker->order_stream->far->is_closed) {
+        /* The coordinator keeps no checkpoint for an order whose session it has ended. */
+        sim_worker_fails(worker);
     }
     return outcome;
 }
