@@ -183,7 +183,7 @@ static void kill_if_stuck(void *context) {
 
 static void hang(void) {
     sim_process *victim = pick(SIM_WORKER, true);
-    bool is_for_good = sim_one_in(12);
+    bool is_for_good = sim_one_in(6);
     int64_t duration_ms = is_for_good ? FOREVER_MS : draw_duration_ms();
     if (!victim)
         return;
@@ -347,6 +347,9 @@ enum {
     MILD_KINDS = 10
 };
 
+/* Some worlds repeat one kind of fault, which finds what the others would hide. Otherwise -1. */
+static int64_t only_kind;
+
 static uint64_t count_steps(void) {
     uint64_t steps = 0;
     SIM_EACH_JOB (job)
@@ -378,12 +381,13 @@ static void inject(void *context) {
     int64_t count = scenario.is_gentle        ? PLANNED_KINDS
                     : sim_is_anyone_corrupt() ? MILD_KINDS
                                               : (int64_t)GW_COUNT(kinds);
-    kinds[sim_between(0, count - 1)]();
+    kinds[only_kind >= 0 && only_kind < count ? only_kind : sim_between(0, count - 1)]();
     schedule_next();
 }
 
 void sim_faults_begin(void) {
     faults_left = scenario.fault_count;
+    only_kind = sim_one_in(5) ? sim_between(PLANNED_KINDS, GW_COUNT(kinds) - 1) : -1;
     calm_ms = unsettled_ms = 0;
     schedule_next();
 }

@@ -32,7 +32,7 @@ static const char *name_count(int kind) {
         "streams paused by a server",
         "programs that loaded a result",
         "steps abandoned",
-        "trainers that exited while stuck",
+
     };
     if (kind >= SIM_SAW_LATE_COMMIT)
         return others[kind - SIM_SAW_LATE_COMMIT];

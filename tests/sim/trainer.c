@@ -6,7 +6,6 @@
 #include "tests/sim/causes.h"
 #include "tests/sim/fake.h"
 #include "tests/sim/faults.h"
-#include "tests/sim/oracle.h"
 #include "tests/sim/replica.h"
 #include "tests/sim/thread.h"
 #include "worker/runtime/runtime.h"
@@ -130,7 +129,6 @@ static void gave_up(void *context, const gw_error *why) {
     sim_process *process = context;
     SIM_REQUIRE(sim_cause_between(SIM_WORKER_HANGS, sim.now_ms, sim.now_ms), "%s gives up: %s",
                 process->name, why->message);
-    sim_counts[SIM_SAW_STUCK_TRAINER]++;
     sim_crash(process, false);
 }
 
