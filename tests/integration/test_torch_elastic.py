@@ -182,7 +182,7 @@ def test_a_worker_whose_optimizer_rounds_differently_is_told_so_at_once(run, und
     run.await_workers(1)
     other = run.worker(harm=(0, "other hardware"))
     told = str(other.result())
-    assert "threads=2" in told and "threads=1" in told and "round" in told
+    assert re.search("on .*threads=2 and .* on .*threads=1, and these devices round", told)
     run.finish([first], undisturbed)
 
 

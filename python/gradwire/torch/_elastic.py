@@ -190,7 +190,9 @@ def _check_is_finite(program: Program, worker: Worker, moment: str) -> None:
         raise Error(f"{reason}. The job has failed, and keeps its earlier checkpoints")
 
 
-def _compute(program: Program, step: Step, worker: Worker, preemption: Preemption) -> Outcome | None:
+def _compute(
+    program: Program, step: Step, worker: Worker, preemption: Preemption
+) -> Outcome | None:
     """None if the step was dropped. A worker that is leaving drops a step that it cannot finish."""
 
     @contextmanager
