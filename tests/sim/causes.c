@@ -23,6 +23,12 @@ void sim_cause_note(const sim_process *victim, sim_causes causes, int64_t durati
     periods = added;
 }
 
+void sim_cause_end_hangs(const sim_process *victim) {
+    for (period *each = periods; each; each = each->next)
+        if (each->victim == victim && each->causes == SIM_WORKER_HANGS)
+            each->to_ms = GW_MIN(each->to_ms, sim.now_ms + SIM_AFTERMATH_MS);
+}
+
 static bool matches(const period *fault, sim_causes causes, int64_t from_ms, int64_t to_ms) {
     return fault->causes & causes && fault->from_ms <= to_ms && fault->to_ms >= from_ms;
 }

@@ -31,6 +31,9 @@ void sim_causes_begin(void);
  * or the coordinator, which stands for all nodes. */
 void sim_cause_note(const sim_process *victim, sim_causes causes, int64_t duration_ms);
 
+/* A hang ends with its victim. */
+void sim_cause_end_hangs(const sim_process *victim);
+
 /* Whether any of them was in effect at some time between the two. */
 bool sim_cause_between(sim_causes causes, int64_t from_ms, int64_t to_ms);
 

@@ -119,6 +119,7 @@ void sim_crash(sim_process *process, bool is_silent) {
         strike(process, absence_of(process), 0);
     if (process->role == SIM_RANK)
         disturb(process, FOREVER_MS);
+    sim_cause_end_hangs(process);
     process->has_vanished = is_silent && !is_coordinator;
     sim_kill(process, !is_silent ? 0 : is_coordinator ? outage_ms : GW_DEAD_LINK_MS);
     restart_after(process, outage_ms);
@@ -189,6 +190,7 @@ static void hang(void) {
         return;
     SIM_TRACE(victim, "FAULT: hangs for %" PRId64 " ms", duration_ms);
     unsettle(victim, SIM_WORKER_HANGS, is_for_good ? 2L * DISK_TIMEOUT_MS : duration_ms);
+    sim_cause_note(victim, SIM_WORKER_HANGS, duration_ms); /* which may outlast the deadline */
     disturb(victim, duration_ms);
     victim->hung_until_ms = GW_MAX(victim->hung_until_ms, sim.now_ms + duration_ms);
     if (is_for_good && sim_as_worker(victim)->started_for->kind == SIM_PROGRAM)

@@ -107,8 +107,10 @@ static void check_nothing_is_lost(const sim_job *job, uint64_t from_step) {
 
 static void go_on_from(sim_job *job, uint64_t step) {
     uint64_t last_step = job->notes->committed_step;
-    SIM_REQUIRE(step <= last_step, "the job skips to step %" PRIu64, step);
-    SIM_REQUIRE(step == last_step || was_upset_since(job, SIM_COSTS_A_WORKER,
+    /* An upload from before a return to an earlier step may still arrive after a restart. */
+    SIM_REQUIRE(step <= last_step || step == sim_disk_newest_checkpoint(job),
+                "the job skips to step %" PRIu64, step);
+    SIM_REQUIRE(step >= last_step || was_upset_since(job, SIM_COSTS_A_WORKER,
                                                      job->notes->steps[step + 1].committed_ms),
                 "the job goes back to step %" PRIu64
                 ", although no fault has cost it a worker since",
