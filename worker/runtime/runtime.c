@@ -189,6 +189,7 @@ static void measure(gw_runtime *runtime) {
 /* Forgets what belongs to the replica that is being replaced. */
 static gw_status pull(gw_runtime *runtime, gw_state_source source, gw_error *error) {
     const Gw__Order *order = runtime->duty.order;
+    GW_ASSERT(order);
     uint64_t step = order->step;
     gw_state_transfer_stop_sharing(&runtime->transfer);
     gw_uploader_keep(&runtime->uploader, NULL, 0);
@@ -310,6 +311,7 @@ static gw_status perform(gw_runtime *runtime, gw_action action, gw_error *error)
     case GW_ACTION_PULL_REPLICA:
         return pull(runtime, GW_STATE_PEERS, error);
     case GW_ACTION_OFFER:
+        GW_ASSERT(runtime->duty.order);
         if (gw_state_transfer_offer(&runtime->transfer, runtime->duty.order->artifact,
                                     runtime->snapshot, error) != GW_OK)
             report_failed_offer(runtime, error);
