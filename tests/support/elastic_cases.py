@@ -122,7 +122,7 @@ def work(
             places[what][0] += 0.001
         if what == "other hardware":
             bias = program.model.first.bias.data
-            bias.copy_(bias.nextafter(bias + 1))
+            bias.view(torch.int32)[:2] += torch.tensor([1, -1])  # which a plain sum would miss
         if gate and os.path.exists(gate):
             time.sleep(0.1)
     return {"digest": job.digest, "applied": applied, "weights": program.weights()}

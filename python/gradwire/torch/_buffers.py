@@ -57,7 +57,7 @@ class _Group:
         torch._foreach_copy_(self._befores, self._found)
 
     def checksum(self) -> Tensor:
-        return _sketch.as_integers(self._before).sum(dtype=torch.int32)
+        return _sketch.column_sums(_sketch.as_rows(self._before))
 
     def restore(self) -> None:
         """A replacement may be a view of the program's data, so it is never written to."""

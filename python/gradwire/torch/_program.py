@@ -157,8 +157,10 @@ class Program:
 
     def fingerprint(self, weight_checksums: list[Tensor]) -> int:
         """Of the parameters and buffers that the step's slots were computed from."""
-        sums = [each.tolist() for each in (*weight_checksums, *self._buffers.checksums())]
-        return int.from_bytes(hashlib.blake2b(repr(sums).encode(), digest_size=8).digest(), "big")
+        digest = hashlib.sha256()
+        for sums in (*weight_checksums, *self._buffers.checksums()):
+            digest.update(sums.cpu().numpy().tobytes())
+        return int.from_bytes(digest.digest()[:8], "big")
 
     def learning_rate(self) -> float:
         """Of the optimizer's first group, or NaN if it has none."""

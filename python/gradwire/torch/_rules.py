@@ -39,9 +39,9 @@ class _Checksums:
         if addresses != self._addresses:
             self._addresses, self._views = addresses, {}
             for name, tensor in self._tensors.items():
-                self._views.setdefault(tensor.device, {})[name] = _sketch.as_integers(tensor)
+                self._views.setdefault(tensor.device, {})[name] = _sketch.as_rows(tensor)
         self.last = [
-            torch.stack([view.sum(dtype=torch.int32) for view in views.values()])
+            torch.cat([_sketch.column_sums(view) for view in views.values()])
             for views in self._views.values()
         ]
         return self.last
@@ -49,7 +49,9 @@ class _Checksums:
     def first_change(self, before: list[Tensor]) -> str | None:
         for new, old, views in zip(self.take(), before, self._views.values(), strict=True):
             if not torch.equal(old, new):
-                return list(views)[int((old != new).nonzero()[0])]
+                ends = itertools.accumulate(math.prod(view.shape[1:]) for view in views.values())
+                first = int((old != new).byte().argmax())
+                return next(name for name, end in zip(views, ends, strict=True) if first < end)
         return None
 
 

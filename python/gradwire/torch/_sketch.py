@@ -70,5 +70,26 @@ def as_integers(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def as_rows(tensor: Tensor) -> Tensor:
+    """A view of its bits, whose sums over the first dimension make a checksum.
+
+    One sum of all values would miss a value that is rounded up beside one that is rounded down.
+    Here the two hide each other only if they lie in the same one of up to 256 columns.
+    """
+    bits = as_integers(tensor)
+    if not bits.is_contiguous():
+        return bits
+    return bits.view(-1, _columns_for(bits.numel()))
+
+
+@functools.cache
+def _columns_for(count: int) -> int:
+    return next(columns for columns in range(256, 0, -1) if count % columns == 0)
+
+
+def column_sums(rows: Tensor) -> Tensor:
+    return rows.sum(0, dtype=torch.int32).reshape(-1)
+
+
 def checksum(tensor: Tensor) -> int:
     return int(as_integers(tensor).sum(dtype=torch.int32))
