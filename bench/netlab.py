@@ -72,6 +72,13 @@ class Lab:
         run(f"tc -n {self._namespace(host)} qdisc replace dev eth0 {bucket}")
         run(f"tc -n {self._switch} qdisc replace dev to{host} {bucket}")
 
+    def cut(self, host: int) -> None:
+        """The switch drops that host's frames, and neither end sees a link go down."""
+        run(f"ip -n {self._switch} link set to{host} nomaster")
+
+    def mend(self, host: int) -> None:
+        run(f"ip -n {self._switch} link set to{host} master switch")
+
     def set_congestion_control(self, host: int, algorithm: str) -> None:
         run(f"ip -n {self._namespace(host)} route add 10.88.0.0/17 dev eth0 congctl {algorithm}")
 

@@ -3,6 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 from cluster import Cluster
 from jobs import Job
+from network import Network
 from programs import environment
 from proxy import Proxy
 from stubs import generate
@@ -25,6 +26,13 @@ def here(cluster, monkeypatch):
     cluster.add("server")
     for name, value in environment(cluster).items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def network():
+    """Makes a cluster on that many hosts with links of that speed, and removes it afterwards."""
+    with ExitStack() as made:
+        yield lambda *arguments, **options: made.enter_context(Network(*arguments, **options))
 
 
 @pytest.fixture
