@@ -42,9 +42,14 @@ bool gw_path_exists(const char *path) {
     return lstat(path, &facts) == 0;
 }
 
+bool gw_errno_may_pass(int number) {
+    return number == EIO || number == ESTALE || number == ETIMEDOUT || number == ENOTCONN ||
+           number == ENOLCK || number == EMFILE || number == ENFILE;
+}
+
 gw_status gw_fail_on_path(gw_error *error, const char *verb, const char *path) {
     bool full = errno == ENOSPC || errno == EDQUOT || errno == ENOMEM || errno == EFBIG;
-    gw_status status = full ? GW_EXHAUSTED : GW_INVALID;
+    gw_status status = full ? GW_EXHAUSTED : gw_errno_may_pass(errno) ? GW_FAILED : GW_INVALID;
     return gw_fail(error, status, "could not %s %s: %s", verb, path, strerror(errno));
 }
 

@@ -23,7 +23,11 @@ gw_status gw_path_absolute(gw_path *out, const char *base, const char *name, gw_
 void gw_path_parent(gw_path *out, const char *path);
 bool gw_path_exists(const char *path);
 
-/* Reports errno as "could not VERB PATH: reason". */
+/* Whether this errno is a fault of a device, a file server or the machine, and not of the input. */
+bool gw_errno_may_pass(int number);
+
+/* Reports errno as "could not VERB PATH: reason". The status is GW_EXHAUSTED for a lack of room,
+ * GW_FAILED for another fault that may pass, and otherwise GW_INVALID. */
 gw_status gw_fail_on_path(gw_error *error, const char *verb, const char *path);
 
 /* Fails for what a walk that follows links could not read, and for a loop. */
