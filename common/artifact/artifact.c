@@ -143,7 +143,8 @@ gw_artifact_status gw_artifact_measure(const gw_artifact *artifact) {
                                 .served = plan ? (uint32_t)plan->n_served : 0,
                                 .receiving = plan ? plan->parts : 0,
                                 .pullers = artifact->server.puller_count,
-                                .fault = artifact->life.fault};
+                                .fault = artifact->life.fault,
+                                .is_disk_fault = artifact->life.is_disk_fault};
 }
 
 gw_piece gw_artifact_file(const gw_artifact *artifact, const char *path) {

@@ -58,6 +58,7 @@ typedef struct gw_artifact_status {
     uint32_t served, receiving; /* the receivers that have it, and those that do not yet */
     uint32_t pullers;           /* the nodes that are pulling from this one */
     gw_error fault;
+    bool is_disk_fault; /* of this node, and not a fault of a peer or the network */
 } gw_artifact_status;
 
 typedef struct gw_artifact gw_artifact;

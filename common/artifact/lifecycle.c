@@ -45,6 +45,9 @@ void gw_lifecycle_close(gw_lifecycle *life) {
 static void finish_on_loop(void *context) {
     gw_disk_task *task = context;
     task->life->disk_tasks--;
+    if (task->outcome.status != GW_OK && task->outcome.status != GW_TIMEOUT &&
+        !gw_lifecycle_has_stopped(task->life))
+        task->life->is_disk_fault = true;
     gw_lifecycle_wake(task->life);
     task->finish(task->owner, &task->outcome);
 }

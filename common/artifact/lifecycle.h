@@ -17,6 +17,7 @@ typedef struct gw_lifecycle {
     gw_task advance;
     gw_artifact_phase phase;
     gw_error fault;
+    bool is_disk_fault; /* it failed in a task on this node's disk */
     bool is_closing;
     unsigned disk_tasks; /* that have not finished */
 
