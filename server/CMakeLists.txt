@@ -6,17 +6,19 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
     SOURCES cluster.c cluster_nodes.c effects.c job_control.c job_faults.c job_lifecycle.c
             job_members.c job_messages.c job_output.c job_plan.c job_program.c job_ranks.c
             job_regroup.c job_replicas.c job_restore.c job_status.c job_step.c job_timeouts.c
+            job_storage.c write_barrier.c
             parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c parts/faults.c
             parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
             parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
             tracker.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
-    SOURCES artifact_store.c job_logs.c metrics_file.c output.c output_writer.c store.c
+    SOURCES artifact_store.c effect_lane.c job_logs.c metrics_file.c output.c output_writer.c
+            reserve.c store.c
     USES gw_artifact gw_coordinator_core
     HIDES PkgConfig::sqlite)
 gradwire_part(coordinator_service DIRECTORY coordinator/service
-    SOURCES calls.c coordinator.c methods.c metrics.c
+    SOURCES answers.c calls.c coordinator.c disk.c disk_methods.c methods.c metrics.c
     USES gw_coordinator_storage gw_metrics)
 add_library(gw_coordinator INTERFACE)
 target_link_libraries(gw_coordinator INTERFACE gw_coordinator_service)

@@ -53,6 +53,13 @@ struct gw_job {
         bool is_cancelled;
         gw_error verdict, pending_verdict; /* the second waits for a checkpoint */
     } life;
+    struct {                    /* job_storage.c */
+        gw_error fault;         /* the last one of the disk */
+        bool is_upload_refused; /* and no other has been ordered since */
+        unsigned failed_tasks;  /* a bit for each gw_output_task that is to be tried again */
+        int64_t retry_ms, backoff_ms;
+        char obstacle[256]; /* empty unless the job waits for the disk */
+    } storage;
     struct { /* job_control.c */
         bool is_requested, is_paused;
     } pause;
@@ -101,6 +108,14 @@ void gw_job_conclude(gw_job *job, gw_moment at, gw_status status, const char *fo
     GW_PRINTF(4);
 void gw_job_cancel(gw_job *job, const gw_error *why, gw_moment at);
 void gw_job_fail_once_saved(gw_job *job, const gw_error *verdict);
+
+/* job_storage.c: waiting for the coordinator's disk. gw_job_await_room returns true to wait. */
+void gw_job_storage_failed(gw_job *job, gw_output_task task, const gw_error *why, gw_moment at);
+void gw_job_storage_recovered(gw_job *job);
+bool gw_job_will_retry_save(const gw_job *job, uint64_t step);
+bool gw_job_await_room(gw_job *job, gw_moment at);
+void gw_job_show_storage_wait(gw_job *job, gw_moment at);
+void gw_job_tick_storage(gw_job *job, gw_moment at);
 
 /* job_output.c: checkpoints. Like every stage of regrouping, gw_job_save returns true to wait. */
 bool gw_job_save(gw_job *job, gw_moment at);

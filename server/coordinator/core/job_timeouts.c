@@ -112,6 +112,7 @@ static int64_t current_timeout_ms(const gw_job *job) {
 }
 
 void gw_job_tick(gw_job *job, gw_moment at) {
+    gw_job_tick_storage(job, at);
     watch_members(job, at);
     if (job->life.phase == GW_PHASE_QUEUED || job->life.phase == GW_PHASE_ENDED)
         return;

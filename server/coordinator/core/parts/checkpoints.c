@@ -130,3 +130,8 @@ void gw_checkpoints_failed(gw_checkpoints *checkpoints, uint64_t step) {
     else if (step <= checkpoints->replica->step)
         checkpoints->unsaved_step = GW_MAX(checkpoints->unsaved_step, step);
 }
+
+void gw_checkpoints_forget_failure(gw_checkpoints *checkpoints) {
+    if (checkpoints->unsaved_step == checkpoints->replica->step)
+        checkpoints->unsaved_step = 0;
+}

@@ -48,3 +48,6 @@ bool gw_checkpoints_is_uploading(const gw_checkpoints *checkpoints);
 bool gw_checkpoints_expects(const gw_checkpoints *checkpoints, uint64_t step);
 void gw_checkpoints_stored(gw_checkpoints *checkpoints, uint64_t step);
 void gw_checkpoints_failed(gw_checkpoints *checkpoints, uint64_t step);
+
+/* Lets the replica's step be ordered again, although it has failed. */
+void gw_checkpoints_forget_failure(gw_checkpoints *checkpoints);
