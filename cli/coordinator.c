@@ -1,7 +1,24 @@
 #include "server/coordinator/service/coordinator.h"
 
 #include "cli/command.h"
+#include "common/base/log.h"
 #include "common/daemon/daemon.h"
+
+/* A backup or a shell may hold the database's lock for a while. Each attempt waits for it. Leaves
+ * `*coordinator` NULL if a signal ends the wait. */
+static gw_status start_once_unlocked(const gw_daemon *daemon, gw_coordinator_options *options,
+                                     gw_coordinator **coordinator, gw_error *error) {
+    for (bool has_warned = false;; has_warned = true) {
+        gw_status status = gw_coordinator_start(options, coordinator, error);
+        if (status != GW_TIMEOUT)
+            return status;
+        if (!has_warned)
+            gw_log(GW_LOG_WARN, "waiting for another process to unlock the database: %s",
+                   error->message);
+        if (sigtimedwait(&daemon->signals, NULL, &(struct timespec){.tv_nsec = 100000000}) > 0)
+            return GW_OK;
+    }
+}
 
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_daemon daemon;
@@ -25,8 +42,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
 
     gw_coordinator *coordinator;
     GW_TRY(gw_daemon_open(&daemon, &process, error));
-    gw_status status = gw_coordinator_start(&options, &coordinator, error);
-    if (status == GW_OK) {
+    gw_status status = start_once_unlocked(&daemon, &options, &coordinator, error);
+    if (coordinator) {
         gw_daemon_ready(&daemon, "coordinator");
         status =
             gw_daemon_wait(&daemon, gw_coordinator_metrics_source(coordinator), NULL, NULL, error);

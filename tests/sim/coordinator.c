@@ -7,6 +7,7 @@
 #include "common/formats/checkpoint.h"
 #include "common/rpc/message.h"
 #include "server/coordinator/core/cluster.h"
+#include "server/coordinator/core/write_barrier.h"
 #include "tests/sim/disk.h"
 #include "tests/sim/faults.h"
 #include "tests/sim/oracle.h"
@@ -28,6 +29,9 @@ typedef struct coordinator {
     gw_loop *loop;
     gw_cluster *cluster;
     gw_effects effects;
+    gw_write_barrier *barrier;
+    const gw_effects *changes; /* of the write that is under way */
+    gw_error write_outcome;
     caller **callers; /* [peer - 1] */
     size_t caller_count, caller_capacity;
     int64_t running_ms, clock_read_ms, lane_free_ms;
@@ -37,9 +41,11 @@ typedef struct coordinator {
 /* Slow work on the disk, which is done in order and then reported. */
 typedef struct disk_task {
     sim_job *job;
+    uint64_t job_id; /* the job's own is set only once its record is durable */
     gw_output_task task;
     uint64_t step, keep;
     gw_history *history;
+    gw_error outcome;
 } disk_task;
 
 sim_workload sim_coordinator_workload;
@@ -66,10 +72,9 @@ static void carry_out(void);
 static void report_disk_task(void *context) {
     const disk_task *done = context;
     if (done->task == GW_OUTPUT_SURVEY)
-        gw_cluster_surveyed(current->cluster, done->job->id, done->history, now());
+        gw_cluster_surveyed(current->cluster, done->job_id, done->history, now());
     else
-        gw_cluster_output_done(current->cluster, done->job->id, done->task, &(gw_error){GW_OK},
-                               now());
+        gw_cluster_output_done(current->cluster, done->job_id, done->task, &done->outcome, now());
     carry_out();
 }
 
@@ -79,7 +84,7 @@ static void run_disk_task(void *context) {
         sim_disk_prune(asked->job, asked->step, asked->keep);
     if (asked->task == GW_OUTPUT_SURVEY)
         asked->history = sim_disk_history(asked->job);
-    if (asked->task == GW_OUTPUT_FINALIZE) {
+    if (asked->task == GW_OUTPUT_FINALIZE && sim_disk_check_room(false, &asked->outcome) == GW_OK) {
         SIM_REQUIRE(asked->job->files->checkpoints[asked->step].count, "final/ has no checkpoint");
         asked->job->files->final_step = asked->step;
     }
@@ -97,18 +102,41 @@ static void do_output(const gw_effect *effect, const Gw__JobStatus *status) {
         sim_disk_open_lines(job, status->step);
     } else if (task == GW_OUTPUT_RECORD) {
         sim_disk_add_line(job, status);
+        gw_write_barrier_metrics_written(current->barrier);
     } else if (task == GW_OUTPUT_END) {
         job->files->is_open = false;
     } else {
         disk_task *asked = sim_new(1, sizeof *asked);
-        *asked =
-            (disk_task){job, task, task == GW_OUTPUT_PRUNE ? status->checkpoint_step : status->step,
-                        effect->number};
+        *asked = (disk_task){job, status->job_id, task,
+                             task == GW_OUTPUT_PRUNE ? status->checkpoint_step : status->step,
+                             effect->number};
         current->lane_free_ms =
             GW_MAX(current->lane_free_ms, sim.now_ms) + sim_between(0, scenario.storage_ms);
         sim_after(current->lane_free_ms - sim.now_ms, &current->process, NULL, run_disk_task,
                   asked);
     }
+}
+
+static void report_write(void *context) {
+    gw_write_barrier_end_write(current->barrier, &current->write_outcome, now());
+    carry_out();
+}
+
+/* A crash before this loses the records, and one after it only the news that they are durable. */
+static void commit_write(void *context) {
+    const gw_effects *changes = current->changes;
+    bool has_room = sim_disk_check_room(true, &current->write_outcome) == GW_OK;
+    for (size_t i = 0; has_room && i < changes->count; i++)
+        sim_disk_store(gw_effect_bytes(changes, &changes->items[i]), changes->items[i].size);
+    sim_after(sim_between(0, 2), &current->process, NULL, report_write, NULL);
+}
+
+static void begin_write(void) {
+    const gw_effects *changes = gw_write_barrier_begin_write(current->barrier, now());
+    if (!changes)
+        return;
+    current->changes = changes;
+    sim_after(sim_disk_draw_write_ms(), &current->process, NULL, commit_write, NULL);
 }
 
 static void end_probe(caller *server, uint64_t process_id) {
@@ -190,8 +218,6 @@ static void carry_out_first(size_t count) {
             sim_oracle_sending(target->stream->far->owner, message);
         if (target && target->stream)
             carry_out_for(target, effect, bytes);
-        else if (effect->kind == GW_EFFECT_STORE)
-            sim_disk_store(bytes, effect->size);
         else if (effect->kind == GW_EFFECT_OUTPUT)
             do_output(effect, unpack(effect, &gw__job_status__descriptor, &arena));
         else if (effect->kind == GW_EFFECT_LOG)
@@ -200,8 +226,20 @@ static void carry_out_first(size_t count) {
     gw_arena_clear(&arena);
 }
 
+static void show_new_plans(const gw_effects *effects) {
+    for (const gw_effect *each = effects->items; each < effects->items + effects->count; each++) {
+        if (each->kind != GW_EFFECT_SEND || each->code != GW__COORDINATOR_MESSAGE__KIND_PLAN)
+            continue;
+        const gw_stream *stream = current->callers[each->peer - 1]->stream;
+        if (stream)
+            sim_oracle_planning(stream->far->owner);
+    }
+}
+
 static void carry_out(void) {
     gw_effects *effects = &current->effects;
+    show_new_plans(effects);
+    gw_write_barrier_filter(current->barrier, now());
     size_t count = effects->count;
     SIM_REQUIRE(effects->fault.status == GW_OK, "%s", effects->fault.message);
     bool crashes = count > 1 && current->crash_countdown > 0 && --current->crash_countdown == 0;
@@ -210,6 +248,8 @@ static void carry_out(void) {
     gw_effects_clear(effects);
     if (crashes)
         sim_crash(&current->process, false);
+    else
+        begin_write();
 }
 
 static void node_spoke(void *context, gw_message *packed) {
@@ -219,8 +259,10 @@ static void node_spoke(void *context, gw_message *packed) {
     const Gw__NodeMessage *message =
         sim_unpack(packed->piece, &gw__node_message__descriptor, &arena);
     sim_coordinator_workload.messages++;
-    sim_oracle_heard(from->stream->far, message);
-    gw_cluster_received(current->cluster, from->peer, "here", message, now());
+    if (!gw_write_barrier_intercept(current->barrier, from->peer, now())) {
+        sim_oracle_heard(from->stream->far, message);
+        gw_cluster_received(current->cluster, from->peer, "here", message, now());
+    }
     carry_out();
     gw_arena_clear(&arena);
     gw_message_release(packed);
@@ -230,6 +272,7 @@ static void node_gone(void *context, const gw_error *why) {
     caller *gone = context;
     gone->stream = NULL;
     gw_cluster_peer_lost(current->cluster, gone->peer, why->message, now());
+    gw_write_barrier_peer_lost(current->barrier, gone->peer);
     carry_out();
 }
 
@@ -254,6 +297,7 @@ void sim_coordinators_end(void) {
             continue;
         coordinator *gone = (coordinator *)process;
         gw_cluster_destroy(gone->cluster);
+        gw_write_barrier_destroy(gone->barrier);
         gw_effects_free(&gone->effects);
         free(gone->callers);
         sim_memory_require_freed(process);
@@ -278,6 +322,8 @@ void sim_coordinator_start(void) {
     gw_cluster_options options = {SIM_LEASE_MS, "/jobs", sim_disk_generation(),
                                   current->process.id << 32};
     SIM_MUST(gw_cluster_create(&options, &current->cluster, &error));
+    SIM_MUST(gw_write_barrier_create(&current->barrier, &error));
+    current->effects.barrier = current->barrier;
     sim_oracle_coordinator_started();
     SIM_EACH_JOB (job) {
         job->files->is_open = false;
@@ -356,7 +402,7 @@ void sim_coordinator_pause(const sim_job *job) {
 
 void sim_coordinator_resume(void *job) {
     control(job, GW_CONTROL_RESUME);
-    if (!is_listening())
+    if (!is_listening() || gw_write_barrier_pending_record(current->barrier, ((sim_job *)job)->id))
         sim_after(RETRY_MS, NULL, NULL, sim_coordinator_resume, job);
 }
 
@@ -392,6 +438,12 @@ gw_status sim_coordinator_end_upload(sim_job *job, const char *name, sim_files f
         return GW_UNREACHABLE;
     if (upload->begin_count != job->files->begin_count)
         return gw_fail(error, GW_FAILED, "the job has gone back meanwhile");
+    if (sim_disk_check_room(false, error) != GW_OK) {
+        begin_call();
+        gw_cluster_output_done(current->cluster, job->id, GW_OUTPUT_RECEIVE, error, now());
+        end_call();
+        return current->process.is_dead ? GW_UNREACHABLE : GW_EXHAUSTED;
+    }
     SIM_TRACE(sim.running, "has uploaded %s", name);
     sim_disk_add_checkpoint(job, gw_checkpoint_step(name), files);
     begin_call();

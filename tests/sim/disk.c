@@ -5,15 +5,49 @@
 #include "common/formats/checkpoint.h"
 #include "tests/sim/oracle.h"
 
+enum {
+    LONGEST_WRITE_MS = 3 * SIM_LEASE_MS,
+    USUAL_WRITE_MS = 20
+};
+
 static uint64_t highest_generation;
+static int64_t slow_until_ms, full_until_ms, reserve_gone_until_ms;
 
 void sim_disk_begin(void) {
     highest_generation = 0;
+    slow_until_ms = full_until_ms = reserve_gone_until_ms = -1;
     SIM_EACH_JOB (job) {
         job->files = sim_new(1, sizeof(sim_job_files));
         job->files->checkpoints = sim_new(job->model.steps + 1, sizeof(sim_files));
         job->files->lines = sim_new(job->model.steps + 1, sizeof(sim_line));
     }
+}
+
+int64_t sim_disk_slow_down(int64_t duration_ms) {
+    SIM_TRACE(NULL, "FAULT: the disk is slow for %" PRId64 " ms", duration_ms);
+    slow_until_ms = GW_MAX(slow_until_ms, sim.now_ms + duration_ms);
+    return slow_until_ms + LONGEST_WRITE_MS;
+}
+
+int64_t sim_disk_fill(int64_t duration_ms) {
+    bool takes_reserve = sim_one_in(2);
+    SIM_TRACE(NULL, "FAULT: the disk is full for %" PRId64 " ms%s", duration_ms,
+              takes_reserve ? ", with its reserve" : "");
+    full_until_ms = GW_MAX(full_until_ms, sim.now_ms + duration_ms);
+    if (takes_reserve)
+        reserve_gone_until_ms = full_until_ms;
+    return full_until_ms;
+}
+
+int64_t sim_disk_draw_write_ms(void) {
+    return sim_between(0, sim.now_ms < slow_until_ms ? LONGEST_WRITE_MS
+                                                     : GW_MIN(scenario.storage_ms, USUAL_WRITE_MS));
+}
+
+gw_status sim_disk_check_room(bool is_for_record, gw_error *error) {
+    if (sim.now_ms < (is_for_record ? reserve_gone_until_ms : full_until_ms))
+        return gw_fail(error, GW_EXHAUSTED, "the disk is full");
+    return error->status = GW_OK;
 }
 
 void sim_disk_store(const uint8_t *bytes, size_t size) {

@@ -41,11 +41,26 @@ static gw_effect with_message(gw_effects *effects, gw_effect effect,
     return effect;
 }
 
-static void add_text(gw_effects *effects, gw_effect effect, const char *text) {
-    uint8_t *room = make_room(effects, &effect, strlen(text) + 1);
+void gw_effects_add(gw_effects *effects, gw_effect effect, const uint8_t *bytes) {
+    uint8_t *room = make_room(effects, &effect, effect.size);
     if (room)
-        memcpy(room, text, effect.size);
+        memcpy(room, bytes, effect.size);
     add(effects, effect);
+}
+
+static void add_text(gw_effects *effects, gw_effect effect, const char *text) {
+    effect.size = strlen(text) + 1;
+    gw_effects_add(effects, effect, (const uint8_t *)text);
+}
+
+/* Every kind of message that is about a job has a field named job_id. */
+static uint64_t job_of(const Gw__CoordinatorMessage *message) {
+    const ProtobufCFieldDescriptor *kind = protobuf_c_message_descriptor_get_field(
+        &gw__coordinator_message__descriptor, (unsigned)message->kind_case);
+    const ProtobufCFieldDescriptor *field =
+        protobuf_c_message_descriptor_get_field_by_name(kind->descriptor, "job_id");
+    const char *body = *(const char *const *)((const char *)message + kind->offset);
+    return field ? *(const uint64_t *)(body + field->offset) : 0;
 }
 
 gw_effect gw_effects_pack_any(gw_effects *effects, const ProtobufCMessage *message) {
@@ -53,7 +68,8 @@ gw_effect gw_effects_pack_any(gw_effects *effects, const ProtobufCMessage *messa
 }
 
 gw_effect gw_effects_pack(gw_effects *effects, const Gw__CoordinatorMessage *message) {
-    return gw_effects_pack_any(effects, &message->base);
+    gw_effect effect = {GW_EFFECT_SEND, (int)message->kind_case, .job_id = job_of(message)};
+    return with_message(effects, effect, &message->base);
 }
 
 void gw_effects_send(gw_effects *effects, gw_peer peer, gw_effect packed) {
@@ -75,13 +91,16 @@ void gw_effects_probe(gw_effects *effects, gw_peer peer, const char *address) {
 }
 
 void gw_effects_store(gw_effects *effects, const Gw__JobRecord *record) {
-    add(effects, with_message(effects, (gw_effect){.kind = GW_EFFECT_STORE}, &record->base));
+    bool is_founding =
+        record->generation == 0 && record->status->state == GW__JOB_STATE__JOB_STATE_QUEUED;
+    gw_effect effect = {GW_EFFECT_STORE, is_founding, .job_id = record->status->job_id};
+    add(effects, with_message(effects, effect, &record->base));
 }
 
 void gw_effects_output(gw_effects *effects, gw_output_task task, const Gw__JobStatus *status,
                        uint64_t keep) {
-    add(effects, with_message(effects, (gw_effect){GW_EFFECT_OUTPUT, (int)task, .number = keep},
-                              &status->base));
+    gw_effect effect = {GW_EFFECT_OUTPUT, (int)task, .number = keep, .job_id = status->job_id};
+    add(effects, with_message(effects, effect, &status->base));
 }
 
 void gw_effects_publish(gw_effects *effects, const char *job_name) {

@@ -1,5 +1,6 @@
-/* What the coordinator's state machines ask of the world. Whoever drives them carries these out in
- * order, and then clears them. Its memory is reused, so a warm step allocates nothing. */
+/* What the coordinator's state machines ask of the world. Whoever drives them passes these through
+ * a write barrier, carries them out in order, and then clears them. Their memory is reused, so a
+ * warm step allocates nothing. */
 #pragma once
 
 #include "common/base/histogram.h"
@@ -10,10 +11,10 @@
 typedef uint64_t gw_peer;
 
 typedef enum gw_effect_kind {
-    GW_EFFECT_SEND,    /* a packed message, to `peer` */
+    GW_EFFECT_SEND,    /* a packed message, to `peer`; `code` is a CoordinatorMessage's kind */
     GW_EFFECT_CLOSE,   /* end `peer`'s session with status `code` and this text */
     GW_EFFECT_PROBE,   /* call Identify at this address, and answer with gw_cluster_probed */
-    GW_EFFECT_STORE,   /* make this packed JobRecord durable before going on */
+    GW_EFFECT_STORE,   /* make this packed JobRecord durable; `code` is 1 if it founds its job */
     GW_EFFECT_PUBLISH, /* the job with this name has a new status */
     GW_EFFECT_OUTPUT,  /* do the task `code` for this packed JobStatus, whose checkpoint.keep is
                           `number` */
@@ -31,14 +32,21 @@ typedef enum gw_output_task {
     GW_OUTPUT_END,
     GW_OUTPUT_REOPEN,     /* it goes on after a restart, and all that it has written stands */
     GW_OUTPUT_MOVE_ASIDE, /* what earlier runs wrote; the outcome's message says where it went */
-    GW_OUTPUT_SURVEY      /* read its history, and answer with gw_cluster_surveyed */
+    GW_OUTPUT_SURVEY,     /* read its history, and answer with gw_cluster_surveyed */
+    GW_OUTPUT_RECEIVE     /* never asked for: the disk could not take a worker's upload */
 } gw_output_task;
+
+/* Whether the disk is full or has failed, so that the same task may succeed later. */
+static inline bool gw_output_fault_may_pass(const gw_error *fault) {
+    return fault->status == GW_EXHAUSTED || fault->status == GW_FAILED;
+}
 
 typedef struct gw_effect {
     gw_effect_kind kind;
     int code;
     gw_peer peer;
     uint64_t number;
+    uint64_t job_id;     /* that a message, a record or an output task is about; or 0 */
     size_t offset, size; /* of its bytes; text ends with a NUL */
 } gw_effect;
 
@@ -52,6 +60,8 @@ typedef struct gw_running_totals {
     uint64_t events[GW_EVENT_KIND_LIMIT];
 } gw_running_totals;
 
+typedef struct gw_write_barrier gw_write_barrier;
+
 typedef struct gw_effects {
     gw_effect *items;
     size_t count, capacity;
@@ -59,6 +69,7 @@ typedef struct gw_effects {
     size_t bytes_used, bytes_capacity;
     gw_error fault;           /* an effect was lost for lack of memory, and the driver must stop */
     gw_running_totals totals; /* never cleared */
+    const gw_write_barrier *barrier; /* that these will pass through; or NULL */
 } gw_effects;
 
 /* What a machine is given with every event. */
@@ -74,6 +85,9 @@ void gw_effects_free(gw_effects *effects);
 static inline const uint8_t *gw_effect_bytes(const gw_effects *effects, const gw_effect *effect) {
     return effects->bytes + effect->offset;
 }
+
+/* Adds a copy of another list's effect. */
+void gw_effects_add(gw_effects *effects, gw_effect effect, const uint8_t *bytes);
 
 /* Packs a message once, for gw_effects_send to give to any number of peers. */
 gw_effect gw_effects_pack(gw_effects *effects, const Gw__CoordinatorMessage *message);

@@ -47,8 +47,13 @@ gw_status gw_job_request_checkpoint(gw_job *job, uint64_t *step, gw_error *error
 }
 
 bool gw_job_save(gw_job *job, gw_moment at) {
-    return gw_checkpoints_order_save(&job->checkpoints, at) &&
-           gw_wait_for_orders(&job->wait, GW_ORDER(SAVE));
+    if (gw_job_await_room(job, at))
+        return true;
+    if (!gw_checkpoints_order_save(&job->checkpoints, at) ||
+        !gw_wait_for_orders(&job->wait, GW_ORDER(SAVE)))
+        return false;
+    gw_job_show_storage_wait(job, at);
+    return true;
 }
 
 void gw_job_close_if_saved(gw_job *job, gw_moment at) {
@@ -80,6 +85,7 @@ void gw_job_output_stored(gw_job *job, const char *name, gw_moment at) {
     if (gw_job_expects_output(job, name, &error) != GW_OK)
         return;
     gw_checkpoints_stored(&job->checkpoints, gw_checkpoint_step(name));
+    gw_job_storage_recovered(job);
     gw_faults_checkpoint_stored(&job->faults);
     gw_job_log(job->spec.name, GW_LOG_INFO, at, "stored %s", name);
     if (!is_any_member_restoring(job))
@@ -91,6 +97,8 @@ void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at) {
     uint64_t unsaved_step = notice->unsaved_step;
     if (unsaved_step && unsaved_step < job->checkpoints.durable_step)
         return; /* a later checkpoint has overtaken the one that failed */
+    if (gw_job_will_retry_save(job, unsaved_step))
+        return;
     gw_checkpoints_failed(&job->checkpoints, unsaved_step);
     if (!gw_replicas_is_final(&job->replica) || unsaved_step != job->replica.step) {
         gw_event_log_notice(&job->events, at, "%s", notice->text);
@@ -103,9 +111,13 @@ void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at) {
 void gw_job_output_done(gw_job *job, gw_output_task task, const gw_error *outcome, gw_moment at) {
     if (job->life.phase == GW_PHASE_ENDED || task == GW_OUTPUT_PRUNE)
         return;
-    if (task == GW_OUTPUT_RECORD || task == GW_OUTPUT_REOPEN)
+    bool may_pass = gw_output_fault_may_pass(outcome);
+    if (task == GW_OUTPUT_RECORD || task == GW_OUTPUT_REOPEN ||
+        (task == GW_OUTPUT_BEGIN && may_pass))
         gw_event_log_notice(&job->events, at, "going on without some metrics: %s",
                             outcome->message);
+    else if (may_pass && task != GW_OUTPUT_MOVE_ASIDE)
+        gw_job_storage_failed(job, task, outcome, at);
     else if (outcome->status != GW_OK)
         gw_job_end(job, outcome, at);
     else if (task == GW_OUTPUT_MOVE_ASIDE)

@@ -40,51 +40,21 @@ static gw_caller **find_caller(gw_coordinator *coordinator, gw_peer peer) {
                    compare_peer);
 }
 
+gw_caller *gw_caller_find(gw_coordinator *coordinator, gw_peer peer) {
+    gw_caller **place = find_caller(coordinator, peer);
+    return place ? *place : NULL;
+}
+
 void gw_caller_hang_up(gw_caller *gone, const gw_error *why) {
     gw_coordinator *coordinator = gone->coordinator;
     gw_caller **place = find_caller(coordinator, gone->peer);
     gw_caller **end = coordinator->callers + --coordinator->caller_count;
     memmove(place, place + 1, (size_t)(end - place) * sizeof(void *));
     coordinator->speakers[gone->purpose->sort] -= gone->has_spoken;
+    gw_caller_drop_answer(gone);
     gw_stream_abort(gone->probe);
     gw_stream_close(gone->stream, why);
     free(gone);
-}
-
-void gw_caller_answer(gw_caller *to, const Gw__JobStatus *status, const gw_error *error) {
-    if (status)
-        gw_stream_send(to->stream, &status->base, NULL);
-    gw_caller_hang_up(to, status ? NULL : error);
-}
-
-static void refuse_as_unsaved(gw_caller *waiting, const Gw__JobStatus *job) {
-    gw_error why;
-    gw_error_set(&why, GW_FAILED, "%s",
-                 job->fault                            ? job->fault->message
-                 : job->digest[0]                      ? "it finished first"
-                 : job->unsaved_step && job->n_notices ? job->notices[job->n_notices - 1]
-                 : waiting->awaits_pause               ? "it was resumed meanwhile"
-                                                       : "it was paused first");
-    gw_caller_answer(waiting, NULL, &why);
-}
-
-void gw_caller_inform(gw_caller *watcher, const Gw__JobStatus *status) {
-    uint64_t awaited = watcher->awaited_step;
-    bool has_ended = gw_job_state_is_final(status->state);
-    bool is_paused = status->state == GW__JOB_STATE__JOB_STATE_PAUSED;
-    if (watcher->follows_log) {
-        if (has_ended)
-            gw_caller_hang_up(watcher, NULL);
-    } else if (watcher->awaits_pause ? is_paused
-               : awaited             ? status->checkpoint_step >= awaited
-                                     : has_ended) {
-        gw_caller_answer(watcher, status, NULL);
-    } else if (!awaited && !watcher->awaits_pause) {
-        gw_stream_send_latest(watcher->stream, &status->base);
-    } else if (awaited ? has_ended || is_paused || status->unsaved_step >= awaited
-                       : !status->is_pausing) {
-        refuse_as_unsaved(watcher, status);
-    }
 }
 
 /* Tells a caller how the session of the node that it drained has ended, and hangs up. */
@@ -97,34 +67,6 @@ static void report_drain(gw_caller *caller, const gw_error *ending) {
     if (ending->status == GW_OK)
         gw_stream_send(caller->stream, &drained.base, NULL);
     gw_caller_hang_up(caller, ending->status == GW_OK ? NULL : &why);
-}
-
-static void publish(gw_coordinator *coordinator, const char *name) {
-    const Gw__JobStatus *status;
-    gw_error error;
-    if (gw_cluster_job_status(coordinator->cluster, name, &status, &error) != GW_OK)
-        return;
-    for (size_t i = coordinator->caller_count; i-- > 0;) {
-        if (strcmp(coordinator->callers[i]->watching, name) == 0)
-            gw_caller_inform(coordinator->callers[i], status);
-    }
-}
-
-static gw_status add_to_log(gw_coordinator *coordinator, gw_piece effect, gw_error *error) {
-    const char *name = (const char *)effect.bytes;
-    size_t name_bytes = strlen(name) + 1;
-    Gw__LogLine *line =
-        gw__log_line__unpack(NULL, effect.size - name_bytes, effect.bytes + name_bytes);
-    if (!line)
-        return gw_fail(error, GW_EXHAUSTED, "out of memory");
-    gw_job_logs_add(&coordinator->logs, name, line);
-    for (size_t i = 0; i < coordinator->caller_count; i++) {
-        const gw_caller *caller = coordinator->callers[i];
-        if (caller->follows_log && strcmp(caller->watching, name) == 0)
-            gw_stream_send(caller->stream, &line->base, NULL);
-    }
-    gw_wire_free(line);
-    return GW_OK;
 }
 
 /* Ends a node's session, and answers whoever was waiting for it to drain. */
@@ -143,20 +85,10 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
     gw_piece bytes = {gw_effect_bytes(&coordinator->effects, effect), effect->size};
     const char *text = (const char *)bytes.bytes;
     gw_caller **target = find_caller(coordinator, effect->peer);
-    if (effect->kind == GW_EFFECT_STORE)
-        return gw_store_put_job(coordinator->store, bytes, error);
-    if (effect->kind == GW_EFFECT_OUTPUT)
-        return gw_output_writer_do(coordinator->writer, effect, bytes, error);
-    if (effect->kind == GW_EFFECT_JOB_LOG)
-        return add_to_log(coordinator, bytes, error);
-    if (effect->kind == GW_EFFECT_DELETE) {
-        gw_job_logs_remove(&coordinator->logs, text);
-        return gw_store_delete_job(coordinator->store, text, error);
-    }
     if (effect->kind == GW_EFFECT_PUBLISH) {
-        publish(coordinator, text);
-    } else if (effect->kind == GW_EFFECT_LOG) {
-        gw_log((gw_log_level)effect->code, "%s", text);
+        gw_coordinator_publish(coordinator, text);
+    } else if (!effect->peer) {
+        return gw_disk_queue(coordinator, effect, bytes, error);
     } else if (target && effect->kind == GW_EFFECT_SEND) {
         gw_stream_send_packed((*target)->stream, bytes);
     } else if (target && effect->kind == GW_EFFECT_CLOSE) {
@@ -168,14 +100,19 @@ static gw_status carry_out(gw_coordinator *coordinator, const gw_effect *effect,
     return GW_OK;
 }
 
-/* After an effect that could not be carried out, such as a write to a full disk, none is. */
+/* After an effect that could not be carried out, as for lack of memory, none is. */
 bool gw_coordinator_carry_out(gw_coordinator *coordinator) {
     gw_effects *effects = &coordinator->effects;
     gw_error error;
+    gw_write_barrier_filter(coordinator->barrier, gw_coordinator_now(coordinator));
     for (size_t i = 0; i < effects->count && effects->fault.status == GW_OK; i++)
         if (carry_out(coordinator, &effects->items[i], &error) != GW_OK)
             effects->fault = error;
     gw_effects_clear(effects);
+    if (effects->fault.status == GW_OK)
+        gw_disk_flush(coordinator);
+    if (effects->fault.status == GW_INVALID) /* which would tell a supervisor not to restart it */
+        effects->fault.status = GW_FAILED;
     if (effects->fault.status != GW_OK)
         coordinator->options.gave_up(coordinator->options.context, &effects->fault);
     return effects->fault.status == GW_OK;
@@ -224,6 +161,7 @@ static void drop(gw_caller *gone, const gw_error *why) {
     gw_cluster_peer_lost(coordinator->cluster, gone->peer, why->message,
                          gw_coordinator_now(coordinator));
     gw_tracker_peer_lost(coordinator->tracker, gone->peer, gw_coordinator_now(coordinator));
+    gw_write_barrier_peer_lost(coordinator->barrier, gone->peer);
     end_session(gone, why);
     gw_coordinator_carry_out(coordinator);
 }

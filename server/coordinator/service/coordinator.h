@@ -17,7 +17,8 @@ typedef struct gw_coordinator_options {
 
 typedef struct gw_coordinator gw_coordinator;
 
-/* Listens, and goes on in the background. Writes the address that it got to `options->listen`. */
+/* Listens, and goes on in the background. Writes the address that it got to `options->listen`.
+ * GW_TIMEOUT means that another process has locked the database, so that trying again may help. */
 gw_status gw_coordinator_start(gw_coordinator_options *options, gw_coordinator **coordinator,
                                gw_error *error);
 gw_metrics_source gw_coordinator_metrics_source(gw_coordinator *coordinator);

@@ -1,59 +1,14 @@
-/* What the coordinator does for each of its methods. */
+/* What the coordinator does for each of its methods, apart from those in disk_methods.c. */
 #include <string.h>
 
-#include "common/identity/identity.h"
 #include "server/coordinator/service/coordinator_state.h"
-#include "server/coordinator/storage/output.h"
 
 static void node_spoke(gw_caller *from, const void *message) {
     gw_coordinator *coordinator = from->coordinator;
-    gw_cluster_received(coordinator->cluster, from->peer, from->host, message,
-                        gw_coordinator_now(coordinator));
+    gw_moment now = gw_coordinator_now(coordinator);
+    if (!gw_write_barrier_intercept(coordinator->barrier, from->peer, now))
+        gw_cluster_received(coordinator->cluster, from->peer, from->host, message, now);
     gw_coordinator_carry_out(coordinator);
-}
-
-/* What the settings show is refused at once, and the earlier job keeps its status. The workers
- * compare the model and the data. */
-static gw_status check_rerun(const gw_submission *submission, gw_error *error) {
-    if (submission->history.count == 0)
-        return GW_OK;
-    const gw_settings *settings = &submission->settings;
-    const char *metadata = submission->history.checkpoints[0]->metadata;
-    gw_checkpoint newest;
-    gw_change change = {0};
-    gw_status status =
-        gw_checkpoint_parse(&newest, (gw_piece){(uint8_t *)metadata, strlen(metadata)}, error);
-    if (status == GW_OK)
-        gw_identity_compare_settings(&change, &newest, settings);
-    gw_rerun rerun = {settings->name, false, submission->request->on_change,
-                      settings->train.steps && newest.step >= settings->train.steps};
-    gw_checkpoint_free(&newest);
-    bool restarts;
-    return status == GW_OK ? gw_change_decide(&change, rerun, &restarts, error) : status;
-}
-
-static gw_status submit(gw_coordinator *coordinator, const Gw__SubmitJobRequest *request,
-                        gw_submission *submission, const Gw__JobStatus **status, gw_error *error) {
-    GW_TRY(gw_cluster_check_request(coordinator->cluster, request, submission, error));
-    for (size_t i = 0; i < request->n_inputs; i++)
-        GW_TRY(gw_artifact_store_keep_input(coordinator->artifacts, request->inputs[i], error));
-    GW_TRY(gw_output_read_history(submission->output.text, &submission->history, error));
-    GW_TRY(check_rerun(submission, error));
-    return gw_cluster_submit(coordinator->cluster, submission, gw_coordinator_now(coordinator),
-                             status, error);
-}
-
-static void submit_job(gw_caller *from, const void *request) {
-    gw_coordinator *coordinator = from->coordinator;
-    const Gw__JobStatus *status = NULL;
-    gw_submission submission = {0};
-    gw_error error;
-    submit(coordinator, request, &submission, &status, &error);
-    gw_history_free(&submission.history);
-    if (gw_coordinator_carry_out(coordinator))
-        gw_caller_answer(from, status, &error);
-    else
-        gw_caller_answer(from, NULL, &coordinator->effects.fault);
 }
 
 static const Gw__JobStatus *look_up(gw_caller *from, const Gw__JobRequest *request,
@@ -65,17 +20,18 @@ static const Gw__JobStatus *look_up(gw_caller *from, const Gw__JobRequest *reque
 
 static void get_job(gw_caller *from, const void *request) {
     gw_error error;
-    gw_caller_answer(from, look_up(from, request, &error), &error);
+    gw_caller_answer(from, GW_ANSWER_SOON, look_up(from, request, &error), &error);
 }
 
 static void watch_job(gw_caller *from, const void *request) {
     gw_error error;
     const Gw__JobStatus *status = look_up(from, request, &error);
     if (status && !gw_job_state_is_final(status->state)) {
+        Gw__JobStatus shown = gw_coordinator_show(from->coordinator, status);
         gw_format(from->watching, sizeof from->watching, "%s", status->name);
-        gw_stream_send(from->stream, &status->base, NULL);
+        gw_stream_send(from->stream, &shown.base, NULL);
     } else {
-        gw_caller_answer(from, status, &error);
+        gw_caller_answer(from, GW_ANSWER_JOB_DURABLE, status, &error);
     }
 }
 
@@ -119,42 +75,17 @@ static void pause_job(gw_caller *from, const void *request) {
 static void resume_job(gw_caller *from, const void *request) {
     const Gw__JobStatus *status = control(from, request, GW_CONTROL_RESUME);
     if (status)
-        gw_caller_answer(from, status, NULL);
+        gw_caller_answer(from, GW_ANSWER_JOB_DURABLE, status, NULL);
 }
 
 static void cancel_job(gw_caller *from, const void *request) {
     const Gw__JobStatus *status = control(from, request, GW_CONTROL_CANCEL);
     if (status)
-        gw_caller_answer(from, status, NULL);
-}
-
-/* The output goes first, so that a crash leaves a job to delete again and no stray files. */
-static gw_status discard_output(gw_coordinator *coordinator, const Gw__JobStatus *job,
-                                gw_error *error) {
-    gw_path output;
-    GW_TRY(gw_path_join(&output, coordinator->jobs_directory.text, job->name, error));
-    return gw_job_state_is_final(job->state)
-               ? gw_output_writer_discard(coordinator->writer, output.text, error)
-               : GW_OK;
-}
-
-static void delete_job(gw_caller *from, const void *request) {
-    gw_coordinator *coordinator = from->coordinator;
-    gw_error error;
-    const Gw__JobStatus *job = look_up(from, request, &error);
-    Gw__JobStatus *last = job ? gw_wire_copy(&job->base, &error) : NULL;
-    bool is_deleted = last && discard_output(coordinator, last, &error) == GW_OK &&
-                      gw_cluster_delete(coordinator->cluster, request,
-                                        gw_coordinator_now(coordinator), &error) == GW_OK;
-    if (gw_coordinator_carry_out(coordinator))
-        gw_caller_answer(from, is_deleted ? last : NULL, &error);
-    else
-        gw_caller_answer(from, NULL, &coordinator->effects.fault);
-    gw_wire_free(last);
+        gw_caller_answer(from, GW_ANSWER_JOB_DURABLE, status, NULL);
 }
 
 static void send_brief(void *to, const Gw__JobStatus *job) {
-    Gw__JobStatus brief = *job;
+    Gw__JobStatus brief = gw_coordinator_show(((gw_caller *)to)->coordinator, job);
     brief.n_events = brief.n_notices = 0;
     gw_stream_send(((gw_caller *)to)->stream, &brief.base, NULL);
 }
@@ -186,26 +117,6 @@ static void list_nodes(gw_caller *from, const void *request) {
     gw_caller_hang_up(from, NULL);
 }
 
-static void send_line(void *to, const Gw__LogLine *line) {
-    gw_stream_send(((gw_caller *)to)->stream, &line->base, NULL);
-}
-
-static void read_log(gw_caller *from, const void *message) {
-    const Gw__LogRequest *request = message;
-    gw_coordinator *coordinator = from->coordinator;
-    const Gw__JobStatus *job;
-    gw_error error;
-    if (gw_cluster_job_status(coordinator->cluster, request->name, &job, &error) ||
-        gw_job_logs_read(&coordinator->logs, job->name, request->after, send_line, from, &error)) {
-        gw_caller_hang_up(from, &error);
-    } else if (!request->follow || gw_job_state_is_final(job->state)) {
-        gw_caller_hang_up(from, NULL);
-    } else {
-        from->follows_log = true;
-        gw_format(from->watching, sizeof from->watching, "%s", job->name);
-    }
-}
-
 static void drain_node(gw_caller *from, const void *request) {
     gw_coordinator *coordinator = from->coordinator;
     const char *name = ((const Gw__NodeRequest *)request)->name;
@@ -224,59 +135,6 @@ static void member_spoke(gw_caller *from, const void *standing) {
     gw_coordinator_carry_out(coordinator);
 }
 
-/* The call goes on as an artifact's. */
-static gw_stream *hand_over(gw_caller *from) {
-    gw_stream *stream = from->stream;
-    from->stream = NULL;
-    gw_caller_hang_up(from, NULL);
-    return stream;
-}
-
-static void upload(gw_caller *from, const void *first) {
-    gw_coordinator *coordinator = from->coordinator;
-    const Gw__UploadLabel *label = ((const Gw__Delivery *)first)->label;
-    const char *output = NULL;
-    gw_error error = {GW_INVALID, "an upload must begin with its label"};
-    /* A job's output comes from its workers, and its inputs from whoever may submit it. */
-    if (!label ||
-        gw_stream_authorize(from->stream, label->job_id ? GW_NODES : GW_OPERATORS, &error) ||
-        (label->job_id && gw_cluster_expects_output(coordinator->cluster, label->job_id,
-                                                    label->name, &output, &error)) ||
-        (output && gw_output_make_way(output, label->name, &error)))
-        gw_caller_hang_up(from, &error);
-    else
-        gw_artifact_store_take_upload(coordinator->artifacts, label, output, hand_over(from));
-}
-
-/* `name` is a job's, alone or with a slash and one of its checkpoints. */
-static gw_status find_output(gw_cluster *cluster, const char *name, gw_file_set *files,
-                             gw_error *error) {
-    char job_name[GW_ARTIFACT_NAME_BYTES];
-    const char *checkpoint = strchrnul(name, '/');
-    const Gw__JobStatus *job;
-    gw_format(job_name, sizeof job_name, "%.*s", (int)(checkpoint - name), name);
-    GW_TRY(gw_cluster_job_status(cluster, job_name, &job, error));
-    if (!gw_path_exists(job->output))
-        return gw_fail(error, GW_INVALID, "the job has no output yet");
-    if (checkpoint[0])
-        return gw_output_list(job->output, checkpoint + 1, files, error);
-    return gw_path_absolute(&files->directory, "/", job->output, error);
-}
-
-static void pull(gw_caller *from, const void *first) {
-    gw_coordinator *coordinator = from->coordinator;
-    const char *name = ((const Gw__PullRequest *)first)->name;
-    gw_file_set files = {0};
-    gw_error error;
-    if (strncmp(name, GW_OUTPUT_PREFIX, strlen(GW_OUTPUT_PREFIX)) != 0)
-        gw_artifact_store_serve_input(coordinator->artifacts, name, hand_over(from));
-    else if (find_output(coordinator->cluster, name + strlen(GW_OUTPUT_PREFIX), &files, &error))
-        gw_caller_hang_up(from, &error);
-    else
-        gw_artifact_store_serve_files(coordinator->artifacts, name, &files, hand_over(from));
-    gw_file_set_free(&files);
-}
-
 #define CALLED(handler, type, SORT)                                                                \
     static void handler##_called(void *coordinator, gw_stream *stream) {                           \
         static const gw_purpose purpose = {&gw__##type##__descriptor, handler, GW_CALL_##SORT};    \
@@ -284,37 +142,37 @@ static void pull(gw_caller *from, const void *first) {
     }
 
 CALLED(node_spoke, node_message, SESSION)
-CALLED(submit_job, submit_job_request, REQUEST)
+CALLED(gw_method_submit_job, submit_job_request, REQUEST)
 CALLED(get_job, job_request, REQUEST)
 CALLED(watch_job, job_request, WATCH)
 CALLED(checkpoint_job, job_request, REQUEST)
 CALLED(pause_job, job_request, REQUEST)
 CALLED(resume_job, job_request, REQUEST)
 CALLED(cancel_job, job_request, REQUEST)
-CALLED(delete_job, job_request, REQUEST)
+CALLED(gw_method_delete_job, job_request, REQUEST)
 CALLED(list_jobs, list_jobs_request, REQUEST)
 CALLED(list_nodes, list_nodes_request, REQUEST)
-CALLED(read_log, log_request, WATCH)
+CALLED(gw_method_read_log, log_request, WATCH)
 CALLED(drain_node, node_request, REQUEST)
 CALLED(member_spoke, standing, TRANSFER)
-CALLED(upload, delivery, TRANSFER)
-CALLED(pull, pull_request, TRANSFER)
+CALLED(gw_method_upload, delivery, TRANSFER)
+CALLED(gw_method_pull, pull_request, TRANSFER)
 
 const gw_method gw_coordinator_methods[] = {
     {GW_METHOD_ATTEND, node_spoke_called, GW_NODES},
-    {GW_METHOD_SUBMIT_JOB, submit_job_called, GW_OPERATORS},
+    {GW_METHOD_SUBMIT_JOB, gw_method_submit_job_called, GW_OPERATORS},
     {GW_METHOD_GET_JOB, get_job_called, GW_OPERATORS},
     {GW_METHOD_WATCH_JOB, watch_job_called, GW_OPERATORS},
     {GW_METHOD_CHECKPOINT_JOB, checkpoint_job_called, GW_OPERATORS},
     {GW_METHOD_PAUSE_JOB, pause_job_called, GW_OPERATORS},
     {GW_METHOD_RESUME_JOB, resume_job_called, GW_OPERATORS},
     {GW_METHOD_CANCEL_JOB, cancel_job_called, GW_OPERATORS},
-    {GW_METHOD_DELETE_JOB, delete_job_called, GW_OPERATORS},
+    {GW_METHOD_DELETE_JOB, gw_method_delete_job_called, GW_OPERATORS},
     {GW_METHOD_LIST_JOBS, list_jobs_called, GW_OPERATORS},
     {GW_METHOD_LIST_NODES, list_nodes_called, GW_OPERATORS},
-    {GW_METHOD_READ_LOG, read_log_called, GW_OPERATORS},
+    {GW_METHOD_READ_LOG, gw_method_read_log_called, GW_OPERATORS},
     {GW_METHOD_DRAIN_NODE, drain_node_called, GW_OPERATORS},
     {GW_METHOD_SHARE, member_spoke_called, GW_NODES},
-    {GW_METHOD_UPLOAD, upload_called, GW_EITHER_ROLE},
-    {GW_METHOD_PULL, pull_called, GW_EITHER_ROLE},
+    {GW_METHOD_UPLOAD, gw_method_upload_called, GW_EITHER_ROLE},
+    {GW_METHOD_PULL, gw_method_pull_called, GW_EITHER_ROLE},
     {0}};

@@ -52,6 +52,7 @@ typedef struct row {
 } row;
 
 typedef struct census {
+    const gw_coordinator *coordinator;
     double now_s;
     uint32_t jobs[ENUM_LIMIT], nodes[ENUM_LIMIT][ENUM_LIMIT];
     row rows[SHOWN_JOB_LIMIT];
@@ -109,7 +110,8 @@ static void count_job(void *context, const Gw__JobStatus *job) {
                                                                   : 0;
     row *place = claim > 0 || all->row_count < SHOWN_JOB_LIMIT ? place_for(all, claim) : NULL;
     if (place) {
-        fill_row(place, job);
+        Gw__JobStatus shown = gw_coordinator_show(all->coordinator, job);
+        fill_row(place, &shown);
         place->claim = claim;
     }
 }
@@ -167,7 +169,7 @@ static void describe_history(gw_page *page, const gw_running_totals *totals) {
 
 static void describe(void *context, gw_page *page) {
     gw_coordinator *coordinator = context;
-    census all = {.now_s = gw_wall_time_s()};
+    census all = {coordinator, .now_s = gw_wall_time_s()};
     gw_cluster_each_job(coordinator->cluster, count_job, &all);
     gw_cluster_each_node(coordinator->cluster, gw_coordinator_now(coordinator), count_node, &all);
     describe_counts(page, &all);

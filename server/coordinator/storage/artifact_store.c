@@ -7,6 +7,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "server/coordinator/core/effects.h"
 
 enum {
     ENTRY_LIMIT = 4096, /* beside those of checkpoints, which running jobs need */
@@ -77,6 +78,8 @@ static void changed(void *context) {
         gw_log(GW_LOG_WARN, "artifact=%.20s failed: %s", kept->name, status.fault.message);
         kept->is_too_large = status.fault.status == GW_EXHAUSTED;
         clear(kept);
+        if (kept->job_id && status.is_disk_fault && gw_output_fault_may_pass(&status.fault))
+            options->refused(options->context, kept->job_id, &status.fault);
     } else if (status.phase == GW_ARTIFACT_WHOLE && kept->job_id) {
         clear(kept);
         options->stored(options->context, kept->job_id, kept->name);
@@ -92,7 +95,7 @@ static void closed(void *context) {
     gw_error error;
     if (gone->job_id && gone->is_too_large &&
         gw_target_staging(gone->directory.text, &staging, &error) == GW_OK)
-        gw_directory_remove(staging.text);
+        gone->artifacts->options.remove(gone->artifacts->options.context, staging.text);
     gw_file_set_free(&gone->files);
     free(gone);
 }
@@ -151,16 +154,21 @@ static gw_status open_entry(gw_artifact_store *artifacts, gw_artifact_spec spec,
     return GW_OK;
 }
 
-gw_status gw_artifact_store_keep_input(gw_artifact_store *artifacts, const Gw__Input *input,
-                                       gw_error *error) {
+gw_status gw_artifact_store_check_input(const gw_artifact_store *artifacts, const Gw__Input *input,
+                                        gw_error *error) {
     gw_path path;
-    entry *kept = find(artifacts, input->id, 0);
     GW_TRY(gw_cache_path(&artifacts->options.cache, input->id, &path, error));
     if (!gw_sha256_is_text(input->id) || !gw_path_exists(path.text))
         return gw_fail(error, GW_INVALID,
                        "%s has not been uploaded, or the cache was too small to keep it beside the "
                        "job's other inputs",
                        input->key);
+    return GW_OK;
+}
+
+gw_status gw_artifact_store_keep_input(gw_artifact_store *artifacts, const Gw__Input *input,
+                                       gw_error *error) {
+    entry *kept = find(artifacts, input->id, 0);
     gw_artifact_spec spec = {input->id, .is_source = true, .most_bytes = input->bytes};
     return kept ? GW_OK : open_entry(artifacts, spec, &kept, error);
 }

@@ -10,6 +10,10 @@ typedef struct gw_artifact_store_options {
     bool (*is_needed)(void *context, const char *input_id); /* by a job that has not ended */
     /* A directory of a job's output is whole and durable. */
     void (*stored)(void *context, uint64_t job_id, const char *name);
+    /* One could not be written, because of the disk. */
+    void (*refused)(void *context, uint64_t job_id, const gw_error *why);
+    /* Removes a directory in the background, before any later upload is taken. */
+    void (*remove)(void *context, const char *directory);
     void *context;
 } gw_artifact_store_options;
 
@@ -22,7 +26,11 @@ gw_status gw_artifact_store_create(gw_loop *loop, const gw_artifact_store_option
 void gw_artifact_store_stop(gw_artifact_store *artifacts);
 void gw_artifact_store_destroy(gw_artifact_store *artifacts);
 
-/* Checks that an input has been uploaded, and keeps it for as long as it is needed. */
+/* Checks that an input has been uploaded. It blocks, and any thread may call it. */
+gw_status gw_artifact_store_check_input(const gw_artifact_store *artifacts, const Gw__Input *input,
+                                        gw_error *error);
+
+/* Keeps an input that has been checked for as long as it is needed. */
 gw_status gw_artifact_store_keep_input(gw_artifact_store *artifacts, const Gw__Input *input,
                                        gw_error *error);
 

@@ -11,7 +11,7 @@
 #include "common/base/text.h"
 
 #define FORMAT_VERSION 1
-#define FILE_LIMIT_BYTES GW_MIB /* two are read in one turn of the loop */
+#define FILE_LIMIT_BYTES GW_MIB /* two are read into memory at once */
 #define TIME_STEP_S 1e-5
 
 static const char *const suffixes[] = {"old", "jsonl"};
@@ -39,9 +39,12 @@ static json_t *object_of(const Gw__LogLine *line) {
     return object;
 }
 
-/* Each line begins with its newline, so that one which was torn does not spoil the next. */
-void gw_job_logs_add(gw_job_logs *logs, const char *job_name, Gw__LogLine *line) {
+void gw_job_logs_stamp(gw_job_logs *logs, Gw__LogLine *line) {
     line->time = logs->last_time = GW_MAX(line->time, logs->last_time + TIME_STEP_S);
+}
+
+/* Each line begins with its newline, so that one which was torn does not spoil the next. */
+void gw_job_logs_add(const gw_job_logs *logs, const char *job_name, const Gw__LogLine *line) {
     gw_path path = path_of(logs, job_name, 1);
     struct stat facts = {0};
     if (stat(path.text, &facts) == 0 && (uint64_t)facts.st_size >= FILE_LIMIT_BYTES &&

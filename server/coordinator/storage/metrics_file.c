@@ -116,7 +116,10 @@ gw_status gw_metrics_file_open(gw_metrics_file *metrics_file, const char *direct
     if (metrics_file->events < 0)
         return gw_fail_on_path(error, "create", path.text);
     gw_events events = gw_events_begin(gw_wall_time_s(), step + 1);
-    return append(metrics_file, metrics_file->events, events.bytes, events.size, error);
+    gw_status status = append(metrics_file, metrics_file->events, events.bytes, events.size, error);
+    if (status != GW_OK) /* or each attempt on a full disk would leave an empty file */
+        unlink(path.text);
+    return status;
 }
 
 void gw_metrics_file_close(gw_metrics_file *metrics_file) {

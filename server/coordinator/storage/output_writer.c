@@ -10,20 +10,24 @@
 #include "server/coordinator/storage/metrics_file.h"
 #include "server/coordinator/storage/output.h"
 
-typedef struct job_metrics {
+/* The output of a job that is running. What the disk refuses is tried again at each step. */
+typedef struct open_output {
     uint64_t job_id;
+    gw_path directory;
+    uint64_t first_step;
+    bool needs_clearing; /* for a run from that step; no checkpoint may arrive before */
+    bool has_file;
     gw_metrics_file file;
     bool has_failed; /* only the first failure is reported */
-    struct job_metrics *next;
-} job_metrics;
+    struct open_output *next;
+} open_output;
 
 struct gw_output_writer {
     gw_loop *loop;
-    gw_artifact_store *artifacts;
     gw_lane *lane;
     gw_output_writer_report report;
     void *context;
-    job_metrics *open_files;
+    open_output *outputs;
     gw_path trash;
     gw_task empty_trash;
 };
@@ -58,18 +62,20 @@ gw_status gw_output_writer_discard(gw_output_writer *writer, const char *output,
     GW_TRY(gw_path_join(&place, writer->trash.text, name, error));
     if (!gw_path_exists(output))
         return GW_OK;
-    GW_TRY(gw_directory_create(writer->trash.text, error));
-    if (rename(output, place.text) != 0)
-        return gw_fail_on_path(error, "remove", output);
+    gw_status status = gw_directory_create(writer->trash.text, error);
+    if (status == GW_OK && rename(output, place.text) != 0)
+        status = gw_fail_on_path(error, "remove", output);
+    if (status == GW_EXHAUSTED) /* even that needs room */
+        gw_directory_remove(output);
     gw_lane_post(writer->lane, &writer->empty_trash);
-    return GW_OK;
+    return status == GW_EXHAUSTED && !gw_path_exists(output) ? GW_OK : status;
 }
 
-gw_status gw_output_writer_create(gw_loop *loop, gw_artifact_store *artifacts,
-                                  const char *jobs_directory, gw_output_writer_report report,
-                                  void *context, gw_output_writer **writer, gw_error *error) {
+gw_status gw_output_writer_create(gw_loop *loop, const char *jobs_directory,
+                                  gw_output_writer_report report, void *context,
+                                  gw_output_writer **writer, gw_error *error) {
     GW_TRY(GW_NEW(*writer, 1, error));
-    **writer = (gw_output_writer){loop, artifacts, .report = report, .context = context};
+    **writer = (gw_output_writer){loop, .report = report, .context = context};
     (*writer)->empty_trash = (gw_task){empty_trash, *writer};
     GW_TRY(gw_path_join(&(*writer)->trash, jobs_directory, ".deleted", error));
     GW_TRY(gw_lane_create("gw-output", &(*writer)->lane, error));
@@ -77,10 +83,11 @@ gw_status gw_output_writer_create(gw_loop *loop, gw_artifact_store *artifacts,
     return GW_OK;
 }
 
-static void close_metrics(job_metrics **link) {
-    job_metrics *closed = *link;
+static void close_output(open_output **link) {
+    open_output *closed = *link;
     *link = closed->next;
-    gw_metrics_file_close(&closed->file);
+    if (closed->has_file)
+        gw_metrics_file_close(&closed->file);
     free(closed);
 }
 
@@ -92,8 +99,8 @@ void gw_output_writer_stop(gw_output_writer *writer) {
 }
 
 void gw_output_writer_destroy(gw_output_writer *writer) {
-    while (writer && writer->open_files)
-        close_metrics(&writer->open_files);
+    while (writer && writer->outputs)
+        close_output(&writer->outputs);
     free(writer);
 }
 
@@ -129,48 +136,78 @@ static void run_task(void *context) {
     gw_loop_post(asked->writer->loop, &asked->task);
 }
 
-static gw_status open_metrics(gw_output_writer *writer, const Gw__JobStatus *job, gw_error *error) {
-    gw_path real;
-    job_metrics *added;
-    GW_TRY(GW_NEW(added, 1, error));
-    *added = (job_metrics){job->job_id, .next = writer->open_files};
-    writer->open_files = added;
-    const char *output = realpath(job->output, real.text) ? real.text : job->output;
-    return gw_metrics_file_open(&added->file, output, job->step, error);
+static open_output **find_output(gw_output_writer *writer, uint64_t job_id) {
+    open_output **link = &writer->outputs;
+    while (*link && (*link)->job_id != job_id)
+        link = &(*link)->next;
+    return link;
 }
 
-static gw_status begin(gw_output_writer *writer, const Gw__JobStatus *job, gw_error *error) {
-    gw_artifact_store_cancel_uploads(writer->artifacts, job->job_id);
-    GW_TRY(gw_output_begin(job->output, job->step, error));
-    return open_metrics(writer, job, error);
+static gw_status clear_if_needed(open_output *output, gw_error *error) {
+    if (output->needs_clearing)
+        GW_TRY(gw_output_begin(output->directory.text, output->first_step, error));
+    output->needs_clearing = false;
+    return GW_OK;
+}
+
+/* The lines after `step` go. */
+static gw_status open_metrics(open_output *output, uint64_t step, gw_error *error) {
+    gw_path real;
+    const char *directory = output->directory.text;
+    GW_TRY(clear_if_needed(output, error));
+    gw_status status = gw_metrics_file_open(
+        &output->file, realpath(directory, real.text) ? real.text : directory, step, error);
+    output->has_file = status == GW_OK;
+    if (status != GW_OK)
+        gw_metrics_file_close(&output->file);
+    return status;
+}
+
+static gw_status add_output(gw_output_writer *writer, const Gw__JobStatus *job, bool is_new_run,
+                            gw_error *error) {
+    open_output *added;
+    GW_TRY(GW_NEW(added, 1, error));
+    *added = (open_output){job->job_id, .first_step = job->step, .needs_clearing = is_new_run,
+                           .next = writer->outputs};
+    gw_format(added->directory.text, sizeof added->directory.text, "%s", job->output);
+    writer->outputs = added;
+    gw_status status = open_metrics(added, job->step, error);
+    added->has_failed = status != GW_OK;
+    return status;
+}
+
+/* Returns whether it is the first failure. */
+static bool record(open_output *output, const Gw__JobStatus *job, gw_error *outcome) {
+    const Gw__Metrics *metrics = job->metrics;
+    bool is_validated = job->validation && job->validation->step == metrics->step;
+    if ((output->has_file || open_metrics(output, metrics->step - 1, outcome) == GW_OK) &&
+        gw_metrics_file_add(&output->file, metrics, is_validated ? job->validation : NULL,
+                            outcome) == GW_OK)
+        return false;
+    bool is_first = !output->has_failed;
+    output->has_failed = true;
+    return is_first;
+}
+
+gw_status gw_output_writer_make_way(gw_output_writer *writer, uint64_t job_id, const char *output,
+                                    const char *name, gw_error *error) {
+    open_output *found = *find_output(writer, job_id);
+    if (found)
+        GW_TRY(clear_if_needed(found, error));
+    return gw_output_make_way(output, name, error);
 }
 
 /* Does the quick part of a task. Returns whether a slow part, or a report, is left. */
 static bool do_at_once(gw_output_writer *writer, gw_output_task kind, const Gw__JobStatus *job,
                        gw_error *outcome) {
-    job_metrics **link = &writer->open_files;
-    while (*link && (*link)->job_id != job->job_id)
-        link = &(*link)->next;
+    open_output **link = find_output(writer, job->job_id);
     if ((kind == GW_OUTPUT_END || kind == GW_OUTPUT_BEGIN) && *link)
-        close_metrics(link);
-    if (kind == GW_OUTPUT_END)
-        gw_artifact_store_cancel_uploads(writer->artifacts, job->job_id);
-    if (kind == GW_OUTPUT_BEGIN)
-        outcome->status = begin(writer, job, outcome);
-    if (kind == GW_OUTPUT_REOPEN)
-        outcome->status = open_metrics(writer, job, outcome);
-    if (kind == GW_OUTPUT_RECORD && *link) {
-        bool is_validated = job->validation && job->validation->step == job->metrics->step;
-        if (gw_metrics_file_add(&(*link)->file, job->metrics, is_validated ? job->validation : NULL,
-                                outcome) == GW_OK ||
-            (*link)->has_failed)
-            return false;
-        (*link)->has_failed = true;
-    }
-    if (kind == GW_OUTPUT_PRUNE) /* a fetch needs its files; the next pruning catches up */
-        return !gw_artifact_store_is_serving(writer->artifacts, job->output);
-    return outcome->status != GW_OK || kind == GW_OUTPUT_FINALIZE || kind == GW_OUTPUT_MOVE_ASIDE ||
-           kind == GW_OUTPUT_SURVEY;
+        close_output(link);
+    if (kind == GW_OUTPUT_BEGIN || kind == GW_OUTPUT_REOPEN)
+        return add_output(writer, job, kind == GW_OUTPUT_BEGIN, outcome) != GW_OK;
+    if (kind == GW_OUTPUT_RECORD)
+        return *link && record(*link, job, outcome);
+    return kind != GW_OUTPUT_END;
 }
 
 gw_status gw_output_writer_do(gw_output_writer *writer, const gw_effect *effect, gw_piece packed,

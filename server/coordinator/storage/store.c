@@ -1,11 +1,17 @@
 #include "server/coordinator/storage/store.h"
 
+#include <errno.h>
 #include <sqlite3.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/base/files.h"
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
+#include "common/base/privacy.h"
+#include "common/base/reader.h"
+#include "common/base/text.h"
+#include "server/coordinator/storage/reserve.h"
 
 /* The database's user_version. Format 2 has the same tables, but its records have no descriptions,
  * and a coordinator that reads only format 2 would drop them. */
@@ -13,6 +19,8 @@ enum {
     OLDEST_FORMAT = 2,
     FORMAT_VERSION = 3
 };
+
+#define BUSY_TIMEOUT_MS 1000
 
 static const char schema[] =
     "CREATE TABLE jobs ("
@@ -28,13 +36,36 @@ static const char schema[] =
 
 struct gw_store {
     int lock;
-    gw_path path;
-    sqlite3 *database;
+    gw_path path, reserve;
+    sqlite3 *database; /* NULL after a fault that a new connection may mend */
+    uint64_t version;
+    bool is_set_up;
+    bool is_exclusive; /* for lack of room for the index that it would share with readers */
 };
 
+/* SQLite reports a quota, and a failure to create or to sync a file, as other errors. */
 static gw_status database_fault(gw_store *store, gw_error *error) {
-    gw_status status = sqlite3_errcode(store->database) == SQLITE_FULL ? GW_EXHAUSTED : GW_INVALID;
-    return gw_fail(error, status, "%s: %s", store->path.text, sqlite3_errmsg(store->database));
+    int code = sqlite3_errcode(store->database);
+    int cause =
+        code == SQLITE_IOERR || code == SQLITE_CANTOPEN ? sqlite3_system_errno(store->database) : 0;
+    gw_status status = GW_INVALID;
+    if (code == SQLITE_FULL || code == SQLITE_NOMEM || cause == ENOSPC || cause == EDQUOT ||
+        sqlite3_extended_errcode(store->database) == SQLITE_IOERR_SHMSIZE)
+        status = GW_EXHAUSTED;
+    else if (code == SQLITE_BUSY || code == SQLITE_PROTOCOL)
+        status = GW_TIMEOUT;
+    else if (code == SQLITE_IOERR || gw_errno_may_pass(cause))
+        status = GW_FAILED;
+    gw_error_set(error, status, "%s: %s", store->path.text, sqlite3_errmsg(store->database));
+    if (cause)
+        gw_append(error->message, sizeof error->message, " (%s)", strerror(cause));
+    return status;
+}
+
+static gw_status execute(gw_store *store, const char *sql, gw_error *error) {
+    if (sqlite3_exec(store->database, sql, NULL, NULL, NULL) != SQLITE_OK)
+        return database_fault(store, error);
+    return GW_OK;
 }
 
 static gw_status prepare(gw_store *store, const char *sql, sqlite3_stmt **statement,
@@ -55,29 +86,71 @@ static gw_status read_number(gw_store *store, const char *sql, uint64_t *number,
     return finish(store, query, error);
 }
 
+static void disconnect(gw_store *store) {
+    sqlite3_close(store->database);
+    store->database = NULL;
+    store->is_set_up = false;
+}
+
+/* This writes nothing to the database, so that one of an unknown format is left as it is. */
+static gw_status try_to_connect(gw_store *store, gw_error *error) {
+    if (sqlite3_open_v2(store->path.text, &store->database, SQLITE_OPEN_READWRITE, NULL))
+        return database_fault(store, error);
+    sqlite3_busy_timeout(store->database, BUSY_TIMEOUT_MS);
+    if (store->is_exclusive)
+        GW_TRY(execute(store, "PRAGMA locking_mode = EXCLUSIVE", error));
+    GW_TRY(read_number(store, "PRAGMA user_version", &store->version, error));
+    if (store->version > FORMAT_VERSION)
+        return gw_fail(error, GW_INVALID, "%s has format %d, from a later Gradwire; this reads %d",
+                       store->path.text, (int)store->version, FORMAT_VERSION);
+    if (store->version > 0 && store->version < OLDEST_FORMAT)
+        return gw_fail(error, GW_INVALID,
+                       "%s has format %d, and this Gradwire reads only formats %d to %d: move the "
+                       "file away, or use another --state directory",
+                       store->path.text, (int)store->version, OLDEST_FORMAT, FORMAT_VERSION);
+    return GW_OK;
+}
+
+static gw_status connect_database(gw_store *store, gw_error *error) {
+    for (store->is_exclusive = false;;) {
+        gw_status status = try_to_connect(store, error);
+        if (status == GW_OK)
+            return GW_OK;
+        disconnect(store);
+        if (status != GW_EXHAUSTED || store->is_exclusive)
+            return status;
+        store->is_exclusive = !gw_reserve_file_draw(store->reserve.text);
+    }
+}
+
+/* With a write-ahead log, readers hold up no commit, and a commit is one sync. EXTRA also syncs the
+ * directory where SQLite has to fall back on a rollback journal. */
+static gw_status set_up(gw_store *store, gw_error *error) {
+    char sql[1024];
+    GW_TRY(execute(store,
+                   "PRAGMA synchronous = EXTRA; PRAGMA journal_mode = WAL; "
+                   "PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 2097152",
+                   error));
+    gw_format(sql, sizeof sql, "BEGIN IMMEDIATE; %s PRAGMA user_version = %d; COMMIT;",
+              store->version ? "" : schema, FORMAT_VERSION);
+    if (store->version < FORMAT_VERSION)
+        GW_TRY(execute(store, sql, error));
+    store->version = FORMAT_VERSION;
+    store->is_set_up = true;
+    return GW_OK;
+}
+
 static gw_status open_database(gw_store *store, const char *directory, gw_error *error) {
     GW_TRY(gw_directory_create(directory, error));
     GW_TRY(gw_directory_lock(directory, &store->lock, error));
     GW_TRY(gw_path_absolute(&store->path, directory, "coordinator.db", error));
-    if (sqlite3_open(store->path.text, &store->database) != SQLITE_OK)
-        return database_fault(store, error);
-    uint64_t version;
-    GW_TRY(read_number(store, "PRAGMA user_version", &version, error));
-    if (version > FORMAT_VERSION)
-        return gw_fail(error, GW_INVALID, "%s has format %d, from a later Gradwire; this reads %d",
-                       store->path.text, (int)version, FORMAT_VERSION);
-    if (version > 0 && version < OLDEST_FORMAT)
-        return gw_fail(error, GW_INVALID,
-                       "%s has format %d, and this Gradwire reads only formats %d to %d: move the "
-                       "file away, or use another --state directory",
-                       store->path.text, (int)version, OLDEST_FORMAT, FORMAT_VERSION);
-    char sql[1024];
-    snprintf(sql, sizeof sql, "BEGIN; %s PRAGMA user_version = %d; COMMIT;", version ? "" : schema,
-             FORMAT_VERSION);
-    if (version < FORMAT_VERSION &&
-        sqlite3_exec(store->database, sql, NULL, NULL, NULL) != SQLITE_OK)
-        return database_fault(store, error);
-    return GW_OK;
+    GW_TRY(gw_path_absolute(&store->reserve, directory, GW_RESERVE_FILE, error));
+    GW_TRY(gw_file_create_private(store->path.text, error));
+    GW_TRY(connect_database(store, error));
+    gw_status status = gw_store_write(store, &(gw_effects){0}, error);
+    if (status == GW_OK || store->version == 0)
+        return status;
+    return store->database ? GW_OK : connect_database(store, error); /* it can be read meanwhile */
 }
 
 gw_status gw_store_open(const char *directory, gw_store **store, gw_error *error) {
@@ -164,7 +237,7 @@ static gw_status put(gw_store *store, Gw__JobRecord record, gw_error *error) {
     return is_bound ? status : GW_EXHAUSTED;
 }
 
-gw_status gw_store_put_job(gw_store *store, gw_piece packed, gw_error *error) {
+static gw_status put_packed(gw_store *store, gw_piece packed, gw_error *error) {
     Gw__JobRecord *record = gw__job_record__unpack(NULL, packed.size, packed.bytes);
     gw_status status =
         record ? put(store, *record, error) : gw_fail(error, GW_EXHAUSTED, "out of memory");
@@ -172,10 +245,43 @@ gw_status gw_store_put_job(gw_store *store, gw_piece packed, gw_error *error) {
     return status;
 }
 
-gw_status gw_store_delete_job(gw_store *store, const char *name, gw_error *error) {
+static gw_status delete_job(gw_store *store, const char *name, gw_error *error) {
     sqlite3_stmt *removal;
     GW_TRY(prepare(store, "DELETE FROM jobs WHERE name = ?1", &removal, error));
     sqlite3_bind_text(removal, 1, name, -1, SQLITE_STATIC);
     sqlite3_step(removal);
     return finish(store, removal, error);
+}
+
+static gw_status try_to_write(gw_store *store, const gw_effects *changes, gw_error *error) {
+    if (!store->database)
+        GW_TRY(connect_database(store, error));
+    if (!store->is_set_up)
+        GW_TRY(set_up(store, error));
+    if (changes->count == 0)
+        return GW_OK;
+    GW_TRY(execute(store, "BEGIN IMMEDIATE", error));
+    for (const gw_effect *each = changes->items; each < changes->items + changes->count; each++) {
+        gw_piece bytes = {gw_effect_bytes(changes, each), each->size};
+        GW_TRY(each->kind == GW_EFFECT_STORE ? put_packed(store, bytes, error)
+                                             : delete_job(store, (const char *)bytes.bytes, error));
+    }
+    return execute(store, "COMMIT", error);
+}
+
+/* On a full disk a checkpoint comes first, since it lets the log's room be used again. */
+gw_status gw_store_write(gw_store *store, const gw_effects *changes, gw_error *error) {
+    gw_status status;
+    for (bool is_first = true; (status = try_to_write(store, changes, error)); is_first = false) {
+        if (!store->database)
+            return status;
+        sqlite3_exec(store->database, "ROLLBACK", NULL, NULL, NULL);
+        if (status != GW_EXHAUSTED && status != GW_TIMEOUT)
+            disconnect(store);
+        if (status != GW_EXHAUSTED || (!is_first && !gw_reserve_file_draw(store->reserve.text)))
+            return status;
+        sqlite3_wal_checkpoint(store->database, NULL);
+    }
+    gw_reserve_file_fill(store->reserve.text);
+    return GW_OK;
 }
