@@ -65,6 +65,18 @@ gradwire_plant(stale_acceptance "before every server has accepted"
     server/coordinator/core/job_plan.c "accepted->generation != job->replica.generation" "false")
 gradwire_plant(plan_not_stored "before it is on disk" server/coordinator/core/job_plan.c
     "gw_job_store(job, at)" "(void)0")
+gradwire_plant(failed_write_counted "before it is on disk|does not rise|is stuck"
+    server/coordinator/core/write_barrier.c "barrier->fault = *outcome;"
+    "outcome = &(gw_error){GW_OK};")
+gradwire_plant(plan_overtakes_record "before it is on disk" server/coordinator/core/write_barrier.c
+    "(peer == 0 && gw_write_barrier_is_late(barrier))" "gw_write_barrier_is_late(barrier)")
+gradwire_plant(heartbeat_waits_for_disk "no fault explains|no rank was lost"
+    server/coordinator/core/write_barrier.c
+    "effect.code != GW__COORDINATOR_MESSAGE__KIND_HEARTBEAT" "true")
+gradwire_plant(slow_disk_blamed_on_node "no fault explains" server/coordinator/core/job_storage.c
+    "!gw_write_barrier_holds_job(at.effects->barrier, job->spec.terms.id)" "true")
+gradwire_plant(drain_does_not_wait_for_room "with the last replica"
+    server/coordinator/core/job_storage.c "staying == 0 ||" "")
 gradwire_plant(commit_not_finished "cannot reach the job's step|steps are lost"
     server/coordinator/core/job_regroup.c
     "gw_replicas_resend_commit(&job->replica, node, at)" "false")

@@ -289,6 +289,16 @@ static void corrupt(void) {
     sim_oracle_corrupted(worker, witnesses);
 }
 
+static void slow_down_disk(void) {
+    int64_t over_ms = sim_disk_slow_down(draw_duration_ms() + sim_between(0, SIM_LEASE_MS));
+    calm_ms = GW_MAX(calm_ms, over_ms);
+}
+
+static void fill_disk(void) {
+    int64_t over_ms = sim_disk_fill(draw_duration_ms() + sim_between(0, SIM_LEASE_MS));
+    calm_ms = GW_MAX(calm_ms, over_ms);
+}
+
 static sim_job *pick_job(void) {
     return &scenario.jobs[sim_between(0, scenario.job_count - 1)];
 }
@@ -341,6 +351,7 @@ static void (*const kinds[])(void) = {
     crash_server, crash_coordinator, crash_coordinator, crash_coordinator,
     crash_any, crash_any, crash_any, crash_all_workers, freeze, freeze, hang, isolate, isolate,
     cut_link, cut_link, break_stream, break_stream, break_streams, break_streams, make_fail,
+    slow_down_disk, slow_down_disk, fill_disk, fill_disk,
     corrupt, corrupt, corrupt};
 // clang-format on
 

@@ -166,7 +166,7 @@ static void note_plan(sim_job *job, const Gw__Plan *plan) {
     SIM_REQUIRE(plan->generation > last_generation,
                 "generation %" PRIu64 " follows %" PRIu64 ", and does not rise", plan->generation,
                 last_generation);
-    SIM_REQUIRE(record && record->generation == plan->generation,
+    SIM_REQUIRE(record && record->generation >= plan->generation,
                 "plan %" PRIu64 " is sent before it is on disk", plan->generation);
     SIM_REQUIRE(plan->n_slot_workers == job->model.slots, "a plan has other slots than its job");
     last_generation = notes->generation = plan->generation;
@@ -182,12 +182,15 @@ void sim_oracle_plan_accepted(const Gw__PlanAccepted *accepted) {
     notes->acceptances_missing -= accepted->generation == notes->generation;
 }
 
+void sim_oracle_planning(const sim_process *to) {
+    SIM_REQUIRE(to->role != SIM_SERVER || !is_known_to_drain(to), "%s drains, and is given a plan",
+                to->name);
+}
+
 static void check_plan(const sim_process *to, const Gw__Plan *plan) {
     sim_job *job = sim_job_named(plan->job_name);
     if (plan->generation != job->notes->generation || job->notes->next_step == 0)
         note_plan(job, plan);
-    SIM_REQUIRE(to->role != SIM_SERVER || !is_known_to_drain(to), "%s drains, and is given a plan",
-                to->name);
     SIM_REQUIRE(to->role == SIM_SERVER || job->notes->acceptances_missing == 0,
                 "%s is given plan %" PRIu64 " before every server has accepted it", to->name,
                 plan->generation);

@@ -7,7 +7,7 @@
 
 /* What has happened in all worlds so far: each kind of the jobs' events, and then these. */
 enum {
-    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_SLOTS_DEALT + 1,
+    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_SAVE_DELAYED + 1,
     SIM_SAW_CUTS_CHANGE,
     SIM_SAW_VALIDATION_ORDERED,
     SIM_SAW_RANK_LOST,
@@ -42,6 +42,7 @@ void sim_oracle_output_begun(sim_job *job, uint64_t step);
 void sim_oracle_uploaded(const sim_job *job, uint64_t step, sim_files files);
 
 /* The nodes. */
+void sim_oracle_planning(const sim_process *to); /* before the plan waits for its record */
 void sim_oracle_plan_accepted(const Gw__PlanAccepted *accepted);
 void sim_oracle_slot_begun(const sim_worker *worker, uint64_t step, uint32_t slot);
 void sim_oracle_reported(sim_worker *worker, const Gw__Report *report);

@@ -179,7 +179,8 @@ gw_status fake_gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, 
     int64_t began_ms = sim.now_ms;
     GW_ASSERT(!status && spec->is_source == spec->is_uploaded);
     gw_status outcome = keep_trying(&wait, spec->is_uploaded ? try_upload : try_download);
-    if (outcome == GW_OK || wait.is_called_off)
+    /* A full disk is no excuse for letting the last replica go, so the oracle is not told of it. */
+    if (outcome == GW_OK || outcome == GW_EXHAUSTED || wait.is_called_off)
         return outcome;
     if (spec->is_uploaded) {
         sim_oracle_save_failed(sim_job_with_id(spec->job_id), gw_checkpoint_step(spec->name),
