@@ -42,6 +42,7 @@ gradwire_test(unit tracker gw_coordinator)
 gradwire_test(unit watching gw_metrics PkgConfig::jansson)
 gradwire_test(unit call_limiter gw_rpc)
 gradwire_test(unit window gw_exchange)
+gradwire_test(unit write_barrier gw_coordinator_core)
 gradwire_test(integration artifact gw_coordinator)
 
 add_library(gw_services STATIC support/services.c)

@@ -139,6 +139,8 @@ gw_status gw_client_control(gw_channel *channel, const char *method, Gw__JobStat
             ask(channel, method, &request.base, (listener){status, .is_slow = true}, error);
         if (outcome != GW_UNREACHABLE)
             return outcome;
+        if (breaks == 0 && !channel->is_quiet)
+            gw_log(GW_LOG_WARN, "asking the coordinator again: %s", error->message);
         GW_TRY(gw_channel_retry(channel, breaks, error));
         GW_TRY(gw_channel_connect(channel, error));
     }

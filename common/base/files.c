@@ -135,7 +135,7 @@ void gw_directory_remove(const char *path) {
     nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
 }
 
-static gw_status sync_directory(const char *path, gw_error *error) {
+gw_status gw_directory_sync(const char *path, gw_error *error) {
     int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (descriptor < 0)
         return gw_fail_on_path(error, "open", path);
@@ -145,12 +145,12 @@ static gw_status sync_directory(const char *path, gw_error *error) {
 }
 
 gw_status gw_directory_publish(const char *staged, const char *path, gw_error *error) {
-    GW_TRY(sync_directory(staged, error));
+    GW_TRY(gw_directory_sync(staged, error));
     if (rename(staged, path) != 0) /* refuses a target that holds anything */
         return gw_fail_on_path(error, "create", path);
     gw_path parent;
     gw_path_parent(&parent, path);
-    return sync_directory(parent.text, error);
+    return gw_directory_sync(parent.text, error);
 }
 
 gw_status gw_path_move_aside(const char *path, const char *name, const char *reason,

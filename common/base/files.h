@@ -49,6 +49,9 @@ gw_status gw_file_close(FILE *file, const char *path, gw_error *error);
 gw_status gw_directory_create(const char *path, gw_error *error); /* with its parents */
 void gw_directory_remove(const char *path); /* with all in it; follows no links */
 
+/* Makes the names in it outlast a power loss. */
+gw_status gw_directory_sync(const char *path, gw_error *error);
+
 /* Gives a finished directory its real name, durably and all at once. Never replaces anything. */
 gw_status gw_directory_publish(const char *staged, const char *path, gw_error *error);
 

@@ -71,7 +71,7 @@ static void carry_out(void);
 
 static void report_disk_task(void *context) {
     const disk_task *done = context;
-    if (done->task == GW_OUTPUT_SURVEY)
+    if (done->history)
         gw_cluster_surveyed(current->cluster, done->job_id, done->history, now());
     else
         gw_cluster_output_done(current->cluster, done->job_id, done->task, &done->outcome, now());
@@ -82,7 +82,7 @@ static void run_disk_task(void *context) {
     disk_task *asked = context;
     if (asked->task == GW_OUTPUT_PRUNE)
         sim_disk_prune(asked->job, asked->step, asked->keep);
-    if (asked->task == GW_OUTPUT_SURVEY)
+    if (asked->task == GW_OUTPUT_SURVEY && sim_disk_check_room(true, &asked->outcome) == GW_OK)
         asked->history = sim_disk_history(asked->job);
     if (asked->task == GW_OUTPUT_FINALIZE && sim_disk_check_room(false, &asked->outcome) == GW_OK) {
         SIM_REQUIRE(asked->job->files->checkpoints[asked->step].count, "final/ has no checkpoint");

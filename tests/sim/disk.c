@@ -44,8 +44,8 @@ int64_t sim_disk_draw_write_ms(void) {
                                                      : GW_MIN(scenario.storage_ms, USUAL_WRITE_MS));
 }
 
-gw_status sim_disk_check_room(bool is_for_record, gw_error *error) {
-    if (sim.now_ms < (is_for_record ? reserve_gone_until_ms : full_until_ms))
+gw_status sim_disk_check_room(bool may_use_reserve, gw_error *error) {
+    if (sim.now_ms < (may_use_reserve ? reserve_gone_until_ms : full_until_ms))
         return gw_fail(error, GW_EXHAUSTED, "the disk is full");
     return error->status = GW_OK;
 }

@@ -22,12 +22,13 @@ typedef struct sim_job_files {
 void sim_disk_begin(void);
 
 /* Faults, which return when they will be over. A slow disk takes up to three leases for a write. A
- * full one takes no checkpoint and no final/, and half of the time no record either. */
+ * full one takes no checkpoint and no final/, and half of the time it fails altogether: it
+ * takes no record, and lists no checkpoints. */
 int64_t sim_disk_slow_down(int64_t duration_ms);
 int64_t sim_disk_fill(int64_t duration_ms);
 
 int64_t sim_disk_draw_write_ms(void);
-gw_status sim_disk_check_room(bool is_for_record, gw_error *error);
+gw_status sim_disk_check_room(bool may_use_reserve, gw_error *error);
 
 void sim_disk_store(const uint8_t *record, size_t size);
 uint64_t sim_disk_generation(void); /* the highest that was ever stored */

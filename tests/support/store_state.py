@@ -55,7 +55,8 @@ def store(directory):
         (version,) = database.execute("PRAGMA user_version").fetchone()
         lines = [*database.iterdump(), f"PRAGMA user_version = {version};", ""]
     (directory / "coordinator.sql").write_text("\n".join(lines))
-    (directory / "coordinator.db").unlink()
+    for name in ("coordinator.db", "reserve"):
+        (directory / name).unlink()
     for unneeded in (*directory.glob("jobs/*/tensorboard"), directory / "inputs"):
         shutil.rmtree(unneeded, ignore_errors=True)
 

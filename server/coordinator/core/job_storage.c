@@ -105,4 +105,9 @@ void gw_job_tick_storage(gw_job *job, gw_moment at) {
     gw_wait_restart_clock(&job->wait, at);
     GW_EACH_MEMBER (&job->members, node)
         gw_member_moved(node, node->member.progress, at);
+    const char *obstacle = gw_write_barrier_obstacle(at.effects->barrier);
+    if (obstacle && job->life.phase == GW_PHASE_PLANNING) { /* for the workers and the job's log */
+        gw_wait_for(&job->wait, "%s", obstacle);
+        gw_wait_announce(&job->wait, job->wait.obstacle, at);
+    }
 }

@@ -28,8 +28,8 @@ struct gw_output_writer {
     gw_output_writer_report report;
     void *context;
     open_output *outputs;
-    gw_path trash;
-    gw_task empty_trash;
+    gw_path jobs_directory, trash;
+    gw_task empty_trash, sync_names;
 };
 
 typedef struct slow_task {
@@ -55,6 +55,12 @@ static void empty_trash(void *context) {
         closedir(directory);
 }
 
+/* A checkpoint syncs the directory that it lies in, but not that directory's own name. */
+static void sync_names(void *context) {
+    gw_error unused;
+    gw_directory_sync(((gw_output_writer *)context)->jobs_directory.text, &unused);
+}
+
 gw_status gw_output_writer_discard(gw_output_writer *writer, const char *output, gw_error *error) {
     char name[32];
     gw_path place;
@@ -77,6 +83,8 @@ gw_status gw_output_writer_create(gw_loop *loop, const char *jobs_directory,
     GW_TRY(GW_NEW(*writer, 1, error));
     **writer = (gw_output_writer){loop, .report = report, .context = context};
     (*writer)->empty_trash = (gw_task){empty_trash, *writer};
+    (*writer)->sync_names = (gw_task){sync_names, *writer};
+    gw_format((*writer)->jobs_directory.text, sizeof(gw_path), "%s", jobs_directory);
     GW_TRY(gw_path_join(&(*writer)->trash, jobs_directory, ".deleted", error));
     GW_TRY(gw_lane_create("gw-output", &(*writer)->lane, error));
     gw_lane_post((*writer)->lane, &(*writer)->empty_trash); /* what a crash has left */
@@ -143,18 +151,21 @@ static open_output **find_output(gw_output_writer *writer, uint64_t job_id) {
     return link;
 }
 
-static gw_status clear_if_needed(open_output *output, gw_error *error) {
-    if (output->needs_clearing)
-        GW_TRY(gw_output_begin(output->directory.text, output->first_step, error));
+static gw_status clear_if_needed(gw_output_writer *writer, open_output *output, gw_error *error) {
+    if (!output->needs_clearing)
+        return GW_OK;
+    GW_TRY(gw_output_begin(output->directory.text, output->first_step, error));
+    gw_lane_post(writer->lane, &writer->sync_names);
     output->needs_clearing = false;
     return GW_OK;
 }
 
 /* The lines after `step` go. */
-static gw_status open_metrics(open_output *output, uint64_t step, gw_error *error) {
+static gw_status open_metrics(gw_output_writer *writer, open_output *output, uint64_t step,
+                              gw_error *error) {
     gw_path real;
     const char *directory = output->directory.text;
-    GW_TRY(clear_if_needed(output, error));
+    GW_TRY(clear_if_needed(writer, output, error));
     gw_status status = gw_metrics_file_open(
         &output->file, realpath(directory, real.text) ? real.text : directory, step, error);
     output->has_file = status == GW_OK;
@@ -171,16 +182,17 @@ static gw_status add_output(gw_output_writer *writer, const Gw__JobStatus *job, 
                            .next = writer->outputs};
     gw_format(added->directory.text, sizeof added->directory.text, "%s", job->output);
     writer->outputs = added;
-    gw_status status = open_metrics(added, job->step, error);
+    gw_status status = open_metrics(writer, added, job->step, error);
     added->has_failed = status != GW_OK;
     return status;
 }
 
 /* Returns whether it is the first failure. */
-static bool record(open_output *output, const Gw__JobStatus *job, gw_error *outcome) {
+static bool record(gw_output_writer *writer, open_output *output, const Gw__JobStatus *job,
+                   gw_error *outcome) {
     const Gw__Metrics *metrics = job->metrics;
     bool is_validated = job->validation && job->validation->step == metrics->step;
-    if ((output->has_file || open_metrics(output, metrics->step - 1, outcome) == GW_OK) &&
+    if ((output->has_file || open_metrics(writer, output, metrics->step - 1, outcome) == GW_OK) &&
         gw_metrics_file_add(&output->file, metrics, is_validated ? job->validation : NULL,
                             outcome) == GW_OK)
         return false;
@@ -193,7 +205,7 @@ gw_status gw_output_writer_make_way(gw_output_writer *writer, uint64_t job_id, c
                                     const char *name, gw_error *error) {
     open_output *found = *find_output(writer, job_id);
     if (found)
-        GW_TRY(clear_if_needed(found, error));
+        GW_TRY(clear_if_needed(writer, found, error));
     return gw_output_make_way(output, name, error);
 }
 
@@ -206,7 +218,7 @@ static bool do_at_once(gw_output_writer *writer, gw_output_task kind, const Gw__
     if (kind == GW_OUTPUT_BEGIN || kind == GW_OUTPUT_REOPEN)
         return add_output(writer, job, kind == GW_OUTPUT_BEGIN, outcome) != GW_OK;
     if (kind == GW_OUTPUT_RECORD)
-        return *link && record(*link, job, outcome);
+        return *link && record(writer, *link, job, outcome);
     return kind != GW_OUTPUT_END;
 }
 

@@ -147,6 +147,9 @@ static gw_status open_database(gw_store *store, const char *directory, gw_error 
     GW_TRY(gw_path_absolute(&store->reserve, directory, GW_RESERVE_FILE, error));
     GW_TRY(gw_file_create_private(store->path.text, error));
     GW_TRY(connect_database(store, error));
+    gw_path parent; /* which holds a new directory's name, and need not be ours to read */
+    if (store->version == 0 && gw_path_join(&parent, directory, "..", error) == GW_OK)
+        gw_directory_sync(parent.text, error);
     gw_status status = gw_store_write(store, &(gw_effects){0}, error);
     if (status == GW_OK || store->version == 0)
         return status;
