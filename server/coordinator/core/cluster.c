@@ -46,7 +46,7 @@ gw_job *gw_cluster_job_with_id(const gw_cluster *cluster, uint64_t id) {
 
 gw_job_terms gw_cluster_terms(gw_cluster *cluster, uint64_t id) {
     return (gw_job_terms){id ? id : gw_random(++cluster->last_id, 0) | 1, cluster->lease_ms,
-                          &cluster->generation};
+                          &cluster->generation, &cluster->registry};
 }
 
 /* A job of the trainer goes on from whatever its name has left behind. */

@@ -14,7 +14,8 @@ typedef struct gw_job gw_job;
 typedef struct gw_job_terms {
     uint64_t id;
     int64_t lease_ms;
-    uint64_t *generation; /* the cluster's counter, which outlives the job */
+    uint64_t *generation;               /* the cluster's counter, which outlives the job */
+    const struct gw_registry *registry; /* likewise */
 } gw_job_terms;
 
 /* Frees what a pointer owns, and sets the pointer to NULL. */

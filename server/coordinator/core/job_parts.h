@@ -125,6 +125,7 @@ void gw_job_evict(gw_job *job, gw_node *worker, const gw_job_fault *fault, gw_mo
 void gw_job_server_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
 void gw_job_worker_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
 void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Failure *failure, gw_moment at);
+void gw_job_fail_if_no_node_can_run_it(gw_job *job, gw_moment at);
 void gw_job_links_broke(gw_job *job, gw_node *worker, const Gw__Heartbeat *heartbeat, gw_moment at);
 
 /* job_step.c */
@@ -152,6 +153,7 @@ bool gw_job_pause_once_saved(gw_job *job, gw_moment at);
 void gw_job_restore_ranks(gw_job *job, const Gw__JobRecord *record);
 bool gw_job_rank_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message, gw_moment at);
 void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
+void gw_job_fail_if_a_rank_stays_away(gw_job *job, gw_moment at);
 bool gw_job_await_ranks(gw_job *job, gw_moment at);
 
 /* The files above these have only functions of job.h: job_messages.c, job_program.c,

@@ -8,17 +8,10 @@ static const gw_error handed_over = {GW_FAILED, "it has handed its work over"};
 static void check_rejoins(gw_job *job, const gw_free_nodes *free_nodes, gw_moment at) {
     for (uint32_t i = 0; job->members.rejoin_count > 0 && i < free_nodes->server_count; i++)
         gw_members_stop_expecting(&job->members, free_nodes->servers[i]->process_id);
-    /* The rank that went first is named, since the others may have left because of it. */
-    const gw_pending_rejoin *first = NULL;
-    for (size_t i = 0; gw_job_is_fixed(job) && i < job->members.rejoin_count; i++) {
-        const gw_pending_rejoin *away = &job->members.rejoins[i];
-        if (!away->is_server && (!first || away->until_ms < first->until_ms))
-            first = away;
-    }
-    if (first && at.now_ms >= first->until_ms)
-        gw_job_conclude(job, at, GW_FAILED, "%s", first->cause);
+    gw_job_fail_if_a_rank_stays_away(job, at);
     for (size_t i = job->members.rejoin_count; i-- > 0 && !gw_job_has_ended(job);)
-        if (at.now_ms >= job->members.rejoins[i].until_ms)
+        if (at.now_ms >= job->members.rejoins[i].until_ms &&
+            (job->members.rejoins[i].is_server || !gw_job_is_fixed(job)))
             gw_members_stop_expecting(&job->members, job->members.rejoins[i].process_id);
 }
 
@@ -234,6 +227,7 @@ static void look_for_better_plan(gw_job *job, gw_free_nodes *free_nodes, gw_mome
 
 void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
     check_rejoins(job, free_nodes, at);
+    gw_job_fail_if_no_node_can_run_it(job, at);
     if (job->life.phase >= GW_PHASE_CLOSING) {
         gw_job_close_if_saved(job, at);
         return;
