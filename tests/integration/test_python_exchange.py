@@ -367,8 +367,9 @@ def test_a_job_fails_if_its_program_ends_by_an_exception(cluster, program, failu
 
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_rank_that_is_lost_after_the_other_has_left_fails_the_job(cluster, harm):
-    process = script(cluster, "each = opened(1); each.average({}); print(flush=True); pause()")
-    with gradwire.Exchange("job", SHAPES, rank=0, world=2) as exchange:
+    opening = f"each = gradwire.Exchange('job', {SHAPES}, rank=1, world=2, timeout=8)"
+    process = script(cluster, opening + "; each.average({}); print(flush=True); pause()")
+    with gradwire.Exchange("job", SHAPES, rank=0, world=2, timeout=8) as exchange:
         exchange.average({})
         process.stdout.readline()
     process.send_signal(harm)

@@ -491,7 +491,7 @@ def test_fixed_ranks_ride_out_lost_servers_and_a_lost_coordinator(run, codec):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_fixed_ranks_name_one_that_is_lost(run, number):
     run.add_server()
-    ranks = run.cluster.ranks("ranks", 3, ["--size", "1MiB", "--steps", 10**7])
+    ranks = run.cluster.ranks("ranks", 3, ["--size", "1MiB", "--steps", 10**7, "--timeout", "6s"])
     wait_until(lambda: step_of_ranks(run))
     ranks.pop(1).send_signal(number)
     for rank in ranks:

@@ -12,6 +12,7 @@ enum {
     PEER_LIMIT = 30,
     WORLD = 3,
     LEASE_MS = 5000,
+    TIMEOUT_MS = 30000, /* the default */
     DIGEST = 5
 };
 
@@ -254,7 +255,8 @@ TEST(a_lost_rank_fails_the_job_and_is_named_however_and_whenever_the_others_go) 
                 losses[loss](FIRST + 2);
                 for (gw_peer rank = before; rank < 2; rank++)
                     endings[ending](FIRST + rank);
-                pass_time(LEASE_MS + GW_TICK_MS);
+                bool may_come_back = losses[loss] == freeze && endings[ending] != raise_in;
+                pass_time((may_come_back ? TIMEOUT_MS : LEASE_MS) + GW_TICK_MS);
                 expect_failure("lost rank 2 (10.0.0.7) after step 1");
                 if (endings[ending] == raise_in)
                     expect_failure("rank 0 (10.0.0.7): RuntimeError");
@@ -263,6 +265,68 @@ TEST(a_lost_rank_fails_the_job_and_is_named_however_and_whenever_the_others_go) 
             }
         }
     }
+}
+
+static void expect_another_step(void) {
+    accept_plan();
+    take_step(NULL);
+    assert_int_equal(outside.peers[FIRST + 2].committed_step, 2);
+}
+
+TEST(ranks_that_are_cut_off_for_less_than_the_timeout_go_on) {
+    for (gw_peer cut = 1; cut <= WORLD; cut++) {
+        for (gw_peer rank = 0; rank < cut; rank++)
+            freeze(FIRST + rank);
+        if (cut < WORLD)
+            say(FIRST + 2,
+                GW_FROM_NODE(HEARTBEAT, heartbeat, (&(Gw__Heartbeat){.step = 2, .waiting = true})));
+        pass_time(TIMEOUT_MS - 2 * GW_TICK_MS);
+        for (gw_peer rank = 0; rank < cut; rank++)
+            come_back_after_step_1(FIRST + rank);
+        expect_another_step();
+        tear_down(state);
+        set_up(state);
+    }
+}
+
+TEST(a_rank_that_closes_a_connection_which_had_gone_silent_is_not_taken_for_dead) {
+    freeze(FIRST + 2);
+    pass_time(LEASE_MS - 2 * GW_TICK_MS);
+    disconnect(FIRST + 2);
+    pass_time(TIMEOUT_MS / 2);
+    come_back_after_step_1(FIRST + 2);
+    expect_another_step();
+}
+
+TEST(a_restarted_coordinator_waits_for_ranks_for_the_timeout) {
+    restart_coordinator();
+    pass_time(TIMEOUT_MS - 2 * GW_TICK_MS);
+    for (gw_peer peer = FIRST; peer < FIRST + WORLD; peer++) {
+        join_at(peer, &(Gw__Position){.job_id = job()->job_id,
+                                      .has_replica = true,
+                                      .step = 1,
+                                      .chain = gw_random(0, DIGEST),
+                                      .generation = outside.record->generation});
+    }
+    expect_another_step();
+}
+
+TEST(a_rank_that_stays_silent_is_waited_for_by_name_and_is_lost_at_the_timeout) {
+    freeze(FIRST + 2);
+    say(FIRST, GW_FROM_NODE(HEARTBEAT, heartbeat, (&(Gw__Heartbeat){.step = 2, .waiting = true})));
+    pass_time(TIMEOUT_MS - 2 * GW_TICK_MS);
+    assert_string_equal(job()->waiting_for, "rank 2 to come back");
+    pass_time(3L * GW_TICK_MS);
+    expect_failure("lost rank 2 (10.0.0.7) after step 1: it was silent");
+}
+
+TEST(a_rank_that_dies_is_reported_within_seconds_even_while_another_is_cut_off) {
+    freeze(FIRST + 2);
+    pass_time(LEASE_MS + GW_TICK_MS);
+    disconnect(FIRST + 1);
+    pass_time(2000);
+    expect_failure("lost rank 1 (10.0.0.7) after step 1: its connection closed");
+    expect_failure("lost rank 2");
 }
 
 TEST(an_exception_in_the_last_rank_fails_the_job) {
@@ -328,7 +392,7 @@ TEST(a_restarted_coordinator_remembers_a_rank_that_was_away_when_the_others_left
     finish(FIRST);
     finish(FIRST + 1);
     restart_coordinator();
-    pass_time(LEASE_MS + GW_TICK_MS);
+    pass_time(TIMEOUT_MS + GW_TICK_MS);
     expect_failure("lost rank 2");
 }
 

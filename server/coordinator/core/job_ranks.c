@@ -2,7 +2,10 @@
  *
  * Its steps end when the first rank leaves. Its verdict comes later: it has succeeded once all have
  * left on purpose after the same step. One that is dead or frozen looks like an idle one for up to
- * a lease, and may be the very reason why the others left. */
+ * a lease, and may be the very reason why the others left.
+ *
+ * A process that dies closes its connection, and is soon given up. Silence may be the fault of the
+ * network or of the coordinator, so a silent rank has the job's whole timeout to come back. */
 #include <inttypes.h>
 
 #include "common/base/memory.h"
@@ -212,25 +215,69 @@ void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at)
                         fault.cause.message);
         return;
     }
-    if (gw_plan_is_pinned(&job->plan) || fault.detect_ms >= job->spec.terms.lease_ms) {
+    if (gw_plan_is_pinned(&job->plan)) {
         gw_job_end(job, &fault.cause, at);
         return;
     }
-    fault.detect_ms = 0;
+    /* A rank that hears nothing for a lease closes its connection too, to make a new one. */
+    bool has_hung_up = fault.detect_ms < job->spec.terms.lease_ms / 2;
+    if (has_hung_up)
+        fault.detect_ms = 0;
     gw_job_recover_from(job, &fault, at);
     gw_job_remove_member(job, node, at);
-    gw_pending_rejoin away = {node->process_id, at.now_ms + RETURN_MS, .rank = node->member.rank};
+    gw_pending_rejoin away = {node->process_id, at.now_ms + RETURN_MS, .rank = node->member.rank,
+                              .has_hung_up = has_hung_up};
+    if (!has_hung_up)
+        away.until_ms = node->heard_ms + job->spec.terms.lease_ms;
     gw_format(away.cause, sizeof away.cause, "%s", fault.cause.message);
     gw_members_expect(&job->members, &away, at);
 }
 
+/* A silent rank's `until_ms` is the end of its lease. Waiting longer is of no use to a job that is
+ * going to fail anyway. */
+static int64_t return_deadline_ms(const gw_job *job, const gw_pending_rejoin *away) {
+    if (away->has_hung_up || job->ranks.reason.status != GW_OK)
+        return away->until_ms;
+    return away->until_ms + GW_MAX(job->spec.timeout_ms - job->spec.terms.lease_ms, 0);
+}
+
+/* NULL if no rank is away. */
+static const gw_pending_rejoin *first_to_go(const gw_job *job) {
+    const gw_pending_rejoin *first = NULL;
+    for (size_t i = 0; i < job->members.rejoin_count; i++) {
+        const gw_pending_rejoin *away = &job->members.rejoins[i];
+        if (!away->is_server && (!first || away->until_ms < first->until_ms))
+            first = away;
+    }
+    return first;
+}
+
+/* The rank that went first is always named, since the others may have gone because of it. */
+void gw_job_fail_if_a_rank_stays_away(gw_job *job, gw_moment at) {
+    const gw_pending_rejoin *first = gw_job_is_fixed(job) ? first_to_go(job) : NULL;
+    if (first && at.now_ms >= return_deadline_ms(job, first)) {
+        gw_job_conclude(job, at, GW_FAILED, "%s", first->cause);
+        return;
+    }
+    for (size_t i = 0; first && i < job->members.rejoin_count; i++) {
+        const gw_pending_rejoin *away = &job->members.rejoins[i];
+        if (!away->is_server && at.now_ms >= return_deadline_ms(job, away))
+            gw_job_conclude(job, at, GW_FAILED, "%s; then %s", first->cause, away->cause);
+    }
+}
+
 /* Ranks that are still there a lease later have done every step, and are alive. They may be about
- * to ask for the name themselves, and must not keep it for ever. */
+ * to ask for the name themselves, and must not keep it for ever. Nor must a rank that is silent. */
 bool gw_job_keeps_name_from(gw_job *job, const gw_node *node, int64_t asked_ms, gw_moment at) {
     if (!job->ranks.are_leaving || gw_job_has_ended(job) ||
         gw_members_find_rejoin(&job->members, node->process_id))
         return false;
-    if (at.now_ms - asked_ms >= job->spec.terms.lease_ms && were_all_heard_after(job, asked_ms))
+    if (at.now_ms - asked_ms < job->spec.terms.lease_ms)
+        return true;
+    const gw_pending_rejoin *away = first_to_go(job);
+    if (away && at.now_ms >= away->until_ms)
+        gw_job_conclude(job, at, GW_FAILED, "%s", away->cause);
+    else if (were_all_heard_after(job, asked_ms))
         gw_job_end(job, &job->ranks.reason, at);
     return true;
 }
@@ -266,6 +313,9 @@ bool gw_job_await_ranks(gw_job *job, gw_moment at) {
         await_leaving(job, at);
         return true;
     }
+    const gw_pending_rejoin *away = first_to_go(job);
+    if (away)
+        return gw_wait_for(&job->wait, "rank %u to come back", away->rank);
     if (job->members.count < job->spec.slots) {
         uint32_t late = 0;
         while (holder_of(job, late))

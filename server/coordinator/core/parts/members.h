@@ -13,6 +13,7 @@ typedef struct gw_pending_rejoin {
     int64_t until_ms;
     bool is_server;
     uint32_t rank;
+    bool has_hung_up; /* a rank closed its connection. Any other may be alive behind a cut link */
     char cause[GW_CAUSE_BYTES]; /* the job fails with these words if a rank does not come back */
 } gw_pending_rejoin;
 
