@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "server/coordinator/core/job_parts.h"
+#include "server/coordinator/core/registry.h"
 
 void gw_job_recover_from(gw_job *job, const gw_job_fault *fault, gw_moment at) {
     if (gw_plan_is_pinned(&job->plan)) {
@@ -29,7 +30,9 @@ static bool do_without(gw_job *job, gw_node *worker, const gw_job_fault *fault, 
 
 static void send_away(gw_job *job, gw_node *worker, const gw_job_fault *fault, bool is_suspect,
                       gw_moment at) {
-    if (!gw_job_is_held_by(job, worker) && !worker->member.order)
+    bool is_an_event =
+        job->replica.generation > 0 && (gw_job_is_held_by(job, worker) || worker->member.order);
+    if (!is_an_event)
         gw_event_log_notice(&job->events, at, "going on without a worker: %s",
                             fault->cause.message);
     if (!do_without(job, worker, fault, is_suspect, at))
@@ -59,8 +62,10 @@ void gw_job_server_gone(gw_job *job, gw_node *node, const char *why, gw_moment a
     bool is_missed = why && job->life.phase == GW_PHASE_REGROUPING &&
                      gw_plan_had_server(&job->plan, node->process_id) &&
                      !gw_replicas_is_final(&job->replica) && !gw_plan_is_pinned(&job->plan);
-    if (why)
+    if (why) {
         gw_denylist_remove(&job->denylist, node);
+        gw_failed_nodes_note_loss(&job->faults.failed_servers, &job->spec, at);
+    }
     if (server)
         gw_plan_remove_server(&job->plan, server);
     if (is_missed || (server && gw_job_has_plan(job))) {
@@ -71,6 +76,8 @@ void gw_job_server_gone(gw_job *job, gw_node *node, const char *why, gw_moment a
 
 void gw_job_worker_gone(gw_job *job, gw_node *node, const char *why, gw_moment at) {
     gw_job_fault fault = loss_of(job, node, GW_EVENT(WORKER_LOST), why, at);
+    if (why)
+        gw_failed_nodes_note_loss(&job->faults.failed_workers, &job->spec, at);
     if (why && (gw_job_is_held_by(job, node) || node->member.held_generation))
         gw_replicas_start_grace(&job->replica, at);
     bool is_done = job->replica.digest[0] &&
@@ -91,9 +98,70 @@ static bool wait_for_room(gw_job *job, const gw_node *server, bool is_busy, cons
     return true;
 }
 
-/* Bad input would be as bad for the next worker, unless the others are already at work on it. */
+static gw_failed_nodes *failed_nodes(gw_job *job, bool are_servers) {
+    return are_servers ? &job->faults.failed_servers : &job->faults.failed_workers;
+}
+
+/* Workers that are busy with other jobs count too. A node that has failed counts while it is being
+ * tried again, but not for ever, or two such nodes could take turns. */
+static uint32_t count_nodes_left(gw_job *job, bool are_servers, const gw_node *failing) {
+    const gw_registry *registry = job->spec.terms.registry;
+    uint32_t count = 0;
+    for (size_t i = 0; i < registry->count; i++) {
+        const gw_node *node = registry->nodes[i];
+        if (node == failing || (node->role == GW__ROLE__ROLE_SERVER) != are_servers ||
+            !gw_job_may_use(job, node))
+            continue;
+        uint32_t failures = gw_failed_nodes_count(failed_nodes(job, are_servers), node);
+        count += failures == 0 || (node->job == job && failures < job->spec.attempts);
+    }
+    return count;
+}
+
+/* `failing` has just failed, or is NULL. Returns whether the job has ended. */
+static bool fail_if_too_few_are_left(gw_job *job, bool are_servers, const gw_node *failing,
+                                     gw_moment at) {
+    gw_failed_nodes *failed = failed_nodes(job, are_servers);
+    bool is_work_at_stake = job->faults.has_stepped && (gw_job_is_in_grace(job, at) ||
+                                                        gw_replicas_count_holders(&job->replica));
+    if (failed->count == 0 || is_work_at_stake)
+        return false;
+    uint32_t left = count_nodes_left(job, are_servers, failing);
+    uint32_t needed = are_servers ? 1 : gw_spec_least_workers(&job->spec);
+    if (!gw_failed_nodes_exhaust(failed, &job->spec, left, needed, failing != NULL, at))
+        return false;
+    gw_error verdict = failed->last_cause;
+    if (left > 0)
+        gw_append(verdict.message, sizeof verdict.message,
+                  "; that leaves %u of the %u workers that the job needs (workers.min)", left,
+                  needed);
+    else if (failed->count > 1)
+        gw_append(verdict.message, sizeof verdict.message, "; all %zu %s have failed",
+                  failed->count, are_servers ? "servers" : "workers");
+    gw_job_end(job, &verdict, at);
+    return true;
+}
+
+void gw_job_fail_if_no_node_can_run_it(gw_job *job, gw_moment at) {
+    if (job->life.phase == GW_PHASE_REGROUPING && !fail_if_too_few_are_left(job, false, NULL, at))
+        fail_if_too_few_are_left(job, true, NULL, at);
+}
+
+/* Bad input would be as bad for the next worker, unless the others are already at work on it. But
+ * until a worker has loaded the job, it cannot tell bad input from a fault of its own machine. */
+static bool is_bad_input(const gw_job *job, const gw_node *worker, gw_status status) {
+    bool has_loaded = worker->member.has_joined || job->spec.rules->is_founded_by_workers;
+    return status == GW_INVALID && has_loaded &&
+           (gw_job_is_held_by(job, worker) || gw_replicas_count_holders(&job->replica) == 0);
+}
+
+/* Whether every other node may fail in the same way, so that the job must not wait for ever. */
+static bool may_be_fault_of_job(const gw_job *job, bool is_server, gw_status status) {
+    return job->faults.has_stepped ? !is_server && status == GW_INVALID : status != GW_UNREACHABLE;
+}
+
 void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Failure *failure, gw_moment at) {
-    bool is_server = node->job != job;
+    bool is_server = node->job != job, is_closing = job->life.phase == GW_PHASE_CLOSING;
     gw_job_fault fault = {is_server ? GW_EVENT(SERVER_FAILED) : GW_EVENT(WORKER_FAILED)};
     gw_error_from_fault(&fault.cause, failure->fault);
     gw_error_prefix(&fault.cause, "%s", node->label);
@@ -101,19 +169,23 @@ void gw_job_node_failed(gw_job *job, gw_node *node, const Gw__Failure *failure, 
     if (is_server && status == GW_EXHAUSTED &&
         wait_for_room(job, node, failure->is_busy, &fault.cause, at))
         return;
-    bool is_newcomer =
-        !is_server && !gw_job_is_held_by(job, node) && gw_replicas_count_holders(&job->replica) > 0;
-    bool is_final = job->faults.has_stepped ? !is_server && !is_newcomer && status == GW_INVALID
-                                            : status != GW_UNREACHABLE && !is_newcomer;
-    if (gw_plan_is_pinned(&job->plan) || (job->life.phase != GW_PHASE_CLOSING && is_final)) {
+    if (gw_plan_is_pinned(&job->plan) ||
+        (!is_closing && !is_server && is_bad_input(job, node, status))) {
         gw_job_end(job, &fault.cause, at);
-    } else if (!is_server) {
-        gw_job_evict(job, node, &fault, at);
-    } else {
-        gw_denylist_add(&job->denylist, node, GW_DENIAL_FAULT, at);
-        gw_event_log_notice(&job->events, at, "going on without %s", fault.cause.message);
-        gw_job_recover_from(job, &fault, at);
+        return;
     }
+    if (!is_closing && may_be_fault_of_job(job, is_server, status)) {
+        gw_failed_nodes_add(failed_nodes(job, is_server), &job->spec, node, &fault.cause, at);
+        if (fail_if_too_few_are_left(job, is_server, node, at))
+            return;
+    }
+    if (!is_server) {
+        gw_job_evict(job, node, &fault, at);
+        return;
+    }
+    gw_denylist_add(&job->denylist, node, GW_DENIAL_FAULT, at);
+    gw_event_log_notice(&job->events, at, "going on without %s", fault.cause.message);
+    gw_job_recover_from(job, &fault, at);
 }
 
 /* A server is cheaper to lose than a worker, unless the worker reaches no server. A server that is

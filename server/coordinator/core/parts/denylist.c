@@ -68,13 +68,15 @@ static bool is_denied(const gw_denylist *list, const gw_node *node, bool is_need
 
 uint32_t gw_denylist_filter(const gw_denylist *list, gw_node **nodes, uint32_t count,
                             bool are_needed, gw_moment at) {
-    uint32_t kept = 0;
+    uint32_t kept = 0, unlisted = 0;
     for (uint32_t i = 0; i < count; i++) {
         gw_node *node = nodes[i];
         if (is_denied(list, node, are_needed, at))
             continue;
+        uint32_t place = find(list, node) ? kept : unlisted++;
         nodes[i] = nodes[kept];
-        nodes[kept++] = node;
+        nodes[kept++] = nodes[place];
+        nodes[place] = node;
     }
     return kept;
 }

@@ -21,7 +21,8 @@ void gw_denylist_free(gw_denylist *list);
 /* Whether a server was left out of this plan because other jobs have its memory. */
 bool gw_denylist_has_busy_server(const gw_denylist *list, const gw_plan *plan);
 
-/* Moves the nodes that are allowed to the front, and counts them. The backoff is shorter if the
+/* Moves the nodes that are allowed to the front, and counts them. Those that have never failed
+ * the job come first. The backoff is shorter if the
  * job cannot run without them. */
 uint32_t gw_denylist_filter(const gw_denylist *list, gw_node **nodes, uint32_t count,
                             bool are_needed, gw_moment at);

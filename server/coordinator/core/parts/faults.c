@@ -13,10 +13,14 @@ typedef struct gw_lost_worker {
 void gw_faults_free(gw_faults *faults) {
     GW_DROP(faults->lost, free);
     faults->lost_count = faults->lost_capacity = 0;
+    gw_failed_nodes_clear(&faults->failed_workers);
+    gw_failed_nodes_clear(&faults->failed_servers);
 }
 
 void gw_faults_committed(gw_faults *faults) {
     faults->has_stepped = true;
+    gw_failed_nodes_clear(&faults->failed_workers);
+    gw_failed_nodes_clear(&faults->failed_servers);
     faults->link_timeout_ms = faults->was_link_slow ? faults->link_timeout_ms : 0;
     faults->was_link_slow = false;
 }

@@ -1,12 +1,14 @@
 /* Counts of what has gone wrong, which decide when a job stops trying. */
 #pragma once
 
+#include "server/coordinator/core/parts/failed_nodes.h"
 #include "server/coordinator/core/parts/plan.h"
 
 typedef struct gw_faults {
     const gw_spec *spec;
     const gw_replicas *replica;
-    bool has_stepped; /* before the first commit, a fault is likelier the job's than a node's */
+    bool has_stepped;                               /* which proves that the job can run */
+    gw_failed_nodes failed_workers, failed_servers; /* since the last commit */
 
     /* These are of one step. They outlast a return to a checkpoint, in case it fails again. */
     uint64_t step;
