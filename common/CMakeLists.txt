@@ -1,6 +1,7 @@
 gradwire_part(base
     SOURCES error.c exact_math.c file_set.c files.c log.c memory.c privacy.c quantity.c random.c
-            reader.c task.c text.c thread.c trace.c histogram.c host_port.c
+            reader.c task.c text.c thread.c trace.c histogram.c host_port.c cgroup.c
+            file_lock.c
     USES Threads::Threads m)
 gradwire_part(simd SOURCES isa.c USES gw_base)
 gradwire_part(codec SOURCES codec.c staging.c KERNELS kernels.c USES gw_simd)
