@@ -3,11 +3,10 @@
 #include <fenv.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "common/base/cgroup.h"
 #include "common/base/clock.h"
 #include "common/base/numbers.h"
 
@@ -60,40 +59,17 @@ bool gw_monitor_wait(gw_monitor *monitor, int64_t deadline_ms) {
     return pthread_cond_timedwait(&monitor->changed, &monitor->mutex, &deadline) == 0;
 }
 
-/* The number at `position` on a cgroup file's line, or 0 for "max", -1 or a missing file. */
-static uint64_t cgroup_number(const char *path, int position) {
-    char line[128] = "";
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return 0;
-    char *cursor = fgets(line, sizeof line, file);
-    fclose(file);
-    long long number = 0;
-    for (int i = 0; cursor && i <= position; i++)
-        number = strtoll(cursor, &cursor, 10);
-    return number > 0 ? (uint64_t)number : 0;
-}
-
 uint32_t gw_usable_cores(void) {
     cpu_set_t allowed;
     uint64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                          ? (uint64_t)CPU_COUNT(&allowed)
                          : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
-    uint64_t quota = cgroup_number("/sys/fs/cgroup/cpu.max", 0);
-    uint64_t period = cgroup_number("/sys/fs/cgroup/cpu.max", 1);
-    if (!quota) {
-        quota = cgroup_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0);
-        period = cgroup_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0);
-    }
-    if (quota && period)
-        cores = GW_MIN(cores, quota / period);
-    return (uint32_t)GW_MAX(cores, 1);
+    uint64_t limit = gw_cgroup_read_limits("/proc/self").cores;
+    return (uint32_t)GW_MAX(GW_MIN(cores, limit), 1);
 }
 
 uint64_t gw_usable_memory_bytes(void) {
     uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    uint64_t limit = cgroup_number("/sys/fs/cgroup/memory.max", 0);
-    if (!limit)
-        limit = cgroup_number("/sys/fs/cgroup/memory/memory.limit_in_bytes", 0);
-    return limit ? GW_MIN(bytes, limit) : bytes;
+    uint64_t limit = gw_cgroup_read_limits("/proc/self").memory_bytes;
+    return GW_MIN(bytes, limit);
 }
