@@ -6,11 +6,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "common/base/file_lock.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/wire/digest.h"
@@ -53,6 +53,11 @@ gw_status gw_target_staging(const char *target, gw_path *staging, gw_error *erro
                  gw_digest_memory(name, strlen(name), 0));
     gw_path_parent(staging, target);
     return gw_path_join(staging, staging->text, hidden, error);
+}
+
+void gw_staging_lock_path(const gw_path *staging, gw_path *lock) {
+    int stem = (int)(strlen(staging->text) - strlen("partial"));
+    snprintf(lock->text, sizeof lock->text, "%.*slock", stem, staging->text);
 }
 
 gw_status gw_fail_on_occupied(gw_error *error, const char *target, const char *path) {
@@ -100,20 +105,20 @@ static bool is_planted(const char *staging, const struct stat *facts) {
 
 static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error *error) {
     const char *staging = storage->staging.text;
+    gw_staging_lock_path(&storage->staging, &storage->lock_path);
+    gw_status status = gw_file_try_lock(storage->lock_path.text, &storage->lock, error);
+    request->is_busy = status == GW_TIMEOUT;
+    if (request->is_busy)
+        return gw_fail(error, GW_INVALID, "another gradwire process is receiving %s",
+                       storage->path.text);
+    GW_TRY(status);
     storage->is_blank = mkdir(staging, widest_mode(request->listing)) == 0;
     if (!storage->is_blank && errno != EEXIST)
         return gw_fail_on_path(error, "create the directory", staging);
     storage->root = open(staging, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    struct stat opened, named;
-    request->is_busy = storage->root < 0 && errno == ENOENT;
+    struct stat opened;
     if (storage->root < 0 || fstat(storage->root, &opened) != 0)
         return gw_fail_on_path(error, "open", staging);
-    /* The name is checked after the lock, since the last holder may have published it. */
-    request->is_busy = (flock(storage->root, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) ||
-                       lstat(staging, &named) != 0 || named.st_ino != opened.st_ino;
-    if (request->is_busy)
-        return gw_fail(error, GW_INVALID, "another gradwire process is receiving %s",
-                       storage->path.text);
     if (!storage->is_blank && !request->repairs && is_planted(staging, &opened))
         return gw_fail(error, GW_INVALID,
                        "%s belongs to another user (%u), who could read what arrives in it: have "
@@ -122,15 +127,13 @@ static gw_status lock(gw_storage *storage, gw_staging_request *request, gw_error
     return GW_OK;
 }
 
-/* A damaged directory becomes the staged one, so that its intact pieces are kept. It is locked
- * first, so that the staging name never stands for a directory that another process could take. */
-static gw_status restage(gw_storage *storage, gw_staging_request *request, gw_error *error) {
+/* A damaged directory becomes the staged one, so that its intact pieces are kept. */
+static gw_status restage(gw_storage *storage, gw_error *error) {
     int damaged = open(storage->path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (damaged < 0)
         return gw_fail_on_path(error, "repair", storage->path.text);
-    request->is_busy = flock(damaged, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
     gw_status status = GW_OK;
-    if (!request->is_busy && rename(storage->path.text, storage->staging.text) == 0) {
+    if (rename(storage->path.text, storage->staging.text) == 0) {
         close(storage->root);
         storage->root = damaged;
         storage->is_blank = false;
@@ -156,8 +159,7 @@ static gw_status open_or_stage(gw_storage *storage, gw_staging_request *request,
     GW_TRY(lock(storage, request, error));
     gw_status status = open_existing(&existing, request, target->text, error);
     if (status == GW_OK && existing.root < 0)
-        return request->repairs && gw_path_exists(target->text) ? restage(storage, request, error)
-                                                                : GW_OK;
+        return request->repairs && gw_path_exists(target->text) ? restage(storage, error) : GW_OK;
     rmdir(storage->staging.text);
     gw_storage_close(storage);
     *storage = existing;
@@ -275,7 +277,7 @@ static bool sync_entry(int root, const gw_entry *entry) {
     return true;
 }
 
-gw_status gw_staging_publish(const gw_storage *storage, gw_error *error) {
+gw_status gw_staging_publish(gw_storage *storage, gw_error *error) {
     const gw_listing *listing = storage->listing;
     if (storage->blocks || (!storage->staging.text[0] && storage->bytes_written == 0))
         return GW_OK;
@@ -288,7 +290,7 @@ gw_status gw_staging_publish(const gw_storage *storage, gw_error *error) {
         return GW_OK;
     inherit_access(storage);
     GW_TRY(gw_directory_publish(storage->staging.text, storage->path.text, error));
-    flock(storage->root, LOCK_UN);
+    gw_storage_unlock(storage);
     return GW_OK;
 }
 

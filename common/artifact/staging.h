@@ -11,6 +11,9 @@ gw_status gw_target_resolve(const char *directory, gw_path *target, gw_error *er
 /* Where a resolved target is staged. */
 gw_status gw_target_staging(const char *target, gw_path *staging, gw_error *error);
 
+/* The file beside a staging directory that its owner keeps locked. */
+void gw_staging_lock_path(const gw_path *staging, gw_path *lock);
+
 typedef struct gw_staging_request {
     const gw_listing *listing;
     const char *directory;
@@ -23,7 +26,7 @@ typedef struct gw_staging_request {
 gw_status gw_staging_open(gw_storage *storage, gw_staging_request *request, gw_error *error);
 
 /* Syncs what was written, and gives it its real name. */
-gw_status gw_staging_publish(const gw_storage *storage, gw_error *error);
+gw_status gw_staging_publish(gw_storage *storage, gw_error *error);
 
 /* Words the fault of a target that differs from the artifact in `path`. */
 gw_status gw_fail_on_occupied(gw_error *error, const char *target, const char *path);

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/file_lock.h"
 #include "common/base/memory.h"
 #include "common/base/privacy.h"
 #include "common/base/random.h"
@@ -125,7 +126,14 @@ gw_status gw_storage_allocate(gw_storage *storage, const gw_listing *listing, gw
     return GW_OK;
 }
 
+void gw_storage_unlock(gw_storage *storage) {
+    if (storage->lock_path.text[0])
+        gw_file_lock_remove(storage->lock_path.text, storage->lock);
+    storage->lock_path.text[0] = '\0';
+}
+
 void gw_storage_close(gw_storage *storage) {
+    gw_storage_unlock(storage);
     for (size_t i = 0; storage->blocks && storage->is_writable && i < storage->listing->count; i++)
         free(storage->blocks[i]);
     free(storage->blocks);

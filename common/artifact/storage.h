@@ -27,6 +27,8 @@ typedef struct gw_storage {
     uint8_t **blocks; /* or, for each entry, its memory */
     gw_path staging;  /* where it lies until it is published; or empty */
     bool is_writable, is_stamped;
+    int lock; /* of the staging directory, if `lock_path` is not empty */
+    gw_path lock_path;
     bool is_blank;                /* nothing in it is worth checking */
     atomic_bool needs_page_cache; /* its file system has refused direct access */
     atomic_uint_fast64_t bytes_written;
@@ -41,6 +43,7 @@ gw_status gw_storage_lend(gw_storage *storage, const gw_memory_file *files, size
                           gw_listing *listing, gw_error *error);
 
 gw_status gw_storage_allocate(gw_storage *storage, const gw_listing *listing, gw_error *error);
+void gw_storage_unlock(gw_storage *storage); /* closing does so too */
 void gw_storage_close(gw_storage *storage);
 
 /* Memory for one piece, for free(). */

@@ -189,7 +189,8 @@ static void clear_leftovers(const char *output) {
         gw_format(name, sizeof name, "%.*s", (int)strcspn(found->d_name + 1, "."),
                   found->d_name + 1);
         if (found->d_name[0] == '.' && gw_checkpoint_step(name) &&
-            strcmp(found->d_name + 1 + strlen(name), PARTIAL_SUFFIX) == 0)
+            (strcmp(found->d_name + 1 + strlen(name), PARTIAL_SUFFIX) == 0 ||
+             strcmp(found->d_name + 1 + strlen(name), ".gradwire-lock") == 0))
             gw_directory_remove(path_in(output, found->d_name).text);
     }
     if (directory)
