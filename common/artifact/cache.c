@@ -11,11 +11,13 @@
 #include <unistd.h>
 
 #include "common/artifact/staging.h"
+#include "common/base/file_lock.h"
 #include "common/base/memory.h"
 #include "common/base/privacy.h"
 #include "common/base/text.h"
 
 #define FORMAT_DIRECTORY "v1"
+#define LOCK_FILE ".gradwire-lock"
 #define USE_SUFFIX ".use"
 #define FALLBACK_DIRECTORY "/var/tmp/gradwire-%u"
 
@@ -109,7 +111,7 @@ static int compare_use(const void *first, const void *second) {
 }
 
 static void evict_unless_used(cache_index *all, const cache_entry *victim) {
-    gw_path path, staging;
+    gw_path path, staging, lock;
     gw_error error;
     int use = open_use(all, victim->id.text, 0);
     if (use >= 0 && flock(use, LOCK_EX | LOCK_NB) == 0 &&
@@ -117,6 +119,8 @@ static void evict_unless_used(cache_index *all, const cache_entry *victim) {
         gw_target_staging(path.text, &staging, &error) == GW_OK) {
         gw_directory_remove(path.text);
         gw_directory_remove(staging.text);
+        gw_staging_lock_path(&staging, &lock);
+        unlink(lock.text);
         snprintf(path.text + strlen(path.text), sizeof path.text - strlen(path.text), USE_SUFFIX);
         unlink(path.text);
         all->bytes -= victim->bytes;
@@ -159,19 +163,22 @@ static gw_status take_place(const cache_index *all, const char *id, uint64_t byt
 gw_status gw_cache_admit(const gw_cache *cache, const char *id, uint64_t bytes, int *pin,
                          gw_error *error) {
     cache_index all = {0};
+    gw_path lock_path;
+    int lock;
     GW_ASSERT(gw_sha256_is_text(id));
     GW_TRY(check_fallback_directory(cache, error));
     GW_TRY(gw_path_absolute(&all.path, cache->directory.text, FORMAT_DIRECTORY, error));
     GW_TRY(gw_directory_create_private(all.path.text, error));
-    all.directory = opendir(all.path.text);
-    if (!all.directory)
-        return gw_fail_on_path(error, "open", all.path.text);
-    gw_status status = flock(dirfd(all.directory), LOCK_EX) == 0
-                           ? make_room(&all, cache, id, bytes, error)
-                           : gw_fail_on_path(error, "lock", all.path.text);
+    GW_TRY(gw_path_join(&lock_path, all.path.text, LOCK_FILE, error));
+    GW_TRY(gw_file_lock(lock_path.text, &lock, error));
+    all.directory = opendir(all.path.text); /* only now, so that NFS lists what others have added */
+    gw_status status = all.directory ? make_room(&all, cache, id, bytes, error)
+                                     : gw_fail_on_path(error, "open", all.path.text);
     if (status == GW_OK)
         status = take_place(&all, id, bytes, pin, error);
-    closedir(all.directory);
+    if (all.directory)
+        closedir(all.directory);
+    close(lock);
     free(all.entries);
     return status;
 }

@@ -1,8 +1,10 @@
 /* A bounded directory of artifacts, each under its id, which any processes of one user may
- * share. The least recently used go first, and never one that is in use.
+ * share, also from several machines over NFS. The least recently used go first, and never one that
+ * is in use.
  *
  * Format 1 lies in its subdirectory v1/: ID/ has an artifact's files, and ID.use has its size in
- * decimal. That file's time is that of the last use, and each user holds a shared lock on it. */
+ * decimal. That file's time is that of the last use, and each user holds a shared lock on it.
+ * A process locks .gradwire-lock while it admits or evicts an artifact. */
 #pragma once
 
 #include "common/base/files.h"

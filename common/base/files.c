@@ -4,10 +4,11 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "common/base/file_lock.h"
 
 gw_status gw_path_join(gw_path *out, const char *directory, const char *name, gw_error *error) {
     gw_path joined;
@@ -158,16 +159,11 @@ gw_status gw_path_move_aside(const char *path, const char *name, const char *rea
 }
 
 gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error) {
-    *descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (*descriptor < 0)
-        return gw_fail_on_path(error, "open", path);
-    if (flock(*descriptor, LOCK_EX | LOCK_NB) == 0)
-        return GW_OK;
-    gw_status status =
-        errno == EWOULDBLOCK
-            ? gw_fail(error, GW_INVALID, "%s is in use by another gradwire process", path)
-            : gw_fail_on_path(error, "lock", path);
-    close(*descriptor);
+    gw_path file;
     *descriptor = -1;
+    GW_TRY(gw_path_join(&file, path, ".gradwire-lock", error));
+    gw_status status = gw_file_try_lock(file.text, descriptor, error);
+    if (status == GW_TIMEOUT)
+        return gw_fail(error, GW_INVALID, "%s is in use by another gradwire process", path);
     return status;
 }

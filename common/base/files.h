@@ -56,5 +56,5 @@ static inline gw_status gw_path_set_aside(const char *path, const char *reason, 
     return gw_path_move_aside(path, path, reason, error);
 }
 
-/* Holds a directory for this process until `*descriptor` is closed. */
+/* Holds a directory for this process until `*descriptor` is closed, by a hidden file in it. */
 gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error);
