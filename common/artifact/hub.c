@@ -26,6 +26,10 @@ gw_listener *gw_hub_listener(const gw_hub *hub) {
     return hub->listener;
 }
 
+void gw_hub_advertise(gw_hub *hub, const gw_address *address) {
+    gw_artifact_context_advertise(&hub->context, address);
+}
+
 uint64_t gw_hub_progress(const gw_hub *hub) {
     return hub->context.progress;
 }

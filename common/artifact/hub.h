@@ -13,6 +13,9 @@ gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub
 gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error);
 gw_listener *gw_hub_listener(const gw_hub *hub);
 
+/* The node has moved. Every shared artifact is offered at that address from now on. */
+void gw_hub_advertise(gw_hub *hub, const gw_address *address);
+
 /* A counter that rises whenever any artifact makes progress. */
 uint64_t gw_hub_progress(const gw_hub *hub);
 

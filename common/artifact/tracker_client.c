@@ -109,6 +109,12 @@ void gw_tracker_client_advance(gw_tracker_client *client) {
         gw_coordinator_call_defer(call);
         return;
     }
+    /* A connection from an address that the machine has lost would take long to time out. */
+    if (call->stream && strcmp(client->address.text, call->life->context->address.text) != 0) {
+        gw_stream_abort(call->stream);
+        gw_coordinator_call_ended(call, &(gw_error){GW_UNREACHABLE, "this node has moved"});
+    }
+    client->address = call->life->context->address;
     bool is_new = gw_coordinator_call_dial(call, GW_METHOD_SHARE);
     if (is_new)
         gw_stream_handle(call->stream, &handler, client);

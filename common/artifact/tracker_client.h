@@ -8,9 +8,10 @@
 typedef struct gw_tracker_client {
     gw_downloader *downloader;
     gw_coordinator_call call;
-    Gw__TransferPlan *plan; /* the latest, or NULL; for gw_wire_free */
-    int64_t connected_ms;   /* when this call brought its first plan */
-    unsigned reported;      /* a summary of the last standing that was sent */
+    Gw__TransferPlan *plan;  /* the latest, or NULL; for gw_wire_free */
+    int64_t connected_ms;    /* when this call brought its first plan */
+    unsigned reported;       /* a summary of the last standing that was sent */
+    gw_address_text address; /* of this node, when the call was made */
 } gw_tracker_client;
 
 void gw_tracker_client_advance(gw_tracker_client *client);

@@ -3,6 +3,7 @@
 gw_assignment gw_assignment_take(gw_worker_node *node) {
     gw_assignment taken = {node, node->number, node->next};
     node->next = NULL;
+    node->is_hung = false;
     return taken;
 }
 

@@ -171,7 +171,7 @@ void gw_cluster_probed(gw_cluster *cluster, gw_peer peer, uint64_t process_id, c
         return;
     }
     gw_error error;
-    gw_error_set(&error, GW_INVALID,
+    gw_error_set(&error, process_id ? GW_INVALID : GW_TIMEOUT, /* which makes it try again */
                  "it advertises %s, but dialling that failed (%s): set --advertise to an address "
                  "at which the other nodes reach it",
                  node->address, process_id ? "another server answers there" : why);
@@ -287,6 +287,7 @@ static void route(gw_cluster *cluster, gw_node *node, const Gw__NodeMessage *mes
     if (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT) {
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(HEARTBEAT, heartbeat, &answer));
         node->memory_reserved = message->heartbeat->memory_reserved;
+        node->is_hung = message->heartbeat->is_hung;
     }
     gw_job *job = job_addressed(cluster, node, message);
     if (job && !gw_job_has_ended(job) && gw_job_received(job, node, message, at))

@@ -55,6 +55,7 @@ typedef struct gw_node {
     bool welcomed;              /* a server is not, until it has been dialled back */
     bool keeps_first_plan;      /* a rank that cannot follow its job to another plan */
     bool paces, is_draining;
+    bool is_hung; /* by its own account */
     int64_t heard_ms, away_ms;
 
     char address[GW_ADDRESS_BYTES]; /* where a server listens, or another comes from */

@@ -95,8 +95,9 @@ GW_API gw_status gw_elastic_open(const gw_elastic_options *options, const gw_ten
                                  size_t tensor_count, gw_elastic **elastic, gw_error *error);
 
 /* Leaves at once, and the job goes on with the others. A `failure` other than NULL says why the
- * program cannot go on; that fails a job which has yet to commit a step, or has lost too many
- * workers at one. Keep every gradient and average alive until this has returned. Takes NULL. */
+ * program cannot go on; that fails a job which has yet to commit a step and has no other worker to
+ * try, or which has lost too many workers at one step. Keep every gradient and average alive until
+ * this has returned. Takes NULL. */
 GW_API void gw_elastic_close(gw_elastic *elastic, const char *failure);
 
 /* Fails the job for all its workers, as when its weights are no longer finite. A checkpoint that is
