@@ -140,5 +140,6 @@ bool gw_rpc_was_turned_away(grpc_status_code code, grpc_slice details) {
     for (size_t i = 0; i < GW_COUNT(never_made); i++)
         if (mentions(details, never_made[i]))
             return false;
-    return code == GRPC_STATUS_UNAVAILABLE && mentions(details, "failed to connect");
+    return code == GRPC_STATUS_UNAVAILABLE &&
+           (mentions(details, "failed to connect") || mentions(details, "all backends failing"));
 }

@@ -120,18 +120,27 @@ static grpc_channel_credentials *secure_channel(gw_credentials *credentials) {
     return made;
 }
 
+static grpc_arg text_argument(const char *key, const char *text) {
+    return (grpc_arg){.type = GRPC_ARG_STRING, .key = (char *)key, .value.string = (char *)text};
+}
+
 grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *target,
                                      gw_flow flow) {
     const grpc_channel_args *usual = gw_rpc_channel_arguments(flow);
-    grpc_arg items[64] = {{.type = GRPC_ARG_STRING,
-                           .key = (char *)GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
-                           .value.string = (char *)GW_NODE_DNS_NAME}};
-    GW_ASSERT(usual->num_args < GW_COUNT(items));
-    memcpy(items + 1, usual->args, usual->num_args * sizeof *items);
-    grpc_channel_args with_name = {usual->num_args + 1, items};
+    grpc_arg items[64];
+    grpc_channel_args all = {usual->num_args, items};
+    GW_ASSERT(usual->num_args + 2 <= GW_COUNT(items));
+    memcpy(items, usual->args, usual->num_args * sizeof *items);
+    if (credentials)
+        items[all.num_args++] = text_argument(GRPC_SSL_TARGET_NAME_OVERRIDE_ARG, GW_NODE_DNS_NAME);
+    /* By default gRPC tries a name's addresses in turn, and a silent one takes its whole time for
+     * connecting. This policy dials all at once, and our one call goes to the first that answers.
+     */
+    if (strncmp(target, "dns:", strlen("dns:")) == 0)
+        items[all.num_args++] = text_argument(GRPC_ARG_LB_POLICY_NAME, "round_robin");
     grpc_channel_credentials *made =
         credentials ? secure_channel(credentials) : grpc_insecure_credentials_create();
-    grpc_channel *channel = grpc_channel_create(target, made, credentials ? &with_name : usual);
+    grpc_channel *channel = grpc_channel_create(target, made, &all);
     grpc_channel_credentials_release(made);
     return channel;
 }
