@@ -44,7 +44,8 @@ static void print_event(const gw_daemon *daemon, json_t *event) {
 static void announce(const gw_daemon *daemon) {
     if (!daemon->is_serving_metrics || !daemon->name[0])
         return;
-    gw_address_text address = gw_address_format(daemon->options.address);
+    gw_address_text address =
+        gw_address_format(daemon->moved_to.host[0] ? &daemon->moved_to : daemon->options.address);
     gw_address_text metrics = gw_address_format(&daemon->options.metrics);
     gw_log(GW_LOG_INFO, "ready as %s on %s%s%s", daemon->name, address.text,
            daemon->http ? ", with metrics on " : "", daemon->http ? metrics.text : "");
@@ -75,8 +76,15 @@ static void dismissed(void *daemon) {
     gw_daemon_give_up(daemon, &(gw_error){GW_OK});
 }
 
+static void moved(void *context, const gw_address *advertised) {
+    gw_daemon *daemon = context;
+    pthread_mutex_lock(&daemon->mutex);
+    daemon->moved_to = *advertised;
+    pthread_mutex_unlock(&daemon->mutex);
+}
+
 gw_node_events gw_daemon_events(gw_daemon *daemon) {
-    return (gw_node_events){gw_daemon_ready, gw_daemon_give_up, daemon, dismissed};
+    return (gw_node_events){gw_daemon_ready, gw_daemon_give_up, daemon, dismissed, moved};
 }
 
 static void await_handover(gw_daemon *daemon) {

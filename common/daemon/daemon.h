@@ -30,6 +30,7 @@ typedef struct gw_daemon {
     pthread_mutex_t mutex; /* guards the rest */
     bool is_serving_metrics;
     char name[GW_NAME_BYTES]; /* empty until the node is ready */
+    gw_address moved_to;      /* empty unless the node's address has changed */
 } gw_daemon;
 
 /* Call before starting any thread. If it succeeds, close the daemon after the node has stopped. */

@@ -36,22 +36,34 @@ gw_status gw_address_check_plain_text(const gw_address *address, bool insecure, 
                    gw_address_format(address).text);
 }
 
-/* Prefers IPv4, so that a listener and its peers agree on what "localhost" means. */
-static gw_status resolve(const gw_address *address, endpoint *out, gw_error *error) {
+/* The list is for freeaddrinfo. */
+static gw_status look_up(const gw_address *address, struct addrinfo **found, gw_error *error) {
     char port[8];
     gw_format(port, sizeof port, "%u", address->port);
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
-    int code = getaddrinfo(address->host, port, &hints, &found);
+    int code =
+        getaddrinfo(address->host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, found);
     if (code != 0)
         return gw_fail(error, GW_UNREACHABLE, "could not resolve %s: %s", address->host,
                        gai_strerror(code));
-    GW_ASSERT(found);
+    GW_ASSERT(*found);
+    return GW_OK;
+}
+
+static endpoint endpoint_of(const struct addrinfo *found) {
+    endpoint made = {.length = found->ai_addrlen};
+    memcpy(&made.address, found->ai_addr, found->ai_addrlen);
+    return made;
+}
+
+/* Prefers IPv4, so that a listener and its peers agree on what "localhost" means. */
+static gw_status resolve(const gw_address *address, endpoint *out, gw_error *error) {
+    struct addrinfo *found;
+    GW_TRY(look_up(address, &found, error));
     const struct addrinfo *chosen = found;
     for (const struct addrinfo *other = found; other; other = other->ai_next)
         if (other->ai_family == AF_INET && chosen->ai_family != AF_INET)
             chosen = other;
-    memcpy(&out->address, chosen->ai_addr, chosen->ai_addrlen);
-    out->length = chosen->ai_addrlen;
+    *out = endpoint_of(chosen);
     freeaddrinfo(found);
     return GW_OK;
 }
@@ -82,21 +94,38 @@ gw_status gw_address_prepare_listen(gw_address *address, gw_error *error) {
     return GW_OK;
 }
 
-gw_status gw_address_toward(const gw_address *peer, gw_address *local, gw_error *error) {
-    endpoint remote, own = {.length = sizeof own.address};
-    GW_TRY(resolve(peer, &remote, error));
-    int probe = socket(remote.address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+/* Returns 0, or an errno. */
+static int find_route(const endpoint *remote, endpoint *own) {
+    own->length = sizeof own->address;
+    int probe = socket(remote->address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     bool routed = probe >= 0 &&
-                  connect(probe, (struct sockaddr *)&remote.address, remote.length) == 0 &&
-                  getsockname(probe, (struct sockaddr *)&own.address, &own.length) == 0;
-    int cause = errno;
+                  connect(probe, (const struct sockaddr *)&remote->address, remote->length) == 0 &&
+                  getsockname(probe, (struct sockaddr *)&own->address, &own->length) == 0;
+    int cause = routed ? 0 : errno;
     if (probe >= 0)
         close(probe);
-    if (!routed)
+    return cause;
+}
+
+gw_status gw_address_toward(const gw_address *peer, gw_route *route, gw_error *error) {
+    struct addrinfo *found;
+    GW_TRY(look_up(peer, &found, error));
+    int cause = ENETUNREACH;
+    endpoint remote, own;
+    for (int wants_ipv4 = 1; wants_ipv4 >= 0; wants_ipv4--) {
+        for (const struct addrinfo *each = found; each && cause; each = each->ai_next) {
+            remote = endpoint_of(each);
+            if ((each->ai_family == AF_INET) == wants_ipv4)
+                cause = find_route(&remote, &own);
+        }
+    }
+    freeaddrinfo(found);
+    if (cause)
         return gw_fail(error, GW_UNREACHABLE, "no route to %s: %s", gw_address_format(peer).text,
                        strerror(cause));
-    take_host(&own, local);
-    local->port = 0;
+    *route = (gw_route){.to.port = peer->port};
+    take_host(&own, &route->from);
+    take_host(&remote, &route->to);
     return GW_OK;
 }
 

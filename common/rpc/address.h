@@ -13,8 +13,14 @@ gw_status gw_address_check_plain_text(const gw_address *address, bool insecure, 
 /* Makes the host numeric, and checks that the address is this machine's and is free. */
 gw_status gw_address_prepare_listen(gw_address *address, gw_error *error);
 
-/* This machine's numeric address on the route to `peer`, with port 0. Sends nothing. */
-gw_status gw_address_toward(const gw_address *peer, gw_address *local, gw_error *error);
+/* Both hosts are numeric. `from` is this machine's, and has port 0. */
+typedef struct gw_route {
+    gw_address from, to;
+} gw_route;
+
+/* The route to the first of the peer's addresses that has one, preferring IPv4. Sends nothing, and
+ * blocks only to look a name up. */
+gw_status gw_address_toward(const gw_address *peer, gw_route *route, gw_error *error);
 
 /* A TCP socket that does not block and has begun to connect, or -1. Looking a name up may block. */
 int gw_address_connect(const gw_address *address);

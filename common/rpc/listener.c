@@ -1,5 +1,7 @@
 #include "common/rpc/listener.h"
 
+#include <string.h>
+
 #include "common/base/memory.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/standard.h"
@@ -10,12 +12,16 @@ struct gw_listener {
     grpc_server *server;
     gw_served_credentials tls;
     gw_address address;
-    bool checks_users;
-    gw_users allowed;
+    gw_security security;
     unsigned waiting_arrivals;
     const gw_method *methods;
     void *context;
     gw_standard standard;
+
+    /* A gRPC server that has started takes no further address, so a move opens a second listener.
+     * The first one answers for the health of both. */
+    gw_listener *first, *second; /* the former may be this one, and the latter NULL */
+
     bool closing, shut_down, awaiting_call;
     gw_operation on_call, on_shutdown;
     grpc_call *call;
@@ -102,13 +108,13 @@ static void take_call(gw_listener *listener) {
                          listener->call,
                          find_method(listener->methods, listener->details.method),
                          listener->context,
-                         {listener->loop, &listener->allowed, {caller_checked, arrived}}};
+                         {listener->loop, &listener->security.allowed, {caller_checked, arrived}}};
     if (!arrived->method->path) {
         arrived->method = find_method(gw_standard_methods, listener->details.method);
-        arrived->context = &listener->standard;
+        arrived->context = &listener->first->standard;
     }
     gw_address caller = gw_rpc_peer(arrived->call);
-    if (listener->checks_users &&
+    if (!listener->security.tls && !listener->security.insecure &&
         !gw_user_check_caller(&arrived->user_check, &caller, &listener->address)) {
         listener->waiting_arrivals++;
         return;
@@ -146,8 +152,8 @@ gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *addr
     *listener = (gw_listener){.loop = loop,
                               .server = grpc_server_create(gw_rpc_channel_arguments(flow), NULL),
                               .tls = {security.tls},
-                              .checks_users = !security.tls && !security.insecure,
-                              .allowed = security.allowed,
+                              .security = security,
+                              .first = listener,
                               .methods = methods,
                               .context = context,
                               .on_call = {call_arrived, listener},
@@ -173,6 +179,31 @@ gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *addr
     return GW_OK;
 }
 
+static void shut_down(gw_listener *listener) {
+    if (!listener)
+        return;
+    listener->closing = true;
+    listener->first = listener; /* the first may be freed before this one is */
+    gw_standard_close(&listener->standard);
+    grpc_server_shutdown_and_notify(listener->server, listener->loop->queue,
+                                    &listener->on_shutdown);
+    grpc_server_cancel_all_calls(listener->server);
+}
+
+gw_status gw_listener_move(gw_listener *listener, gw_address *address, gw_error *error) {
+    gw_listener *second = NULL;
+    if (strcmp(address->host, listener->address.host) == 0) {
+        *address = listener->address;
+    } else {
+        GW_TRY(gw_listener_open(listener->loop, listener->security, address, gw_flow_at(address),
+                                listener->methods, listener->context, &second, error));
+        second->first = listener;
+    }
+    shut_down(listener->second);
+    listener->second = second;
+    return GW_OK;
+}
+
 void gw_listener_set_serving(gw_listener *listener, bool is_serving) {
     gw_standard_set_serving(&listener->standard, is_serving);
 }
@@ -182,11 +213,7 @@ bool gw_listener_is_serving(const gw_listener *listener) {
 }
 
 void gw_listener_close(gw_listener *listener) {
-    if (!listener)
-        return;
-    listener->closing = true;
-    gw_standard_close(&listener->standard);
-    grpc_server_shutdown_and_notify(listener->server, listener->loop->queue,
-                                    &listener->on_shutdown);
-    grpc_server_cancel_all_calls(listener->server);
+    if (listener)
+        shut_down(listener->second);
+    shut_down(listener);
 }

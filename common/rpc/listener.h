@@ -18,6 +18,10 @@ gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *addr
                            const gw_method *methods, void *context, gw_listener **listener,
                            gw_error *error);
 
+/* Also listens on `*address`, in place of the address of any earlier move, and rewrites it like
+ * gw_listener_open. It keeps its first address, which the machine may get back. */
+gw_status gw_listener_move(gw_listener *listener, gw_address *address, gw_error *error);
+
 /* Sets what the health service says. A new listener is serving. */
 void gw_listener_set_serving(gw_listener *listener, bool is_serving);
 bool gw_listener_is_serving(const gw_listener *listener);

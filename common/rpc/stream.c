@@ -63,6 +63,8 @@ struct gw_stream {
     gw_diagnosis *diagnosis;
     gw_task on_diagnosis;
 
+    gw_address *noted_peer; /* or NULL */
+
     /* For a client, in plain text on loopback. */
     trust trust;
     gw_users allowed;
@@ -218,9 +220,20 @@ static void diagnosis_finished(void *context) {
     complete_batch(stream);
 }
 
+/* Without a connection, gRPC gives the channel's target, which is no numeric address. */
+static void note_peer(gw_stream *stream) {
+    if (!stream->owned || !stream->noted_peer)
+        return;
+    gw_address peer = gw_rpc_peer(stream->call);
+    if (gw_address_family(&peer) != AF_UNSPEC)
+        *stream->noted_peer = peer;
+    stream->noted_peer = NULL;
+}
+
 static void status_completed(void *context, bool succeeded) {
     gw_stream *stream = context;
     stream->finished = true;
+    note_peer(stream);
     /* Any other status is an answer, and counts only from a listener that is trusted. */
     if (stream->owned && stream->code != GRPC_STATUS_UNAVAILABLE &&
         stream->code != GRPC_STATUS_DEADLINE_EXCEEDED)
@@ -265,6 +278,7 @@ static void read_completed(void *context, bool succeeded) {
         break_off(stream, &error);
     } else {
         stream->heard = true;
+        note_peer(stream);
         gw_limited_call_received(&stream->limited);
         stream->handler->received(stream->context, message);
     }
@@ -488,6 +502,10 @@ gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error
         return GW_OK;
     stream->code = GRPC_STATUS_PERMISSION_DENIED;
     return GW_INVALID;
+}
+
+void gw_stream_note_peer(gw_stream *stream, gw_address *peer) {
+    stream->noted_peer = peer;
 }
 
 void gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]) {

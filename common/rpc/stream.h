@@ -68,5 +68,9 @@ void gw_stream_abort(gw_stream *stream);
  * all roles. Closing the stream with that fault answers PERMISSION_DENIED. */
 gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error);
 
+/* At a client: once the server has answered, even with a refusal, writes its numeric address to
+ * `*peer`, which must last as long as the stream is owned. */
+void gw_stream_note_peer(gw_stream *stream, gw_address *peer);
+
 /* The peer's numeric host. */
 void gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]);

@@ -9,8 +9,10 @@
 
 enum {
     RETRY_MS = 200,
+    REFUSED_RETRY_MS = 1000,
     LEAST_ATTEMPT_MS = 1000,
-    LONGEST_ATTEMPT_MS = 10000
+    LONGEST_ATTEMPT_MS = 10000,
+    SHORT_ATTEMPTS = 3 /* that get no answer, before a long one */
 };
 
 struct gw_session {
@@ -18,6 +20,7 @@ struct gw_session {
     gw_node_options options;
     gw_node_events events;
     gw_address_text coordinator;
+    gw_address reached;
     Gw__Register *registration;
     gw_session_listener *listeners;
     gw_listener *health_listener; /* whose health follows the session's; or NULL */
@@ -28,6 +31,10 @@ struct gw_session {
     bool can_be_dismissed;
     int64_t heard_ms, timeout_ms, give_up_ms; /* `heard_ms` is 0 until the first welcome */
     int64_t heartbeat_ms, lease_ms;
+
+    /* Since the node was last registered. */
+    uint32_t unanswered_attempts;
+    gw_error failed_check; /* the coordinator's last word on why it could not dial this server */
 
     /* Counted in heartbeats, so that a stall of this process is not blamed on the coordinator. */
     int64_t silent_ms;
@@ -56,6 +63,8 @@ static void begin_connecting(gw_session *session) {
                                           session->heard_ms ? options->return_timeout_ms : 0);
     session->give_up_ms = gw_now_ms() + session->timeout_ms;
     session->said_waiting = session->said_mismatch = false;
+    session->unanswered_attempts = 0;
+    session->failed_check.status = GW_OK;
     schedule(session, connect_now, 0);
 }
 
@@ -92,30 +101,41 @@ static Gw__Register describe(gw_session *session) {
 }
 
 /* A node that was accepted before is probably refused only for a while. With GW_FAILED the
- * coordinator says that it cannot decide yet, and it bounds that wait itself. */
+ * coordinator says that it cannot decide yet, and it bounds that wait itself. With
+ * GW_TIMEOUT it says that it could not dial a server back, which may work the next time. */
 static void attempt_failed(gw_session *session, gw_error why) {
     bool is_mismatch = gw_security_is_mismatch(&why);
+    bool is_refused =
+        !session->heard_ms && (why.status == GW_INVALID || why.status == GW_EXHAUSTED);
+    bool is_first_failed_check = why.status == GW_TIMEOUT && session->failed_check.status == GW_OK;
     if (why.status == GW_FAILED)
         session->give_up_ms = gw_now_ms() + session->timeout_ms;
-    if (!session->heard_ms && (why.status == GW_INVALID || why.status == GW_EXHAUSTED)) {
+    if (why.status == GW_TIMEOUT)
+        gw_error_set(&session->failed_check, GW_INVALID, "%s", why.message);
+    bool is_late = gw_now_ms() >= session->give_up_ms && !session->has_job;
+    if (is_late && !session->heard_ms && session->failed_check.status != GW_OK) {
+        why = session->failed_check;
+        is_refused = true;
+    }
+    if (is_refused) {
         /* A program is refused because of its job, and the message needs all its room to say what
          * changed. */
         if (session->registration->role != GW__ROLE__ROLE_ELASTIC)
             gw_error_prefix(&why, "the coordinator at %s refused this node",
                             session->coordinator.text);
-    } else if ((!session->heard_ms && is_mismatch) ||
-               (gw_now_ms() >= session->give_up_ms && !session->has_job)) {
+    } else if ((!session->heard_ms && is_mismatch) || is_late) {
         why.status = GW_UNREACHABLE;
         gw_error_prefix(&why, "could not reach the coordinator at %s", session->coordinator.text);
     } else {
-        if (!session->said_waiting || (is_mismatch && !session->said_mismatch))
+        if (!session->said_waiting || is_first_failed_check ||
+            (is_mismatch && !session->said_mismatch))
             gw_log(GW_LOG_WARN, "waiting %s%s for the coordinator at %s: %s",
                    session->has_job ? "with its job" : "up to ",
                    session->has_job ? "" : gw_duration_text((double)session->timeout_ms / 1e3).text,
                    session->coordinator.text, why.message);
         session->said_waiting = true;
         session->said_mismatch |= is_mismatch;
-        schedule(session, connect_now, RETRY_MS);
+        schedule(session, connect_now, why.status == GW_TIMEOUT ? REFUSED_RETRY_MS : RETRY_MS);
         return;
     }
     give_up(session, &why);
@@ -145,6 +165,7 @@ static void break_off(gw_session *session, const gw_error *why) {
 }
 
 static void answer_overdue(void *context) {
+    ((gw_session *)context)->unanswered_attempts++;
     break_off(context, &(gw_error){GW_UNREACHABLE, "it does not answer"});
 }
 
@@ -222,11 +243,26 @@ static void received(void *context, gw_message *raw) {
     gw_arena_clear(&arena);
 }
 
+/* An attempt may have gone to an address that nobody has now, as behind a Kubernetes Service, while
+ * a new coordinator waits for the job's replicas. So a node with a job keeps its attempts short.
+ * Now and then one is long, or a slow name server or handshake would keep the node away for good.
+ */
+static int64_t choose_attempt_ms(gw_session *session) {
+    bool is_patient = session->unanswered_attempts >= SHORT_ATTEMPTS;
+    if (is_patient)
+        session->unanswered_attempts = 0;
+    int64_t wanted_ms = !session->has_job ? session->give_up_ms - gw_now_ms()
+                        : is_patient      ? LONGEST_ATTEMPT_MS
+                                          : session->lease_ms / 2;
+    return GW_CLAMP(wanted_ms, LEAST_ATTEMPT_MS, LONGEST_ATTEMPT_MS);
+}
+
 /* Each attempt has a new connection, and so asks DNS anew. */
 static void connect_now(void *context) {
     static const gw_stream_handler handler = {received, ended};
     gw_session *session = context;
     gw_error error;
+    TELL_LISTENERS(session, dialling);
     Gw__Register registration = describe(session);
     if (session->is_draining && !session->has_job) {
         dismiss(session);
@@ -238,12 +274,10 @@ static void connect_now(void *context) {
         return;
     }
     gw_stream_handle(session->stream, &handler, session);
+    gw_stream_note_peer(session->stream, &session->reached);
     gw_stream_send(session->stream, &GW_FROM_NODE(REGISTRATION, registration, &registration)->base,
                    NULL);
-    /* An attempt may have gone to an address that nobody has now, as behind a Kubernetes Service,
-     * while a new coordinator waits just one lease for the job's replicas. */
-    int64_t left_ms = session->has_job ? session->lease_ms / 2 : session->give_up_ms - gw_now_ms();
-    schedule(session, answer_overdue, GW_CLAMP(left_ms, LEAST_ATTEMPT_MS, LONGEST_ATTEMPT_MS));
+    schedule(session, answer_overdue, choose_attempt_ms(session));
 }
 
 gw_status gw_session_open(gw_loop *loop, const gw_node_options *options,
@@ -338,6 +372,10 @@ bool gw_session_send_failure(gw_session *session, uint64_t job_id, const gw_erro
     failure.job_id = job_id;
     failure.fault = &fault;
     return gw_session_send(session, GW_FROM_NODE(FAILURE, failure, &failure));
+}
+
+const gw_address *gw_session_reached(const gw_session *session) {
+    return &session->reached;
 }
 
 uint64_t gw_session_process_id(const gw_session *session) {

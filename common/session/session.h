@@ -21,11 +21,13 @@ typedef struct gw_node_events {
     void (*gave_up)(void *context, const gw_error *why);
     void *context;
     void (*dismissed)(void *context); /* it has handed its work over; may be NULL */
+    void (*moved)(void *context, const gw_address *advertised); /* may be NULL */
 } gw_node_events;
 
 /* A part of the node that is told of the session's events. Any function may be NULL. */
 typedef struct gw_session_listener {
     void (*received)(void *context, const Gw__CoordinatorMessage *message);
+    void (*dialling)(void *context); /* before each attempt to register */
     void (*fill_registration)(void *context, Gw__Register *registration);
     void (*welcomed)(void *context, const Gw__Welcome *welcome);
     void (*ticked)(void *context, int64_t elapsed_ms, int64_t lease_ms); /* before a heartbeat */
@@ -65,6 +67,9 @@ void gw_session_ignore(gw_session *session, gw_session_listener *listener);
 /* Returns false, having sent nothing, while the node is not registered. */
 bool gw_session_send(gw_session *session, const Gw__NodeMessage *message);
 bool gw_session_send_failure(gw_session *session, uint64_t job_id, const gw_error *why);
+
+/* The numeric address at which the coordinator last answered. It is empty until it has. */
+const gw_address *gw_session_reached(const gw_session *session);
 
 /* Fixed for the session's life, so any thread may ask. */
 uint64_t gw_session_process_id(const gw_session *session);

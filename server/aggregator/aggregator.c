@@ -28,6 +28,10 @@ typedef struct new_stream {
 struct gw_aggregator {
     gw_server_resources resources;
     gw_listener *listener;
+    gw_endpoint endpoint;
+    gw_address_text address; /* the advertised one */
+    uint64_t connect_timeout_ms;
+    gw_node_events events;
     gw_session *session;
     gw_session_listener session_listener;
     active_shard *shards;
@@ -195,6 +199,24 @@ static void identify_called(void *context, gw_stream *stream) {
     gw_stream_close(stream, NULL);
 }
 
+/* A server that nobody can dial is of no use, so it lets its supervisor start it again. */
+static void follow_own_address(void *context) {
+    gw_aggregator *aggregator = context;
+    gw_endpoint *endpoint = &aggregator->endpoint;
+    const gw_node_events *events = &aggregator->events;
+    const gw_address *reached = gw_session_reached(aggregator->session);
+    gw_error error;
+    if (gw_endpoint_follow(endpoint, aggregator->listener, reached) && events->moved)
+        events->moved(events->context, &endpoint->advertise);
+    if (gw_endpoint_check(endpoint, reached, aggregator->connect_timeout_ms, &error) != GW_OK)
+        events->gave_up(events->context, &error);
+    aggregator->address = gw_address_format(&endpoint->advertise);
+}
+
+static void fill_registration(void *aggregator, Gw__Register *registration) {
+    registration->address = ((gw_aggregator *)aggregator)->address.text;
+}
+
 static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options,
                        gw_node_events events, gw_error *error) {
     static const gw_method methods[] = {{GW_METHOD_EXCHANGE, exchange_called, GW_NODES},
@@ -208,16 +230,19 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
         GW_TRY(gw_lane_create("gw-sum", &resources->lanes[resources->lane_count], error));
     GW_TRY(gw_endpoint_listen(resources->loop, &options->node, &options->endpoint, methods,
                               aggregator, &aggregator->listener, error));
+    aggregator->endpoint = options->endpoint;
+    aggregator->connect_timeout_ms = options->node.connect_timeout_ms;
+    aggregator->events = events;
 
-    gw_address_text address = gw_address_format(&options->endpoint.advertise);
     Gw__Register registration = GW__REGISTER__INIT;
     registration.role = GW__ROLE__ROLE_SERVER;
-    registration.address = address.text;
     registration.weight = options->weight;
     registration.memory_bytes = options->memory_bytes;
     GW_TRY(gw_session_open(resources->loop, &options->node, &registration, events,
                            &aggregator->session, error));
     aggregator->session_listener = (gw_session_listener){.received = coordinator_message_received,
+                                                         .dialling = follow_own_address,
+                                                         .fill_registration = fill_registration,
                                                          .ticked = ticked,
                                                          .fill_heartbeat = fill_heartbeat,
                                                          .lost = end_all_shards,

@@ -1,6 +1,7 @@
 /* Elastic programs as threads, against a real coordinator and servers in this process. */
 #include <gradwire/elastic.h>
 
+#include "common/base/clock.h"
 #include "common/base/numbers.h"
 #include "common/base/random.h"
 #include "common/base/thread.h"
@@ -231,6 +232,42 @@ TEST(without_any_checkpoint_the_job_goes_back_to_its_start) {
     work(&workers[1]);
     assert_int_equal(workers[1].first_step, 1);
     expect_trained(&workers[1]);
+}
+
+/* A job with one place, which a worker loses after a second without progress. */
+static gw_elastic *open_impatient_job(bool (*should_stop)(void *), void *context) {
+    const gw_setting settings[] = {
+        {"name", "job"}, {"train.steps", "3"}, {"train.slots", "1"}, {"exchange.timeout", "1s"}};
+    gw_elastic_options options = GW_ELASTIC_OPTIONS_INIT;
+    options.coordinator = address.text;
+    options.settings = settings;
+    options.setting_count = GW_COUNT(settings);
+    options.should_stop = should_stop;
+    options.context = context;
+    gw_elastic *elastic;
+    assert_ok(gw_elastic_open(&options, manifest, 1, &elastic, &error));
+    return elastic;
+}
+
+static bool has_passed(void *deadline_ms) {
+    return gw_now_ms() > *(int64_t *)deadline_ms;
+}
+
+TEST(a_program_that_hangs_does_not_take_its_place_back_from_the_next) {
+    int64_t deadline_ms = gw_now_ms() + 60000;
+    workers[0] = workers[1] = (worker){.state = {8, "{}      "}};
+    workers[0].leaves_at = 1;
+    gw_elastic *hung = open_impatient_job(has_passed, &deadline_ms);
+    assert_ok(serve(&workers[0], hung, &error));
+    nanosleep(&(struct timespec){.tv_sec = 3}, NULL); /* the timeout, and then the backoff */
+    gw_elastic *next = open_impatient_job(has_passed, &deadline_ms);
+    assert_ok(serve(&workers[1], next, &error));
+    assert_int_equal(workers[1].last_step, 3);
+    workers[0].leaves_at = 0;
+    assert_ok(serve(&workers[0], hung, &error));
+    assert_memory_equal(&workers[0].state, &workers[1].state, sizeof(model));
+    gw_elastic_close(hung, NULL);
+    gw_elastic_close(next, NULL);
 }
 
 TEST(errands_that_are_left_undone_are_refused) {

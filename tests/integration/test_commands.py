@@ -154,7 +154,8 @@ def test_a_taken_port_and_a_taken_state_directory_are_refused(cluster, tmp_path)
 
 
 def test_a_server_that_advertises_a_wrong_address_is_told_so(cluster, closed_port):
-    outcome = gradwire("server", "--coordinator", cluster.address, "--advertise", closed_port)
+    options = ["--advertise", closed_port, "--connect-timeout", "1s"]
+    outcome = gradwire("server", "--coordinator", cluster.address, *options)
     assert outcome.code == 2
     assert f"it advertises {closed_port}, but dialling that failed" in outcome.stderr
 

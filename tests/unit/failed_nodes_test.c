@@ -23,7 +23,7 @@ static char *least_workers;
 
 /* What each node has been told, and has not yet answered. */
 static struct peer {
-    bool is_registered, is_stuck;
+    bool is_registered, is_hung;
     uint64_t assigned_job, order, planned_generation;
     uint32_t assignments;
 } peers[PEER_LIMIT];
@@ -174,7 +174,8 @@ static void pass_time(int64_t time_ms, gw_peer broken) {
         now_ms += GW_TICK_MS;
         for (gw_peer peer = SERVER; peer < PEER_LIMIT; peer++)
             if (peers[peer].is_registered)
-                say(peer, GW_FROM_NODE(HEARTBEAT, heartbeat, &(Gw__Heartbeat){0}));
+                say(peer, GW_FROM_NODE(HEARTBEAT, heartbeat,
+                                       &(Gw__Heartbeat){.is_hung = peers[peer].is_hung}));
         gw_cluster_tick(cluster, at());
         carry_out_effects();
         if (peers[broken].assigned_job == JOB)
@@ -343,6 +344,20 @@ TEST(a_spare_without_the_data_does_not_fail_a_job_that_has_lost_its_worker) {
     pass_time(2L * TIMEOUT_MS, B);
     expect_running();
     assert_int_equal(peers[C].assigned_job, JOB);
+}
+
+TEST(a_worker_that_says_that_it_still_hangs_is_not_tried_again_until_it_has_woken) {
+    submit("tiny", JOB, "1");
+    load(A);
+    expect_first_step_by(A, SERVER);
+    pass_time(TIMEOUT_MS + GW_TICK_MS, 0);
+    assert_int_equal(peers[A].assigned_job, 0);
+    peers[A].is_hung = true;
+    pass_time(100L * TIMEOUT_MS, 0);
+    assert_int_equal(peers[A].assignments, 1);
+    peers[A].is_hung = false;
+    pass_time(GW_TICK_MS, 0);
+    assert_int_equal(peers[A].assigned_job, JOB);
 }
 
 TEST(a_server_that_is_too_small_for_the_first_plan_costs_only_itself) {

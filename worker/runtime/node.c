@@ -1,5 +1,7 @@
 #include "worker/runtime/node.h"
 
+#include "common/base/log.h"
+
 uint64_t gw_worker_node_job(gw_worker_node *node) {
     gw_monitor_enter(&node->monitor);
     uint64_t job_id = node->job_id;
@@ -34,6 +36,25 @@ static void take_assignment(gw_worker_node *node, const Gw__Assignment *assignme
     gw_monitor_leave(&node->monitor);
 }
 
+/* A trainer exits if it stays stuck, but the library must not end a user's program. So it only
+ * keeps the coordinator from giving the program its place back. */
+static void note_hang(gw_worker_node *node, uint64_t job_id, const gw_error *verdict) {
+    if (!node->is_program || verdict->status != GW_TIMEOUT || job_id != gw_worker_node_job(node))
+        return;
+    gw_log(GW_LOG_WARN, "this program gets no more work until it asks for some: %s",
+           verdict->message);
+    gw_monitor_enter(&node->monitor);
+    node->is_hung = true;
+    gw_monitor_leave(&node->monitor);
+}
+
+static bool is_hung(gw_worker_node *node) {
+    gw_monitor_enter(&node->monitor);
+    bool found = node->is_hung;
+    gw_monitor_leave(&node->monitor);
+    return found;
+}
+
 static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
     gw_error verdict = {GW_FAILED, "the job has ended"};
     if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_ASSIGNMENT)
@@ -42,23 +63,37 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
         return;
     if (message->release->fault)
         gw_error_from_fault(&verdict, message->release->fault);
+    note_hang(context, message->release->job_id, &verdict);
     gw_worker_node_end_job(context, message->release->job_id, &verdict);
+}
+
+static void follow_own_address(void *context) {
+    gw_worker_node *node = context;
+    if (!gw_endpoint_follow(&node->endpoint, gw_hub_listener(node->hub),
+                            gw_session_reached(node->session)))
+        return;
+    gw_hub_advertise(node->hub, &node->endpoint.advertise);
+    if (node->events.moved)
+        node->events.moved(node->events.context, &node->endpoint.advertise);
 }
 
 static void fill_registration(void *context, Gw__Register *registration) {
     gw_worker_node *node = context;
     registration->job_id = node->registered_job_id = gw_worker_node_job(node);
+    registration->is_hung = is_hung(node);
 }
 
-/* It may have had to resign while the registration was on its way. */
+/* Its address may have changed while the registration was on its way, or it had to resign. */
 static void welcomed(void *context, const Gw__Welcome *welcome) {
     gw_worker_node *node = context;
+    follow_own_address(node);
     if (node->registered_job_id && !gw_worker_node_job(node))
         gw_session_send_failure(node->session, node->registered_job_id, &node->verdict);
 }
 
 /* While a job is stepping, only its steps count: an upload must not hide a hung one. */
 static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
+    heartbeat->is_hung = is_hung(context);
     if (heartbeat->step == 0)
         heartbeat->progress += gw_hub_progress(((gw_worker_node *)context)->hub);
 }
@@ -76,6 +111,8 @@ gw_status gw_worker_node_open(gw_worker_node *node, const gw_node_options *optio
                               gw_endpoint *endpoint, const Gw__Register *registration,
                               gw_node_events events, gw_error *error) {
     *node = (gw_worker_node){.security = options->security,
+                             .events = events,
+                             .is_program = registration->role == GW__ROLE__ROLE_ELASTIC,
                              .listener = {.received = coordinator_said,
                                           .fill_registration = fill_registration,
                                           .welcomed = welcomed,
@@ -86,6 +123,7 @@ gw_status gw_worker_node_open(gw_worker_node *node, const gw_node_options *optio
     GW_TRY(gw_loop_create(&node->loop, error));
     GW_TRY(gw_hub_create(node->loop, options, &node->hub, error));
     GW_TRY(gw_hub_listen(node->hub, endpoint, error));
+    node->endpoint = *endpoint;
     GW_TRY(gw_session_open(node->loop, options, registration, events, &node->session, error));
     gw_session_listen(node->session, &node->listener);
     gw_session_report_health(node->session, gw_hub_listener(node->hub));

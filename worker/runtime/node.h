@@ -10,7 +10,10 @@ typedef struct gw_worker_node {
     gw_hub *hub;
     gw_security security;
     gw_session_listener listener;
-    uint64_t registered_job_id; /* the loop's */
+    gw_node_events events;
+    bool is_program;
+    gw_endpoint endpoint;       /* the loop's */
+    uint64_t registered_job_id; /* likewise */
 
     /* The same job may be assigned again while the worker is still winding the last assignment up,
      * so each has a number. The monitor guards the rest, and its owner may share it. */
@@ -20,6 +23,7 @@ typedef struct gw_worker_node {
     uint64_t job_id;  /* 0 once the worker has no part in the job */
     gw_error verdict; /* why the last assignment ended */
     bool is_over;     /* the session has ended for good */
+    bool is_hung;     /* a program was dropped for hanging, and has not asked for work since */
 } gw_worker_node;
 
 /* `*node` must stay where it is, and be closed even after a failure. Add any listeners to its

@@ -110,7 +110,7 @@ static uint32_t count_nodes_left(gw_job *job, bool are_servers, const gw_node *f
     for (size_t i = 0; i < registry->count; i++) {
         const gw_node *node = registry->nodes[i];
         if (node == failing || (node->role == GW__ROLE__ROLE_SERVER) != are_servers ||
-            !gw_job_may_use(job, node))
+            node->is_hung || !gw_job_may_use(job, node))
             continue;
         uint32_t failures = gw_failed_nodes_count(failed_nodes(job, are_servers), node);
         count += failures == 0 || (node->job == job && failures < job->spec.attempts);

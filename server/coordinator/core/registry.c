@@ -108,6 +108,7 @@ gw_status gw_registry_add(gw_registry *registry, gw_peer peer, const char *host,
                       .paces = asked->paces,
                       .host = host_of(asked, host),
                       .is_draining = asked->is_draining,
+                      .is_hung = asked->is_hung,
                       .away_ms = (int64_t)GW_MIN(asked->away_ms, INT32_MAX),
                       .memory_bytes = asked->memory_bytes,
                       .weight = asked->weight};

@@ -58,6 +58,8 @@ bool gw_denylist_has_busy_server(const gw_denylist *list, const gw_plan *plan) {
 }
 
 static bool is_denied(const gw_denylist *list, const gw_node *node, bool is_needed, gw_moment at) {
+    if (node->is_hung)
+        return true;
     const entry *denied = find(list, node);
     if (!denied || node->memory_reserved < denied->busy_bytes)
         return false;

@@ -23,6 +23,6 @@ bool gw_denylist_has_busy_server(const gw_denylist *list, const gw_plan *plan);
 
 /* Moves the nodes that are allowed to the front, and counts them. Those that have never failed
  * the job come first. The backoff is shorter if the
- * job cannot run without them. */
+ * job cannot run without them. A program that still hangs is never allowed. */
 uint32_t gw_denylist_filter(const gw_denylist *list, gw_node **nodes, uint32_t count,
                             bool are_needed, gw_moment at);
