@@ -18,7 +18,7 @@ gradwire_mutate(fine_planner common/manifest/planner.c
 
 set(sources causes.c coordinator.c disk.c faults.c files.c link_oracle.c loop.c memory.c model.c
     network.c node.c observer.c oracle.c program.c rank.c replica.c run.c scenario.c server.c
-    stream.c system.c thread.c trace.c trainer.c transfer.c world.c)
+    stream.c system.c thread.c trace.c trainer.c transfer.c world.c node_faults.c)
 add_library(gw_sim OBJECT ${sources} ${fine_planner})
 gradwire_expose(gw_sim .)
 target_link_libraries(gw_sim PUBLIC gw_aggregator gw_coordinator_core gw_trainer)
@@ -76,6 +76,12 @@ gradwire_plant(corruption_ignored "another mean|other bits|loss of step"
     server/coordinator/core/parts/reports.c "report->fingerprint != reports->fingerprint" "false")
 gradwire_plant(success_at_first_leave "succeeds although" server/coordinator/core/job_ranks.c
     "job->members.count == 0 ||" "true ||")
+gradwire_plant(silent_rank_given_up "no rank was lost" server/coordinator/core/job_ranks.c
+    "away->has_hung_up ||" "true ||")
+gradwire_plant(other_nodes_not_tried "the job fails|no rank was lost"
+    server/coordinator/core/job_faults.c "count += failures == 0 ||" "count += false &&")
+gradwire_plant(old_address_advertised "is stuck|no rank was lost" common/session/endpoint.c
+    "strcmp(route.from.host, old.host) == 0" "true")
 
 # In the worker.
 gradwire_plant(resend_from_overwritten_memory "holds another mean" worker/exchange/participant.c

@@ -5,6 +5,7 @@
 #include "tests/sim/coordinator.h"
 #include "tests/sim/fake.h"
 #include "tests/sim/faults.h"
+#include "tests/sim/node_faults.h"
 #include "tests/sim/thread.h"
 
 /* The library has no option for a name, and a trace should have only one for each process. */
@@ -59,9 +60,9 @@ void sim_worker_fails(sim_worker *worker) {
     worker->may_give_up = worker->is_discarded = true;
 }
 
-/* A job that has yet to commit a step would take the failure for its own. */
+/* Before its first commit a job may be right to fail, which node_faults.c takes care of. */
 bool sim_worker_fails_now(sim_worker *worker) {
-    if (!worker->node.will_fail || worker->step == 0)
+    if (worker->step == 0 ? !sim_node_is_broken_now(&worker->node) : !worker->node.will_fail)
         return false;
     worker->node.will_fail = false;
     sim_worker_fails(worker);

@@ -16,6 +16,8 @@ typedef struct sim_node {
     bool must_drain; /* as after SIGTERM, until its main thread has passed that on */
     bool must_stop;  /* a server or a trainer that has been dismissed */
     bool will_fail;  /* a server at its next plan, a worker in its next step */
+    bool is_broken;  /* from its start; see node_faults.h */
+    uint32_t moves;  /* changes of its machine's address */
 
     /* What its messages show. */
     bool was_welcomed;

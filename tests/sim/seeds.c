@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/text.h"
+#include "tests/sim/node_faults.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/run.h"
 
@@ -14,7 +15,9 @@ enum {
 static uint64_t run_seed(uint64_t seed) {
     sim_world_begin(seed, "");
     sim_scenario_draw();
+    sim_node_faults_draw();
     sim_run_begin();
+    sim_node_faults_begin();
     sim_run_to_end();
     return sim.history;
 }

@@ -7,6 +7,7 @@
 #include "tests/sim/fake.h"
 #include "tests/sim/link_oracle.h"
 #include "tests/sim/loop.h"
+#include "tests/sim/node_faults.h"
 #include "tests/sim/observer.h"
 #include "tests/sim/oracle.h"
 
@@ -22,6 +23,8 @@ gw_status fake_gw_stream_open(gw_loop *loop, gw_security security, const gw_addr
     sim_process *to =
         number ? sim.processes[strtoul(number + 1, NULL, 10) - 1] : sim_coordinator_process();
     *stream = sim_connect(loop, to, method);
+    if (!sim_has_address(to, address->host))
+        sim_break(*stream, SIM_LEASE_MS, 0);
     return GW_OK;
 }
 

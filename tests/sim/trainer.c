@@ -6,6 +6,7 @@
 #include "tests/sim/causes.h"
 #include "tests/sim/fake.h"
 #include "tests/sim/faults.h"
+#include "tests/sim/node_faults.h"
 #include "tests/sim/replica.h"
 #include "tests/sim/thread.h"
 #include "worker/runtime/runtime.h"
@@ -118,7 +119,8 @@ void fake_gw_train(const gw_worker_resources *resources, const gw_assignment *as
                                                         .validates = job->eval_every > 0});
 
     gw_error why;
-    serve(&self, &why);
+    if (sim_worker_loads(self.worker, &why) == GW_OK)
+        serve(&self, &why);
     gw_assignment_resign(assignment, &why);
     gw_runtime_free(&self.runtime);
     gw_checkpoint_free(&self.identity);
