@@ -5,7 +5,7 @@
 #include "tests/sim/causes.h"
 
 #include "tests/sim/fake.h"
-#include "tests/sim/node.h"
+#include "tests/sim/node_faults.h"
 #include "tests/sim/thread.h"
 
 /* A tiny model would never fill the product's room for early contributions. */
@@ -13,7 +13,7 @@ FAKE_AROUND(gw_shard_create);
 gw_status fake_gw_shard_create(const Gw__Plan *plan, uint32_t index, uint64_t hold_bytes,
                                gw_shard **shard, gw_error *error) {
     sim_node *node = (sim_node *)sim.running;
-    if (!node->will_fail || plan->step == 1)
+    if (plan->step == 1 ? !sim_node_is_broken_now(node) : !node->will_fail)
         return real_gw_shard_create(plan, index, GW_MIN(hold_bytes, scenario.hold_bytes), shard,
                                     error);
     node->will_fail = false;
@@ -21,22 +21,17 @@ gw_status fake_gw_shard_create(const Gw__Plan *plan, uint32_t index, uint64_t ho
     return gw_fail(error, GW_EXHAUSTED, "out of memory");
 }
 
-/* A server is refused for good if its address cannot be checked when it first registers. */
 static void gave_up(void *context, const gw_error *why) {
     const sim_node *node = context;
-    SIM_REQUIRE(!node->was_welcomed && sim_cause_between(SIM_SERVER_AWAY, sim.now_ms, sim.now_ms),
-                "%s gives up: %s", node->process.name, why->message);
-    sim_node_stop(context);
+    sim_fail("%s gives up: %s", node->process.name, why->message);
 }
 
 static void *server_main(void *context) {
     sim_node *node = context;
     bool is_varied = scenario.servers <= 3;
-    gw_aggregator_options options = {sim_node_options(), .endpoint.listen.port = 1,
-                                     .memory_bytes = 1024 * GW_MIB};
+    gw_aggregator_options options = {sim_node_options(), .memory_bytes = 1024 * GW_MIB};
     options.weight = is_varied && sim_one_in(4) ? 3 : 1;
     options.threads = is_varied && sim_one_in(3) ? 3 : 1;
-    gw_format(options.endpoint.listen.host, GW_HOST_BYTES, "%s", node->process.name);
 
     gw_aggregator *aggregator;
     SIM_MUST(gw_aggregator_start(&options, (gw_node_events){NULL, gave_up, node, sim_node_stop},
