@@ -108,13 +108,14 @@ static void attempt_failed(gw_session *session, gw_error why) {
         why.status = GW_UNREACHABLE;
         gw_error_prefix(&why, "could not reach the coordinator at %s", session->coordinator.text);
     } else {
-        if (!session->said_waiting || (is_mismatch && !session->said_mismatch))
+        bool is_refusal = is_mismatch || why.status == GW_FAILED;
+        if (!session->said_waiting || (is_refusal && !session->said_mismatch))
             gw_log(GW_LOG_WARN, "waiting %s%s for the coordinator at %s: %s",
                    session->has_job ? "with its job" : "up to ",
                    session->has_job ? "" : gw_duration_text((double)session->timeout_ms / 1e3).text,
                    session->coordinator.text, why.message);
         session->said_waiting = true;
-        session->said_mismatch |= is_mismatch;
+        session->said_mismatch |= is_refusal;
         schedule(session, connect_now, RETRY_MS);
         return;
     }

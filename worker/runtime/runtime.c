@@ -196,7 +196,8 @@ static gw_status pull(gw_runtime *runtime, gw_state_source source, gw_error *err
     gw_snapshot_assign(&runtime->snapshot, NULL);
     runtime->metrics.last.step = 0;
     if (source == GW_STATE_CHECKPOINT) {
-        GW_TRY(gw_state_transfer_resume(&runtime->transfer, order, &step, error));
+        if (gw_state_transfer_resume(&runtime->transfer, order, &step, error) != GW_OK)
+            return gw_membership_confirm_failure(runtime->membership, error);
     } else {
         gw_artifact_spec spec = {order->artifact, .most_bytes = runtime->client.most_state_bytes};
         if (gw_state_transfer_pull(&runtime->transfer, spec, error) != GW_OK)

@@ -94,6 +94,20 @@ typedef struct gw_free_nodes {
  * every event but those of a step that goes well, which is when gw_job_received returns false. */
 void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at);
 
+/* A node has lost or regained contact with the coordinator, so a missing holder may be alive. */
+void gw_job_note_outage(gw_job *job, const gw_node *node);
+
+/* Whether this replica can be the job's. An old copy of the job's record may have other slots. */
+bool gw_job_recognizes(const gw_job *job, const Gw__HeldReplica *held);
+
+/* Before gw_job_take_back: makes the job wait for the Join of a worker that has unsaved steps. */
+void gw_job_expect_replica(gw_job *job, const gw_node *node, const Gw__HeldReplica *held,
+                           gw_moment at);
+
+/* Returns whether the job lacks workers such as this one, and if so gives it the notice. */
+bool gw_job_notice_if_short_of(gw_job *job, const gw_node *worker, const char *notice,
+                               gw_moment at);
+
 /* A trainer has registered that is still at work on this job. */
 void gw_job_take_back(gw_job *job, gw_node *node, gw_moment at);
 

@@ -14,6 +14,12 @@ void gw_job_restore_pause(gw_job *job, const Gw__JobStatus *stored) {
     job->pause.is_paused = stored->state == GW__JOB_STATE__JOB_STATE_PAUSED;
 }
 
+/* A paused job runs for as long as it takes to save a replica that has come back. */
+void gw_job_reopen_pause(gw_job *job) {
+    job->pause.is_requested = job->pause.is_paused;
+    job->pause.is_paused = false;
+}
+
 /* A paused job is in the queue, but lets the others pass. */
 static void enter_pause(gw_job *job, gw_moment at) {
     while (job->members.count > 0)

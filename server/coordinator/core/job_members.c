@@ -130,6 +130,7 @@ void gw_job_joined(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment a
     gw_checkpoints_forget_member(&job->checkpoints, node);
     if (gw_members_joined(&job->members, node, at))
         gw_event_log_node_returned(&job->events, node->away_ms);
+    gw_job_follow_if_ahead(job, node, join->position, at);
     gw_replicas_take_position(&job->replica, node, join->position,
                               job->life.phase == GW_PHASE_REGROUPING);
     gw_faults_worker_returned(&job->faults, node);

@@ -131,6 +131,13 @@ void gw_job_links_broke(gw_job *job, gw_node *worker, const Gw__Heartbeat *heart
 void gw_job_reported(gw_job *job, gw_node *node, const Gw__Report *report, gw_moment at);
 bool gw_job_complete_validation(gw_job *job, gw_moment at);
 
+/* job_rollback.c: a job without its replica waits for it, goes back, and goes forward again. */
+void gw_job_follow_if_ahead(gw_job *job, const gw_node *node, const Gw__Position *position,
+                            gw_moment at);
+void gw_job_watch_replica(gw_job *job, gw_moment at);
+bool gw_job_await_holder(gw_job *job, gw_moment at);
+void gw_job_go_back_to(gw_job *job, const gw_node *first, gw_moment at);
+
 /* job_replicas.c: the stages that find, compare and copy the replica. */
 void gw_job_answered(gw_job *job, gw_node *node, const Gw__Position *position, gw_moment at);
 bool gw_job_find_replica(gw_job *job, gw_moment at);
@@ -145,6 +152,7 @@ void gw_job_joined(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment a
 
 /* job_control.c: two stages of pausing, for a job that has no replica and for one that has. */
 void gw_job_restore_pause(gw_job *job, const Gw__JobStatus *stored);
+void gw_job_reopen_pause(gw_job *job);
 bool gw_job_pause_if_empty(gw_job *job, gw_moment at);
 bool gw_job_pause_once_saved(gw_job *job, gw_moment at);
 
@@ -155,4 +163,4 @@ void gw_job_rank_gone(gw_job *job, gw_node *node, const char *why, gw_moment at)
 bool gw_job_await_ranks(gw_job *job, gw_moment at);
 
 /* The files above these have only functions of job.h: job_messages.c, job_program.c,
- * job_regroup.c, job_restore.c and job_timeouts.c. */
+ * job_regroup.c, job_restore.c, job_return.c and job_timeouts.c. */

@@ -123,6 +123,7 @@ void gw_job_store(gw_job *job, gw_moment at) {
     Gw__Fault leaving = gw_fault_from_error(&job->ranks.reason);
     record.status = &status;
     record.generation = job->replica.generation;
+    record.sound_generation = job->replica.sound_generation;
     /* These two are kept after the end too, when a rank may still be owed the last commit. */
     record.chain = job->replica.chain;
     record.commit = job->replica.commit.step ? &job->replica.commit : NULL;

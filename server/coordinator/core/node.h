@@ -20,7 +20,7 @@ typedef struct gw_member {
 
     /* replicas.c */
     bool has_replica, is_inspected, validates;
-    uint64_t step, chain, fingerprint;
+    uint64_t step, chain, generation, fingerprint;
     uint64_t restored_round; /* of the survey whose checkpoints it has tried, or 0 */
     uint64_t transfer_round; /* in which it was told to offer or to fetch */
     char digest[GW_SHA256_TEXT_BYTES];

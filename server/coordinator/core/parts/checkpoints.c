@@ -48,6 +48,10 @@ void gw_checkpoints_rewind(gw_checkpoints *checkpoints) {
     uint64_t step = checkpoints->durable_step = checkpoints->replica->step;
     if (checkpoints->replica->generation == 0 || step < checkpoints->resumed_step)
         checkpoints->resumed_step = step;
+    gw_checkpoints_forget_pending(checkpoints);
+}
+
+void gw_checkpoints_forget_pending(gw_checkpoints *checkpoints) {
     checkpoints->survey_round++;
     checkpoints->copier = checkpoints->sender = NULL;
     checkpoints->ordered_step = checkpoints->unsaved_step = checkpoints->final_failures = 0;

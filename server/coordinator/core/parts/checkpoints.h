@@ -34,6 +34,9 @@ void gw_checkpoints_note_durable(gw_checkpoints *checkpoints);
 /* The job goes on from the replica's step, which is that of a checkpoint or 0. */
 void gw_checkpoints_rewind(gw_checkpoints *checkpoints);
 
+/* The job goes back to a worker's replica, which is newer than its checkpoints. */
+void gw_checkpoints_forget_pending(gw_checkpoints *checkpoints);
+
 /* At the commit of `step`: returns whether `copier` is to copy its replica. */
 bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const gw_node *copier);
 
