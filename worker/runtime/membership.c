@@ -64,6 +64,15 @@ static void take_instruction(gw_membership *membership, const Gw__CoordinatorMes
         send_failure(membership, &error);
 }
 
+static void take_echo(gw_membership *membership, uint64_t echo) {
+    if (echo == 0)
+        return;
+    lock(membership);
+    membership->heard_echo = echo;
+    gw_monitor_notify(&membership->exchange.monitor);
+    unlock(membership);
+}
+
 /* An elastic worker's session may still hear of the end of its previous job. */
 static void coordinator_said(void *context, const Gw__CoordinatorMessage *message) {
     gw_membership *membership = context;
@@ -71,7 +80,14 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     const Gw__FixedRank *rank = fixed_rank(membership);
     gw_error verdict = {GW_FAILED, "the job has ended"};
     switch (message->kind_case) {
+    case GW__COORDINATOR_MESSAGE__KIND_HEARTBEAT:
+        take_echo(membership, message->heartbeat->echo);
+        break;
     case GW__COORDINATOR_MESSAGE__KIND_PLAN:
+        gw_format(membership->job_name, sizeof membership->job_name, "%s", message->plan->job_name);
+        membership->held.slots = (uint32_t)message->plan->n_slot_workers;
+        take_instruction(membership, message);
+        break;
     case GW__COORDINATOR_MESSAGE__KIND_COMMIT:
     case GW__COORDINATOR_MESSAGE__KIND_ORDER:
         take_instruction(membership, message);
@@ -99,9 +115,24 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     }
 }
 
-static void fill_heartbeat(void *membership, Gw__Heartbeat *heartbeat) {
-    gw_exchange *exchange = &((gw_membership *)membership)->exchange;
+static void fill_registration(void *context, Gw__Register *registration) {
+    gw_membership *membership = context;
+    const gw_worker_state *state = &membership->state;
     lock(membership);
+    membership->held.job_id = state->job_id;
+    membership->held.step = state->step;
+    bool has_stake = fixed_rank(membership) ? state->job_id : state->has_replica && state->step > 0;
+    if (has_stake && membership->exchange.verdict.status == GW_OK)
+        registration->held = &membership->held;
+    unlock(membership);
+}
+
+static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
+    gw_membership *membership = context;
+    gw_exchange *exchange = &membership->exchange;
+    lock(membership);
+    if (membership->heard_echo != membership->asked_echo)
+        heartbeat->echo = membership->asked_echo;
     heartbeat->progress = exchange->progress;
     heartbeat->waiting = exchange->meter.waiters > 0;
     gw_plan_state_fill_heartbeat(&exchange->plan, heartbeat);
@@ -159,6 +190,7 @@ void gw_membership_connect(gw_membership *membership, gw_session *session) {
                          gw_session_process_id(session));
     membership->session = session;
     membership->listener = (gw_session_listener){.received = coordinator_said,
+                                                 .fill_registration = fill_registration,
                                                  .welcomed = welcomed,
                                                  .ticked = ticked,
                                                  .fill_heartbeat = fill_heartbeat,
@@ -217,6 +249,8 @@ gw_status gw_membership_create(const Gw__Join *given, gw_loop *loop, gw_caller c
         return GW_EXHAUSTED;
     }
     membership->join = join;
+    gw__held_replica__init(&membership->held);
+    membership->held.job_name = membership->job_name;
     membership->exchange = (gw_exchange){{send_report, send_failure, send_heartbeat, membership},
                                          loop,
                                          caller,
@@ -285,6 +319,18 @@ gw_status gw_membership_await_call_off(gw_membership *membership, gw_error *erro
         gw_exchange_wait(&membership->exchange, GW_NEVER);
     unlock(membership);
     return gw_error_status(error);
+}
+
+gw_status gw_membership_confirm_failure(gw_membership *membership, gw_error *failure) {
+    if (failure->status != GW_INVALID) /* only bad input ends a program or a job */
+        return gw_error_status(failure);
+    lock(membership);
+    membership->asked_echo++;
+    while (obstacle(membership, failure) == GW_OK &&
+           membership->heard_echo != membership->asked_echo)
+        gw_exchange_wait(&membership->exchange, GW_NEVER);
+    unlock(membership);
+    return gw_error_status(failure);
 }
 
 bool gw_membership_was_called_off(gw_membership *membership, gw_status failure) {

@@ -16,10 +16,13 @@ typedef struct gw_membership {
     gw_session_listener listener;
     bool is_leaving;         /* a fixed rank says so in every session until it is released */
     gw_error leaving_reason; /* GW_OK unless the rank's program has failed */
+    Gw__HeldReplica held;    /* for the next Register */
+    char job_name[GW_NAME_BYTES];
 
     /* The exchange's monitor guards these. */
     gw_worker_state state;
-    bool is_released; /* it has no part in the job any more */
+    bool is_released;                /* it has no part in the job any more */
+    uint64_t asked_echo, heard_echo; /* of the heartbeats that confirm a failure */
 } gw_membership;
 
 /* Checks the tensors, and makes a copy of `join` with them as its manifest, for gw_wire_free. */
@@ -56,6 +59,11 @@ gw_status gw_membership_check(gw_membership *membership, bool has_moved, gw_erro
 
 /* Waits until gw_membership_check would fail, and fails in the same way. */
 gw_status gw_membership_await_call_off(gw_membership *membership, gw_error *error);
+
+/* A worker that stood still may fail at an order that was withdrawn long ago, as when a checkpoint
+ * has been pruned since. So this waits for the coordinator to answer a heartbeat. It returns
+ * `*failure` if the order still stands, and otherwise replaces it as gw_membership_check would. */
+gw_status gw_membership_confirm_failure(gw_membership *membership, gw_error *failure);
 
 /* Whether a failure means no more than that the duty was called off. */
 bool gw_membership_was_called_off(gw_membership *membership, gw_status failure);

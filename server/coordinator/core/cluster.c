@@ -12,7 +12,7 @@
 gw_status gw_cluster_create(const gw_cluster_options *options, gw_cluster **out, gw_error *error) {
     GW_TRY(GW_NEW(*out, 1, error));
     gw_cluster *cluster = *out;
-    cluster->lease_ms = options->lease_ms;
+    cluster->lease_ms = cluster->foreign.lease_ms = options->lease_ms;
     cluster->generation = options->generation;
     cluster->last_id = options->id_seed;
     snprintf(cluster->jobs_directory.text, sizeof(gw_path), "%s", options->jobs_directory);
@@ -70,10 +70,13 @@ gw_status gw_cluster_check_name_is_free(gw_cluster *cluster, const char *name, b
 static void remove_job_named(gw_cluster *cluster, const char *name) {
     size_t kept = 0;
     for (size_t i = 0; i < cluster->job_count; i++) {
-        if (strcmp(gw_job_name(cluster->jobs[i]), name) == 0)
-            gw_job_destroy(cluster->jobs[i]);
-        else
-            cluster->jobs[kept++] = cluster->jobs[i];
+        gw_job *job = cluster->jobs[i];
+        if (strcmp(gw_job_name(job), name) == 0) {
+            gw_foreign_jobs_note_removed(&cluster->foreign, gw_job_id(job));
+            gw_job_destroy(job);
+        } else {
+            cluster->jobs[kept++] = job;
+        }
     }
     cluster->job_count = kept;
 }
@@ -197,6 +200,13 @@ gw_status gw_cluster_job_status(gw_cluster *cluster, const char *name, const Gw_
     if (job) {
         *status = gw_job_status(job);
         return GW_OK;
+    }
+    const gw_foreign_job *foreign =
+        gw_foreign_jobs_find_held(&cluster->foreign, name, cluster->ticked_ms);
+    if (foreign) {
+        gw_foreign_jobs_explain(&cluster->foreign, foreign, error);
+        gw_error_prefix(error, "there is no job named '%.80s'", name);
+        return error->status = GW_INVALID;
     }
     gw_suggestion suggestion = {.typed = name};
     for (size_t i = 0; i < cluster->job_count; i++)

@@ -1,5 +1,4 @@
 /* What nodes say and what becomes of them: registering, joining a job, draining, being lost. */
-#include "common/identity/description.h"
 #include "server/coordinator/core/cluster_state.h"
 
 static const gw_error job_is_gone = {GW_FAILED, "the job has ended"};
@@ -50,6 +49,8 @@ static void remove_node(gw_cluster *cluster, gw_node *node, const char *why, gw_
         gw_effects_log(at.effects, GW_LOG_WARN, "lost %s: %s", node->label, why);
     else
         gw_effects_log(at.effects, GW_LOG_INFO, "%s left", node->label);
+    if (why && node->job && at.now_ms - node->heard_ms >= cluster->lease_ms / 2)
+        gw_job_note_outage(node->job, node);
     for (size_t i = 0; i < cluster->job_count; i++)
         gw_job_node_gone(cluster->jobs[i], node, why, at);
     gw_registry_remove(&cluster->registry, node);
@@ -64,57 +65,6 @@ static void end_earlier_session(gw_cluster *cluster, uint64_t process_id, gw_mom
     gw_effects_close(at.effects, earlier->peer, &why);
     remove_node(cluster, earlier, why.message, at);
     gw_cluster_tell_conclusions(cluster, at);
-}
-
-static void take_back(gw_cluster *cluster, gw_node *node, uint64_t job_id, gw_moment at) {
-    gw_job *job = gw_cluster_job_with_id(cluster, job_id);
-    if (job && node->own_job == (gw_job_is_program(job) ? job : NULL))
-        gw_job_take_back(job, node, at);
-    else
-        gw_effects_send(at.effects, node->peer,
-                        gw_effects_pack_release(at.effects, job_id, &job_is_gone));
-}
-
-static gw_program_count count_programs(const gw_cluster *cluster, const gw_job *job) {
-    gw_program_count count = {0};
-    for (size_t i = 0; i < cluster->registry.count; i++) {
-        const gw_node *node = cluster->registry.nodes[i];
-        *(node->is_draining ? &count.draining : &count.staying) += node->own_job == job;
-    }
-    return count;
-}
-
-static gw_status find_or_create_job(gw_cluster *cluster, const Gw__Register *asked, gw_moment at,
-                                    gw_job **job, gw_error *error) {
-    gw_program_request program = {.description = asked->description, asked->on_change};
-    const char *name = program.settings.name;
-    gw_path output;
-    GW_TRY(gw_settings_from_program(&program.settings, asked->settings, asked->n_settings, error));
-    GW_TRY(gw_description_check(asked->description, error));
-    bool is_new = true;
-    *job = gw_cluster_job_named(cluster, name);
-    if (*job)
-        GW_TRY(gw_job_receive_program(*job, &program, count_programs(cluster, *job), at, &is_new,
-                                      error));
-    if (!is_new)
-        return GW_OK;
-    GW_TRY(gw_cluster_check_name_is_free(cluster, name, false, error));
-    GW_TRY(gw_path_join(&output, cluster->jobs_directory.text, name, error));
-    GW_TRY(gw_job_create_for_program(gw_cluster_terms(cluster, 0), &program, output.text, at, job,
-                                     error));
-    GW_TRY(gw_cluster_add_job(cluster, *job, error));
-    gw_job_submitted(*job, at);
-    return GW_OK;
-}
-
-/* A returning program must not found its job anew. If the job is gone, its Welcome names none. */
-static gw_status bind_to_job(gw_cluster *cluster, gw_node *node, const Gw__Register *asked,
-                             gw_moment at, gw_error *error) {
-    gw_job *job = gw_cluster_job_with_id(cluster, asked->enlisted_job_id);
-    if (!asked->enlisted_job_id)
-        GW_TRY(find_or_create_job(cluster, asked, at, &job, error));
-    node->own_job = job && gw_job_is_program(job) ? job : NULL;
-    return GW_OK;
 }
 
 /* A job tells only its members what it waits for. */
@@ -145,14 +95,12 @@ static void register_node(gw_cluster *cluster, gw_peer peer, const char *host,
         refuse(peer, host, &error, at);
     } else if (node->role == GW__ROLE__ROLE_SERVER) {
         gw_effects_probe(at.effects, peer, node->address);
-    } else if (node->role == GW__ROLE__ROLE_ELASTIC &&
-               bind_to_job(cluster, node, asked, at, &error)) {
+    } else if (gw_cluster_admit_worker(cluster, node, asked, at, &error) != GW_OK) {
         refuse(peer, host, &error, at);
         gw_registry_remove(&cluster->registry, node);
     } else {
         welcome(cluster, node, at);
-        if (node->role != GW__ROLE__ROLE_LIBRARY && asked->job_id)
-            take_back(cluster, node, asked->job_id, at);
+        gw_cluster_take_back(cluster, node, asked, at);
     }
     gw_cluster_schedule(cluster, at);
     node = gw_registry_find(&cluster->registry, peer);
@@ -285,6 +233,7 @@ static void route(gw_cluster *cluster, gw_node *node, const Gw__NodeMessage *mes
                   gw_moment at) {
     Gw__Heartbeat answer = GW__HEARTBEAT__INIT;
     if (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT) {
+        answer.echo = message->heartbeat->echo;
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(HEARTBEAT, heartbeat, &answer));
         node->memory_reserved = message->heartbeat->memory_reserved;
     }
@@ -317,6 +266,7 @@ void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
 }
 
 void gw_cluster_tick(gw_cluster *cluster, gw_moment at) {
+    cluster->ticked_ms = at.now_ms;
     retry_pending_joins(cluster, at);
     for (size_t i = cluster->registry.count; i-- > 0;) {
         gw_node *node = cluster->registry.nodes[i];

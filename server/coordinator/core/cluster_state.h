@@ -1,16 +1,18 @@
-/* The inside of a cluster, for cluster.c and cluster_nodes.c. */
+/* The inside of a cluster, for cluster.c, cluster_admission.c and cluster_nodes.c. */
 #pragma once
 
 #include "server/coordinator/core/cluster.h"
+#include "server/coordinator/core/foreign_jobs.h"
 #include "server/coordinator/core/registry.h"
 
 struct gw_cluster {
-    int64_t lease_ms;
+    int64_t lease_ms, ticked_ms;
     gw_path jobs_directory;
     uint64_t generation, last_id;
     gw_registry registry;
     gw_job **jobs; /* the oldest first */
     size_t job_count, job_capacity;
+    gw_foreign_jobs foreign;
     gw_node *workers[GW_NODE_LIMIT], *servers[GW_NODE_LIMIT]; /* scratch for scheduling */
 };
 
@@ -24,6 +26,15 @@ gw_status gw_cluster_check_name_is_free(gw_cluster *cluster, const char *name, b
 
 /* Takes ownership of `job`, which replaces any of its name. */
 gw_status gw_cluster_add_job(gw_cluster *cluster, gw_job *job, gw_error *error);
+
+/* Decides whether a worker that registers is welcome, and finds an elastic program's job. GW_FAILED
+ * asks the worker to try again. */
+gw_status gw_cluster_admit_worker(gw_cluster *cluster, gw_node *node, const Gw__Register *asked,
+                                  gw_moment at, gw_error *error);
+
+/* After the Welcome: gives a worker that is still at work on a job back to it, or releases it. */
+void gw_cluster_take_back(gw_cluster *cluster, gw_node *node, const Gw__Register *asked,
+                          gw_moment at);
 
 /* After every event that may let a job move on, or end it. */
 void gw_cluster_schedule(gw_cluster *cluster, gw_moment at);

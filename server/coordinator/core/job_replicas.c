@@ -13,37 +13,17 @@ void gw_job_answered(gw_job *job, gw_node *node, const Gw__Position *position, g
         return;
     if (gw_member_has_order(node, GW_ORDER(SAVE)))
         gw_checkpoints_forget_member(&job->checkpoints, node);
+    gw_job_follow_if_ahead(job, node, position, at);
     gw_replicas_take_answer(&job->replica, node, position, job->life.phase == GW_PHASE_REGROUPING);
     gw_wait_restart_clock(&job->wait, at);
 }
 
-/* After this, a worker with an older or a deviant replica can no longer claim to be ahead. */
+/* After this, a worker with a replica that may be corrupt can no longer claim to be ahead. */
 static void fence_old_replicas(gw_job *job, gw_moment at) {
     if (job->replica.generation == 0)
         return;
-    gw_replicas_next_generation(&job->replica);
+    gw_replicas_distrust_older(&job->replica);
     gw_job_store(job, at);
-}
-
-static void go_back_to(gw_job *job, const gw_node *first, gw_moment at) {
-    uint64_t reached = gw_progress_step(&job->progress), restored = first->member.step;
-    char place[48] = "the start";
-    if (restored)
-        gw_format(place, sizeof place, "the checkpoint of step %" PRIu64, restored);
-    if (reached > restored)
-        gw_event_log_add(
-            &job->events,
-            (Gw__Event){.kind = GW_EVENT(ROLLED_BACK), .steps_lost = reached - restored}, at,
-            "no sound replica is left: going back to %s", place);
-    else
-        gw_event_log_add(&job->events, (Gw__Event){.kind = GW_EVENT(WORKER_JOINED)}, at,
-                         "%s joined, and loaded step %" PRIu64, first->label, restored);
-    gw_replicas_adopt(&job->replica, first);
-    gw_checkpoints_rewind(&job->checkpoints);
-    gw_progress_rewind(&job->progress);
-    if (restored < job->spec.steps)
-        gw_job_ask_output(job, GW_OUTPUT_BEGIN, at);
-    fence_old_replicas(job, at);
 }
 
 static bool await_survey(gw_job *job, gw_moment at) {
@@ -82,15 +62,40 @@ static void order_reload(gw_job *job, gw_node *node, Gw__Order order, gw_moment 
     gw_replicas_order(&job->replica, node, order, round, at);
 }
 
-/* Until a worker has loaded a checkpoint, one that comes back with the replica still saves the
- * steps since. */
+/* A job that has not made a plan meets with a replica only if its record was lost or is old. The
+ * output may then still be that of an earlier run, which the job was told to move aside. */
+static bool move_earlier_run_aside(gw_job *job, gw_moment at) {
+    if (job->replica.exists || job->checkpoints.listed->n_checkpoints == 0 ||
+        job->spec.request->on_change != GW__ON_CHANGE__ON_CHANGE_RESTART ||
+        !gw_replicas_find_newest(&job->replica, 0))
+        return false;
+    gw_job_ask_output(job, GW_OUTPUT_MOVE_ASIDE, at);
+    gw_checkpoints_outdate_survey(&job->checkpoints);
+    return await_survey(job, at);
+}
+
+/* A worker that missed the last steps may still be past the newest checkpoint. */
+static bool go_back_to_older_replica(gw_job *job, gw_moment at) {
+    const Gw__Order *listed = job->checkpoints.listed;
+    const gw_node *newest = gw_replicas_find_newest(
+        &job->replica, listed->n_checkpoints ? listed->checkpoints[0]->step : 0);
+    if (!newest)
+        return false;
+    gw_checkpoints_note_durable(&job->checkpoints);
+    gw_job_go_back_to(job, newest, at);
+    return true;
+}
+
 bool gw_job_find_replica(gw_job *job, gw_moment at) {
     if (gw_replicas_count_holders(&job->replica) > 0)
         return false;
-    if (gw_job_is_in_grace(job, at))
-        return gw_wait_for(&job->wait, "a worker that has the replica to come back");
-    if (await_survey(job, at))
+    if (gw_job_await_holder(job, at) || await_survey(job, at) || move_earlier_run_aside(job, at))
         return true;
+    if (go_back_to_older_replica(job, at))
+        return false;
+    /* Whatever is loaded has the chain 0, and must not pass for the replica without an event. */
+    if (job->replica.exists && job->replica.chain == 0)
+        gw_replicas_lose_track(&job->replica, job->replica.step);
     Gw__Order restore = {.kind = GW_ORDER(RESTORE)};
     restore.checkpoints = job->checkpoints.listed->checkpoints;
     restore.n_checkpoints = job->checkpoints.listed->n_checkpoints;
@@ -116,7 +121,7 @@ bool gw_job_find_replica(gw_job *job, gw_moment at) {
                            loading ? loading->label : "a worker");
     if (give_up_at_last_step(job, best, at))
         return true;
-    go_back_to(job, best, at);
+    gw_job_go_back_to(job, best, at);
     return false;
 }
 
@@ -132,6 +137,7 @@ static void break_tie(gw_job *job, const gw_node *one, const gw_node *other, gw_
     }
     gw_job_recover_from(job, &fault, at);
     gw_replicas_discard_all(&job->replica, at);
+    gw_replicas_note_loss_stored(&job->replica);
     gw_checkpoints_outdate_survey(&job->checkpoints);
     fence_old_replicas(job, at);
 }

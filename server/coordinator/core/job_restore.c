@@ -68,6 +68,7 @@ static gw_status create_again(gw_job_terms terms, const Gw__JobRecord *record, g
 
 static void await_last_plan(gw_job *job, const Gw__JobRecord *record, gw_moment at) {
     gw_replicas_start_grace(&job->replica, at);
+    gw_replicas_expect_return(&job->replica);
     for (uint32_t i = 0; i < record->n_workers; i++) {
         gw_pending_rejoin worker = {record->workers[i], job->replica.grace_until_ms, .rank = i};
         gw_format(worker.cause, sizeof worker.cause,
@@ -80,6 +81,17 @@ static void await_last_plan(gw_job *job, const Gw__JobRecord *record, gw_moment 
                                     .is_server = true};
         gw_members_expect(&job->members, &server, at);
     }
+}
+
+/* Nothing is stored for a step, so the output knows better how far the job had come. */
+static void resume_output(gw_job *job, gw_moment at) {
+    gw_checkpoints_note_durable(&job->checkpoints);
+    gw_progress_resume(&job->progress, job->checkpoints.resumed_step);
+    uint64_t reached = GW_MAX(job->progress.recorded_step, job->checkpoints.durable_step);
+    reached = GW_MIN(reached, job->spec.steps);
+    if (reached > job->replica.step)
+        gw_replicas_lose_track(&job->replica, reached);
+    gw_job_ask_output(job, GW_OUTPUT_REOPEN, at);
 }
 
 static gw_status go_on(gw_job *job, const Gw__JobRecord *record, const gw_history *history,
@@ -100,12 +112,8 @@ static gw_status go_on(gw_job *job, const Gw__JobRecord *record, const gw_histor
     if (record->generation == 0)
         return GW_OK;
     gw_faults_committed(&job->faults);
-    if (!gw_job_is_fixed(job)) {
-        /* Nothing is stored for a step, so the output knows better how far the job had come. */
-        gw_checkpoints_note_durable(&job->checkpoints);
-        gw_progress_resume(&job->progress, job->checkpoints.resumed_step);
-        gw_job_ask_output(job, GW_OUTPUT_REOPEN, at);
-    }
+    if (!gw_job_is_fixed(job))
+        resume_output(job, at);
     if (is_running) {
         gw_event_log_halted(&job->events, at);
         gw_event_log_add(&job->events, (Gw__Event){.kind = GW_EVENT(COORDINATOR_RESTARTED)}, at,

@@ -57,7 +57,7 @@ void gw_event_log_notice(gw_event_log *events, gw_moment at, const char *format,
 
 void gw_event_log_add(gw_event_log *events, Gw__Event event, gw_moment at, const char *format,
                       ...) {
-    if (events->progress->replica->generation == 0)
+    if (events->progress->replica->generation == 0 && event.kind != GW_EVENT(ROLLED_BACK))
         return;
     char cause[GW_CAUSE_BYTES];
     va_list arguments;
@@ -68,11 +68,23 @@ void gw_event_log_add(gw_event_log *events, Gw__Event event, gw_moment at, const
     event.number = events->count ? events->items[events->count - 1]->number + 1 : 1;
     event.time = at.wall_s;
     event.cause = cause;
-    event.step = gw_progress_step(events->progress);
+    event.step = event.step ? event.step : gw_progress_step(events->progress);
     keep_event(events, &event);
     at.effects->totals.events[event.kind]++;
     gw_job_log(events->spec->name, GW_LOG_INFO, at, "step=%" PRIu64 " %s", event.step, cause);
     gw_effects_publish(at.effects, events->spec->name);
+}
+
+void gw_event_log_regain(gw_event_log *events, uint64_t step) {
+    uint64_t from = gw_progress_step(events->progress);
+    for (size_t i = events->count; i-- > 0 && from < step;) {
+        Gw__Event *event = events->items[i];
+        if (event->step <= from)
+            continue;
+        uint64_t regained = GW_MIN(event->steps_lost, GW_MIN(event->step, step) - from);
+        event->steps_lost -= regained;
+        from += regained;
+    }
 }
 
 void gw_event_log_halted(gw_event_log *events, gw_moment at) {

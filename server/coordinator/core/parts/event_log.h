@@ -24,9 +24,13 @@ void gw_event_log_restore(gw_event_log *events, const Gw__JobStatus *stored);
 void gw_event_log_free(gw_event_log *events);
 void gw_event_log_notice(gw_event_log *events, gw_moment at, const char *format, ...) GW_PRINTF(3);
 
-/* Completes `event` with its number, time, step and cause. Before the first plan it is ignored. */
+/* Completes `event` with its number, time, step and cause. Before the first plan, every event but
+ * a rollback is ignored. */
 void gw_event_log_add(gw_event_log *events, Gw__Event event, gw_moment at, const char *format, ...)
     GW_PRINTF(4);
+
+/* The job skips from its step to `step`, so the rollbacks have not lost the steps between. */
+void gw_event_log_regain(gw_event_log *events, uint64_t step);
 
 /* The stages of a recovery. The last returns whether any event was open. */
 void gw_event_log_halted(gw_event_log *events, gw_moment at);

@@ -58,8 +58,21 @@ void gw_progress_resume(gw_progress *progress, uint64_t resumed_step) {
         progress->validation = progress->stored_validation;
 }
 
-void gw_progress_rewind(gw_progress *progress) {
-    uint64_t step = progress->recorded_step = progress->replica->step;
+/* Metrics that were read back from the output have only the parts of a step's time. */
+double gw_progress_step_seconds(const gw_progress *progress) {
+    const Gw__Metrics *last = &progress->metrics;
+    double seconds = last->seconds_per_step > 0
+                         ? last->seconds_per_step
+                         : last->data_seconds + last->compute_seconds + last->exchange_seconds +
+                               last->optimizer_seconds;
+    return seconds > 0 ? seconds : 0;
+}
+
+void gw_progress_rewind(gw_progress *progress, bool is_held) {
+    uint64_t step = progress->replica->step;
+    uint64_t written =
+        progress->replica->generation ? progress->recorded_step : progress->stored_metrics.step;
+    progress->recorded_step = is_held ? GW_MIN(written, step) : step;
     progress->logged_step = progress->counted_step = 0;
     memset(progress->validations, 0, progress->spec->slots * sizeof *progress->validations);
     if (progress->metrics.step > step)

@@ -24,9 +24,8 @@ typedef struct gw_progress {
     int64_t published_ms;
 } gw_progress;
 
-/* The job's step. After a restart, the metrics know it better until a worker is back. */
 static inline uint64_t gw_progress_step(const gw_progress *progress) {
-    return GW_MAX(progress->replica->step, progress->recorded_step);
+    return progress->replica->step;
 }
 
 gw_status gw_progress_allocate(gw_progress *progress, gw_error *error);
@@ -37,8 +36,12 @@ void gw_progress_take_history(gw_progress *progress, const gw_history *history);
 /* After a restart: the output is ahead of the job's record, which is not written for a step. */
 void gw_progress_resume(gw_progress *progress, uint64_t resumed_step);
 
-/* The job goes on from a checkpoint or the start, so later metrics are void. */
-void gw_progress_rewind(gw_progress *progress);
+/* How long a step has taken lately, or 0 if that is not known. */
+double gw_progress_step_seconds(const gw_progress *progress);
+
+/* The job goes on from an earlier step, so later metrics are void. If the step `is_held` by a
+ * worker that trained it, that worker can still supply its line. */
+void gw_progress_rewind(gw_progress *progress, bool is_held);
 
 /* Each has a step's line written to the output, once the line is complete. The last does not wait
  * for a validation loss. */

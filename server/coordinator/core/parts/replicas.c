@@ -5,6 +5,9 @@
 #include "common/base/random.h"
 #include "common/wire/digest.h"
 
+/* No cluster makes so many plans, and the counter must stay within the database's integers. */
+#define GENERATION_LIMIT ((uint64_t)1 << 48)
+
 uint32_t gw_replicas_count_holders(const gw_replicas *replica) {
     uint32_t count = 0;
     GW_EACH_MEMBER (replica->members, node)
@@ -20,12 +23,15 @@ static void move_to(gw_replicas *replica, uint64_t step, uint64_t chain) {
     replica->step = step;
     replica->chain = chain;
     replica->fingerprint = replica->commit.step = 0;
+    replica->is_loss_stored = replica->may_return = replica->is_waiting = false;
 }
 
 void gw_replicas_restore(gw_replicas *replica, const Gw__JobRecord *record, bool exists) {
     move_to(replica, record->status->step, record->chain);
     replica->exists |= exists;
     replica->generation = record->generation;
+    replica->sound_generation =
+        record->sound_generation ? record->sound_generation : record->generation;
     replica->fingerprint = record->fingerprint;
     gw_format(replica->digest, sizeof replica->digest, "%s", record->status->digest);
     if (record->commit)
@@ -34,6 +40,12 @@ void gw_replicas_restore(gw_replicas *replica, const Gw__JobRecord *record, bool
 
 void gw_replicas_next_generation(gw_replicas *replica) {
     replica->generation = ++*replica->spec->terms.generation;
+    replica->sound_generation = GW_MAX(replica->sound_generation, 1);
+}
+
+void gw_replicas_distrust_older(gw_replicas *replica) {
+    gw_replicas_next_generation(replica);
+    replica->sound_generation = replica->generation;
 }
 
 void gw_replicas_start_grace(gw_replicas *replica, gw_moment at) {
@@ -53,8 +65,70 @@ void gw_replicas_start_plan(gw_replicas *replica) {
         if (node->member.slot_count > 0) {
             node->member.is_inspected = false;
             node->member.held_generation = 0;
+            node->member.generation = replica->generation;
         }
     }
+}
+
+void gw_replicas_lose_track(gw_replicas *replica, uint64_t step) {
+    move_to(replica, step, gw_random(replica->chain, 0)); /* a chain that nobody has */
+}
+
+void gw_replicas_note_loss_stored(gw_replicas *replica) {
+    replica->is_loss_stored = true;
+}
+
+void gw_replicas_expect_return(gw_replicas *replica) {
+    replica->may_return = true;
+}
+
+void gw_replicas_time_wait(gw_replicas *replica, gw_moment at) {
+    if (!replica->is_waiting)
+        replica->waited_since_ms = at.now_ms;
+    uint32_t least = gw_replicas_is_final(replica) ? 1 : gw_spec_least_workers(replica->spec);
+    replica->is_waiting =
+        replica->members->count >= least && gw_replicas_count_holders(replica) == 0;
+}
+
+/* Every replica that came by a plan or a fetch holds committed steps of this job, even if the job
+ * has gone back since. One that was loaded from a checkpoint has generation 0. */
+static bool is_sound(const gw_replicas *replica, uint64_t generation, uint64_t step) {
+    return generation > 0 && generation >= replica->sound_generation &&
+           step <= replica->spec->steps;
+}
+
+bool gw_replicas_is_behind(const gw_replicas *replica, const Gw__Position *position) {
+    if (!replica->exists || !position->has_replica ||
+        !is_sound(replica, position->generation, position->step))
+        return false;
+    return position->step > replica->step ||
+           (position->step == replica->step && position->chain != replica->chain &&
+            gw_replicas_count_holders(replica) == 0);
+}
+
+/* A coordinator that runs on an old copy of its state must not use a generation for a second time.
+ */
+static void pass_generation(gw_replicas *replica, uint64_t generation) {
+    uint64_t *counter = replica->spec->terms.generation;
+    if (generation < GENERATION_LIMIT)
+        *counter = GW_MAX(*counter, generation);
+}
+
+void gw_replicas_follow(gw_replicas *replica, const Gw__Position *position) {
+    pass_generation(replica, position->generation);
+    move_to(replica, position->step, position->chain);
+    replica->transfer_round++;
+}
+
+const gw_node *gw_replicas_find_newest(const gw_replicas *replica, uint64_t step) {
+    const gw_node *newest = NULL;
+    GW_EACH_MEMBER (replica->members, node) {
+        const gw_member *member = &node->member;
+        if (member->has_replica && member->step > (newest ? newest->member.step : step) &&
+            is_sound(replica, member->generation, member->step))
+            newest = node;
+    }
+    return newest;
 }
 
 void gw_replicas_advance(gw_replicas *replica, uint64_t results_digest) {
@@ -84,8 +158,7 @@ bool gw_replicas_resend_commit(const gw_replicas *replica, gw_node *node, gw_mom
     return true;
 }
 
-/* A worker can be ahead of the job only after the coordinator's restart. A replica from before the
- * last plan, or from before a return to a checkpoint, has an older generation and is ignored. */
+/* A rank can be ahead of its job only after the coordinator's restart. */
 void gw_replicas_take_position(gw_replicas *replica, gw_node *node, const Gw__Position *position,
                                bool is_between_plans) {
     gw_member *member = &node->member;
@@ -98,14 +171,13 @@ void gw_replicas_take_position(gw_replicas *replica, gw_node *node, const Gw__Po
     member->has_replica = position->has_replica;
     member->step = position->step;
     member->chain = position->chain;
+    member->generation = position->generation;
+    pass_generation(replica, position->generation);
     member->held_generation = report && report->step == position->step + 1 ? report->generation : 0;
     member->held_digest = report ? report->digest : 0;
-    if (is_between_plans && replica->generation && position->has_replica &&
-        position->generation >= replica->generation && position->step > replica->step &&
-        (is_fixed || position->step <= replica->spec->steps)) {
-        move_to(replica, position->step, position->chain);
-        replica->transfer_round++;
-    }
+    if (is_fixed && is_between_plans && replica->generation && position->has_replica &&
+        position->generation >= replica->generation && position->step > replica->step)
+        gw_replicas_follow(replica, position);
     if (position->commit && position->commit->step == replica->step &&
         gw_replicas_is_held_by(replica, node))
         gw_replicas_keep_commit(replica, position->commit);
@@ -221,7 +293,7 @@ void gw_replicas_discard_copy(gw_node *deviant) {
 }
 
 void gw_replicas_discard_all(gw_replicas *replica, gw_moment at) {
-    move_to(replica, replica->step, gw_random(replica->chain, 0)); /* a chain that nobody has */
+    gw_replicas_lose_track(replica, replica->step);
     replica->grace_until_ms = at.now_ms;
     replica->transfer_round++;
 }

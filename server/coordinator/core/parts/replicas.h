@@ -10,6 +10,7 @@ typedef struct gw_replicas {
     bool exists; /* false until the first worker has loaded a checkpoint or the start */
     uint64_t step, chain;
     uint64_t generation;               /* of the latest plan; 0 before the first */
+    uint64_t sound_generation;         /* a replica of an earlier one may be corrupt */
     uint64_t fingerprint;              /* that the holders agreed on at this step, or 0 */
     char digest[GW_SHA256_TEXT_BYTES]; /* of the final weights, once the holders agree */
     Gw__Commit commit;                 /* the last commit; valid if commit.step is not 0 */
@@ -17,6 +18,12 @@ typedef struct gw_replicas {
     int64_t grace_until_ms;  /* how long to wait for a lost holder, if no other is left */
     uint64_t transfer_round; /* rises when a transfer has to begin anew */
     uint64_t last_order;
+
+    /* While no member holds the replica. */
+    bool is_loss_stored;     /* the job's record has this step */
+    bool may_return;         /* a holder may only be cut off, which is worth a longer wait */
+    int64_t waited_since_ms; /* with enough workers to go on; valid if `is_waiting` */
+    bool is_waiting;
 } gw_replicas;
 
 #define GW_ORDER(KIND) GW__ORDER_KIND__ORDER_KIND_##KIND
@@ -39,9 +46,27 @@ static inline bool gw_member_has_order(const gw_node *node, Gw__OrderKind kind) 
 uint32_t gw_replicas_count_holders(const gw_replicas *replica);
 void gw_replicas_restore(gw_replicas *replica, const Gw__JobRecord *record, bool exists);
 void gw_replicas_next_generation(gw_replicas *replica);
+void gw_replicas_distrust_older(gw_replicas *replica); /* than the next generation */
 void gw_replicas_start_grace(gw_replicas *replica, gw_moment at);
 void gw_replicas_remove_member(gw_replicas *replica, const gw_node *node);
 void gw_replicas_start_plan(gw_replicas *replica);
+
+/* The job has reached this step, but does not know the chain. So no member counts as a holder until
+ * the job follows or adopts it. */
+void gw_replicas_lose_track(gw_replicas *replica, uint64_t step);
+
+void gw_replicas_note_loss_stored(gw_replicas *replica);
+void gw_replicas_expect_return(gw_replicas *replica);
+
+/* The wait for a holder counts only while the job could go on without one. */
+void gw_replicas_time_wait(gw_replicas *replica, gw_moment at);
+
+/* For an elastic job: whether a position is sound, and further than any that a member holds. */
+bool gw_replicas_is_behind(const gw_replicas *replica, const Gw__Position *position);
+void gw_replicas_follow(gw_replicas *replica, const Gw__Position *position);
+
+/* The member with the newest sound replica, provided that it is past `step`; or NULL. */
+const gw_node *gw_replicas_find_newest(const gw_replicas *replica, uint64_t step);
 
 /* Moves the job, and every member that has slots, on by a step with these results. */
 void gw_replicas_advance(gw_replicas *replica, uint64_t results_digest);
@@ -50,7 +75,7 @@ void gw_replicas_keep_commit(gw_replicas *replica, const Gw__Commit *commit);
 /* Sends the last commit to a member that holds that step's results but missed the commit. */
 bool gw_replicas_resend_commit(const gw_replicas *replica, gw_node *node, gw_moment at);
 
-/* `position` may be NULL. Between plans, the job follows a member that is ahead of it. */
+/* `position` may be NULL. Between plans, a fixed job follows a rank that is ahead of it. */
 void gw_replicas_take_position(gw_replicas *replica, gw_node *node, const Gw__Position *position,
                                bool is_between_plans);
 
@@ -60,7 +85,7 @@ void gw_replicas_order(gw_replicas *replica, gw_node *node, Gw__Order order, uin
 void gw_replicas_take_answer(gw_replicas *replica, gw_node *node, const Gw__Position *position,
                              bool is_between_plans);
 
-/* The job goes on from what this member has loaded. */
+/* The job goes on from what this member holds. */
 void gw_replicas_adopt(gw_replicas *replica, const gw_node *node);
 
 /* Compares the holders' fingerprints. Returns true for a tie, and then gives one of each side. */
