@@ -18,7 +18,8 @@ gradwire_mutate(fine_planner common/manifest/planner.c
 
 set(sources causes.c coordinator.c disk.c faults.c files.c link_oracle.c loop.c memory.c model.c
     network.c node.c observer.c oracle.c program.c rank.c replica.c run.c scenario.c server.c
-    stream.c system.c thread.c trace.c trainer.c transfer.c world.c)
+    stream.c system.c thread.c trace.c trainer.c transfer.c world.c
+    backup.c loss_oracle.c)
 add_library(gw_sim OBJECT ${sources} ${fine_planner})
 gradwire_expose(gw_sim .)
 target_link_libraries(gw_sim PUBLIC gw_aggregator gw_coordinator_core gw_trainer)
@@ -71,7 +72,18 @@ gradwire_plant(commit_not_finished "cannot reach the job's step|steps are lost"
 gradwire_plant(drain_without_checkpoint "with the last replica"
     server/coordinator/core/job_regroup.c "staying == 0 &&" "false &&")
 gradwire_plant(holder_not_awaited "committed steps are lost"
-    server/coordinator/core/job_replicas.c "gw_job_is_in_grace(job, at)" "false")
+    server/coordinator/core/job_replicas.c "gw_job_await_holder(job, at)" "false")
+gradwire_plant(late_holder_ignored "its newer replica" server/coordinator/core/job_rollback.c
+    "job->life.phase >= GW_PHASE_CLOSING" "job->life.phase != GW_PHASE_REGROUPING")
+gradwire_plant(older_replica_ignored "its newer replica" server/coordinator/core/job_replicas.c
+    "if (go_back_to_older_replica(job, at))" "if (false)")
+gradwire_plant(corrupt_replica_trusted "another mean|other bits|loss of step"
+    server/coordinator/core/parts/replicas.c " && generation >= replica->sound_generation" "")
+gradwire_plant(foreign_job_released "does not have its job"
+    server/coordinator/core/cluster_admission.c
+    "GW_TRY(hold_back(cluster, node, held, at, error))" "(void)0")
+gradwire_plant(stored_step_trusted "without an event|event counts"
+    server/coordinator/core/job_restore.c "reached > job->replica.step" "false")
 gradwire_plant(corruption_ignored "another mean|other bits|loss of step"
     server/coordinator/core/parts/reports.c "report->fingerprint != reports->fingerprint" "false")
 gradwire_plant(success_at_first_leave "succeeds although" server/coordinator/core/job_ranks.c
@@ -107,6 +119,8 @@ gradwire_plant(only_snapshot_compared "another mean|other bits|loss of step"
     worker/runtime/runtime.c "snapshot_fingerprint, fingerprint)" "snapshot_fingerprint, 0)")
 gradwire_plant(offer_leaked "has leaked" worker/runtime/state_transfer.c
     "gw_snapshot_assign(&transfer->offered, NULL)" "transfer->offered = NULL")
+gradwire_plant(stale_order_believed "cannot follow|the program of" worker/runtime/membership.c
+    "membership->asked_echo++;" "")
 gradwire_plant(session_given_up "no fault explains|no rank was lost" common/session/session.c
     "session->silent_ms = 0;" "")
 

@@ -32,6 +32,7 @@ typedef struct coordinator {
     size_t caller_count, caller_capacity;
     int64_t running_ms, clock_read_ms, lane_free_ms;
     int64_t crash_countdown; /* in events that have several effects; 0 if none is planned */
+    bool has_empty_disk;
 } coordinator;
 
 /* Slow work on the disk, which is done in order and then reported. */
@@ -180,6 +181,9 @@ static void carry_out_first(size_t count) {
     for (const gw_effect *effect = effects->items; effect < effects->items + count; effect++) {
         const uint8_t *bytes = gw_effect_bytes(effects, effect);
         caller *target = effect->peer ? current->callers[effect->peer - 1] : NULL;
+        if (current->has_empty_disk && effect->kind != GW_EFFECT_SEND &&
+            effect->kind != GW_EFFECT_CLOSE && effect->kind != GW_EFFECT_LOG)
+            continue;
         sim_coordinator_workload.effects++;
         sim_coordinator_workload.bytes += effect->size;
         if (effect->kind != GW_EFFECT_SEND)
@@ -270,8 +274,9 @@ static void listen_for_nodes(void) {
     SIM_MUST(gw_loop_start(current->loop, &error));
 }
 
-void sim_coordinator_start(void) {
+static void start(bool has_empty_disk) {
     current = sim_process_new(SIM_COORDINATOR, sizeof *current);
+    current->has_empty_disk = has_empty_disk;
     sim.running = &current->process;
     listen_for_nodes();
     current->clock_read_ms = sim.now_ms;
@@ -281,7 +286,7 @@ void sim_coordinator_start(void) {
     sim_oracle_coordinator_started();
     SIM_EACH_JOB (job) {
         job->files->is_open = false;
-        if (job->files->record)
+        if (job->files->record && !has_empty_disk)
             SIM_MUST(gw_cluster_restore_job(current->cluster, job->files->record,
                                             sim_disk_history(job), now(), &error));
     }
@@ -290,10 +295,23 @@ void sim_coordinator_start(void) {
     sim.running = NULL;
 }
 
+void sim_coordinator_start(void) {
+    start(false);
+}
+
+void sim_coordinator_start_on_empty_disk(void) {
+    start(true);
+}
+
+bool sim_coordinator_has_empty_disk(void) {
+    return current->has_empty_disk;
+}
+
 /* ---- Calls from outside, which take no time and do not cross the network. ---- */
 
 static bool is_listening(void) {
-    return !current->process.is_dead && current->process.frozen_until_ms <= sim.now_ms;
+    return !current->process.is_dead && current->process.frozen_until_ms <= sim.now_ms &&
+           !current->has_empty_disk;
 }
 
 static sim_process *calling_process;

@@ -10,6 +10,11 @@
 /* From whatever the disk holds. */
 void sim_coordinator_start(void);
 
+/* On an empty directory. It welcomes no server, so that it trains no job of its own, and nothing
+ * that it writes is kept. */
+void sim_coordinator_start_on_empty_disk(void);
+bool sim_coordinator_has_empty_disk(void);
+
 /* Destroys the state of each one there has been, which must free all its memory. */
 void sim_coordinators_end(void);
 

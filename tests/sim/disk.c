@@ -34,6 +34,10 @@ uint64_t sim_disk_generation(void) {
     return highest_generation;
 }
 
+void sim_disk_set_generation(uint64_t generation) {
+    highest_generation = generation;
+}
+
 bool sim_disk_has_ended(const sim_job *job) {
     return job->files->record && gw_job_state_is_final(job->files->record->status->state);
 }

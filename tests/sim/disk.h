@@ -23,6 +23,7 @@ void sim_disk_begin(void);
 
 void sim_disk_store(const uint8_t *record, size_t size);
 uint64_t sim_disk_generation(void); /* the highest that was ever stored */
+void sim_disk_set_generation(uint64_t generation);
 bool sim_disk_has_ended(const sim_job *job);
 
 /* Each is 0 if there is none. */

@@ -1,6 +1,8 @@
 #include "tests/sim/faults.h"
 
 #include "common/rpc/stream.h"
+#include "server/coordinator/core/foreign_jobs.h"
+#include "tests/sim/backup.h"
 #include "tests/sim/causes.h"
 #include "tests/sim/coordinator.h"
 #include "tests/sim/observer.h"
@@ -22,8 +24,18 @@ static uint64_t next_steps;  /* or once the jobs have done so many */
 static int64_t calm_ms;      /* from when on all is healed */
 static int64_t unsettled_ms; /* until when a worker may yet be lost to a fault of the past */
 
+/* What the next coordinator starts on. */
+static enum {
+    OWN_DISK,
+    EMPTY_DISK,
+    OLD_DISK
+} next_disk;
+
+static int64_t patience_ms; /* for waits that may begin only after the last fault */
+static bool freezes_next_reader;
+
 int64_t sim_faults_deadline_ms(void) {
-    return calm_ms + HEALING_MS;
+    return calm_ms + patience_ms + HEALING_MS;
 }
 
 bool sim_was_out_of_reach(const sim_process *process) {
@@ -85,10 +97,34 @@ static int64_t draw_duration_ms(void) {
                        : sim_between(SIM_LEASE_MS, 45000);
 }
 
+static void stop_coordinator(void *process) {
+    sim_crash(process, false);
+}
+
+static void restart_coordinator(void) {
+    if (next_disk == OLD_DISK)
+        sim_backup_restore();
+    bool is_empty = next_disk == EMPTY_DISK;
+    next_disk = OWN_DISK;
+    if (!is_empty) {
+        sim_coordinator_start();
+        return;
+    }
+    sim_coordinator_start_on_empty_disk();
+    sim_process *process = sim_coordinator_process();
+    int64_t duration_ms = draw_duration_ms();
+    SIM_TRACE(process, "FAULT: runs on an empty directory for %" PRId64 " ms", duration_ms);
+    strike(process, absence_of(process), duration_ms);
+    SIM_EACH_JOB (job) /* one that is founded here is foreign to the next coordinator */
+        if (!job->files->record)
+            patience_ms += GW_FOREIGN_WAIT_LEASES * (int64_t)SIM_LEASE_MS;
+    sim_after(duration_ms, process, NULL, stop_coordinator, process);
+}
+
 static void restart(void *context) {
     sim_process *gone = context;
     if (gone->role == SIM_COORDINATOR)
-        sim_coordinator_start();
+        restart_coordinator();
     else if (gone->role == SIM_SERVER)
         sim_server_start();
     else
@@ -140,6 +176,17 @@ static sim_process *pick(int role, bool heeds_sparing) {
     return picked;
 }
 
+static sim_job *pick_job(void) {
+    return &scenario.jobs[sim_between(0, scenario.job_count - 1)];
+}
+
+static void slow_down_by(sim_worker *worker, int64_t factor) {
+    worker->slowness = factor;
+    SIM_TRACE(&worker->node.process, "slows down");
+    SIM_EACH_JOB (job)
+        calm_ms += (int64_t)job->model.steps * job->model.slots * job->slot_ms * 20;
+}
+
 static void crash_any(void) {
     sim_process *victim = pick(ANY_ROLE, true);
     if (victim)
@@ -155,21 +202,38 @@ static void crash_server(void) {
 static void crash_all_workers(void) {
     for (sim_process *victim; (victim = pick(SIM_WORKER, true));)
         sim_crash(victim, false);
+    freezes_next_reader = sim_one_in(2);
 }
 
 static void crash_coordinator(void) {
     sim_coordinator_arm_crash(sim_between(0, 3));
 }
 
-static void freeze(void) {
-    sim_process *victim = pick(ANY_ROLE, true);
-    int64_t duration_ms = draw_duration_ms();
-    if (!victim)
-        return;
+static void lose_state(void) {
+    sim_process *victim = pick(SIM_COORDINATOR, true);
+    next_disk = sim_one_in(2) ? EMPTY_DISK : OLD_DISK;
+    if (victim)
+        sim_crash(victim, false);
+}
+
+static void freeze_for(sim_process *victim, int64_t duration_ms) {
     SIM_TRACE(victim, "FAULT: freezes for %" PRId64 " ms", duration_ms);
     unsettle(victim, absence_of(victim), duration_ms);
     disturb(victim, duration_ms);
     victim->frozen_until_ms = GW_MAX(victim->frozen_until_ms, sim.now_ms + duration_ms);
+}
+
+static void freeze(void) {
+    sim_process *victim = pick(ANY_ROLE, true);
+    if (victim)
+        freeze_for(victim, draw_duration_ms());
+}
+
+/* It freezes for long enough that the others can train on, and prune what it is about to read. */
+void sim_faults_reading_checkpoint(void) {
+    if (freezes_next_reader && !sim_is_anyone_corrupt())
+        freeze_for(sim.running, sim_between(2L * SIM_LEASE_MS, 4L * SIM_LEASE_MS));
+    freezes_next_reader = false;
 }
 
 /* A program has no watchdog. Its supervisor notices that it was sent away or has no job, and still
@@ -189,7 +253,8 @@ static void hang(void) {
     if (!victim)
         return;
     SIM_TRACE(victim, "FAULT: hangs for %" PRId64 " ms", duration_ms);
-    unsettle(victim, SIM_WORKER_HANGS, is_for_good ? 2L * DISK_TIMEOUT_MS : duration_ms);
+    unsettle(victim, SIM_WORKER_HANGS, is_for_good ? DISK_TIMEOUT_MS : duration_ms);
+    patience_ms += is_for_good ? DISK_TIMEOUT_MS : 0;      /* the job may wait for each in turn */
     sim_cause_note(victim, SIM_WORKER_HANGS, duration_ms); /* which may outlast the deadline */
     disturb(victim, duration_ms);
     victim->hung_until_ms = GW_MAX(victim->hung_until_ms, sim.now_ms + duration_ms);
@@ -216,6 +281,39 @@ static void isolate(void) {
     bool is_coordinator = victim && victim->role == SIM_COORDINATOR;
     if (victim && !(is_coordinator && scenario.spares_ranks && pick(SIM_RANK, false)))
         part(victim, is_coordinator || sim_one_in(2) ? NULL : sim_coordinator_process());
+}
+
+/* With `is_close`, the holders come back just after the job has given them up, and a slow spare is
+ * there to train the lost steps again. */
+static int64_t draw_lateness_ms(sim_process *process, bool is_close) {
+    sim_worker *worker = process->role == SIM_WORKER ? sim_as_worker(process) : NULL;
+    if (!worker)
+        return 0;
+    if (!is_close)
+        return sim_one_in(3) ? 0 : sim_between(0, 3L * SIM_LEASE_MS);
+    if (worker->has_replica)
+        return SIM_LEASE_MS + sim_between(0, 2000);
+    slow_down_by(worker, 20);
+    return 0;
+}
+
+/* Every host loses its link. The coordinator's comes back first, and the workers' one by one. */
+static void cut_all(void) {
+    if (scenario.spares_ranks && pick(SIM_RANK, false))
+        return;
+    int64_t outage_ms = sim_between(SIM_LEASE_MS, 3L * SIM_LEASE_MS);
+    bool is_close = sim_one_in(2);
+    if (is_close)
+        sim_worker_start(pick_job());
+    SIM_EACH_PROCESS (process) {
+        if (process->is_dead)
+            continue;
+        int64_t duration_ms = outage_ms + draw_lateness_ms(process, is_close);
+        SIM_TRACE(process, "FAULT: is cut off in an outage for %" PRId64 " ms", duration_ms);
+        cut_between(process, NULL, duration_ms);
+        sim_partition(process, NULL, duration_ms);
+        disturb(process, duration_ms);
+    }
 }
 
 static void cut_link(void) {
@@ -289,10 +387,6 @@ static void corrupt(void) {
     sim_oracle_corrupted(worker, witnesses);
 }
 
-static sim_job *pick_job(void) {
-    return &scenario.jobs[sim_between(0, scenario.job_count - 1)];
-}
-
 static void join(void) {
     if (sim_one_in(3))
         sim_server_start();
@@ -313,12 +407,8 @@ static void drain(void) {
 
 static void slow_down(void) {
     sim_process *victim = pick(SIM_WORKER, true);
-    if (!victim)
-        return;
-    sim_as_worker(victim)->slowness = sim_one_in(8) ? 20 : sim_between(2, 4);
-    SIM_TRACE(victim, "slows down");
-    SIM_EACH_JOB (job)
-        calm_ms += (int64_t)job->model.steps * job->model.slots * job->slot_ms * 20;
+    if (victim)
+        slow_down_by(sim_as_worker(victim), sim_one_in(8) ? 20 : sim_between(2, 4));
 }
 
 static void ask_checkpoint(void) {
@@ -341,6 +431,7 @@ static void (*const kinds[])(void) = {
     crash_server, crash_coordinator, crash_coordinator, crash_coordinator,
     crash_any, crash_any, crash_any, crash_all_workers, freeze, freeze, hang, isolate, isolate,
     cut_link, cut_link, break_stream, break_stream, break_streams, break_streams, make_fail,
+    cut_all, cut_all, lose_state, lose_state,
     corrupt, corrupt, corrupt};
 // clang-format on
 
@@ -383,6 +474,8 @@ static void inject(void *context) {
     int64_t count = scenario.is_gentle        ? PLANNED_KINDS
                     : sim_is_anyone_corrupt() ? MILD_KINDS
                                               : (int64_t)GW_COUNT(kinds);
+    if (sim_one_in(4))
+        sim_backup_take();
     kinds[only_kind >= 0 && only_kind < count ? only_kind : sim_between(0, count - 1)]();
     schedule_next();
 }
@@ -390,6 +483,9 @@ static void inject(void *context) {
 void sim_faults_begin(void) {
     faults_left = scenario.fault_count;
     only_kind = sim_one_in(5) ? sim_between(PLANNED_KINDS, GW_COUNT(kinds) - 1) : -1;
-    calm_ms = unsettled_ms = 0;
+    calm_ms = unsettled_ms = patience_ms = 0;
+    freezes_next_reader = false;
+    next_disk = OWN_DISK;
+    sim_backup_begin();
     schedule_next();
 }

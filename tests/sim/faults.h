@@ -16,6 +16,9 @@ bool sim_was_out_of_reach(const sim_process *process);
 
 bool sim_is_anyone_corrupt(void);
 
+/* The running worker begins to pull a checkpoint. */
+void sim_faults_reading_checkpoint(void);
+
 /* With `is_silent` its machine goes too, so that no connection is closed. */
 void sim_crash(sim_process *process, bool is_silent);
 

@@ -38,9 +38,8 @@ typedef struct sim_worker {
     sim_job *job;        /* that it has a part in, or NULL */
     int64_t left_job_ms; /* when it last lost that part */
     bool has_replica;
-    uint64_t held_step;            /* counting a commit that it has yet to apply */
-    const gw_stream *plan_stream;  /* that brought its plan; NULL once that has ended */
-    const gw_stream *order_stream; /* that brought its last order */
+    uint64_t held_step;           /* counting a commit that it has yet to apply */
+    const gw_stream *plan_stream; /* that brought its plan; NULL once that has ended */
     uint64_t plan_generation;
     size_t plan_servers, plan_chunks, plan_chunk_bytes; /* the last is that of the largest */
     uint64_t reported_generation, reported_step;
@@ -49,6 +48,7 @@ typedef struct sim_worker {
     /* The oracle's notes. */
     bool is_discarded; /* the job has gone on without its replica */
     bool has_right_mean, may_give_up;
+    bool has_only_loaded; /* its last position was that of a checkpoint */
 } sim_worker;
 
 static inline sim_worker *sim_as_worker(sim_process *process) {

@@ -113,7 +113,6 @@ static void worker_heard(sim_worker *worker, const gw_stream *stream,
         take_commit(worker, message->commit);
         break;
     case GW__COORDINATOR_MESSAGE__KIND_ORDER:
-        worker->order_stream = stream;
         take_order(worker, message->order);
         break;
     case GW__COORDINATOR_MESSAGE__KIND_RELEASE:

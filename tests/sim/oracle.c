@@ -6,6 +6,7 @@
 #include "common/base/clock.h"
 #include "tests/sim/causes.h"
 #include "tests/sim/faults.h"
+#include "tests/sim/loss_oracle.h"
 #include "tests/sim/observer.h"
 #include "tests/sim/replica.h"
 
@@ -21,8 +22,9 @@ typedef struct slot_run {
 
 typedef struct step_notes {
     int64_t committed_ms;
-    bool was_corrupted; /* a replica, while the step was computed */
-    bool was_not_saved; /* a fault has cost it its checkpoint */
+    bool was_corrupted;    /* a replica, while the step was computed */
+    bool was_not_saved;    /* a fault has cost it its checkpoint */
+    bool was_brought_back; /* a worker has joined with it, or has fetched it */
     slot_run *slots;
 } step_notes;
 
@@ -42,6 +44,7 @@ typedef struct sim_job_notes {
     int64_t corrupt_until_ms; /* the first commit after its last corrupt replica has gone */
     int64_t first_leave_ms;   /* of a rank that had done all steps */
     bool may_tie, may_lose_rank;
+    bool is_from_backup; /* and has not committed since, so it cannot know what is at stake */
 } sim_job_notes;
 
 uint64_t sim_counts[SIM_COUNTED_KINDS];
@@ -50,6 +53,7 @@ static uint64_t last_generation;
 
 void sim_oracle_begin(void) {
     last_generation = 0;
+    sim_loss_oracle_begin();
     SIM_EACH_JOB (job) {
         job->notes = sim_new(1, sizeof(sim_job_notes));
         job->notes->slot_workers = sim_new(job->model.slots, sizeof(void *));
@@ -68,7 +72,26 @@ bool sim_oracle_is_in_force(const sim_worker *worker) {
     return worker->job && sim_plan_of(worker) == worker->job->notes->generation;
 }
 
+bool sim_oracle_was_ever_corrupt(const sim_job *job) {
+    return job->notes->corrupt_until_ms >= 0;
+}
+
+void sim_oracle_backup_restored(void) {
+    last_generation = sim_disk_generation();
+    sim_counts[SIM_SAW_BACKUP]++;
+    SIM_EACH_JOB (job) {
+        const Gw__JobStatus *status = job->files->record->status;
+        job->notes->is_from_backup = true;
+        for (uint64_t step = 1; step <= job->model.steps; step++)
+            memset(job->notes->steps[step].slots, 0, job->model.slots * sizeof(slot_run));
+        job->notes->last_event =
+            status->n_events ? status->events[status->n_events - 1]->number : 0;
+    }
+    sim_loss_oracle_backup_restored();
+}
+
 void sim_oracle_coordinator_started(void) {
+    sim_loss_oracle_coordinator_started();
     SIM_EACH_JOB (job)
         job->notes->next_step = job->notes->told_step = 0;
 }
@@ -98,17 +121,24 @@ static void check_nothing_is_lost(const sim_job *job, uint64_t from_step) {
     SIM_EACH_PROCESS (process) {
         const sim_worker *holder = holder_in(process, job);
         SIM_REQUIRE(!holder || holder->held_step <= from_step || process->is_dead ||
-                        sim_was_out_of_reach(process) || job->notes->may_tie,
+                        sim_was_out_of_reach(process) || job->notes->may_tie ||
+                        job->notes->is_from_backup,
                     "committed steps are lost: the job goes on from step %" PRIu64
                     ", and %s holds step %" PRIu64,
                     from_step, process->name, holder->held_step);
     }
 }
 
+/* It may have died since it told the coordinator. */
+static bool has_been_held(const sim_job *job, uint64_t step) {
+    return step > 0 && job->notes->steps[step].was_brought_back;
+}
+
 static void go_on_from(sim_job *job, uint64_t step) {
     uint64_t last_step = job->notes->committed_step;
     /* An upload from before a return to an earlier step may still arrive after a restart. */
-    SIM_REQUIRE(step <= last_step || step == sim_disk_newest_checkpoint(job),
+    SIM_REQUIRE(step <= last_step || step == sim_disk_newest_checkpoint(job) ||
+                    has_been_held(job, step),
                 "the job skips to step %" PRIu64, step);
     SIM_REQUIRE(step >= last_step || was_upset_since(job, SIM_COSTS_A_WORKER,
                                                      job->notes->steps[step + 1].committed_ms),
@@ -125,8 +155,11 @@ static void go_on_from(sim_job *job, uint64_t step) {
 }
 
 void sim_oracle_output_begun(sim_job *job, uint64_t step) {
-    SIM_REQUIRE(step == sim_disk_newest_checkpoint(job),
+    uint64_t saved = sim_disk_newest_checkpoint(job);
+    SIM_REQUIRE(step == saved || (step > saved && has_been_held(job, step)),
                 "the job goes back to step %" PRIu64 ", and not to its newest checkpoint", step);
+    sim_counts[SIM_SAW_OLDER_REPLICA] += step > saved;
+    sim_loss_oracle_going_back(job, step);
     go_on_from(job, step);
 }
 
@@ -174,6 +207,7 @@ static void note_plan(sim_job *job, const Gw__Plan *plan) {
     notes->acceptances_missing = plan->n_servers;
     for (size_t slot = 0; slot < plan->n_slot_workers; slot++)
         notes->slot_workers[slot] = sim_as_worker(sim.processes[plan->slot_workers[slot] - 1]);
+    sim_loss_oracle_planned(job, plan->step - 1);
     go_on_from(job, plan->step - 1);
 }
 
@@ -235,6 +269,8 @@ static void note_commit(sim_job *job, const Gw__Commit *commit) {
     *added = (past_commit){commit->step, commit->chain, notes->commits};
     notes->commits = added;
     notes->committed_step = notes->next_step++;
+    notes->is_from_backup = false;
+    sim_loss_oracle_committed(job);
     notes->steps[commit->step].committed_ms = sim.now_ms;
     if (!sim_is_anyone_corrupt()) {
         notes->may_tie = false;
@@ -255,6 +291,7 @@ static void check_commit(sim_job *job, const Gw__Commit *commit) {
 }
 
 void sim_oracle_sending(sim_process *to, const Gw__CoordinatorMessage *message) {
+    sim_loss_oracle_sending(to, message);
     if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_PLAN)
         check_plan(to, message->plan);
     if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_COMMIT) {
@@ -289,11 +326,19 @@ void sim_oracle_joined(const sim_worker *worker, const Gw__Position *position) {
                     (!worker->has_replica || position->step == worker->held_step),
                 "%s joins with another replica than the one that it was left with",
                 worker->node.process.name);
+    if (!position->has_replica || !worker->job)
+        return;
+    step_notes *steps = worker->job->notes->steps;
+    steps[position->step].was_brought_back = true;
+    if (position->report) /* the coordinator may still finish that step's commit */
+        steps[position->report->step].was_brought_back = true;
 }
 
 void sim_oracle_answered(const sim_worker *worker, const Gw__Position *answer) {
-    if (answer->has_replica)
-        check_replica(worker, answer->step);
+    if (!answer->has_replica)
+        return;
+    check_replica(worker, answer->step);
+    worker->computes_for->notes->steps[answer->step].was_brought_back = true;
 }
 
 void sim_oracle_slot_begun(const sim_worker *worker, uint64_t step, uint32_t slot) {
@@ -328,6 +373,7 @@ void sim_oracle_corrupted(sim_worker *worker, uint32_t witnesses) {
 /* ---- The job's output. ---- */
 
 void sim_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message) {
+    sim_loss_oracle_heard(from, message);
     if (message->kind_case == GW__NODE_MESSAGE__KIND_DRAIN)
         ((sim_node *)from->owner)->drained_stream = from;
     if (message->kind_case != GW__NODE_MESSAGE__KIND_PROGRESS)
@@ -375,6 +421,7 @@ void sim_oracle_save_failed(const sim_job *job, uint64_t step, int64_t began_ms)
 
 void sim_oracle_session_closed(const gw_stream *end, const char *why) {
     const sim_process *node = end->far->owner;
+    sim_counts[SIM_SAW_EMPTY_DISK] += strstr(why, "does not have that job") != NULL;
     SIM_REQUIRE(!strstr(why, "silent") || end->is_severed || node->is_dead ||
                     sim_was_out_of_reach(node),
                 "the lease of %s expires without a fault", node->name);
@@ -430,6 +477,7 @@ void sim_oracle_storing(sim_job *job, const Gw__JobRecord *record) {
         SIM_REQUIRE(is_explained(job, event), "no fault explains the event at %.3f s: %s",
                     event->time, event->cause);
         sim_counts[event->kind]++;
+        sim_loss_oracle_event(job, event);
         notes->last_event = event->number;
     }
 }

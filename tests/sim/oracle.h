@@ -18,6 +18,11 @@ enum {
     SIM_SAW_STREAM_PAUSED,
     SIM_SAW_RESULT_LOADED,
     SIM_SAW_STEP_ABANDONED,
+    SIM_SAW_LATE_HOLDER,
+    SIM_SAW_OLDER_REPLICA,
+    SIM_SAW_EMPTY_DISK,
+    SIM_SAW_BACKUP,
+    SIM_SAW_PRUNED_CHECKPOINT,
     SIM_COUNTED_KINDS
 };
 
@@ -27,11 +32,13 @@ void sim_oracle_begin(void);
 
 uint64_t sim_oracle_committed_step(const sim_job *job);
 bool sim_oracle_is_in_force(const sim_worker *worker); /* its plan, as far as can be seen */
+bool sim_oracle_was_ever_corrupt(const sim_job *job);
 bool sim_oracle_is_over(const sim_job *job);
 void sim_oracle_judge_end(const sim_job *job);
 
 /* The coordinator. */
 void sim_oracle_coordinator_started(void);
+void sim_oracle_backup_restored(void);
 void sim_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message);
 void sim_oracle_sending(sim_process *to, const Gw__CoordinatorMessage *message);
 void sim_oracle_session_closed(const gw_stream *end, const char *why);

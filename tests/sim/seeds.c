@@ -32,6 +32,11 @@ static const char *name_count(int kind) {
         "streams paused by a server",
         "programs that loaded a result",
         "steps abandoned",
+        "late holders that won",
+        "returns to an older replica",
+        "workers turned away by an empty directory",
+        "old copies of the directory",
+        "checkpoints pruned under a reader",
 
     };
     if (kind >= SIM_SAW_LATE_COMMIT)

@@ -7,6 +7,7 @@
 #include "tests/sim/causes.h"
 #include "tests/sim/coordinator.h"
 #include "tests/sim/fake.h"
+#include "tests/sim/faults.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/thread.h"
 
@@ -151,6 +152,8 @@ static gw_status find_source(const gw_transfer *seeker, sim_files *found, gw_err
 
 static gw_status try_download(waiter *wait) {
     sim_files source;
+    if (wait->transfer->spec.is_at_coordinator)
+        sim_faults_reading_checkpoint();
     GW_TRY(pass_time(wait, 1 + 2 * sim_latency_ms(), false));
     GW_TRY(find_source(wait->transfer, &source, wait->error));
     GW_TRY(pass_time(wait, sim_between(0, 2 * scenario.storage_ms), true));
@@ -189,9 +192,8 @@ gw_status fake_gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, 
                     "%s cannot get %s, without a fault: %s", sim.running->name, spec->name,
                     error->message);
         sim_worker_fails(worker);
-    } else if (worker->order_stream && worker->order_stream->far->is_closed) {
-        /* The coordinator keeps no checkpoint for an order whose session it has ended. */
-        sim_worker_fails(worker);
+    } else {
+        sim_counts[SIM_SAW_PRUNED_CHECKPOINT]++;
     }
     return outcome;
 }
