@@ -14,6 +14,7 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     SOURCES artifact_store.c job_logs.c metrics_file.c output.c output_writer.c store.c
+            undone_metrics.c
     USES gw_artifact gw_coordinator_core
     HIDES PkgConfig::sqlite)
 gradwire_part(coordinator_service DIRECTORY coordinator/service

@@ -154,28 +154,51 @@ gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const Gw__Metrics *
     return append(metrics_file, metrics_file->events, events.bytes, events.size, error);
 }
 
-void gw_metrics_file_read_last(const char *directory, Gw__Metrics *metrics,
-                               Gw__Validation *validation) {
-    gw_error error;
-    gw_path path;
-    gw_mapped_file file;
-    if (gw_path_join(&path, directory, GW_METRICS_FILE, &error) ||
-        gw_file_map(&file, path.text, &error))
-        return;
-    size_t end = without_torn_end(file), start;
-    json_t *line = end ? line_before(file, end, &start) : NULL;
-    gw_file_unmap(&file);
-    if (!line)
-        return;
+static void parse_line(const json_t *line, Gw__Metrics *metrics, Gw__Validation *validation) {
     metrics->step = (uint64_t)json_integer_value(json_object_get(line, "step"));
     for (size_t i = 0; i < GW_COUNT(numbers); i++) {
         const json_t *value = json_object_get(line, numbers[i].name);
         *(double *)((char *)metrics + numbers[i].offset) =
             json_is_null(value) ? NAN : json_number_value(value);
     }
+    metrics->memory_in_use = (uint64_t)json_integer_value(json_object_get(line, "memory_in_use"));
+    metrics->memory_peak = (uint64_t)json_integer_value(json_object_get(line, "memory_peak"));
     if (json_is_number(json_object_get(line, "val_loss"))) {
         validation->step = metrics->step;
         validation->loss = json_number_value(json_object_get(line, "val_loss"));
     }
-    json_decref(line);
+}
+
+void gw_metrics_file_read_back(const char *directory,
+                               bool (*visit)(void *context, const gw_metrics_line *),
+                               void *context) {
+    gw_error error;
+    gw_path path;
+    gw_mapped_file file;
+    if (gw_path_join(&path, directory, GW_METRICS_FILE, &error) ||
+        gw_file_map(&file, path.text, &error))
+        return;
+    json_t *line;
+    for (size_t end = without_torn_end(file); end && (line = line_before(file, end, &end));) {
+        gw_metrics_line parsed = {GW__METRICS__INIT, GW__VALIDATION__INIT};
+        parse_line(line, &parsed.metrics, &parsed.validation);
+        json_decref(line);
+        if (!visit(context, &parsed))
+            break;
+    }
+    gw_file_unmap(&file);
+}
+
+static bool take_last(void *last, const gw_metrics_line *line) {
+    *(gw_metrics_line *)last = *line;
+    return false;
+}
+
+void gw_metrics_file_read_last(const char *directory, Gw__Metrics *metrics,
+                               Gw__Validation *validation) {
+    gw_metrics_line last = {*metrics, *validation};
+    gw_metrics_file_read_back(directory, take_last, &last);
+    *metrics = last.metrics;
+    if (last.validation.step)
+        *validation = last.validation;
 }

@@ -23,6 +23,16 @@ void gw_metrics_file_close(gw_metrics_file *metrics_file);
 gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const Gw__Metrics *metrics,
                               const Gw__Validation *validation, gw_error *error);
 
+typedef struct gw_metrics_line {
+    Gw__Metrics metrics;
+    Gw__Validation validation; /* its step is 0 if the line has none */
+} gw_metrics_line;
+
+/* Shows the lines from the last one backwards, for as long as `visit` returns true. */
+void gw_metrics_file_read_back(const char *directory,
+                               bool (*visit)(void *context, const gw_metrics_line *),
+                               void *context);
+
 /* Leaves both as they are if there is no last line, or it has no validation. */
 void gw_metrics_file_read_last(const char *directory, Gw__Metrics *metrics,
                                Gw__Validation *validation);

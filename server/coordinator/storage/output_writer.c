@@ -9,6 +9,7 @@
 #include "common/rpc/message.h"
 #include "server/coordinator/storage/metrics_file.h"
 #include "server/coordinator/storage/output.h"
+#include "server/coordinator/storage/undone_metrics.h"
 
 typedef struct job_metrics {
     uint64_t job_id;
@@ -24,6 +25,7 @@ struct gw_output_writer {
     gw_output_writer_report report;
     void *context;
     job_metrics *open_files;
+    gw_undone_metrics *undone;
     gw_path trash;
     gw_task empty_trash;
 };
@@ -94,6 +96,8 @@ void gw_output_writer_stop(gw_output_writer *writer) {
 void gw_output_writer_destroy(gw_output_writer *writer) {
     while (writer && writer->open_files)
         close_metrics(&writer->open_files);
+    if (writer)
+        gw_undone_metrics_free(&writer->undone);
     free(writer);
 }
 
@@ -151,6 +155,7 @@ static bool do_at_once(gw_output_writer *writer, gw_output_task kind, const Gw__
     job_metrics **link = &writer->open_files;
     while (*link && (*link)->job_id != job->job_id)
         link = &(*link)->next;
+    gw_undone_metrics_prepare(&writer->undone, kind, job, *link ? &(*link)->file : NULL);
     if ((kind == GW_OUTPUT_END || kind == GW_OUTPUT_BEGIN) && *link)
         close_metrics(link);
     if (kind == GW_OUTPUT_END)
