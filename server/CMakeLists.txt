@@ -11,10 +11,11 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
             parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
             parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
             parts/failed_nodes.c tracker.c
+            cluster_admission.c foreign_jobs.c job_return.c job_rollback.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     SOURCES artifact_store.c effect_lane.c job_logs.c metrics_file.c output.c output_writer.c
-            reserve.c store.c
+            reserve.c store.c undone_metrics.c
     USES gw_artifact gw_coordinator_core
     HIDES PkgConfig::sqlite)
 gradwire_part(coordinator_service DIRECTORY coordinator/service

@@ -32,6 +32,7 @@ gw_status sim_disk_check_room(bool may_use_reserve, gw_error *error);
 
 void sim_disk_store(const uint8_t *record, size_t size);
 uint64_t sim_disk_generation(void); /* the highest that was ever stored */
+void sim_disk_set_generation(uint64_t generation);
 bool sim_disk_has_ended(const sim_job *job);
 
 /* Each is 0 if there is none. */

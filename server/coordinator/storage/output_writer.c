@@ -9,6 +9,7 @@
 #include "common/rpc/message.h"
 #include "server/coordinator/storage/metrics_file.h"
 #include "server/coordinator/storage/output.h"
+#include "server/coordinator/storage/undone_metrics.h"
 
 /* The output of a job that is running. What the disk refuses is tried again at each step. */
 typedef struct open_output {
@@ -28,6 +29,7 @@ struct gw_output_writer {
     gw_output_writer_report report;
     void *context;
     open_output *outputs;
+    gw_undone_metrics *undone;
     gw_path jobs_directory, trash;
     gw_task empty_trash, sync_names;
 };
@@ -109,6 +111,8 @@ void gw_output_writer_stop(gw_output_writer *writer) {
 void gw_output_writer_destroy(gw_output_writer *writer) {
     while (writer && writer->outputs)
         close_output(&writer->outputs);
+    if (writer)
+        gw_undone_metrics_free(&writer->undone);
     free(writer);
 }
 
@@ -213,6 +217,8 @@ gw_status gw_output_writer_make_way(gw_output_writer *writer, uint64_t job_id, c
 static bool do_at_once(gw_output_writer *writer, gw_output_task kind, const Gw__JobStatus *job,
                        gw_error *outcome) {
     open_output **link = find_output(writer, job->job_id);
+    gw_undone_metrics_prepare(&writer->undone, kind, job,
+                              *link && (*link)->has_file ? &(*link)->file : NULL);
     if ((kind == GW_OUTPUT_END || kind == GW_OUTPUT_BEGIN) && *link)
         close_output(link);
     if (kind == GW_OUTPUT_BEGIN || kind == GW_OUTPUT_REOPEN)
