@@ -88,6 +88,8 @@ const gw_key gw_keys[] = {
 
     {KEY(checkpoint.every), GW_KEY_INTEGER, 0, 1e10, "1000",
      "steps between checkpoints; 0 for only the last"},
+    {KEY_AS("checkpoint.interval", checkpoint.interval_ms), GW_KEY_DURATION, 0, 365 * 864e5, "5m",
+     "time between checkpoints, if the steps take longer; 0 to go by steps alone"},
     {KEY(checkpoint.keep), GW_KEY_INTEGER, 1, 1e6, "2", "how many of the newest stay"},
 };
 // clang-format on

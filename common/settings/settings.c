@@ -91,6 +91,12 @@ const char *gw_settings_origin(const gw_settings *settings, const char *name) {
     return origin[0] ? origin : NULL;
 }
 
+/* A job that sets only checkpoint.every, to 0, asks for no checkpoint but the last. */
+uint64_t gw_settings_checkpoint_interval_ms(const gw_settings *settings) {
+    bool applies = settings->checkpoint.every || gw_settings_origin(settings, "checkpoint.interval");
+    return applies ? settings->checkpoint.interval_ms : 0;
+}
+
 gw_status gw_settings_prefix_origin(const gw_settings *settings, const char *key, gw_error *error) {
     const char *origin = gw_settings_origin(settings, key);
     return gw_fail_within(error, "%s%s%s", origin ? origin : "", origin ? ": " : "", key);

@@ -49,7 +49,7 @@ typedef struct gw_settings {
         uint64_t min, attempts;
     } workers;
     struct {
-        uint64_t every, keep;
+        uint64_t every, interval_ms, keep;
     } checkpoint;
 
     /* For each row of the table: where its value came from, or "" if it was not given. */
@@ -71,6 +71,9 @@ gw_status gw_settings_complete(gw_settings *settings, gw_error *error);
 
 /* Checks that nothing is missing, and that the values agree with each other. */
 gw_status gw_settings_check(const gw_settings *settings, gw_error *error);
+
+/* The time between two checkpoints, or 0 if they go by steps alone. */
+uint64_t gw_settings_checkpoint_interval_ms(const gw_settings *settings);
 
 /* Where a key was set, or NULL if it has its default. */
 const char *gw_settings_origin(const gw_settings *settings, const char *key);

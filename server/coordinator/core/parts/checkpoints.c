@@ -1,5 +1,8 @@
 #include "server/coordinator/core/parts/checkpoints.h"
 
+/* After an upload the link rests this many times as long, before a checkpoint is due by time. */
+#define REST_FACTOR 9
+
 void gw_checkpoints_restore(gw_checkpoints *checkpoints, const Gw__JobStatus *stored) {
     checkpoints->found_step = stored->found_step;
     checkpoints->resumed_step = stored->resumed_step;
@@ -51,11 +54,39 @@ void gw_checkpoints_rewind(gw_checkpoints *checkpoints) {
     checkpoints->survey_round++;
     checkpoints->copier = checkpoints->sender = NULL;
     checkpoints->ordered_step = checkpoints->unsaved_step = checkpoints->final_failures = 0;
+    checkpoints->timed_step = checkpoints->measured_step = 0;
     checkpoints->is_wanted_now = false;
 }
 
 static uint64_t settled_step(const gw_checkpoints *checkpoints) {
     return GW_MAX(checkpoints->durable_step, checkpoints->unsaved_step);
+}
+
+static void time_upload(gw_checkpoints *checkpoints, gw_moment at) {
+    if (checkpoints->measured_step && checkpoints->measured_step == checkpoints->durable_step)
+        checkpoints->upload_ms = at.now_ms - checkpoints->upload_began_ms;
+    uint64_t step = gw_checkpoints_is_uploading(checkpoints) ? checkpoints->sent_step : 0;
+    if (step != checkpoints->measured_step)
+        checkpoints->upload_began_ms = at.now_ms;
+    checkpoints->measured_step = step;
+}
+
+void gw_checkpoints_hasten(gw_checkpoints *checkpoints) {
+    checkpoints->timed_step = checkpoints->replica->step + 1;
+}
+
+/* The interval begins when an upload ends, so training never waits for such a checkpoint. */
+void gw_checkpoints_keep_time(gw_checkpoints *checkpoints, gw_moment at) {
+    bool was_uploading = checkpoints->measured_step > 0;
+    time_upload(checkpoints, at);
+    if (was_uploading || checkpoints->measured_step || checkpoints->copier ||
+        !checkpoints->rested_since_ms || checkpoints->replica->step <= settled_step(checkpoints))
+        checkpoints->rested_since_ms = at.now_ms;
+    int64_t interval_ms = (int64_t)gw_settings_checkpoint_interval_ms(checkpoints->spec->settings);
+    if (interval_ms > 0 && checkpoints->timed_step <= settled_step(checkpoints) &&
+        at.now_ms - checkpoints->rested_since_ms >=
+            GW_MAX(interval_ms, REST_FACTOR * checkpoints->upload_ms))
+        gw_checkpoints_hasten(checkpoints);
 }
 
 /* A checkpoint that was lost with its worker, or in a restart, is taken at the next commit. */
@@ -69,6 +100,8 @@ bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const g
     }
     uint64_t every = spec->settings->checkpoint.every, wanted = checkpoints->wanted_step;
     uint64_t due_step = GW_MAX(every ? step - step % every : 0, wanted <= step ? wanted : 0);
+    if (checkpoints->timed_step <= step && !gw_checkpoints_is_uploading(checkpoints))
+        due_step = GW_MAX(due_step, checkpoints->timed_step);
     uint64_t sent_step = checkpoints->sender ? checkpoints->sent_step : 0;
     bool is_due = step < spec->steps && due_step > GW_MAX(settled_step(checkpoints), sent_step);
     checkpoints->copier = is_due ? copier : NULL;
@@ -120,6 +153,8 @@ bool gw_checkpoints_expects(const gw_checkpoints *checkpoints, uint64_t step) {
 }
 
 void gw_checkpoints_stored(gw_checkpoints *checkpoints, uint64_t step) {
+    if (step > checkpoints->durable_step)
+        checkpoints->upload_ms = 0; /* unless it lasted long enough to be timed */
     checkpoints->durable_step = step;
     checkpoints->survey_round++;
 }

@@ -16,6 +16,12 @@ typedef struct gw_checkpoints {
     const gw_node *copier, *sender; /* or NULL */
     uint64_t copied_step, sent_step, ordered_step, durable_step, unsaved_step;
     uint32_t final_failures; /* to save the last step */
+
+    uint64_t timed_step;     /* from which on a checkpoint is due by time; or 0 */
+    int64_t rested_since_ms; /* when the job was last saving, or had nothing to save */
+    uint64_t measured_step;  /* of the upload that is being timed; or 0 */
+    int64_t upload_began_ms;
+    int64_t upload_ms; /* that the last checkpoint took to arrive; 0 before the first */
 } gw_checkpoints;
 
 void gw_checkpoints_restore(gw_checkpoints *checkpoints, const Gw__JobStatus *stored);
@@ -33,6 +39,13 @@ void gw_checkpoints_note_durable(gw_checkpoints *checkpoints);
 
 /* The job goes on from the replica's step, which is that of a checkpoint or 0. */
 void gw_checkpoints_rewind(gw_checkpoints *checkpoints);
+
+/* Times the uploads, and notes when checkpoint.interval has passed. Call it at every tick, and
+ * whenever a checkpoint has been stored. */
+void gw_checkpoints_keep_time(gw_checkpoints *checkpoints, gw_moment at);
+
+/* Makes a checkpoint due at the next commit. */
+void gw_checkpoints_hasten(gw_checkpoints *checkpoints);
 
 /* At the commit of `step`: returns whether `copier` is to copy its replica. */
 bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const gw_node *copier);
