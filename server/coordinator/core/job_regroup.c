@@ -242,6 +242,7 @@ void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
         if (gw_replicas_resend_commit(&job->replica, node, at))
             gw_reports_set_waiting(node, false);
     if (!gw_job_is_fixed(job)) {
+        gw_checkpoints_keep_time(&job->checkpoints, at);
         if (!await_absent_workers(job, at))
             release_idle_drainers(job, at);
         gw_job_recruit(job, free_nodes, at);
