@@ -1,6 +1,9 @@
 #include "worker/runtime/uploader.h"
 
+#include <inttypes.h>
+
 #include "common/base/clock.h"
+#include "common/identity/identity.h"
 
 void gw_uploader_init(gw_uploader *uploader, const gw_state_transfer *transfer) {
     *uploader = (gw_uploader){transfer};
@@ -56,4 +59,25 @@ bool gw_uploader_wait(gw_uploader *uploader, int64_t deadline_ms) {
         gw_snapshot_assign(&uploader->sending, NULL);
     }
     return has_ended;
+}
+
+/* Each trainer has stamps of its own copy of the data, which would set its checkpoint.json apart.
+ */
+gw_status gw_uploader_save(gw_uploader *uploader, const Gw__Order *order, uint64_t step,
+                           const gw_snapshot *snapshot, gw_error *error) {
+    gw_state_transfer transfer = *uploader->transfer;
+    if (!order->is_striped)
+        return gw_state_transfer_upload(&transfer, step, snapshot, transfer.duty, error);
+    gw_checkpoint shared = *transfer.identity;
+    transfer.identity = &shared;
+    shared.digests = json_copy(shared.digests);
+    json_object_del(shared.digests, "stamps");
+    bool is_described = shared.digests && (!order->data_stamps ||
+                                           gw_identity_put(shared.digests, "stamps", "%016" PRIx64,
+                                                           order->data_stamps) == 0);
+    gw_status status =
+        is_described ? gw_state_transfer_upload(&transfer, step, snapshot, transfer.duty, error)
+                     : gw_fail(error, GW_EXHAUSTED, "out of memory: could not describe the job");
+    json_decref(shared.digests);
+    return status;
 }

@@ -1,5 +1,5 @@
-/* Uploads one checkpoint at a time in the background. The thread that does the worker's duties owns
- * it. */
+/* Uploads one checkpoint at a time: in the background, or for an order while the job waits. The
+ * thread that does the worker's duties owns it. */
 #pragma once
 
 #include "worker/runtime/state_transfer.h"
@@ -26,3 +26,7 @@ gw_status gw_uploader_start(gw_uploader *uploader, gw_error *error);
 /* Returns true once no upload is under way, and releases the snapshot of the last one. An upload
  * ends by its own deadlines, or with the assignment, so `deadline_ms` may be GW_NEVER. */
 bool gw_uploader_wait(gw_uploader *uploader, int64_t deadline_ms);
+
+/* Carries out the upload of a SAVE order. No other may be under way. */
+gw_status gw_uploader_save(gw_uploader *uploader, const Gw__Order *order, uint64_t step,
+                           const gw_snapshot *snapshot, gw_error *error);

@@ -109,26 +109,59 @@ bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const g
     return is_due;
 }
 
-/* The last step has to be saved, so it is tried again after a failure. */
+/* The worker that uploaded last stands for its host, since it has memory set aside for a copy. */
+uint32_t gw_checkpoints_choose_savers(const gw_checkpoints *checkpoints,
+                                      gw_node *savers[GW_SAVER_LIMIT]) {
+    uint32_t count = 0;
+    GW_EACH_MEMBER (checkpoints->replica->members, node) {
+        if (!gw_replicas_is_held_by(checkpoints->replica, node))
+            continue;
+        uint32_t place = 0;
+        while (place < count && savers[place]->host != node->host)
+            place++;
+        if (place == count && count < GW_SAVER_LIMIT)
+            savers[count++] = node;
+        else if (place < count && node == checkpoints->sender)
+            savers[place] = node;
+    }
+    return count;
+}
+
+/* The last step has to be saved, so it is tried again after a failure. The stripes are not fixed:
+ * storage asks each uploader for the pieces that it still lacks, as fast as that one delivers. */
 bool gw_checkpoints_order_save(gw_checkpoints *checkpoints, gw_moment at) {
     gw_replicas *replica = checkpoints->replica;
     if (replica->step <=
         (gw_replicas_is_final(replica) ? checkpoints->durable_step : settled_step(checkpoints)))
         return false;
-    gw_node *saver = NULL;
-    GW_EACH_MEMBER (replica->members, node) {
+    GW_EACH_MEMBER (replica->members, node)
         if (gw_member_has_order(node, GW_ORDER(SAVE)))
             return true;
-        if (gw_replicas_is_held_by(replica, node) && (!saver || node == checkpoints->sender))
-            saver = node;
-    }
-    if (!saver)
+    gw_node *savers[GW_SAVER_LIMIT];
+    uint32_t count = gw_checkpoints_choose_savers(checkpoints, savers);
+    if (count == 0)
         return false;
-    gw_replicas_order(replica, saver, (Gw__Order){.kind = GW_ORDER(SAVE)}, 0, at);
+    Gw__Order order = {.kind = GW_ORDER(SAVE), .is_striped = count > 1};
+    order.data_stamps = checkpoints->spec->reference->data_stamps;
+    for (uint32_t i = 0; i < count; i++) {
+        savers[i]->member.has_failed_stripe = false;
+        gw_replicas_order(replica, savers[i], order, 0, at);
+    }
     checkpoints->copier = NULL;
-    checkpoints->sender = saver;
+    checkpoints->sender = savers[0];
     checkpoints->sent_step = checkpoints->ordered_step = replica->step;
     return true;
+}
+
+bool gw_checkpoints_drop_stripe(gw_checkpoints *checkpoints, gw_node *node, uint64_t step) {
+    if (step == 0 || step != checkpoints->ordered_step ||
+        !gw_member_has_order(node, GW_ORDER(SAVE)))
+        return false;
+    node->member.has_failed_stripe = true;
+    GW_EACH_MEMBER (checkpoints->replica->members, other)
+        if (gw_member_has_order(other, GW_ORDER(SAVE)) && !other->member.has_failed_stripe)
+            return true;
+    return step <= checkpoints->durable_step;
 }
 
 void gw_checkpoints_want(gw_checkpoints *checkpoints, uint64_t step, bool is_now) {

@@ -4,6 +4,10 @@
 
 #include "server/coordinator/core/parts/replicas.h"
 
+enum {
+    GW_SAVER_LIMIT = 8 /* as many as the receiver of an artifact pulls from */
+};
+
 typedef struct gw_checkpoints {
     const gw_spec *spec;
     gw_replicas *replica;
@@ -50,8 +54,17 @@ void gw_checkpoints_hasten(gw_checkpoints *checkpoints);
 /* At the commit of `step`: returns whether `copier` is to copy its replica. */
 bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const gw_node *copier);
 
-/* Between plans: orders a holder to save the step, if needed. Returns whether to wait for that. */
+/* One holder on each host, since those on one host share its link and its disk. Returns how many.
+ */
+uint32_t gw_checkpoints_choose_savers(const gw_checkpoints *checkpoints,
+                                      gw_node *savers[GW_SAVER_LIMIT]);
+
+/* Between plans: orders those holders to upload a stripe each, if the step needs saving. Returns
+ * whether to wait for that. */
 bool gw_checkpoints_order_save(gw_checkpoints *checkpoints, gw_moment at);
+
+/* A member has failed to upload `step`. Returns true if the checkpoint does not depend on it. */
+bool gw_checkpoints_drop_stripe(gw_checkpoints *checkpoints, gw_node *node, uint64_t step);
 
 /* An operator's request. It is served between plans if `is_now`, and otherwise at a commit. */
 void gw_checkpoints_want(gw_checkpoints *checkpoints, uint64_t step, bool is_now);
