@@ -77,7 +77,7 @@ static const rule offer[] = {
     {GW_ACTION_SAVE, lacks_snapshot}, {GW_ACTION_OFFER, has_snapshot}, INSPECT, ANSWER};
 static const rule save[] = {{GW_ACTION_AWAIT_UPLOAD},
                             {GW_ACTION_SAVE, lacks_snapshot},
-                            {GW_ACTION_UPLOAD},
+                            {GW_ACTION_UPLOAD, has_snapshot},
                             INSPECT,
                             ANSWER};
 

@@ -225,8 +225,9 @@ static void report_failed_offer(gw_runtime *runtime, const gw_error *why) {
 static gw_status upload(gw_runtime *runtime, gw_error *error) {
     const gw_state_transfer *transfer = &runtime->transfer;
     gw_error why;
-    if (gw_state_transfer_upload(transfer, runtime->step, runtime->snapshot, transfer->duty,
-                                 &why)) {
+    GW_ASSERT(runtime->duty.order);
+    if (gw_uploader_save(&runtime->uploader, runtime->duty.order, runtime->step, runtime->snapshot,
+                         &why)) {
         GW_TRY(check_duty(runtime, NULL, error));
         gw_state_transfer_report_unsaved(transfer, runtime->step, &why);
     }
@@ -334,11 +335,15 @@ static bool drop_if_called_off(gw_runtime *runtime, gw_status failure) {
     return was_called_off;
 }
 
-/* A worker that has no memory for a copy to offer can still train. */
+/* A worker that has no memory for a copy to offer, or for its stripe, can still train. */
 bool gw_runtime_recover(gw_runtime *runtime, const gw_error *failure) {
     const Gw__Order *order = runtime->duty.order;
     if (drop_if_called_off(runtime, failure->status))
         return true;
+    if (runtime->work.action == GW_ACTION_SAVE && order && order->is_striped) {
+        gw_state_transfer_report_unsaved(&runtime->transfer, runtime->step, failure);
+        return true;
+    }
     bool was_for_offer = runtime->work.action == GW_ACTION_SAVE && order &&
                          order->kind == GW__ORDER_KIND__ORDER_KIND_OFFER;
     if (was_for_offer)

@@ -41,7 +41,8 @@ static bool member_said(gw_job *job, gw_node *node, const Gw__NodeMessage *messa
         gw_job_answered(job, node, message->position, at);
         return false;
     case GW__NODE_MESSAGE__KIND_NOTICE:
-        gw_job_noticed(job, message->notice, at);
+        if (!gw_job_absorb_failed_stripe(job, node, message->notice, at))
+            gw_job_noticed(job, message->notice, at);
         return false;
     case GW__NODE_MESSAGE__KIND_RESTART:
         gw_job_restart(job, node, message->restart, at);

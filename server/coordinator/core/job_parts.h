@@ -108,6 +108,10 @@ void gw_job_close_if_saved(gw_job *job, gw_moment at);
 void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at);
 void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
 
+/* job_saving.c: saving a step with several workers. */
+bool gw_job_absorb_failed_stripe(gw_job *job, gw_node *node, const Gw__Notice *notice,
+                                 gw_moment at); /* true if the notice needs nothing more */
+
 /* job_plan.c */
 void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment at);
 void gw_job_plan_accepted(gw_job *job, gw_plan_server *server, const Gw__PlanAccepted *accepted,

@@ -30,6 +30,9 @@ typedef struct gw_member {
     uint64_t order; /* the number of an order that it has not answered, or 0 */
     Gw__OrderKind order_kind;
 
+    /* checkpoints.c */
+    bool has_failed_stripe; /* of its present order to save */
+
     /* plan.c */
     uint32_t slot_count;
 
