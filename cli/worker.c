@@ -38,6 +38,8 @@ static gw_status serve(gw_daemon *daemon, gw_worker_options *options, const char
     gw_status status = gw_worker_start(options, device, gw_daemon_events(daemon), &worker, error);
     if (status == GW_OK) {
         status = gw_daemon_wait(daemon, gw_worker_metrics_source(worker), hand_over, worker, error);
+        if (status == GW_OK)
+            status = gw_worker_check_saved(worker, error);
         if (!gw_worker_stop(worker))
             abandon(status, error);
     }
@@ -76,6 +78,8 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
          "jobs may read what is under it without uploading it; may be repeated"},
         {"--data-path", "PATH", GW_FLAG_TEXTS, &paths,
          "jobs may name just this path or glob, wherever its links lead; may be repeated"},
+        {"--no-local-checkpoints", NULL, GW_FLAG_SWITCH, &options.has_no_local_checkpoints,
+         "do not keep unsaved steps in the cache when it is the last to leave"},
         GW_GRACE_FLAG(process.grace_ms),
         GW_METRICS_FLAG(process.metrics),
         GW_TRACE_FLAG(process.trace),
@@ -84,6 +88,7 @@ static gw_status work(gw_invocation *invocation, gw_roots *roots, gw_error *erro
     GW_TRY(allow(roots, &directories, &paths, error));
     GW_TRY(cache ? gw_path_absolute(&options.cache.directory, ".", cache, error)
                  : gw_cache_default_directory(&options.cache.directory, error));
+    options.grace_ms = process.grace_ms;
     options.node = invocation->node;
     options.endpoint = invocation->endpoint;
     process.name = invocation->node.name;
