@@ -6,7 +6,7 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
     SOURCES cluster.c cluster_nodes.c effects.c job_control.c job_faults.c job_lifecycle.c
             job_members.c job_messages.c job_output.c job_plan.c job_program.c job_ranks.c
             job_regroup.c job_replicas.c job_restore.c job_status.c job_step.c job_timeouts.c
-            job_saving.c
+            cluster_saving.c job_saving.c parts/handover.c
             parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c parts/faults.c
             parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
             parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c

@@ -29,6 +29,7 @@ gradwire_part(runtime
     SOURCES actions.c assignment.c connection_options.c elastic_errands.c elastic_identity.c
             elastic_session.c fixed_rank.c membership.c node.c resume.c runtime.c snapshot.c
             state_transfer.c step_metrics.c uploader.c worker_state.c
+            local_inventory.c local_saver.c local_store.c
     USES gw_artifact gw_exchange gw_identity gw_session
     HIDES gw_formats)
 

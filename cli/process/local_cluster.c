@@ -94,6 +94,8 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
     size_t count = 0;
     while (arguments[count])
         count++;
+    if (is_worker) /* the output is on the same machine, and the next run is another job */
+        arguments[count++] = "--no-local-checkpoints";
     if (options->trace) {
         arguments[count++] = "--trace";
         arguments[count++] = options->trace;

@@ -60,6 +60,12 @@ static inline bool gw_job_state_is_final(Gw__JobState state) {
     return state >= GW__JOB_STATE__JOB_STATE_SUCCEEDED;
 }
 
+/* How long leaving workers wait for a commit, before they save the step that they have. A worker
+ * may be killed sooner than its grace period says. */
+static inline int64_t gw_last_step_wait_ms(uint64_t grace_ms) {
+    return grace_ms < 20000 ? (int64_t)grace_ms / 4 : 5000;
+}
+
 /* Copies that allocate nothing. A commit's `non_finite` goes to `storage`. */
 Gw__NonFinite gw_non_finite_copy(const Gw__NonFinite *from);
 void gw_commit_copy(Gw__Commit *to, Gw__NonFinite *storage, const Gw__Commit *from);

@@ -39,6 +39,14 @@ static bool inspects_itself(gw_action_facts facts) {
     return !facts.compares_snapshots;
 }
 
+static bool copies_for_disk(gw_action_facts facts) {
+    return facts.saves_locally && !facts.has_snapshot;
+}
+
+static bool saves_locally(gw_action_facts facts) {
+    return facts.saves_locally && facts.has_snapshot;
+}
+
 static bool validates(gw_action_facts facts) {
     return facts.is_validation_due;
 }
@@ -69,7 +77,12 @@ static const rule step[] = {{GW_ACTION_STEP},
     }
 
 /* The last step's metrics may have been lost with the leader, or with the coordinator. */
-static const rule inspect[] = {INSPECT, {GW_ACTION_REPORT_METRICS}, ANSWER};
+static const rule inspect[] = {
+    {GW_ACTION_SAVE, copies_for_disk},
+    {GW_ACTION_SAVE_LOCALLY, saves_locally}, /* before all that can wait */
+    INSPECT,
+    {GW_ACTION_REPORT_METRICS},
+    ANSWER};
 static const rule restore[] = {{GW_ACTION_PULL_CHECKPOINT}, {GW_ACTION_LOAD}, INSPECT, ANSWER};
 static const rule fetch[] = {{GW_ACTION_PULL_REPLICA}, {GW_ACTION_LOAD}, INSPECT, ANSWER};
 static const rule validate[] = {{GW_ACTION_VALIDATE}, INSPECT, ANSWER};
@@ -83,6 +96,11 @@ static const rule save[] = {{GW_ACTION_AWAIT_UPLOAD},
 
 gw_action_list gw_actions_of_step(void) {
     return (gw_action_list){step};
+}
+
+gw_action_list gw_actions_of_return(void) {
+    static const rule load[] = {{GW_ACTION_LOAD}, {GW_ACTION_AWAIT_DUTY}};
+    return (gw_action_list){load};
 }
 
 gw_status gw_actions_of_order(Gw__OrderKind kind, gw_action_list *list, gw_error *error) {

@@ -25,6 +25,7 @@ typedef enum gw_action {
     GW_ACTION_PULL_REPLICA,
     GW_ACTION_OFFER,
     GW_ACTION_UPLOAD, /* of the snapshot, while the job waits */
+    GW_ACTION_SAVE_LOCALLY, /* the snapshot, in the background */
     GW_ACTION_INSPECT_SNAPSHOT,
     GW_ACTION_ANSWER
 } gw_action;
@@ -40,6 +41,7 @@ typedef struct gw_action_facts {
     bool has_snapshot;       /* of the state as it is now */
     bool leads;              /* this worker has slot 0, and so reports and saves for the job */
     bool is_checkpoint_due, is_validation_due; /* after the step that was last committed */
+    bool saves_locally;                        /* the order asks for a local checkpoint */
 } gw_action_facts;
 
 /* The rest of a duty. It starts as zeros, which means that there is no duty. */
@@ -48,6 +50,9 @@ typedef struct gw_action_list {
 } gw_action_list;
 
 gw_action_list gw_actions_of_step(void);
+
+/* For a worker that has joined with a local checkpoint, before its first duty. */
+gw_action_list gw_actions_of_return(void);
 
 /* Fails for an order that this release does not know. */
 gw_status gw_actions_of_order(Gw__OrderKind kind, gw_action_list *list, gw_error *error);

@@ -28,7 +28,9 @@ static gw_status load(gw_elastic *elastic, gw_state_source source) {
         gw_log(GW_LOG_WARN, "job=%s is already finished, at step %" PRIu64, name, step);
     else if (step > 0)
         gw_log(GW_LOG_WARN, "job=%s resumes after step %" PRIu64 ", from %s", name, step,
-               source == GW_STATE_PEERS ? "the other workers' state" : "its checkpoint");
+               source == GW_STATE_PEERS        ? "the other workers' state"
+               : source == GW_STATE_CHECKPOINT ? "its checkpoint"
+                                               : "this worker's own disk");
     else
         gw_log(GW_LOG_WARN, "job=%s goes back to its start", name);
     return ask_to_load(elastic, source);
@@ -125,7 +127,10 @@ static gw_status await_news(gw_elastic *elastic, gw_error *error) {
         elastic->digest = news.digest;
         return finish(elastic, error);
     }
-    return news.is_dismissed ? ask(elastic, (gw_errand){GW_ERRAND_DISMISSED}) : GW_OK;
+    if (!news.is_dismissed)
+        return GW_OK;
+    GW_TRY(gw_local_saver_check_saved(elastic->node.saver, error));
+    return ask(elastic, (gw_errand){GW_ERRAND_DISMISSED});
 }
 
 static gw_status advance(gw_elastic *elastic, gw_error *error) {

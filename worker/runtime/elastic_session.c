@@ -109,6 +109,8 @@ static gw_status connect_to_job(gw_elastic *elastic, const gw_elastic_options *o
     gw_setting_list settings;
     gw_setting_list_init(&settings, &elastic->settings);
     gw_endpoint endpoint = {0};
+    gw_local_saver_options saving;
+    GW_TRY(gw_local_saver_options_of_program(&saving, error));
     GW_TRY(parse_unless_null("listen", options->listen, &endpoint.listen, error));
     GW_TRY(parse_unless_null("advertise", options->advertise, &endpoint.advertise, error));
     GW_TRY(gw_connection_options_apply((gw_connection_options){options->coordinator, options->tls,
@@ -133,6 +135,7 @@ static gw_status connect_to_job(gw_elastic *elastic, const gw_elastic_options *o
                                          .validates = elastic->settings.train.eval_every > 0});
     GW_TRY(gw_worker_node_open(&elastic->node, &elastic->node_options, &endpoint, &registration,
                                (gw_node_events){NULL, gave_up, elastic, dismissed}, error));
+    GW_TRY(gw_local_saver_open(&elastic->node, &saving, error));
     gw_session_listen(elastic->node.session, &elastic->listener);
     return gw_loop_start(elastic->node.loop, error);
 }
@@ -188,6 +191,7 @@ gw_status gw_elastic_open(const gw_elastic_options *given, const gw_tensor *mani
 
 void gw_elastic_drain(gw_elastic *elastic) {
     elastic->is_draining = true;
+    gw_local_saver_note_signal(elastic->node.saver);
     gw_session_drain(elastic->node.session);
 }
 
@@ -213,6 +217,7 @@ void gw_elastic_close(gw_elastic *elastic, const char *failure) {
         gw_worker_node_leave(&elastic->node);
         gw_runtime_free(&elastic->runtime);
         gw_wire_free(elastic->assignment.message);
+        gw_local_saver_close(&elastic->node);
         gw_worker_node_close(&elastic->node);
     }
     if (!elastic->runtime.is_memory_held)

@@ -46,7 +46,8 @@ static void send_heartbeat(void *membership) {
     gw_session_send_heartbeat(((gw_membership *)membership)->session);
 }
 
-static void take_instruction(gw_membership *membership, const Gw__CoordinatorMessage *message) {
+void gw_membership_take_instruction(gw_membership *membership,
+                                    const Gw__CoordinatorMessage *message) {
     gw_exchange *exchange = &membership->exchange;
     gw_worker_state *state = &membership->state;
     gw_error error;
@@ -74,7 +75,7 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     case GW__COORDINATOR_MESSAGE__KIND_PLAN:
     case GW__COORDINATOR_MESSAGE__KIND_COMMIT:
     case GW__COORDINATOR_MESSAGE__KIND_ORDER:
-        take_instruction(membership, message);
+        gw_membership_take_instruction(membership, message);
         break;
     case GW__COORDINATOR_MESSAGE__KIND_WAITING:
         if (rank)
@@ -157,6 +158,8 @@ void gw_membership_connect(gw_membership *membership, gw_session *session) {
     gw_worker_state_init(&membership->state, &membership->exchange.plan,
                          fixed_rank(membership) ? 0 : membership->join->assigned_job_id,
                          gw_session_process_id(session));
+    if (membership->join->position)
+        gw_worker_state_resume(&membership->state, membership->join->position);
     membership->session = session;
     membership->listener = (gw_session_listener){.received = coordinator_said,
                                                  .welcomed = welcomed,

@@ -34,6 +34,10 @@ gw_status gw_membership_create(const Gw__Join *join, gw_loop *loop, gw_caller ca
 void gw_membership_connect(gw_membership *membership, gw_session *session);
 void gw_membership_disconnect(void *membership);
 
+/* On the loop's thread: takes a Plan, a Commit or an Order. */
+void gw_membership_take_instruction(gw_membership *membership,
+                                    const Gw__CoordinatorMessage *message);
+
 /* On the loop's thread: the worker has no part in the job any more, for that reason. */
 void gw_membership_release(void *membership, const gw_error *why);
 

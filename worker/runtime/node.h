@@ -8,6 +8,7 @@ typedef struct gw_worker_node {
     gw_loop *loop;
     gw_session *session;
     gw_hub *hub;
+    struct gw_local_saver *saver; /* which its owner opens and closes */
     gw_security security;
     gw_session_listener listener;
     uint64_t registered_job_id; /* the loop's */

@@ -33,9 +33,22 @@ void gw_runtime_free(gw_runtime *runtime) {
     gw_snapshot_assign(&runtime->snapshot, NULL);
 }
 
+static gw_local_saver *saver_of(const gw_runtime *runtime) {
+    return runtime->client.assignment->node->saver;
+}
+
 static void connect_membership(void *context) {
     gw_runtime *runtime = context;
     gw_membership_connect(runtime->membership, runtime->client.assignment->node->session);
+    gw_local_saver_joined(saver_of(runtime), runtime->membership);
+}
+
+static void begin_local_load(gw_runtime *runtime, uint64_t step) {
+    gw_snapshot_assign(&runtime->snapshot, NULL);
+    gw_step_metrics_reset(&runtime->metrics, step);
+    runtime->step = step;
+    runtime->work.source = GW_STATE_LOCAL_CHECKPOINT;
+    runtime->actions = gw_actions_of_return();
 }
 
 /* A Release may have arrived before the membership began to listen, so the assignment is checked
@@ -46,6 +59,11 @@ gw_status gw_runtime_join(gw_runtime *runtime, Gw__Join join, gw_error *error) {
     join.job_case = GW__JOIN__JOB_ASSIGNED_JOB_ID;
     join.assigned_job_id = assignment->message->job_id;
     join.steps = runtime->client.settings->train.steps;
+    Gw__Position position;
+    runtime->transfer.local =
+        gw_local_saver_prepare_join(node->saver, &runtime->transfer, &join, &position);
+    if (runtime->transfer.local)
+        begin_local_load(runtime, position.step);
     GW_TRY(gw_membership_create(&join, node->loop, runtime->client.caller, node->security,
                                 &runtime->membership, error));
     gw_loop_call(node->loop, connect_membership, runtime);
@@ -65,6 +83,7 @@ void gw_runtime_leave(gw_runtime *runtime) {
     end_duty(runtime);
     if (!runtime->membership)
         return;
+    gw_local_saver_leave(saver_of(runtime));
     gw_loop_call(runtime->membership->exchange.loop, gw_membership_disconnect, runtime->membership);
     runtime->is_memory_held |= !gw_membership_destroy(runtime->membership);
     runtime->membership = NULL;
@@ -160,6 +179,8 @@ static gw_status await_upload(gw_runtime *runtime, gw_error *error) {
     int64_t began_ms = gw_now_ms();
     gw_uploader_keep(&runtime->uploader, NULL, 0);
     while (!gw_uploader_wait(&runtime->uploader, gw_now_ms() + GW_ASKING_MS)) {
+        if (runtime->duty.step && gw_local_saver_is_urgent(saver_of(runtime)))
+            return GW_OK; /* no further step follows, so there will be no second upload */
         GW_TRY(gw_runtime_note_progress(runtime, error));
         GW_TRY(gw_caller_ask(&runtime->client.caller, error));
     }
@@ -229,6 +250,7 @@ static gw_status upload(gw_runtime *runtime, gw_error *error) {
     if (gw_uploader_save(&runtime->uploader, runtime->duty.order, runtime->step, runtime->snapshot,
                          &why)) {
         GW_TRY(check_duty(runtime, NULL, error));
+        gw_local_saver_wait(saver_of(runtime)); /* the notice may end this worker's part */
         gw_state_transfer_report_unsaved(transfer, runtime->step, &why);
     }
     return GW_OK;
@@ -319,6 +341,10 @@ static gw_status perform(gw_runtime *runtime, gw_action action, gw_error *error)
         break;
     case GW_ACTION_UPLOAD:
         return upload(runtime, error);
+    case GW_ACTION_SAVE_LOCALLY:
+        gw_local_saver_start(saver_of(runtime), &runtime->transfer, runtime->step,
+                             runtime->snapshot, NULL);
+        break;
     case GW_ACTION_INSPECT_SNAPSHOT:
         return inspect_snapshot(runtime, error);
     case GW_ACTION_ANSWER:
@@ -344,6 +370,10 @@ bool gw_runtime_recover(gw_runtime *runtime, const gw_error *failure) {
         gw_state_transfer_report_unsaved(&runtime->transfer, runtime->step, failure);
         return true;
     }
+    if (runtime->work.action == GW_ACTION_SAVE && order && order->saves_locally) {
+        gw_local_saver_start(saver_of(runtime), &runtime->transfer, runtime->step, NULL, failure);
+        return true;
+    }
     bool was_for_offer = runtime->work.action == GW_ACTION_SAVE && order &&
                          order->kind == GW__ORDER_KIND__ORDER_KIND_OFFER;
     if (was_for_offer)
@@ -358,7 +388,9 @@ gw_status gw_runtime_next(gw_runtime *runtime, const gw_work **work, gw_error *e
         gw_action action = gw_actions_next(
             &runtime->actions,
             (gw_action_facts){runtime->client.is_program, runtime->snapshot != NULL, runtime->leads,
-                              runtime->is_checkpoint_due, is_validation_due(runtime)});
+                              runtime->is_checkpoint_due, is_validation_due(runtime),
+                              .saves_locally =
+                                  runtime->duty.order && runtime->duty.order->saves_locally});
         runtime->work.action = action;
         bool is_in_order =
             runtime->duty.order && action != GW_ACTION_AWAIT_DUTY && action != GW_ACTION_LOAD;

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "worker/runtime/actions.h"
+#include "worker/runtime/local_saver.h"
 #include "worker/runtime/membership.h"
 #include "worker/runtime/step_metrics.h"
 #include "worker/runtime/uploader.h"
@@ -34,7 +35,8 @@ typedef struct gw_runtime_client {
 typedef enum gw_state_source {
     GW_STATE_START, /* the client must go back to the state that the job began with */
     GW_STATE_CHECKPOINT,
-    GW_STATE_PEERS
+    GW_STATE_PEERS,
+    GW_STATE_LOCAL_CHECKPOINT
 } gw_state_source;
 
 /* Work for the client, valid until it asks for more. */
@@ -72,8 +74,9 @@ typedef struct gw_runtime {
 void gw_runtime_init(gw_runtime *runtime, const gw_runtime_client *client);
 void gw_runtime_free(gw_runtime *runtime);
 
-/* Joins the assignment's job without a replica, and does not wait. `join` needs the manifest, and
- * any digests of the client's inputs. Leave even after a failure. */
+/* Joins the assignment's job, and does not wait. If this worker's disk has a later step than the
+ * job, the first work is to load that. `join` needs the manifest, and any digests of the client's
+ * inputs. Leave even after a failure. */
 gw_status gw_runtime_join(gw_runtime *runtime, Gw__Join join, gw_error *error);
 
 /* An upload that is under way goes on until it or the assignment has ended. */

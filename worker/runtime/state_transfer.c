@@ -19,6 +19,8 @@ static gw_transfer_timeouts timeouts_of(const gw_state_transfer *transfer) {
 void gw_state_transfer_stop_sharing(gw_state_transfer *transfer) {
     gw_transfer_end(transfer->shared);
     transfer->shared = NULL;
+    gw_local_files_close(transfer->local);
+    transfer->local = NULL;
     gw_snapshot_assign(&transfer->offered, NULL);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "worker/runtime/assignment.h"
+#include "worker/runtime/local_store.h"
 #include "worker/runtime/snapshot.h"
 #include "worker/runtime/transfer_timeouts.h"
 
@@ -18,6 +19,7 @@ typedef struct gw_state_transfer {
     gw_transfer *shared;
     gw_snapshot *offered;
     char shared_name[GW_ARTIFACT_NAME_BYTES];
+    gw_local_files *local; /* instead of what was pulled; or NULL */
 } gw_state_transfer;
 
 /* Each of these ends the sharing of what was last pulled or offered. */
@@ -37,7 +39,8 @@ gw_status gw_state_transfer_pull_last(gw_state_transfer *transfer, gw_error *err
 
 /* A file of what was pulled. The bytes are NULL if there is no such file. */
 static inline gw_piece gw_state_transfer_file(const gw_state_transfer *transfer, const char *name) {
-    return gw_transfer_file(transfer->shared, name);
+    return transfer->local ? gw_local_files_find(transfer->local, name)
+                           : gw_transfer_file(transfer->shared, name);
 }
 
 /* Hashes the snapshot's files, and uploads them as the checkpoint of `step`. Any thread but the

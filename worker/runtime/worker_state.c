@@ -15,6 +15,13 @@ void gw_worker_state_free(gw_worker_state *state) {
     gw_wire_free(state->order);
 }
 
+void gw_worker_state_resume(gw_worker_state *state, const Gw__Position *position) {
+    state->has_replica = true;
+    state->step = position->step;
+    state->chain = position->chain;
+    state->generation = position->generation;
+}
+
 void gw_worker_state_cut_off(gw_worker_state *state) {
     gw_plan_state_end(state->plan);
     gw_wire_free(state->next_order);

@@ -24,6 +24,9 @@ void gw_worker_state_init(gw_worker_state *state, gw_plan_state *plan, uint64_t 
                           uint64_t process_id);
 void gw_worker_state_free(gw_worker_state *state);
 
+/* For a new state: the worker brings a replica from its own disk. */
+void gw_worker_state_resume(gw_worker_state *state, const Gw__Position *position);
+
 /* Takes a Plan, a Commit or an Order of this job, and ignores any other message. */
 gw_status gw_worker_state_take(gw_worker_state *state, const Gw__CoordinatorMessage *message,
                                gw_error *error);

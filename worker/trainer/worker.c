@@ -2,6 +2,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "worker/runtime/local_saver.h"
 #include "worker/trainer/trainer.h"
 
 enum {
@@ -84,6 +85,9 @@ static gw_status start(gw_worker *worker, gw_worker_options *options, gw_error *
     registration.device = worker->resources.device->kind;
     GW_TRY(gw_worker_node_open(node, &options->node, &options->endpoint, &registration,
                                worker->events, error));
+    gw_local_saver_options saving = {options->cache, options->grace_ms,
+                                     options->has_no_local_checkpoints};
+    GW_TRY(gw_local_saver_open(node, &saving, error));
     gw_session_listen(node->session, &worker->listener);
     GW_TRY(gw_thread_start(&worker->thread, "gw-train", work, worker, error));
     return gw_loop_start(node->loop, error);
@@ -117,7 +121,12 @@ gw_metrics_source gw_worker_metrics_source(gw_worker *worker) {
 }
 
 void gw_worker_hand_over(gw_worker *worker) {
+    gw_local_saver_note_signal(worker->node.saver);
     gw_session_drain(worker->node.session);
+}
+
+gw_status gw_worker_check_saved(gw_worker *worker, gw_error *error) {
+    return gw_local_saver_check_saved(worker->node.saver, error);
 }
 
 static bool await_trainer(gw_worker *worker) {
@@ -137,6 +146,7 @@ bool gw_worker_stop(gw_worker *worker) {
     if (!await_trainer(worker))
         return false;
     gw_thread_join(&worker->thread);
+    gw_local_saver_close(&worker->node);
     gw_worker_node_close(&worker->node);
     free(worker);
     return true;

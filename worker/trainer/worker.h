@@ -11,6 +11,8 @@ typedef struct gw_worker_options {
     gw_endpoint endpoint; /* where other workers pull from it */
     gw_cache cache;
     const gw_roots *roots; /* which outlive the worker */
+    uint64_t grace_ms;     /* that it has for a handover */
+    bool has_no_local_checkpoints;
 } gw_worker_options;
 
 typedef struct gw_worker gw_worker;
@@ -24,6 +26,9 @@ gw_metrics_source gw_worker_metrics_source(gw_worker *worker);
 
 /* Asks to finish the step and hand over. Its events say when it has. */
 void gw_worker_hand_over(gw_worker *worker);
+
+/* After a handover, or instead of its end: fails if steps that no other worker has are unsaved. */
+gw_status gw_worker_check_saved(gw_worker *worker, gw_error *error);
 
 /* Leaves the cluster, and waits a while for the pass that is under way. Returns false if that has
  * not ended: the worker and its device are then still in use, and the process should exit. */

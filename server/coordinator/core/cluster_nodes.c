@@ -311,6 +311,8 @@ void gw_cluster_received(gw_cluster *cluster, gw_peer peer, const char *host,
         if (node->job)
             gw_job_received(node->job, node, message, at);
         drain(cluster, node, at);
+    } else if (message->kind_case == GW__NODE_MESSAGE__KIND_LOCAL_CHECKPOINT) {
+        gw_cluster_take_local_checkpoint(cluster, node, message->local_checkpoint, at);
     } else {
         route(cluster, node, message, at);
     }

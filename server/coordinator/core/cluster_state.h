@@ -28,5 +28,8 @@ gw_status gw_cluster_add_job(gw_cluster *cluster, gw_job *job, gw_error *error);
 /* After every event that may let a job move on, or end it. */
 void gw_cluster_schedule(gw_cluster *cluster, gw_moment at);
 
+void gw_cluster_take_local_checkpoint(gw_cluster *cluster, gw_node *node,
+                                      const Gw__LocalCheckpoint *local, gw_moment at);
+
 /* Scheduling does this too. No node points to a job that has ended afterwards, so it may go. */
 void gw_cluster_tell_conclusions(gw_cluster *cluster, gw_moment at);

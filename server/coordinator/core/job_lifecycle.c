@@ -18,6 +18,7 @@ gw_status gw_job_create_bare(gw_job_terms terms, const gw_job_rules *rules, cons
                     .events = {spec, &job->progress},
                     .wait = {replica},
                     .checkpoints = {spec, replica, .survey_round = 1, .asked_round = 1},
+                    .handover = {&job->checkpoints},
                     .pace = {spec, replica},
                     .plan = {spec, &job->members},
                     .reports = {&job->plan},

@@ -28,6 +28,7 @@ static void assign(gw_job *job, gw_node *const *workers, uint32_t count, gw_mome
         assignment.newest_checkpoint = job->checkpoints.listed->checkpoints[0];
     assignment.tokens_digest = job->spec.reference ? job->spec.reference->tokens_digest : 0;
     assignment.data_stamps = job->spec.reference ? job->spec.reference->data_stamps : 0;
+    assignment.safe_step = gw_job_safe_step(job);
     assignment.inputs = job->spec.request->inputs;
     assignment.n_inputs = job->spec.request->n_inputs;
     gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(ASSIGNMENT, assignment, &assignment));

@@ -36,6 +36,7 @@ static bool member_said(gw_job *job, gw_node *node, const Gw__NodeMessage *messa
         return true;
     case GW__NODE_MESSAGE__KIND_JOIN:
         gw_job_joined(job, node, message->join, at);
+        gw_handover_take_join(node, message->join);
         return false;
     case GW__NODE_MESSAGE__KIND_POSITION:
         gw_job_answered(job, node, message->position, at);

@@ -14,6 +14,7 @@
 #include "server/coordinator/core/parts/denylist.h"
 #include "server/coordinator/core/parts/event_log.h"
 #include "server/coordinator/core/parts/faults.h"
+#include "server/coordinator/core/parts/handover.h"
 #include "server/coordinator/core/parts/non_finite.h"
 #include "server/coordinator/core/parts/wait.h"
 
@@ -34,6 +35,7 @@ struct gw_job {
     gw_event_log events;
     gw_wait wait;
     gw_checkpoints checkpoints;
+    gw_handover handover;
     gw_pace pace;
     gw_plan plan;
     gw_reports reports;
@@ -108,7 +110,11 @@ void gw_job_close_if_saved(gw_job *job, gw_moment at);
 void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at);
 void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
 
-/* job_saving.c: saving a step with several workers. */
+/* job_saving.c: keeping the steps when workers are about to go. The first is for every event. */
+void gw_job_watch_saving(gw_job *job, gw_moment at);
+void gw_job_follow_handover(gw_job *job, gw_moment at);
+bool gw_job_save_locally(gw_job *job, gw_moment at);
+uint64_t gw_job_safe_step(const gw_job *job);
 bool gw_job_absorb_failed_stripe(gw_job *job, gw_node *node, const Gw__Notice *notice,
                                  gw_moment at); /* true if the notice needs nothing more */
 

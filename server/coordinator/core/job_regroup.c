@@ -32,7 +32,9 @@ static void release_drained(gw_job *job, gw_node *node, gw_moment at) {
     if (gw_job_is_held_by(job, node))
         gw_event_log_add(&job->events, (Gw__Event){.kind = GW_EVENT(NODE_DRAINED)}, at,
                          "%s was drained", node->label);
+    gw_job_follow_handover(job, at); /* which tells the node how to exit */
     gw_job_release(job, node, &handed_over, at);
+    gw_job_follow_handover(job, at);
 }
 
 /* A worker without the replica has nothing to hand over. One that has not joined may have it. */
@@ -187,6 +189,7 @@ static bool await_elastic_workers(gw_job *job, gw_moment at) {
         gw_job_pause_if_empty,
         secure_replica,
         gw_job_compare_replicas,
+        gw_job_save_locally,
         gw_job_complete_validation,
         finish_if_done,
         gw_job_pause_once_saved,
@@ -242,7 +245,7 @@ void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
         if (gw_replicas_resend_commit(&job->replica, node, at))
             gw_reports_set_waiting(node, false);
     if (!gw_job_is_fixed(job)) {
-        gw_checkpoints_keep_time(&job->checkpoints, at);
+        gw_job_watch_saving(job, at);
         if (!await_absent_workers(job, at))
             release_idle_drainers(job, at);
         gw_job_recruit(job, free_nodes, at);

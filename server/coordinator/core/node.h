@@ -33,6 +33,11 @@ typedef struct gw_member {
     /* checkpoints.c */
     bool has_failed_stripe; /* of its present order to save */
 
+    /* handover.c */
+    uint64_t grace_ms; /* 0 if it has not said */
+    bool saves_locally, was_told_unsaved, was_warned;
+    uint64_t told_step, local_step; /* of its last Unsaved, and its last order to save locally */
+
     /* plan.c */
     uint32_t slot_count;
 

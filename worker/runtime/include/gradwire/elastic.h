@@ -178,7 +178,8 @@ GW_API gw_status gw_elastic_set_validation(gw_elastic *elastic, uint32_t slot, d
 GW_API const void *gw_elastic_file(gw_elastic *elastic, const char *name, size_t *size);
 
 /* Asks to finish the step and hand over, as on SIGTERM; errands go on until GW_ERRAND_DISMISSED.
- * A program that can no longer finish the step may drop it, and ask for the next errand.
+ * If it is the last, and its steps could not be saved, gw_elastic_next fails instead of that
+ * errand. A program that can no longer finish the step may drop it, and ask for the next errand.
  * Any thread may call this, and so may `should_stop`, but a signal handler may not. */
 GW_API void gw_elastic_drain(gw_elastic *elastic);
 
