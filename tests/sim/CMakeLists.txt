@@ -18,7 +18,7 @@ gradwire_mutate(fine_planner common/manifest/planner.c
 
 set(sources causes.c coordinator.c disk.c faults.c files.c link_oracle.c loop.c memory.c model.c
     network.c node.c observer.c oracle.c program.c rank.c replica.c run.c scenario.c server.c
-    stream.c system.c thread.c trace.c trainer.c transfer.c world.c)
+    stream.c system.c thread.c trace.c trainer.c transfer.c world.c notice.c)
 add_library(gw_sim OBJECT ${sources} ${fine_planner})
 gradwire_expose(gw_sim .)
 target_link_libraries(gw_sim PUBLIC gw_aggregator gw_coordinator_core gw_trainer)

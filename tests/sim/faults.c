@@ -3,6 +3,7 @@
 #include "common/rpc/stream.h"
 #include "tests/sim/causes.h"
 #include "tests/sim/coordinator.h"
+#include "tests/sim/notice.h"
 #include "tests/sim/observer.h"
 #include "tests/sim/oracle.h"
 
@@ -334,6 +335,12 @@ static void pause_job(void) {
     sim_after(duration_ms, NULL, NULL, sim_coordinator_resume, job);
 }
 
+static void give_notice(void) {
+    calm_ms = GW_MAX(calm_ms, sim.now_ms + SIM_LONGEST_NOTICE_MS);
+    unsettled_ms = GW_MAX(unsettled_ms, sim.now_ms + SIM_LONGEST_NOTICE_MS);
+    sim_give_notice(pick_job());
+}
+
 /* The planned changes come first, and then the faults that leave every worker in its job. */
 // clang-format off
 static void (*const kinds[])(void) = {
@@ -341,7 +348,7 @@ static void (*const kinds[])(void) = {
     crash_server, crash_coordinator, crash_coordinator, crash_coordinator,
     crash_any, crash_any, crash_any, crash_all_workers, freeze, freeze, hang, isolate, isolate,
     cut_link, cut_link, break_stream, break_stream, break_streams, break_streams, make_fail,
-    corrupt, corrupt, corrupt};
+    corrupt, corrupt, corrupt, give_notice};
 // clang-format on
 
 enum {

@@ -7,7 +7,7 @@
 
 /* What has happened in all worlds so far: each kind of the jobs' events, and then these. */
 enum {
-    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_SLOTS_DEALT + 1,
+    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_STEPS_UNSAVED + 1,
     SIM_SAW_CUTS_CHANGE,
     SIM_SAW_VALIDATION_ORDERED,
     SIM_SAW_RANK_LOST,
@@ -18,6 +18,7 @@ enum {
     SIM_SAW_STREAM_PAUSED,
     SIM_SAW_RESULT_LOADED,
     SIM_SAW_STEP_ABANDONED,
+    SIM_SAW_LOCAL_CHECKPOINT_LOADED,
     SIM_COUNTED_KINDS
 };
 

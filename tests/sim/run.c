@@ -3,6 +3,7 @@
 #include "tests/sim/causes.h"
 #include "tests/sim/coordinator.h"
 #include "tests/sim/faults.h"
+#include "tests/sim/notice.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/thread.h"
 #include "tests/sim/transfer.h"
@@ -11,6 +12,7 @@ void sim_run_begin(void) {
     static const char *const kinds[] = {"submitted", "elastic programs", "fixed ranks"};
     sim_causes_begin();
     sim_transfers_begin();
+    sim_notices_begin();
     sim_network_begin(scenario.network);
     SIM_EACH_JOB (job) {
         sim_model_prepare(&job->model);

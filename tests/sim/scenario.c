@@ -49,6 +49,8 @@ void sim_job_settings(const sim_job *job, sim_settings *settings) {
     set_number(settings, "workers.attempts", job->attempts);
     set_number(settings, "checkpoint.every", job->checkpoint_every);
     set_number(settings, "checkpoint.keep", job->checkpoint_keep);
+    if (sim.seed % 3 == 0)
+        set_text(settings, "checkpoint.interval", "1s");
     if (job->eval_every)
         set_number(settings, "train.eval_every", job->eval_every);
     if (job->timeout_ms)

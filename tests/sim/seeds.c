@@ -32,6 +32,7 @@ static const char *name_count(int kind) {
         "streams paused by a server",
         "programs that loaded a result",
         "steps abandoned",
+        "local checkpoints loaded",
 
     };
     if (kind >= SIM_SAW_LATE_COMMIT)

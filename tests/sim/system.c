@@ -1,5 +1,7 @@
 /* What the product asks of the operating system: the time, random ids, its environment and a log.
  */
+#include <string.h>
+
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
@@ -22,9 +24,10 @@ uint64_t fake_gw_random_id(void) {
     return sim.running->id;
 }
 
+/* In every other world each process has a host of its own, so that several upload a checkpoint. */
 FAKE(getenv);
 char *fake_getenv(const char *name) {
-    return NULL;
+    return strcmp(name, "GRADWIRE_HOST") == 0 && sim.seed % 2 ? sim.running->name : NULL;
 }
 
 FAKE(gw_usable_memory_bytes);

@@ -135,12 +135,13 @@ static void gave_up(void *context, const gw_error *why) {
 void *sim_trainer_main(void *context) {
     static gw_device device = {.kind = "simulated"};
     sim_node *node = context;
-    gw_worker_options options = {sim_node_options()};
+    gw_worker_options options = {sim_node_options(), .grace_ms = 60000};
     gw_worker *worker;
     SIM_MUST(gw_worker_start(
         &options, &device, (gw_node_events){NULL, gave_up, node, sim_node_stop}, &worker, &error));
     while (sim_node_await_drain(node))
         gw_worker_hand_over(worker);
+    gw_worker_check_saved(worker, &(gw_error){GW_OK});
     if (gw_worker_stop(worker)) {
         sim_node_exit(node, true);
     } else {

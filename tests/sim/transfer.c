@@ -7,6 +7,7 @@
 #include "tests/sim/causes.h"
 #include "tests/sim/coordinator.h"
 #include "tests/sim/fake.h"
+#include "tests/sim/notice.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/thread.h"
 
@@ -119,7 +120,8 @@ static gw_status try_upload(waiter *wait) {
     sim_upload upload;
     GW_TRY(pass_time(wait, sim_latency_ms(), false));
     GW_TRY(sim_coordinator_begin_upload(job, transfer->spec.name, &upload, wait->error));
-    GW_TRY(pass_time(wait, sim_between(0, scenario.storage_ms), true));
+    GW_TRY(
+        pass_time(wait, sim_between(0, scenario.storage_ms) + sim_notice_upload_delay_ms(), true));
     return sim_coordinator_end_upload(job, transfer->spec.name, transfer->files, &upload,
                                       wait->error);
 }
