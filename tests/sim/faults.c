@@ -5,6 +5,7 @@
 #include "tests/sim/backup.h"
 #include "tests/sim/causes.h"
 #include "tests/sim/coordinator.h"
+#include "tests/sim/notice.h"
 #include "tests/sim/observer.h"
 #include "tests/sim/oracle.h"
 
@@ -434,6 +435,12 @@ static void pause_job(void) {
     sim_after(duration_ms, NULL, NULL, sim_coordinator_resume, job);
 }
 
+static void give_notice(void) {
+    calm_ms = GW_MAX(calm_ms, sim.now_ms + SIM_LONGEST_NOTICE_MS);
+    unsettled_ms = GW_MAX(unsettled_ms, sim.now_ms + SIM_LONGEST_NOTICE_MS);
+    sim_give_notice(pick_job());
+}
+
 /* The planned changes come first, and then the faults that leave every worker in its job. */
 // clang-format off
 static void (*const kinds[])(void) = {
@@ -443,7 +450,7 @@ static void (*const kinds[])(void) = {
     cut_link, cut_link, break_stream, break_stream, break_streams, break_streams, make_fail,
     slow_down_disk, slow_down_disk, fill_disk, fill_disk,
     cut_all, cut_all, lose_state, lose_state,
-    corrupt, corrupt, corrupt};
+    corrupt, corrupt, corrupt, give_notice};
 // clang-format on
 
 enum {

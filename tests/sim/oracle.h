@@ -7,7 +7,7 @@
 
 /* What has happened in all worlds so far: each kind of the jobs' events, and then these. */
 enum {
-    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_SAVE_DELAYED + 1,
+    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_STEPS_UNSAVED + 1,
     SIM_SAW_CUTS_CHANGE,
     SIM_SAW_VALIDATION_ORDERED,
     SIM_SAW_RANK_LOST,
@@ -23,6 +23,7 @@ enum {
     SIM_SAW_EMPTY_DISK,
     SIM_SAW_BACKUP,
     SIM_SAW_PRUNED_CHECKPOINT,
+    SIM_SAW_LOCAL_CHECKPOINT_LOADED,
     SIM_COUNTED_KINDS
 };
 

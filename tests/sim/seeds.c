@@ -40,6 +40,7 @@ static const char *name_count(int kind) {
         "workers turned away by an empty directory",
         "old copies of the directory",
         "checkpoints pruned under a reader",
+        "local checkpoints loaded",
 
     };
     if (kind >= SIM_SAW_LATE_COMMIT)

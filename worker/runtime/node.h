@@ -8,6 +8,7 @@ typedef struct gw_worker_node {
     gw_loop *loop;
     gw_session *session;
     gw_hub *hub;
+    struct gw_local_saver *saver; /* which its owner opens and closes */
     gw_security security;
     gw_session_listener listener;
     gw_node_events events;

@@ -30,6 +30,14 @@ typedef struct gw_member {
     uint64_t order; /* the number of an order that it has not answered, or 0 */
     Gw__OrderKind order_kind;
 
+    /* checkpoints.c */
+    bool has_failed_stripe; /* of its present order to save */
+
+    /* handover.c */
+    uint64_t grace_ms; /* 0 if it has not said */
+    bool saves_locally, was_told_unsaved, was_warned;
+    uint64_t told_step, local_step; /* of its last Unsaved, and its last order to save locally */
+
     /* plan.c */
     uint32_t slot_count;
 

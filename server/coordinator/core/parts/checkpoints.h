@@ -4,6 +4,10 @@
 
 #include "server/coordinator/core/parts/replicas.h"
 
+enum {
+    GW_SAVER_LIMIT = 8 /* as many as the receiver of an artifact pulls from */
+};
+
 typedef struct gw_checkpoints {
     const gw_spec *spec;
     gw_replicas *replica;
@@ -16,6 +20,12 @@ typedef struct gw_checkpoints {
     const gw_node *copier, *sender; /* or NULL */
     uint64_t copied_step, sent_step, ordered_step, durable_step, unsaved_step;
     uint32_t final_failures; /* to save the last step */
+
+    uint64_t timed_step;     /* from which on a checkpoint is due by time; or 0 */
+    int64_t rested_since_ms; /* when the job was last saving, or had nothing to save */
+    uint64_t measured_step;  /* of the upload that is being timed; or 0 */
+    int64_t upload_began_ms;
+    int64_t upload_ms; /* that the last checkpoint took to arrive; 0 before the first */
 } gw_checkpoints;
 
 void gw_checkpoints_restore(gw_checkpoints *checkpoints, const Gw__JobStatus *stored);
@@ -37,11 +47,27 @@ void gw_checkpoints_rewind(gw_checkpoints *checkpoints);
 /* The job goes back to a worker's replica, which is newer than its checkpoints. */
 void gw_checkpoints_forget_pending(gw_checkpoints *checkpoints);
 
+/* Times the uploads, and notes when checkpoint.interval has passed. Call it at every tick, and
+ * whenever a checkpoint has been stored. */
+void gw_checkpoints_keep_time(gw_checkpoints *checkpoints, gw_moment at);
+
+/* Makes a checkpoint due at the next commit. */
+void gw_checkpoints_hasten(gw_checkpoints *checkpoints);
+
 /* At the commit of `step`: returns whether `copier` is to copy its replica. */
 bool gw_checkpoints_schedule(gw_checkpoints *checkpoints, uint64_t step, const gw_node *copier);
 
-/* Between plans: orders a holder to save the step, if needed. Returns whether to wait for that. */
+/* One holder on each host, since those on one host share its link and its disk. Returns how many.
+ */
+uint32_t gw_checkpoints_choose_savers(const gw_checkpoints *checkpoints,
+                                      gw_node *savers[GW_SAVER_LIMIT]);
+
+/* Between plans: orders those holders to upload a stripe each, if the step needs saving. Returns
+ * whether to wait for that. */
 bool gw_checkpoints_order_save(gw_checkpoints *checkpoints, gw_moment at);
+
+/* A member has failed to upload `step`. Returns true if the checkpoint does not depend on it. */
+bool gw_checkpoints_drop_stripe(gw_checkpoints *checkpoints, gw_node *node, uint64_t step);
 
 /* An operator's request. It is served between plans if `is_now`, and otherwise at a commit. */
 void gw_checkpoints_want(gw_checkpoints *checkpoints, uint64_t step, bool is_now);
