@@ -1,5 +1,5 @@
 gradwire_part(aggregator
-    SOURCES aggregator.c chunk_sum.c metrics.c reducer.c shard.c
+    SOURCES aggregator.c chunk_sum.c metrics.c reducer.c result_feed.c shard.c
     USES gw_manifest gw_metrics gw_session)
 
 gradwire_part(coordinator_core DIRECTORY coordinator/core
@@ -9,7 +9,7 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
             parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c parts/faults.c
             parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
             parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
-            tracker.c
+            job_joins.c parts/joins.c tracker.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     SOURCES artifact_store.c job_logs.c metrics_file.c output.c output_writer.c store.c

@@ -23,11 +23,12 @@ endif()
 
 gradwire_part(exchange
     SOURCES caller.c exchange.c link_monitor.c links.c meter.c outbox.c participant.c plan_state.c
-            residuals.c window.c
+            replay.c residuals.c window.c
     USES gw_manifest gw_module gw_rpc)
 gradwire_part(runtime
-    SOURCES actions.c assignment.c connection_options.c elastic_errands.c elastic_identity.c
-            elastic_session.c fixed_rank.c membership.c node.c resume.c runtime.c snapshot.c
+    SOURCES actions.c assignment.c backlog.c connection_options.c elastic_errands.c
+            elastic_identity.c elastic_session.c fixed_rank.c follower.c membership.c node.c
+            resume.c runtime.c snapshot.c
             state_transfer.c step_metrics.c uploader.c worker_state.c
     USES gw_artifact gw_exchange gw_identity gw_session
     HIDES gw_formats)

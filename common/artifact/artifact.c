@@ -105,13 +105,14 @@ gw_status gw_artifact_open(gw_hub *hub, const gw_artifact_spec *spec, gw_artifac
     GW_TRY(GW_NEW(*out, 1, error));
     gw_artifact *artifact = *out;
     gw_lifecycle *life = &artifact->life;
-    *artifact = (gw_artifact){
-        .life = gw_lifecycle_make(context, spec, (gw_task){advance, artifact}),
-        .downloader = {life, &artifact->content, &artifact->server, &artifact->tracker.call},
-        .uploader = {&artifact->server, {life}},
-        .tracker = {&artifact->downloader, {life}},
-        .deadlines = {life, &artifact->copy, &artifact->tracker, &artifact->uploader},
-        .tick = {tick, artifact}};
+    *artifact =
+        (gw_artifact){.life = gw_lifecycle_make(context, spec, (gw_task){advance, artifact}),
+                      .downloader = {life, &artifact->content, &artifact->server,
+                                     &artifact->tracker.call, UINT64_MAX},
+                      .uploader = {&artifact->server, {life}},
+                      .tracker = {&artifact->downloader, {life}},
+                      .deadlines = {life, &artifact->copy, &artifact->tracker, &artifact->uploader},
+                      .tick = {tick, artifact}};
     gw_content_expect(&artifact->content, spec->id ? spec->id : "");
     gw_local_copy_init(&artifact->copy, life, &artifact->content);
     gw_piece_server_open(&artifact->server, gw_hub_send_pool(hub), &artifact->copy);
@@ -144,6 +145,11 @@ gw_artifact_status gw_artifact_measure(const gw_artifact *artifact) {
                                 .receiving = plan ? plan->parts : 0,
                                 .pullers = artifact->server.puller_count,
                                 .fault = artifact->life.fault};
+}
+
+void gw_artifact_limit(gw_artifact *artifact, uint64_t bytes) {
+    artifact->downloader.limit_bytes = bytes;
+    gw_lifecycle_wake(&artifact->life);
 }
 
 gw_piece gw_artifact_file(const gw_artifact *artifact, const char *path) {

@@ -70,6 +70,9 @@ void gw_artifact_close(gw_artifact *artifact);
 
 gw_artifact_status gw_artifact_measure(const gw_artifact *artifact);
 
+/* A receiver asks for no more pieces while it has fetched this much. It begins without a limit. */
+void gw_artifact_limit(gw_artifact *artifact, uint64_t bytes);
+
 /* A file of a whole artifact in memory; NULL bytes if there is no such file. For any thread. */
 gw_piece gw_artifact_file(const gw_artifact *artifact, const char *path);
 

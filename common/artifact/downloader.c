@@ -346,7 +346,8 @@ void gw_downloader_advance(gw_downloader *downloader) {
         count += link->stream != NULL;
     }
     if (gw_lifecycle_has_stopped(downloader->life) ||
-        downloader->bytes_unwritten > UNWRITTEN_LIMIT_BYTES)
+        downloader->bytes_unwritten > UNWRITTEN_LIMIT_BYTES ||
+        downloader->bytes_fetched >= downloader->limit_bytes)
         return;
     for (size_t i = 0; i < count; i++)
         ask(order[i], gw_now_us());

@@ -24,12 +24,13 @@ typedef struct gw_upstream {
     gw_error why; /* it last failed */
 } gw_upstream;
 
-/* Starts as zeros, apart from the pointers. */
+/* Starts as zeros, apart from the pointers and the limit. */
 typedef struct gw_downloader {
     gw_lifecycle *life;
     gw_content *content;
     gw_piece_server *server;
     const gw_coordinator_call *tracker_call;
+    uint64_t limit_bytes; /* nothing is asked for once this much has been fetched */
     gw_upstream upstreams[GW_LINK_LIMIT];
     uint64_t last_call, bytes_fetched, bytes_unwritten;
     gw_error last_loss; /* of an upstream that has been removed */

@@ -10,6 +10,7 @@ struct gw_transfer {
     gw_artifact_spec spec;
     gw_artifact *artifact;
     gw_artifact_status status; /* as last measured */
+    uint64_t limit_bytes;
 
     gw_monitor monitor; /* guards the rest */
     bool has_changed, has_closed;
@@ -86,6 +87,16 @@ gw_status gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, gw_wa
         GW_TRY(verdict);
         await_flag(transfer, &transfer->has_changed, gw_now_ms() + GW_ARTIFACT_TICK_MS);
     }
+}
+
+static void limit_artifact(void *context) {
+    gw_transfer *transfer = context;
+    gw_artifact_limit(transfer->artifact, transfer->limit_bytes);
+}
+
+void gw_transfer_limit(gw_transfer *transfer, uint64_t bytes) {
+    transfer->limit_bytes = bytes;
+    gw_loop_call(transfer->loop, limit_artifact, transfer);
 }
 
 gw_piece gw_transfer_file(const gw_transfer *transfer, const char *path) {

@@ -19,6 +19,9 @@ typedef struct gw_watcher {
 gw_status gw_transfer_await(gw_transfer *transfer, gw_artifact_phase goal, gw_watcher watcher,
                             gw_artifact_status *status, gw_error *error);
 
+/* As gw_artifact_limit. */
+void gw_transfer_limit(gw_transfer *transfer, uint64_t bytes);
+
 /* As gw_artifact_file. */
 gw_piece gw_transfer_file(const gw_transfer *transfer, const char *path);
 

@@ -130,6 +130,7 @@ class ElasticOptions(ctypes.Structure):
         ("traits", POINTER(Trait)),
         ("trait_count", c_size_t),
         ("on_change", c_char_p),
+        ("replays", c_bool),
     )
 
 

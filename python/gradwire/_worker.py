@@ -24,7 +24,7 @@ class Chore(enum.Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """Valid until the next errand."""
+    """Valid until the next errand. It has no slots if the other workers have committed it."""
 
     number: int
     slots: list[int]
@@ -85,6 +85,7 @@ class Worker:
             traits=(_library.Trait * len(traits))(*map(_convert, traits)),
             trait_count=len(traits),
             on_change=_arguments.text("on_change", on_change),
+            replays=True,
         )
         manifest = _arguments.manifest(entries)
         self._pointer = self.connection.pointer

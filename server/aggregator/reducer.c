@@ -4,6 +4,7 @@
 #include "common/base/text.h"
 #include "common/base/trace.h"
 #include "server/aggregator/chunk_sum.h"
+#include "server/aggregator/result_feed.h"
 
 /* For contributions that come early. It is small, so that workers keep pace and sums stay in cache,
  * and each stream's window absorbs jitter too. */
@@ -48,6 +49,8 @@ struct gw_reducer {
     worker_stream *workers; /* by worker, so with gaps */
     uint32_t worker_count, workers_expected;
     sum_buffer **open_sums; /* by chunk */
+    gw_result_feed **feeds;
+    size_t feed_count;
 
     /* Reused last in, first out: while workers keep pace, the same few stay in cache. */
     sum_buffer *spare_buffers;
@@ -85,6 +88,7 @@ static void destroy_if_unused(gw_reducer *reducer) {
     gw_shard_destroy(reducer->shard);
     free(reducer->open_sums);
     free(reducer->workers);
+    free(reducer->feeds);
     free(reducer);
 }
 
@@ -156,6 +160,21 @@ static gw_status reserve(gw_reducer *reducer, uint32_t server, gw_error *error) 
     return GW_OK;
 }
 
+static gw_status add_feeds(gw_reducer *reducer, const Gw__Plan *plan, uint32_t server,
+                           gw_error *error) {
+    const gw_layout *layout = reducer->layout;
+    uint64_t step_bytes = 0;
+    for (uint32_t i = 0; i < layout->chunk_count; i++)
+        step_bytes += layout->chunks[i].server == server ? layout->chunks[i].result_bytes : 0;
+    if (plan->n_followers > GW_SLOT_LIMIT)
+        return gw_fail(error, GW_INVALID, "the plan has over %u followers", GW_SLOT_LIMIT);
+    GW_TRY(GW_NEW(reducer->feeds, plan->n_followers, error));
+    for (; reducer->feed_count < plan->n_followers; reducer->feed_count++)
+        GW_TRY(gw_result_feed_create(reducer->resources, plan->followers[reducer->feed_count],
+                                     step_bytes, &reducer->feeds[reducer->feed_count], error));
+    return GW_OK;
+}
+
 gw_status gw_reducer_create(gw_server_resources *resources, const Gw__Plan *plan, uint32_t server,
                             gw_reducer **out, gw_error *error) {
     gw_reducer *reducer;
@@ -174,7 +193,7 @@ gw_status gw_reducer_create(gw_server_resources *resources, const Gw__Plan *plan
             worker == slot;
     reducer->layout = gw_shard_layout(reducer->shard);
     if (GW_NEW(reducer->open_sums, reducer->layout->chunk_count, error) ||
-        reserve(reducer, server, error))
+        reserve(reducer, server, error) || add_feeds(reducer, plan, server, error))
         goto fail;
     *out = reducer;
     return GW_OK;
@@ -196,6 +215,8 @@ void gw_reducer_close(gw_reducer *reducer) {
     for (uint32_t i = 0; i < reducer->worker_count; i++)
         gw_stream_abort(reducer->workers[i].stream);
     reducer->worker_count = 0;
+    while (reducer->feed_count > 0)
+        gw_result_feed_close(reducer->feeds[--reducer->feed_count]);
     if (reducer->shard)
         drop_all(reducer, gw_shard_abandon(reducer->shard));
     reducer->resources->free_bytes += reducer->reserved_bytes;
@@ -225,6 +246,8 @@ static void send_result(gw_reducer *reducer, const gw_contribution *last, sum_bu
         gw_stream_send(reducer->workers[i].stream, &result.base, &buffer->loan);
         metrics->sent_bytes += chunk->result_bytes;
     }
+    for (size_t i = 0; i < reducer->feed_count; i++)
+        gw_result_feed_send(reducer->feeds[i], &result, buffer->loan.memory);
     gw_loan_end(&buffer->loan);
 }
 
@@ -391,6 +414,12 @@ void gw_reducer_admit(gw_reducer *reducer, const Gw__Contribution *header, gw_st
                       gw_message *first) {
     static const gw_stream_handler handler = {received, ended};
     uint32_t worker;
+    for (size_t i = 0; i < reducer->feed_count; i++) {
+        if (gw_result_feed_admit(reducer->feeds[i], header->process_id, stream)) {
+            gw_message_release(first);
+            return;
+        }
+    }
     if (!gw_shard_find_worker(reducer->shard, header->process_id, &worker) ||
         reducer->workers[worker].reducer) {
         gw_message_release(first);

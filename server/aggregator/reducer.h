@@ -2,19 +2,8 @@
  * contributions, and sends the results. Owned by the loop's thread. */
 #pragma once
 
-#include "common/rpc/stream.h"
-#include "server/aggregator/metrics.h"
+#include "server/aggregator/resources.h"
 #include "server/aggregator/shard.h"
-
-/* What all reducers of a server share. It outlives them. */
-typedef struct gw_server_resources {
-    gw_loop *loop;
-    gw_lane **lanes; /* with none, sums are done on the loop's thread */
-    uint32_t lane_count;
-    uint64_t memory_bytes, free_bytes;
-    uint64_t refused_bytes; /* what the last plan needed, if that much was not free */
-    gw_server_metrics metrics;
-} gw_server_resources;
 
 typedef struct gw_reducer gw_reducer;
 
@@ -26,7 +15,8 @@ gw_status gw_reducer_create(gw_server_resources *resources, const Gw__Plan *plan
  * network. */
 void gw_reducer_close(gw_reducer *reducer);
 
-/* Takes ownership of a worker's stream, and of the first message that came on it. */
+/* Takes ownership of a worker's or a follower's stream, and of the first message that came on it.
+ */
 void gw_reducer_admit(gw_reducer *reducer, const Gw__Contribution *header, gw_stream *stream,
                       gw_message *first);
 

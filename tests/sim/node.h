@@ -37,7 +37,9 @@ typedef struct sim_worker {
     /* What its messages show, which observer.c keeps. */
     sim_job *job;        /* that it has a part in, or NULL */
     int64_t left_job_ms; /* when it last lost that part */
+    int64_t dropped_ms;  /* when it was last told to load a replica */
     bool has_replica;
+    bool has_followed;             /* the last plan that it was sent gave it no slots */
     uint64_t held_step;            /* counting a commit that it has yet to apply */
     const gw_stream *plan_stream;  /* that brought its plan; NULL once that has ended */
     const gw_stream *order_stream; /* that brought its last order */

@@ -17,6 +17,8 @@ static void drop_replica(sim_worker *worker) {
     end_plan(worker);
     worker->has_replica = false;
     worker->applied_step = 0;
+    worker->has_followed = false;
+    worker->dropped_ms = sim.now_ms;
 }
 
 static void leave_job(sim_worker *worker) {
@@ -48,6 +50,9 @@ static void worker_said(sim_worker *worker, const Gw__NodeMessage *message) {
         sim_link_oracle_reported(worker);
         sim_oracle_reported(worker, message->report);
         break;
+    case GW__NODE_MESSAGE__KIND_FOLLOWING:
+        sim_oracle_following(worker, message->following);
+        break;
     case GW__NODE_MESSAGE__KIND_FAILURE:
         sim_oracle_gave_up(worker, message->failure->fault->message);
         leave_job(worker);
@@ -64,7 +69,18 @@ void sim_node_said(const gw_stream *stream, const Gw__NodeMessage *message) {
         worker_said(sim_as_worker(stream->owner), message);
 }
 
+static bool has_slot(const sim_worker *worker, const Gw__Plan *plan) {
+    for (size_t slot = 0; slot < plan->n_slot_workers; slot++)
+        if (sim.processes[plan->slot_workers[slot] - 1] == &worker->node.process)
+            return true;
+    return false;
+}
+
 static void take_plan(sim_worker *worker, const gw_stream *stream, const Gw__Plan *plan) {
+    sim_counts[SIM_SAW_FOLLOWER_PLANNED] += worker->has_followed && has_slot(worker, plan);
+    worker->has_followed = !has_slot(worker, plan);
+    if (worker->has_followed)
+        return;
     sim_counts[SIM_SAW_CUTS_CHANGE] += worker->node.process.role == SIM_RANK &&
                                        worker->is_stepping &&
                                        plan->n_chunk_values != worker->plan_chunks;

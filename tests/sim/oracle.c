@@ -149,7 +149,8 @@ static void check_order(sim_process *to, const Gw__Order *order) {
     const sim_job *job = sim_job_with_id(order->job_id);
     if (order->kind == GW__ORDER_KIND__ORDER_KIND_RESTORE)
         check_nothing_is_lost(job, sim_disk_newest_checkpoint(job));
-    if (order->kind == GW__ORDER_KIND__ORDER_KIND_INSPECT)
+    if (order->kind == GW__ORDER_KIND__ORDER_KIND_INSPECT ||
+        order->kind == GW__ORDER_KIND__ORDER_KIND_CATCH_UP)
         sim_as_worker(to)->is_discarded = false;
 }
 
@@ -284,9 +285,11 @@ void sim_oracle_applied(const sim_worker *worker, uint64_t step) {
     check_replica(worker, step);
 }
 
+/* A follower counts a replay from just before its program hears of it. */
 void sim_oracle_joined(const sim_worker *worker, const Gw__Position *position) {
     SIM_REQUIRE(position->has_replica == worker->has_replica &&
-                    (!worker->has_replica || position->step == worker->held_step),
+                    (!worker->has_replica || position->step == worker->held_step ||
+                     (worker->has_followed && position->step == worker->held_step + 1)),
                 "%s joins with another replica than the one that it was left with",
                 worker->node.process.name);
 }
@@ -311,6 +314,18 @@ void sim_oracle_slot_begun(const sim_worker *worker, uint64_t step, uint32_t slo
                 " is computed again, without a fault since the last time",
                 slot, step);
     *last = (slot_run){worker->plan_generation, sim.now_ms};
+}
+
+/* A short plan may end before a follower has reached its servers. Nothing else stops one unless
+ * something has gone wrong. */
+void sim_oracle_following(const sim_worker *worker, const Gw__Following *news) {
+    if (!news->fault)
+        return;
+    sim_counts[SIM_SAW_FOLLOWER_FAIL]++;
+    SIM_REQUIRE(strstr(news->fault->message, "does not have that plan") ||
+                    was_upset_since(worker->job, SIM_ANY_CAUSE, worker->dropped_ms),
+                "%s cannot catch up, without a fault: %s", worker->node.process.name,
+                news->fault->message);
 }
 
 void sim_oracle_gave_up(const sim_worker *worker, const char *why) {

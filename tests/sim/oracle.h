@@ -18,6 +18,9 @@ enum {
     SIM_SAW_STREAM_PAUSED,
     SIM_SAW_RESULT_LOADED,
     SIM_SAW_STEP_ABANDONED,
+    SIM_SAW_REPLAY,
+    SIM_SAW_FOLLOWER_PLANNED,
+    SIM_SAW_FOLLOWER_FAIL,
     SIM_COUNTED_KINDS
 };
 
@@ -48,6 +51,7 @@ void sim_oracle_reported(sim_worker *worker, const Gw__Report *report);
 void sim_oracle_applied(const sim_worker *worker, uint64_t step);
 void sim_oracle_answered(const sim_worker *worker, const Gw__Position *answer);
 void sim_oracle_joined(const sim_worker *worker, const Gw__Position *position);
+void sim_oracle_following(const sim_worker *worker, const Gw__Following *news);
 void sim_oracle_gave_up(const sim_worker *worker, const char *why);
 void sim_oracle_save_failed(const sim_job *job, uint64_t step, int64_t began_ms);
 void sim_oracle_slot_killed(const sim_worker *worker);

@@ -38,6 +38,7 @@ static gw_status open_job(program *self, gw_error *error) {
     options.connect_timeout_ms = SIM_CONNECT_TIMEOUT_MS;
     options.should_stop = drain_if_told;
     options.context = self;
+    options.replays = !sim_one_in(4);
     return gw_elastic_open(&options, job->model.manifest, job->model.tensor_count, &self->elastic,
                            error);
 }
@@ -46,7 +47,7 @@ static gw_status take_step(program *self, const gw_errand *errand, gw_error *err
     sim_worker *worker = self->worker;
     GW_TRY(sim_replica_compute(worker, errand->exchange, errand->step, error));
     drain_if_told(self);
-    if (self->is_draining && !scenario.is_gentle && sim_one_in(3)) {
+    if (self->is_draining && errand->step->slot_count > 0 && !scenario.is_gentle && sim_one_in(3)) {
         SIM_TRACE(&worker->node.process, "abandons its step");
         sim_cause_note(sim.running, SIM_STEP_ABANDONED, 0);
         sim_counts[SIM_SAW_STEP_ABANDONED]++;

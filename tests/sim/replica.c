@@ -68,11 +68,13 @@ static gw_status compute_slot(sim_worker *worker, gw_exchange *exchange, uint64_
 gw_status sim_replica_compute(sim_worker *worker, gw_exchange *exchange, const gw_step *step,
                               gw_error *error) {
     const sim_model *model = &worker->computes_for->model;
+    if (step->slot_count == 0)
+        worker->held_step = step->number;
     for (uint32_t tensor = 0; tensor < model->tensor_count; tensor++)
         GW_TRY(gw_exchange_bind(exchange, tensor, worker->gradients[0] + model->offsets[tensor],
                                 error));
     gw_handle flushes[2];
-    worker->is_stepping = true;
+    worker->is_stepping = step->slot_count > 0;
     for (uint32_t turn = 0; turn < step->slot_count; turn++) {
         uint32_t block = (step->slot_count - 1 - turn) % 2;
         if (turn >= 2)
@@ -90,7 +92,9 @@ gw_status sim_replica_commit(sim_worker *worker, gw_exchange *exchange, const gw
     worker->is_stepping = false;
     sim_sleep(sim_between(0, 2));
     sim_replica_update(&worker->computes_for->model, worker->replica, worker->gradients[0]);
-    worker->applied_step = ++worker->step;
+    worker->step++;
+    worker->applied_step = step->slot_count > 0 ? worker->step : 0;
+    sim_counts[SIM_SAW_REPLAY] += step->slot_count == 0;
     sim_oracle_applied(worker, step->number);
     return GW_OK;
 }

@@ -32,7 +32,9 @@ static const char *name_count(int kind) {
         "streams paused by a server",
         "programs that loaded a result",
         "steps abandoned",
-
+        "steps replayed",
+        "followers that got slots",
+        "followers that gave up",
     };
     if (kind >= SIM_SAW_LATE_COMMIT)
         return others[kind - SIM_SAW_LATE_COMMIT];

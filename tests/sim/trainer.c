@@ -115,6 +115,7 @@ void fake_gw_train(const gw_worker_resources *resources, const gw_assignment *as
                                                         &self.identity,
                                                         {&gw_host_staging},
                                                         GW_MIB,
+                                                        .replays = true,
                                                         .validates = job->eval_every > 0});
 
     gw_error why;

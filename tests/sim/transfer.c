@@ -25,6 +25,7 @@ struct gw_transfer {
     gw_artifact_spec spec;
     sim_files files; /* none until it is whole */
     gw_transfer *next;
+    bool is_held_back;
 };
 
 static gw_transfer *transfers;
@@ -85,6 +86,11 @@ void fake_gw_transfer_end(gw_transfer *transfer) {
     free(transfer);
 }
 
+FAKE(gw_transfer_limit);
+void fake_gw_transfer_limit(gw_transfer *transfer, uint64_t bytes) {
+    transfer->is_held_back = bytes == 0;
+}
+
 FAKE(gw_transfer_file);
 gw_piece fake_gw_transfer_file(const gw_transfer *transfer, const char *path) {
     return sim_files_find(transfer->files, path);
@@ -106,7 +112,7 @@ static gw_status pass_time(waiter *wait, int64_t duration_ms, bool is_moving) {
         if (wait->is_called_off)
             return gw_error_status(wait->error);
         sim_sleep(GW_CLAMP(end_ms - sim.now_ms, 0, LOOK_MS));
-        wait->transfer->hub->progress += is_moving;
+        wait->transfer->hub->progress += is_moving && !wait->transfer->is_held_back;
     }
     return GW_OK;
 }

@@ -31,6 +31,14 @@ gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error) {
     return GW_OK;
 }
 
+gw_status gw_exchange_check_fit(const gw_exchange *exchange, const Gw__Plan *plan,
+                                gw_error *error) {
+    bool fits = plan->n_tensor_values == exchange->manifest.count;
+    for (size_t i = 0; fits && i < plan->n_tensor_values; i++)
+        fits = plan->tensor_values[i] == gw_tensor_values(exchange->manifest.tensors[i]);
+    return fits ? GW_OK : gw_fail(error, GW_FAILED, "the plan does not fit this worker's manifest");
+}
+
 bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms) {
     if (!exchange->caller.should_stop)
         return gw_monitor_wait(&exchange->monitor, deadline_ms);
@@ -156,7 +164,19 @@ static gw_status await_commit(gw_exchange *exchange, gw_error *error) {
     return unlock(exchange, *stage == GW_STAGE_BETWEEN_STEPS ? GW_OK : gw_error_status(error));
 }
 
+static gw_status commit_replay(gw_exchange *exchange, const gw_outcome **outcome, gw_error *error) {
+    gw_status status = gw_replay_deliver(exchange->replay, exchange, error);
+    if (outcome)
+        *outcome = &exchange->replay->outcome;
+    gw_monitor_enter(&exchange->monitor);
+    if (status != GW_OK && exchange->verdict.status == GW_OK)
+        exchange->verdict = *error;
+    return unlock(exchange, status);
+}
+
 gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, gw_error *error) {
+    if (exchange->replay)
+        return commit_replay(exchange, outcome, error);
     GW_TRY(lock_if_usable(exchange, error));
     gw_participant *participant = &exchange->plan.participant;
     if (!exchange->plan.is_fixed)

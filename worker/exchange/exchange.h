@@ -7,6 +7,7 @@
 #include "worker/exchange/caller.h"
 #include "worker/exchange/meter.h"
 #include "worker/exchange/plan_state.h"
+#include "worker/exchange/replay.h"
 
 /* What an exchange has to tell the coordinator. All are called on the loop's thread. */
 typedef struct gw_exchange_owner {
@@ -30,6 +31,7 @@ struct gw_exchange {
     int64_t began_us, committed_us;
     double exposed_before_seconds, waited_seconds;
     bool has_lost_averages; /* the device failed to write those of a committed step */
+    gw_replay *replay;      /* the present step, if others have committed it; or NULL */
 
     /* These belong to the loop's thread. */
     struct gw_server_links *links; /* of the last plan that was adopted */
@@ -62,6 +64,8 @@ gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error);
 /* With the lock held, on the caller's thread: waits as gw_monitor_wait does. If the caller wants to
  * stop, that becomes the verdict. */
 bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms);
+
+gw_status gw_exchange_check_fit(const gw_exchange *exchange, const Gw__Plan *plan, gw_error *error);
 
 /* As gw_exchange_set_loss, with the experts' load-balancing loss too. */
 gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,

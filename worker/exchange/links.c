@@ -299,24 +299,32 @@ static uint32_t count_workers(const Gw__Plan *plan) {
     return workers;
 }
 
-static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t workers,
-                              gw_error *error) {
-    static const gw_stream_handler handler = {received, ended};
-    const Gw__PlannedServer *server = plan->servers[link->server];
-    gw_exchange *exchange = link->links->exchange;
+gw_status gw_exchange_dial(const gw_exchange *exchange, const Gw__Plan *plan, uint32_t index,
+                           gw_stream **stream, Gw__Contribution *greeting, gw_error *error) {
+    const Gw__PlannedServer *server = plan->servers[index];
     gw_address address;
     if (gw_address_parse(server->address, &address, error) ||
         gw_security_check(exchange->security, &address, error) ||
         gw_stream_open(exchange->loop, exchange->security, &address, GW_METHOD_EXCHANGE, GW_NEVER,
-                       &link->stream, error))
+                       stream, error))
         return gw_fail_within(error, "%s", server->name);
+    gw__contribution__init(greeting);
+    greeting->job_id = plan->job_id;
+    greeting->generation = plan->generation;
+    greeting->process_id = exchange->plan.process_id;
+    greeting->is_greeting = true;
+    greeting->connection = server->connection;
+    return GW_OK;
+}
+
+static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t workers,
+                              gw_error *error) {
+    static const gw_stream_handler handler = {received, ended};
+    const Gw__PlannedServer *server = plan->servers[link->server];
+    Gw__Contribution greeting;
+    GW_TRY(gw_exchange_dial(link->links->exchange, plan, link->server, &link->stream, &greeting,
+                            error));
     gw_stream_handle(link->stream, &handler, link);
-    Gw__Contribution greeting = GW__CONTRIBUTION__INIT;
-    greeting.job_id = plan->job_id;
-    greeting.generation = plan->generation;
-    greeting.process_id = exchange->plan.process_id;
-    greeting.is_greeting = true;
-    greeting.connection = server->connection;
     if (server->paces)
         link->window = gw_window_for(link->links->layout, link->server, workers);
     greeting.ping = server->paces ? (uint64_t)gw_now_us() : 0;
@@ -376,16 +384,29 @@ static void retire_links(gw_exchange *exchange) {
     free_if_unused(links);
 }
 
-static gw_status check_fit(const gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
-    bool fits = plan->n_tensor_values == exchange->manifest.count;
-    for (size_t i = 0; fits && i < plan->n_tensor_values; i++)
-        fits = plan->tensor_values[i] == gw_tensor_values(exchange->manifest.tensors[i]);
-    return fits ? GW_OK : gw_fail(error, GW_FAILED, "the plan does not fit this worker's manifest");
+typedef struct retirement {
+    gw_exchange *exchange;
+    bool is_done;
+} retirement;
+
+static void retire_if_quiet(void *context) {
+    retirement *call = context;
+    gw_server_links *links = call->exchange->links;
+    gw_server_links_cut(links);
+    call->is_done = !links || links->buffers_unsent == 0;
+    if (call->is_done)
+        retire_links(call->exchange);
+}
+
+bool gw_server_links_retire(gw_exchange *exchange) {
+    retirement call = {exchange};
+    gw_loop_call(exchange->loop, retire_if_quiet, &call);
+    return call.is_done;
 }
 
 static gw_status adopt(gw_exchange *exchange, Gw__Plan **plan, gw_error *error) {
     GW_TRY(gw_plan_state_adopt(&exchange->plan, exchange->caller.staging, plan, error));
-    GW_TRY(check_fit(exchange, *plan, error));
+    GW_TRY(gw_exchange_check_fit(exchange, *plan, error));
     GW_TRY(gw_meter_begin_plan(&exchange->meter, exchange->plan.participant.layout.bucket_count,
                                error));
     retire_links(exchange);

@@ -308,6 +308,17 @@ bool gw_participant_sent(gw_participant *p, uint64_t step, const gw_outgoing_chu
     return is_whole;
 }
 
+gw_status gw_result_check(const Gw__Result *result, size_t payload_bytes, const gw_layout *layout,
+                          uint32_t server, gw_error *error) {
+    const gw_chunk *chunk =
+        result->chunk < layout->chunk_count ? &layout->chunks[result->chunk] : NULL;
+    if (!chunk || chunk->server != server || chunk->result_bytes != payload_bytes ||
+        (gw_codec)result->codec != chunk->result_coding.codec)
+        return gw_fail(error, GW_FAILED, "its result for chunk %u does not fit the plan",
+                       result->chunk);
+    return GW_OK;
+}
+
 gw_status gw_participant_check_result(const gw_participant *p, uint32_t server,
                                       const Gw__Result *result, size_t payload_bytes, bool *wanted,
                                       gw_error *error) {
@@ -315,12 +326,7 @@ gw_status gw_participant_check_result(const gw_participant *p, uint32_t server,
     if (result->job_id != p->job_id || result->generation != p->generation ||
         result->step != p->step.number)
         return GW_OK;
-    const gw_chunk *chunk =
-        result->chunk < p->layout.chunk_count ? &p->layout.chunks[result->chunk] : NULL;
-    if (!chunk || chunk->server != server || chunk->result_bytes != payload_bytes ||
-        (gw_codec)result->codec != chunk->result_coding.codec)
-        return gw_fail(error, GW_FAILED, "its result for chunk %u does not fit the plan",
-                       result->chunk);
+    GW_TRY(gw_result_check(result, payload_bytes, &p->layout, server, error));
     *wanted = p->awaited[result->chunk];
     return GW_OK;
 }
@@ -359,12 +365,20 @@ bool gw_participant_take_report(gw_participant *p, Gw__Report *report) {
     return true;
 }
 
+gw_outcome gw_outcome_of(const Gw__Commit *commit, const gw_layout *layout) {
+    const Gw__NonFinite *origin = commit->non_finite;
+    if (!origin)
+        return (gw_outcome){commit->loss, true};
+    return (gw_outcome){commit->loss, false, origin->slot,
+                        GW_MIN(origin->tensor, layout->tensor_count - 1)};
+}
+
 bool gw_participant_committed(gw_participant *p, const Gw__Commit *commit) {
     if (p->stage != GW_STAGE_REPORTED || commit->job_id != p->job_id ||
         commit->generation != p->generation || commit->step != p->step.number)
         return false;
     p->stage = GW_STAGE_BETWEEN_STEPS;
-    p->outcome = (gw_outcome){.loss = commit->loss, .finite = !commit->non_finite};
+    p->outcome = gw_outcome_of(commit, &p->layout);
     p->aux_loss = commit->aux_loss;
     p->is_checkpoint = commit->is_checkpoint;
     /* A step that is not finite would poison a residual, and a slot without weight was not heard.
@@ -373,10 +387,5 @@ bool gw_participant_committed(gw_participant *p, const Gw__Commit *commit) {
          turn++)
         if (p->turns[turn].weight > 0)
             gw_residual_advance(&p->residuals[p->slots[turn]]);
-    if (commit->non_finite) {
-        p->outcome.non_finite_slot = commit->non_finite->slot;
-        p->outcome.non_finite_tensor =
-            GW_MIN(commit->non_finite->tensor, p->layout.tensor_count - 1);
-    }
     return true;
 }

@@ -91,6 +91,10 @@ static inline bool gw_participant_is_last_turn(const gw_participant *participant
     return turn + 1 == participant->step.slot_count;
 }
 
+/* Fails unless that server could send such a result under the layout. */
+gw_status gw_result_check(const Gw__Result *result, size_t payload_bytes, const gw_layout *layout,
+                          uint32_t server, gw_error *error);
+
 /* Whether to decode a result, or ignore it as stale or repeated. Fails for a malformed one. */
 gw_status gw_participant_check_result(const gw_participant *participant, uint32_t server,
                                       const Gw__Result *result, size_t payload_bytes, bool *wanted,
@@ -107,6 +111,8 @@ bool gw_participant_stored(gw_participant *participant, const Gw__Result *result
 
 /* True once in each step, when the report is due. It points into the participant. */
 bool gw_participant_take_report(gw_participant *participant, Gw__Report *report);
+
+gw_outcome gw_outcome_of(const Gw__Commit *commit, const gw_layout *layout);
 
 /* Returns true if this is the commit that was awaited. */
 bool gw_participant_committed(gw_participant *participant, const Gw__Commit *commit);

@@ -57,6 +57,9 @@ static const rule step[] = {{GW_ACTION_STEP},
                             {GW_ACTION_VALIDATE, validates},
                             {GW_ACTION_AWAIT_DUTY}};
 
+/* The workers that computed a step have reported, validated and saved it. */
+static const rule replay[] = {{GW_ACTION_STEP}, {GW_ACTION_TAKE_REPLAY}, {GW_ACTION_AWAIT_DUTY}};
+
 /* Every answer describes the replica. So a state that was just loaded is inspected too, which shows
  * what the client made of it. */
 #define INSPECT                                                                                    \
@@ -72,6 +75,7 @@ static const rule step[] = {{GW_ACTION_STEP},
 static const rule inspect[] = {INSPECT, {GW_ACTION_REPORT_METRICS}, ANSWER};
 static const rule restore[] = {{GW_ACTION_PULL_CHECKPOINT}, {GW_ACTION_LOAD}, INSPECT, ANSWER};
 static const rule fetch[] = {{GW_ACTION_PULL_REPLICA}, {GW_ACTION_LOAD}, INSPECT, ANSWER};
+static const rule catch_up[] = {INSPECT, ANSWER};
 static const rule validate[] = {{GW_ACTION_VALIDATE}, INSPECT, ANSWER};
 static const rule offer[] = {
     {GW_ACTION_SAVE, lacks_snapshot}, {GW_ACTION_OFFER, has_snapshot}, INSPECT, ANSWER};
@@ -85,13 +89,18 @@ gw_action_list gw_actions_of_step(void) {
     return (gw_action_list){step};
 }
 
+gw_action_list gw_actions_of_replay(void) {
+    return (gw_action_list){replay};
+}
+
 gw_status gw_actions_of_order(Gw__OrderKind kind, gw_action_list *list, gw_error *error) {
     static const rule *const orders[] = {[GW__ORDER_KIND__ORDER_KIND_INSPECT] = inspect,
                                          [GW__ORDER_KIND__ORDER_KIND_RESTORE] = restore,
                                          [GW__ORDER_KIND__ORDER_KIND_OFFER] = offer,
                                          [GW__ORDER_KIND__ORDER_KIND_FETCH] = fetch,
                                          [GW__ORDER_KIND__ORDER_KIND_VALIDATE] = validate,
-                                         [GW__ORDER_KIND__ORDER_KIND_SAVE] = save};
+                                         [GW__ORDER_KIND__ORDER_KIND_SAVE] = save,
+                                         [GW__ORDER_KIND__ORDER_KIND_CATCH_UP] = catch_up};
     list->next = (size_t)kind < GW_COUNT(orders) ? orders[kind] : NULL;
     if (!list->next)
         return gw_fail(error, GW_FAILED, "it does not know the coordinator's order: upgrade it");

@@ -8,7 +8,7 @@ typedef enum gw_action {
     GW_ACTION_AWAIT_DUTY,
 
     /* The runtime's client performs these, from the step to the validation. */
-    GW_ACTION_STEP,     /* compute the worker's slots, commit, and apply the averages */
+    GW_ACTION_STEP,     /* compute the worker's slots, if any, commit, and apply the averages */
     GW_ACTION_SAVE,     /* make a snapshot of the state */
     GW_ACTION_LOAD,     /* replace the state */
     GW_ACTION_INSPECT,  /* give the state's fingerprint, or after the last step its digest */
@@ -16,6 +16,7 @@ typedef enum gw_action {
 
     /* The runtime performs these itself. */
     GW_ACTION_TAKE_COMMIT,
+    GW_ACTION_TAKE_REPLAY,
     GW_ACTION_START_UPLOAD, /* of the checkpoint that was kept, in the background */
     GW_ACTION_AWAIT_UPLOAD,
     GW_ACTION_KEEP_CHECKPOINT,
@@ -48,6 +49,7 @@ typedef struct gw_action_list {
 } gw_action_list;
 
 gw_action_list gw_actions_of_step(void);
+gw_action_list gw_actions_of_replay(void);
 
 /* Fails for an order that this release does not know. */
 gw_status gw_actions_of_order(Gw__OrderKind kind, gw_action_list *list, gw_error *error);

@@ -130,6 +130,7 @@ static gw_status connect_to_job(gw_elastic *elastic, const gw_elastic_options *o
                     &(gw_runtime_client){&elastic->assignment, &elastic->settings,
                                          &elastic->identity, elastic->caller,
                                          gw_usable_memory_bytes(), .is_program = true,
+                                         .replays = options->replays,
                                          .validates = elastic->settings.train.eval_every > 0});
     GW_TRY(gw_worker_node_open(&elastic->node, &elastic->node_options, &endpoint, &registration,
                                (gw_node_events){NULL, gave_up, elastic, dismissed}, error));

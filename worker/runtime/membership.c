@@ -3,6 +3,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/thread.h"
 #include "worker/exchange/links.h"
 
 static void lock(gw_membership *membership) {
@@ -17,6 +18,23 @@ static const Gw__FixedRank *fixed_rank(const gw_membership *membership) {
     return membership->join->job_case == GW__JOIN__JOB_FIXED ? membership->join->fixed : NULL;
 }
 
+/* Does what the backlog calls for, after any change to it. */
+static void follow(void *context) {
+    gw_membership *membership = context;
+    gw_backlog *backlog = &membership->state.backlog;
+    Gw__Following news;
+    gw_follower_advance(&membership->follower);
+    lock(membership);
+    if (membership->session && gw_backlog_take_news(backlog, &news)) {
+        Gw__Fault fault = gw_fault_from_error(&backlog->fault);
+        news.job_id = membership->state.job_id;
+        news.fault = backlog->fault.status ? &fault : NULL;
+        gw_session_send(membership->session, GW_FROM_NODE(FOLLOWING, following, &news));
+        gw_monitor_notify(&membership->exchange.monitor);
+    }
+    unlock(membership);
+}
+
 void gw_membership_release(void *context, const gw_error *why) {
     gw_membership *membership = context;
     gw_exchange *exchange = &membership->exchange;
@@ -28,6 +46,7 @@ void gw_membership_release(void *context, const gw_error *why) {
     gw_worker_state_cut_off(&membership->state);
     gw_monitor_notify(&exchange->monitor);
     unlock(membership);
+    follow(membership);
 }
 
 /* A fault goes to the coordinator, which gives every worker the same words for it. */
@@ -52,6 +71,7 @@ static void take_instruction(gw_membership *membership, const Gw__CoordinatorMes
     gw_error error;
     lock(membership);
     uint64_t before = state->step;
+    gw_backlog_set_time(&state->backlog, gw_now_ms());
     gw_status status =
         exchange->verdict.status ? GW_OK : gw_worker_state_take(state, message, &error);
     exchange->meter.totals.steps += state->step != before;
@@ -60,6 +80,7 @@ static void take_instruction(gw_membership *membership, const Gw__CoordinatorMes
     gw_monitor_notify(&exchange->monitor);
     if (!exchange->plan.is_live)
         gw_server_links_pump(exchange);
+    follow(membership);
     if (status != GW_OK)
         send_failure(membership, &error);
 }
@@ -112,7 +133,9 @@ static void ticked(void *context, int64_t elapsed_ms, int64_t lease_ms) {
     gw_membership *membership = context;
     lock(membership);
     gw_link_monitor_tick(&membership->exchange.plan.link_monitor, elapsed_ms, lease_ms);
+    gw_backlog_set_time(&membership->state.backlog, gw_now_ms());
     unlock(membership);
+    follow(membership);
 }
 
 static void session_lost(void *context, const gw_error *why) {
@@ -124,6 +147,7 @@ static void session_lost(void *context, const gw_error *why) {
     gw_format(exchange->waiting_for, sizeof exchange->waiting_for, "the coordinator");
     gw_monitor_notify(&exchange->monitor);
     unlock(membership);
+    follow(membership);
 }
 
 static void send_join(gw_membership *membership) {
@@ -157,6 +181,7 @@ void gw_membership_connect(gw_membership *membership, gw_session *session) {
     gw_worker_state_init(&membership->state, &membership->exchange.plan,
                          fixed_rank(membership) ? 0 : membership->join->assigned_job_id,
                          gw_session_process_id(session));
+    membership->state.free_bytes = membership->free_bytes;
     membership->session = session;
     membership->listener = (gw_session_listener){.received = coordinator_said,
                                                  .welcomed = welcomed,
@@ -175,6 +200,10 @@ void gw_membership_disconnect(void *context) {
     if (membership->session)
         gw_session_ignore(membership->session, &membership->listener);
     membership->session = NULL;
+    lock(membership);
+    gw_backlog_stop(&membership->state.backlog);
+    unlock(membership);
+    follow(membership);
     membership->exchange.is_disconnected = true;
 }
 
@@ -217,12 +246,16 @@ gw_status gw_membership_create(const Gw__Join *given, gw_loop *loop, gw_caller c
         return GW_EXHAUSTED;
     }
     membership->join = join;
+    membership->free_bytes = gw_usable_memory_bytes();
     membership->exchange = (gw_exchange){{send_report, send_failure, send_heartbeat, membership},
                                          loop,
                                          caller,
                                          security,
                                          {join->manifest, join->n_manifest},
                                          .is_open = !fixed_rank(membership)};
+    membership->follow = (gw_task){follow, membership};
+    membership->follower =
+        (gw_follower){&membership->exchange, &membership->state.backlog, &membership->follow};
     gw_credentials_hold(security.tls);
     gw_status status = gw_exchange_init(&membership->exchange, error);
     if (status == GW_OK)
@@ -252,13 +285,23 @@ static gw_status obstacle(const gw_membership *membership, gw_error *error) {
     return GW_OK;
 }
 
+/* With the lock held. */
+static bool take_duty(gw_membership *membership, gw_duty *duty) {
+    gw_worker_state *state = &membership->state;
+    gw_backlog_set_time(&state->backlog, gw_now_ms());
+    bool has_duty = gw_worker_state_next_duty(state, duty);
+    membership->exchange.replay = duty->replay;
+    if (gw_backlog_has_news(&state->backlog))
+        gw_loop_post(membership->exchange.loop, &membership->follow);
+    return has_duty;
+}
+
 gw_status gw_membership_await_duty(gw_membership *membership, gw_duty *duty, gw_error *error) {
     gw_exchange *exchange = &membership->exchange;
     lock(membership);
     exchange->is_idle = true;
     exchange->progress++;
-    while (exchange->verdict.status == GW_OK &&
-           !gw_worker_state_next_duty(&membership->state, duty)) {
+    while (exchange->verdict.status == GW_OK && !take_duty(membership, duty)) {
         if (exchange->plan.next_plan)
             gw_loop_post(exchange->loop, &exchange->pump);
         gw_exchange_wait(exchange, GW_NEVER);
@@ -299,6 +342,20 @@ uint64_t gw_membership_last_step(gw_membership *membership) {
     uint64_t step = membership->state.step;
     unlock(membership);
     return step;
+}
+
+bool gw_membership_keeps_offer(gw_membership *membership) {
+    lock(membership);
+    bool keeps = membership->state.keeps_offer;
+    unlock(membership);
+    return keeps;
+}
+
+uint64_t gw_membership_pull_limit(gw_membership *membership) {
+    lock(membership);
+    uint64_t limit = gw_backlog_pull_limit(&membership->state.backlog);
+    unlock(membership);
+    return limit;
 }
 
 void gw_membership_set_fingerprint(gw_membership *membership, uint64_t fingerprint) {

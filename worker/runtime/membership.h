@@ -4,16 +4,19 @@
 #pragma once
 
 #include "common/session/session.h"
-#include "worker/exchange/exchange.h"
+#include "worker/runtime/follower.h"
 #include "worker/runtime/worker_state.h"
 
 typedef struct gw_membership {
     gw_exchange exchange;
     Gw__Join *join;
+    uint64_t free_bytes; /* of the host's memory, when the membership was made */
 
     /* These belong to the loop's thread. */
     gw_session *session; /* NULL before it connects and after it has disconnected */
     gw_session_listener listener;
+    gw_follower follower;
+    gw_task follow;
     bool is_leaving;         /* a fixed rank says so in every session until it is released */
     gw_error leaving_reason; /* GW_OK unless the rank's program has failed */
 
@@ -62,6 +65,12 @@ bool gw_membership_was_called_off(gw_membership *membership, gw_status failure);
 
 /* The last step that was committed with this worker, whether or not it has applied it yet. */
 uint64_t gw_membership_last_step(gw_membership *membership);
+
+/* Whether a newcomer may still be fetching what this worker has offered. */
+bool gw_membership_keeps_offer(gw_membership *membership);
+
+/* As gw_backlog_pull_limit. */
+uint64_t gw_membership_pull_limit(gw_membership *membership);
 
 /* Sets the fingerprint in the report of the present step. 0 means that there is none. */
 void gw_membership_set_fingerprint(gw_membership *membership, uint64_t fingerprint);

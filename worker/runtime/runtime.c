@@ -13,6 +13,8 @@ enum {
 static gw_status check_duty(void *context, const gw_artifact_status *status, gw_error *error) {
     gw_runtime *runtime = context;
     GW_TRY(gw_caller_ask(&runtime->client.caller, error));
+    if (runtime->work.action == GW_ACTION_PULL_REPLICA)
+        gw_transfer_limit(runtime->transfer.shared, gw_membership_pull_limit(runtime->membership));
     return runtime->membership ? gw_membership_check(runtime->membership, false, error) : GW_OK;
 }
 
@@ -45,6 +47,7 @@ gw_status gw_runtime_join(gw_runtime *runtime, Gw__Join join, gw_error *error) {
     const gw_worker_node *node = assignment->node;
     join.job_case = GW__JOIN__JOB_ASSIGNED_JOB_ID;
     join.assigned_job_id = assignment->message->job_id;
+    join.can_follow = runtime->client.replays;
     join.steps = runtime->client.settings->train.steps;
     GW_TRY(gw_membership_create(&join, node->loop, runtime->client.caller, node->security,
                                 &runtime->membership, error));
@@ -85,7 +88,7 @@ static gw_status await_duty(gw_runtime *runtime, gw_error *error) {
     GW_TRY(gw_membership_await_duty(runtime->membership, &runtime->duty, error));
     if (runtime->duty.order)
         return gw_actions_of_order(runtime->duty.order->kind, &runtime->actions, error);
-    runtime->actions = gw_actions_of_step();
+    runtime->actions = runtime->duty.replay ? gw_actions_of_replay() : gw_actions_of_step();
     return GW_OK;
 }
 
@@ -108,16 +111,18 @@ void gw_runtime_set_fingerprint(gw_runtime *runtime, uint64_t fingerprint) {
 
 static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
     const gw_settings *settings = runtime->client.settings;
-    const gw_step *step = runtime->duty.step;
+    const gw_replay *replay = runtime->duty.replay;
+    const gw_step *step = replay ? &replay->step : runtime->duty.step;
     if (step->number != runtime->step + 1 || step->number > settings->train.steps ||
         step->job_slots != settings->train.slots)
         return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
-    bool vouches = runtime->client.is_program && runtime->snapshot;
+    bool vouches = !replay && runtime->client.is_program && runtime->snapshot;
     runtime->snapshot_fingerprint = vouches ? gw_snapshot_fingerprint(runtime->snapshot) : 0;
     gw_membership_set_fingerprint(runtime->membership, runtime->snapshot_fingerprint);
-    gw_state_transfer_stop_sharing(&runtime->transfer);
+    if (!runtime->transfer.offered || !gw_membership_keeps_offer(runtime->membership))
+        gw_state_transfer_stop_sharing(&runtime->transfer);
     gw_snapshot_assign(&runtime->snapshot, NULL);
-    runtime->leads = step->slots[0] == 0;
+    runtime->leads = !replay && step->slots[0] == 0;
     runtime->work.exchange = &runtime->membership->exchange;
     runtime->work.step = *step;
     return GW_OK;
@@ -152,6 +157,20 @@ static gw_status take_commit(gw_runtime *runtime, gw_error *error) {
     runtime->times =
         (gw_step_times){(double)participant->compute_us / 1e6, exchange->waited_seconds,
                         exchange->began_us, exchange->committed_us, gw_now_us()};
+    return GW_OK;
+}
+
+/* The job counts on every replay, so a client that has dropped one loses its place. */
+static gw_status take_replay(gw_runtime *runtime, gw_error *error) {
+    GW_ASSERT(runtime->duty.replay);
+    if (!runtime->duty.replay->is_delivered) {
+        GW_TRY(gw_membership_check(runtime->membership, false, error));
+        return gw_fail(error, GW_FAILED, "step %" PRIu64 " has not been replayed",
+                       runtime->step + 1);
+    }
+    runtime->step++;
+    runtime->is_checkpoint_due = false;
+    gw_step_metrics_reset(&runtime->metrics, runtime->step);
     return GW_OK;
 }
 
@@ -292,6 +311,8 @@ static gw_status perform(gw_runtime *runtime, gw_action action, gw_error *error)
         return begin_validation(runtime, error);
     case GW_ACTION_TAKE_COMMIT:
         return take_commit(runtime, error);
+    case GW_ACTION_TAKE_REPLAY:
+        return take_replay(runtime, error);
     case GW_ACTION_START_UPLOAD:
         return gw_uploader_start(&runtime->uploader, error);
     case GW_ACTION_AWAIT_UPLOAD:

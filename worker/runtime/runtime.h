@@ -25,6 +25,7 @@ typedef struct gw_runtime_client {
 
     /* The runtime inspects a program by its snapshot, and never gives it GW_ACTION_INSPECT. */
     bool is_program;
+    bool replays;   /* it can take a step without slots, and so catch up while the job trains */
     bool validates; /* after every train.eval_every steps, and after the last */
 
     /* Unless NULL, this hears of each step that was applied here, with the caller's context. */

@@ -13,13 +13,19 @@ void gw_worker_state_init(gw_worker_state *state, gw_plan_state *plan, uint64_t 
 void gw_worker_state_free(gw_worker_state *state) {
     gw_wire_free(state->next_order);
     gw_wire_free(state->order);
+    gw_backlog_free(&state->backlog);
 }
 
-void gw_worker_state_cut_off(gw_worker_state *state) {
+static void end_plan_and_order(gw_worker_state *state) {
     gw_plan_state_end(state->plan);
     gw_wire_free(state->next_order);
     state->next_order = NULL;
     state->is_order_live = false;
+}
+
+void gw_worker_state_cut_off(gw_worker_state *state) {
+    end_plan_and_order(state);
+    gw_backlog_stop(&state->backlog);
 }
 
 /* A commit would have come before the new work, so the results that were held are void. */
@@ -28,7 +34,19 @@ static void turn_to_new_work(gw_worker_state *state) {
     state->plan->held.step = 0;
 }
 
+static bool follows(const gw_worker_state *state, const Gw__Plan *plan) {
+    for (size_t i = 0; i < plan->n_followers; i++)
+        if (plan->followers[i] == state->plan->process_id)
+            return true;
+    return false;
+}
+
 static gw_status take_plan(gw_worker_state *state, const Gw__Plan *plan, gw_error *error) {
+    state->keeps_offer = plan->keeps_offer;
+    if (follows(state, plan)) {
+        gw_backlog_take_plan(&state->backlog, plan);
+        return GW_OK;
+    }
     turn_to_new_work(state);
     state->job_id = plan->job_id;
     if (!state->has_replica || plan->step != state->step + 1 || plan->chain != state->chain)
@@ -46,7 +64,12 @@ static bool replaces_replica(const Gw__Order *order) {
 }
 
 static gw_status take_order(gw_worker_state *state, const Gw__Order *order, gw_error *error) {
-    turn_to_new_work(state);
+    if (order->kind == GW__ORDER_KIND__ORDER_KIND_CATCH_UP && state->backlog.order)
+        end_plan_and_order(state);
+    else
+        turn_to_new_work(state);
+    if (order->kind == GW__ORDER_KIND__ORDER_KIND_FETCH)
+        gw_backlog_begin(&state->backlog, order, state->free_bytes);
     if (replaces_replica(order)) {
         state->has_replica = false;
         state->plan->has_stale_residuals = true;
@@ -56,14 +79,19 @@ static gw_status take_order(gw_worker_state *state, const Gw__Order *order, gw_e
     return state->next_order ? GW_OK : GW_EXHAUSTED;
 }
 
-/* The chain shows that this commit is of the very results that the worker holds. */
-static void take_commit(gw_worker_state *state, const Gw__Commit *commit) {
-    if (commit->chain != gw_random(state->chain, state->plan->held.digest) ||
-        !gw_plan_state_take_commit(state->plan, commit))
-        return;
+static void advance(gw_worker_state *state, const Gw__Commit *commit) {
     state->step = commit->step;
     state->chain = commit->chain;
     gw_commit_copy(&state->commit, &state->non_finite, commit);
+}
+
+/* The chain shows that this commit is of the very results that the worker holds. */
+static void take_commit(gw_worker_state *state, const Gw__Commit *commit) {
+    state->keeps_offer = commit->keeps_offer;
+    gw_backlog_take_commit(&state->backlog, commit);
+    if (commit->chain == gw_random(state->chain, state->plan->held.digest) &&
+        gw_plan_state_take_commit(state->plan, commit))
+        advance(state, commit);
 }
 
 gw_status gw_worker_state_take(gw_worker_state *state, const Gw__CoordinatorMessage *message,
@@ -91,8 +119,23 @@ Gw__Position gw_worker_state_position(gw_worker_state *state) {
     return position;
 }
 
+static gw_replay *next_replay(gw_worker_state *state) {
+    const Gw__Commit *commit;
+    gw_replay *replay = state->has_replica ? gw_backlog_next(&state->backlog, &commit) : NULL;
+    if (replay) {
+        advance(state, commit);
+        state->generation = commit->generation;
+    }
+    return replay;
+}
+
+/* A follower's order waits until it has replayed all that was committed before. */
 bool gw_worker_state_next_duty(gw_worker_state *state, gw_duty *duty) {
     gw_wire_free(state->order);
+    state->order = NULL;
+    *duty = (gw_duty){.replay = next_replay(state)};
+    if (duty->replay || (state->has_replica && gw_backlog_has_work(&state->backlog)))
+        return duty->replay != NULL;
     state->order = state->next_order;
     state->next_order = NULL;
     state->is_order_live = state->order != NULL;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "worker/exchange/plan_state.h"
+#include "worker/runtime/backlog.h"
 
 typedef struct gw_worker_state {
     gw_plan_state *plan;
@@ -16,6 +17,10 @@ typedef struct gw_worker_state {
 
     Gw__Order *next_order, *order; /* the latter is being carried out */
     bool is_order_live;
+
+    gw_backlog backlog;
+    uint64_t free_bytes; /* of the host's memory, when the worker joined the job */
+    bool keeps_offer;    /* a newcomer may still be fetching what this worker has offered */
 } gw_worker_state;
 
 /* A `job_id` of 0 makes the state of a fixed rank. The plan's state must be new, and is not freed
@@ -28,17 +33,18 @@ void gw_worker_state_free(gw_worker_state *state);
 gw_status gw_worker_state_take(gw_worker_state *state, const Gw__CoordinatorMessage *message,
                                gw_error *error);
 
-/* The session has ended, and with it the plan and any order. */
+/* The session has ended, and with it the plan, any order and the backlog. */
 void gw_worker_state_cut_off(gw_worker_state *state);
 
 /* For a Join message. The position points into the state. */
 Gw__Position gw_worker_state_position(gw_worker_state *state);
 
-/* An elastic worker's next piece of work: an order, or else a step that has been started. Both stay
- * valid until the worker asks for the next duty. */
+/* An elastic worker's next piece of work: a step to replay, an order, or else a step that has been
+ * started. Each stays valid until the worker asks for the next duty. */
 typedef struct gw_duty {
     const Gw__Order *order;
     const gw_step *step;
+    gw_replay *replay;
 } gw_duty;
 
 /* Ends the last duty. Returns false if there is no new one yet. */

@@ -142,7 +142,7 @@ static gw_status apply(gw_trainer *trainer, const gw_step *step, gw_error *error
                                    .epsilon = settings->optimizer.eps,
                                    .weight_decay = settings->optimizer.weight_decay,
                                    .clip = settings->optimizer.clip});
-    if (step->slots[0] != 0)
+    if (step->slot_count == 0 || step->slots[0] != 0)
         return GW_OK;
     GW_TRY(gw_device_finish(device, error));
     gw_trainer_read_gradient_norm(trainer);
@@ -212,6 +212,10 @@ gw_status gw_trainer_validate(gw_trainer *trainer, const gw_step *step, gw_error
 }
 
 gw_status gw_trainer_step(gw_trainer *trainer, const gw_step *step, gw_error *error) {
+    if (step->slot_count == 0) {
+        TRACED("replay", gw_exchange_commit(trainer->exchange, NULL, error));
+        return apply(trainer, step, error);
+    }
     if (step->slots[0] == 0)
         GW_TRY(gw_saver_reserve(&trainer->saver, &trainer->inputs, &trainer->replica, error));
     GW_TRY(prepare_feed(trainer, step, false, error));

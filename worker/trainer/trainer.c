@@ -77,6 +77,7 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
                                          &trainer->identity,
                                          {trainer->device->staging, .context = trainer},
                                          3 * sizeof(float) * parameters->values + HEADER_BYTES,
+                                         .replays = true,
                                          .validates = trainer->inputs.validation.window_count > 0,
                                          .measured = gw_trainer_count_step});
     status = gw_runtime_join(&trainer->runtime, *message, error);

@@ -156,11 +156,25 @@ class Gradients:
             for index, average in enumerate(averages):
                 exchange.bind(index, average.data_ptr())
         with guard:
-            self._run_slots(step, loss_of)
+            if step.slots:
+                self._run_slots(step, loss_of)
+            else:
+                self._rehearse(loss_of)
         with _exchanging():
             outcome = exchange.commit()
         self._deliver(averages, outcome)
         return outcome
+
+    def _rehearse(self, loss_of: Callable[[int], tuple[Tensor, int]]) -> None:
+        """For a step that others computed. The loop's body may rely on what `loss_of` has set."""
+        self._buffers.remember()
+        try:
+            with torch.enable_grad():
+                loss_of(0)
+        finally:
+            self._buffers.restore()
+            for parameter in self._parameters:
+                parameter.grad = None
 
     def _run_slots(self, step: Step, loss_of: Callable[[int], tuple[Tensor, int]]) -> None:
         exchange = step.exchange

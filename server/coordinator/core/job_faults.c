@@ -22,14 +22,14 @@ static bool do_without(gw_job *job, gw_node *worker, const gw_job_fault *fault, 
     if (is_suspect && job->life.phase == GW_PHASE_STEPPING && worker->member.slot_count > 0 &&
         gw_faults_count_lost_worker(&job->faults, &job->plan, worker, &fault->cause, at, &verdict))
         gw_job_fail_once_saved(job, &verdict);
-    if (gw_job_is_held_by(job, worker) || worker->member.order)
+    if (gw_job_relies_on(job, worker))
         gw_job_recover_from(job, fault, at);
     return !gw_job_has_ended(job);
 }
 
 static void send_away(gw_job *job, gw_node *worker, const gw_job_fault *fault, bool is_suspect,
                       gw_moment at) {
-    if (!gw_job_is_held_by(job, worker) && !worker->member.order)
+    if (!gw_job_relies_on(job, worker))
         gw_event_log_notice(&job->events, at, "going on without a worker: %s",
                             fault->cause.message);
     if (!do_without(job, worker, fault, is_suspect, at))

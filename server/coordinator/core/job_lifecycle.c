@@ -13,6 +13,7 @@ gw_status gw_job_create_bare(gw_job_terms terms, const gw_job_rules *rules, cons
     gw_replicas *replica = &job->replica;
     *job = (gw_job){.replica = {spec, &job->members, .exists = rules->kind == GW_JOB_FIXED,
                                 .transfer_round = 1},
+                    .joins = {replica},
                     .progress = {spec, replica, .metrics = GW__METRICS__INIT,
                                  .validation = GW__VALIDATION__INIT},
                     .events = {spec, &job->progress},

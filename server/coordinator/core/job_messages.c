@@ -40,6 +40,9 @@ static bool member_said(gw_job *job, gw_node *node, const Gw__NodeMessage *messa
     case GW__NODE_MESSAGE__KIND_POSITION:
         gw_job_answered(job, node, message->position, at);
         return false;
+    case GW__NODE_MESSAGE__KIND_FOLLOWING:
+        gw_job_follower_said(job, node, message->following, at);
+        return false;
     case GW__NODE_MESSAGE__KIND_NOTICE:
         gw_job_noticed(job, message->notice, at);
         return false;

@@ -14,6 +14,7 @@
 #include "server/coordinator/core/parts/denylist.h"
 #include "server/coordinator/core/parts/event_log.h"
 #include "server/coordinator/core/parts/faults.h"
+#include "server/coordinator/core/parts/joins.h"
 #include "server/coordinator/core/parts/non_finite.h"
 #include "server/coordinator/core/parts/wait.h"
 
@@ -30,6 +31,7 @@ struct gw_job {
     gw_spec spec;
     gw_members members;
     gw_replicas replica;
+    gw_joins joins;
     gw_progress progress;
     gw_event_log events;
     gw_wait wait;
@@ -76,6 +78,13 @@ static inline bool gw_job_is_held_by(const gw_job *job, const gw_node *node) {
     return gw_replicas_is_held_by(&job->replica, node);
 }
 
+/* Whether the loss of this member would undo what the job is doing. No plan waits for a follower.
+ */
+static inline bool gw_job_relies_on(const gw_job *job, const gw_node *node) {
+    return gw_job_has_plan(job) ? node->member.slot_count > 0
+                                : gw_job_is_held_by(job, node) || node->member.order;
+}
+
 /* Whether unsaved steps are at stake, and a lost worker may yet bring them back. */
 static inline bool gw_job_is_in_grace(const gw_job *job, gw_moment at) {
     return at.now_ms < job->replica.grace_until_ms &&
@@ -108,7 +117,9 @@ void gw_job_close_if_saved(gw_job *job, gw_moment at);
 void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at);
 void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
 
-/* job_plan.c */
+/* job_plan.c. gw_job_keep_offers says whether a newcomer is still fetching, and if none is, it
+ * ends the round of transfers. */
+bool gw_job_keep_offers(gw_job *job);
 void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment at);
 void gw_job_plan_accepted(gw_job *job, gw_plan_server *server, const Gw__PlanAccepted *accepted,
                           gw_moment at);
@@ -131,11 +142,18 @@ void gw_job_links_broke(gw_job *job, gw_node *worker, const Gw__Heartbeat *heart
 void gw_job_reported(gw_job *job, gw_node *node, const Gw__Report *report, gw_moment at);
 bool gw_job_complete_validation(gw_job *job, gw_moment at);
 
-/* job_replicas.c: the stages that find, compare and copy the replica. */
+/* job_replicas.c: the stages that find the replica, and compare its copies. */
 void gw_job_answered(gw_job *job, gw_node *node, const Gw__Position *position, gw_moment at);
 bool gw_job_find_replica(gw_job *job, gw_moment at);
+bool gw_job_inspect_replicas(gw_job *job, gw_moment at);
 bool gw_job_compare_replicas(gw_job *job, gw_moment at);
-bool gw_job_spread_replica(gw_job *job, gw_moment at);
+
+/* job_joins.c: the stages that bring newcomers to the replica. */
+bool gw_job_call_followers(gw_job *job, gw_moment at);
+bool gw_job_check_followers(gw_job *job, gw_moment at);
+bool gw_job_await_needed_newcomers(gw_job *job, gw_moment at);
+bool gw_job_await_other_newcomers(gw_job *job, gw_moment at);
+void gw_job_follower_said(gw_job *job, gw_node *node, const Gw__Following *news, gw_moment at);
 
 /* job_members.c: taking workers on. */
 gw_status gw_job_add_member(gw_job *job, gw_node *node, uint32_t rank, gw_moment at,

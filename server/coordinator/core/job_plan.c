@@ -6,7 +6,7 @@
 
 /* What a Plan points to while it is being put together. */
 typedef struct draft {
-    uint64_t *tensor_values, *slot_workers;
+    uint64_t *tensor_values, *slot_workers, *followers;
     protobuf_c_boolean *is_exact; /* NULL if no tensor is */
     Gw__PlannedServer servers[GW_SERVER_LIMIT], *server_list[GW_SERVER_LIMIT];
     double weights[GW_SERVER_LIMIT];
@@ -35,6 +35,7 @@ static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
     gw_manifest manifest = {job->spec.reference->manifest, job->spec.reference->n_manifest};
     GW_TRY(GW_NEW(parts->tensor_values, manifest.count, error));
     GW_TRY(GW_NEW(parts->slot_workers, job->spec.slots, error));
+    GW_TRY(GW_NEW(parts->followers, job->members.count, error));
     for (size_t i = 0; i < manifest.count; i++) {
         parts->tensor_values[i] = gw_tensor_values(manifest.tensors[i]);
         if (!parts->is_exact && gw_tensor_is_exact(manifest.tensors[i]))
@@ -58,6 +59,13 @@ static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
     return gw_flow_note_cuts(&job->flow, &parts->cuts, error);
 }
 
+bool gw_job_keep_offers(gw_job *job) {
+    bool has_fetcher = gw_joins_has_fetcher(&job->joins);
+    if (!has_fetcher)
+        gw_replicas_restart_transfers(&job->replica);
+    return has_fetcher;
+}
+
 static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     Gw__Plan plan = GW__PLAN__INIT;
     plan.job_id = job->spec.terms.id;
@@ -67,6 +75,9 @@ static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     plan.chain = job->replica.chain;
     plan.slot_workers = parts->slot_workers;
     plan.n_slot_workers = job->spec.slots;
+    plan.followers = parts->followers;
+    plan.n_followers = gw_joins_start_plan(&job->joins, parts->followers);
+    plan.keeps_offer = gw_job_keep_offers(job);
     plan.servers = parts->server_list;
     plan.n_servers = parts->cuts.server_count;
     plan.codec = (Gw__Codec)job->spec.coding.codec;
@@ -97,6 +108,7 @@ static Gw__Plan *make_message(gw_job *job, gw_error *error) {
     gw_cuts_free(&parts->cuts);
     free(parts->tensor_values);
     free(parts->slot_workers);
+    free(parts->followers);
     free(parts->is_exact);
     free(parts);
     return message;

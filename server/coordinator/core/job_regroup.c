@@ -185,14 +185,17 @@ static bool await_elastic_workers(gw_job *job, gw_moment at) {
         fail_if_pending,
         await_absent_workers,
         gw_job_pause_if_empty,
+        gw_job_call_followers,
         secure_replica,
+        gw_job_check_followers,
         gw_job_compare_replicas,
         gw_job_complete_validation,
         finish_if_done,
         gw_job_pause_once_saved,
         save_if_wanted,
-        gw_job_spread_replica,
+        gw_job_await_needed_newcomers,
         hand_over,
+        gw_job_await_other_newcomers,
         await_offers,
         await_enough_holders,
     };
@@ -224,7 +227,7 @@ static void look_for_better_plan(gw_job *job, gw_free_nodes *free_nodes, gw_mome
         if (node->member.has_joined && node->member.slot_count == 0 && places == 0)
             gw_job_release(job, node, &(gw_error){GW_FAILED, "the job has enough workers"}, at);
         else if (node->member.has_joined && node->member.slot_count == 0)
-            is_better = true, places--;
+            is_better |= gw_joins_wants_new_plan(&job->joins, node), places--;
     }
     for (uint32_t i = 0; i < job->plan.server_count; i++)
         is_better |= job->plan.servers[i].node->is_draining;

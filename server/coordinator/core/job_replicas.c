@@ -1,10 +1,9 @@
-/* The stages of regrouping that find the job's replica, compare its copies, and spread it. */
+/* The stages of regrouping that find the job's replica, and compare its copies. */
 #include <inttypes.h>
 
 #include "server/coordinator/core/job_parts.h"
 
 enum {
-    SOURCES_FOR_EACH = 3, /* as many as a receiver of an artifact pulls from */
     DEVIATION_LIMIT = 3
 };
 
@@ -14,7 +13,8 @@ void gw_job_answered(gw_job *job, gw_node *node, const Gw__Position *position, g
     if (gw_member_has_order(node, GW_ORDER(SAVE)))
         gw_checkpoints_forget_member(&job->checkpoints, node);
     gw_replicas_take_answer(&job->replica, node, position, job->life.phase == GW_PHASE_REGROUPING);
-    gw_wait_restart_clock(&job->wait, at);
+    if (!gw_job_has_plan(job))
+        gw_wait_restart_clock(&job->wait, at);
 }
 
 /* After this, a worker with an older or a deviant replica can no longer claim to be ahead. */
@@ -163,12 +163,16 @@ static void set_aside(gw_job *job, gw_node *deviant, gw_moment at) {
         gw_job_recover_from(job, &fault, at);
 }
 
-/* No replica is passed on or saved before this, so that a corrupt one cannot spread. */
-bool gw_job_compare_replicas(gw_job *job, gw_moment at) {
+bool gw_job_inspect_replicas(gw_job *job, gw_moment at) {
     GW_EACH_MEMBER (&job->members, node)
         if (gw_job_is_held_by(job, node) && !node->member.is_inspected && !node->member.order)
             gw_replicas_order(&job->replica, node, (Gw__Order){.kind = GW_ORDER(INSPECT)}, 0, at);
-    if (gw_wait_for_orders(&job->wait, GW_ORDER(INSPECT)))
+    return gw_wait_for_orders(&job->wait, GW_ORDER(INSPECT));
+}
+
+/* No replica is passed on or saved before this, so that a corrupt one cannot spread. */
+bool gw_job_compare_replicas(gw_job *job, gw_moment at) {
+    if (gw_job_inspect_replicas(job, at))
         return true;
     const gw_node *one = NULL, *other = NULL;
     if (gw_replicas_vote(&job->replica, &one, &other)) {
@@ -190,37 +194,4 @@ bool gw_job_compare_replicas(gw_job *job, gw_moment at) {
     if (has_deviant)
         fence_old_replicas(job, at);
     return gw_replicas_count_holders(&job->replica) == 0;
-}
-
-bool gw_job_spread_replica(gw_job *job, gw_moment at) {
-    char name[GW_ARTIFACT_NAME_BYTES];
-    gw_format(name, sizeof name, "replica/%016" PRIx64 "/%" PRIu64 "/%016" PRIx64 "/%" PRIu64,
-              job->spec.terms.id, job->replica.step, job->replica.chain,
-              job->replica.transfer_round);
-    Gw__Order offer = {.kind = GW_ORDER(OFFER)}, fetch = {.kind = GW_ORDER(FETCH)};
-    offer.artifact = fetch.artifact = name;
-    fetch.step = job->replica.step;
-    fetch.chain = job->replica.chain;
-    fetch.generation = job->replica.generation;
-    uint32_t sources_wanted = 0;
-    GW_EACH_MEMBER (&job->members, node) {
-        if (!node->member.has_joined || gw_job_is_held_by(job, node))
-            continue;
-        sources_wanted += SOURCES_FOR_EACH;
-        bool is_fetching = gw_member_has_order(node, fetch.kind);
-        if (is_fetching && node->member.transfer_round == job->replica.transfer_round)
-            continue;
-        if (!is_fetching && node->member.deviations == 0)
-            gw_event_log_add(&job->events, (Gw__Event){.kind = GW_EVENT(WORKER_JOINED)}, at,
-                             "%s joined", node->label);
-        order_reload(job, node, fetch, at);
-    }
-    GW_EACH_MEMBER (&job->members, node) {
-        if (sources_wanted == 0 || !gw_job_is_held_by(job, node))
-            continue;
-        sources_wanted--;
-        if (node->member.transfer_round != job->replica.transfer_round && !node->member.order)
-            gw_replicas_order(&job->replica, node, offer, 0, at);
-    }
-    return gw_wait_for_orders(&job->wait, fetch.kind);
 }

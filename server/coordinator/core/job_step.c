@@ -52,6 +52,7 @@ static void tune(gw_job *job, gw_moment at) {
 
 static void commit(gw_job *job, gw_moment at) {
     gw_replicas_advance(&job->replica, job->reports.digest);
+    gw_joins_committed(&job->joins);
     gw_reports_reset(&job->reports, true);
     gw_faults_committed(&job->faults);
     bool has_recovered = gw_event_log_close(&job->events, true, at);
@@ -69,12 +70,13 @@ static void commit(gw_job *job, gw_moment at) {
     message.is_checkpoint =
         gw_checkpoints_schedule(&job->checkpoints, job->replica.step, job->plan.slot_members[0]);
     message.ends_plan = job->replica.step == job->spec.steps || job->plan.is_change_wanted;
+    message.keeps_offer = gw_job_keep_offers(job);
     gw_replicas_keep_commit(&job->replica, &message);
     if (message.non_finite)
         note_non_finite(job, at);
     gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(COMMIT, commit, &message));
     GW_EACH_MEMBER (&job->members, node)
-        if (node->member.slot_count > 0)
+        if (node->member.slot_count > 0 || node->member.is_follower)
             gw_effects_send(at.effects, node->peer, packed);
     if (has_recovered)
         gw_job_store(job, at);

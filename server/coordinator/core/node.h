@@ -30,6 +30,15 @@ typedef struct gw_member {
     uint64_t order; /* the number of an order that it has not answered, or 0 */
     Gw__OrderKind order_kind;
 
+    /* joins.c */
+    bool can_follow;
+    bool is_follower, is_near; /* of the latest plan; and it has nearly caught up under that */
+    bool has_followed;         /* so its replica, if it has one, may come from replays */
+    uint64_t fetch_order;      /* that began its present attempt to join; or 0 */
+    uint64_t followed_step, followed_chain; /* the last that it was told of */
+    int64_t remaining_ms;
+    uint32_t failed_joins, late_answers; /* the latter to CATCH_UP */
+
     /* plan.c */
     uint32_t slot_count;
 

@@ -62,7 +62,7 @@ bool gw_plan_accept(gw_plan *plan, gw_plan_server *server, gw_moment at) {
         return false;
     gw_effect packed = gw_effects_pack(at.effects, GW_TO_NODE(PLAN, plan, plan->message));
     GW_EACH_MEMBER (plan->members, node)
-        if (node->member.slot_count > 0)
+        if (node->member.slot_count > 0 || node->member.is_follower)
             gw_effects_send(at.effects, node->peer, packed);
     GW_DROP(plan->message, gw_wire_free);
     plan->lack_of_room[0] = '\0';

@@ -47,8 +47,11 @@ void gw_replicas_remove_member(gw_replicas *replica, const gw_node *node) {
         replica->transfer_round++;
 }
 
-void gw_replicas_start_plan(gw_replicas *replica) {
+void gw_replicas_restart_transfers(gw_replicas *replica) {
     replica->transfer_round++;
+}
+
+void gw_replicas_start_plan(gw_replicas *replica) {
     GW_EACH_MEMBER (replica->members, node) {
         if (node->member.slot_count > 0) {
             node->member.is_inspected = false;

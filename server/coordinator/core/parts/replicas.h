@@ -41,6 +41,7 @@ void gw_replicas_restore(gw_replicas *replica, const Gw__JobRecord *record, bool
 void gw_replicas_next_generation(gw_replicas *replica);
 void gw_replicas_start_grace(gw_replicas *replica, gw_moment at);
 void gw_replicas_remove_member(gw_replicas *replica, const gw_node *node);
+void gw_replicas_restart_transfers(gw_replicas *replica);
 void gw_replicas_start_plan(gw_replicas *replica);
 
 /* Moves the job, and every member that has slots, on by a step with these results. */

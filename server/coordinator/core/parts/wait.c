@@ -34,15 +34,21 @@ static const char *task_of(Gw__OrderKind kind) {
         return "to validate";
     case GW__ORDER_KIND__ORDER_KIND_SAVE:
         return "to upload a checkpoint";
+    case GW__ORDER_KIND__ORDER_KIND_CATCH_UP:
+        return "to catch up";
     default:
         return "to carry out an order";
     }
 }
 
+bool gw_wait_for_order(gw_wait *wait, const gw_node *node) {
+    return gw_wait_for(wait, "%s %s", node->label, task_of(node->member.order_kind));
+}
+
 bool gw_wait_for_orders(gw_wait *wait, Gw__OrderKind kind) {
     GW_EACH_MEMBER (wait->replica->members, node)
         if (gw_member_has_order(node, kind))
-            return gw_wait_for(wait, "%s %s", node->label, task_of(kind));
+            return gw_wait_for_order(wait, node);
     return false;
 }
 

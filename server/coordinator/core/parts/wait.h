@@ -20,6 +20,9 @@ bool gw_wait_for(gw_wait *wait, const char *format, ...) GW_PRINTF(2);
 /* Sets the obstacle and returns true if a member has yet to answer an order of this kind. */
 bool gw_wait_for_orders(gw_wait *wait, Gw__OrderKind kind);
 
+/* The same, for the order that one member has. It always returns true. */
+bool gw_wait_for_order(gw_wait *wait, const gw_node *node);
+
 /* Tells the status, the log and the members. `what` is "" once the wait is over. */
 void gw_wait_announce(gw_wait *wait, const char *what, gw_moment at);
 void gw_wait_show_in_status(gw_wait *wait);

@@ -84,6 +84,11 @@ typedef struct gw_elastic_options {
      * "error" (the default), "restart" or "continue". A job that has workers refuses in any case.
      */
     const char *on_change;
+
+    /* The program can take a step that has no slots, by binding, committing and applying as usual.
+     * It then joins a running job without a pause: it loads the state of some step, and replays
+     * those that were committed meanwhile. Otherwise the job waits while it fetches the state. */
+    bool replays;
 } gw_elastic_options;
 
 #define GW_ELASTIC_OPTIONS_INIT                                                                    \
@@ -146,7 +151,7 @@ GW_API gw_status gw_elastic_save(gw_elastic *elastic, const gw_file *files, size
 /* As gw_elastic_save, but without a copy. The bytes must stay as they are until `release` has been
  * called with `context`. That happens exactly once, on the program's thread, within this or a later
  * call; at the latest within gw_elastic_close. `release` may be NULL, and must not call the
- * library. The first state, and up to two later ones, may be on loan at once. */
+ * library. The first state, and up to three later ones, may be on loan at once. */
 GW_API gw_status gw_elastic_lend(gw_elastic *elastic, const gw_file *files, size_t count,
                                  void (*release)(void *context), void *context, gw_error *error);
 

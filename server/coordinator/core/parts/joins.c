@@ -1,0 +1,121 @@
+#include "server/coordinator/core/parts/joins.h"
+
+enum {
+    SHORT_WAIT_MS = 250,
+    CATCH_UP_WAIT_MS = 1000,
+    START_WAIT_MS = 10000,
+    DOUBLINGS = 6
+};
+
+/* What a link of 1 Gbit/s carries in the short wait. */
+#define SMALL_STATE_BYTES (30 * GW_MIB)
+
+static bool is_fetching(const gw_node *node) {
+    return gw_member_has_order(node, GW_ORDER(FETCH));
+}
+
+/* A fetch is void once its round of transfers is over. A replica that has arrived is not. */
+bool gw_joins_is_on_its_way(const gw_joins *joins, const gw_node *node) {
+    const gw_member *member = &node->member;
+    const gw_replicas *replica = joins->replica;
+    return member->fetch_order && member->followed_step == replica->step &&
+           member->followed_chain == replica->chain &&
+           (member->order_kind == GW_ORDER(FETCH) || member->order_kind == GW_ORDER(CATCH_UP)) &&
+           (!is_fetching(node) || member->transfer_round == replica->transfer_round) &&
+           (member->order || member->has_replica);
+}
+
+bool gw_joins_has_fetcher(const gw_joins *joins) {
+    GW_EACH_MEMBER (joins->replica->members, node)
+        if (is_fetching(node) && gw_joins_is_on_its_way(joins, node))
+            return true;
+    return false;
+}
+
+/* Senders offer one step at a time, so a later newcomer waits until the earlier ones have theirs.
+ */
+bool gw_joins_wants_new_plan(const gw_joins *joins, const gw_node *node) {
+    if (node->member.is_follower && gw_joins_is_on_its_way(joins, node))
+        return node->member.is_near;
+    return !gw_joins_has_fetcher(joins);
+}
+
+void gw_joins_admit(gw_node *node, const Gw__Join *join) {
+    node->member.can_follow = join->can_follow;
+}
+
+void gw_joins_begin(gw_joins *joins, gw_node *node) {
+    gw_member *member = &node->member;
+    member->fetch_order = member->order;
+    member->followed_step = joins->offered_step = joins->replica->step;
+    member->followed_chain = joins->offered_chain = joins->replica->chain;
+    member->is_follower = member->is_near = member->has_followed = false;
+    member->remaining_ms = 0;
+}
+
+bool gw_joins_take_news(const gw_joins *joins, gw_node *node, const Gw__Following *news) {
+    gw_member *member = &node->member;
+    if (!member->fetch_order || news->order != member->fetch_order)
+        return false;
+    member->is_near = !news->fault;
+    member->remaining_ms = (int64_t)GW_MIN(news->remaining_ms, INT32_MAX);
+    if (news->fault) {
+        member->fetch_order = 0;
+        member->failed_joins++;
+    }
+    return true;
+}
+
+void gw_joins_forbid_replays(gw_node *node) {
+    node->member.can_follow = node->member.has_followed = false;
+    node->member.fetch_order = 0;
+}
+
+/* A job that has just been loaded has no speed to lose, and would start on few workers. */
+static int64_t patience_ms(const gw_joins *joins, const gw_node *node, int64_t step_ms,
+                           uint64_t state_bytes) {
+    const gw_replicas *replica = joins->replica;
+    if (!is_fetching(node))
+        return (GW_MAX(step_ms, CATCH_UP_WAIT_MS) + 2 * node->member.remaining_ms)
+               << GW_MIN(node->member.late_answers, DOUBLINGS);
+    if (node->member.has_followed)
+        return 0;
+    if (replica->commit.step == 0)
+        return START_WAIT_MS;
+    return state_bytes <= SMALL_STATE_BYTES ? SHORT_WAIT_MS : 0;
+}
+
+bool gw_joins_is_worth_waiting(gw_joins *joins, const gw_node *node, int64_t step_ms,
+                               uint64_t state_bytes, gw_moment at) {
+    if (!joins->waiting_since_ms)
+        joins->waiting_since_ms = at.now_ms;
+    return at.now_ms - joins->waiting_since_ms < patience_ms(joins, node, step_ms, state_bytes);
+}
+
+size_t gw_joins_start_plan(gw_joins *joins, uint64_t *ids) {
+    size_t count = 0;
+    joins->waiting_since_ms = 0;
+    GW_EACH_MEMBER (joins->replica->members, node) {
+        gw_member *member = &node->member;
+        member->is_follower = member->slot_count == 0 && gw_joins_is_on_its_way(joins, node);
+        member->has_followed = member->is_follower;
+        member->late_answers += member->is_near && gw_member_has_order(node, GW_ORDER(CATCH_UP));
+        member->is_near = false;
+        if (member->is_follower)
+            ids[count++] = node->process_id;
+        else
+            member->fetch_order = 0;
+        if (member->slot_count > 0)
+            member->failed_joins = member->late_answers = 0;
+    }
+    return count;
+}
+
+void gw_joins_committed(const gw_joins *joins) {
+    GW_EACH_MEMBER (joins->replica->members, node) {
+        if (node->member.is_follower) {
+            node->member.followed_step = joins->replica->step;
+            node->member.followed_chain = joins->replica->chain;
+        }
+    }
+}
