@@ -31,8 +31,8 @@ gradwire_part(daemon
 target_sources(gw_daemon INTERFACE daemon/descriptors.c)
 gradwire_part(artifact
     SOURCES artifact.c cache.c content.c context.c coordinator_call.c deadlines.c downloader.c
-            hub.c lifecycle.c listing.c local_copy.c picker.c piece_cache.c piece_server.c staging.c
-            storage.c tracker_client.c transfer.c uploader.c
+            hub.c lifecycle.c listing.c local_copy.c picker.c piece_cache.c piece_server.c
+            relay_source.c staging.c storage.c tracker_client.c transfer.c uploader.c
     USES gw_session)
 gradwire_part(settings
     SOURCES job_file.c keys.c setting_list.c settings.c

@@ -16,7 +16,7 @@ gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     USES gw_artifact gw_coordinator_core
     HIDES PkgConfig::sqlite)
 gradwire_part(coordinator_service DIRECTORY coordinator/service
-    SOURCES calls.c coordinator.c methods.c metrics.c
+    SOURCES calls.c coordinator.c methods.c metrics.c relay.c
     USES gw_coordinator_storage gw_metrics)
 add_library(gw_coordinator INTERFACE)
 target_link_libraries(gw_coordinator INTERFACE gw_coordinator_service)

@@ -1,5 +1,6 @@
 /* Puts an artifact together from its parts, and lets each react whenever one of them wakes it. */
 #include "common/artifact/deadlines.h"
+#include "common/artifact/relay_source.h"
 #include "common/base/memory.h"
 
 /* A part calls only the parts before it, and each is written only by its own file. */
@@ -10,6 +11,7 @@ struct gw_artifact {
     gw_piece_server server;
     gw_downloader downloader;
     gw_uploader uploader;
+    gw_relay_source relay;
     gw_tracker_client tracker;
     gw_artifact_deadlines deadlines;
 
@@ -27,6 +29,7 @@ static void disconnect(gw_artifact *artifact) {
     told.status = life->spec.is_source ? why->status : GW_UNREACHABLE;
     gw_piece_server_close(&artifact->server, &told);
     gw_downloader_close(&artifact->downloader, why);
+    gw_relay_source_close(&artifact->relay);
     gw_tracker_client_leave(&artifact->tracker, &told);
     gw_loop_unschedule(life->context->loop, &artifact->tick);
 }
@@ -62,6 +65,7 @@ static gw_status advance_parts(gw_artifact *artifact, gw_error *error) {
     GW_TRY(gw_local_copy_advance(&artifact->copy, error));
     gw_tracker_client_advance(&artifact->tracker);
     GW_TRY(gw_uploader_advance(&artifact->uploader, error));
+    gw_relay_source_advance(&artifact->relay);
     gw_downloader_advance(&artifact->downloader);
     gw_piece_server_advance(&artifact->server);
     if (artifact->life.phase == GW_ARTIFACT_WHOLE && is_done(artifact))
@@ -110,6 +114,7 @@ gw_status gw_artifact_open(gw_hub *hub, const gw_artifact_spec *spec, gw_artifac
                       .downloader = {life, &artifact->content, &artifact->server,
                                      &artifact->tracker.call, UINT64_MAX},
                       .uploader = {&artifact->server, {life}},
+                      .relay = {&artifact->server, {life}},
                       .tracker = {&artifact->downloader, {life}},
                       .deadlines = {life, &artifact->copy, &artifact->tracker, &artifact->uploader},
                       .tick = {tick, artifact}};

@@ -31,8 +31,9 @@ typedef struct gw_artifact_spec {
     uint64_t most_bytes; /* bounds what a cache or memory has to take */
 
     /* How the artifact travels, apart from being served to whoever asks for it. */
-    bool is_shared;     /* with the nodes that give the same name, as the coordinator plans */
-    uint32_t receivers; /* that a source waits for */
+    bool is_shared;      /* with the nodes that give the same name, as the coordinator plans */
+    uint32_t receivers;  /* that a source waits for */
+    bool may_be_relayed; /* through the coordinator, if no source can be dialled */
     bool is_at_coordinator;
     bool is_uploaded; /* to the coordinator: as this job's output, or else as an input */
     uint64_t job_id;

@@ -13,7 +13,8 @@
 
 enum {
     DAMAGE_LIMIT = 3, /* damaged pieces in a row */
-    LONGEST_REDIAL_MS = 2000
+    LONGEST_REDIAL_MS = 2000,
+    RELAY_AFTER_MS = 1500
 };
 
 /* A piece, from its arrival until it has been written. */
@@ -39,7 +40,7 @@ typedef struct label {
 } label;
 
 static label label_of(const gw_upstream *link) {
-    static const char *const kinds[] = {"", "peer", "source", "coordinator", "uploader"};
+    static const char *const kinds[] = {"", "peer", "source", "coordinator", "relay", "uploader"};
     label out;
     gw_format(out.text, sizeof out.text, "the %s at %s", kinds[link->kind], link->address);
     return out;
@@ -310,6 +311,7 @@ static void dial(gw_upstream *link) {
     }
     Gw__PullRequest request = GW__PULL_REQUEST__INIT;
     request.name = (char *)link->owner->life->spec.name;
+    request.wants_relay = link->kind == GW_UPSTREAM_RELAY;
     handle(link, stream);
     gw_stream_send(stream, &request.base, NULL);
 }
@@ -326,12 +328,55 @@ static void ask(gw_upstream *link, int64_t now_us) {
         gw_stream_send(link->stream, &request.base, NULL);
 }
 
+/* The link to `address`, which is made if there is room. */
+static gw_upstream *link_to(gw_downloader *downloader, gw_upstream_kind kind, const char *address) {
+    gw_upstream *vacant = NULL;
+    for (gw_upstream *link = downloader->upstreams; link < downloader->upstreams + GW_LINK_LIMIT;
+         link++) {
+        if (link->kind == kind && kind != GW_UPSTREAM_UPLOADER &&
+            strcmp(link->address, address) == 0)
+            return link;
+        if (link->kind == GW_UPSTREAM_UNUSED && !vacant)
+            vacant = link;
+    }
+    if (vacant) {
+        *vacant = (gw_upstream){downloader, kind};
+        gw_format(vacant->address, sizeof vacant->address, "%s", address);
+    }
+    return vacant;
+}
+
+/* The relay is dropped again if a source answers after all, to spare the coordinator's link. */
+static void relay_if_cut_off(gw_downloader *downloader) {
+    const gw_lifecycle *life = downloader->life;
+    gw_upstream *relay = NULL;
+    bool knows_source = false, reaches_source = false;
+    for (gw_upstream *link = downloader->upstreams; link < downloader->upstreams + GW_LINK_LIMIT;
+         link++) {
+        knows_source |= link->kind == GW_UPSTREAM_SOURCE;
+        reaches_source |= link->kind == GW_UPSTREAM_SOURCE && picked(link)->is_open;
+        relay = link->kind == GW_UPSTREAM_RELAY ? link : relay;
+    }
+    if (reaches_source || !knows_source)
+        downloader->reached_ms = life->now_ms;
+    if (relay && reaches_source) {
+        remove_link(relay, NULL);
+    } else if (!relay && life->now_ms - downloader->reached_ms >= RELAY_AFTER_MS &&
+               link_to(downloader, GW_UPSTREAM_RELAY,
+                       gw_address_format(&life->context->node.coordinator).text)) {
+        gw_log(GW_LOG_INFO, "artifact=%.20s comes through the coordinator, since no source answers",
+               life->spec.name);
+    }
+}
+
 /* The link that owes least chooses first, so that a piece comes from whoever is least busy. */
 void gw_downloader_advance(gw_downloader *downloader) {
     gw_upstream *order[GW_LINK_LIMIT];
     size_t count = 0;
     if (downloader->life->phase >= GW_ARTIFACT_WHOLE)
         gw_downloader_close(downloader, NULL);
+    else if (downloader->life->spec.may_be_relayed)
+        relay_if_cut_off(downloader);
     for (gw_upstream *link = downloader->upstreams; link < downloader->upstreams + GW_LINK_LIMIT;
          link++) {
         if (link->kind != GW_UPSTREAM_UNUSED && !link->stream &&
@@ -351,24 +396,6 @@ void gw_downloader_advance(gw_downloader *downloader) {
         return;
     for (size_t i = 0; i < count; i++)
         ask(order[i], gw_now_us());
-}
-
-/* The link to `address`, which is made if there is room. */
-static gw_upstream *link_to(gw_downloader *downloader, gw_upstream_kind kind, const char *address) {
-    gw_upstream *vacant = NULL;
-    for (gw_upstream *link = downloader->upstreams; link < downloader->upstreams + GW_LINK_LIMIT;
-         link++) {
-        if (link->kind == kind && kind != GW_UPSTREAM_UPLOADER &&
-            strcmp(link->address, address) == 0)
-            return link;
-        if (link->kind == GW_UPSTREAM_UNUSED && !vacant)
-            vacant = link;
-    }
-    if (vacant) {
-        *vacant = (gw_upstream){downloader, kind};
-        gw_format(vacant->address, sizeof vacant->address, "%s", address);
-    }
-    return vacant;
 }
 
 static bool is_among(const char *address, char *const *addresses, size_t count) {

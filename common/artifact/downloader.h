@@ -9,6 +9,7 @@ typedef enum gw_upstream_kind {
     GW_UPSTREAM_PEER,
     GW_UPSTREAM_SOURCE,
     GW_UPSTREAM_COORDINATOR,
+    GW_UPSTREAM_RELAY,
     GW_UPSTREAM_UPLOADER /* it called this node */
 } gw_upstream_kind;
 
@@ -33,6 +34,7 @@ typedef struct gw_downloader {
     uint64_t limit_bytes; /* nothing is asked for once this much has been fetched */
     gw_upstream upstreams[GW_LINK_LIMIT];
     uint64_t last_call, bytes_fetched, bytes_unwritten;
+    int64_t reached_ms; /* when a source was last open, or none was known */
     gw_error last_loss; /* of an upstream that has been removed */
 } gw_downloader;
 

@@ -113,6 +113,24 @@ def test_workers_that_are_killed_and_replaced_leave_the_same_bits(run, undisturb
     assert run.events()["rolled_back"] == 0
 
 
+@pytest.mark.parametrize("habit", [None, "needs a backward pass"])
+def test_a_newcomer_replays_the_steps_that_it_missed(run, undisturbed, tmp_path, habit):
+    first = run.worker()
+    run.await_workers(1)
+    (hold := tmp_path / "hold").touch()
+    second = run.worker(seed=5, harm=(0, habit), hold=hold)
+    wait_until(hold.read_text, 60)
+    step = run.cluster.last_step("job") + 4
+    wait_until(lambda: run.cluster.last_step("job") >= step)
+    hold.unlink()
+    run.await_workers(2)
+    assert ("after replaying" in str(run.status().get("notices"))) == bool(habit)
+    found = run.finish([second, first], undisturbed)[0]
+    assert found["applied"][0] < step
+    assert habit or found["applied"] == list(range(found["applied"][0], STEPS + 1))
+    assert run.events().keys() == {"worker_joined"}
+
+
 def test_when_all_are_lost_the_job_goes_on_from_its_checkpoint(run, undisturbed):
     only = run.worker()
     run.await_workers(1)

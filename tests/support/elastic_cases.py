@@ -7,6 +7,7 @@ import time
 
 import torch
 import torch._dynamo  # which an optimizer would import in every forked process
+from jobs import wait_until
 from torch import nn
 
 import gradwire.torch
@@ -79,10 +80,27 @@ def plain_loop(steps):
 
 
 def work(
-    name, steps, *, codec="none", settings=None, harm=None, gate=None, reproducible=True, **model
+    name,
+    steps,
+    *,
+    codec="none",
+    settings=None,
+    harm=None,
+    gate=None,
+    reproducible=True,
+    hold=None,
+    **model,
 ):
-    """`harm` is (step, what). While the file `gate` exists, steps are slow."""
+    """`harm` is (step, what). While the file `gate` exists, steps are slow. While the file
+    `hold` exists, the load of a trained state is stuck, and says so in that file."""
     program = Program(**model)
+
+    def wait_in_load(optimizer):
+        if hold and optimizer.state and hold.exists():
+            hold.write_text("stuck")
+            wait_until(lambda: not hold.exists(), 60)
+
+    program.optimizer.register_load_state_dict_post_hook(wait_in_load)
     when, what = harm or (0, None)
     if what == "other hardware":
         torch.get_num_threads = lambda: 2  # another kind of device, with the same gradients
@@ -108,9 +126,12 @@ def work(
         reproducible=reproducible,
         settings={"checkpoint.every": 20, **(settings or {})},
     )
-    applied = []
+    applied, passes = [], []
+    program.model.first.bias.register_hook(lambda _: passes.append("backward"))
     for step in job.run(loss_of):
-        program.update()
+        if passes or what != "needs a backward pass":
+            program.update()
+        passes.clear()
         applied.append(step)
         if step == when and what.startswith("drift") and applied.count(step) == 1:
             bias = program.model.first.bias

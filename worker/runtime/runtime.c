@@ -217,7 +217,8 @@ static gw_status pull(gw_runtime *runtime, gw_state_source source, gw_error *err
     if (source == GW_STATE_CHECKPOINT) {
         GW_TRY(gw_state_transfer_resume(&runtime->transfer, order, &step, error));
     } else {
-        gw_artifact_spec spec = {order->artifact, .most_bytes = runtime->client.most_state_bytes};
+        gw_artifact_spec spec = {order->artifact, .most_bytes = runtime->client.most_state_bytes,
+                                 .may_be_relayed = true};
         if (gw_state_transfer_pull(&runtime->transfer, spec, error) != GW_OK)
             return gw_fail_within(error, "the replica could not be fetched");
     }

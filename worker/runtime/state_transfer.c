@@ -45,7 +45,7 @@ gw_status gw_state_transfer_pull(gw_state_transfer *transfer, gw_artifact_spec s
 gw_status gw_state_transfer_offer(gw_state_transfer *transfer, const char *name,
                                   gw_snapshot *snapshot, gw_error *error) {
     GW_TRY(share(transfer,
-                 (gw_artifact_spec){name, .is_source = true,
+                 (gw_artifact_spec){name, .is_source = true, .may_be_relayed = true,
                                     .files = snapshot->files + snapshot->companion_count,
                                     .file_count = snapshot->count - snapshot->companion_count},
                  error));

@@ -56,6 +56,14 @@ static Gw__JobState state_of(const gw_job *job) {
                                                : GW__JOB_STATE__JOB_STATE_SUCCEEDED;
 }
 
+/* A newcomer counts once it has the replica, unless nobody has. */
+static uint32_t count_workers(const gw_job *job) {
+    if (job->life.phase != GW_PHASE_REGROUPING)
+        return job->plan.worker_count;
+    uint32_t holders = gw_job_is_fixed(job) ? 0 : gw_replicas_count_holders(&job->replica);
+    return holders > 0 ? holders : job->members.count;
+}
+
 const Gw__JobStatus *gw_job_status(gw_job *job) {
     Gw__JobStatus *status = &job->view.status;
     job->view.fault = gw_fault_from_error(&job->life.verdict);
@@ -66,8 +74,7 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     status->step = gw_progress_step(&job->progress);
     status->steps = job->spec.steps;
     status->slots = job->spec.slots;
-    status->workers =
-        job->life.phase == GW_PHASE_REGROUPING ? job->members.count : job->plan.worker_count;
+    status->workers = count_workers(job);
     status->servers = job->plan.server_id_count;
     status->metrics = job->progress.metrics.step ? &job->progress.metrics : NULL;
     status->validation = job->progress.validation.step ? &job->progress.validation : NULL;

@@ -86,6 +86,7 @@ static gw_status make_state_private(const char *directory, gw_error *error) {
 static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *options,
                        gw_error *error) {
     GW_TRY(gw_loop_create(&coordinator->loop, error));
+    coordinator->relay.loop = coordinator->loop;
     GW_TRY(gw_listener_open(coordinator->loop, options->security, &options->listen, GW_FLOW_BULK,
                             gw_coordinator_methods, coordinator, &coordinator->listener, error));
     gw_path *jobs = &coordinator->jobs_directory;
@@ -131,6 +132,7 @@ void gw_coordinator_stop(gw_coordinator *coordinator) {
     while (coordinator->caller_count > 0)
         gw_caller_hang_up(coordinator->callers[coordinator->caller_count - 1],
                           &(gw_error){GW_UNREACHABLE, "it shut down"});
+    gw_relay_stop(&coordinator->relay);
     gw_artifact_store_stop(coordinator->artifacts);
     gw_output_writer_stop(coordinator->writer);
     gw_listener_close(coordinator->listener);

@@ -6,6 +6,7 @@
 #include "server/coordinator/core/cluster.h"
 #include "server/coordinator/core/tracker.h"
 #include "server/coordinator/service/coordinator.h"
+#include "server/coordinator/service/relay.h"
 #include "server/coordinator/storage/artifact_store.h"
 #include "server/coordinator/storage/job_logs.h"
 #include "server/coordinator/storage/output_writer.h"
@@ -56,6 +57,7 @@ struct gw_coordinator {
     gw_output_writer *writer;
     gw_cluster *cluster;
     gw_tracker *tracker;
+    gw_relay relay;
     gw_effects effects;
     gw_caller **callers; /* by rising peer */
     size_t caller_count, caller_capacity;

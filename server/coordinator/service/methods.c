@@ -237,6 +237,10 @@ static void upload(gw_caller *from, const void *first) {
     const Gw__UploadLabel *label = ((const Gw__Delivery *)first)->label;
     const char *output = NULL;
     gw_error error = {GW_INVALID, "an upload must begin with its label"};
+    if (label && label->is_for_relay) {
+        gw_relay_add_source(&coordinator->relay, label->name, hand_over(from));
+        return;
+    }
     /* A job's output comes from its workers, and its inputs from whoever may submit it. */
     if (!label ||
         gw_stream_authorize(from->stream, label->job_id ? GW_NODES : GW_OPERATORS, &error) ||
@@ -268,7 +272,9 @@ static void pull(gw_caller *from, const void *first) {
     const char *name = ((const Gw__PullRequest *)first)->name;
     gw_file_set files = {0};
     gw_error error;
-    if (strncmp(name, GW_OUTPUT_PREFIX, strlen(GW_OUTPUT_PREFIX)) != 0)
+    if (((const Gw__PullRequest *)first)->wants_relay)
+        gw_relay_add_receiver(&coordinator->relay, name, hand_over(from));
+    else if (strncmp(name, GW_OUTPUT_PREFIX, strlen(GW_OUTPUT_PREFIX)) != 0)
         gw_artifact_store_serve_input(coordinator->artifacts, name, hand_over(from));
     else if (find_output(coordinator->cluster, name + strlen(GW_OUTPUT_PREFIX), &files, &error))
         gw_caller_hang_up(from, &error);
