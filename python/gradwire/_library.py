@@ -144,7 +144,7 @@ class Errand(ctypes.Structure):
 
 
 class File(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("bytes", c_char_p), ("size", c_size_t))
+    _fields_ = (("name", c_char_p), ("bytes", c_void_p), ("size", c_size_t))
 
 
 # These return a status, and take a gw_error after the arguments that stand here.

@@ -37,6 +37,10 @@ def _convert(trait: Trait) -> _library.Trait:
     return _library.Trait(*texts, trait.kind, sketch, len(sketch), trait.tolerance)
 
 
+def _address(data: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))
+
+
 def _one_line(text: str) -> bytes:
     return " ".join(text.split())[:300].encode(errors="replace")
 
@@ -61,7 +65,7 @@ class Worker:
         failure = self._failure = ctypes.c_char_p()
         close = _library.load().gw_elastic_close
         self.connection = Connection(lambda pointer: close(pointer, failure))
-        self._loans: dict[int, Mapping[str, bytes]] = {}
+        self._loans: dict[int, Mapping[str, memoryview]] = {}
         self._loan_numbers = itertools.count()
         # The library calls a built-in method back, since Ctrl-C could interrupt a function of ours.
         self._release = _library.Release(self._loans.pop)
@@ -105,9 +109,11 @@ class Worker:
 
         return self.connection.use(read)
 
-    def save(self, files: Mapping[str, bytes]) -> None:
+    def save(self, files: Mapping[str, memoryview]) -> None:
         """The library reads the bytes where they lie, for as long as it needs them."""
-        entries = [_library.File(name.encode(), data, len(data)) for name, data in files.items()]
+        entries = [
+            _library.File(name.encode(), _address(data), len(data)) for name, data in files.items()
+        ]
         array = (_library.File * len(entries))(*entries)
         loan = next(self._loan_numbers)
         self._loans[loan] = dict(files)

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 from cluster import ROOT, Cluster
 from elastic_cases import Program, plain_loop, work
@@ -17,6 +18,7 @@ from jobs import command, wait_until, weights_digest
 from programs import Programs, needs_plain_build, python
 
 import gradwire.torch
+from gradwire.torch import _tensor_file
 from gradwire.torch._state import State
 
 pytestmark = needs_plain_build
@@ -234,6 +236,18 @@ class Holder:
 
     def load_state_dict(self, content):
         self.content = content
+
+
+def test_a_tensor_file_has_the_bytes_that_safetensors_would_write():
+    block = torch.arange(24.0).view(2, 3, 4)
+    types = torch.bool, torch.uint8, torch.bfloat16, torch.half, torch.int64, torch.complex64
+    tensors = {f'{index % 2}\u00e9"{index}': block.to(kind) for index, kind in enumerate(types)}
+    tensors |= {"part": block[1], "turned": block.permute(2, 0, 1), "whole": block}
+    tensors |= {"scalar": torch.tensor(2.5, requires_grad=True), "empty": torch.ones(3, 0)}
+    plain = {name: each.detach().contiguous().clone() for name, each in tensors.items()}
+    for chosen in (tensors, {}):
+        expected = safetensors.torch.save({name: plain[name] for name in chosen}, {"format": "pt"})
+        assert bytes(_tensor_file.write(chosen)) == expected
 
 
 def test_nested_state_comes_back_as_it_was():

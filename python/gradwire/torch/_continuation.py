@@ -55,7 +55,7 @@ class Continuation:
     ) -> None:
         self._parts, self._state, self._description = parts, state, description
         self._start_files, self._saved = start, _state.read(checkpoint)
-        metadata = json.loads(checkpoint("checkpoint.json") or "{}")
+        metadata = json.loads(bytes(checkpoint("checkpoint.json") or b"{}"))
         self._step: int = metadata["step"]
         stored = map(Trait.from_checkpoint, metadata.get("description", ()))
         self._stored = {(trait.name, trait.scope): trait for trait in stored}

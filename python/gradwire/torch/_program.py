@@ -149,7 +149,7 @@ class Program:
                 self.rules.check_gradients_are_used(self._options.steps)
             self.rechecks.after_body(step)
 
-    def save(self) -> dict[str, bytes]:
+    def save(self) -> dict[str, memoryview]:
         """A state that lacks something which `loss_of` reads is not worth saving."""
         with self.rules.failing_the_job():
             self.rechecks.before_save()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire._connection import Error
+from gradwire.torch import _tensor_file
 from gradwire.torch._parts import Stateful
 from gradwire.torch._structure import Structure
 
@@ -22,7 +23,7 @@ FORMAT = 2
 INDEX = "state.json"
 
 
-Files = Callable[[str], bytes | None]
+Files = Callable[[str], bytes | memoryview | None]
 
 
 class _Writer:
@@ -31,8 +32,6 @@ class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[object, str] = {}  # by view, so that a tied tensor is stored once
-        self._addresses: set[int] = set()
-        self._sources: list[Tensor] = []  # while they live, no other can have their address
 
     def _keep(self, tensor: Tensor, name: str) -> str:
         if tensor.layout != torch.strided:
@@ -42,11 +41,7 @@ class _Writer:
             return self._names[view]
         while name in self.tensors:
             name += "_"
-        own = tensor.detach().cpu().contiguous()
-        is_part = own.untyped_storage().nbytes() != own.nbytes
-        self.tensors[name] = own.clone() if is_part or own.data_ptr() in self._addresses else own
-        self._addresses.add(own.data_ptr())
-        self._sources.append(tensor)
+        self.tensors[name] = tensor  # while it lives, no other can have its address
         self._names[view] = name
         return name
 
@@ -84,8 +79,8 @@ class _Writer:
 class _Reader:
     """What was one tensor under two names is one again, or it would be saved differently."""
 
-    def __init__(self, file: bytes | None) -> None:
-        self._stored = safetensors.torch.load(file) if file else {}
+    def __init__(self, file: bytes | memoryview | None) -> None:
+        self._stored = safetensors.torch.load(bytes(file)) if file else {}
         self._tensors: dict[str, Tensor] = {}
 
     def _tensor(self, name: str, order: Sequence[int] | None = None) -> Tensor:
@@ -167,7 +162,7 @@ class Saved:
 
 
 def read(file: Files) -> Saved:
-    index = json.loads(file(INDEX) or "{}")
+    index = json.loads(bytes(file(INDEX) or b"{}"))
     if index.get("format") not in range(1, FORMAT + 1):
         raise Error(f"the job's {INDEX} has format {index.get('format')}; this reads {FORMAT}")
     moments = file("optimizer.safetensors")
@@ -198,7 +193,7 @@ class State:
         self._model, self._optimizer, self._others = model, optimizer, dict(others)
         self._structure = structure
 
-    def save(self) -> dict[str, bytes]:
+    def save(self) -> dict[str, memoryview]:
         parts = {
             "model": self._model.state_dict(),
             "optimizer": self._optimizer.state_dict(),
@@ -212,10 +207,8 @@ class State:
             writer = _Writer()
             index[part] = writer.write(content, "")
             if writer.tensors or part != "state":
-                files[f"{part}.safetensors"] = safetensors.torch.save(
-                    writer.tensors, {"format": "pt"}
-                )
-        return {**files, INDEX: json.dumps(index).encode()}
+                files[f"{part}.safetensors"] = _tensor_file.write(writer.tensors)
+        return {**files, INDEX: memoryview(bytearray(json.dumps(index).encode()))}
 
     def load(self, file: Files) -> None:
         self.restore(read(file))
