@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="print the log and each step's time")
     options = parser.parse_args()
     rows = [measure(options, rate) for rate in [*options.megabits, *[None] * options.digests]]
-    print_table([list(rows[0]), *([row.get(key, "") for key in rows[0]] for row in rows)])
+    print_table(list(rows[0]), [[row.get(key, "") for key in rows[0]] for row in rows])
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ function(gradwire_test directory name)
     set_tests_properties(${name} PROPERTIES LABELS ${directory} TIMEOUT 300)
 endfunction()
 
+gradwire_test(unit backlog gw_runtime)
 gradwire_test(unit base)
 gradwire_test(unit cluster gw_coordinator)
 gradwire_test(unit codec gw_codec)

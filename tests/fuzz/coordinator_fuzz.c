@@ -304,6 +304,7 @@ static void join(uint8_t who, gw_piece changes) {
     Gw__Join honest = GW__JOIN__INIT;
     honest.manifest = (Gw__Tensor *[]){&tensor};
     honest.n_manifest = 1;
+    honest.can_follow = who & 16;
     honest.position = self->recovers ? &position : NULL;
     if (who % NODES >= FIRST_RANK) {
         position.has_replica = true;
@@ -350,6 +351,12 @@ static void answer(uint8_t who, gw_piece changes) {
     honest.validates = self->step == STEPS;
     honest.digest = self->step == STEPS ? DIGEST : "";
     SEND(POSITION, position, honest);
+}
+
+static void come_near(uint8_t who, gw_piece changes) {
+    Gw__Following honest = {PROTOBUF_C_MESSAGE_INIT(&gw__following__descriptor),
+                            node_of(who)->job_id, node_of(who)->order.number};
+    SEND(FOLLOWING, following, honest);
 }
 
 static void accept_plan(uint8_t who, gw_piece changes) {
@@ -602,6 +609,7 @@ const move moves[] = {{enrol, &gw__register__descriptor},
                       {join, &gw__join__descriptor},
                       {ask_rank, &gw__fixed_rank__descriptor},
                       {answer, &gw__position__descriptor},
+                      {come_near, &gw__following__descriptor},
                       {accept_plan, &gw__plan_accepted__descriptor},
                       {report, &gw__report__descriptor},
                       {progress, &gw__progress__descriptor},

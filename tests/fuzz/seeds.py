@@ -100,6 +100,7 @@ SCRIPTS = {
         f"{RUNNING} enrol:4 checkpoint turn*2 drain:2 drain:1 turn*12",
         f"{RUNNING} enrol:4 enrol:5 submit:3 turn:4 idle:40 turn:4*6 idle:40 turn*9",
         "enrol probe enrol:34 enrol:35 turn*7 restart enrol probe enrol:34 idle:6 turn*16 enrol:36",
+        f"{RUNNING} lose:3 enrol:4 join:20 answer:2*2 idle:1 turn:0 come_near:4 turn*12",
         "enrol probe enrol:14 enrol:15 turn*4 enrol:1 probe:1 turn*2 lose",
         f"{RANKS} report:6 restart enrol:0 probe enrol:6 enrol:7 turn*2 idle:6 turn*3 lose:7 tick",
     ],
@@ -118,6 +119,7 @@ SCRIPTS = {
     ],
     "worker": [
         f"order:1 work*2 plan:3 work {RESULTS} commit work {RESULTS} cut_off commit order work",
+        "order:3 follow followed_step work follow:4 followed_step*2 order:6 work*4 plan work",
         f"begin:1 plan work send_chunks result:1 plan:4 {RESULTS} commit work {RESULTS} commit",
         f"begin:1 plan:3 work {RESULTS} cut_off tick:9 plan:7 {RESULTS} commit",
     ],

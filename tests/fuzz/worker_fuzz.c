@@ -18,7 +18,8 @@ static struct world {
     gw_plan_state plan;
     gw_worker_state state;
     gw_staging *staging;
-    uint64_t generation;
+    uint64_t generation, followed_chain;
+    uint8_t followed_variant;
     bool has_failed;
 } world;
 
@@ -98,6 +99,7 @@ static void work(uint8_t step, gw_piece changes) {
         duty.step = &participant->step;
     if (!world.plan.is_fixed && !gw_worker_state_next_duty(&world.state, &duty))
         adopt_if_due();
+    REACHED("a second replay", duty.replay && duty.replay->step.number == 2);
     if (duty.order &&
         gw_worker_state_answer(&world.state, &(gw_inspection){duty.order->step + step}, &answer))
         changed(&answer, (gw_piece){0});
@@ -168,6 +170,50 @@ static void result(uint8_t who, gw_piece changes) {
         store(told, payload);
 }
 
+/* Follows a FETCH. */
+static void follow(uint8_t variant, gw_piece changes) {
+    Gw__Plan honest = small_plan(variant);
+    honest.generation = ++world.generation;
+    honest.step = world.state.backlog.committed_step + 1;
+    honest.chain = world.followed_chain;
+    honest.followers = (uint64_t[]){WORKER};
+    honest.n_followers = 1;
+    world.followed_variant = variant;
+    Gw__Plan *told = (Gw__Plan *)changed_plan(honest, variant, changes);
+    tell(told ? GW_TO_NODE(PLAN, plan, told) : NULL);
+}
+
+/* All results of a step that others computed, and its commit. `who` is the chunk that is changed.
+ */
+static void followed_step(uint8_t who, gw_piece changes) {
+    gw_backlog *backlog = &world.state.backlog;
+    Gw__Plan followed = small_plan(world.followed_variant);
+    Gw__Commit committed = {PROTOBUF_C_MESSAGE_INIT(&gw__commit__descriptor), JOB, world.generation,
+                            backlog->committed_step + 1};
+    gw_layout layout = {0};
+    gw_error error;
+    GW_ASSERT(gw_layout_from_plan(&layout, &followed, &error) == GW_OK);
+    for (uint32_t i = 0; i < layout.chunk_count; i++) {
+        const gw_chunk *chunk = &layout.chunks[i];
+        Gw__Result honest = {PROTOBUF_C_MESSAGE_INIT(&gw__result__descriptor),
+                             JOB,
+                             world.generation,
+                             committed.step,
+                             i,
+                             (Gw__Codec)chunk->result_coding.codec,
+                             .payload = some_payload(1, chunk->result_bytes)};
+        gw_reader payload;
+        const Gw__Result *told =
+            decoded(changed_bytes(&honest, i == who % 4 ? changes : (gw_piece){0}),
+                    &gw__result__descriptor, &payload);
+        if (told)
+            gw_backlog_take_result(backlog, chunk->server, told, payload, 1);
+    }
+    committed.chain = world.followed_chain = gw_random(world.followed_chain, layout.chunk_count);
+    gw_layout_free(&layout);
+    tell(GW_TO_NODE(COMMIT, commit, &committed));
+}
+
 static void tick(uint8_t seconds, gw_piece changes) {
     gw_link_monitor_tick(&world.plan.link_monitor, seconds * 1000L, 5000);
     Gw__Heartbeat heartbeat = GW__HEARTBEAT__INIT;
@@ -184,6 +230,7 @@ static void begin(uint8_t who, gw_piece changes) {
     world = (struct world){0};
     world.staging = &gw_host_staging;
     gw_worker_state_init(&world.state, &world.plan, who % 2 ? 0 : JOB, WORKER);
+    world.state.free_bytes = GW_MIB;
     memset(first, 0, sizeof first);
     memset(last, 0, sizeof last);
 }
@@ -194,6 +241,8 @@ const move moves[] = {{begin},
                       {order, &gw__order__descriptor},
                       {commit, &gw__commit__descriptor},
                       {result, &gw__result__descriptor},
+                      {follow, &gw__plan__descriptor},
+                      {followed_step, &gw__result__descriptor},
                       {cut_off},
                       {work},
                       {send_chunks},

@@ -110,6 +110,13 @@ gradwire_plant(offer_leaked "has leaked" worker/runtime/state_transfer.c
 gradwire_plant(session_given_up "no fault explains|no rank was lost" common/session/session.c
     "session->silent_ms = 0;" "")
 
+gradwire_plant(replica_not_relayed "cannot get|is stuck" worker/runtime/state_transfer.c
+    ".may_be_relayed = true" ".may_be_relayed = false")
+gradwire_plant(offer_dropped_at_a_step "cannot get|is stuck" worker/runtime/worker_state.c
+    "keeps_offer = plan->keeps_offer" "keeps_offer = false")
+gradwire_plant(replay_before_all_results "other bits|cannot catch up" worker/runtime/backlog.c
+    "step->chunks_missing > 0" "step->chunks_missing > 1")
+
 # In the aggregator.
 gradwire_plant(sum_in_order_of_arrival "holds another mean" server/aggregator/reducer.c
     "contribution->chunk * 0x9e3779b9U" "contribution->slot * 0x9e3779b9U")

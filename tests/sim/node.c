@@ -26,6 +26,7 @@ void sim_worker_start(sim_job *job) {
         return;
     sim_worker *worker = sim_process_new(SIM_WORKER, sizeof *worker);
     worker->started_for = job;
+    worker->is_behind_nat = sim_one_in(5);
     sim_thread_start_main(&worker->node.process,
                           job->kind == SIM_PROGRAM ? sim_program_main : sim_trainer_main);
 }

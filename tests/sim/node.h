@@ -27,6 +27,7 @@ typedef struct sim_worker {
     sim_job *started_for; /* a trainer may be given any submitted job */
     uint32_t rank;
     int64_t slowness;
+    bool is_behind_nat; /* no other worker can dial it */
 
     /* Its program's own state. */
     const sim_job *computes_for;

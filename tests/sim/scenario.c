@@ -121,6 +121,7 @@ void sim_scenario_draw(void) {
     scenario.fault_count = draw_count(!scenario.is_gentle, 30);
     scenario.spares_ranks = !sim_one_in(4);
     scenario.storage_ms = sim_one_in(3) ? 1200 : 20;
+    scenario.fetch_ms = sim_one_in(2) ? 1500 : 0;
     scenario.hold_bytes = sim_one_in(2) ? draw_count(1, 2000) : GW_MIB;
     for (uint32_t i = 0; i < scenario.job_count; i++)
         draw_job(&scenario.jobs[i], i,

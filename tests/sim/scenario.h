@@ -44,6 +44,7 @@ typedef struct sim_scenario {
     uint32_t fault_count;
     bool spares_ranks;   /* no fault keeps a rank from the coordinator for long */
     int64_t storage_ms;  /* about the most that a transfer or a task on the disk takes */
+    int64_t fetch_ms;    /* how much longer than that a replica may take */
     uint64_t hold_bytes; /* of a server's early contributions */
 } sim_scenario;
 

@@ -141,13 +141,20 @@ static gw_status find_checkpoint(const char *name, sim_files *found, gw_error *e
     return found->count ? GW_OK : gw_fail(error, GW_INVALID, "there is no %s", name);
 }
 
+static bool can_pull(const gw_transfer *seeker, const gw_transfer *holder) {
+    const sim_process *coordinator = sim_coordinator_process();
+    if (!sim_as_worker(holder->owner)->is_behind_nat && sim_reaches(seeker->owner, holder->owner))
+        return true;
+    return seeker->spec.may_be_relayed && holder->spec.may_be_relayed && holder->spec.is_source &&
+           sim_reaches(seeker->owner, coordinator) && sim_reaches(holder->owner, coordinator);
+}
+
 static gw_status find_source(const gw_transfer *seeker, sim_files *found, gw_error *error) {
     if (seeker->spec.is_at_coordinator)
         return find_checkpoint(seeker->spec.name, found, error);
     for (const gw_transfer *each = transfers; each; each = each->next) {
         if (each->spec.is_shared && each->files.count &&
-            strcmp(each->spec.name, seeker->spec.name) == 0 &&
-            sim_reaches(seeker->owner, each->owner)) {
+            strcmp(each->spec.name, seeker->spec.name) == 0 && can_pull(seeker, each)) {
             *found = each->files;
             return GW_OK;
         }
@@ -159,7 +166,8 @@ static gw_status try_download(waiter *wait) {
     sim_files source;
     GW_TRY(pass_time(wait, 1 + 2 * sim_latency_ms(), false));
     GW_TRY(find_source(wait->transfer, &source, wait->error));
-    GW_TRY(pass_time(wait, sim_between(0, 2 * scenario.storage_ms), true));
+    int64_t longest_ms = wait->transfer->spec.is_at_coordinator ? 0 : scenario.fetch_ms;
+    GW_TRY(pass_time(wait, sim_between(0, 2 * scenario.storage_ms + longest_ms), true));
     GW_TRY(find_source(wait->transfer, &source, wait->error));
     wait->transfer->files = sim_files_copy(source);
     return GW_OK;

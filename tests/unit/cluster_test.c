@@ -660,7 +660,7 @@ TEST(a_step_from_corrupt_weights_is_not_committed_and_the_minority_is_reloaded) 
     expect("release>1 order>2 order>3 order>4");
     for (gw_peer peer = 2; peer <= 4; peer++)
         answer(peer, peer + 2, 1, chain, peer == 2 ? 8 : 9);
-    expect("store order>2 order>3 order>4");
+    expect("store order>2 order>3");
     assert_int_equal(last_sent->order->kind, GW__ORDER_KIND__ORDER_KIND_OFFER);
     assert_contains(last_event()->cause, "worker-1 (10.0.0.7) has different weights");
 }
@@ -823,14 +823,13 @@ TEST(a_fetch_is_not_blamed_for_an_offer_that_hangs) {
     join(4, 1000, NULL);
     answer(2, 4, 1, chain, 9);
     answer(3, 5, 1, chain, 9);
-    answer(2, 7, 1, chain, 9);
     for (int second = 0; second < 30; second++)
         idle_but_for(0, 4);
     size_t hung = 0;
     for (size_t i = 0; i < job()->n_events; i++)
         hung += job()->events[i]->kind == GW__EVENT_KIND__EVENT_KIND_WORKER_HUNG;
     assert_int_equal(hung, 1);
-    assert_contains(last_event()->cause, "waiting for worker-2");
+    assert_contains(last_event()->cause, "waiting for worker-1");
 }
 
 TEST(a_worker_with_fewer_sequences_and_the_same_time_is_not_slow) {
@@ -946,7 +945,7 @@ TEST(in_a_tie_between_unlike_devices_the_longest_standing_program_has_the_replic
 
 TEST(a_program_that_drifts_on_a_device_that_agrees_elsewhere_is_reloaded) {
     let_programs_drift(3, (char *[]){"cuda", "cpu", "cuda"}, (uint64_t[]){8, 9, 9});
-    expect("store order>2 order>3 order>4");
+    expect("store order>2 order>3");
     assert_contains(last_event()->cause, "program-1 (10.0.0.7) has different weights");
 }
 

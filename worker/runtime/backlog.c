@@ -198,7 +198,7 @@ static gw_status check_room(const gw_backlog *backlog, const followed_plan *plan
     uint64_t limit = GW_MIN(GW_MAX(BYTES_FOR_A_VALUE * values, GW_GIB), backlog->free_bytes / 2);
     if (backlog->bytes + step_bytes(plan) <= limit)
         return GW_OK;
-    return gw_fail(error, GW_TIMEOUT,
+    return gw_fail(error, GW_EXHAUSTED,
                    "it is %zu steps behind, and their results have filled the %s that it has for "
                    "them",
                    backlog->count, gw_bytes_text((double)limit).text);

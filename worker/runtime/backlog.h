@@ -9,7 +9,7 @@
 /* Starts as zeros, which means that the worker is not following. */
 typedef struct gw_backlog {
     uint64_t order;  /* the FETCH that began it; or 0 */
-    gw_error fault;  /* why no more results will come. GW_TIMEOUT if this worker is too slow */
+    gw_error fault;  /* why no more results will come. GW_TIMEOUT if its link is too slow */
     Gw__Plan *fresh; /* a plan whose servers are yet to be dialled; the dialler takes it */
 
     struct gw_missed_step **steps; /* from the one after `taken_step` */

@@ -4,7 +4,6 @@
 #include "server/coordinator/core/job_parts.h"
 
 enum {
-    SOURCES_FOR_EACH = 3, /* as many as a receiver of an artifact pulls from */
     ATTEMPT_LIMIT = 3,
     BYTES_FOR_A_VALUE = 12 /* with AdamW's moments */
 };
@@ -88,7 +87,6 @@ static void order_fetches(gw_job *job, gw_moment at) {
     fetch.step = job->replica.step;
     fetch.chain = job->replica.chain;
     fetch.generation = job->replica.generation;
-    uint32_t sources_wanted = 0;
     GW_EACH_MEMBER (&job->members, node) {
         if (has_yet_to_begin(job, node)) {
             if (node->member.transfer_round == 0 && node->member.deviations == 0)
@@ -98,15 +96,11 @@ static void order_fetches(gw_job *job, gw_moment at) {
             gw_replicas_order(&job->replica, node, fetch, 0, at);
             gw_joins_begin(&job->joins, node);
         }
-        sources_wanted += gw_member_has_order(node, fetch.kind) ? SOURCES_FOR_EACH : 0;
     }
-    GW_EACH_MEMBER (&job->members, node) {
-        if (sources_wanted == 0 || !gw_job_is_held_by(job, node))
-            continue;
-        sources_wanted--;
-        if (node->member.transfer_round != job->replica.transfer_round && !node->member.order)
-            gw_replicas_order(&job->replica, node, offer, 0, at);
-    }
+    gw_node *sender =
+        gw_joins_has_fetcher(&job->joins) ? gw_joins_choose_sender(&job->joins) : NULL;
+    if (sender)
+        gw_replicas_order(&job->replica, sender, offer, 0, at);
 }
 
 bool gw_job_await_needed_newcomers(gw_job *job, gw_moment at) {
@@ -149,7 +143,8 @@ void gw_job_follower_said(gw_job *job, gw_node *node, const Gw__Following *news,
     gw_job_fault fault = {GW_EVENT(WORKER_SLOW)};
     gw_error_from_fault(&fault.cause, news->fault);
     gw_error_prefix(&fault.cause, "%s could not catch up", node->label);
-    if (fault.cause.status == GW_TIMEOUT || node->member.failed_joins >= ATTEMPT_LIMIT)
+    bool is_slow = fault.cause.status == GW_TIMEOUT || fault.cause.status == GW_EXHAUSTED;
+    if (is_slow || node->member.failed_joins >= ATTEMPT_LIMIT)
         gw_job_evict(job, node, &fault, at);
     else
         gw_job_log(job->spec.name, GW_LOG_INFO, at, "%s; it begins anew", fault.cause.message);

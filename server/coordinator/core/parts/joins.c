@@ -44,6 +44,31 @@ void gw_joins_admit(gw_node *node, const Gw__Join *join) {
     node->member.can_follow = join->can_follow;
 }
 
+/* One sender is enough, since newcomers pass the pieces on among themselves. The longest-standing
+ * has slot 0 as a rule, and so has the memory for a copy, which it keeps for checkpoints. After a
+ * round that came to nothing the next holder has its turn. */
+gw_node *gw_joins_choose_sender(gw_joins *joins) {
+    const gw_replicas *replica = joins->replica;
+    uint32_t holders = 0;
+    GW_EACH_MEMBER (replica->members, node) {
+        if (!gw_replicas_is_held_by(replica, node))
+            continue;
+        if (node->member.transfer_round == replica->transfer_round &&
+            node->member.order_kind != GW_ORDER(FETCH))
+            return NULL;
+        holders += !node->member.order;
+    }
+    if (holders == 0)
+        return NULL;
+    joins->sender_turn += joins->is_sender_in_doubt;
+    joins->is_sender_in_doubt = true;
+    uint32_t place = joins->sender_turn % holders;
+    GW_EACH_MEMBER (replica->members, node)
+        if (gw_replicas_is_held_by(replica, node) && !node->member.order && place-- == 0)
+            return node;
+    return NULL;
+}
+
 void gw_joins_begin(gw_joins *joins, gw_node *node) {
     gw_member *member = &node->member;
     member->fetch_order = member->order;
@@ -53,7 +78,7 @@ void gw_joins_begin(gw_joins *joins, gw_node *node) {
     member->remaining_ms = 0;
 }
 
-bool gw_joins_take_news(const gw_joins *joins, gw_node *node, const Gw__Following *news) {
+bool gw_joins_take_news(gw_joins *joins, gw_node *node, const Gw__Following *news) {
     gw_member *member = &node->member;
     if (!member->fetch_order || news->order != member->fetch_order)
         return false;
@@ -62,6 +87,7 @@ bool gw_joins_take_news(const gw_joins *joins, gw_node *node, const Gw__Followin
     if (news->fault) {
         member->fetch_order = 0;
         member->failed_joins++;
+        joins->is_sender_in_doubt &= news->fault->cause != GW__CAUSE__CAUSE_TIMEOUT;
     }
     return true;
 }
@@ -97,6 +123,8 @@ size_t gw_joins_start_plan(gw_joins *joins, uint64_t *ids) {
     joins->waiting_since_ms = 0;
     GW_EACH_MEMBER (joins->replica->members, node) {
         gw_member *member = &node->member;
+        if (member->slot_count > 0 && member->fetch_order)
+            joins->is_sender_in_doubt = false;
         member->is_follower = member->slot_count == 0 && gw_joins_is_on_its_way(joins, node);
         member->has_followed = member->is_follower;
         member->late_answers += member->is_near && gw_member_has_order(node, GW_ORDER(CATCH_UP));

@@ -7,7 +7,9 @@
 typedef struct gw_joins {
     const gw_replicas *replica;
     uint64_t offered_step, offered_chain; /* in the present round of transfers */
-    int64_t waiting_since_ms;             /* for newcomers, since the last plan; or 0 */
+    uint32_t sender_turn;     /* which holder sends, counted from the longest-standing */
+    bool is_sender_in_doubt;  /* no newcomer has shown yet whether that one can */
+    int64_t waiting_since_ms; /* for newcomers, since the last plan; or 0 */
 } gw_joins;
 
 /* A member that has loaded the job, and lacks the replica. */
@@ -26,11 +28,14 @@ bool gw_joins_wants_new_plan(const gw_joins *joins, const gw_node *node);
 
 void gw_joins_admit(gw_node *node, const Gw__Join *join);
 
+/* The holder that is to offer its replica; or NULL if one already does in this round. */
+gw_node *gw_joins_choose_sender(gw_joins *joins);
+
 /* Follows the member's FETCH, which is of the job's present step. */
 void gw_joins_begin(gw_joins *joins, gw_node *node);
 
 /* Returns false for news that is about an earlier attempt. */
-bool gw_joins_take_news(const gw_joins *joins, gw_node *node, const Gw__Following *news);
+bool gw_joins_take_news(gw_joins *joins, gw_node *node, const Gw__Following *news);
 
 /* Its replays gave another state than the holders', so it will fetch while the job waits. */
 void gw_joins_forbid_replays(gw_node *node);
