@@ -1,5 +1,5 @@
 gradwire_part(aggregator
-    SOURCES aggregator.c chunk_sum.c metrics.c reducer.c shard.c
+    SOURCES aggregator.c chunk_sum.c metrics.c reducer.c result_feed.c shard.c
     USES gw_manifest gw_metrics gw_session)
 
 gradwire_part(coordinator_core DIRECTORY coordinator/core
@@ -11,7 +11,7 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
             parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c parts/faults.c
             parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
             parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
-            parts/failed_nodes.c tracker.c
+            parts/failed_nodes.c tracker.c job_joins.c parts/joins.c
             cluster_admission.c foreign_jobs.c job_return.c job_rollback.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
@@ -20,7 +20,7 @@ gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     USES gw_artifact gw_coordinator_core
     HIDES PkgConfig::sqlite)
 gradwire_part(coordinator_service DIRECTORY coordinator/service
-    SOURCES answers.c calls.c coordinator.c disk.c disk_methods.c methods.c metrics.c
+    SOURCES answers.c calls.c coordinator.c disk.c disk_methods.c methods.c metrics.c relay.c
     USES gw_coordinator_storage gw_metrics)
 add_library(gw_coordinator INTERFACE)
 target_link_libraries(gw_coordinator INTERFACE gw_coordinator_service)

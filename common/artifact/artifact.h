@@ -31,8 +31,9 @@ typedef struct gw_artifact_spec {
     uint64_t most_bytes; /* bounds what a cache or memory has to take */
 
     /* How the artifact travels, apart from being served to whoever asks for it. */
-    bool is_shared;     /* with the nodes that give the same name, as the coordinator plans */
-    uint32_t receivers; /* that a source waits for */
+    bool is_shared;      /* with the nodes that give the same name, as the coordinator plans */
+    uint32_t receivers;  /* that a source waits for */
+    bool may_be_relayed; /* through the coordinator, if no source can be dialled */
     bool is_at_coordinator;
     bool is_uploaded; /* to the coordinator: as this job's output, or else as an input */
     uint64_t job_id;
@@ -70,6 +71,9 @@ gw_status gw_artifact_open(gw_hub *hub, const gw_artifact_spec *spec, gw_artifac
 void gw_artifact_close(gw_artifact *artifact);
 
 gw_artifact_status gw_artifact_measure(const gw_artifact *artifact);
+
+/* A receiver asks for no more pieces while it has fetched this much. It begins without a limit. */
+void gw_artifact_limit(gw_artifact *artifact, uint64_t bytes);
 
 /* A file of a whole artifact in memory; NULL bytes if there is no such file. For any thread. */
 gw_piece gw_artifact_file(const gw_artifact *artifact, const char *path);

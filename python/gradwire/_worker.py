@@ -24,7 +24,7 @@ class Chore(enum.Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """Valid until the next errand."""
+    """Valid until the next errand. It has no slots if the other workers have committed it."""
 
     number: int
     slots: list[int]
@@ -35,6 +35,10 @@ def _convert(trait: Trait) -> _library.Trait:
     sketch = (ctypes.c_double * len(trait.sketch))(*trait.sketch)
     texts = (text.encode() for text in (trait.name, trait.value, trait.scope))
     return _library.Trait(*texts, trait.kind, sketch, len(sketch), trait.tolerance)
+
+
+def _address(data: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))
 
 
 def _one_line(text: str) -> bytes:
@@ -61,7 +65,7 @@ class Worker:
         failure = self._failure = ctypes.c_char_p()
         close = _library.load().gw_elastic_close
         self.connection = Connection(lambda pointer: close(pointer, failure))
-        self._loans: dict[int, Mapping[str, bytes]] = {}
+        self._loans: dict[int, Mapping[str, memoryview]] = {}
         self._loan_numbers = itertools.count()
         # The library calls a built-in method back, since Ctrl-C could interrupt a function of ours.
         self._release = _library.Release(self._loans.pop)
@@ -85,6 +89,7 @@ class Worker:
             traits=(_library.Trait * len(traits))(*map(_convert, traits)),
             trait_count=len(traits),
             on_change=_arguments.text("on_change", on_change),
+            replays=True,
         )
         manifest = _arguments.manifest(entries)
         self._pointer = self.connection.pointer
@@ -104,9 +109,11 @@ class Worker:
 
         return self.connection.use(read)
 
-    def save(self, files: Mapping[str, bytes]) -> None:
+    def save(self, files: Mapping[str, memoryview]) -> None:
         """The library reads the bytes where they lie, for as long as it needs them."""
-        entries = [_library.File(name.encode(), data, len(data)) for name, data in files.items()]
+        entries = [
+            _library.File(name.encode(), _address(data), len(data)) for name, data in files.items()
+        ]
         array = (_library.File * len(entries))(*entries)
         loan = next(self._loan_numbers)
         self._loans[loan] = dict(files)

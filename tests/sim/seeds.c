@@ -41,7 +41,9 @@ static const char *name_count(int kind) {
         "old copies of the directory",
         "checkpoints pruned under a reader",
         "local checkpoints loaded",
-
+        "steps replayed",
+        "followers that got slots",
+        "followers that gave up",
     };
     if (kind >= SIM_SAW_LATE_COMMIT)
         return others[kind - SIM_SAW_LATE_COMMIT];

@@ -27,6 +27,7 @@ struct gw_transfer {
     gw_artifact_spec spec;
     sim_files files; /* none until it is whole */
     gw_transfer *next;
+    bool is_held_back;
 };
 
 static gw_transfer *transfers;
@@ -87,6 +88,11 @@ void fake_gw_transfer_end(gw_transfer *transfer) {
     free(transfer);
 }
 
+FAKE(gw_transfer_limit);
+void fake_gw_transfer_limit(gw_transfer *transfer, uint64_t bytes) {
+    transfer->is_held_back = bytes == 0;
+}
+
 FAKE(gw_transfer_file);
 gw_piece fake_gw_transfer_file(const gw_transfer *transfer, const char *path) {
     return sim_files_find(transfer->files, path);
@@ -108,7 +114,7 @@ static gw_status pass_time(waiter *wait, int64_t duration_ms, bool is_moving) {
         if (wait->is_called_off)
             return gw_error_status(wait->error);
         sim_sleep(GW_CLAMP(end_ms - sim.now_ms, 0, LOOK_MS));
-        wait->transfer->hub->progress += is_moving;
+        wait->transfer->hub->progress += is_moving && !wait->transfer->is_held_back;
     }
     return GW_OK;
 }
@@ -138,13 +144,20 @@ static gw_status find_checkpoint(const char *name, sim_files *found, gw_error *e
     return found->count ? GW_OK : gw_fail(error, GW_INVALID, "there is no %s", name);
 }
 
+static bool can_pull(const gw_transfer *seeker, const gw_transfer *holder) {
+    const sim_process *coordinator = sim_coordinator_process();
+    if (!sim_as_worker(holder->owner)->is_behind_nat && sim_reaches(seeker->owner, holder->owner))
+        return true;
+    return seeker->spec.may_be_relayed && holder->spec.may_be_relayed && holder->spec.is_source &&
+           sim_reaches(seeker->owner, coordinator) && sim_reaches(holder->owner, coordinator);
+}
+
 static gw_status find_source(const gw_transfer *seeker, sim_files *found, gw_error *error) {
     if (seeker->spec.is_at_coordinator)
         return find_checkpoint(seeker->spec.name, found, error);
     for (const gw_transfer *each = transfers; each; each = each->next) {
         if (each->spec.is_shared && each->files.count &&
-            strcmp(each->spec.name, seeker->spec.name) == 0 &&
-            sim_reaches(seeker->owner, each->owner)) {
+            strcmp(each->spec.name, seeker->spec.name) == 0 && can_pull(seeker, each)) {
             *found = each->files;
             return GW_OK;
         }
@@ -158,7 +171,8 @@ static gw_status try_download(waiter *wait) {
         sim_faults_reading_checkpoint();
     GW_TRY(pass_time(wait, 1 + 2 * sim_latency_ms(), false));
     GW_TRY(find_source(wait->transfer, &source, wait->error));
-    GW_TRY(pass_time(wait, sim_between(0, 2 * scenario.storage_ms), true));
+    int64_t longest_ms = wait->transfer->spec.is_at_coordinator ? 0 : scenario.fetch_ms;
+    GW_TRY(pass_time(wait, sim_between(0, 2 * scenario.storage_ms + longest_ms), true));
     GW_TRY(find_source(wait->transfer, &source, wait->error));
     wait->transfer->files = sim_files_copy(source);
     return GW_OK;

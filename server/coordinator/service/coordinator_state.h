@@ -8,6 +8,7 @@
 #include "server/coordinator/core/tracker.h"
 #include "server/coordinator/core/write_barrier.h"
 #include "server/coordinator/service/coordinator.h"
+#include "server/coordinator/service/relay.h"
 #include "server/coordinator/storage/artifact_store.h"
 #include "server/coordinator/storage/effect_lane.h"
 #include "server/coordinator/storage/job_logs.h"
@@ -79,6 +80,7 @@ struct gw_coordinator {
     gw_write_barrier *barrier;
     gw_cluster *cluster;
     gw_tracker *tracker;
+    gw_relay relay;
     gw_effects effects;
     gw_caller **callers; /* by rising peer */
     size_t caller_count, caller_capacity;

@@ -307,9 +307,12 @@ void gw_method_upload(gw_caller *from, const void *first) {
     const Gw__UploadLabel *label = ((const Gw__Delivery *)first)->label;
     gw_error error = {GW_INVALID, "an upload must begin with its label"};
     /* A job's output comes from its workers, and its inputs from whoever may submit it. */
+    bool is_from_worker = label && (label->job_id || label->is_for_relay);
     if (!label ||
-        gw_stream_authorize(from->stream, label->job_id ? GW_NODES : GW_OPERATORS, &error)) {
+        gw_stream_authorize(from->stream, is_from_worker ? GW_NODES : GW_OPERATORS, &error)) {
         gw_caller_hang_up(from, &error);
+    } else if (label->is_for_relay) {
+        gw_relay_add_source(&coordinator->relay, label->name, hand_over(from));
     } else if (label->job_id) {
         gw_stream_pause(from->stream, true);
         begin(from, &method, first);
@@ -355,7 +358,9 @@ void gw_method_pull(gw_caller *from, const void *first) {
     static const disk_method method = {check_pull, list_output, serve_output};
     gw_coordinator *coordinator = from->coordinator;
     const char *name = ((const Gw__PullRequest *)first)->name;
-    if (strncmp(name, GW_OUTPUT_PREFIX, strlen(GW_OUTPUT_PREFIX)) == 0) {
+    if (((const Gw__PullRequest *)first)->wants_relay) {
+        gw_relay_add_receiver(&coordinator->relay, name, hand_over(from));
+    } else if (strncmp(name, GW_OUTPUT_PREFIX, strlen(GW_OUTPUT_PREFIX)) == 0) {
         gw_stream_pause(from->stream, true);
         begin(from, &method, first);
     } else {

@@ -49,6 +49,7 @@ void gw_replicas_next_generation(gw_replicas *replica);
 void gw_replicas_distrust_older(gw_replicas *replica); /* than the next generation */
 void gw_replicas_start_grace(gw_replicas *replica, gw_moment at);
 void gw_replicas_remove_member(gw_replicas *replica, const gw_node *node);
+void gw_replicas_restart_transfers(gw_replicas *replica);
 void gw_replicas_start_plan(gw_replicas *replica);
 
 /* The job has reached this step, but does not know the chain. So no member counts as a holder until
