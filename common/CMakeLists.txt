@@ -1,6 +1,6 @@
 gradwire_part(base
     SOURCES error.c exact_math.c file_set.c files.c log.c memory.c privacy.c quantity.c random.c
-            reader.c task.c text.c thread.c trace.c histogram.c host_port.c
+            reader.c task.c text.c thread.c thread_load.c trace.c histogram.c host_port.c
     USES Threads::Threads m)
 gradwire_part(simd SOURCES isa.c USES gw_base)
 gradwire_part(codec SOURCES codec.c staging.c KERNELS kernels.c USES gw_simd)
@@ -10,7 +10,7 @@ if(GRADWIRE_BACKENDS_ONLY)
 endif()
 
 gradwire_part(wire
-    SOURCES protocol.c sha256.c
+    SOURCES link_meter.c padding.c protocol.c sha256.c
     KERNELS digest.c
     USES gw_simd gw_proto
     HIDES OpenSSL::Crypto PkgConfig::xxhash)

@@ -10,6 +10,8 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
             parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
             parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
             tracker.c
+            job_links.c parts/link_gains.c parts/link_rates.c parts/link_review.c parts/slow_nodes.c
+            parts/step_model.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     SOURCES artifact_store.c job_logs.c metrics_file.c output.c output_writer.c store.c

@@ -23,7 +23,7 @@ endif()
 
 gradwire_part(exchange
     SOURCES caller.c exchange.c link_monitor.c links.c meter.c outbox.c participant.c plan_state.c
-            residuals.c window.c
+            link_probe.c residuals.c window.c
     USES gw_manifest gw_module gw_rpc)
 gradwire_part(runtime
     SOURCES actions.c assignment.c connection_options.c elastic_errands.c elastic_identity.c

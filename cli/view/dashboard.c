@@ -134,6 +134,7 @@ static void draw_remarks(const gw_dashboard *dashboard, gw_frame *frame) {
         draw_remark(frame, GW_INK_PLAIN, "a step", gw_job_times(job).text);
     draw_remark(frame, GW_INK_WARNING, "hint", job->hint);
     draw_remark(frame, GW_INK_WARNING, "slow", job->n_slow_workers ? job->slow_workers[0] : "");
+    draw_remark(frame, GW_INK_WARNING, "slow", job->n_slow_links ? job->slow_links[0] : "");
     draw_remark(frame, GW_INK_PLAIN, "digest", job->digest);
 }
 
@@ -145,7 +146,7 @@ static void draw_rule(gw_frame *frame, const char *title) {
 }
 
 static bool stands_out(const Gw__NodeStatus *node) {
-    return node->is_slow || node->state != GW__NODE_STATE__NODE_STATE_WORKING ||
+    return node->is_slow || node->has_slow_link || node->state != GW__NODE_STATE__NODE_STATE_WORKING ||
            gw_node_is_silent(node);
 }
 

@@ -61,5 +61,6 @@ bool gw_event_is_fault(const Gw__Event *event) {
     return event->kind != GW__EVENT_KIND__EVENT_KIND_WORKER_JOINED &&
            event->kind != GW__EVENT_KIND__EVENT_KIND_SERVER_JOINED &&
            event->kind != GW__EVENT_KIND__EVENT_KIND_NODE_DRAINED &&
+           event->kind != GW__EVENT_KIND__EVENT_KIND_LINK_SLOW &&
            event->kind != GW__EVENT_KIND__EVENT_KIND_SLOTS_DEALT;
 }

@@ -82,6 +82,8 @@ json_t *gw_job_progress_json(const Gw__JobStatus *status) {
                                              gw_json_texts(status->notices, status->n_notices)));
     json_object_set_new(object, "slow_workers",
                         gw_json_texts(status->slow_workers, status->n_slow_workers));
+    json_object_set_new(object, "slow_links",
+                        gw_json_texts(status->slow_links, status->n_slow_links));
     if (status->metrics)
         add_metrics(object, status->metrics);
     add_pace(object, status);
@@ -206,6 +208,8 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
     print_pace(status);
     for (size_t i = 0; i < status->n_slow_workers; i++)
         gw_print_row("slow", "%s", status->slow_workers[i]);
+    for (size_t i = 0; i < status->n_slow_links; i++)
+        gw_print_row("slow", "%s", status->slow_links[i]);
     gw_print_row("hint", "%s", status->hint);
     print_events(status);
     gw_print_row("digest", "%s", status->digest);

@@ -22,15 +22,23 @@ bool gw_node_is_silent(const Gw__NodeStatus *node) {
     return node->silent_seconds > SILENCE_S;
 }
 
+static json_t *rate_json(double bytes_per_s) {
+    return bytes_per_s > 0 ? gw_json_number(bytes_per_s) : json_null();
+}
+
 json_t *gw_node_json(const Gw__NodeStatus *node) {
     json_t *object =
         json_pack("{s:o, s:s, s:s, s:o, s:o, s:o}", "name", gw_json_text(node->name), "role",
                   role_name(node->role), "state", state_name(node->state), "address",
                   gw_json_text(node->address), "jobs", gw_json_texts(node->jobs, node->n_jobs),
                   "silent_seconds", gw_json_number(node->silent_seconds));
+    json_object_set_new(object, "link",
+                        json_pack("{s:o, s:o, s:b}", "send_rate", rate_json(node->send_rate),
+                                  "receive_rate", rate_json(node->receive_rate), "is_slow",
+                                  node->has_slow_link));
     if (node->role == GW__ROLE__ROLE_SERVER)
         json_object_update_new(object,
-                               json_pack("{s:o, s:I, s:I}", "weight", gw_json_number(node->weight),
+                               json_pack("{s:o, s:o, s:I, s:I}", "weight", gw_json_number(node->weight), "share", gw_json_number(node->share),
                                          "memory_bytes", (json_int_t)node->memory_bytes,
                                          "memory_reserved", (json_int_t)node->memory_reserved));
     else
@@ -52,6 +60,13 @@ static void add_load(gw_row *row, const Gw__NodeStatus *node) {
         gw_row_add(row, "%s", "");
 }
 
+/* The slower direction. */
+static void add_link(gw_row *row, const Gw__NodeStatus *node) {
+    double rate = GW_MIN(node->send_rate, node->receive_rate);
+    gw_row_add(row, rate > 0 ? "%s/s%s" : "", gw_bytes_text(rate).text,
+               node->has_slow_link ? ", slow" : "");
+}
+
 static void fill_without_jobs(gw_row *row, const void *item) {
     const Gw__NodeStatus *node = item;
     gw_row_add(row, "%s", node->name);
@@ -61,6 +76,7 @@ static void fill_without_jobs(gw_row *row, const void *item) {
     else
         gw_row_add(row, "%s%s", state_name(node->state), node->is_slow ? ", slow" : "");
     add_load(row, node);
+    add_link(row, node);
     gw_row_add(row, "%s", node->device);
     gw_row_add(row, "%s", node->address);
 }
@@ -82,7 +98,7 @@ static int compare(const void *left, const void *right) {
 gw_table gw_node_table(void **nodes, size_t count, bool with_jobs) {
     static const gw_column columns[] = {
         {.heading = "NAME"},   {.heading = "ROLE"},    {.heading = "STATE"}, {.heading = "LOAD"},
-        {.heading = "DEVICE"}, {.heading = "ADDRESS"}, {.heading = "JOBS"},  {0}};
+        {.heading = "LINK"}, {.heading = "DEVICE"}, {.heading = "ADDRESS"}, {.heading = "JOBS"},  {0}};
     if (count > 0)
         qsort(nodes, count, sizeof *nodes, compare);
     return (gw_table){columns, with_jobs ? fill : fill_without_jobs, nodes, .count = count};

@@ -8,7 +8,8 @@
 #include "server/aggregator/reducer.h"
 
 enum {
-    KEEPALIVES_IN_A_LEASE = 10
+    KEEPALIVES_IN_A_LEASE = 10,
+    READING_LIMIT = 64 /* in one heartbeat; the others wait for the next */
 };
 
 /* A job has one reducer for each of the connections that a worker opens to this server. */
@@ -34,6 +35,7 @@ struct gw_aggregator {
     size_t shard_count, shard_capacity;
     new_stream *new_streams;
     int64_t since_keepalive_ms;
+    Gw__LinkReading *link_readings[READING_LIMIT]; /* in the last heartbeat */
 };
 
 static active_shard *find_shard(gw_aggregator *aggregator, uint64_t job_id, uint32_t connection) {
@@ -83,8 +85,16 @@ static gw_status take_plan(gw_aggregator *aggregator, const Gw__Plan *plan, gw_e
 }
 
 static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
-    const gw_server_resources *resources = &((gw_aggregator *)context)->resources;
+    gw_aggregator *aggregator = context;
+    const gw_server_resources *resources = &aggregator->resources;
     heartbeat->memory_reserved = resources->memory_bytes - resources->free_bytes;
+    heartbeat->link_readings = aggregator->link_readings;
+    for (size_t i = 0; i < aggregator->shard_count && heartbeat->n_link_readings < READING_LIMIT;
+         i++) {
+        Gw__LinkReading *reading = gw_reducer_take_link_reading(aggregator->shards[i].reducer);
+        if (reading && aggregator->shards[i].connection == 0)
+            heartbeat->link_readings[heartbeat->n_link_readings++] = reading;
+    }
 }
 
 /* The heartbeat says how full the server is, so that the job can tell when there is more room. */

@@ -3,6 +3,8 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/base/trace.h"
+#include "common/wire/link_meter.h"
+#include "common/wire/padding.h"
 #include "server/aggregator/chunk_sum.h"
 
 /* For contributions that come early. It is small, so that workers keep pace and sums stay in cache,
@@ -26,7 +28,7 @@ typedef struct delivery {
     gw_message *message;
     sum_buffer *buffer;
     gw_task task;
-    bool wants_receipt;
+    bool wants_receipt, is_padding;
     uint64_t ping; /* if it is not 0, this is a ping and no contribution */
     int64_t began_us, added_us;
     struct delivery *next_spare;
@@ -37,7 +39,7 @@ typedef struct worker_stream {
     gw_stream *stream;
     uint32_t worker;
     bool wants_keepalives;
-    uint64_t added_bytes;
+    uint64_t added_bytes, padding_bytes;
 } worker_stream;
 
 struct gw_reducer {
@@ -54,6 +56,11 @@ struct gw_reducer {
     delivery *spare_deliveries;
     size_t values_bytes, result_bytes;
     uint32_t extra_buffers_allowed;
+
+    gw_link_meter link_meter;
+    uint64_t probe_bytes; /* that each stream may carry */
+    uint32_t chunk_count; /* in its shard */
+    uint64_t result_count;
 
     uint32_t in_flight; /* contributions on the lanes, and results on the network */
     bool closed;
@@ -83,6 +90,7 @@ static void destroy_if_unused(gw_reducer *reducer) {
     for (delivery *spare; (spare = reducer->spare_deliveries); free(spare))
         reducer->spare_deliveries = spare->next_spare;
     gw_shard_destroy(reducer->shard);
+    gw_link_meter_free(&reducer->link_meter);
     free(reducer->open_sums);
     free(reducer->workers);
     free(reducer);
@@ -150,9 +158,23 @@ static gw_status reserve(gw_reducer *reducer, uint32_t server, gw_error *error) 
                        "servers",
                        gw_bytes_text((double)bytes).text,
                        gw_bytes_text((double)reducer->resources->free_bytes).text);
-    reducer->extra_buffers_allowed = chunks;
+    reducer->extra_buffers_allowed = reducer->chunk_count = chunks;
     while (chunks-- > 0)
         GW_TRY(add_buffer(reducer, error));
+    return GW_OK;
+}
+
+/* A worker's stream has the number of its lowest slot. */
+static gw_status measure_link(gw_reducer *reducer, const Gw__Plan *plan, uint32_t server,
+                              gw_error *error) {
+    reducer->probe_bytes = plan->servers[server]->probe_bytes;
+    if (plan->n_slot_hosts != plan->n_slot_workers)
+        return GW_OK;
+    GW_TRY(gw_link_meter_init(&reducer->link_meter, plan, server, reducer->worker_count,
+                              gw_now_us(), gw_thread_load_now(), error));
+    for (uint32_t slot = 0; slot < reducer->worker_count; slot++)
+        if (plan->slot_hosts[slot] != plan->servers[server]->host)
+            gw_link_meter_watch(&reducer->link_meter, slot);
     return GW_OK;
 }
 
@@ -174,7 +196,7 @@ gw_status gw_reducer_create(gw_server_resources *resources, const Gw__Plan *plan
             worker == slot;
     reducer->layout = gw_shard_layout(reducer->shard);
     if (GW_NEW(reducer->open_sums, reducer->layout->chunk_count, error) ||
-        reserve(reducer, server, error))
+        measure_link(reducer, plan, server, error) || reserve(reducer, server, error))
         goto fail;
     *out = reducer;
     return GW_OK;
@@ -203,6 +225,13 @@ void gw_reducer_close(gw_reducer *reducer) {
     destroy_if_unused(reducer);
 }
 
+static void send_timed(const worker_stream *to, Gw__Result message, gw_loan *payload) {
+    Gw__Timing timing;
+    message.timing =
+        gw_link_meter_stamp(&to->reducer->link_meter, to->worker, gw_now_us(), &timing);
+    gw_stream_send(to->stream, &message.base, payload);
+}
+
 static void send_result(gw_reducer *reducer, const gw_contribution *last, sum_buffer *buffer) {
     const gw_chunk *chunk = &reducer->layout->chunks[last->chunk];
     Gw__Result result = GW__RESULT__INIT;
@@ -222,9 +251,12 @@ static void send_result(gw_reducer *reducer, const gw_contribution *last, sum_bu
         if (!reducer->workers[i].stream)
             continue;
         result.added_bytes = reducer->workers[i].added_bytes;
-        gw_stream_send(reducer->workers[i].stream, &result.base, &buffer->loan);
+        send_timed(&reducer->workers[i], result, &buffer->loan);
         metrics->sent_bytes += chunk->result_bytes;
     }
+    if (++reducer->result_count % reducer->chunk_count == 0 &&
+        gw_link_meter_count_step(&reducer->link_meter, gw_now_us()))
+        gw_link_meter_read(&reducer->link_meter, gw_now_us(), gw_thread_load_now());
     gw_loan_end(&buffer->loan);
 }
 
@@ -233,13 +265,27 @@ static void send_receipt(const worker_stream *to, uint64_t pong) {
     receipt.added_bytes = to->added_bytes;
     receipt.pong = pong;
     if (to->stream)
-        gw_stream_send(to->stream, &receipt.base, NULL);
+        send_timed(to, receipt, NULL);
+}
+
+static gw_status return_padding(worker_stream *to, size_t bytes, gw_error *error) {
+    to->padding_bytes += GW_MAX(bytes, 1);
+    if (bytes > GW_MOST_PADDING_BYTES || to->padding_bytes > to->reducer->probe_bytes)
+        return gw_fail(error, GW_INVALID, "this is more padding than the plan allows");
+    Gw__Result answer = GW__RESULT__INIT;
+    answer.added_bytes = to->added_bytes;
+    answer.is_padding = true;
+    answer.payload = gw_padding(bytes);
+    gw_stream_send(to->stream, &answer.base, NULL);
+    return GW_OK;
 }
 
 static void update_flow_control(gw_reducer *reducer, uint32_t worker) {
-    if (worker < reducer->worker_count && reducer->workers[worker].stream)
-        gw_stream_pause(reducer->workers[worker].stream,
-                        !gw_shard_has_room_for(reducer->shard, worker));
+    if (worker >= reducer->worker_count || !reducer->workers[worker].stream)
+        return;
+    bool is_paused = !gw_shard_has_room_for(reducer->shard, worker);
+    gw_link_meter_pause(&reducer->link_meter, worker, is_paused, gw_now_us());
+    gw_stream_pause(reducer->workers[worker].stream, is_paused);
 }
 
 static void add(delivery *due) {
@@ -327,6 +373,10 @@ static gw_status parse(const worker_stream *from, gw_message *message, delivery 
     gw_status status = header ? GW_OK : GW_INVALID;
     out->wants_receipt = header && header->wants_receipt;
     out->ping = header ? header->ping : 0;
+    out->is_padding = header && header->is_padding;
+    if (header)
+        gw_link_meter_hear(&from->reducer->link_meter, from->worker, header->timing,
+                           payload.remaining, gw_now_us());
     if (header)
         out->contribution = (gw_contribution){.job_id = header->job_id,
                                               .generation = header->generation,
@@ -341,7 +391,7 @@ static gw_status parse(const worker_stream *from, gw_message *message, delivery 
     return status;
 }
 
-static gw_status take(const worker_stream *from, gw_message *message, gw_error *error) {
+static gw_status take(worker_stream *from, gw_message *message, gw_error *error) {
     gw_reducer *reducer = from->reducer;
     delivery *arrived = reducer->spare_deliveries;
     if (arrived) {
@@ -357,6 +407,11 @@ static gw_status take(const worker_stream *from, gw_message *message, gw_error *
         send_receipt(from, arrived->ping);
         keep_delivery(reducer, arrived);
         return GW_OK;
+    }
+    if (arrived->is_padding) {
+        status = return_padding(from, arrived->contribution.payload.remaining, error);
+        keep_delivery(reducer, arrived);
+        return status;
     }
     if (status == GW_OK && arrived->contribution.slot == 0 && !reducer->spare_buffers)
         status = add_extra_buffer(reducer, error);
@@ -401,6 +456,8 @@ void gw_reducer_admit(gw_reducer *reducer, const Gw__Contribution *header, gw_st
     reducer->workers_expected--;
     reducer->workers[worker] = (worker_stream){reducer, stream, worker, header->is_greeting};
     gw_stream_handle(stream, &handler, &reducer->workers[worker]);
+    if (header->is_greeting)
+        gw_link_meter_hear(&reducer->link_meter, worker, header->timing, 0, gw_now_us());
     if (header->is_greeting && header->ping)
         send_receipt(&reducer->workers[worker], header->ping);
     if (header->is_greeting)
@@ -411,6 +468,10 @@ void gw_reducer_admit(gw_reducer *reducer, const Gw__Contribution *header, gw_st
 
 bool gw_reducer_expects_workers(const gw_reducer *reducer) {
     return reducer->workers_expected > 0;
+}
+
+Gw__LinkReading *gw_reducer_take_link_reading(gw_reducer *reducer) {
+    return gw_link_meter_take(&reducer->link_meter);
 }
 
 void gw_reducer_send_keepalives(gw_reducer *reducer) {

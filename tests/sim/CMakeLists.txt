@@ -19,6 +19,7 @@ gradwire_mutate(fine_planner common/manifest/planner.c
 set(sources causes.c coordinator.c disk.c faults.c files.c link_oracle.c loop.c memory.c model.c
     network.c node.c observer.c oracle.c program.c rank.c replica.c run.c scenario.c server.c
     stream.c system.c thread.c trace.c trainer.c transfer.c world.c)
+list(APPEND sources link_rates.c)
 add_library(gw_sim OBJECT ${sources} ${fine_planner})
 gradwire_expose(gw_sim .)
 target_link_libraries(gw_sim PUBLIC gw_aggregator gw_coordinator_core gw_trainer)
@@ -43,6 +44,10 @@ endfunction()
 add_executable(sim)
 target_link_libraries(sim PRIVATE gw_sim gw_sim_seeds)
 gradwire_sim_test(sim sim 1 2000)
+
+add_executable(sim_speed speed.c)
+target_link_libraries(sim_speed PRIVATE gw_sim)
+gradwire_sim_test(sim_speed sim_speed 1 48)
 
 # A planted bug. Its test passes only if one of the same seeds fails with that `complaint`.
 function(gradwire_plant name complaint source old new)

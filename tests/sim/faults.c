@@ -321,6 +321,11 @@ static void slow_down(void) {
         calm_ms += (int64_t)job->model.steps * job->model.slots * job->slot_ms * 20;
 }
 
+static void slow_link(void) {
+    sim_process *victim = pick(sim_one_in(2) ? SIM_SERVER : SIM_WORKER, false);
+    calm_ms += victim ? sim_link_slow_down(victim) : 0;
+}
+
 static void ask_checkpoint(void) {
     sim_coordinator_ask_checkpoint(pick_job());
 }
@@ -337,7 +342,7 @@ static void pause_job(void) {
 /* The planned changes come first, and then the faults that leave every worker in its job. */
 // clang-format off
 static void (*const kinds[])(void) = {
-    join, drain, drain, slow_down, ask_checkpoint, pause_job,
+    join, drain, drain, slow_down, slow_link, ask_checkpoint, pause_job,
     crash_server, crash_coordinator, crash_coordinator, crash_coordinator,
     crash_any, crash_any, crash_any, crash_all_workers, freeze, freeze, hang, isolate, isolate,
     cut_link, cut_link, break_stream, break_stream, break_streams, break_streams, make_fail,
@@ -345,8 +350,8 @@ static void (*const kinds[])(void) = {
 // clang-format on
 
 enum {
-    PLANNED_KINDS = 6,
-    MILD_KINDS = 10
+    PLANNED_KINDS = 7,
+    MILD_KINDS = 11
 };
 
 /* Some worlds repeat one kind of fault, which finds what the others would hide. Otherwise -1. */

@@ -23,6 +23,7 @@ static partition *partitions;
 void sim_network_begin(sim_network_settings chosen) {
     settings = chosen;
     partitions = NULL;
+    sim_links_begin(chosen.link);
 }
 
 int64_t sim_latency_ms(void) {
@@ -154,8 +155,14 @@ gw_stream *sim_connect(gw_loop *loop, sim_process *to, const char *method) {
 }
 
 uint8_t *sim_send(gw_stream *stream, size_t size, gw_loan *payload) {
+    return sim_send_over_links(stream, size, payload, 0);
+}
+
+uint8_t *sim_send_over_links(gw_stream *stream, size_t size, gw_loan *payload, size_t link_bytes) {
+    int64_t delay_ms =
+        sim_latency_ms() + sim_link_delay_ms(stream->owner, stream->far->owner, link_bytes);
     gw_message *message =
-        post(stream->far, size + (payload ? payload->memory.size : 0), sim_latency_ms(), false);
+        post(stream->far, size + (payload ? payload->memory.size : 0), delay_ms, false);
     if (message && payload) {
         message->loan = payload;
         payload->holders++;

@@ -4,7 +4,7 @@
 
 #include "common/rpc/listener.h"
 #include "common/wire/protocol.h"
-#include "tests/sim/world.h"
+#include "tests/sim/link_rates.h"
 
 /* A message, from its sending until the receiver releases it. */
 struct gw_message {
@@ -38,6 +38,7 @@ struct gw_listener {
 typedef struct sim_network_settings {
     int64_t latency_ms, spike_ms; /* the most for any message, and for one in some dozens */
     bool has_buffers;             /* without, a message has left only once it has been read */
+    sim_link link;                /* of every process, until a fault slows it */
 } sim_network_settings;
 
 void sim_network_begin(sim_network_settings settings);
@@ -48,6 +49,9 @@ gw_stream *sim_connect(gw_loop *from, sim_process *to, const char *method);
 /* Sends `size` bytes, which the caller fills in, and then the payload unless that is NULL. Returns
  * NULL if nobody will read them. */
 uint8_t *sim_send(gw_stream *stream, size_t size, gw_loan *payload);
+
+/* The same, for a message of which `link_bytes` take their time on the two ends' links. */
+uint8_t *sim_send_over_links(gw_stream *stream, size_t size, gw_loan *payload, size_t link_bytes);
 
 /* Fails the run if the bytes are not such a message. */
 const void *sim_unpack(gw_piece packed, const ProtobufCMessageDescriptor *type, gw_arena *arena);

@@ -395,6 +395,8 @@ static bool is_explained(const sim_job *job, const Gw__Event *event) {
         return sim_cause_of_named_node(SIM_SERVER_FAILS, at_ms, event->cause);
     case GW__EVENT_KIND__EVENT_KIND_LINK_LOST:
         return sim_cause_between(SIM_LINK_CUT | SIM_WORKER_AWAY | SIM_SERVER_AWAY, at_ms, at_ms);
+    case GW__EVENT_KIND__EVENT_KIND_LINK_SLOW:
+        return sim_link_was_slow(event->cause) || sim_cause_between(SIM_ANY_CAUSE, 0, at_ms);
     case GW__EVENT_KIND__EVENT_KIND_COORDINATOR_RESTARTED:
         return sim_cause_between(SIM_COORDINATOR_DIES, at_ms, at_ms);
     case GW__EVENT_KIND__EVENT_KIND_RESULTS_DIFFERED:

@@ -7,7 +7,7 @@
 
 /* What has happened in all worlds so far: each kind of the jobs' events, and then these. */
 enum {
-    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_SLOTS_DEALT + 1,
+    SIM_SAW_LATE_COMMIT = GW__EVENT_KIND__EVENT_KIND_LINK_SLOW + 1,
     SIM_SAW_CUTS_CHANGE,
     SIM_SAW_VALIDATION_ORDERED,
     SIM_SAW_RANK_LOST,

@@ -31,7 +31,7 @@ static void gave_up(void *context, const gw_error *why) {
 
 static void *server_main(void *context) {
     sim_node *node = context;
-    bool is_varied = scenario.servers <= 3;
+    bool is_varied = scenario.servers <= 3 && scenario.network.link.send_rate == 0;
     gw_aggregator_options options = {sim_node_options(), .endpoint.listen.port = 1,
                                      .memory_bytes = 1024 * GW_MIB};
     options.weight = is_varied && sim_one_in(4) ? 3 : 1;

@@ -42,6 +42,14 @@ static size_t pack_prefix(size_t length, uint8_t *prefix) {
     return size;
 }
 
+static size_t count_link_bytes(const ProtobufCMessage *message, const gw_loan *payload) {
+    if (message->descriptor == &gw__contribution__descriptor)
+        return payload ? payload->memory.size : ((const Gw__Contribution *)message)->payload.len;
+    if (message->descriptor == &gw__result__descriptor)
+        return payload ? payload->memory.size : ((const Gw__Result *)message)->payload.len;
+    return 0;
+}
+
 FAKE(gw_stream_send);
 void fake_gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_loan *payload) {
     require_owned(stream);
@@ -56,7 +64,7 @@ void fake_gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_
     uint8_t prefix[11];
     size_t prefix_bytes = payload ? pack_prefix(payload->memory.size, prefix) : 0;
     uint8_t *bytes =
-        sim_send(stream, protobuf_c_message_get_packed_size(message) + prefix_bytes, payload);
+        sim_send_over_links(stream, protobuf_c_message_get_packed_size(message) + prefix_bytes, payload, count_link_bytes(message, payload));
     if (bytes)
         memcpy(bytes + protobuf_c_message_pack(message, bytes), prefix, prefix_bytes);
 }

@@ -1,5 +1,7 @@
 /* What the product asks of the operating system: the time, random ids, its environment and a log.
  */
+#include <string.h>
+
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
@@ -22,9 +24,10 @@ uint64_t fake_gw_random_id(void) {
     return sim.running->id;
 }
 
+/* Each process has a host, and so a link, of its own. */
 FAKE(getenv);
 char *fake_getenv(const char *name) {
-    return NULL;
+    return sim.running && strcmp(name, "GRADWIRE_HOST") == 0 ? sim.running->name : NULL;
 }
 
 FAKE(gw_usable_memory_bytes);

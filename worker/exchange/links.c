@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/trace.h"
 #include "common/wire/digest.h"
+#include "common/wire/padding.h"
 #include "worker/exchange/window.h"
 
 /* Double buffers: one chunk is encoded while the other is sent. */
@@ -91,6 +92,13 @@ static void buffer_returned(void *context) {
         free_if_unused(links);
 }
 
+static void send_timed(server_link *link, Gw__Contribution message, gw_loan *payload) {
+    Gw__Timing timing;
+    message.timing = gw_link_meter_stamp(&link->links->exchange->plan.link_meter, link->server,
+                                         gw_now_us(), &timing);
+    gw_stream_send(link->stream, &message.base, payload);
+}
+
 static void send_from(send_buffer *ready, const void *payload) {
     gw_server_links *links = ready->link->links;
     gw_exchange *exchange = links->exchange;
@@ -103,7 +111,7 @@ static void send_from(send_buffer *ready, const void *payload) {
             gw_participant_is_last_turn(&exchange->plan.participant, ready->outgoing.turn),
             gw_now_us());
         gw_monitor_leave(&exchange->monitor);
-        gw_stream_send(ready->link->stream, &ready->header.base, &ready->loan);
+        send_timed(ready->link, ready->header, &ready->loan);
     }
     gw_loan_end(&ready->loan);
     if (--links->buffers_unsent == 0 && links->is_cut) /* the next plan may be waiting for that */
@@ -171,12 +179,14 @@ static void dispatch(send_buffer *taken, uint8_t *kept, bool is_encoded) {
 static void ping(server_link *link, int64_t now_us) {
     Gw__Contribution message = GW__CONTRIBUTION__INIT;
     message.ping = (uint64_t)now_us;
-    gw_stream_send(link->stream, &message.base, NULL);
+    send_timed(link, message, NULL);
 }
 
 static void fill_link(server_link *link) {
     gw_exchange *exchange = link->links->exchange;
     gw_participant *participant = &exchange->plan.participant;
+    if (gw_link_probe_is_running(&exchange->plan.link_probe, link->server))
+        return;
     for (send_buffer *each = link->buffers; each < link->buffers + BUFFERS_PER_LINK; each++) {
         if (each->out || !link->stream || !gw_window_is_open(&link->window))
             continue;
@@ -205,6 +215,8 @@ static void report_if_due(gw_exchange *exchange) {
     bool due = gw_plan_state_take_report(&exchange->plan, &report);
     report.sending_us = due ? gw_meter_take_sending_us(&exchange->meter) : 0;
     gw_monitor_leave(&exchange->monitor);
+    if (due && gw_link_meter_count_step(&exchange->plan.link_meter, gw_now_us()))
+        gw_link_meter_read(&exchange->plan.link_meter, gw_now_us(), gw_thread_load_now());
     if (due && !exchange->is_disconnected)
         exchange->owner.report(exchange->owner.context, &report);
 }
@@ -271,6 +283,30 @@ static void take_receipt(server_link *link, const Gw__Result *result) {
         fill_link(link);
 }
 
+/* A probe begins with the stream's first Result, which shows that it is connected. */
+static void measure(server_link *link, const Gw__Result *result, size_t payload_bytes) {
+    gw_exchange *exchange = link->links->exchange;
+    gw_link_probe *probe = &exchange->plan.link_probe;
+    int64_t now_us = gw_now_us();
+    gw_link_meter_hear(&exchange->plan.link_meter, link->server, result->timing, payload_bytes,
+                       now_us);
+    if (!gw_link_probe_is_running(probe, link->server))
+        return;
+    if (result->is_padding) {
+        gw_link_probe_hear(probe, link->server, payload_bytes, now_us);
+        gw_monitor_enter(&exchange->monitor);
+        exchange->progress++;
+        gw_monitor_leave(&exchange->monitor);
+    }
+    for (size_t bytes; (bytes = gw_link_probe_take(probe, link->server, now_us));) {
+        Gw__Contribution message = GW__CONTRIBUTION__INIT;
+        message.is_padding = true;
+        message.payload = gw_padding(bytes);
+        gw_stream_send(link->stream, &message.base, NULL);
+    }
+    fill_link(link);
+}
+
 static void received(void *context, gw_message *message) {
     server_link *link = context;
     gw_error error;
@@ -279,8 +315,10 @@ static void received(void *context, gw_message *message) {
     gw_arena_init(&arena);
     const Gw__Result *result =
         gw_unpack(gw_message_reader(message), &gw__result__descriptor, &arena, &payload, &error);
-    if (result)
+    if (result) {
+        measure(link, result, payload.remaining);
         take_receipt(link, result);
+    }
     if (!result || store_result(link, result, payload, &error) != GW_OK) {
         gw_stream_abort(link->stream);
         ended(link, &error);
@@ -321,7 +359,7 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t 
         link->window = gw_window_for(link->links->layout, link->server, workers);
     greeting.ping = server->paces ? (uint64_t)gw_now_us() : 0;
     if (server->pulses)
-        gw_stream_send(link->stream, &greeting.base, NULL);
+        send_timed(link, greeting, NULL);
     return GW_OK;
 }
 
@@ -389,6 +427,8 @@ static gw_status adopt(gw_exchange *exchange, Gw__Plan **plan, gw_error *error) 
     GW_TRY(gw_meter_begin_plan(&exchange->meter, exchange->plan.participant.layout.bucket_count,
                                error));
     retire_links(exchange);
+    GW_TRY(gw_plan_state_measure_links(&exchange->plan, *plan, gw_now_us(), gw_thread_load_now(),
+                                       error));
     GW_TRY(gw_plan_state_keep_residuals(&exchange->plan, exchange->caller.staging, error));
     return open_links(exchange, *plan, error);
 }

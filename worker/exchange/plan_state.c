@@ -10,6 +10,8 @@ void gw_plan_state_free(gw_plan_state *state) {
     gw_plan_state_end(state);
     gw_participant_free(&state->participant);
     gw_link_monitor_free(&state->link_monitor);
+    gw_link_meter_free(&state->link_meter);
+    gw_link_probe_free(&state->link_probe);
     gw_residuals_free(&state->residuals);
 }
 
@@ -31,6 +33,20 @@ gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, Gw__Pla
     GW_TRY(gw_link_monitor_init(&state->link_monitor, plan, error));
     state->is_live = true;
     return GW_OK;
+}
+
+gw_status gw_plan_state_measure_links(gw_plan_state *state, const Gw__Plan *plan, int64_t now_us,
+                                      gw_thread_load load, gw_error *error) {
+    uint32_t slot = state->participant.slots[0], servers = (uint32_t)plan->n_servers;
+    gw_link_meter_free(&state->link_meter);
+    gw_link_probe_free(&state->link_probe);
+    if (slot >= plan->n_slot_hosts)
+        return GW_OK;
+    GW_TRY(gw_link_meter_init(&state->link_meter, plan, 0, servers, now_us, load, error));
+    for (uint32_t server = 0; server < servers; server++)
+        if (plan->servers[server]->host != plan->slot_hosts[slot])
+            gw_link_meter_watch(&state->link_meter, server);
+    return gw_link_probe_init(&state->link_probe, plan, slot, error);
 }
 
 gw_status gw_plan_state_keep_residuals(gw_plan_state *state, gw_staging *staging, gw_error *error) {
@@ -85,6 +101,11 @@ void gw_plan_state_fill_heartbeat(gw_plan_state *state, Gw__Heartbeat *heartbeat
         heartbeat->slots_sent = gw_outbox_turns_sent(&participant->outbox);
     }
     heartbeat->generation = participant->generation;
-    if (state->is_live)
-        gw_link_monitor_report(&state->link_monitor, heartbeat);
+    if (!state->is_live)
+        return;
+    gw_link_monitor_report(&state->link_monitor, heartbeat);
+    state->link_reading = gw_link_meter_take(&state->link_meter);
+    heartbeat->link_readings = &state->link_reading;
+    heartbeat->n_link_readings = state->link_reading != NULL;
+    heartbeat->probe_result = gw_link_probe_take_result(&state->link_probe);
 }

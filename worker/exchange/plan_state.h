@@ -13,7 +13,9 @@
  */
 #pragma once
 
+#include "common/wire/link_meter.h"
 #include "worker/exchange/link_monitor.h"
+#include "worker/exchange/link_probe.h"
 #include "worker/exchange/participant.h"
 
 /* Starts as zeros, apart from the first two fields. It must stay where it is. */
@@ -26,6 +28,9 @@ typedef struct gw_plan_state {
     bool is_stepping;    /* an elastic worker has started a step that is not committed */
     gw_participant participant;
     gw_link_monitor link_monitor;
+    gw_link_meter link_meter; /* only the loop's thread uses these three, so they need no lock */
+    gw_link_probe link_probe;
+    Gw__LinkReading *link_reading; /* in the last heartbeat */
     gw_residuals residuals;
     bool has_stale_residuals; /* the weights have been replaced since they were built up */
     Gw__Report held;          /* the report that awaits its commit; none if its step is 0 */
@@ -40,6 +45,10 @@ void gw_plan_state_end(gw_plan_state *state);
  * waiting to be encoded, and an elastic worker must not be in a step. */
 gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, Gw__Plan **plan,
                               gw_error *error);
+
+/* Follows an adoption. `load` is the network thread's. */
+gw_status gw_plan_state_measure_links(gw_plan_state *state, const Gw__Plan *plan, int64_t now_us,
+                                      gw_thread_load load, gw_error *error);
 
 /* Follows an adoption, once the last plan's chunks are no longer being encoded on any device. */
 gw_status gw_plan_state_keep_residuals(gw_plan_state *state, gw_staging *staging, gw_error *error);

@@ -287,6 +287,12 @@ static void route(gw_cluster *cluster, gw_node *node, const Gw__NodeMessage *mes
     if (message->kind_case == GW__NODE_MESSAGE__KIND_HEARTBEAT) {
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(HEARTBEAT, heartbeat, &answer));
         node->memory_reserved = message->heartbeat->memory_reserved;
+        for (size_t i = 0; i < message->heartbeat->n_link_readings; i++) {
+            const Gw__LinkReading *reading = message->heartbeat->link_readings[i];
+            gw_job *measured = gw_cluster_job_with_id(cluster, reading->job_id);
+            if (measured)
+                gw_job_link_measured(measured, node, reading);
+        }
     }
     gw_job *job = job_addressed(cluster, node, message);
     if (job && !gw_job_has_ended(job) && gw_job_received(job, node, message, at))

@@ -115,6 +115,9 @@ const gw_error *gw_job_verdict_for_latecomer(gw_job *job, gw_node *node, const G
 /* Ignores what is stale, repeated, or from a node that has no part in the job. */
 bool gw_job_received(gw_job *job, gw_node *node, const Gw__NodeMessage *message, gw_moment at);
 
+/* From the heartbeat of any node, whether or not it has a part in the job. */
+void gw_job_link_measured(gw_job *job, gw_node *node, const Gw__LinkReading *reading);
+
 /* `why` is NULL if the node left on purpose. Afterwards the job holds no pointer to it. */
 void gw_job_node_gone(gw_job *job, gw_node *node, const char *why, gw_moment at);
 

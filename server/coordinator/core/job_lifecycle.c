@@ -21,6 +21,7 @@ gw_status gw_job_create_bare(gw_job_terms terms, const gw_job_rules *rules, cons
                     .pace = {spec, replica},
                     .plan = {spec, &job->members},
                     .reports = {&job->plan},
+                    .links = {&job->plan},
                     .faults = {spec, replica},
                     .flow = {&job->plan}};
     if (gw_spec_init(&job->spec, terms, rules, name, output, settings, error) != GW_OK) {
@@ -56,6 +57,7 @@ static void trim(gw_job *job, bool keeps_request) {
     gw_progress_free(&job->progress);
     gw_checkpoints_free(&job->checkpoints);
     gw_pace_free(&job->pace);
+    gw_link_review_free(&job->links);
     gw_plan_free(&job->plan);
     gw_reports_free(&job->reports);
     gw_denylist_free(&job->denylist);

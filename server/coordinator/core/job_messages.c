@@ -15,6 +15,8 @@ static void heard(gw_job *job, gw_node *node, const Gw__Heartbeat *heartbeat, gw
         return;
     if (heartbeat->step == job->replica.step + 1)
         gw_reports_set_slots_sent(node, heartbeat->slots_sent);
+    if (heartbeat->probe_result)
+        gw_job_link_probed(job, node, heartbeat->probe_result);
     if (heartbeat->n_broken_links > 0)
         gw_job_links_broke(job, node, heartbeat, at);
 }

@@ -41,6 +41,7 @@ struct gw_job {
     gw_denylist denylist;
     gw_faults faults;
     gw_flow_fit flow;
+    gw_link_review links;
     gw_advice advice;
 
     struct { /* job_status.c */
@@ -107,6 +108,16 @@ bool gw_job_save(gw_job *job, gw_moment at);
 void gw_job_close_if_saved(gw_job *job, gw_moment at);
 void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at);
 void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
+
+/* job_links.c: slow links. The review is at each commit, and the release before each plan. */
+void gw_job_link_probed(gw_job *job, gw_node *node, const Gw__ProbeResult *result);
+void gw_job_review_links(gw_job *job, gw_moment at);
+void gw_job_release_slow_workers(gw_job *job, gw_moment at);
+void gw_job_skip_slow_workers(gw_job *job, gw_free_nodes *free_nodes, gw_moment at);
+
+/* Whether to give slots to one more worker, whose link has that rate. It is false if the job would
+ * be slower for it, and true if the job needs the worker, or if the rate is 0 and so not known. */
+bool gw_job_gains_from_worker(const gw_job *job, double link_bytes_per_s);
 
 /* job_plan.c */
 void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment at);

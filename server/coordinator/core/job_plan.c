@@ -7,6 +7,7 @@
 /* What a Plan points to while it is being put together. */
 typedef struct draft {
     uint64_t *tensor_values, *slot_workers;
+    uint64_t *slot_hosts;            /* NULL if all nodes are on one host */
     protobuf_c_boolean *is_exact; /* NULL if no tensor is */
     Gw__PlannedServer servers[GW_SERVER_LIMIT], *server_list[GW_SERVER_LIMIT];
     double weights[GW_SERVER_LIMIT];
@@ -26,9 +27,20 @@ static size_t list_servers(gw_job *job, draft *parts) {
         server->address = node->address;
         server->pulses = server->paces = true;
         server->connection = i / job->plan.server_count;
+        server->host = job->flow.is_local ? 0 : node->host;
+        server->probe_bytes = server->connection == 0 ? job->links.probe_bytes : 0;
         parts->weights[i] = parts->weights[i % job->plan.server_count];
     }
     return count;
+}
+
+static gw_status list_hosts(const gw_job *job, draft *parts, gw_error *error) {
+    if (job->flow.is_local)
+        return GW_OK;
+    GW_TRY(GW_NEW(parts->slot_hosts, job->spec.slots, error));
+    for (uint32_t slot = 0; slot < job->spec.slots; slot++)
+        parts->slot_hosts[slot] = job->plan.slot_members[slot]->host;
+    return GW_OK;
 }
 
 static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
@@ -45,6 +57,7 @@ static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
     for (uint32_t slot = 0; slot < job->spec.slots; slot++)
         parts->slot_workers[slot] = job->plan.slot_members[slot]->process_id;
     size_t server_count = list_servers(job, parts);
+    GW_TRY(list_hosts(job, parts, error));
     gw_plan_request request = {.coding = job->spec.coding,
                                .tensor_count = manifest.count,
                                .tensor_values = parts->tensor_values,
@@ -55,6 +68,7 @@ static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
                                .is_exact = parts->is_exact,
                                .chunk_bytes = job->flow.chunk_bytes};
     GW_TRY(gw_cuts_plan(&request, &parts->cuts, error));
+    gw_link_rates_note_cuts(&job->links.rates, &parts->cuts);
     return gw_flow_note_cuts(&job->flow, &parts->cuts, error);
 }
 
@@ -67,6 +81,8 @@ static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     plan.chain = job->replica.chain;
     plan.slot_workers = parts->slot_workers;
     plan.n_slot_workers = job->spec.slots;
+    plan.slot_hosts = parts->slot_hosts;
+    plan.n_slot_hosts = parts->slot_hosts ? job->spec.slots : 0;
     plan.servers = parts->server_list;
     plan.n_servers = parts->cuts.server_count;
     plan.codec = (Gw__Codec)job->spec.coding.codec;
@@ -97,6 +113,7 @@ static Gw__Plan *make_message(gw_job *job, gw_error *error) {
     gw_cuts_free(&parts->cuts);
     free(parts->tensor_values);
     free(parts->slot_workers);
+    free(parts->slot_hosts);
     free(parts->is_exact);
     free(parts);
     return message;
@@ -109,9 +126,11 @@ void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment
             gw_event_log_add(&job->events, (Gw__Event){.kind = GW_EVENT(SERVER_JOINED)}, at,
                              "%s joined", servers[i]->label);
     gw_replicas_next_generation(&job->replica);
-    Gw__Plan *message = gw_plan_assign(&job->plan, &job->pace, servers, count, &error) == GW_OK
-                            ? make_message(job, &error)
-                            : NULL;
+    gw_job_release_slow_workers(job, at);
+    gw_link_review_mark_workers(&job->links, at);
+    bool is_assigned = gw_plan_assign(&job->plan, &job->pace, servers, count, &error) == GW_OK &&
+                       gw_link_review_begin_plan(&job->links, at, &error) == GW_OK;
+    Gw__Plan *message = is_assigned ? make_message(job, &error) : NULL;
     if (!message) {
         gw_job_end(job, &error, at);
         return;
@@ -133,7 +152,9 @@ void gw_job_plan_accepted(gw_job *job, gw_plan_server *server, const Gw__PlanAcc
     gw_replicas_start_plan(&job->replica);
     gw_pace_start_plan(&job->pace, at);
     gw_reports_reset(&job->reports, true);
+    gw_link_review_start(&job->links, job->flow.slot_bytes, at);
     gw_advice_reset(&job->advice);
+    gw_advice_name_slow_links(&job->advice, &job->links, at);
     gw_event_log_planned(&job->events, at);
     gw_job_enter(job, GW_PHASE_STEPPING, at);
 }

@@ -244,6 +244,7 @@ void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
     if (!gw_job_is_fixed(job)) {
         if (!await_absent_workers(job, at))
             release_idle_drainers(job, at);
+        gw_job_skip_slow_workers(job, free_nodes, at);
         gw_job_recruit(job, free_nodes, at);
     }
     if (gw_job_has_plan(job))

@@ -46,6 +46,7 @@ static void tune(gw_job *job, gw_moment at) {
         gw_event_log_add(
             &job->events, (Gw__Event){.kind = GW_EVENT(SLOTS_DEALT)}, at,
             "the workers' speeds differ, and another deal should be %.1f times as fast", gain);
+    gw_job_review_links(job, at);
     if (gw_flow_refit(&job->flow, job->replica.step, at) || gain > 0)
         gw_plan_want_change(&job->plan, at);
 }

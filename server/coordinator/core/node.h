@@ -10,6 +10,19 @@ enum {
     GW_LABEL_BYTES = GW_NAME_BYTES + 64
 };
 
+typedef enum gw_direction {
+    GW_SENDING,
+    GW_RECEIVING,
+    GW_DIRECTIONS
+} gw_direction;
+
+/* What jobs have last measured of a node's link, for its status. Rates are in bytes a second. */
+typedef struct gw_node_link {
+    double rates[GW_DIRECTIONS];
+    double slow_rate; /* 0 unless a job has found it slow */
+    double share;     /* a server's, in its newest plan */
+} gw_node_link;
+
 /* A worker's place in its job. Each group of fields names the file in parts/ that writes it. */
 typedef struct gw_member {
     /* members.c */
@@ -43,6 +56,11 @@ typedef struct gw_member {
     uint64_t compute_us; /* in its last step */
     uint32_t slow_windows;
     bool is_slow;
+
+    /* link_rates.c and link_review.c */
+    uint32_t link_index;
+    double link_drag; /* by how many times its usual time a slow link lengthens a slot */
+    bool has_slow_link, is_unwanted;
 } gw_member;
 
 typedef struct gw_node {
@@ -59,6 +77,7 @@ typedef struct gw_node {
 
     char address[GW_ADDRESS_BYTES]; /* where a server listens, or another comes from */
     uint64_t host;                  /* a digest of its name: nodes with the same one share a link */
+    gw_node_link link;
     double weight;
     uint64_t memory_bytes, memory_reserved;
     uint32_t plan_count; /* the plans that a server is in */

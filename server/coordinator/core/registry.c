@@ -156,6 +156,10 @@ Gw__NodeStatus gw_node_status(gw_node *node, int64_t now_ms) {
     status.device = node->device;
     status.compute_seconds = status.slots ? (double)node->member.compute_us / 1e6 : 0;
     status.is_slow = node->job && node->member.is_slow;
+    status.send_rate = node->link.rates[GW_SENDING];
+    status.receive_rate = node->link.rates[GW_RECEIVING];
+    status.has_slow_link = node->link.slow_rate > 0;
+    status.share = node->plan_count ? node->link.share : 0;
     status.weight = node->weight;
     status.memory_bytes = node->memory_bytes;
     status.memory_reserved = node->memory_reserved;

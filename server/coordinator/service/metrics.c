@@ -18,6 +18,7 @@ typedef enum column {
     CHECKPOINT_STEP,
     WORKERS,
     SERVERS,
+    SLOW_LINKS,
     WAITING,
     LOSS,
     VALIDATION_LOSS,
@@ -36,6 +37,7 @@ static const struct {
     [CHECKPOINT_STEP] = {"gradwire_job_checkpoint_step", "The newest durable checkpoint, or 0."},
     [WORKERS] = {"gradwire_job_workers", "Workers in its plan."},
     [SERVERS] = {"gradwire_job_servers", "Servers in its plan."},
+    [SLOW_LINKS] = {"gradwire_job_slow_links", "Nodes whose links it has found to be slow."},
     [WAITING] = {"gradwire_job_waiting", "1 while it cannot move."},
     [LOSS] = {"gradwire_job_loss", "The training loss of the last reported step."},
     [VALIDATION_LOSS] = {"gradwire_job_validation_loss", "The latest validation loss."},
@@ -78,6 +80,7 @@ static void fill_row(row *out, const Gw__JobStatus *job) {
     out->values[CHECKPOINT_STEP] = (double)job->checkpoint_step;
     out->values[WORKERS] = job->workers;
     out->values[SERVERS] = job->servers;
+    out->values[SLOW_LINKS] = (double)job->n_slow_links;
     out->values[WAITING] = job->waiting_for[0] != '\0';
     out->values[LOSS] = latest ? latest->loss : NAN;
     out->values[VALIDATION_LOSS] = job->validation ? job->validation->loss : NAN;
@@ -136,6 +139,11 @@ static void describe_counts(gw_page *page, const census *all) {
                            all->nodes[role][state % ENUM_LIMIT]);
 }
 
+static void describe_link(void *page, const Gw__NodeStatus *node) {
+    gw_page_sample(page, GW_LABELS("node", node->name, "direction", "send"), node->send_rate);
+    gw_page_sample(page, GW_LABELS("node", node->name, "direction", "receive"), node->receive_rate);
+}
+
 static void describe_jobs(gw_page *page, const census *all) {
     const row *end = all->rows + all->row_count;
     gw_page_family(page, "gradwire_job_state", "1, with the job's present state.");
@@ -171,6 +179,8 @@ static void describe(void *context, gw_page *page) {
     gw_cluster_each_job(coordinator->cluster, count_job, &all);
     gw_cluster_each_node(coordinator->cluster, gw_coordinator_now(coordinator), count_node, &all);
     describe_counts(page, &all);
+    gw_page_family(page, "gradwire_node_link_bytes_per_second", "As last measured, or 0.");
+    gw_cluster_each_node(coordinator->cluster, gw_coordinator_now(coordinator), describe_link, page);
     describe_history(page, &coordinator->effects.totals);
     describe_jobs(page, &all);
 }

@@ -1,7 +1,8 @@
 #include "server/coordinator/core/parts/advice.h"
 
 enum {
-    STEPS_BEFORE_ADVICE = 8
+    STEPS_BEFORE_ADVICE = 8,
+    ABSENT_MS = 2000 /* a node that the job has not seen for so long is gone, or has another job */
 };
 
 #define NEW_SHARE 0.125 /* of the latest step, in the running means */
@@ -35,14 +36,52 @@ void gw_advice_measure(gw_advice *advice, const gw_plan *plan, const gw_progress
     advice->steps++;
 }
 
+gw_error gw_advice_describe_link(const gw_slow_node *slow) {
+    gw_error text;
+    gw_error_set(&text, GW_OK, "%s has a slow link: %s a second, against %s on others", slow->label,
+                 gw_bytes_text(slow->rate).text, gw_bytes_text(slow->others_rate).text);
+    const char *remedy = slow->is_left_out                     ? "; it is left out"
+                         : slow->is_server && slow->speed > 0 ? "; it gets a smaller shard"
+                         : slow->is_server ? "; the other servers have no room for its shard"
+                                           : "";
+    gw_append(text.message, sizeof text.message, "%s", remedy);
+    return text;
+}
+
+void gw_advice_name_slow_links(gw_advice *advice, const gw_link_review *review, gw_moment at) {
+    const gw_slow_node *limit = NULL;
+    advice->slow_link_count = advice->servers_in_use = 0;
+    advice->is_probing = review->stage != GW_REVIEW_WATCHING;
+    GW_EACH_LINK (&review->rates, link)
+        advice->servers_in_use += link->share > 0;
+    GW_EACH_SLOW_NODE (&review->slow, slow) {
+        if (!slow->has_slow_link || at.now_ms - slow->seen_ms > ABSENT_MS)
+            continue;
+        if (!slow->is_left_out && (!limit || slow->rate < limit->rate))
+            limit = slow;
+        if (advice->slow_link_count == GW_SLOW_LIMIT)
+            continue;
+        char *text = advice->slow_links[advice->slow_link_count];
+        advice->slow_link_list[advice->slow_link_count++] = text;
+        gw_format(text, sizeof advice->slow_links[0], "%s", gw_advice_describe_link(slow).message);
+    }
+    advice->link_hint[0] = '\0';
+    if (limit)
+        gw_format(advice->link_hint, sizeof advice->link_hint,
+                  "the link of %s is the limit: repair it, or %s", limit->label,
+                  limit->is_server                       ? "add a server"
+                  : gw_spec_is_fixed(review->plan->spec) ? "run that rank elsewhere"
+                                                         : "add a worker to take its place");
+}
+
 /* Each server takes in its share of every slot, and each worker sends only its own slots. */
-static void advise_on_network(const gw_flow_fit *flow, char *out, size_t size) {
+static void advise_on_network(const gw_flow_fit *flow, uint32_t servers, char *out, size_t size) {
     const gw_plan *plan = flow->plan;
-    if (plan->server_count < plan->worker_count)
+    if (servers < plan->worker_count)
         gw_format(out, size,
                   "the servers' links are the limit, if they are like the workers': each carries "
                   "%.1f times as much. Add servers, up to %u",
-                  (double)plan->worker_count / plan->server_count, plan->worker_count);
+                  (double)plan->worker_count / servers, plan->worker_count);
     else if (plan->spec->coding.codec < GW_CODEC_INT8)
         gw_format(out, size, "the workers' links are the limit: exchange.codec int8 sends less");
     else if (plan->spec->slots > plan->worker_count)
@@ -60,6 +99,9 @@ static void advise_on_network(const gw_flow_fit *flow, char *out, size_t size) {
 }
 
 void gw_advice_report(gw_advice *advice, const gw_flow_fit *flow, Gw__JobStatus *status) {
+    status->slow_links = advice->slow_link_list;
+    status->n_slow_links = advice->slow_link_count;
+    status->hint = advice->link_hint;
     if (advice->steps == 0)
         return;
     advice->hint[0] = '\0';
@@ -67,8 +109,11 @@ void gw_advice_report(gw_advice *advice, const gw_flow_fit *flow, Gw__JobStatus 
     if (advice->steps >= STEPS_BEFORE_ADVICE && advice->data_s > notable_s)
         gw_format(advice->hint, sizeof advice->hint,
                   "the workers wait for their data: raise data.prefetch, or use a faster disk");
-    else if (advice->steps >= STEPS_BEFORE_ADVICE && advice->network_s > notable_s)
-        advise_on_network(flow, advice->hint, sizeof advice->hint);
+    else if (advice->link_hint[0] && advice->network_s > notable_s)
+        gw_format(advice->hint, sizeof advice->hint, "%s", advice->link_hint);
+    else if (advice->steps >= STEPS_BEFORE_ADVICE && advice->network_s > notable_s &&
+             !advice->is_probing)
+        advise_on_network(flow, advice->servers_in_use, advice->hint, sizeof advice->hint);
     status->slowest_worker = advice->slowest;
     status->slowest_seconds = advice->slowest_s;
     status->network_seconds = GW_MAX(advice->network_s, 0);

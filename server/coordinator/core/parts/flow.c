@@ -86,6 +86,11 @@ bool gw_flow_refit(gw_flow_fit *flow, uint64_t step, gw_moment at) {
     return is_changed;
 }
 
+void gw_flow_look_again(gw_flow_fit *flow) {
+    flow->steps = flow->next_look = 0;
+    flow->rate = 0;
+}
+
 uint32_t gw_flow_choose_connections(gw_flow_fit *flow) {
     const gw_plan *plan = flow->plan;
     const gw_spec *spec = plan->spec;
@@ -121,19 +126,20 @@ typedef struct host_link {
 } host_link;
 
 /* A host need not send or receive its own shard's result, but receives every other slot of it. */
-static host_link link_of(const gw_plan *plan, const gw_node *server) {
+static host_link link_of(const gw_plan *plan, const gw_plan_server *planned) {
+    const gw_node *server = planned->node;
     double speed = 0, weights = 0, slots = 0, workers = 0;
     for (uint32_t i = 0; i < plan->server_count; i++) {
         const gw_node *other = plan->servers[i].node;
-        speed = other->host == server->host ? fmax(speed, other->weight) : speed;
-        weights += other->host == server->host ? other->weight : 0;
+        speed = other->host == server->host ? fmax(speed, plan->servers[i].speed) : speed;
+        weights += other->host == server->host ? plan->servers[i].speed : 0;
     }
     GW_EACH_MEMBER (plan->members, node) {
         slots += node->host == server->host ? node->member.slot_count : 0;
         workers += node->host == server->host && node->member.slot_count > 0;
     }
     return (host_link){speed, slots, fmax(plan->spec->slots - slots - workers, 0.01),
-                       server->weight / weights};
+                       planned->speed / weights};
 }
 
 static double share_within(const host_link *link, double time) {
@@ -145,7 +151,7 @@ void gw_flow_share_out(const gw_plan *plan, double *shares) {
     host_link links[GW_SERVER_LIMIT];
     double too_short = 0, enough = 0;
     for (uint32_t i = 0; i < plan->server_count; i++) {
-        links[i] = link_of(plan, plan->servers[i].node);
+        links[i] = link_of(plan, &plan->servers[i]);
         enough = fmax(enough, (links[i].load + links[i].slope) / links[i].speed);
     }
     for (int round = 0; round < 100; round++) {

@@ -20,6 +20,9 @@ void gw_flow_measure(gw_flow_fit *flow, const gw_node *node, const Gw__Report *r
 /* At each commit. Returns whether a new plan would fit the links much better. */
 bool gw_flow_refit(gw_flow_fit *flow, uint64_t step, gw_moment at);
 
+/* After a change of the links, the fit is checked as often as at the start. */
+void gw_flow_look_again(gw_flow_fit *flow);
+
 /* For a plan whose slots and servers have been chosen. */
 uint32_t gw_flow_choose_connections(gw_flow_fit *flow);
 void gw_flow_share_out(const gw_plan *plan, double *shares); /* [server] */

@@ -38,6 +38,10 @@ static double pace_of(const gw_node *node, bool is_dealt) {
     return is_dealt ? node->member.dealt_pace : node->member.pace;
 }
 
+static double with_link(const gw_node *node, double pace) {
+    return pace * (1 + node->member.link_drag);
+}
+
 /* The lower median, so that of two workers one can be slow. It is 1 if no pace is known. */
 static double median_pace(gw_pace *pace, bool is_dealt) {
     size_t count = 0;
@@ -70,7 +74,7 @@ static uint32_t gather_bids(gw_pace *pace, bool is_dealt) {
     GW_EACH_MEMBER (pace->replica->members, node) {
         if (is_dealt ? !gw_replicas_is_held_by(pace->replica, node) : node->member.slot_count == 0)
             continue;
-        double own = pace_of(node, is_dealt) > 0 ? pace_of(node, is_dealt) : usual;
+        double own = with_link(node, pace_of(node, is_dealt) > 0 ? pace_of(node, is_dealt) : usual);
         pace->bids[count] = (gw_bid){node, own, .end = own, .seniority = count};
         count++;
     }
@@ -129,8 +133,10 @@ void gw_pace_time_report(const gw_pace *pace, gw_node *node, const Gw__Report *r
 gw_node *gw_pace_slowest(const gw_pace *pace) {
     gw_node *slowest = NULL;
     GW_EACH_MEMBER (pace->replica->members, node)
-        if (node->member.is_slow && gw_replicas_is_held_by(pace->replica, node) &&
-            (!slowest || node->member.pace > slowest->member.pace))
+        if ((node->member.is_slow || node->member.has_slow_link) &&
+            gw_replicas_is_held_by(pace->replica, node) &&
+            (!slowest ||
+             with_link(node, node->member.pace) > with_link(slowest, slowest->member.pace)))
             slowest = node;
     return slowest;
 }
@@ -163,7 +169,7 @@ static double measure_paces(gw_pace *pace) {
         if (member->window_weight > 0)
             member->pace = (double)member->window_us / (double)member->window_weight;
         member->window_us = member->window_weight = 0;
-        longest = GW_MAX(longest, member->slot_count * member->pace);
+        longest = GW_MAX(longest, member->slot_count * with_link(node, member->pace));
     }
     double slow = slow_ratio(pace->spec) * median_pace(pace, false);
     GW_EACH_MEMBER (pace->replica->members, node) {

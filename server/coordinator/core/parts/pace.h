@@ -32,4 +32,6 @@ void gw_pace_time_report(const gw_pace *pace, gw_node *node, const Gw__Report *r
 double gw_pace_time_step(gw_pace *pace, uint32_t workers, gw_moment at);
 
 void gw_pace_name_slow_workers(gw_pace *pace);
-gw_node *gw_pace_slowest(const gw_pace *pace); /* NULL unless a worker is persistently slow */
+
+/* NULL unless a worker computes slowly all the time, or has a slow link. */
+gw_node *gw_pace_slowest(const gw_pace *pace);

@@ -5,6 +5,7 @@
 
 typedef struct gw_plan_server {
     gw_node *node;
+    double speed; /* its weight, corrected by measurement; slow_nodes.c writes it */
     bool has_accepted;
 } gw_plan_server;
 
