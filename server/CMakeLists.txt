@@ -13,6 +13,8 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
             parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
             parts/failed_nodes.c tracker.c job_joins.c parts/joins.c
             cluster_admission.c foreign_jobs.c job_return.c job_rollback.c
+            job_links.c parts/link_gains.c parts/link_rates.c parts/link_review.c parts/slow_nodes.c
+            parts/step_model.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     SOURCES artifact_store.c effect_lane.c job_logs.c metrics_file.c output.c output_writer.c

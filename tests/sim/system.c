@@ -24,10 +24,11 @@ uint64_t fake_gw_random_id(void) {
     return sim.running->id;
 }
 
-/* In every other world each process has a host of its own, so that several upload a checkpoint. */
+/* Most worlds give each process a host, and so a link, of its own. In the others all share one. */
 FAKE(getenv);
 char *fake_getenv(const char *name) {
-    return strcmp(name, "GRADWIRE_HOST") == 0 && sim.seed % 2 ? sim.running->name : NULL;
+    bool has_own_host = sim.running && (sim.seed % 4 != 0 || scenario.network.link.send_rate > 0);
+    return has_own_host && strcmp(name, "GRADWIRE_HOST") == 0 ? sim.running->name : NULL;
 }
 
 FAKE(gw_usable_memory_bytes);

@@ -45,6 +45,7 @@ struct gw_job {
     gw_denylist denylist;
     gw_faults faults;
     gw_flow_fit flow;
+    gw_link_review links;
     gw_advice advice;
 
     struct { /* job_status.c */
@@ -141,6 +142,16 @@ bool gw_job_save_locally(gw_job *job, gw_moment at);
 uint64_t gw_job_safe_step(const gw_job *job);
 bool gw_job_absorb_failed_stripe(gw_job *job, gw_node *node, const Gw__Notice *notice,
                                  gw_moment at); /* true if the notice needs nothing more */
+
+/* job_links.c: slow links. The review is at each commit, and the release before each plan. */
+void gw_job_link_probed(gw_job *job, gw_node *node, const Gw__ProbeResult *result);
+void gw_job_review_links(gw_job *job, gw_moment at);
+void gw_job_release_slow_workers(gw_job *job, gw_moment at);
+void gw_job_skip_slow_workers(gw_job *job, gw_free_nodes *free_nodes, gw_moment at);
+
+/* Whether to give slots to one more worker, whose link has that rate. It is false if the job would
+ * be slower for it, and true if the job needs the worker, or if the rate is 0 and so not known. */
+bool gw_job_gains_from_worker(const gw_job *job, double link_bytes_per_s);
 
 /* job_plan.c. gw_job_keep_offers says whether a newcomer is still fetching, and if none is, it
  * ends the round of transfers. */
