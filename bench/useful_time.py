@@ -79,7 +79,9 @@ def torchft(directory: Path, join_ms: int, heartbeat_ms: int, timeout: float) ->
         try:
             if not (lighthouse.stdout and (port := lighthouse.stdout.readline().strip())):
                 raise RuntimeError(f"torchft's lighthouse did not start from {directory}")
-            yield System(["torchft", f"http://127.0.0.1:{port}", f"--timeout={timeout}"], environment)
+            yield System(
+                ["torchft", f"http://127.0.0.1:{port}", f"--timeout={timeout}"], environment
+            )
         finally:
             lighthouse.kill()
 
@@ -168,11 +170,15 @@ def measure(system: System, options: argparse.Namespace) -> list[str]:
 
 def isolate() -> None:
     """Runs this program again with only loopback, and a host name that resolves to it."""
-    if [name for _, name in socket.if_nameindex()] == ["lo"] and socket.gethostname() == "localhost":
+    if [name for _, name in socket.if_nameindex()] == [
+        "lo"
+    ] and socket.gethostname() == "localhost":
         return
     prepare = 'ip link set lo up && hostname localhost && exec "$@"'
     namespaces = ["--net", "--uts", *(["--map-root-user"] if os.geteuid() else [])]
-    os.execvp("unshare", ["unshare", *namespaces, "sh", "-c", prepare, "sh", sys.executable, *sys.argv])
+    os.execvp(
+        "unshare", ["unshare", *namespaces, "sh", "-c", prepare, "sh", sys.executable, *sys.argv]
+    )
 
 
 def main() -> None:

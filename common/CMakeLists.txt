@@ -1,7 +1,7 @@
 gradwire_part(base
-    SOURCES error.c exact_math.c file_set.c files.c log.c memory.c privacy.c quantity.c random.c
-            reader.c task.c text.c thread.c thread_load.c trace.c histogram.c host_port.c cgroup.c
-            file_lock.c
+    SOURCES cgroup.c error.c exact_math.c file_lock.c file_set.c files.c histogram.c host_port.c
+            log.c memory.c privacy.c quantity.c random.c reader.c task.c text.c thread.c
+            thread_load.c trace.c
     USES Threads::Threads m)
 gradwire_part(simd SOURCES isa.c USES gw_base)
 gradwire_part(codec SOURCES codec.c staging.c KERNELS kernels.c USES gw_simd)
@@ -31,9 +31,9 @@ gradwire_part(daemon
 # It replaces a function of the C library, so a linker would not take it from an archive.
 target_sources(gw_daemon INTERFACE daemon/descriptors.c)
 gradwire_part(artifact
-    SOURCES artifact.c cache.c content.c context.c coordinator_call.c deadlines.c downloader.c
-            hub.c lifecycle.c listing.c local_copy.c picker.c piece_cache.c piece_server.c
-            relay_source.c staging.c storage.c tracker_client.c transfer.c uploader.c
+    SOURCES artifact.c cache.c content.c context.c coordinator_call.c deadlines.c downloader.c hub.c
+            lifecycle.c listing.c local_copy.c picker.c piece_cache.c piece_server.c relay_source.c
+            staging.c storage.c tracker_client.c transfer.c uploader.c
     USES gw_session)
 gradwire_part(settings
     SOURCES job_file.c keys.c setting_list.c settings.c

@@ -3,18 +3,16 @@ gradwire_part(aggregator
     USES gw_manifest gw_metrics gw_session)
 
 gradwire_part(coordinator_core DIRECTORY coordinator/core
-    SOURCES cluster.c cluster_nodes.c effects.c job_control.c job_faults.c job_lifecycle.c
-            job_members.c job_messages.c job_output.c job_plan.c job_program.c job_ranks.c
-            job_regroup.c job_replicas.c job_restore.c job_status.c job_step.c job_timeouts.c
-            job_storage.c write_barrier.c
-            cluster_saving.c job_saving.c parts/handover.c
-            parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c parts/faults.c
-            parts/flow.c parts/kind.c parts/members.c parts/non_finite.c parts/pace.c parts/plan.c
-            parts/progress.c parts/replicas.c parts/reports.c parts/spec.c parts/wait.c registry.c
-            parts/failed_nodes.c tracker.c job_joins.c parts/joins.c
-            cluster_admission.c foreign_jobs.c job_return.c job_rollback.c
-            job_links.c parts/link_gains.c parts/link_rates.c parts/link_review.c parts/slow_nodes.c
-            parts/step_model.c
+    SOURCES cluster.c cluster_admission.c cluster_nodes.c cluster_saving.c effects.c foreign_jobs.c
+            job_control.c job_faults.c job_joins.c job_lifecycle.c job_links.c job_members.c
+            job_messages.c job_output.c job_plan.c job_program.c job_ranks.c job_regroup.c
+            job_replicas.c job_restore.c job_return.c job_rollback.c job_saving.c job_status.c
+            job_step.c job_storage.c job_timeouts.c registry.c tracker.c write_barrier.c
+            parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c
+            parts/failed_nodes.c parts/faults.c parts/flow.c parts/handover.c parts/joins.c
+            parts/kind.c parts/link_gains.c parts/link_rates.c parts/link_review.c parts/members.c
+            parts/non_finite.c parts/pace.c parts/plan.c parts/progress.c parts/replicas.c
+            parts/reports.c parts/slow_nodes.c parts/spec.c parts/step_model.c parts/wait.c
     USES gw_identity gw_manifest)
 gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     SOURCES artifact_store.c effect_lane.c job_logs.c metrics_file.c output.c output_writer.c

@@ -22,15 +22,14 @@ if(GRADWIRE_BACKENDS_ONLY)
 endif()
 
 gradwire_part(exchange
-    SOURCES caller.c exchange.c link_monitor.c links.c meter.c outbox.c participant.c plan_state.c
-            link_probe.c replay.c residuals.c window.c
+    SOURCES caller.c exchange.c link_monitor.c link_probe.c links.c meter.c outbox.c participant.c
+            plan_state.c replay.c residuals.c window.c
     USES gw_manifest gw_module gw_rpc)
 gradwire_part(runtime
     SOURCES actions.c assignment.c backlog.c connection_options.c elastic_errands.c
-            elastic_identity.c elastic_session.c fixed_rank.c follower.c membership.c node.c
-            resume.c runtime.c snapshot.c
+            elastic_identity.c elastic_session.c fixed_rank.c follower.c local_inventory.c
+            local_saver.c local_store.c membership.c node.c resume.c runtime.c snapshot.c
             state_transfer.c step_metrics.c uploader.c worker_state.c
-            local_inventory.c local_saver.c local_store.c
     USES gw_artifact gw_exchange gw_identity gw_session
     HIDES gw_formats)
 
@@ -42,8 +41,8 @@ target_include_directories(gradwire_shared
 set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)
 
 gradwire_part(data
-    SOURCES corpus.c digest_cache.c loader.c roots.c sampler.c shards.c signatures.c
-            token_digest.c token_file.c token_format.c verifier.c
+    SOURCES corpus.c digest_cache.c loader.c roots.c sampler.c shards.c signatures.c token_digest.c
+            token_file.c token_format.c verifier.c
     USES gw_formats
     HIDES gw_wire)
 gradwire_part(huggingface

@@ -146,8 +146,8 @@ static void draw_rule(gw_frame *frame, const char *title) {
 }
 
 static bool stands_out(const Gw__NodeStatus *node) {
-    return node->is_slow || node->has_slow_link || node->state != GW__NODE_STATE__NODE_STATE_WORKING ||
-           gw_node_is_silent(node);
+    return node->is_slow || node->has_slow_link ||
+           node->state != GW__NODE_STATE__NODE_STATE_WORKING || gw_node_is_silent(node);
 }
 
 /* If there is no room for all nodes, the unusual ones come first. */

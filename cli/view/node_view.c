@@ -37,10 +37,11 @@ json_t *gw_node_json(const Gw__NodeStatus *node) {
                                   "receive_rate", rate_json(node->receive_rate), "is_slow",
                                   node->has_slow_link));
     if (node->role == GW__ROLE__ROLE_SERVER)
-        json_object_update_new(object,
-                               json_pack("{s:o, s:o, s:I, s:I}", "weight", gw_json_number(node->weight), "share", gw_json_number(node->share),
-                                         "memory_bytes", (json_int_t)node->memory_bytes,
-                                         "memory_reserved", (json_int_t)node->memory_reserved));
+        json_object_update_new(object, json_pack("{s:o, s:o, s:I, s:I}", "weight",
+                                                 gw_json_number(node->weight), "share",
+                                                 gw_json_number(node->share), "memory_bytes",
+                                                 (json_int_t)node->memory_bytes, "memory_reserved",
+                                                 (json_int_t)node->memory_reserved));
     else
         json_object_update_new(
             object, json_pack("{s:o, s:I, s:o, s:b}", "device", gw_json_text(node->device), "slots",
@@ -97,8 +98,9 @@ static int compare(const void *left, const void *right) {
 
 gw_table gw_node_table(void **nodes, size_t count, bool with_jobs) {
     static const gw_column columns[] = {
-        {.heading = "NAME"},   {.heading = "ROLE"},    {.heading = "STATE"}, {.heading = "LOAD"},
-        {.heading = "LINK"}, {.heading = "DEVICE"}, {.heading = "ADDRESS"}, {.heading = "JOBS"},  {0}};
+        {.heading = "NAME"},    {.heading = "ROLE"}, {.heading = "STATE"},
+        {.heading = "LOAD"},    {.heading = "LINK"}, {.heading = "DEVICE"},
+        {.heading = "ADDRESS"}, {.heading = "JOBS"}, {0}};
     if (count > 0)
         qsort(nodes, count, sizeof *nodes, compare);
     return (gw_table){columns, with_jobs ? fill : fill_without_jobs, nodes, .count = count};

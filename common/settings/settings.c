@@ -93,7 +93,8 @@ const char *gw_settings_origin(const gw_settings *settings, const char *name) {
 
 /* A job that sets only checkpoint.every, to 0, asks for no checkpoint but the last. */
 uint64_t gw_settings_checkpoint_interval_ms(const gw_settings *settings) {
-    bool applies = settings->checkpoint.every || gw_settings_origin(settings, "checkpoint.interval");
+    bool applies =
+        settings->checkpoint.every || gw_settings_origin(settings, "checkpoint.interval");
     return applies ? settings->checkpoint.interval_ms : 0;
 }
 

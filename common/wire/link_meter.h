@@ -57,7 +57,8 @@ Gw__Timing *gw_link_meter_stamp(const gw_link_meter *meter, uint32_t stream, int
 void gw_link_meter_hear(gw_link_meter *meter, uint32_t stream, const Gw__Timing *timing,
                         size_t payload_bytes, int64_t now_us);
 
-/* While this end does not read a stream, its messages wait for another node and not for the link. */
+/* While this end does not read a stream, its messages wait for another node and not for the link.
+ */
 void gw_link_meter_pause(gw_link_meter *meter, uint32_t stream, bool is_paused, int64_t now_us);
 
 /* At the end of each step. Returns whether it is time for gw_link_meter_read. */

@@ -23,7 +23,8 @@ void gw_reducer_admit(gw_reducer *reducer, const Gw__Contribution *header, gw_st
 /* Whether a worker of its plan has not opened its stream yet. */
 bool gw_reducer_expects_workers(const gw_reducer *reducer);
 
-/* Returns each reading of the server's link once, and otherwise NULL. It points into the reducer. */
+/* Returns each reading of the server's link once, and otherwise NULL. It points into the reducer.
+ */
 Gw__LinkReading *gw_reducer_take_link_reading(gw_reducer *reducer);
 
 /* Shows the workers that their links are alive. */

@@ -55,7 +55,9 @@ class Spot:
 
     def submit(self, settings=None):
         self.settings = SETTINGS | (settings or {})
-        assert result_of(self.job.submit(self.cluster, "--insecure", settings=self.settings))[0] == 0
+        assert (
+            result_of(self.job.submit(self.cluster, "--insecure", settings=self.settings))[0] == 0
+        )
         self.advance()
 
     def advance(self, steps=5):
@@ -254,7 +256,9 @@ def test_a_killed_pytorch_program_goes_on_from_its_own_disk(spot):
     step = wait_until(lambda: spot.events("steps_unsaved"))[0]["step"]
     hold.unlink()
 
-    digests = [each.communicate(timeout=120)[0] for each in (start("tiny", 600), start("calm", 600))]
+    digests = [
+        each.communicate(timeout=120)[0] for each in (start("tiny", 600), start("calm", 600))
+    ]
     assert f"resumes after step {step}, from this worker's own disk" in spot.cluster.log.read_text()
     assert not spot.events("rolled_back")
     assert digests[0] == digests[1] == f"{spot.status()['digest']}\n"

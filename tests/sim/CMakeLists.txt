@@ -16,10 +16,10 @@ endfunction()
 gradwire_mutate(fine_planner common/manifest/planner.c
     "LEAST_CHUNK_VALUES (16 * GW_KIB)" "LEAST_CHUNK_VALUES 1")
 
-set(sources causes.c coordinator.c disk.c faults.c files.c link_oracle.c loop.c memory.c model.c
-    network.c node.c observer.c oracle.c program.c rank.c replica.c run.c scenario.c server.c
-    stream.c system.c thread.c trace.c trainer.c transfer.c world.c node_faults.c
-    backup.c loss_oracle.c notice.c link_rates.c)
+set(sources backup.c causes.c coordinator.c disk.c faults.c files.c link_oracle.c link_rates.c
+    loop.c loss_oracle.c memory.c model.c network.c node.c node_faults.c notice.c observer.c
+    oracle.c program.c rank.c replica.c run.c scenario.c server.c stream.c system.c thread.c trace.c
+    trainer.c transfer.c world.c)
 add_library(gw_sim OBJECT ${sources} ${fine_planner})
 gradwire_expose(gw_sim .)
 target_link_libraries(gw_sim PUBLIC gw_aggregator gw_coordinator_core gw_trainer)
@@ -58,7 +58,6 @@ function(gradwire_plant name complaint source old new)
     set_tests_properties(sim_catches_${name} PROPERTIES
         PASS_REGULAR_EXPRESSION "violation at [^\n]*(${complaint})")
 endfunction()
-
 
 # In the coordinator.
 gradwire_plant(commit_without_last_report "is committed before|loss of step"
@@ -132,7 +131,7 @@ gradwire_plant(old_snapshot_kept_after_load "other bits|has applied|no fault exp
     worker/runtime/runtime.c
     "gw_snapshot_assign(&runtime->snapshot, NULL);\n    runtime->metrics" "runtime->metrics")
 gradwire_plant(metrics_not_repeated "has no metrics" worker/runtime/actions.c
-    "INSPECT, {GW_ACTION_REPORT_METRICS}" "INSPECT")
+    "INSPECT,\n    {GW_ACTION_REPORT_METRICS}" "INSPECT")
 gradwire_plant(upload_before_next_commit "is refused|other bits" worker/runtime/actions.c
     "{GW_ACTION_MEASURE}" "{GW_ACTION_START_UPLOAD}, {GW_ACTION_MEASURE}")
 gradwire_plant(fingerprint_not_reported "another mean|other bits|loss of step"

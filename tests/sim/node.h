@@ -42,9 +42,9 @@ typedef struct sim_worker {
     int64_t left_job_ms; /* when it last lost that part */
     int64_t dropped_ms;  /* when it was last told to load a replica */
     bool has_replica;
-    bool has_followed;             /* the last plan that it was sent gave it no slots */
-    uint64_t held_step;            /* counting a commit that it has yet to apply */
-    const gw_stream *plan_stream;  /* that brought its plan; NULL once that has ended */
+    bool has_followed;            /* the last plan that it was sent gave it no slots */
+    uint64_t held_step;           /* counting a commit that it has yet to apply */
+    const gw_stream *plan_stream; /* that brought its plan; NULL once that has ended */
     uint64_t plan_generation;
     size_t plan_servers, plan_chunks, plan_chunk_bytes; /* the last is that of the largest */
     uint64_t reported_generation, reported_step;

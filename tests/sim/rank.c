@@ -27,7 +27,8 @@ static gw_status train(sim_worker *rank, gw_exchange **exchange, gw_error *error
 
         GW_TRY(sim_replica_compute(rank, *exchange, step, error));
         GW_TRY(sim_replica_commit(rank, *exchange, step, error));
-        sim_sleep(sim_between(0, scenario.network.link.send_rate == 0 && sim_one_in(40) ? 4000 : 3));
+        sim_sleep(
+            sim_between(0, scenario.network.link.send_rate == 0 && sim_one_in(40) ? 4000 : 3));
     }
     return GW_OK;
 }

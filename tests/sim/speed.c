@@ -1,6 +1,6 @@
-/* Checks in virtual time that a job on uneven links comes near the speed of the best choice of nodes,
- * and that even links change nothing. The reference is the same job in worlds that have only some of
- * the nodes. */
+/* Checks in virtual time that a job on uneven links comes near the speed of the best choice of
+ * nodes, and that even links change nothing. The reference is the same job in worlds that have only
+ * some of the nodes. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -15,7 +15,7 @@ enum {
     GRADIENT_BYTES = 4 * TENSORS * TENSOR_VALUES,
     STEPS = 1200,
     REFERENCE_STEPS = 120,
-    CHANGE_STEP = 30,  /* after which a link becomes slow, unless it is from the start */
+    CHANGE_STEP = 30,    /* after which a link becomes slow, unless it is from the start */
     MENDING_MS = 400000, /* by when a server that was left out has been probed again */
     SETTLING_MS = 25000, /* and 12 steps: from the change until the job must have adapted */
     SETTLING_STEPS = 12
@@ -76,11 +76,11 @@ static world draw_world(uint64_t seed) {
     world drawn = {seed, kind, sim_one_in(2) ? SIM_PROGRAM : SIM_SUBMITTED};
     drawn.slow_servers = kind == SLOW_SERVER || kind == SLOW_WORKER_AND_SERVER ||
                          kind == MENDED_SERVER || (kind == BUSY_MACHINE && sim_one_in(2));
-    drawn.slow_workers = kind == TWO_SLOW_WORKERS ? 2
-                         : kind == BUSY_MACHINE
-                             ? !drawn.slow_servers
-                             : kind == SLOW_WORKER || kind == SLOW_WORKER_AND_SERVER ||
-                                   kind == SLOW_COMPUTING;
+    drawn.slow_workers =
+        kind == TWO_SLOW_WORKERS ? 2
+        : kind == BUSY_MACHINE
+            ? !drawn.slow_servers
+            : kind == SLOW_WORKER || kind == SLOW_WORKER_AND_SERVER || kind == SLOW_COMPUTING;
     drawn.workers = drawn.slow_workers + draw_count(drawn.slow_workers ? 1 : 2, 3);
     drawn.servers = drawn.slow_servers + draw_count(1, 3);
     drawn.slots = draw_count(GW_MAX(drawn.slow_workers + 1, drawn.workers - 1), 6);
@@ -100,12 +100,13 @@ static world draw_world(uint64_t seed) {
 
 static sim_job *begin_job(const world *chosen, uint64_t steps) {
     sim_world_begin(chosen->seed, "");
-    scenario = (sim_scenario){.network = {chosen->latency_ms, chosen->spike_ms, true, chosen->usual},
-                              .servers = chosen->servers,
-                              .job_count = 1,
-                              .is_gentle = true,
-                              .storage_ms = 20,
-                              .hold_bytes = chosen->seed % 3 ? GW_MIB : GRADIENT_BYTES / 4};
+    scenario =
+        (sim_scenario){.network = {chosen->latency_ms, chosen->spike_ms, true, chosen->usual},
+                       .servers = chosen->servers,
+                       .job_count = 1,
+                       .is_gentle = true,
+                       .storage_ms = 20,
+                       .hold_bytes = chosen->seed % 3 ? GW_MIB : GRADIENT_BYTES / 4};
     sim_job *job = &scenario.jobs[0];
     *job = (sim_job){.model = {GW_CODEC_NONE, 1, steps, chosen->slots, TENSORS},
                      .name = "a",

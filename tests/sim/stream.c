@@ -67,7 +67,8 @@ void fake_gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_
     uint8_t prefix[11];
     size_t prefix_bytes = payload ? pack_prefix(payload->memory.size, prefix) : 0;
     uint8_t *bytes =
-        sim_send_over_links(stream, protobuf_c_message_get_packed_size(message) + prefix_bytes, payload, count_link_bytes(message, payload));
+        sim_send_over_links(stream, protobuf_c_message_get_packed_size(message) + prefix_bytes,
+                            payload, count_link_bytes(message, payload));
     if (bytes)
         memcpy(bytes + protobuf_c_message_pack(message, bytes), prefix, prefix_bytes);
 }

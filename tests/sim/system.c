@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/base/thread.h"
 #include "tests/sim/fake.h"
+#include "tests/sim/scenario.h"
 #include "tests/sim/world.h"
 
 /* Each machine was booted at another time, so their monotonic clocks cannot be compared. */

@@ -1,6 +1,6 @@
 /* A worker's part in a probe: at the start of a plan, it sends padding to the servers, which send
- * as much back. That shows what links can carry while a slower one sets the pace of the steps. It is
- * told the time, and takes no locks. */
+ * as much back. That shows what links can carry while a slower one sets the pace of the steps. It
+ * is told the time, and takes no locks. */
 #pragma once
 
 #include "common/wire/protocol.h"

@@ -25,7 +25,7 @@ typedef enum gw_action {
     GW_ACTION_PULL_CHECKPOINT,
     GW_ACTION_PULL_REPLICA,
     GW_ACTION_OFFER,
-    GW_ACTION_UPLOAD, /* of the snapshot, while the job waits */
+    GW_ACTION_UPLOAD,       /* of the snapshot, while the job waits */
     GW_ACTION_SAVE_LOCALLY, /* the snapshot, in the background */
     GW_ACTION_INSPECT_SNAPSHOT,
     GW_ACTION_ANSWER

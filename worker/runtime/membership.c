@@ -108,7 +108,7 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
     case GW__COORDINATOR_MESSAGE__KIND_PLAN:
         gw_format(membership->job_name, sizeof membership->job_name, "%s", message->plan->job_name);
         membership->held.slots = (uint32_t)message->plan->n_slot_workers;
-        take_instruction(membership, message);
+        gw_membership_take_instruction(membership, message);
         break;
     case GW__COORDINATOR_MESSAGE__KIND_COMMIT:
     case GW__COORDINATOR_MESSAGE__KIND_ORDER:

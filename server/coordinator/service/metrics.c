@@ -182,7 +182,8 @@ static void describe(void *context, gw_page *page) {
     gw_cluster_each_node(coordinator->cluster, gw_coordinator_now(coordinator), count_node, &all);
     describe_counts(page, &all);
     gw_page_family(page, "gradwire_node_link_bytes_per_second", "As last measured, or 0.");
-    gw_cluster_each_node(coordinator->cluster, gw_coordinator_now(coordinator), describe_link, page);
+    gw_cluster_each_node(coordinator->cluster, gw_coordinator_now(coordinator), describe_link,
+                         page);
     describe_history(page, &coordinator->effects.totals);
     describe_jobs(page, &all);
 }

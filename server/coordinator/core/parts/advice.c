@@ -40,7 +40,7 @@ gw_error gw_advice_describe_link(const gw_slow_node *slow) {
     gw_error text;
     gw_error_set(&text, GW_OK, "%s has a slow link: %s a second, against %s on others", slow->label,
                  gw_bytes_text(slow->rate).text, gw_bytes_text(slow->others_rate).text);
-    const char *remedy = slow->is_left_out                     ? "; it is left out"
+    const char *remedy = slow->is_left_out                    ? "; it is left out"
                          : slow->is_server && slow->speed > 0 ? "; it gets a smaller shard"
                          : slow->is_server ? "; the other servers have no room for its shard"
                                            : "";

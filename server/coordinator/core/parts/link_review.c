@@ -14,9 +14,9 @@ enum {
     REPLICA_BYTES_PER_VALUE = 12
 };
 
-#define SLOW_RATIO 2.0    /* of the best link's rate to a slow one's */
-#define CHANGE_RATIO 1.5  /* a slow link's rate has changed, and not only its measurement */
-#define NOTABLE_SHARE 0.2 /* of a step, for which a slow link is in use */
+#define SLOW_RATIO 2.0     /* of the best link's rate to a slow one's */
+#define CHANGE_RATIO 1.5   /* a slow link's rate has changed, and not only its measurement */
+#define NOTABLE_SHARE 0.2  /* of a step, for which a slow link is in use */
 #define LIMITING_SHARE 0.6 /* likewise, for one that is suspect whatever the others seem to do */
 #define NAMING_GAIN 1.25
 #define WORTHWHILE_GAIN 1.15
@@ -74,7 +74,8 @@ static uint64_t size_probe(const gw_link_review *review) {
     double workers = review->plan->worker_count, servers = review->plan->server_count;
     double rate = review->suspect_rate;
     double bytes = fmax(fmin(PROBE_BYTES, MOST_PROBE_S * rate), LEAST_PROBE_S * rate);
-    return 1 + (uint64_t)fmin(bytes / fmin(workers, servers), MOST_PROBE_BYTES / fmax(workers, servers));
+    return 1 + (uint64_t)fmin(bytes / fmin(workers, servers),
+                              MOST_PROBE_BYTES / fmax(workers, servers));
 }
 
 gw_status gw_link_review_begin_plan(gw_link_review *review, gw_moment at, gw_error *error) {
@@ -188,8 +189,8 @@ static bool could_matter(const gw_link_review *review, best_rates *best) {
     return gw_gain_if_mended(&review->gains, best->of_role) >= NAMING_GAIN;
 }
 
-/* A probe also shows whether a slow link is still slow, and whether the others' links could take the
- * slots of a worker that computes slowly. */
+/* A probe also shows whether a slow link is still slow, and whether the others' links could take
+ * the slots of a worker that computes slowly. */
 static bool has_open_question(const gw_link_review *review) {
     bool has_straggler = false;
     GW_EACH_LINK (&review->rates, link) {
@@ -252,8 +253,10 @@ static void confirm(gw_link_review *review, const best_rates *best) {
                         (was_suspect ||
                          (!is_busy && worse_rate(link, best) < SLOW_RATIO * review->suspect_rate));
         for (gw_direction way = 0; way < GW_DIRECTIONS; way++) {
-            if (link->is_slow && was_suspect && read[way] > SLOW_RATIO * read[!way] && read[!way] > 0)
-                link->rates[way] = fmax(link->probed_rate, fmin(read[way], best->of_role[link->is_server][way]));
+            if (link->is_slow && was_suspect && read[way] > SLOW_RATIO * read[!way] &&
+                read[!way] > 0)
+                link->rates[way] =
+                    fmax(link->probed_rate, fmin(read[way], best->of_role[link->is_server][way]));
             link->node->link.rates[way] = link->rates[way];
         }
     }
@@ -308,7 +311,8 @@ static bool update_records(gw_link_review *review, const best_rates *best, bool 
     return is_changed;
 }
 
-/* A server's memory for the job grows with its share. What other jobs have is counted as this one's.
+/* A server's memory for the job grows with its share. What other jobs have is counted as this
+ * one's.
  */
 static bool fits_servers(const gw_link_review *review) {
     double shares[GW_SERVER_LIMIT];
@@ -333,7 +337,8 @@ static bool has_slow_server(const gw_link_review *review) {
 /* Leaves out the slow servers whose speed is below that, and returns a step's time then. */
 static double leave_out_below(gw_link_review *review, double speed) {
     GW_EACH_SLOW_NODE (&review->slow, slow)
-        slow->is_left_out = slow->is_server ? slow->speed > 0 && slow->speed < speed : slow->is_left_out;
+        slow->is_left_out =
+            slow->is_server ? slow->speed > 0 && slow->speed < speed : slow->is_left_out;
     gw_slow_nodes_weigh_servers(&review->slow, review->plan);
     return gw_seconds_as_weighed(&review->gains);
 }
@@ -363,8 +368,8 @@ static double trial_seconds(const gw_link_review *review, const gw_link *link, d
     return (rate > 0 ? bytes / rate : 0) + finding_s * (1 - 1 / fmax(gain, 1));
 }
 
-/* A slow worker that stays may yet be replaced by a spare, so it gets a backoff too. Returns whether
- * any is to go. */
+/* A slow worker that stays may yet be replaced by a spare, so it gets a backoff too. Returns
+ * whether any is to go. */
 static bool choose_workers(gw_link_review *review, double mended_gain, gw_moment at) {
     uint32_t kept, count = review->rates.count - review->rates.server_count;
     review->gain = gw_gain_without_slow_workers(&review->gains, &kept);

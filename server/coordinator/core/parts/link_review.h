@@ -1,9 +1,9 @@
 /* Finds a job's slow links, and decides what its next plan does about them.
  *
  * Readings of the job's own traffic can only raise a suspicion. The slowest link sets the pace, and
- * behind a traffic shaper every link that is only a little faster then seems to be very fast. So the
- * next plan begins with a probe of all links, and a link is slow if it then carries less than half as
- * much as the best. */
+ * behind a traffic shaper every link that is only a little faster then seems to be very fast. So
+ * the next plan begins with a probe of all links, and a link is slow if it then carries less than
+ * half as much as the best. */
 #pragma once
 
 #include "server/coordinator/core/parts/link_gains.h"
@@ -31,11 +31,11 @@ typedef struct gw_link_review {
     double suspect_rate, cleared_rate; /* the lowest of the suspects, and of those last cleared */
     uint64_t probe_bytes;              /* for each stream */
     int64_t next_probe_ms;
-    double probe_cost_s; /* by how much it lengthened the plan's first step; negative until then */
+    double probe_cost_s;  /* by how much it lengthened the plan's first step; negative until then */
     uint32_t idle_probes; /* in a row, that changed nothing */
 
     uint32_t sized_workers; /* that the job had when the shards were last sized */
-    double gain; /* from doing without the workers that are unwanted */
+    double gain;            /* from doing without the workers that are unwanted */
 } gw_link_review;
 
 void gw_link_review_free(gw_link_review *review);

@@ -58,7 +58,8 @@ void gw_slow_node_clear(gw_slow_node *slow) {
 
 void gw_slow_node_back_off(gw_slow_node *slow, double cost_s, gw_moment at) {
     slow->strikes += slow->backoff_ms == 0;
-    double wanted_ms = fmin(fmax(BACKOFF_FACTOR * 1e3 * cost_s, LEAST_BACKOFF_MS), LONGEST_BACKOFF_MS);
+    double wanted_ms =
+        fmin(fmax(BACKOFF_FACTOR * 1e3 * cost_s, LEAST_BACKOFF_MS), LONGEST_BACKOFF_MS);
     slow->backoff_ms = (int64_t)wanted_ms << GW_MIN(slow->strikes - 1, DOUBLINGS);
     slow->retry_ms = at.now_ms + slow->backoff_ms;
 }

@@ -1,4 +1,5 @@
-/* Predicts how long a step's computing and sending take, for any choice of nodes. Pure functions. */
+/* Predicts how long a step's computing and sending take, for any choice of nodes. Pure functions.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -14,7 +15,8 @@ typedef struct gw_step_model {
     gw_worker_times *workers;
     uint32_t worker_count, slots;
 
-    /* The longest that any server takes, for its shard of all slots and for one worker's results. */
+    /* The longest that any server takes, for its shard of all slots and for one worker's results.
+     */
     double server_receive_s, server_send_s;
 } gw_step_model;
 
