@@ -40,6 +40,8 @@ class Witness:
 def _bootstrap_frame() -> FrameType | None:
     """Of a child of multiprocessing, which catches its exception. From Python 3.13 on, this
     frame's exit code is all that is left of that when the exit handlers run."""
+    if sys.version_info < (3, 13):  # and 3.11 can crash while it walks another thread's frames
+        return None
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame and not (
         frame.f_code.co_name == "_bootstrap"
