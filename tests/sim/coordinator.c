@@ -127,7 +127,7 @@ static void report_write(void *context) {
 static void commit_write(void *context) {
     const gw_effects *changes = current->changes;
     bool has_room = sim_disk_check_room(true, &current->write_outcome) == GW_OK;
-    for (size_t i = 0; has_room && i < changes->count; i++)
+    for (size_t i = 0; has_room && !current->has_empty_disk && i < changes->count; i++)
         sim_disk_store(gw_effect_bytes(changes, &changes->items[i]), changes->items[i].size);
     sim_after(sim_between(0, 2), &current->process, NULL, report_write, NULL);
 }

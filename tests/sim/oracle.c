@@ -151,6 +151,8 @@ static void go_on_from(sim_job *job, uint64_t step) {
         if (holder && holder->held_step > step)
             holder->is_discarded = true;
     }
+    if (step < last_step)
+        job->notes->told_step = 0;
     job->notes->committed_step = step;
 }
 

@@ -54,6 +54,8 @@ void gw_undone_metrics_prepare(gw_undone_metrics **list, gw_output_task task,
     }
     if (task == GW_OUTPUT_RECORD && file && *link)
         put_back_before(*link, job->metrics->step, file);
+    if (task == GW_OUTPUT_END && file && *link)
+        put_back_before(*link, job->step + 1, file);
     if (*link && ((*link)->count == 0 || task == GW_OUTPUT_END))
         remove_entry(link);
 }
