@@ -9,11 +9,15 @@ typedef struct loss_notes {
     /* The job's step lies between these, as far as its coordinator can know. They differ after a
      * restart, since a commit is not stored, and when a worker has come back with a later step. */
     uint64_t least_step, most_step;
+    /* The newest that a worker has told of since the last commit. A slow disk delays plans, commits
+     * and events, so the coordinator may have acted on this step already. */
+    uint64_t heard_step;
     bool has_planned;
     bool is_from_backup; /* which lacks the later checkpoints */
 
     bool owes_event; /* it has gone back to `resumed_step`, from `owed_step` or later */
     uint64_t resumed_step, owed_step;
+    uint64_t returned_step; /* the newest replica shown since the last commit */
 } loss_notes;
 
 static loss_notes all_notes[SIM_JOB_LIMIT];
@@ -51,6 +55,12 @@ void sim_loss_oracle_backup_restored(void) {
 }
 
 void sim_loss_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message) {
+    const sim_job *reported = message->kind_case == GW__NODE_MESSAGE__KIND_REPORT
+                                  ? sim_job_with_id(message->report->job_id)
+                                  : NULL;
+    if (reported)
+        notes_of(reported)->heard_step =
+            GW_MAX(notes_of(reported)->heard_step, message->report->step);
     const Gw__Position *position =
         message->kind_case == GW__NODE_MESSAGE__KIND_JOIN       ? message->join->position
         : message->kind_case == GW__NODE_MESSAGE__KIND_POSITION ? message->position
@@ -59,6 +69,8 @@ void sim_loss_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message
     if (!job || !position->has_replica)
         return;
     notes_of(job)->most_step = GW_MAX(notes_of(job)->most_step, position->step);
+    notes_of(job)->heard_step = GW_MAX(notes_of(job)->heard_step, position->step);
+    notes_of(job)->returned_step = GW_MAX(notes_of(job)->returned_step, position->step);
     sim_as_worker(from->owner)->has_only_loaded = position->generation == 0;
 }
 
@@ -106,7 +118,9 @@ void sim_loss_oracle_event(const sim_job *job, const Gw__Event *event) {
     if (event->kind != GW__EVENT_KIND__EVENT_KIND_ROLLED_BACK || !notes->has_planned)
         return;
     uint64_t reached = notes->resumed_step + event->steps_lost;
-    SIM_REQUIRE(reached >= notes->owed_step && reached <= notes->most_step,
+    uint64_t regained = notes->returned_step - GW_MIN(notes->resumed_step, notes->returned_step);
+    SIM_REQUIRE(reached + regained >= notes->owed_step &&
+                    reached <= GW_MAX(notes->most_step, notes->heard_step),
                 "the event counts %" PRIu64 " lost steps, but the job went from step %" PRIu64
                 " to step %" PRIu64,
                 event->steps_lost, notes->owed_step, notes->resumed_step);
@@ -125,5 +139,7 @@ void sim_loss_oracle_planned(const sim_job *job, uint64_t step) {
 }
 
 void sim_loss_oracle_committed(const sim_job *job) {
-    notes_of(job)->least_step = notes_of(job)->most_step = sim_oracle_committed_step(job);
+    loss_notes *notes = notes_of(job);
+    notes->least_step = notes->most_step = notes->heard_step = sim_oracle_committed_step(job);
+    notes->returned_step = 0;
 }

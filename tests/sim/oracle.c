@@ -171,8 +171,13 @@ static void check_release(sim_process *to, const sim_job *job) {
         return;
     holder->is_discarded = true;
     bool has_other_holder = false;
-    SIM_EACH_PROCESS (process)
-        has_other_holder |= holder_in(process, job) != NULL;
+    SIM_EACH_PROCESS (process) {
+        const sim_worker *late = sim_as_worker(process);
+        has_other_holder |=
+            holder_in(process, job) ||
+            (late && late->job == job && late->has_replica && late->held_step > holder->held_step &&
+             has_been_held(job, late->held_step));
+    }
     SIM_REQUIRE(has_other_holder || holder->held_step <= sim_disk_newest_checkpoint(job) ||
                     sim_disk_has_ended(job) || job->notes->steps[holder->held_step].was_not_saved ||
                     job->notes->may_tie || to->is_dead || sim_was_out_of_reach(to),

@@ -57,13 +57,12 @@ static gw_status pause_job(gw_job *job, gw_moment at, gw_error *error) {
 static gw_status resume_job(gw_job *job, gw_moment at, gw_error *error) {
     if (gw_job_has_ended(job))
         return fail_as_ended(job, error);
-    bool was_paused = job->pause.is_paused;
+    if (!job->pause.is_paused && !job->pause.is_requested)
+        return GW_OK;
     job->pause.is_paused = job->pause.is_requested = false;
     gw_effects_publish(at.effects, job->spec.name);
-    if (was_paused) {
-        gw_job_log(job->spec.name, GW_LOG_INFO, at, "step=%" PRIu64 " resumed", job->replica.step);
-        gw_job_store(job, at);
-    }
+    gw_job_log(job->spec.name, GW_LOG_INFO, at, "step=%" PRIu64 " resumed", job->replica.step);
+    gw_job_store(job, at); /* the record of a reopened pause still says that the job is paused */
     return GW_OK;
 }
 
