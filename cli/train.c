@@ -246,7 +246,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
             ? gw_fail_within(error, "--trace")
             : run_job(invocation, &cluster, directory.text, &settings, on_change, error);
     gw_trace_close();
-    close(lock);
+    gw_directory_unlock(directory.text, lock);
     return status;
 }
 

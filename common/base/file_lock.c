@@ -19,7 +19,7 @@ static bool is_named(int descriptor, const char *path) {
 
 static gw_status lock(const char *path, int operation, int *descriptor, gw_error *error) {
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
-        *descriptor = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+        *descriptor = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
         if (*descriptor < 0)
             return gw_fail_on_path(error, "lock", path);
         int cause = flock(*descriptor, operation) == 0 ? 0 : errno;

@@ -5,8 +5,9 @@
 
 #include "common/base/files.h"
 
-/* Creates the file if it is missing, and holds it until `*descriptor` is closed. That is -1 after
- * a failure. Trying fails with GW_TIMEOUT if another process holds the file. */
+/* Creates the file if it is missing, for this user alone, since whoever can read it can lock it.
+ * Holds it until `*descriptor` is closed. That is -1 after a failure. Trying fails with GW_TIMEOUT
+ * if another process holds the file. */
 gw_status gw_file_lock(const char *path, int *descriptor, gw_error *error);
 gw_status gw_file_try_lock(const char *path, int *descriptor, gw_error *error);
 
