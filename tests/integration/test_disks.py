@@ -171,7 +171,7 @@ def test_a_new_plan_waits_for_its_record_and_blames_nobody(job, cluster, faulty,
         await_waiting(cluster, "endless", words)
         step = ask(cluster, "status", "endless")["step"]
         cluster.await_log("changes to jobs are waiting for the coordinator's disk")
-        cluster.await_log("job=endless waiting for the coordinator's disk")  # as a worker says
+        cluster.await_log(f"job=endless step={step} waiting for the coordinator's disk")
         assert ask(cluster, "status", "endless")["step"] == step
     advance(cluster, "endless")
     assert event_kinds(cluster, "endless") == ["worker_lost"]

@@ -27,7 +27,6 @@ struct gw_local_inventory {
     gw_monitor monitor; /* guards the rest */
     gw_local_list list;
     job_steps discarded; /* until the next look */
-    job_steps tried;
 };
 
 static size_t place_of(const job_steps *noted, uint64_t job_id) {
@@ -88,9 +87,6 @@ void gw_local_inventory_report(gw_local_inventory *inventory, const gw_local_che
     message.step = local->step;
     message.path = local->is_whole ? place.message : "";
     message.fault = fault ? &why : NULL;
-    gw_monitor_enter(&inventory->monitor);
-    message.was_tried = covers(&inventory->tried, local);
-    gw_monitor_leave(&inventory->monitor);
     gw_session_send(inventory->session, GW_FROM_NODE(LOCAL_CHECKPOINT, local_checkpoint, &message));
 }
 
@@ -154,9 +150,6 @@ gw_local_files *gw_local_inventory_open_best(gw_local_inventory *inventory, uint
         gw_error error;
         *found = *best;
         best->is_whole = false; /* so that the next best is found */
-        gw_monitor_enter(&inventory->monitor);
-        note(&inventory->tried, job_id, found->step);
-        gw_monitor_leave(&inventory->monitor);
         gw_status status = gw_local_store_read(inventory->cache, found, &files, &error);
         if (status != GW_OK)
             gw_log(GW_LOG_WARN, "passed over the local checkpoint %s: %s",

@@ -1,9 +1,6 @@
 /* Acts on what is measured of the nodes' links: which workers the job keeps, and which it takes. */
 #include "server/coordinator/core/job_parts.h"
 
-/* A worker that changes little is welcome, as one more replica and for when others join it. */
-#define TOLERATED_GAIN 0.95
-
 void gw_job_link_measured(gw_job *job, gw_node *node, const Gw__LinkReading *reading) {
     if (job->life.phase == GW_PHASE_STEPPING && reading->generation == job->replica.generation)
         gw_link_rates_take_reading(&job->links.rates, node, reading, job->flow.planned_connections);
@@ -72,15 +69,4 @@ void gw_job_skip_slow_workers(gw_job *job, gw_free_nodes *free_nodes, gw_moment 
         available += !node->is_draining;
     if (available >= gw_spec_least_workers(&job->spec))
         free_nodes->worker_count = fast;
-}
-
-bool gw_job_gains_from_worker(const gw_job *job, double link_bytes_per_s) {
-    const gw_link_review *links = &job->links;
-    if (links->gains.step_s == 0 || link_bytes_per_s <= 0 ||
-        gw_replicas_count_holders(&job->replica) < gw_spec_least_workers(&job->spec))
-        return true;
-    double link_s = (double)job->flow.slot_bytes / link_bytes_per_s;
-    if (job->life.phase != GW_PHASE_STEPPING || !gw_link_rates_are_known(&links->rates))
-        return links->gains.step_s / link_s >= TOLERATED_GAIN;
-    return gw_gain_with_worker(&links->gains, link_s) >= TOLERATED_GAIN;
 }

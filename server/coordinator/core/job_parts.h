@@ -149,10 +149,6 @@ void gw_job_review_links(gw_job *job, gw_moment at);
 void gw_job_release_slow_workers(gw_job *job, gw_moment at);
 void gw_job_skip_slow_workers(gw_job *job, gw_free_nodes *free_nodes, gw_moment at);
 
-/* Whether to give slots to one more worker, whose link has that rate. It is false if the job would
- * be slower for it, and true if the job needs the worker, or if the rate is 0 and so not known. */
-bool gw_job_gains_from_worker(const gw_job *job, double link_bytes_per_s);
-
 /* job_plan.c. gw_job_keep_offers says whether a newcomer is still fetching, and if none is, it
  * ends the round of transfers. */
 bool gw_job_keep_offers(gw_job *job);

@@ -109,17 +109,3 @@ double gw_gain_without_slow_workers(const gw_link_gains *gains, uint32_t *kept) 
     }
     return (rest_s + with_all_s) / (rest_s + best_s);
 }
-
-double gw_gain_with_worker(const gw_link_gains *gains, double link_s) {
-    double rest_s = unexplained_s(gains), compute_s = 0;
-    gw_step_model model = fill_model(gains, NULL, NULL);
-    double without_s = seconds_when_dealt(&model);
-    gw_worker_times *slowest = model.workers;
-    for (gw_worker_times *each = model.workers; each < model.workers + model.worker_count; each++) {
-        compute_s += each->compute_s / model.worker_count;
-        slowest = own_seconds(each) > own_seconds(slowest) ? each : slowest;
-    }
-    *(model.worker_count < model.slots ? &model.workers[model.worker_count++] : slowest) =
-        (gw_worker_times){compute_s, link_s, link_s};
-    return (rest_s + without_s) / (rest_s + seconds_when_dealt(&model));
-}

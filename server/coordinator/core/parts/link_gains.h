@@ -24,7 +24,3 @@ double gw_seconds_as_weighed(const gw_link_gains *gains);
 /* From giving the slots of some slow workers to the others, with those shares too. Those
  * workers are then `workers[*kept]` to the last. */
 double gw_gain_without_slow_workers(const gw_link_gains *gains, uint32_t *kept);
-
-/* From one more worker, which takes `link_s` for a gradient and computes like the others. It takes
- * the slowest one's place if every slot has a worker. */
-double gw_gain_with_worker(const gw_link_gains *gains, double link_s);
