@@ -15,6 +15,7 @@ enum {
 };
 
 #define SLOW_RATIO 2.0     /* of the best link's rate to a slow one's */
+#define CAPPED_RATIO 1.5   /* likewise, if the best was itself held back by the other ends */
 #define CHANGE_RATIO 1.5   /* a slow link's rate has changed, and not only its measurement */
 #define NOTABLE_SHARE 0.2  /* of a step, for which a slow link is in use */
 #define LIMITING_SHARE 0.6 /* likewise, for one that is suspect whatever the others seem to do */
@@ -31,6 +32,7 @@ enum {
 /* By [is_server][direction], in bytes a second; and the servers' for each unit of their weight. */
 typedef struct best_rates {
     double of_role[2][GW_DIRECTIONS], by_weight[GW_DIRECTIONS];
+    double slow_ratio[2];
 } best_rates;
 
 void gw_link_review_free(gw_link_review *review) {
@@ -119,6 +121,8 @@ void gw_link_review_start(gw_link_review *review, uint64_t slot_bytes, gw_moment
     note_seen(review, at);
 }
 
+/* In a probe, many nodes of one role may share the few links of the other. Their own links then
+ * carry more than they show, and one that falls short of its even share is at its limit. */
 static best_rates find_best(const gw_link_rates *rates, bool is_probed) {
     best_rates best = {0};
     GW_EACH_LINK (rates, link) {
@@ -128,6 +132,11 @@ static best_rates find_best(const gw_link_rates *rates, bool is_probed) {
             if (link->is_server)
                 best.by_weight[way] = fmax(best.by_weight[way], rate / link->node->weight);
         }
+    }
+    for (int role = 0; role < 2; role++) {
+        bool is_capped =
+            is_probed && best.of_role[!role][0] >= CAPPED_RATIO * best.of_role[role][0];
+        best.slow_ratio[role] = is_capped ? CAPPED_RATIO : SLOW_RATIO;
     }
     return best;
 }
@@ -157,7 +166,8 @@ static bool is_notable(const gw_link *link, gw_direction way, double step_s) {
 
 static bool seems_slow(const gw_link *link, const best_rates *best, double step_s) {
     for (gw_direction way = 0; way < GW_DIRECTIONS; way++)
-        if (SLOW_RATIO * relative_rate(link, best, way) < 1 && is_notable(link, way, step_s))
+        if (best->slow_ratio[link->is_server] * relative_rate(link, best, way) < 1 &&
+            is_notable(link, way, step_s))
             return true;
     return false;
 }
@@ -239,7 +249,7 @@ static gw_review_outcome watch(gw_link_review *review, gw_moment at) {
 /* Gives each link the rate that the probe has shown. The probe is as slow as the slower direction,
  * so the readings of a link that they too show as slow say which that is. One probe alone may have
  * met with bad luck: it counts only for a link that is about as slow as a suspect, behind which it
- * was hidden. */
+ * was hidden. A sound link that the other ends held back keeps what its readings have shown. */
 static void confirm(gw_link_review *review, const best_rates *best) {
     double step_s = review->gains.step_s;
     GW_EACH_LINK (&review->rates, link) {
@@ -257,6 +267,9 @@ static void confirm(gw_link_review *review, const best_rates *best) {
                 read[!way] > 0)
                 link->rates[way] =
                     fmax(link->probed_rate, fmin(read[way], best->of_role[link->is_server][way]));
+            if (!link->is_slow && best->slow_ratio[link->is_server] == CAPPED_RATIO)
+                link->rates[way] =
+                    fmax(link->probed_rate, fmin(read[way], best->of_role[!link->is_server][way]));
             link->node->link.rates[way] = link->rates[way];
         }
     }
@@ -264,7 +277,8 @@ static void confirm(gw_link_review *review, const best_rates *best) {
 
 static bool is_mended(const gw_link *link, const gw_slow_node *slow, const best_rates *best) {
     gw_direction way = worse_direction(link, best);
-    return link->probed_rate > 0 && SLOW_RATIO * relative_rate(link, best, way) >= 1 &&
+    return link->probed_rate > 0 &&
+           best->slow_ratio[link->is_server] * relative_rate(link, best, way) >= 1 &&
            link->rates[way] >= CHANGE_RATIO * slow->rate;
 }
 
@@ -273,7 +287,7 @@ static void record(gw_link *link, gw_slow_node *slow, const best_rates *best) {
     gw_direction way = worse_direction(link, best);
     slow->rate = worse_rate(link, best);
     slow->others_rate = best->of_role[link->is_server][way];
-    bool is_named = SLOW_RATIO * slow->rate < slow->others_rate;
+    bool is_named = best->slow_ratio[link->is_server] * slow->rate < slow->others_rate;
     link->is_news = is_named && !slow->has_slow_link;
     slow->has_slow_link |= is_named;
     if (link->is_server) {
@@ -402,8 +416,11 @@ static gw_review_outcome conclude(gw_link_review *review, gw_moment at) {
     gw_link_rates_sum_hosts(&review->rates);
     best_rates best = find_best(&review->rates, true);
     confirm(review, &best);
-    double gain = gw_gain_if_mended(&review->gains, best.of_role);
-    bool is_changed = update_records(review, &best, gain >= NAMING_GAIN, at);
+    double sound[2][GW_DIRECTIONS]; /* what any link has been seen to carry */
+    for (gw_direction way = 0; way < GW_DIRECTIONS; way++)
+        sound[0][way] = sound[1][way] = fmax(best.of_role[0][way], best.of_role[1][way]);
+    double gain = gw_gain_if_mended(&review->gains, sound);
+    bool is_changed = update_records(review, &best, gain >= WORTHWHILE_GAIN, at);
     bool is_stale = review->sized_workers != review->plan->worker_count && has_slow_server(review);
     if (is_changed || is_stale)
         size_shards(review);
