@@ -90,6 +90,10 @@ class Lab:
         """What to put before a command, for it to run on that host."""
         return ["ip", "netns", "exec", self._namespace(host)]
 
+    def namespace_file(self, host: int) -> str:
+        """For setns, by which a running process moves to that host."""
+        return f"/run/netns/{self._namespace(host)}"
+
     def bytes_sent(self, host: int) -> int:
         return int(run(" ".join(self.on(host)) + " cat /sys/class/net/eth0/statistics/tx_bytes"))
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import os
 import signal
 import sqlite3
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
-from cluster import PROGRAM, ROOT, read_json
-from jobs import Job, add_worker, in_mount_namespace, result_of, wait_until, weights_digest
+from cluster import PROGRAM, read_json
+from disks import FaultyDisk, SmallDisk
+from jobs import Job, add_worker, result_of, wait_until, weights_digest
 
 LEASE = ("--lease", "2s")
 ENDLESS = {"train.steps": 10**8, "checkpoint.every": 0, "optimizer.schedule": "constant"}
@@ -72,58 +71,11 @@ def start_endless(cluster, job, workers):
     return started
 
 
-@pytest.fixture(scope="module")
-def shim(tmp_path_factory):
-    library = tmp_path_factory.mktemp("shim") / "faulty_disk.so"
-    source = ROOT / "tests/support/faulty_disk.c"
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
-    return library
-
-
 @pytest.fixture
-def faulty(shim, cluster):
-    """Gives a context in which the coordinator's disk has one of the faults of faulty_disk.c."""
-    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
-    host = [f"LD_PRELOAD={shim}", f"FAULTY_DISK={cluster.state}", f"ASAN_OPTIONS={sanitizer}"]
-    restart(cluster, ["env", *host])
-
-    @contextlib.contextmanager
-    def fault(name):
-        switch = cluster.state.with_suffix(f".{name}")
-        switch.touch()
-        try:
-            yield
-        finally:
-            switch.unlink()
-
-    return fault
-
-
-class SmallDisk:
-    """A file system that only the commands after `host` see. It outlasts their restarts."""
-
-    def __init__(self, path):
-        mount = in_mount_namespace(f"mount -t tmpfs -o size=16m none {path}")
-        self.holder = subprocess.Popen([*mount, "sleep", "600"])
-        wait_until(lambda: Path(f"/proc/{self.holder.pid}/comm").read_text() == "sleep\n")
-        self.host = ["nsenter", f"-t{self.holder.pid}", "-U", "-m", "--preserve-credentials"]
-        self.path = Path(f"/proc/{self.holder.pid}/root{path}")
-
-    def fill(self, leaving=0):
-        filler = self.path / "filler"
-        with pytest.raises(OSError, match="No space"), filler.open("ab") as file:
-            file.write(bytes(2**25))
-        os.truncate(filler, filler.stat().st_size - leaving)
-
-    def use_up_reserve(self):
-        os.truncate(self.path / "reserve", 0)
-        self.fill()
-
-    def make_room(self):
-        (self.path / "filler").unlink()
-
-    def close(self):
-        kill(self.holder)
+def faulty(cluster, tmp_path):
+    disk = FaultyDisk(cluster.state, tmp_path)
+    restart(cluster, disk.host)
+    return disk.fault
 
 
 @pytest.fixture

@@ -149,6 +149,7 @@ def test_a_step_outlasts_a_kill_before_the_grace_ends_and_a_restart_of_the_coord
     spot.cluster.coordinator.wait()
     spot.cluster.start_coordinator("--insecure", "--lease", spot.lease)
     spot.add_worker(2)
+    spot.advance()
     spot.check_nothing_was_lost(step)
 
 

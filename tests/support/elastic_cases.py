@@ -1,5 +1,6 @@
 """An elastic PyTorch program, and the same training as a plain loop."""
 
+import ctypes
 import hashlib
 import os
 import signal
@@ -89,9 +90,11 @@ def work(
     gate=None,
     reproducible=True,
     hold=None,
+    advertise=None,
+    pause=0.1,
     **model,
 ):
-    """`harm` is (step, what). While the file `gate` exists, steps are slow. While the file
+    """`harm` is (step, what). While the file `gate` exists, steps `pause`. While the file
     `hold` exists, the load of a trained state is stuck, and says so in that file."""
     program = Program(**model)
 
@@ -124,6 +127,7 @@ def work(
         slots=SLOTS,
         codec=codec,
         reproducible=reproducible,
+        advertise=advertise,
         settings={"checkpoint.every": 20, **(settings or {})},
     )
     applied, passes = [], []
@@ -145,5 +149,14 @@ def work(
             bias = program.model.first.bias.data
             bias.view(torch.int32)[:2] += torch.tensor([1, -1])  # which a plain sum would miss
         if gate and os.path.exists(gate):
-            time.sleep(0.1)
+            time.sleep(pause)
     return {"digest": job.digest, "applied": applied, "weights": program.weights()}
+
+
+def work_on(network_namespace, variables, log, *arguments, **options):
+    """Works on a host of a lab, and returns the digest."""
+    with open(network_namespace) as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    os.environ.update(variables)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    return work(*arguments, **options)["digest"]

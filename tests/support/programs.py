@@ -81,9 +81,9 @@ class Program:
     def __init__(self, process, receiver):
         self.process, self._receiver = process, receiver
 
-    def result(self):
+    def result(self, seconds=120):
         """What the function returned, or the exception that it raised."""
-        assert self._receiver.poll(120), "the program has not ended"
+        assert self._receiver.poll(seconds), "the program has not ended"
         return self._receiver.recv()
 
     def exit_code(self):
