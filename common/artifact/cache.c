@@ -17,7 +17,6 @@
 #include "common/base/text.h"
 
 #define FORMAT_DIRECTORY "v1"
-#define LOCK_FILE ".gradwire-lock"
 #define USE_SUFFIX ".use"
 #define FALLBACK_DIRECTORY "/var/tmp/gradwire-%u"
 
@@ -169,7 +168,7 @@ gw_status gw_cache_admit(const gw_cache *cache, const char *id, uint64_t bytes, 
     GW_TRY(check_fallback_directory(cache, error));
     GW_TRY(gw_path_absolute(&all.path, cache->directory.text, FORMAT_DIRECTORY, error));
     GW_TRY(gw_directory_create_private(all.path.text, error));
-    GW_TRY(gw_path_join(&lock_path, all.path.text, LOCK_FILE, error));
+    GW_TRY(gw_path_join(&lock_path, all.path.text, GW_LOCK_FILE, error));
     GW_TRY(gw_file_lock(lock_path.text, &lock, error));
     all.directory = opendir(all.path.text); /* only now, so that NFS lists what others have added */
     gw_status status = all.directory ? make_room(&all, cache, id, bytes, error)

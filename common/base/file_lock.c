@@ -22,7 +22,6 @@ static gw_status lock(const char *path, int operation, int *descriptor, gw_error
         *descriptor = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
         if (*descriptor < 0)
             return gw_fail_on_path(error, "lock", path);
-        fchmod(*descriptor, 0600); /* if it was there already, and is ours */
         int cause = flock(*descriptor, operation) == 0 ? 0 : errno;
         if (cause == 0 && is_named(*descriptor, path))
             return GW_OK;

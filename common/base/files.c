@@ -163,12 +163,10 @@ gw_status gw_path_move_aside(const char *path, const char *name, const char *rea
     return rename(path, aside) == 0 ? GW_OK : gw_fail_on_path(error, "rename", path);
 }
 
-#define LOCK_FILE ".gradwire-lock"
-
 gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error) {
     gw_path file;
     *descriptor = -1;
-    GW_TRY(gw_path_join(&file, path, LOCK_FILE, error));
+    GW_TRY(gw_path_join(&file, path, GW_LOCK_FILE, error));
     gw_status status = gw_file_try_lock(file.text, descriptor, error);
     if (status == GW_TIMEOUT)
         return gw_fail(error, GW_INVALID, "%s is in use by another gradwire process", path);
@@ -178,6 +176,6 @@ gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error) 
 void gw_directory_unlock(const char *path, int descriptor) {
     gw_path file;
     gw_error unused;
-    gw_path_join(&file, path, LOCK_FILE, &unused); /* which locking has shown to fit */
+    gw_path_join(&file, path, GW_LOCK_FILE, &unused); /* which locking has shown to fit */
     gw_file_lock_remove(file.text, descriptor);
 }

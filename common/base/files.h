@@ -63,6 +63,8 @@ static inline gw_status gw_path_set_aside(const char *path, const char *reason, 
     return gw_path_move_aside(path, path, reason, error);
 }
 
+#define GW_LOCK_FILE ".gradwire-lock"
+
 /* Holds a directory for this process until `*descriptor` is closed, by a hidden file in it.
  * Unlocking also removes that file. */
 gw_status gw_directory_lock(const char *path, int *descriptor, gw_error *error);

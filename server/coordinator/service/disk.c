@@ -228,6 +228,7 @@ static gw_status make_state_private(const char *directory, gw_error *error) {
                                         "logs",
                                         "inputs",
                                         GW_RESERVE_FILE,
+                                        GW_LOCK_FILE,
                                         "coordinator.db",
                                         "coordinator.db-journal",
                                         "coordinator.db-wal",
