@@ -836,17 +836,19 @@ TEST(a_worker_with_fewer_sequences_and_the_same_time_is_not_slow) {
     steps = 100;
     batch = "5";
     start_three_workers();
-    for (uint64_t step = 2; step <= 30; step++) {
+    for (uint64_t step = 2; step <= 45; step++) {
         idle_but_for(0, 4);
         for (uint32_t slot = 0; slot < 3; slot++) {
             Gw__Report timed = report_of(step);
             timed.losses =
                 (Gw__SlotLoss *[]){&(Gw__SlotLoss){.slot = slot, .weight = 2 - slot / 2}};
             timed.n_losses = 1;
-            timed.compute_us = step <= 15 || slot < 2 ? 1000 : 2000;
+            /* From step 16 it takes twice as long, but at first for a negligible time. */
+            timed.compute_us = (step > 15 && step <= 30 ? 1000 : 400000)
+                               << (step > 15 && slot == 2);
             report(2 + slot, timed);
         }
-        assert_true(step > 15 || job()->n_slow_workers == 0);
+        assert_true(step > 30 || job()->n_slow_workers == 0);
     }
     assert_int_equal(job()->n_slow_workers, 1);
 }

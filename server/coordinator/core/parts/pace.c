@@ -9,7 +9,8 @@ enum {
     PERSISTENT_WINDOWS = 3
 };
 
-#define SLOW_RATIO 1.5 /* to the median worker's time for a token */
+#define SLOW_RATIO 1.5    /* to the median worker's time for a token */
+#define NOTABLE_SHARE 0.1 /* of a window, by which a slow worker's computing is longer */
 #define WORTHWHILE_GAIN 1.15
 
 /* When a worker would finish one more slot, while the slots are being dealt. */
@@ -162,27 +163,29 @@ static double slow_ratio(const gw_spec *spec) {
 }
 
 /* Returns the time of a step with the present deal. */
-static double measure_paces(gw_pace *pace) {
+static double measure_paces(gw_pace *pace, int64_t window_ms) {
     double longest = 0;
     GW_EACH_MEMBER (pace->replica->members, node) {
         gw_member *member = &node->member;
         if (member->window_weight > 0)
             member->pace = (double)member->window_us / (double)member->window_weight;
-        member->window_us = member->window_weight = 0;
         longest = GW_MAX(longest, member->slot_count * with_link(node, member->pace));
     }
-    double slow = slow_ratio(pace->spec) * median_pace(pace, false);
+    double usual = median_pace(pace, false), slow = slow_ratio(pace->spec) * usual;
     GW_EACH_MEMBER (pace->replica->members, node) {
         gw_member *member = &node->member;
-        member->slow_windows = member->pace > slow ? member->slow_windows + 1 : 0;
+        double excess_ms = (member->pace - usual) * (double)member->window_weight / 1e3;
+        bool is_slow = member->pace > slow && excess_ms >= NOTABLE_SHARE * (double)window_ms;
+        member->window_us = member->window_weight = 0;
+        member->slow_windows = is_slow ? member->slow_windows + 1 : 0;
         member->is_slow = member->slow_windows >= PERSISTENT_WINDOWS;
     }
     gw_pace_name_slow_workers(pace);
     return longest;
 }
 
-static double close_window(gw_pace *pace, uint32_t workers) {
-    double present = measure_paces(pace);
+static double close_window(gw_pace *pace, uint32_t workers, gw_moment at) {
+    double present = measure_paces(pace, at.now_ms - pace->window_began_ms);
     double gain = pace->spec->slots > workers ? present / deal(pace, false, NULL) : 1;
     pace->uneven_windows = gain > WORTHWHILE_GAIN ? pace->uneven_windows + 1 : 0;
     if (pace->uneven_windows < PERSISTENT_WINDOWS || gw_replicas_is_final(pace->replica))
@@ -200,7 +203,7 @@ double gw_pace_time_step(gw_pace *pace, uint32_t workers, gw_moment at) {
         return 0;
     bool is_whole =
         pace->window_steps >= WINDOW_STEPS && at.now_ms - pace->window_began_ms >= WINDOW_MS;
-    double gain = is_whole ? close_window(pace, workers) : 0;
+    double gain = is_whole ? close_window(pace, workers, at) : 0;
     if (is_whole || pace->window_steps == 0) {
         pace->window_began_ms = at.now_ms;
         pace->window_steps = 0;
