@@ -19,6 +19,7 @@ class Network(ExitStack):
             self.lab = made.enter_context(closing(Lab(hosts, megabits)))
             where = {"listen": f"{self.lab.address(0)}:0", "host": self.lab.on(0)}
             self.cluster = made.enter_context(Cluster("--insecure", *options, **where))
+            made.callback(lambda: print(self.cluster.log.read_text()[-20000:]))  # shown on failure
             self.push(made.pop_all())
 
     def add_server(self, host, *options):

@@ -9,13 +9,14 @@ void gw_handover_take_join(gw_node *node, const Gw__Join *join) {
     node->member.saves_locally = join->saves_locally;
 }
 
+/* Only a worker that has given its grace period acts on the message. */
 static void tell(const gw_handover *handover, gw_node *node, bool is_relied_on, gw_moment at) {
     gw_member *member = &node->member;
     Gw__Unsaved unsaved = GW__UNSAVED__INIT;
     unsaved.job_id = handover->checkpoints->spec->terms.id;
     unsaved.checkpoint_step = handover->checkpoints->durable_step;
     unsaved.step = is_relied_on && member->step > unsaved.checkpoint_step ? member->step : 0;
-    if (member->was_told_unsaved && member->told_step == unsaved.step)
+    if (!member->grace_ms || (member->was_told_unsaved && member->told_step == unsaved.step))
         return;
     member->was_told_unsaved = true;
     member->told_step = unsaved.step;

@@ -69,6 +69,7 @@ void gw_link_rates_take_reading(gw_link_rates *rates, const gw_node *node,
 
 static void add_stream(gw_link *link, double rate) {
     gw_stream_group *group = &link->streams[GW_MIN(ilogb(rate), GW_RATE_OCTAVES - 1)];
+    link->probed_sum += rate;
     group->lowest_rate = group->count++ ? fminf(group->lowest_rate, (float)rate) : (float)rate;
 }
 

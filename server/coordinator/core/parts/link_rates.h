@@ -30,6 +30,7 @@ typedef struct gw_link {
     bool has_answered;
     gw_stream_group streams[GW_RATE_OCTAVES];
     double probed_rate; /* in both directions at once; 0 if all its peers are on its host */
+    double probed_sum;  /* of its streams, which is too high if they took turns */
 
     /* link_review.c */
     bool is_slow, is_news;

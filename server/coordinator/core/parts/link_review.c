@@ -249,7 +249,7 @@ static gw_review_outcome watch(gw_link_review *review, gw_moment at) {
 /* Gives each link the rate that the probe has shown. The probe is as slow as the slower direction,
  * so the readings of a link that they too show as slow say which that is. One probe alone may have
  * met with bad luck: it counts only for a link that is about as slow as a suspect, behind which it
- * was hidden. A sound link that the other ends held back keeps what its readings have shown. */
+ * was hidden. A sound link that the other ends held back counts with the most that it has shown. */
 static void confirm(gw_link_review *review, const best_rates *best) {
     double step_s = review->gains.step_s;
     GW_EACH_LINK (&review->rates, link) {
@@ -269,7 +269,7 @@ static void confirm(gw_link_review *review, const best_rates *best) {
                     fmax(link->probed_rate, fmin(read[way], best->of_role[link->is_server][way]));
             if (!link->is_slow && best->slow_ratio[link->is_server] == CAPPED_RATIO)
                 link->rates[way] =
-                    fmax(link->probed_rate, fmin(read[way], best->of_role[!link->is_server][way]));
+                    fmax(link->probed_sum, fmin(read[way], best->of_role[!link->is_server][way]));
             link->node->link.rates[way] = link->rates[way];
         }
     }
@@ -290,6 +290,7 @@ static void record(gw_link *link, gw_slow_node *slow, const best_rates *best) {
     bool is_named = best->slow_ratio[link->is_server] * slow->rate < slow->others_rate;
     link->is_news = is_named && !slow->has_slow_link;
     slow->has_slow_link |= is_named;
+    link->node->link.slow_rate = slow->has_slow_link ? slow->rate : 0;
     if (link->is_server) {
         slow->speed = fmin(fmax(relative_rate(link, best, way), 1e-6), 1);
         return;
