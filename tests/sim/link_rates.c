@@ -1,9 +1,7 @@
 #include "tests/sim/link_rates.h"
 
 #include <math.h>
-#include <string.h>
 
-#include "common/base/text.h"
 #include "common/base/thread_load.h"
 #include "tests/sim/fake.h"
 #include "tests/sim/scenario.h"
@@ -102,12 +100,9 @@ int64_t sim_link_slow_down(sim_process *victim) {
     return 4L * LONGEST_STEP_MS * steps;
 }
 
-bool sim_link_was_slow(const char *text) {
-    for (const link_state *state = states; state; state = state->next) {
-        gw_short_text name;
-        gw_format(name.text, sizeof name.text, "%s ", state->process->name);
-        if (state->was_slow && strstr(text, name.text))
+bool sim_any_link_was_slow(void) {
+    for (const link_state *state = states; state; state = state->next)
+        if (state->was_slow)
             return true;
-    }
     return false;
 }

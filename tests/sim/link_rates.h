@@ -23,5 +23,4 @@ int64_t sim_link_delay_ms(const sim_process *from, const sim_process *to, size_t
  * by how much that may delay the jobs. */
 int64_t sim_link_slow_down(sim_process *victim);
 
-/* Whether `text` names a process whose link has ever been slowed. */
-bool sim_link_was_slow(const char *text);
+bool sim_any_link_was_slow(void);

@@ -80,7 +80,7 @@ static bool drops_replica(const sim_worker *worker, const Gw__CoordinatorMessage
     const sim_job *job = worker->job;
     uint64_t saved = sim_disk_newest_checkpoint(job);
     if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_RELEASE) {
-        *kept_step = GW_MAX(saved, notes_of(job)->most_step);
+        *kept_step = GW_MAX(saved, GW_MAX(notes_of(job)->most_step, notes_of(job)->returned_step));
         return message->release->job_id == job->id && !sim_disk_has_ended(job);
     }
     if (message->kind_case != GW__COORDINATOR_MESSAGE__KIND_ORDER)

@@ -156,9 +156,18 @@ static void go_on_from(sim_job *job, uint64_t step) {
     job->notes->committed_step = step;
 }
 
+static bool is_with_a_worker(const sim_job *job, uint64_t step) {
+    SIM_EACH_PROCESS (process) {
+        const sim_worker *worker = sim_as_worker(process);
+        if (worker && worker->job == job && worker->has_replica && worker->held_step == step)
+            return true;
+    }
+    return has_been_held(job, step);
+}
+
 void sim_oracle_output_begun(sim_job *job, uint64_t step) {
     uint64_t saved = sim_disk_newest_checkpoint(job);
-    SIM_REQUIRE(step == saved || (step > saved && has_been_held(job, step)),
+    SIM_REQUIRE(step == saved || (step > saved && is_with_a_worker(job, step)),
                 "the job goes back to step %" PRIu64 ", and not to its newest checkpoint", step);
     sim_counts[SIM_SAW_OLDER_REPLICA] += step > saved;
     sim_loss_oracle_going_back(job, step);
@@ -468,7 +477,8 @@ static bool is_explained(const sim_job *job, const Gw__Event *event) {
     case GW__EVENT_KIND__EVENT_KIND_LINK_LOST:
         return sim_cause_between(SIM_LINK_CUT | SIM_WORKER_AWAY | SIM_SERVER_AWAY, at_ms, at_ms);
     case GW__EVENT_KIND__EVENT_KIND_LINK_SLOW:
-        return sim_link_was_slow(event->cause) || sim_cause_between(SIM_ANY_CAUSE, 0, at_ms);
+        /* A node whose peers all have slow links cannot be told from them. */
+        return sim_any_link_was_slow() || sim_cause_between(SIM_ANY_CAUSE, 0, at_ms);
     case GW__EVENT_KIND__EVENT_KIND_COORDINATOR_RESTARTED:
         return sim_cause_between(SIM_COORDINATOR_DIES, at_ms, at_ms);
     case GW__EVENT_KIND__EVENT_KIND_RESULTS_DIFFERED:

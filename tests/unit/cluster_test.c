@@ -844,7 +844,7 @@ TEST(a_worker_with_fewer_sequences_and_the_same_time_is_not_slow) {
                 (Gw__SlotLoss *[]){&(Gw__SlotLoss){.slot = slot, .weight = 2 - slot / 2}};
             timed.n_losses = 1;
             /* From step 16 it takes twice as long, but at first for a negligible time. */
-            timed.compute_us = (step > 15 && step <= 30 ? 1000 : 400000)
+            timed.compute_us = (step > 15 && step <= 30 ? 1000U : 400000U)
                                << (step > 15 && slot == 2);
             report(2 + slot, timed);
         }

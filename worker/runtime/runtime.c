@@ -49,6 +49,7 @@ static void begin_local_load(gw_runtime *runtime, uint64_t step) {
     gw_snapshot_assign(&runtime->snapshot, NULL);
     gw_step_metrics_reset(&runtime->metrics, step);
     runtime->step = step;
+    runtime->is_checkpoint_due = false;
     runtime->work.source = GW_STATE_LOCAL_CHECKPOINT;
     runtime->actions = gw_actions_of_return();
 }
@@ -235,6 +236,7 @@ static gw_status pull(gw_runtime *runtime, gw_state_source source, gw_error *err
     gw_uploader_keep(&runtime->uploader, NULL, 0);
     gw_snapshot_assign(&runtime->snapshot, NULL);
     runtime->metrics.last.step = 0;
+    runtime->is_checkpoint_due = false;
     if (source == GW_STATE_CHECKPOINT) {
         if (gw_state_transfer_resume(&runtime->transfer, order, &step, error) != GW_OK)
             return gw_membership_confirm_failure(runtime->membership, error);

@@ -99,8 +99,11 @@ static void order_fetches(gw_job *job, gw_moment at) {
     }
     gw_node *sender =
         gw_joins_has_fetcher(&job->joins) ? gw_joins_choose_sender(&job->joins) : NULL;
-    if (sender)
-        gw_replicas_order(&job->replica, sender, offer, 0, at);
+    if (!sender)
+        return;
+    if (gw_member_has_order(sender, GW_ORDER(SAVE)))
+        gw_checkpoints_forget_member(&job->checkpoints, sender);
+    gw_replicas_order(&job->replica, sender, offer, 0, at);
 }
 
 bool gw_job_await_needed_newcomers(gw_job *job, gw_moment at) {

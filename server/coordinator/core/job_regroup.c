@@ -30,11 +30,15 @@ static void release_drained(gw_job *job, gw_node *node, gw_moment at) {
     gw_job_follow_handover(job, at);
 }
 
-/* A worker without the replica has nothing to hand over. One that has not joined may have it. */
+/* A worker without the replica has nothing to hand over. One that has not joined may have it, and
+ * so may one that has brought a replica to a job whose record was lost. */
 static void release_idle_drainers(gw_job *job, gw_moment at) {
+    const gw_node *last_hope =
+        job->replica.exists ? NULL
+                            : gw_replicas_find_newest(&job->replica, job->checkpoints.durable_step);
     for (uint32_t i = job->members.count; i-- > 0;) {
         gw_node *node = job->members.nodes[i];
-        if (node->is_draining && !gw_job_is_held_by(job, node) &&
+        if (node->is_draining && !gw_job_is_held_by(job, node) && node != last_hope &&
             (node->member.has_joined || gw_replicas_count_holders(&job->replica) > 0 ||
              !job->replica.exists))
             release_drained(job, node, at);

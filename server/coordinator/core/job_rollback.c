@@ -42,8 +42,7 @@ void gw_job_follow_if_ahead(gw_job *job, const gw_node *node, const Gw__Position
 
 /* After a restart, the record is the only exact source for the number of lost steps. */
 static void store_loss(gw_job *job, gw_moment at) {
-    if (job->replica.is_loss_stored || job->replica.step <= job->checkpoints.durable_step ||
-        job->pause.is_requested)
+    if (job->replica.is_loss_stored || job->replica.step <= job->checkpoints.durable_step)
         return;
     gw_replicas_note_loss_stored(&job->replica);
     gw_job_store(job, at);
@@ -59,7 +58,8 @@ void gw_job_watch_replica(gw_job *job, gw_moment at) {
     gw_replicas_time_wait(&job->replica, at);
     if (gw_replicas_count_holders(&job->replica) > 0 || gw_members_workers_away(&job->members) > 0)
         return;
-    store_loss(job, at);
+    if (!job->pause.is_requested) /* a pause stores the job once it is complete */
+        store_loss(job, at);
     /* A worker with an older replica must save it before it is released. */
     const gw_node *fallback = find_fallback(job);
     if (fallback && (fallback->is_draining || job->life.pending_verdict.status != GW_OK ||

@@ -44,27 +44,35 @@ void gw_joins_admit(gw_node *node, const Gw__Join *join) {
     node->member.can_follow = join->can_follow;
 }
 
+static bool can_send(const gw_replicas *replica, const gw_node *node, bool may_be_saving) {
+    return gw_replicas_is_held_by(replica, node) &&
+           (!node->member.order || (may_be_saving && gw_member_has_order(node, GW_ORDER(SAVE))));
+}
+
 /* One sender is enough, since newcomers pass the pieces on among themselves. The longest-standing
  * has slot 0 as a rule, and so has the memory for a copy, which it keeps for checkpoints. After a
- * round that came to nothing the next holder has its turn. */
+ * round that came to nothing the next holder has its turn. If all holders are uploading before they
+ * leave, one stops for the newcomer, since the upload may not end in time. */
 gw_node *gw_joins_choose_sender(gw_joins *joins) {
     const gw_replicas *replica = joins->replica;
-    uint32_t holders = 0;
+    uint32_t idle = 0, idle_or_saving = 0;
     GW_EACH_MEMBER (replica->members, node) {
         if (!gw_replicas_is_held_by(replica, node))
             continue;
         if (node->member.transfer_round == replica->transfer_round &&
             node->member.order_kind != GW_ORDER(FETCH))
             return NULL;
-        holders += !node->member.order;
+        idle += can_send(replica, node, false);
+        idle_or_saving += can_send(replica, node, true);
     }
+    uint32_t holders = idle ? idle : idle_or_saving;
     if (holders == 0)
         return NULL;
     joins->sender_turn += joins->is_sender_in_doubt;
     joins->is_sender_in_doubt = true;
     uint32_t place = joins->sender_turn % holders;
     GW_EACH_MEMBER (replica->members, node)
-        if (gw_replicas_is_held_by(replica, node) && !node->member.order && place-- == 0)
+        if (can_send(replica, node, idle == 0) && place-- == 0)
             return node;
     return NULL;
 }
