@@ -17,6 +17,7 @@ typedef struct loss_notes {
 
     bool owes_event; /* it has gone back to `resumed_step`, from `owed_step` or later */
     uint64_t resumed_step, owed_step;
+    bool went_to_replica;   /* which takes no order, and so does not wait for the record */
     uint64_t returned_step; /* the newest replica shown since the last commit */
 } loss_notes;
 
@@ -40,8 +41,10 @@ void sim_loss_oracle_coordinator_started(void) {
         uint64_t on_disk = GW_MAX(sim_disk_last_line(job), sim_disk_newest_checkpoint(job));
         notes->least_step = GW_MAX(record->status->step, on_disk);
         notes->most_step = GW_MAX(notes->most_step, notes->least_step);
-        SIM_REQUIRE(!notes->owes_event || notes->least_step >= notes->owed_step,
-                    "a restart forgets lost steps without an event");
+        SIM_REQUIRE(!notes->owes_event || notes->least_step >= notes->owed_step ||
+                        notes->went_to_replica,
+                    "a restart forgets the steps from %" PRIu64 " to %" PRIu64 " without an event",
+                    notes->least_step, notes->owed_step);
         notes->owes_event = false;
     }
 }
@@ -110,6 +113,7 @@ void sim_loss_oracle_going_back(const sim_job *job, uint64_t step) {
     loss_notes *notes = notes_of(job);
     notes->owes_event = notes->has_planned && step < notes->least_step;
     notes->owed_step = notes->least_step;
+    notes->went_to_replica = step > sim_disk_newest_checkpoint(job);
     notes->resumed_step = notes->least_step = step;
 }
 

@@ -117,12 +117,19 @@ static sim_worker *holder_in(sim_process *process, const sim_job *job) {
                : NULL;
 }
 
+/* Witnesses may have left since a replica was corrupted. */
+static bool is_tied(const sim_job *job) {
+    int sound = 0;
+    SIM_EACH_PROCESS (process)
+        sound += !process->is_dead && holder_in(process, job);
+    return job->notes->may_tie || (sound == 1 && job->notes->corrupt_until_ms == GW_NEVER);
+}
+
 static void check_nothing_is_lost(const sim_job *job, uint64_t from_step) {
     SIM_EACH_PROCESS (process) {
         const sim_worker *holder = holder_in(process, job);
         SIM_REQUIRE(!holder || holder->held_step <= from_step || process->is_dead ||
-                        sim_was_out_of_reach(process) || job->notes->may_tie ||
-                        job->notes->is_from_backup,
+                        sim_was_out_of_reach(process) || is_tied(job) || job->notes->is_from_backup,
                     "committed steps are lost: the job goes on from step %" PRIu64
                     ", and %s holds step %" PRIu64,
                     from_step, process->name, holder->held_step);

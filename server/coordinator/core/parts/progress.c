@@ -135,7 +135,10 @@ void gw_progress_flush(gw_progress *progress, gw_moment at) {
 
 void gw_progress_take_metrics(gw_progress *progress, const Gw__Metrics *metrics, gw_moment at) {
     if (!metrics || metrics->step > progress->replica->step ||
-        metrics->step <= progress->metrics.step)
+        metrics->step < progress->metrics.step)
+        return;
+    /* After a restart, the record may have a step whose line never reached the disk. */
+    if (metrics->step == progress->metrics.step && metrics->step <= progress->recorded_step)
         return;
     keep_metrics(progress, metrics);
     record_if_complete(progress, at);
