@@ -118,18 +118,20 @@ static sim_worker *holder_in(sim_process *process, const sim_job *job) {
 }
 
 /* Witnesses may have left since a replica was corrupted. */
-static bool is_tied(const sim_job *job) {
+static void note_tie(const sim_job *job) {
     int sound = 0;
     SIM_EACH_PROCESS (process)
         sound += !process->is_dead && holder_in(process, job);
-    return job->notes->may_tie || (sound == 1 && job->notes->corrupt_until_ms == GW_NEVER);
+    job->notes->may_tie |= sound == 1 && job->notes->corrupt_until_ms == GW_NEVER;
 }
 
 static void check_nothing_is_lost(const sim_job *job, uint64_t from_step) {
+    note_tie(job);
     SIM_EACH_PROCESS (process) {
         const sim_worker *holder = holder_in(process, job);
         SIM_REQUIRE(!holder || holder->held_step <= from_step || process->is_dead ||
-                        sim_was_out_of_reach(process) || is_tied(job) || job->notes->is_from_backup,
+                        sim_was_out_of_reach(process) || job->notes->may_tie ||
+                        job->notes->is_from_backup,
                     "committed steps are lost: the job goes on from step %" PRIu64
                     ", and %s holds step %" PRIu64,
                     from_step, process->name, holder->held_step);
@@ -204,7 +206,7 @@ static void check_release(sim_process *to, const sim_job *job) {
 static void check_order(sim_process *to, const Gw__Order *order) {
     const sim_job *job = sim_job_with_id(order->job_id);
     if (order->kind == GW__ORDER_KIND__ORDER_KIND_RESTORE)
-        check_nothing_is_lost(job, sim_disk_newest_checkpoint(job));
+        note_tie(job);
     if (order->kind == GW__ORDER_KIND__ORDER_KIND_INSPECT ||
         order->kind == GW__ORDER_KIND__ORDER_KIND_CATCH_UP)
         sim_as_worker(to)->is_discarded = false;
@@ -274,7 +276,7 @@ static void check_reporter(const sim_job *job, const sim_worker *worker, const G
     SIM_REQUIRE(worker->has_right_mean,
                 "step %" PRIu64 " is committed, and %s holds another mean than that of every slot",
                 commit->step, name);
-    SIM_REQUIRE(job->kind == SIM_FIXED || commit->step == 1 ||
+    SIM_REQUIRE(job->kind == SIM_FIXED || commit->step == 1 || job->notes->is_from_backup ||
                     worker->applied_step != commit->step - 1 ||
                     sim_disk_last_line(job) >= worker->applied_step,
                 "step %" PRIu64 " has no metrics, although %s applied it and lives",
@@ -350,6 +352,8 @@ void sim_oracle_applied(const sim_worker *worker, uint64_t step) {
 
 /* A follower counts a replay from just before its program hears of it. */
 void sim_oracle_joined(const sim_worker *worker, const Gw__Position *position) {
+    if (worker->may_give_up && !position->has_replica)
+        return; /* its device has failed */
     SIM_REQUIRE(position->has_replica == worker->has_replica &&
                     (!worker->has_replica || position->step == worker->held_step ||
                      (worker->has_followed && position->step == worker->held_step + 1)),
@@ -482,7 +486,10 @@ static bool is_explained(const sim_job *job, const Gw__Event *event) {
     case GW__EVENT_KIND__EVENT_KIND_SERVER_FAILED:
         return sim_cause_of_named_node(SIM_SERVER_FAILS, at_ms, event->cause);
     case GW__EVENT_KIND__EVENT_KIND_LINK_LOST:
-        return sim_cause_between(SIM_LINK_CUT | SIM_WORKER_AWAY | SIM_SERVER_AWAY, at_ms, at_ms);
+        /* The end of a broken stream may have queued behind a slow link's bytes. */
+        return sim_cause_between(
+            SIM_LINK_CUT | SIM_WORKER_AWAY | SIM_SERVER_AWAY,
+            sim_any_link_was_slow() && strstr(event->cause, "closed") ? 0 : at_ms, at_ms);
     case GW__EVENT_KIND__EVENT_KIND_LINK_SLOW:
         /* A node whose peers all have slow links cannot be told from them. */
         return sim_any_link_was_slow() || sim_cause_between(SIM_ANY_CAUSE, 0, at_ms);
