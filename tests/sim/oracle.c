@@ -352,8 +352,6 @@ void sim_oracle_applied(const sim_worker *worker, uint64_t step) {
 
 /* A follower counts a replay from just before its program hears of it. */
 void sim_oracle_joined(const sim_worker *worker, const Gw__Position *position) {
-    if (worker->may_give_up && !position->has_replica)
-        return; /* its device has failed */
     SIM_REQUIRE(position->has_replica == worker->has_replica &&
                     (!worker->has_replica || position->step == worker->held_step ||
                      (worker->has_followed && position->step == worker->held_step + 1)),

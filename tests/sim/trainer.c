@@ -124,6 +124,7 @@ void fake_gw_train(const gw_worker_resources *resources, const gw_assignment *as
         serve(&self, &why);
     gw_assignment_resign(assignment, &why);
     gw_runtime_free(&self.runtime);
+    self.worker->has_replica = false; /* it may have loaded one after its release */
     gw_checkpoint_free(&self.identity);
     sim_thread_allow_hangs(false);
 }

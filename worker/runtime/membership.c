@@ -183,6 +183,9 @@ static void session_lost(void *context, const gw_error *why) {
 }
 
 static void send_join(gw_membership *membership) {
+    gw_error unused;
+    if (membership->assignment && gw_assignment_check(membership->assignment, &unused) != GW_OK)
+        return;
     Gw__Join join = *membership->join;
     lock(membership);
     Gw__Position position = gw_worker_state_position(&membership->state);

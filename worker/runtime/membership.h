@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/session/session.h"
+#include "worker/runtime/assignment.h"
 #include "worker/runtime/follower.h"
 #include "worker/runtime/worker_state.h"
 
@@ -13,7 +14,8 @@ typedef struct gw_membership {
     uint64_t free_bytes; /* of the host's memory, when the membership was made */
 
     /* These belong to the loop's thread. */
-    gw_session *session; /* NULL before it connects and after it has disconnected */
+    gw_session *session;             /* NULL before it connects and after it has disconnected */
+    const gw_assignment *assignment; /* an elastic worker's; it joins only while that lasts */
     gw_session_listener listener;
     gw_follower follower;
     gw_task follow;

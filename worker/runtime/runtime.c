@@ -41,6 +41,7 @@ static gw_local_saver *saver_of(const gw_runtime *runtime) {
 
 static void connect_membership(void *context) {
     gw_runtime *runtime = context;
+    runtime->membership->assignment = runtime->client.assignment;
     gw_membership_connect(runtime->membership, runtime->client.assignment->node->session);
     gw_local_saver_joined(saver_of(runtime), runtime->membership);
 }
