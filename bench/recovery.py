@@ -30,7 +30,7 @@ class Bench:
         self.steps: list[tuple[float, int]] = []  # each that was seen, after its time
         self.nodes: dict[str, list[Process]] = {"server": [], "worker": []}
         self.replace_nodes()
-        settings = [f"name={NAME}", "train.steps=100000000"]
+        settings = [f"name={NAME}", "train.steps=100000000", *options.set]
         self.command("submit", options.job, *(f"--set={each}" for each in settings))
 
     def command(self, *arguments: object) -> dict[str, object]:
@@ -184,6 +184,7 @@ def main() -> None:
     parser.add_argument("job", type=Path, help="a job file")
     parser.add_argument("--workers", type=int, default=4, help="from 2 to the job's slots")
     parser.add_argument("--servers", type=int, default=2, help="at least 2")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--lease", default="5s")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

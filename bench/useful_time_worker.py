@@ -60,7 +60,8 @@ def under_torchft(training: Training, options: argparse.Namespace) -> Iterator[t
         training.optimizer.load_state_dict(state["optimizer"])
 
     timeout = timedelta(seconds=options.timeout)
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    distributed: Any = torch.distributed
+    store = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timeout=timeout),
         load_state_dict=load,

@@ -64,8 +64,10 @@ static void add_load(gw_row *row, const Gw__NodeStatus *node) {
 /* The slower direction. */
 static void add_link(gw_row *row, const Gw__NodeStatus *node) {
     double rate = GW_MIN(node->send_rate, node->receive_rate);
-    gw_row_add(row, rate > 0 ? "%s/s%s" : "", gw_bytes_text(rate).text,
-               node->has_slow_link ? ", slow" : "");
+    if (rate > 0)
+        gw_row_add(row, "%s/s%s", gw_bytes_text(rate).text, node->has_slow_link ? ", slow" : "");
+    else
+        gw_row_add(row, "%s", "");
 }
 
 static void fill_without_jobs(gw_row *row, const void *item) {

@@ -173,7 +173,7 @@ gw_status gw_cache_admit(const gw_cache *cache, const char *id, uint64_t bytes, 
     all.directory = opendir(all.path.text); /* only now, so that NFS lists what others have added */
     gw_status status = all.directory ? make_room(&all, cache, id, bytes, error)
                                      : gw_fail_on_path(error, "open", all.path.text);
-    if (status == GW_OK)
+    if (all.directory && status == GW_OK)
         status = take_place(&all, id, bytes, pin, error);
     if (all.directory)
         closedir(all.directory);

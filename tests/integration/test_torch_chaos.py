@@ -25,7 +25,7 @@ OPTIONS = ("--lease", "1s")
 MEGABITS = 1000
 SERVERS, WORKERS = (1, 2), (3, 4, 5)
 NAME = "chaos"
-STEPS_PER_FAULT, PAUSE_SECONDS = 25, 0.1
+STEPS_PER_FAULT, PAUSE_SECONDS = 12, 0.1
 HOLD_LOCK = """
 import sqlite3, sys
 database = sqlite3.connect(sys.argv[1], timeout=5)

@@ -52,7 +52,7 @@ void sim_link_slow_to(const sim_process *process, sim_link link) {
 static double pass(const sim_process *process, bool is_sent, double bytes) {
     link_state *state = usual.send_rate > 0 ? find_or_add(process) : find(process);
     double rate = !state ? 0 : is_sent ? state->link.send_rate : state->link.receive_rate;
-    if (rate == 0)
+    if (!state || rate == 0)
         return 0;
     double *passed_ms = is_sent ? &state->sent_ms : &state->received_ms;
     *passed_ms = fmax(*passed_ms, (double)sim.now_ms - 1e3 * state->link.burst_bytes / rate);

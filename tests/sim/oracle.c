@@ -427,13 +427,16 @@ void sim_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message) {
 }
 
 /* A replica is compared only in the next step, so a corrupt one can spoil a validation. A job that
- * fails writes its last line without waiting for one. */
+ * fails writes its last line without waiting for one, and so does one that a late holder overtakes.
+ */
 void sim_oracle_recording(const sim_job *job, uint64_t step, const sim_line *line) {
     SIM_REQUIRE(step > sim_disk_last_line(job) && step <= job->model.steps,
                 "the metrics of step %" PRIu64 " are recorded twice, or out of order", step);
     SIM_REQUIRE(is_near(line->loss, sim_model_loss(&job->model, step - 1, step)),
                 "the recorded loss of step %" PRIu64 " is wrong", step);
-    SIM_REQUIRE(line->has_validation == sim_job_validates(job, step) || job->deadly_step,
+    SIM_REQUIRE(line->has_validation == sim_job_validates(job, step) || job->deadly_step ||
+                    (step == job->notes->committed_step && step < job->model.steps &&
+                     has_been_held(job, job->model.steps)),
                 "the validation after step %" PRIu64 " is missing", step);
     SIM_REQUIRE(!line->has_validation || job->notes->steps[step].was_corrupted ||
                     is_near(line->validation_loss, sim_model_loss(&job->model, step, step)),

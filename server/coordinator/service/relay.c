@@ -151,6 +151,8 @@ void gw_relay_add_receiver(gw_relay *relay, const char *name, gw_stream *stream)
 }
 
 void gw_relay_stop(gw_relay *relay) {
-    while (relay->calls)
-        end(relay->calls);
+    for (relayed_call *call = relay->calls, *next; call; call = next) {
+        next = call->next;
+        end(call);
+    }
 }
