@@ -25,7 +25,7 @@ OPTIONS = ("--lease", "1s")
 MEGABITS = 1000
 SERVERS, WORKERS = (1, 2), (3, 4, 5)
 NAME = "chaos"
-STEPS_PER_FAULT, PAUSE_SECONDS = 12, 0.1
+STEPS, PAUSE_SECONDS = 300 + 6 * FAULTS, 0.1
 HOLD_LOCK = """
 import sqlite3, sys
 database = sqlite3.connect(sys.argv[1], timeout=5)
@@ -57,7 +57,7 @@ class Chaos:
         return self.programs.start(
             work_on,
             *(self.lab.namespace_file(host), variables, self.cluster.log),
-            *(name, FAULTS * STEPS_PER_FAULT),
+            *(name, STEPS),
             codec="int8",
             settings={"checkpoint.every": 25, "workers.attempts": 1000},
             gate=self.gate,
@@ -247,7 +247,7 @@ def test_a_job_that_suffers_every_kind_of_fault_ends_with_the_undisturbed_digest
     net = network(6, MEGABITS, *OPTIONS)
     with (
         closing(Programs(net.cluster, "elastic_cases")) as programs,
-        closing(SmallDisk(net.cluster.state)) as disk,
+        closing(SmallDisk(net.cluster.state, 64)) as disk,
     ):
         chaos = Chaos(net, programs, disk, tmp_path)
         chaos.gate.touch()

@@ -39,8 +39,9 @@ class FaultyDisk:
 class SmallDisk:
     """A file system that only the commands after `host` see. It outlasts their restarts."""
 
-    def __init__(self, path):
-        mount = in_mount_namespace(f"mount -t tmpfs -o size=16m none {path}")
+    def __init__(self, path, mebibytes=16):
+        self.size = mebibytes << 20
+        mount = in_mount_namespace(f"mount -t tmpfs -o size={self.size} none {path}")
         self.holder = subprocess.Popen([*mount, "sleep", "7200"])
         wait_until(lambda: Path(f"/proc/{self.holder.pid}/comm").read_text() == "sleep\n")
         self.host = ["nsenter", f"-t{self.holder.pid}", "-U", "-m", "--preserve-credentials"]
@@ -49,7 +50,7 @@ class SmallDisk:
     def fill(self, leaving=0):
         filler = self.path / "filler"
         with pytest.raises(OSError, match="No space"), filler.open("ab") as file:
-            file.write(bytes(2**25))
+            file.write(bytes(2 * self.size))
         os.truncate(filler, filler.stat().st_size - leaving)
 
     def use_up_reserve(self):
