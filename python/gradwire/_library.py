@@ -140,6 +140,7 @@ class Errand(ctypes.Structure):
         ("exchange", c_void_p),
         ("step", POINTER(Step)),
         ("digest", c_char_p),
+        ("may_show", ctypes.c_bool),
     )
 
 
@@ -160,6 +161,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "gw_handle_wait": [c_void_p, Handle, c_int64],
     "gw_elastic_open": [POINTER(ElasticOptions), POINTER(Tensor), c_size_t, POINTER(c_void_p)],
     "gw_elastic_next": [c_void_p, POINTER(POINTER(Errand))],
+    "gw_elastic_show": [c_void_p, POINTER(File), c_size_t],
     "gw_elastic_lend": [c_void_p, POINTER(File), c_size_t, Release, c_size_t],
 }
 

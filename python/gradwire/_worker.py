@@ -14,8 +14,10 @@ from gradwire._traits import Trait
 
 
 class Chore(enum.Enum):
-    """The errands that are not steps. Their numbers are the library's."""
+    """The errands that are not steps. Their numbers are the library's, but for SHOW."""
 
+    SHOW = -1
+    """A SAVE that only compares the state with the other workers'."""
     SAVE = 1
     LOAD = 2
     DONE = 3
@@ -102,7 +104,7 @@ class Worker:
             errand = found.contents
             if errand.kind != _library.STEP:
                 self.digest = errand.digest.decode() if errand.digest else None
-                return Chore(errand.kind)
+                return Chore.SHOW if errand.may_show else Chore(errand.kind)
             step = errand.step.contents
             exchange = Steps(self.connection, ctypes.c_void_p(errand.exchange))
             return Step(step.number, step.slots[: step.slot_count], exchange)
@@ -120,6 +122,16 @@ class Worker:
         self.connection.call(
             "gw_elastic_lend", self._pointer, array, len(array), self._release, loan
         )
+
+    def show(self, files: Mapping[str, Sequence[memoryview]]) -> None:
+        """Each file is in parts, which the library reads during the call."""
+        entries = [
+            _library.File(name.encode(), _address(part), len(part))
+            for name, parts in files.items()
+            for part in parts
+        ]
+        array = (_library.File * len(entries))(*entries)
+        self.connection.call("gw_elastic_show", self._pointer, array, len(array))
 
     def set_fingerprint(self, fingerprint: int) -> None:
         set_it = self.connection.library.gw_elastic_set_fingerprint

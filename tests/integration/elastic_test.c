@@ -34,6 +34,8 @@ typedef struct worker {
     uint64_t first_step, last_step;
     gw_errand_kind end;
     gw_error fault;
+    bool shows;
+    int shown_states;
 } worker;
 
 static const gw_tensor manifest[] = {{"weights", GW_FLOAT32, 1, {VALUES}}};
@@ -120,8 +122,22 @@ static void take_back(void *context) {
     free(lent);
 }
 
-static gw_status save(worker *self, gw_elastic *elastic, gw_error *error) {
+/* Workers that show their state must agree with those that save it. */
+static gw_status show(worker *self, gw_elastic *elastic, gw_error *error) {
+    const uint8_t *bytes = (const uint8_t *)&self->state;
+    gw_file parts[] = {{"model.safetensors", bytes, 3},
+                       {"model.safetensors", bytes + 3, sizeof self->state - 3},
+                       {"notes.txt", "not compared", 12}};
+    GW_ASSERT(gw_elastic_show(elastic, parts + 2, 1, error) == GW_INVALID);
+    self->shown_states++;
+    return gw_elastic_show(elastic, parts, GW_COUNT(parts), error);
+}
+
+static gw_status save(worker *self, gw_elastic *elastic, bool may_show, gw_error *error) {
     gw_file file = {"model.safetensors", &self->state, sizeof self->state};
+    if (may_show && self->shows)
+        return show(self, elastic, error);
+    GW_ASSERT(may_show || gw_elastic_show(elastic, &file, 1, error) == GW_INVALID);
     if (!self->is_thorough)
         return gw_elastic_save(elastic, &file, 1, error);
     loan *lent = malloc(sizeof *lent);
@@ -146,7 +162,7 @@ static gw_status serve(worker *self, gw_elastic *elastic, gw_error *error) {
         size_t size = sizeof self->state;
         gw_error dropped;
         if (errand->kind == GW_ERRAND_SAVE)
-            GW_TRY(save(self, elastic, error));
+            GW_TRY(save(self, elastic, errand->may_show, error));
         if (errand->kind == GW_ERRAND_VALIDATE)
             GW_TRY(validate(self, elastic, errand->step, error));
         if (errand->kind == GW_ERRAND_STEP && self->is_thorough)
@@ -188,14 +204,16 @@ static void start(worker *self) {
 
 TEST(workers_that_come_and_go_give_the_bits_of_a_plain_loop) {
     workers[0] = (worker){.hires_at = 3, .hired = &workers[1]};
-    workers[1] = (worker){.leaves_at = 25};
+    workers[1] = (worker){.leaves_at = 25, .shows = true};
     workers[2] = (worker){.drains_at = 35};
     start(&workers[0]);
     start(&workers[2]);
     for (int i = 0; i < 3; i++)
         gw_thread_join(&workers[i].thread);
     expect_trained(&workers[0]);
-    work(&workers[3]); /* too late for any step */
+    assert_true(workers[1].shown_states > 0);
+    assert_int_equal(workers[1].loads, 1); /* a deviant would have loaded again */
+    work(&workers[3]);                     /* too late for any step */
     assert_int_equal(workers[3].last_step, 0);
     expect_trained(&workers[3]);
 }

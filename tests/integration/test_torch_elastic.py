@@ -248,6 +248,7 @@ def test_a_tensor_file_has_the_bytes_that_safetensors_would_write():
     for chosen in (tensors, {}):
         expected = safetensors.torch.save({name: plain[name] for name in chosen}, {"format": "pt"})
         assert bytes(_tensor_file.write(chosen)) == expected
+        assert b"".join(_tensor_file.parts(chosen)) == expected
 
 
 def test_nested_state_comes_back_as_it_was():

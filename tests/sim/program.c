@@ -66,9 +66,12 @@ static void validate(program *self, const gw_step *step) {
     }
 }
 
-static void save(program *self) {
+static void save(program *self, const gw_errand *errand) {
     gw_file *files = sim_replica_save(self->worker);
-    if (sim_one_in(2)) {
+    if (errand->may_show && !sim_one_in(3)) {
+        SIM_MUST(gw_elastic_show(self->elastic, files, SIM_STATE_FILES, &error));
+        free(files);
+    } else if (sim_one_in(2)) {
         SIM_MUST(gw_elastic_lend(self->elastic, files, SIM_STATE_FILES, free, files, &error));
     } else {
         SIM_MUST(gw_elastic_save(self->elastic, files, SIM_STATE_FILES, &error));
@@ -108,7 +111,7 @@ static bool run_errands(program *self, const char **failure) {
             validate(self, errand->step);
             break;
         case GW_ERRAND_SAVE:
-            save(self);
+            save(self, errand);
             break;
         case GW_ERRAND_LOAD:
             load(self);

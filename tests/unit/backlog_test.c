@@ -153,17 +153,26 @@ TEST(a_follower_is_near_when_the_rest_takes_half_a_step) {
     assert_false(gw_backlog_take_news(&backlog, &news));
 }
 
-TEST(the_replica_gets_the_bytes_of_the_results_or_a_fifth_of_the_time) {
+TEST(the_replica_gets_half_the_bytes_of_the_results_or_an_eighth_of_the_time) {
     begin(GW_GIB);
     run_steps(2, 1000);
     int unlimited = 0;
-    for (int look = 0; look < 50; look++) {
+    for (int look = 0; look < 80; look++) {
         uint64_t limit = gw_backlog_pull_limit(&backlog);
         unlimited += limit == UINT64_MAX;
-        assert_true(limit == UINT64_MAX || limit == 3UL * STEP_BYTES);
+        assert_true(limit == UINT64_MAX || limit == 3UL * STEP_BYTES / 2);
     }
     assert_int_equal(unlimited, 10);
     commit();
     assert_int_equal(gw_backlog_pull_limit(&backlog), 0);
+    gw_backlog_free(&backlog);
+}
+
+/* The replica is three times a step's results, and there is room for six steps. */
+TEST(the_replica_comes_faster_when_there_is_little_room_for_results) {
+    begin(12UL * STEP_BYTES);
+    run_steps(2, 1000);
+    assert_int_equal(gw_backlog_pull_limit(&backlog), UINT64_MAX);
+    assert_int_equal(gw_backlog_pull_limit(&backlog), 3UL * STEP_BYTES);
     gw_backlog_free(&backlog);
 }

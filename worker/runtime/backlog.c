@@ -9,10 +9,11 @@
 #include "worker/exchange/participant.h"
 
 enum {
-    BYTES_FOR_A_VALUE = 48, /* four replicas with AdamW's moments */
-    LATE_MS = 5000,         /* a commit's results may be late by this and three steps */
+    BYTES_FOR_A_VALUE = 12, /* in a replica with AdamW's moments */
+    REPLICAS_OF_ROOM = 4,
+    LATE_MS = 5000, /* a commit's results may be late by this and three steps */
     SHORT_PAUSE_MS = 250,
-    LOOKS_FOR_A_BURST = 5
+    LOOKS_FOR_A_BURST = 8
 };
 
 typedef struct server_stream {
@@ -193,9 +194,16 @@ static followed_plan *find_plan(const gw_backlog *backlog, uint64_t generation) 
     return plan;
 }
 
+static uint64_t replica_bytes(const followed_plan *plan) {
+    return BYTES_FOR_A_VALUE * plan->layout.tensor_offsets[plan->layout.tensor_count];
+}
+
+static uint64_t room_bytes(const gw_backlog *backlog, const followed_plan *plan) {
+    return GW_MIN(GW_MAX(REPLICAS_OF_ROOM * replica_bytes(plan), GW_GIB), backlog->free_bytes / 2);
+}
+
 static gw_status check_room(const gw_backlog *backlog, const followed_plan *plan, gw_error *error) {
-    uint64_t values = plan->layout.tensor_offsets[plan->layout.tensor_count];
-    uint64_t limit = GW_MIN(GW_MAX(BYTES_FOR_A_VALUE * values, GW_GIB), backlog->free_bytes / 2);
+    uint64_t limit = room_bytes(backlog, plan);
     if (backlog->bytes + step_bytes(plan) <= limit)
         return GW_OK;
     return gw_fail(error, GW_EXHAUSTED,
@@ -391,13 +399,16 @@ bool gw_backlog_take_news(gw_backlog *backlog, Gw__Following *news) {
 }
 
 /* The replica shares the senders' links with their gradients, and this link with the results. So
- * it gets as many bytes as the results have, which bounds the backlog; or a fifth of the time, if
- * that gives more. Results that are late go first. */
+ * it comes only as fast as it must for the results to fill half of their room: as a rule, with half
+ * as many bytes as they have. It gets an eighth of the time if that gives more. Results that are
+ * late go first. */
 uint64_t gw_backlog_pull_limit(gw_backlog *backlog) {
     const followed_plan *plan = is_collecting(backlog) ? backlog->plans : NULL;
     if (backlog->fault.status || backlog->whole_step < backlog->committed_step)
         return 0;
     if (!plan || !plan->generation || plan->has_ended || backlog->looks++ % LOOKS_FOR_A_BURST == 0)
         return UINT64_MAX;
-    return (backlog->committed_step - backlog->fetched_step + 1) * step_bytes(plan);
+    double share = 2.0 * (double)replica_bytes(plan) / (double)GW_MAX(room_bytes(backlog, plan), 1);
+    uint64_t results = (backlog->committed_step - backlog->fetched_step + 1) * step_bytes(plan);
+    return (uint64_t)GW_MIN(GW_MAX(share, 0.5) * (double)results, 0x1p63);
 }

@@ -63,7 +63,7 @@ static gw_status serve(gw_elastic *elastic, gw_error *error) {
     if (work->action == GW_ACTION_LOAD)
         return load(elastic, work->source);
     if (work->action == GW_ACTION_SAVE)
-        return ask(elastic, (gw_errand){GW_ERRAND_SAVE});
+        return ask(elastic, (gw_errand){GW_ERRAND_SAVE, .may_show = work->may_show});
     if (work->action == GW_ACTION_VALIDATE)
         return ask(elastic, (gw_errand){GW_ERRAND_VALIDATE, .step = &work->step});
     GW_ASSERT(work->action == GW_ACTION_STEP);
@@ -147,7 +147,8 @@ static bool is_at(const gw_elastic *elastic, gw_errand_kind kind) {
 }
 
 static bool owes_state(const gw_elastic *elastic) {
-    return is_at(elastic, GW_ERRAND_SAVE) && !elastic->runtime.snapshot;
+    return is_at(elastic, GW_ERRAND_SAVE) && !elastic->runtime.snapshot &&
+           !elastic->runtime.shown_fingerprint;
 }
 
 gw_status gw_elastic_next(gw_elastic *elastic, const gw_errand **errand, gw_error *error) {
@@ -186,6 +187,19 @@ gw_status gw_elastic_lend(gw_elastic *elastic, const gw_file *files, size_t coun
     gw_snapshot *snapshot;
     GW_TRY(gw_snapshot_borrow(files, count, release, context, &snapshot, error));
     return take_state(elastic, snapshot, error);
+}
+
+gw_status gw_elastic_show(gw_elastic *elastic, const gw_file *parts, size_t count,
+                          gw_error *error) {
+    if (!owes_state(elastic))
+        return gw_fail(error, GW_INVALID, "the state was not asked for");
+    if (!elastic->errand.may_show)
+        return gw_fail(error, GW_INVALID,
+                       "the job needs a copy of the state: call gw_elastic_save");
+    uint64_t fingerprint;
+    GW_TRY(gw_snapshot_fingerprint_parts(parts, count, &fingerprint, error));
+    gw_runtime_show(&elastic->runtime, fingerprint);
+    return GW_OK;
 }
 
 const void *gw_elastic_file(gw_elastic *elastic, const char *name, size_t *size) {

@@ -130,6 +130,12 @@ void gw_runtime_set_fingerprint(gw_runtime *runtime, uint64_t fingerprint) {
     gw_membership_set_fingerprint(runtime->membership, fingerprint);
 }
 
+/* It is 0 if the client has neither saved nor shown its present state. */
+static uint64_t saved_fingerprint(const gw_runtime *runtime) {
+    return runtime->snapshot ? gw_snapshot_fingerprint(runtime->snapshot)
+                             : runtime->shown_fingerprint;
+}
+
 static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
     const gw_settings *settings = runtime->client.settings;
     const gw_replay *replay = runtime->duty.replay;
@@ -137,8 +143,9 @@ static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
     if (step->number != runtime->step + 1 || step->number > settings->train.steps ||
         step->job_slots != settings->train.slots)
         return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
-    bool vouches = !replay && runtime->client.is_program && runtime->snapshot;
-    runtime->snapshot_fingerprint = vouches ? gw_snapshot_fingerprint(runtime->snapshot) : 0;
+    bool vouches = !replay && runtime->client.is_program;
+    runtime->snapshot_fingerprint = vouches ? saved_fingerprint(runtime) : 0;
+    runtime->shown_fingerprint = 0;
     gw_membership_set_fingerprint(runtime->membership, runtime->snapshot_fingerprint);
     if (!runtime->transfer.offered || !gw_membership_keeps_offer(runtime->membership))
         gw_state_transfer_stop_sharing(&runtime->transfer);
@@ -261,6 +268,20 @@ void gw_runtime_set_snapshot(gw_runtime *runtime, gw_snapshot *snapshot) {
     gw_snapshot_assign(&runtime->snapshot, snapshot);
 }
 
+/* A copy of the state is needed only to pass it on, to store it, or for the job's digest. */
+static void begin_save(gw_runtime *runtime) {
+    const Gw__Order *order = runtime->duty.order;
+    runtime->shown_fingerprint = 0;
+    runtime->work.may_show = order && order->kind != GW__ORDER_KIND__ORDER_KIND_OFFER &&
+                             order->kind != GW__ORDER_KIND__ORDER_KIND_SAVE &&
+                             !order->saves_locally &&
+                             runtime->step < runtime->client.settings->train.steps;
+}
+
+void gw_runtime_show(gw_runtime *runtime, uint64_t fingerprint) {
+    runtime->shown_fingerprint = fingerprint;
+}
+
 static void report_failed_offer(gw_runtime *runtime, const gw_error *why) {
     gw_assignment_notice(runtime->client.assignment, 0, "a worker could not offer its replica: %s",
                          why->message);
@@ -289,7 +310,7 @@ static gw_status inspect_snapshot(gw_runtime *runtime, gw_error *error) {
     gw_sha256_text digest = {""};
     if (runtime->step == runtime->client.settings->train.steps)
         GW_TRY(gw_snapshot_digest(runtime->snapshot, &digest, error));
-    gw_runtime_set_inspection(runtime, gw_snapshot_fingerprint(runtime->snapshot), digest);
+    gw_runtime_set_inspection(runtime, saved_fingerprint(runtime), digest);
     return GW_OK;
 }
 
@@ -332,7 +353,11 @@ static gw_status perform(gw_runtime *runtime, gw_action action, gw_error *error)
     case GW_ACTION_STEP:
         return begin_step(runtime, error);
     case GW_ACTION_SAVE:
+        begin_save(runtime);
+        break;
     case GW_ACTION_LOAD:
+        runtime->shown_fingerprint = 0;
+        break;
     case GW_ACTION_INSPECT:
         return GW_OK;
     case GW_ACTION_VALIDATE:

@@ -46,12 +46,14 @@ typedef struct gw_work {
     gw_exchange *exchange;  /* for a step */
     gw_step step;           /* for a step or a validation */
     gw_state_source source; /* for a load; the files come from gw_runtime_file */
+    bool may_show;          /* for a save: the snapshot's fingerprint is enough */
 } gw_work;
 
-/* A client may read the first four fields, and fills in its part of `metrics` after a commit. */
+/* A client may read the first five fields, and fills in its part of `metrics` after a commit. */
 typedef struct gw_runtime {
     uint64_t step;         /* of the client's state; during a load, of the state that it loads */
     gw_snapshot *snapshot; /* of the client's state as it is now, or NULL */
+    uint64_t shown_fingerprint; /* that the client has given instead of a snapshot, or 0 */
     gw_step_metrics metrics;
     bool is_memory_held; /* a write to a frozen server may still read the gradients: keep them */
 
@@ -107,6 +109,9 @@ gw_status gw_runtime_abandon_step(gw_runtime *runtime, gw_error *error);
 
 /* During a save or a load: gives the runtime a snapshot of the client's state to hold. */
 void gw_runtime_set_snapshot(gw_runtime *runtime, gw_snapshot *snapshot);
+
+/* Ends a save that has `may_show`, with the fingerprint that its snapshot would have. */
+void gw_runtime_show(gw_runtime *runtime, uint64_t fingerprint);
 
 /* During a load. The bytes are NULL if there is no such file. */
 gw_piece gw_runtime_file(const gw_runtime *runtime, const char *name);

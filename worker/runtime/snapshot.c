@@ -31,16 +31,46 @@ gw_status gw_snapshot_digest(const gw_snapshot *snapshot, gw_sha256_text *digest
     return gw_sha256_text_of(values, digest, error);
 }
 
+static uint64_t fingerprint_of_file(const char *name, gw_reader content) {
+    if (!gw_checkpoint_is_tensor_file(&(gw_checkpoint_file){name}))
+        return 0;
+    return gw_digest(content, gw_digest_memory(name, strlen(name), 0));
+}
+
 uint64_t gw_snapshot_fingerprint(gw_snapshot *snapshot) {
     if (snapshot->fingerprint)
         return snapshot->fingerprint;
     for (const gw_memory_file *file = snapshot->files; file < snapshot->files + snapshot->count;
          file++)
-        if (gw_checkpoint_is_tensor_file(&(gw_checkpoint_file){file->path}))
-            snapshot->fingerprint +=
-                gw_digest_memory(file->content.bytes, file->content.size,
-                                 gw_digest_memory(file->path, strlen(file->path), 0));
+        snapshot->fingerprint += fingerprint_of_file(file->path, gw_reader_of(&file->content));
     return snapshot->fingerprint |= 1;
+}
+
+gw_status gw_snapshot_fingerprint_parts(const gw_file *parts, size_t count, uint64_t *fingerprint,
+                                        gw_error *error) {
+    bool has_weights = false;
+    for (size_t i = 0; i < count; i++) {
+        if (!parts[i].name || !parts[i].bytes || parts[i].size == 0)
+            return gw_fail(error, GW_INVALID, "part %zu of the state is empty, or has no name", i);
+        has_weights |= strcmp(parts[i].name, GW_WEIGHTS_FILE) == 0;
+    }
+    if (!has_weights)
+        return gw_fail(error, GW_INVALID, "the state needs " GW_WEIGHTS_FILE);
+    gw_piece *pieces;
+    GW_TRY(GW_NEW(pieces, count, error));
+    uint64_t sum = 0;
+    for (size_t i = 0; i < count;) {
+        const char *name = parts[i].name;
+        gw_reader content = {.piece = &pieces[i]};
+        for (; i < count && strcmp(parts[i].name, name) == 0; i++) {
+            pieces[i] = (gw_piece){parts[i].bytes, parts[i].size};
+            content.remaining += parts[i].size;
+        }
+        sum += fingerprint_of_file(name, content);
+    }
+    free(pieces);
+    *fingerprint = sum | 1;
+    return GW_OK;
 }
 
 static gw_status add(gw_snapshot *snapshot, const gw_file *file, gw_error *error) {

@@ -46,5 +46,10 @@ gw_piece gw_snapshot_file(const gw_snapshot *snapshot, const char *name);
 /* A hash of the tensor files, which is never 0. */
 uint64_t gw_snapshot_fingerprint(gw_snapshot *snapshot);
 
+/* The fingerprint that a snapshot of these files would have. Neighbouring parts with the same name
+ * are one file. */
+gw_status gw_snapshot_fingerprint_parts(const gw_file *parts, size_t count, uint64_t *fingerprint,
+                                        gw_error *error);
+
 /* The job's digest: the SHA-256 of the weights' bytes, without their header. */
 gw_status gw_snapshot_digest(const gw_snapshot *snapshot, gw_sha256_text *digest, gw_error *error);

@@ -159,11 +159,13 @@ class Elastic:
         moment, is_suspect = "at the start", False
         while True:
             errand = worker.next()
-            if is_suspect or errand is Chore.SAVE:
+            if is_suspect or errand in (Chore.SAVE, Chore.SHOW):
                 _check_is_finite(program, worker, moment)
             is_suspect = False
             if errand is Chore.SAVE:
                 worker.save(program.save())
+            elif errand is Chore.SHOW:
+                worker.show(program.state.show())
             elif errand is Chore.LOAD:
                 program.load(worker.file)
                 moment, is_suspect = "in the state that the job had saved", True

@@ -29,6 +29,7 @@ class Rechecks:
         self.may_call_loss: Callable[[], bool] = lambda: True
         """Not once a signal may have killed the workers of its loader."""
         self._began, self._spent_seconds = time.monotonic(), 0.0
+        self._last_seconds = 0.0  # that a repeat took
 
     def after_body(self, step: int) -> None:
         self._step = step
@@ -38,7 +39,8 @@ class Rechecks:
 
     def before_save(self) -> None:
         now = time.monotonic()
-        is_affordable = self._spent_seconds <= _FREE_SECONDS + _SHARE * (now - self._began)
+        budget = _FREE_SECONDS + _SHARE * (now - self._began)
+        is_affordable = self._spent_seconds + self._last_seconds <= budget
         is_new = self._step != self._checked_step
         if self._probe and is_new and (is_affordable or self._step == self._steps):
             self._repeat(self._probe)
@@ -64,6 +66,7 @@ class Rechecks:
         if not self.may_call_loss():
             return
         self._checked_step, self._is_due = self._step, False
+        began = time.monotonic()
         with self._keeping_settings():
             if _has_changed(probe):
                 with self._at_start():  # loss_of may rightly depend on the state
@@ -72,6 +75,7 @@ class Rechecks:
                         raise changed_error(self._step, suspects)
             if self._step == self._steps:
                 probe.revisit(self._step, 0)
+        self._last_seconds = time.monotonic() - began
 
 
 def _has_changed(probe: Probe) -> bool:

@@ -194,6 +194,16 @@ class State:
         self._structure = structure
 
     def save(self) -> dict[str, memoryview]:
+        index, tensors = self._gather()
+        files = {name: _tensor_file.write(each) for name, each in tensors.items()}
+        return {**files, INDEX: memoryview(bytearray(json.dumps(index).encode()))}
+
+    def show(self) -> dict[str, list[memoryview]]:
+        """The tensor files of `save` in parts, which are valid until the state changes."""
+        return {name: _tensor_file.parts(each) for name, each in self._gather()[1].items()}
+
+    def _gather(self) -> tuple[dict[str, object], dict[str, dict[str, Tensor]]]:
+        """The index, and the tensors of each file."""
         parts = {
             "model": self._model.state_dict(),
             "optimizer": self._optimizer.state_dict(),
@@ -207,8 +217,8 @@ class State:
             writer = _Writer()
             index[part] = writer.write(content, "")
             if writer.tensors or part != "state":
-                files[f"{part}.safetensors"] = _tensor_file.write(writer.tensors)
-        return {**files, INDEX: memoryview(bytearray(json.dumps(index).encode()))}
+                files[f"{part}.safetensors"] = writer.tensors
+        return index, files
 
     def load(self, file: Files) -> None:
         self.restore(read(file))

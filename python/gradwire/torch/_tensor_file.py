@@ -34,11 +34,29 @@ def _lay_out(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return header
 
 
-def write(tensors: Mapping[str, Tensor]) -> memoryview:
-    header = _lay_out(tensors)
+def _head(header: Mapping[str, Any]) -> bytes:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % _LENGTH.size)
-    head = _LENGTH.pack(len(text)) + text
+    return _LENGTH.pack(len(text)) + text
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    is_plain = type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
+    if not (is_plain and tensor.is_cpu and tensor.is_contiguous()):
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def parts(tensors: Mapping[str, Tensor]) -> list[memoryview]:
+    """The bytes of `write`, without a copy of the tensors that lie in order in host memory."""
+    header = _lay_out(tensors)
+    ordered = (tensors[name].detach() for name in header if name in tensors)
+    return [memoryview(bytearray(_head(header))), *(_bytes_of(t) for t in ordered if t.numel())]
+
+
+def write(tensors: Mapping[str, Tensor]) -> memoryview:
+    header = _lay_out(tensors)
+    head = _head(header)
     file = numpy.empty(len(head) + sum(each.nbytes for each in tensors.values()), numpy.uint8)
     file.data[: len(head)] = head
     values = torch.from_numpy(file)[len(head) :]

@@ -129,6 +129,7 @@ typedef struct gw_errand {
     gw_exchange *exchange; /* only for GW_ERRAND_STEP; never close it */
     const gw_step *step;   /* only for GW_ERRAND_STEP and GW_ERRAND_VALIDATE */
     const char *digest;    /* only for GW_ERRAND_DONE: the job's, in hexadecimal */
+    bool may_show;         /* only for GW_ERRAND_SAVE: gw_elastic_show is enough */
 } gw_errand;
 
 /* Says that the last errand is over, and waits for the next, which is valid until then. It waits
@@ -155,6 +156,12 @@ GW_API gw_status gw_elastic_save(gw_elastic *elastic, const gw_file *files, size
  * library. The first state, and up to three later ones, may be on loan at once. */
 GW_API gw_status gw_elastic_lend(gw_elastic *elastic, const gw_file *files, size_t count,
                                  void (*release)(void *context), void *context, gw_error *error);
+
+/* Instead of saving, if the errand has `may_show`: the job only wants to compare the state with the
+ * other workers', so it is read during the call and needs no copy. A file may come in parts, which
+ * are neighbouring entries with the same name. Only the ".safetensors" files are needed. */
+GW_API gw_status gw_elastic_show(gw_elastic *elastic, const gw_file *parts, size_t count,
+                                 gw_error *error);
 
 /* During GW_ERRAND_STEP, before the commit: gives a checksum of the weights that the gradients were
  * computed from. The step is committed only if all workers give the same one; otherwise those in
