@@ -51,7 +51,15 @@ class Job:
             self.workers.append(self.cluster.add("worker", *flags, host=host))
             return
         script = Path(__file__).with_name("joining_program.py")
-        command = [*host, sys.executable, script, NAME, options.steps, options.slots]
+        command = [
+            *host,
+            sys.executable,
+            script,
+            NAME,
+            options.steps,
+            options.slots,
+            options.workers,
+        ]
         variables = {
             "GRADWIRE_COORDINATOR": self.cluster.address,
             "GRADWIRE_INSECURE": "1",
@@ -151,9 +159,9 @@ def main() -> None:
     parser.add_argument("kind", choices=["trainer", "program"])
     parser.add_argument("--megabits", type=float, nargs="+", default=[1000, 100])
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--servers", type=int, default=1)
+    parser.add_argument("--servers", type=int, default=3)
     parser.add_argument("--slots", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=70)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--digests", action="store_true", help="finish, beside an undisturbed run")
     parser.add_argument("--verbose", action="store_true", help="print the log and each step's time")
     options = parser.parse_args()

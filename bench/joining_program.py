@@ -11,7 +11,7 @@ WIDTH, LAYERS, BATCH = 2048, 12, 32
 
 
 def main() -> None:
-    name, steps, slots = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    name, (steps, slots, workers) = sys.argv[1], map(int, sys.argv[2:])
     torch.set_num_threads(1)
     torch.manual_seed(0)
     layers = (each for _ in range(LAYERS) for each in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))
@@ -22,7 +22,15 @@ def main() -> None:
         x = torch.randn(BATCH, WIDTH)
         return nn.functional.mse_loss(model(x), x.tanh())
 
-    job = gradwire.torch.Elastic(name, model, optimizer, steps=steps, slots=slots, codec="int8")
+    job = gradwire.torch.Elastic(
+        name,
+        model,
+        optimizer,
+        steps=steps,
+        slots=slots,
+        codec="int8",
+        settings={"workers.min": workers},
+    )
     for _ in job.run(loss_of):
         optimizer.step()
     print(job.digest)
