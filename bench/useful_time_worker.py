@@ -26,10 +26,10 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
         self.device_seconds = device_seconds
 
-    def loss(self, model: nn.Module) -> torch.Tensor:
+    def loss(self) -> torch.Tensor:
         time.sleep(self.device_seconds)
         x = torch.randn(BATCH, WIDTH)
-        return nn.functional.mse_loss(model(x), x.norm(dim=1, keepdim=True))
+        return nn.functional.mse_loss(self.model(x), x.norm(dim=1, keepdim=True))
 
 
 def under_gradwire(training: Training, options: argparse.Namespace) -> Iterator[tuple[int, int]]:
@@ -43,13 +43,17 @@ def under_gradwire(training: Training, options: argparse.Namespace) -> Iterator[
         slots=options.workers,
         coordinator=options.address,
     )
-    for step in job.run(lambda step, slot: training.loss(training.model)):
+    for step in job.run(lambda step, slot: training.loss()):
         training.optimizer.step()
         yield step, options.workers
 
 
 def under_torchft(training: Training, options: argparse.Namespace) -> Iterator[tuple[int, int]]:
-    """Each worker is a replica group of one rank, with a store of its own."""
+    """Each worker is a replica group of one rank, with a store of its own.
+
+    It asks the manager for the average itself. With Gloo, the DistributedDataParallel of torchft
+    0.2.0 fails an assertion in every survivor when a peer dies, and the job loses all its work.
+    """
     torchft = importlib.import_module("torchft")
 
     def save() -> dict[str, Any]:
@@ -76,12 +80,16 @@ def under_torchft(training: Training, options: argparse.Namespace) -> Iterator[t
         replica_id=f"worker_{options.number}",
         hostname="127.0.0.1",
     )
-    model = torchft.DistributedDataParallel(manager, training.model)
+    parameters = list(training.model.parameters())
+    sizes = [parameter.numel() for parameter in parameters]
     while True:
         manager.start_quorum()
-        training.optimizer.zero_grad()
-        training.loss(model).backward()  # type: ignore[no-untyped-call]
+        gradients = torch.autograd.grad(training.loss(), parameters)
+        average = torch.cat([gradient.flatten() for gradient in gradients])
+        manager.allreduce(average).wait()
         if manager.should_commit():
+            for parameter, part in zip(parameters, average.split(sizes), strict=True):
+                parameter.grad = part.view_as(parameter)
             training.optimizer.step()
             yield manager.current_step(), manager.num_participants()
 
