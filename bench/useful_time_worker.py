@@ -88,7 +88,7 @@ def under_torchft(training: Training, options: argparse.Namespace) -> Iterator[t
         average = torch.cat([gradient.flatten() for gradient in gradients])
         manager.allreduce(average).wait()
         if manager.should_commit():
-            for parameter, part in zip(parameters, average.split(sizes), strict=True):
+            for parameter, part in zip(parameters, torch.split(average, sizes), strict=True):
                 parameter.grad = part.view_as(parameter)
             training.optimizer.step()
             yield manager.current_step(), manager.num_participants()

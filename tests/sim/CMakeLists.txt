@@ -49,14 +49,13 @@ add_executable(sim_speed speed.c)
 target_link_libraries(sim_speed PRIVATE gw_sim)
 gradwire_sim_test(sim_speed sim_speed 1 48)
 
-# A planted bug. Its test passes only if one of the same seeds fails with that `complaint`.
+# A planted bug. Its test passes only if a seed fails with that `complaint`.
 function(gradwire_plant name complaint source old new)
     gradwire_mutate(${name} ${source} "${old}" "${new}")
     add_executable(sim_${name} ${${name}})
     target_link_libraries(sim_${name} PRIVATE gw_sim gw_sim_seeds)
-    gradwire_sim_test(sim_catches_${name} sim_${name} 1 2000)
-    set_tests_properties(sim_catches_${name} PROPERTIES
-        PASS_REGULAR_EXPRESSION "violation at [^\n]*(${complaint})")
+    gradwire_sim_test(sim_catches_${name} ${CMAKE_COMMAND} -DSIM=$<TARGET_FILE:sim_${name}>
+        "-DCOMPLAINT=${complaint}" -P ${CMAKE_CURRENT_SOURCE_DIR}/catch.cmake)
 endfunction()
 
 # In the coordinator.
@@ -155,7 +154,7 @@ gradwire_plant(replay_before_all_results "other bits|cannot catch up" worker/run
 # In the aggregator.
 gradwire_plant(sum_in_order_of_arrival "holds another mean" server/aggregator/reducer.c
     "contribution->chunk * 0x9e3779b9U" "contribution->slot * 0x9e3779b9U")
-gradwire_plant(receipt_too_small "no receipt for" server/aggregator/reducer.c
+gradwire_plant(receipt_too_small "wrong receipt" server/aggregator/reducer.c
     "workers[i].added_bytes" "workers[i].added_bytes - 1")
 gradwire_plant(lowest_slot_held_up "no fault explains|is stuck|no rank was lost"
     server/aggregator/shard.c "shard->pending[worker] == 0 ||" "")

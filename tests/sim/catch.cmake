@@ -1,0 +1,15 @@
+# Runs SIM, which has a planted bug, until a seed fails with COMPLAINT. A bug may show in several
+# ways, so a seed that fails in another is passed over. Most bugs show within a few hundred seeds.
+set(first 1)
+set(last 50000)
+foreach(attempt RANGE 50)
+    execute_process(COMMAND ${SIM} ${first} ${last} OUTPUT_VARIABLE said ERROR_VARIABLE said)
+    message("${said}")
+    if(said MATCHES "violation at [^\n]*(${COMPLAINT})")
+        return()
+    elseif(NOT said MATCHES "seed ([0-9]+) failed")
+        break()
+    endif()
+    math(EXPR first "${CMAKE_MATCH_1} + 1")
+endforeach()
+message(FATAL_ERROR "no seed fails with: ${COMPLAINT}")
