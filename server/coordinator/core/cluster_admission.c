@@ -128,7 +128,7 @@ void gw_cluster_take_back(gw_cluster *cluster, gw_node *node, const Gw__Register
         (!held || gw_job_recognizes(job, held))) {
         if (held)
             gw_job_expect_replica(job, node, held, at);
-        gw_job_take_back(job, node, at);
+        gw_job_take_back(job, node, held != NULL, at);
         return;
     }
     gw_error why = {GW_FAILED, "the job has ended"};

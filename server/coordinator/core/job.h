@@ -110,7 +110,7 @@ bool gw_job_notice_if_short_of(gw_job *job, const gw_node *worker, const char *n
                                gw_moment at);
 
 /* A trainer has registered that is still at work on this job. */
-void gw_job_take_back(gw_job *job, gw_node *node, gw_moment at);
+void gw_job_take_back(gw_job *job, gw_node *node, bool brings_replica, gw_moment at);
 
 /* Fails if the rank is turned away. A rank that disagrees with the others fails the whole job. */
 gw_status gw_job_admit_rank(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment at,

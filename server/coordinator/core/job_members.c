@@ -96,12 +96,14 @@ void gw_job_recruit(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
         assign(job, workers, count, at);
 }
 
-void gw_job_take_back(gw_job *job, gw_node *node, gw_moment at) {
+void gw_job_take_back(gw_job *job, gw_node *node, bool brings_replica, gw_moment at) {
     gw_error why = {GW_FAILED, "the job has ended"};
     if (gw_job_is_fixed(job) || job->life.phase == GW_PHASE_QUEUED || gw_job_has_ended(job) ||
         gw_job_add_member(job, node, 0, at, &why) != GW_OK)
         gw_effects_send(at.effects, node->peer,
                         gw_effects_pack_release(at.effects, job->spec.terms.id, &why));
+    else
+        node->member.brings_replica = brings_replica;
 }
 
 /* A program that does not match is only the wrong program. But if a trainer does not match and the

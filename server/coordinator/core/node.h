@@ -27,6 +27,7 @@ typedef struct gw_node_link {
 typedef struct gw_member {
     /* members.c */
     bool has_joined;
+    bool brings_replica; /* by what it said when it registered again; job_members.c sets this */
     uint32_t rank;
     uint64_t progress;
     int64_t moved_ms;
