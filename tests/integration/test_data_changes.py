@@ -111,7 +111,7 @@ def submit(job, cluster, data, *flags, **settings):
 
 def await_more_steps(cluster, count=30):
     goal = cluster.last_step("tiny") + count
-    wait_until(lambda: cluster.last_step("tiny") >= goal)
+    wait_until(lambda: cluster.last_step("tiny") >= goal, 180)
 
 
 def notices_about(cluster, words):
