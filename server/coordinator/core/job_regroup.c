@@ -38,9 +38,11 @@ static void release_idle_drainers(gw_job *job, gw_moment at) {
                             : gw_replicas_find_newest(&job->replica, job->checkpoints.durable_step);
     for (uint32_t i = job->members.count; i-- > 0;) {
         gw_node *node = job->members.nodes[i];
+        if (!node->is_draining)
+            continue;
         bool may_be_needed = node->member.brings_replica ||
                              (job->replica.exists && gw_replicas_count_holders(&job->replica) == 0);
-        if (node->is_draining && !gw_job_is_held_by(job, node) && node != last_hope &&
+        if (!gw_job_is_held_by(job, node) && node != last_hope &&
             (node->member.has_joined || !may_be_needed))
             release_drained(job, node, at);
     }
