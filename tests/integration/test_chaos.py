@@ -28,7 +28,7 @@ SETTINGS = {
     "checkpoint.every": 12,
     "workers.attempts": 100,
 }
-MEMORY_NOISE_KIB = 3072
+MEMORY_NOISE_KIB = 5120  # a worker's memory may rise by 4 MiB before it levels off
 
 
 def resources(pid):
