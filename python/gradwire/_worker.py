@@ -39,8 +39,9 @@ def _convert(trait: Trait) -> _library.Trait:
     return _library.Trait(*texts, trait.kind, sketch, len(sketch), trait.tolerance)
 
 
-def _address(data: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(data))
+def _file(name: str, data: memoryview) -> _library.File:
+    address = ctypes.addressof(ctypes.c_char.from_buffer(data))
+    return _library.File(name.encode(), address, len(data))
 
 
 def _one_line(text: str) -> bytes:
@@ -113,9 +114,7 @@ class Worker:
 
     def save(self, files: Mapping[str, memoryview]) -> None:
         """The library reads the bytes where they lie, for as long as it needs them."""
-        entries = [
-            _library.File(name.encode(), _address(data), len(data)) for name, data in files.items()
-        ]
+        entries = [_file(name, data) for name, data in files.items()]
         array = (_library.File * len(entries))(*entries)
         loan = next(self._loan_numbers)
         self._loans[loan] = dict(files)
@@ -125,11 +124,7 @@ class Worker:
 
     def show(self, files: Mapping[str, Sequence[memoryview]]) -> None:
         """Each file is in parts, which the library reads during the call."""
-        entries = [
-            _library.File(name.encode(), _address(part), len(part))
-            for name, parts in files.items()
-            for part in parts
-        ]
+        entries = [_file(name, part) for name, parts in files.items() for part in parts]
         array = (_library.File * len(entries))(*entries)
         self.connection.call("gw_elastic_show", self._pointer, array, len(array))
 
