@@ -83,8 +83,8 @@ bool gw_job_await_holder(gw_job *job, gw_moment at) {
     gw_replicas_time_wait(&job->replica, at);
     int64_t longest_ms = longest_wait_ms(job, replica->step - kept);
     int64_t waited_ms = at.now_ms - replica->waited_since_ms;
-    /* A newcomer may have pulled all of it just before the last holder was lost. */
-    if (waited_ms < job->spec.terms.lease_ms && gw_wait_for_orders(&job->wait, GW_ORDER(FETCH)))
+    /* A newcomer may have pulled all of it before the last holder was lost, and be loading it. */
+    if (waited_ms < longest_ms && gw_wait_for_orders(&job->wait, GW_ORDER(FETCH)))
         return true;
     if (!gw_job_is_in_grace(job, at) && !(replica->may_return && waited_ms < longest_ms))
         return false;
