@@ -409,12 +409,15 @@ void gw_downloader_follow(gw_downloader *downloader, const Gw__TransferPlan *pla
     if (downloader->life->spec.is_source || downloader->life->phase >= GW_ARTIFACT_WHOLE)
         return;
     for (gw_upstream *link = downloader->upstreams; link < downloader->upstreams + GW_LINK_LIMIT;
-         link++)
-        if ((link->kind == GW_UPSTREAM_PEER &&
-             !is_among(link->address, plan->peers, plan->n_peers)) ||
-            (link->kind == GW_UPSTREAM_SOURCE &&
-             !is_among(link->address, plan->sources, plan->n_sources)))
+         link++) {
+        bool has_left = link->kind == GW_UPSTREAM_SOURCE &&
+                        !is_among(link->address, plan->sources, plan->n_sources);
+        if (has_left && link->why.status == GW_OK) /* the coordinator has noticed first */
+            gw_error_set(&link->why, GW_UNREACHABLE, "%s: it has left", label_of(link).text);
+        if (has_left || (link->kind == GW_UPSTREAM_PEER &&
+                         !is_among(link->address, plan->peers, plan->n_peers)))
             remove_link(link, NULL);
+    }
     if (downloader->life->spec.is_at_coordinator)
         link_to(downloader, GW_UPSTREAM_COORDINATOR,
                 gw_address_format(&downloader->life->context->node.coordinator).text);
