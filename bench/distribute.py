@@ -7,6 +7,7 @@ already waiting. That includes hashing, writing and syncing, none of which Gloo 
 import argparse
 import filecmp
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -40,12 +41,19 @@ def make_source(directory: Path, size: int, files: int) -> None:
     os.sync()
 
 
-def peak_memory_at_exit(process: Process) -> int:
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != 0:
-        raise RuntimeError(f"{process.args!r} exited with {process.returncode}")
-    return usage.ru_maxrss * 1024
+def peak_memory_at_exit(*processes: Process) -> int:
+    """The largest peak. `ru_maxrss` would not do, since it starts at the parent's size."""
+    peak_kib, deadline = 0, time.monotonic() + 600
+    while running := [process for process in processes if process.poll() is None]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{running[0].args!r} has not ended")
+        statuses = "".join(Path(f"/proc/{process.pid}/status").read_text() for process in running)
+        peak_kib = max([peak_kib, *map(int, re.findall(r"VmHWM:\s+(\d+)", statuses))])
+        time.sleep(0.01)
+    for process in processes:
+        if process.returncode != 0:
+            raise RuntimeError(f"{process.args!r} exited with {process.returncode}")
+    return peak_kib * 1024
 
 
 def time_gradwire(lab: netlab.Lab, source: Path, receivers: int) -> Run:
@@ -61,7 +69,7 @@ def time_gradwire(lab: netlab.Lab, source: Path, receivers: int) -> Run:
         sender = cluster.spawn(
             "distribute", "bench", source, "--receivers", receivers, "--insecure"
         )
-        peak = max(map(peak_memory_at_exit, waiting))
+        peak = peak_memory_at_exit(*waiting)
         run = Run(time.perf_counter() - began, lab.bytes_sent(0) - before, peak)
         peak_memory_at_exit(sender)
     names = sorted(os.listdir(source))

@@ -461,6 +461,6 @@ def test_a_file_past_4_gib_arrives_in_bounded_memory(transfer, source):
     try:
         peak = peak_memory_at_exit(transfer.receive("r"))
         subprocess.run(["diff", "-rq", source, transfer.target("r")], check=True)
-        assert peak < 128 * MIB
+        assert 8 * MIB < peak < 128 * MIB
     finally:
         shutil.rmtree(source.parent)
