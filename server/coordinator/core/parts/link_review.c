@@ -371,6 +371,21 @@ static void size_shards(gw_link_review *review) {
     leave_out_below(review, 0);
 }
 
+/* A link seems faster than it is while a slower one sets the pace. So a server that was left out
+ * may turn out to be needed, once the others carry its shard. */
+static bool takes_servers_back(gw_link_review *review) {
+    bool is_any_left_out = false;
+    GW_EACH_SLOW_NODE (&review->slow, slow)
+        is_any_left_out |= slow->is_server && slow->is_left_out && slow->speed >= NEGLIGIBLE_SPEED;
+    if (!is_any_left_out)
+        return false;
+    size_shards(review);
+    GW_EACH_SLOW_NODE (&review->slow, slow)
+        if (slow->is_server && slow->is_left_out && slow->speed >= NEGLIGIBLE_SPEED)
+            return false;
+    return true;
+}
+
 /* A trial costs the replica's way to the worker, and slow steps until it is found out again. */
 static double trial_seconds(const gw_link_review *review, const gw_link *link, double gain,
                             gw_moment at) {
@@ -425,7 +440,7 @@ static gw_review_outcome conclude(gw_link_review *review, gw_moment at) {
     bool is_stale = review->sized_workers != review->plan->worker_count && has_slow_server(review);
     if (is_changed || is_stale)
         size_shards(review);
-    is_changed |= is_stale;
+    is_changed = is_changed || is_stale || takes_servers_back(review);
     if (!gw_spec_is_fixed(review->plan->spec))
         is_changed |= choose_workers(review, gain, at);
     schedule_probe(review, is_changed, at);
