@@ -225,7 +225,9 @@ def test_restart_trains_anew_once_and_keeps_the_earlier_output(cluster, earlier,
 def test_on_change_can_stay_in_a_script_that_many_workers_run(cluster, programs, tmp_path, options):
     """The earlier worker is killed, so the new ones first wait a lease for it to come back."""
     for name in ("alone", "job"):
-        assert programs.start(train, FIRST, name, 13, "SIGKILL").exit_code() == -signal.SIGKILL
+        earlier = programs.start(train, FIRST, name, 13, "hang")
+        wait_until((cluster.state / "jobs" / name / "step-10").exists, 60)
+        earlier.send_signal(signal.SIGKILL)
     edited, gate = FIRST.but(lr=0.1, steps=300, options=options), tmp_path / "gate"
     gate.touch()
     alone = programs.start(train, edited, "alone")

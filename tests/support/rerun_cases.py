@@ -117,6 +117,8 @@ def train(script, name="job", stop=None, how="break", gate=None):
             time.sleep(0.05)
         if step == stop and how == "break":
             break
+        if step == stop and how == "hang":
+            time.sleep(600)
         if step == stop:
             os.kill(os.getpid(), getattr(signal, how))
     return {
