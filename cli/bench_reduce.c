@@ -163,7 +163,7 @@ static void report(bench *b, bool json) {
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     bench b = {.options = GW_EXCHANGE_OPTIONS_INIT, .steps = 10};
     gw_exchange_options *options = &b.options;
-    uint64_t rank = 0, world = 0, bytes = 0;
+    uint64_t rank = 0, world = 0, bytes = 0, threads = 0;
     options->codec = "none";
     const gw_flag flags[] = {
         {"--job", "NAME", GW_FLAG_TEXT, &options->job, "where the ranks meet", .required = true},
@@ -174,6 +174,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "none (the default), bf16, fp16, int8, int4 or topk"},
         {"--steps", "N", GW_FLAG_COUNT, &b.steps, "timed, after 2 to warm up (default: 10)", 1,
          1e7},
+        {"--threads", "N", GW_FLAG_COUNT, &threads,
+         "for the network, and as many for the codec (default: half the cores, up to 8)", 1, 256},
         {"--timeout", "TIME", GW_FLAG_DURATION, &options->timeout_ms,
          "how long to wait for a rank or a server (default: 30s)", 1000, 864e5},
         {0}};
@@ -186,6 +188,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     options->connect_timeout_ms = 1000;
     options->rank = (uint32_t)rank;
     options->world = (uint32_t)world;
+    options->threads = (uint32_t)threads;
     b.values = bytes / sizeof(float);
     b.tensor_count = GW_DIVIDE_UP(b.values, TENSOR_VALUES);
     if (bytes > gw_usable_memory_bytes())

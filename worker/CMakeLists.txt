@@ -22,7 +22,7 @@ if(GRADWIRE_BACKENDS_ONLY)
 endif()
 
 gradwire_part(exchange
-    SOURCES caller.c exchange.c link_monitor.c link_probe.c links.c meter.c outbox.c participant.c
+    SOURCES caller.c dial.c exchange.c link_monitor.c link_probe.c links.c meter.c outbox.c participant.c
             plan_state.c replay.c residuals.c window.c
     USES gw_manifest gw_module gw_rpc)
 gradwire_part(runtime

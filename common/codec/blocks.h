@@ -40,15 +40,20 @@ typedef struct gw_scale {
     float encode; /* to fixed point; 0 if every integer is to be 0 */
 } gw_scale;
 
-/* Outside 2^-100 to 2^127 one of the two factors, or a decoded value, could overflow. */
-GW_SHARED gw_scale gw_scale_for(uint32_t largest_magnitude_bits, int32_t limit) {
+/* Outside 2^-100 to 2^127 one of the two factors, or a decoded value, could overflow. `weight` is
+ * as in gw_run. */
+GW_SHARED gw_scale gw_scale_for(uint32_t largest_magnitude_bits, int32_t limit, float weight) {
     gw_scale scale = {0, 0};
-    float largest = gw_bits_float(largest_magnitude_bits);
-    if (largest_magnitude_bits >= (127U + 127U) << 23) {
+    float largest = gw_bits_float(largest_magnitude_bits) * (weight == 0 ? 1 : weight);
+    if ((gw_float_bits(largest) & GW_F32_MAGNITUDE) >= (127U + 127U) << 23) {
         scale.decode = gw_bits_float(GW_F32_NAN);
-    } else if (largest_magnitude_bits >= (127U - 100U) << 23) {
+    } else if (largest_magnitude_bits >= (127U - 100U) << 23 && weight == 0) {
         scale.decode = largest / (float)limit;
         scale.encode = (float)(limit << GW_FRACTION_BITS) / largest;
+    } else if (largest_magnitude_bits >= (127U - 100U) << 23) {
+        uint32_t exponent = (gw_float_bits(largest / (float)limit) + (1U << 23) - 1) >> 23;
+        scale.decode = gw_bits_float(exponent << 23);
+        scale.encode = weight * gw_bits_float((2 * 127U + GW_FRACTION_BITS - exponent) << 23);
     }
     return scale;
 }

@@ -70,7 +70,7 @@ static bool encode_short_block(gw_coding coding, const gw_run *run, size_t start
     uint8_t encoded[LARGEST_BLOCK_BYTES];
     size_t bytes = (run->count - start) * sizeof(float);
     gw_run padded = {values, GW_BLOCK_VALUES, run->rounding_key,
-                     run->first_block + start / GW_BLOCK_VALUES};
+                     run->first_block + start / GW_BLOCK_VALUES, .weight = run->weight};
     if (run->values)
         memcpy(values, run->values + start, bytes);
     if (run->residual)

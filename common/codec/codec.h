@@ -43,6 +43,11 @@ gw_coding gw_coding_of(gw_codec codec, double ratio);
  * union of the slots' values, and is int8 if that is no larger. */
 gw_coding gw_coding_of_mean(gw_coding coding, uint32_t slots);
 
+/* Whether a slot's weight is folded into its values; see gw_run. */
+static inline bool gw_codec_folds_weight(gw_codec codec) {
+    return codec == GW_CODEC_INT8 || codec == GW_CODEC_INT4;
+}
+
 /* The encoded size of a run of `count` values, padded to a multiple of 4 bytes. */
 size_t gw_codec_bytes(gw_coding coding, size_t count);
 
@@ -63,6 +68,10 @@ typedef struct gw_run {
      * gets what the encoding leaves of that sum. */
     const float *residual;
     float *next_residual;
+
+    /* Unless 0, int8 and int4 encode the values times this, which is 1 or more. Their scales are
+     * then powers of two, so that a sum of several such runs is made of small integers too. */
+    float weight;
 } gw_run;
 
 /* Writes gw_codec_bytes to `out`. Returns false if decoding them gives a non-finite value. */

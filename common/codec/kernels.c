@@ -43,12 +43,13 @@ GW_INLINE gw_ints quantise(gw_floats values, float to_fixed, gw_words noise, int
     return gw_max_ints(gw_min_ints(rounded, gw_splat_int(limit)), gw_splat_int(-limit));
 }
 
-GW_INLINE gw_scale store_scale(const float *values, size_t count, int32_t limit, uint8_t *out) {
+GW_INLINE gw_scale store_scale(const float *values, size_t count, int32_t limit, float weight,
+                               uint8_t *out) {
     gw_ints largest = {0};
     UNROLLED
     for (size_t i = 0; i < count; i += GW_LANES)
         largest = gw_max_ints(largest, gw_magnitude_bits(gw_load(values + i)));
-    gw_scale scale = gw_scale_for((uint32_t)gw_max_int_lane(largest), limit);
+    gw_scale scale = gw_scale_for((uint32_t)gw_max_int_lane(largest), limit, weight);
     memcpy(out, &scale.decode, GW_SCALE_BYTES);
     return scale;
 }
@@ -59,11 +60,12 @@ GW_INLINE gw_words noise_of(size_t lane, uint64_t block_key) {
     return noise;
 }
 
-GW_INLINE bool encode_int8_block(const float *values, uint64_t block_key, uint8_t *out) {
+GW_INLINE bool encode_int8_block(const float *values, float weight, uint64_t block_key,
+                                 uint8_t *out) {
     enum {
         HALF = GW_BLOCK_VALUES / 2
     };
-    gw_scale scale = store_scale(values, GW_BLOCK_VALUES, GW_INT8_LIMIT, out);
+    gw_scale scale = store_scale(values, GW_BLOCK_VALUES, GW_INT8_LIMIT, weight, out);
     out += GW_SCALE_BYTES;
     if (scale.encode == 0) {
         memset(out, 0, GW_BLOCK_VALUES);
@@ -79,7 +81,8 @@ GW_INLINE bool encode_int8_block(const float *values, uint64_t block_key, uint8_
     return true;
 }
 
-GW_INLINE bool encode_int4_block(const float *values, uint64_t block_key, uint8_t *out) {
+GW_INLINE bool encode_int4_block(const float *values, float weight, uint64_t block_key,
+                                 uint8_t *out) {
     enum {
         GROUPS = GW_BLOCK_VALUES / GW_INT4_GROUP_VALUES,
         HALF = GW_INT4_GROUP_VALUES / 2
@@ -89,7 +92,7 @@ GW_INLINE bool encode_int4_block(const float *values, uint64_t block_key, uint8_
     UNROLLED
     for (size_t group = 0; group < GROUPS; group++)
         scales[group] = store_scale(values + group * GW_INT4_GROUP_VALUES, GW_INT4_GROUP_VALUES,
-                                    GW_INT4_LIMIT, out + group * GW_INT4_GROUP_BYTES);
+                                    GW_INT4_LIMIT, weight, out + group * GW_INT4_GROUP_BYTES);
     UNROLLED
     for (size_t group = 0; group < GROUPS; group++, values += GW_INT4_GROUP_VALUES) {
         uint8_t *pairs = out + group * GW_INT4_GROUP_BYTES + GW_SCALE_BYTES;
@@ -138,8 +141,8 @@ GW_INLINE bool encode_as(gw_codec codec, const gw_run *run, uint8_t *out) {
         const float *values = run->values + block * GW_BLOCK_VALUES;
         uint64_t key = gw_random(run->rounding_key, run->first_block + block);
         prefetch_block(values);
-        finite &= codec == GW_CODEC_INT8 ? encode_int8_block(values, key, out)
-                                         : encode_int4_block(values, key, out);
+        finite &= codec == GW_CODEC_INT8 ? encode_int8_block(values, run->weight, key, out)
+                                         : encode_int4_block(values, run->weight, key, out);
     }
     return finite;
 }
@@ -238,7 +241,7 @@ GW_INLINE bool encode_topk_block(float *values, uint32_t kept, uint64_t block_ke
     uint8_t dense[GW_INT8_BLOCK_BYTES], *places = out + GW_SCALE_BYTES;
     uint8_t *integers = places + gw_topk_place_bytes(kept);
     uint64_t bitmap[BITMAP_WORDS] = {0};
-    bool finite = encode_int8_block(values, block_key, dense);
+    bool finite = encode_int8_block(values, 0, block_key, dense);
     choose(values, kept, bitmap);
     memset(out + gw_topk_block_bytes(kept) - 4, 0, 4);
     memcpy(out, dense, GW_SCALE_BYTES);

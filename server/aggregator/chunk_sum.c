@@ -20,7 +20,7 @@ void gw_chunk_sum_add(gw_chunk_sum *sum, const gw_layout *layout, uint64_t seed,
                       const gw_contribution *contribution) {
     const gw_chunk *chunk = &layout->chunks[contribution->chunk];
     bool divides = contribution->last && contribution->total_weight > 0;
-    gw_term term = {.weight = (float)contribution->weight,
+    gw_term term = {.weight = contribution->is_weighted ? 1 : (float)contribution->weight,
                     .divisor = divides ? (float)contribution->total_weight : 1,
                     .first = contribution->first};
     sum->is_finite |= contribution->first;

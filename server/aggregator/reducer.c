@@ -410,6 +410,7 @@ static gw_status parse(const worker_stream *from, gw_message *message, delivery 
                                               .slot = header->slot,
                                               .worker = from->worker,
                                               .codec = (gw_codec)header->codec,
+                                              .is_weighted = header->is_weighted,
                                               .payload = payload};
     gw_arena_clear(&arena);
     return status;

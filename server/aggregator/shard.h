@@ -9,6 +9,7 @@ typedef struct gw_contribution {
     uint64_t job_id, generation, step, weight;
     uint32_t chunk, slot, worker;
     gw_codec codec;
+    bool is_weighted;
     gw_reader payload;
 
     /* Set when its turn has come. */

@@ -103,6 +103,8 @@ static void round_as_sent(const sim_model *model, float *values, uint64_t step, 
         size_t offset = model->offsets[tensor];
         gw_run run = {values + offset, model->sizes[tensor],
                       gw_rounding_key(model->seed, step, slot, tensor)};
+        if (slot != GW_RESULT_SLOT && gw_codec_folds_weight(model->codec))
+            run.weight = (float)sim_slot_weight(model, step, slot);
         if (residual) {
             run.residual = residual + offset;
             run.next_residual = work->next_residual + offset;
@@ -126,7 +128,8 @@ static void run_step(sim_model *model, uint64_t step, const workspace *work) {
             sim_slot_gradient(model, replica, step, slot, tensor, work->gradient);
         round_as_sent(model, work->gradient, step, slot, work);
         for (size_t i = 0; i < model->values; i++)
-            mean[i] += weight * work->gradient[i];
+            mean[i] +=
+                (weight && gw_codec_folds_weight(model->codec) ? 1 : weight) * work->gradient[i];
         total += weight;
     }
     for (size_t i = 0; i < model->values; i++)

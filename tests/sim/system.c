@@ -37,6 +37,12 @@ uint64_t fake_gw_usable_memory_bytes(void) {
     return 1024 * GW_MIB;
 }
 
+/* A worker's exchange then has one, two or three threads of each kind. */
+FAKE(gw_usable_cores);
+uint32_t fake_gw_usable_cores(void) {
+    return (uint32_t)(2 + sim.seed / 4 % 3 * 2);
+}
+
 FAKE(gw_log);
 void fake_gw_log(gw_log_level level, const char *format, ...) {
     if (!sim.is_traced)

@@ -11,6 +11,7 @@ typedef struct gw_caller {
     const gw_backend_module *module;    /* the GPU module that opened the staging, or NULL */
     bool (*should_stop)(void *context); /* may be NULL */
     void *context;
+    uint32_t threads; /* as in gw_exchange_options */
 } gw_caller;
 
 /* Sets the staging and the module for "cpu" or "cuda:N". A caller may be closed without having been

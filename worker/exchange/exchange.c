@@ -5,7 +5,11 @@
 #include "common/base/memory.h"
 #include "worker/exchange/links.h"
 
+#define DEFAULT_THREAD_LIMIT 8U
+
 gw_status gw_exchange_init(gw_exchange *exchange, gw_error *error) {
+    if (exchange->threads == 0)
+        exchange->threads = GW_CLAMP(gw_usable_cores() / 2, 1, DEFAULT_THREAD_LIMIT);
     gw_monitor_init(&exchange->monitor);
     exchange->pump = (gw_task){.run = gw_server_links_pump, .context = exchange};
     GW_TRY(GW_NEW(exchange->averages, exchange->manifest.count, error));
@@ -29,6 +33,14 @@ gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error) {
     if (gw_plan_state_is_called_off(&exchange->plan))
         return gw_fail(error, GW_UNREACHABLE, "the job has changed its plan");
     return GW_OK;
+}
+
+void gw_exchange_average_runs(const gw_exchange *exchange, const gw_chunk *chunk, gw_run *runs) {
+    for (uint32_t i = 0; i < chunk->span_count; i++) {
+        const gw_span *span = &chunk->spans[i];
+        float *average = exchange->averages[span->tensor];
+        runs[i] = gw_span_run(span, average ? average + span->offset : NULL, 0);
+    }
 }
 
 gw_status gw_exchange_check_fit(const gw_exchange *exchange, const Gw__Plan *plan,

@@ -24,6 +24,7 @@ struct gw_exchange {
     gw_caller caller;
     gw_security security;
     gw_manifest manifest;
+    uint32_t threads; /* gw_exchange_init replaces 0 with the default */
 
     gw_lane *encoder;
 
@@ -64,6 +65,9 @@ gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error);
 /* With the lock held, on the caller's thread: waits as gw_monitor_wait does. If the caller wants to
  * stop, that becomes the verdict. */
 bool gw_exchange_wait(gw_exchange *exchange, int64_t deadline_ms);
+
+/* With the lock held: where a chunk's result is to be decoded, as one run for each span. */
+void gw_exchange_average_runs(const gw_exchange *exchange, const gw_chunk *chunk, gw_run *runs);
 
 gw_status gw_exchange_check_fit(const gw_exchange *exchange, const Gw__Plan *plan, gw_error *error);
 

@@ -7,6 +7,7 @@
 #include "common/base/trace.h"
 #include "common/wire/digest.h"
 #include "common/wire/padding.h"
+#include "worker/exchange/dial.h"
 #include "worker/exchange/window.h"
 
 /* Double buffers: one chunk is encoded while the other is sent. */
@@ -233,21 +234,19 @@ static gw_status store_result(server_link *link, const Gw__Result *result, gw_re
     gw_status status = gw_participant_check_result(&exchange->plan.participant, link->server,
                                                    result, payload.remaining, &wanted, error);
     const gw_chunk *chunk = wanted ? &links->layout->chunks[result->chunk] : NULL;
-    for (uint32_t i = 0; chunk && i < chunk->span_count; i++) {
-        float *average = gw_participant_has_average(&exchange->plan.participant, result->chunk)
-                             ? NULL
-                             : exchange->averages[chunk->spans[i].tensor];
-        runs[i] =
-            gw_span_run(&chunk->spans[i], average ? average + chunk->spans[i].offset : NULL, 0);
-    }
+    bool is_written =
+        wanted && !gw_participant_has_average(&exchange->plan.participant, result->chunk);
+    if (is_written)
+        gw_exchange_average_runs(exchange, chunk, runs);
     gw_monitor_leave(&exchange->monitor);
     if (!chunk)
         return status;
 
     int64_t began_us = gw_trace_now_us();
     uint64_t digest = gw_digest(payload, result->chunk);
-    exchange->caller.staging->decode(exchange->caller.staging, chunk->result_coding, &payload, runs,
-                                     chunk->span_count);
+    if (is_written)
+        exchange->caller.staging->decode(exchange->caller.staging, chunk->result_coding, &payload,
+                                         runs, chunk->span_count);
     GW_TRACE("decode", began_us, result->step, "chunk", result->chunk);
 
     gw_monitor_enter(&exchange->monitor);
@@ -335,24 +334,6 @@ static uint32_t count_workers(const Gw__Plan *plan) {
         workers += first == slot;
     }
     return workers;
-}
-
-gw_status gw_exchange_dial(const gw_exchange *exchange, const Gw__Plan *plan, uint32_t index,
-                           gw_stream **stream, Gw__Contribution *greeting, gw_error *error) {
-    const Gw__PlannedServer *server = plan->servers[index];
-    gw_address address;
-    if (gw_address_parse(server->address, &address, error) ||
-        gw_security_check(exchange->security, &address, error) ||
-        gw_stream_open(exchange->loop, exchange->security, &address, GW_METHOD_EXCHANGE, GW_NEVER,
-                       stream, error))
-        return gw_fail_within(error, "%s", server->name);
-    gw__contribution__init(greeting);
-    greeting->job_id = plan->job_id;
-    greeting->generation = plan->generation;
-    greeting->process_id = exchange->plan.process_id;
-    greeting->is_greeting = true;
-    greeting->connection = server->connection;
-    return GW_OK;
 }
 
 static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t workers,

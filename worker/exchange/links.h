@@ -12,10 +12,6 @@ void gw_server_links_pump(void *exchange);
 /* On the loop's thread: drops the streams. Takes NULL. */
 void gw_server_links_cut(gw_server_links *links);
 
-/* On the loop's thread: opens a stream to one of a plan's servers, and makes its first message. */
-gw_status gw_exchange_dial(const gw_exchange *exchange, const Gw__Plan *plan, uint32_t server,
-                           gw_stream **stream, Gw__Contribution *greeting, gw_error *error);
-
 /* On the caller's thread, while no plan is live: has the last plan give the staging up. Returns
  * false if one of its chunks is still being encoded. */
 bool gw_server_links_retire(gw_exchange *exchange);

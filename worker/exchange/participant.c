@@ -60,6 +60,8 @@ static void fill_runs(const gw_participant *p, uint32_t turn, const gw_chunk *ch
         runs[i] =
             gw_span_run(span, gradient ? gradient + span->offset : NULL,
                         gw_rounding_key(p->seed, p->step.number, p->slots[turn], span->tensor));
+        if (gw_codec_folds_weight(chunk->coding.codec))
+            runs[i].weight = (float)p->turns[turn].weight;
         if (p->residuals && chunk->coding.codec == GW_CODEC_TOPK) {
             uint64_t offset = p->layout.tensor_offsets[span->tensor] + span->offset;
             runs[i].residual = p->residuals[p->slots[turn]].before + offset;
@@ -293,6 +295,7 @@ bool gw_participant_take(gw_participant *p, uint32_t server, gw_outgoing_chunk *
     header->process_id = p->process_id;
     header->slot = turn->slot;
     header->weight = turn->weight;
+    header->is_weighted = gw_codec_folds_weight((gw_codec)header->codec);
     fill_runs(p, next->turn, &p->layout.chunks[next->chunk], runs);
     p->awaited[next->chunk] = gw_participant_is_last_turn(p, next->turn);
     return true;

@@ -32,11 +32,7 @@ static void decode_all(const gw_replay *replay, gw_exchange *exchange, gw_run *r
          chunk++) {
         gw_monitor_enter(&exchange->monitor);
         exchange->progress++;
-        for (uint32_t i = 0; i < chunk->span_count; i++) {
-            const gw_span *span = &chunk->spans[i];
-            float *average = exchange->averages[span->tensor];
-            runs[i] = gw_span_run(span, average ? average + span->offset : NULL, 0);
-        }
+        gw_exchange_average_runs(exchange, chunk, runs);
         gw_monitor_leave(&exchange->monitor);
         result = (gw_piece){result.bytes + result.size, chunk->result_bytes};
         gw_reader reader = gw_reader_of(&result);

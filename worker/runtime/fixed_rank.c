@@ -8,6 +8,7 @@
 
 enum {
     DEFAULT_TIMEOUT_MS = 30000,
+    THREAD_LIMIT = 256,
     LEAVING_MS = 2000 /* for the coordinator to take note; enough to connect anew */
 };
 
@@ -103,8 +104,10 @@ typedef struct opening {
 
 static gw_status create(const gw_exchange_options *options, const Gw__Join *join, opening *request,
                         gw_error *error) {
-    gw_caller caller = {.should_stop = options->should_stop, options->context};
+    gw_caller caller = {.should_stop = options->should_stop, options->context, options->threads};
     gw_loop *loop = NULL;
+    if (options->threads > THREAD_LIMIT)
+        return gw_fail(error, GW_INVALID, "the option `threads` is over %d", THREAD_LIMIT);
     request->node.return_timeout_ms =
         options->timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS;
     GW_TRY(gw_connection_options_apply((gw_connection_options){options->coordinator, options->tls,

@@ -2,7 +2,7 @@
 
 #include "common/base/memory.h"
 #include "common/wire/digest.h"
-#include "worker/exchange/links.h"
+#include "worker/exchange/dial.h"
 
 typedef struct gw_result_stream {
     gw_follower *follower;

@@ -292,6 +292,7 @@ gw_status gw_membership_create(const Gw__Join *given, gw_loop *loop, gw_caller c
                                          caller,
                                          security,
                                          {join->manifest, join->n_manifest},
+                                         caller.threads,
                                          .is_open = !fixed_rank(membership)};
     membership->follow = (gw_task){follow, membership};
     membership->follower =

@@ -94,7 +94,8 @@ __global__ void encode_int8(gw_run run, uint32_t *words) {
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
         size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
         halves own = {{read(run, at), read(run, at + HALF_BLOCK)}};
-        gw_scale scale = gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT);
+        gw_scale scale =
+            gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT, run.weight);
         own.round(scale, GW_INT8_LIMIT, key_of(run, block));
         uint32_t *out = words + block * (GW_INT8_BLOCK_BYTES / 4);
         if (lane == 0)
@@ -120,7 +121,7 @@ __global__ void encode_int4(gw_run run, uint32_t *words) {
             uint32_t other = __shfl_xor_sync(ALL_LANES, largest, distance);
             largest = GW_MAX(largest, other);
         }
-        gw_scale scale = gw_scale_for(largest, GW_INT4_LIMIT);
+        gw_scale scale = gw_scale_for(largest, GW_INT4_LIMIT, run.weight);
         own.round(scale, GW_INT4_LIMIT, key_of(run, block));
         uint32_t *out = words + group * (GW_INT4_GROUP_BYTES / 4);
         if (start < run.count && word == 0)
@@ -207,7 +208,8 @@ __global__ void encode_topk(gw_run run, uint32_t kept, uint32_t *words) {
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
         size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
         halves own = {{read_with_residual(run, at), read_with_residual(run, at + HALF_BLOCK)}};
-        gw_scale scale = gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT);
+        gw_scale scale =
+            gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT, 0);
         own.round(scale, GW_INT8_LIMIT, key_of(run, block));
         uint32_t *start = words + block * (bytes / 4), chosen = choose(own, kept), first = 0;
         auto *out = reinterpret_cast<uint8_t *>(start);

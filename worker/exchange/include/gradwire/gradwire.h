@@ -80,6 +80,10 @@ typedef struct gw_exchange_options {
     void *context;
 
     double ratio; /* of the values that "topk" sends, from 0.002 to 1; default: 0.1 */
+
+    /* How many threads carry the network's work, and how many encode, add and decode. Default: half
+     * of the cores that the process may use, up to 8. */
+    uint32_t threads;
 } gw_exchange_options;
 
 #define GW_EXCHANGE_OPTIONS_INIT                                                                   \
