@@ -9,8 +9,8 @@ typedef struct gw_contribution {
     uint64_t job_id, generation, step, weight;
     uint32_t chunk, slot, worker;
     gw_codec codec;
-    bool is_weighted;
     gw_reader payload;
+    bool is_weighted;
 
     /* Set when its turn has come. */
     bool first, last;

@@ -257,7 +257,7 @@ static float *awkward_gradient(trial *t, size_t count) {
 static size_t chunk_runs(float *values, size_t chunk, size_t long_count, gw_run runs[RUNS]) {
     size_t short_count = 1 + 51 * chunk, each = long_count + 1 + (size_t)51 * (CHUNKS - 1);
     float *start = values ? values + chunk * each : NULL;
-    runs[0] = (gw_run){start, long_count, 11 + chunk, 5};
+    runs[0] = (gw_run){start, long_count, 11 + chunk, 5, .weight = (float)(chunk % 3 * 333)};
     runs[1] = (gw_run){.count = 3};
     runs[2] = (gw_run){start ? start + each - short_count : NULL, short_count, 23, chunk};
     return CHUNKS * each;
