@@ -1,5 +1,5 @@
-/* Feeds the kernels whole blocks: a short last block, and one that lies across two pieces of a
- * message, goes through a zero-padded copy. */
+/* Feeds the kernels whole blocks of fp32: a short last block, and one that lies across two pieces
+ * of a message, goes through a zero-padded copy. 16-bit values pass through a tile on the stack. */
 #include "common/codec/codec.h"
 
 #include <string.h>
@@ -13,6 +13,9 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "the wire and the files are little-endian");
 
 #define LARGEST_BLOCK_BYTES (GW_BLOCK_VALUES * sizeof(float))
+
+/* Few enough to stay in the first cache. */
+#define TILE_VALUES ((size_t)4 * GW_BLOCK_VALUES)
 
 const char *const gw_codec_names[GW_CODEC_COUNT + 1] = {"none", "bf16", "fp16", "int8",
                                                         "int4", "topk", NULL};
@@ -82,7 +85,7 @@ static bool encode_short_block(gw_coding coding, const gw_run *run, size_t start
     return finite;
 }
 
-bool gw_codec_encode(gw_coding coding, const gw_run *run, uint8_t *out) {
+static bool encode_floats(gw_coding coding, const gw_run *run, uint8_t *out) {
     if (!run->values && !run->residual) {
         memset(out, 0, gw_codec_bytes(coding, run->count));
         return true;
@@ -92,6 +95,35 @@ bool gw_codec_encode(gw_coding coding, const gw_run *run, uint8_t *out) {
     if (whole < run->count)
         finite &= encode_short_block(coding, run, whole, out + gw_codec_bytes(coding, whole));
     return finite;
+}
+
+/* The part of a 16-bit run that begins at `start`, as a run of fp32 values in `tile`. */
+static gw_run tile_of(const gw_run *run, size_t start, float *tile) {
+    gw_run part = *run;
+    gw_run_set_memory(&part, tile, GW_VALUE_FP32, 0);
+    part.count = GW_MIN(run->count - start, TILE_VALUES);
+    part.first_block += start / GW_BLOCK_VALUES;
+    if (run->residual) {
+        part.residual += start;
+        part.next_residual += start;
+    }
+    return part;
+}
+
+static bool encode_halves(gw_coding coding, const gw_run *run, uint8_t *out) {
+    _Alignas(64) float tile[TILE_VALUES];
+    size_t tile_bytes = gw_codec_bytes(coding, TILE_VALUES);
+    bool finite = true;
+    for (size_t start = 0; start < run->count; start += TILE_VALUES) {
+        gw_run part = tile_of(run, start, tile);
+        kernels()->widen(run->type, run->halves + start, part.count, tile);
+        finite &= encode_floats(coding, &part, out + start / TILE_VALUES * tile_bytes);
+    }
+    return finite;
+}
+
+bool gw_codec_encode(gw_coding coding, const gw_run *run, uint8_t *out) {
+    return run->halves ? encode_halves(coding, run, out) : encode_floats(coding, run, out);
 }
 
 /* Adds `term`, or only decodes if there is none. */
@@ -137,13 +169,30 @@ static bool consume(gw_coding coding, gw_reader *in, const gw_run *run, const gw
     return finite;
 }
 
-void gw_codec_decode(gw_coding coding, gw_reader *in, const gw_run *run) {
+static void decode_floats(gw_coding coding, gw_reader *in, const gw_run *run) {
     if (run->values && coding.codec != GW_CODEC_NONE)
         consume(coding, in, run, NULL);
     else
         gw_reader_take(in, run->values, gw_codec_bytes(coding, run->count));
 }
 
+static void decode_halves(gw_coding coding, gw_reader *in, const gw_run *run) {
+    _Alignas(64) float tile[TILE_VALUES];
+    for (size_t start = 0; start < run->count; start += TILE_VALUES) {
+        gw_run part = tile_of(run, start, tile);
+        decode_floats(coding, in, &part);
+        kernels()->narrow(run->type, tile, part.count, run->halves + start);
+    }
+}
+
+void gw_codec_decode(gw_coding coding, gw_reader *in, const gw_run *run) {
+    if (run->halves)
+        decode_halves(coding, in, run);
+    else
+        decode_floats(coding, in, run);
+}
+
 bool gw_codec_add(gw_coding coding, gw_reader *in, const gw_run *sum, const gw_term *term) {
+    GW_ASSERT(!sum->halves);
     return consume(coding, in, sum, term);
 }

@@ -1,4 +1,4 @@
-/* Turns runs of fp32 values into wire bytes and back, with the same bytes on every processor.
+/* Turns runs of values into wire bytes and back, with the same bytes on every processor.
  * Stateless, so safe on any thread. docs/protocol.md defines the formats. */
 #pragma once
 
@@ -57,9 +57,17 @@ size_t gw_codec_bytes(gw_coding coding, size_t count);
 /* The key for stochastic rounding of one tensor. */
 uint64_t gw_rounding_key(uint64_t seed, uint64_t step, uint32_t slot, uint32_t tensor);
 
-/* A run of one tensor's values. */
+/* How values lie in memory. The codecs compute in fp32: 16-bit values are widened as they are read,
+ * and rounded to nearest even as they are written, so the wire does not show the type. */
+typedef enum gw_value_type {
+    GW_VALUE_FP32,
+    GW_VALUE_BF16,
+    GW_VALUE_FP16
+} gw_value_type;
+
+/* A run of one tensor's values. One without memory reads as zeros, and discards what is written. */
 typedef struct gw_run {
-    float *values; /* NULL reads as zeros, and discards what is written */
+    float *values; /* NULL if they are not fp32 */
     size_t count;
     uint64_t rounding_key;
     uint64_t first_block; /* of the run, within its tensor */
@@ -72,7 +80,21 @@ typedef struct gw_run {
     /* Unless 0, int8 and int4 encode the values times this, which is 1 or more. Their scales are
      * then powers of two, so that a sum of several such runs is made of small integers too. */
     float weight;
+
+    uint16_t *halves; /* in place of `values`, if `type` has 16 bits */
+    gw_value_type type;
 } gw_run;
+
+/* Points the run at the values from `offset` on, of a tensor that lies at `memory` or is NULL. */
+static inline void gw_run_set_memory(gw_run *run, void *memory, gw_value_type type, size_t offset) {
+    run->values = memory && type == GW_VALUE_FP32 ? (float *)memory + offset : NULL;
+    run->halves = memory && type != GW_VALUE_FP32 ? (uint16_t *)memory + offset : NULL;
+    run->type = type;
+}
+
+static inline bool gw_run_has_memory(const gw_run *run) {
+    return run->values || run->halves;
+}
 
 /* Writes gw_codec_bytes to `out`. Returns false if decoding them gives a non-finite value. */
 bool gw_codec_encode(gw_coding coding, const gw_run *run, uint8_t *out);
@@ -87,5 +109,5 @@ typedef struct gw_term {
     bool first;    /* the sum is +0, whatever its memory holds */
 } gw_term;
 
-/* Decodes and adds in one pass. Returns false if the sum now holds a non-finite value. */
+/* Decodes and adds to an fp32 sum in one pass. Returns false if it now holds a non-finite value. */
 bool gw_codec_add(gw_coding coding, gw_reader *in, const gw_run *sum, const gw_term *term);

@@ -24,11 +24,15 @@ _Static_assert(GW_CODEC_COUNT == 6, "a new codec needs its branches here, and in
  */
 #define PREFETCH_BYTES (sizeof(float) * 4 * GW_BLOCK_VALUES)
 
-GW_INLINE void prefetch_block(const float *values) {
+GW_INLINE void prefetch(const void *block, size_t bytes) {
     UNROLLED
-    for (size_t i = 0; i < GW_BLOCK_VALUES; i += 16)
+    for (size_t i = 0; i < bytes; i += 64)
         /* NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, as no pointer may. */
-        __builtin_prefetch((const void *)((uintptr_t)(values + i) + PREFETCH_BYTES));
+        __builtin_prefetch((const void *)((uintptr_t)block + i + PREFETCH_BYTES));
+}
+
+GW_INLINE void prefetch_block(const float *values) {
+    prefetch(values, GW_BLOCK_VALUES * sizeof *values);
 }
 
 GW_INLINE size_t block_bytes(gw_codec codec) {
@@ -328,4 +332,50 @@ static bool add(gw_coding coding, const uint8_t *in, size_t blocks, float *sum,
     return FOR_CODEC(coding.codec, add_as, in, blocks, sum, *term);
 }
 
-const gw_codec_kernels GW_ISA_NAME(gw_codec_kernels) = {encode, decode, add};
+/* ---- 16-bit values in memory ---- */
+
+GW_INLINE void widen_as(bool is_bf16, const uint16_t *restrict halves, size_t count,
+                        float *restrict values) {
+    size_t at = 0;
+    for (; at + GW_BLOCK_VALUES <= count; at += GW_BLOCK_VALUES) {
+        prefetch(halves + at, GW_BLOCK_VALUES * sizeof *halves);
+        UNROLLED
+        for (size_t i = 0; i < GW_BLOCK_VALUES; i += GW_LANES)
+            gw_store(values + at + i,
+                     is_bf16 ? gw_load_bf16(halves + at + i) : gw_load_fp16(halves + at + i));
+    }
+    for (; at < count; at++)
+        values[at] = is_bf16 ? gw_bf16_to_float(halves[at]) : gw_fp16_to_float(halves[at]);
+}
+
+GW_INLINE void narrow_as(bool is_bf16, const float *restrict values, size_t count,
+                         uint16_t *restrict halves) {
+    size_t at = 0;
+    for (; at + GW_BLOCK_VALUES <= count; at += GW_BLOCK_VALUES) {
+        prefetch(halves + at, GW_BLOCK_VALUES * sizeof *halves);
+        UNROLLED
+        for (size_t i = 0; i < GW_BLOCK_VALUES; i += GW_LANES)
+            if (is_bf16)
+                gw_store_bf16(halves + at + i, gw_load(values + at + i));
+            else
+                gw_store_fp16(halves + at + i, gw_load(values + at + i));
+    }
+    for (; at < count; at++)
+        halves[at] = is_bf16 ? gw_bf16_from_float(values[at]) : gw_fp16_from_float(values[at]);
+}
+
+static void widen(gw_value_type type, const uint16_t *halves, size_t count, float *values) {
+    if (type == GW_VALUE_BF16)
+        widen_as(true, halves, count, values);
+    else
+        widen_as(false, halves, count, values);
+}
+
+static void narrow(gw_value_type type, const float *values, size_t count, uint16_t *halves) {
+    if (type == GW_VALUE_BF16)
+        narrow_as(true, values, count, halves);
+    else
+        narrow_as(false, values, count, halves);
+}
+
+const gw_codec_kernels GW_ISA_NAME(gw_codec_kernels) = {encode, decode, add, widen, narrow};

@@ -239,27 +239,41 @@ enum {
 };
 
 /* Blocks of every scale from denormal to overflowing; and in the last chunk, what is not finite. */
-static float *awkward_gradient(trial *t, size_t count) {
-    float *values, *on_device;
+static void *awkward_gradient(trial *t, size_t count, gw_value_type type) {
+    float *values;
+    uint16_t *halves;
+    trial_require(t, GW_NEW(halves, count, &t->error));
     trial_require(t, GW_NEW(values, count, &t->error));
-    for (size_t i = 0; i < count; i++)
-        values[i] =
-            ldexpf((float)gw_random_unit(1, i) - 0.5F,
-                   i / 256 % 2 ? (int)(i / 512 % 44) - 26 : (int)(i / 512 * 37 % 270) - 145);
+    for (size_t i = 0; i < count; i++) {
+        int exponent = i / 256 % 2 ? (int)(i / 512 % 44) - 26 : (int)(i / 512 * 37 % 270) - 145;
+        if (i < count - count / CHUNKS) /* so that these stay finite, times their weight */
+            exponent = GW_MIN(exponent, 115);
+        values[i] = ldexpf((float)gw_random_unit(1, i) - 0.5F, exponent);
+    }
     values[count - 1] = NAN;
     values[count - 2] = -INFINITY;
-    on_device = trial_given(t, "gradient", FLOATS, READ, count, values);
+    for (size_t i = 0; i < count; i++)
+        halves[i] = type == GW_VALUE_BF16
+                        ? gw_bf16_from_float(values[i])
+                        : gw_fp16_from_float(i + 2 < count ? GW_CLAMP(values[i], -65504, 65504)
+                                                           : values[i]);
+    void *on_device = type == GW_VALUE_FP32
+                          ? trial_given(t, "gradient", FLOATS, READ, count, values)
+                          : trial_given(t, "gradient", BYTES, READ, 2 * count, halves);
     free(values);
+    free(halves);
     return on_device;
 }
 
 /* A chunk is a long run, one that was not pushed, and a short one at an odd address. */
-static size_t chunk_runs(float *values, size_t chunk, size_t long_count, gw_run runs[RUNS]) {
+static size_t chunk_runs(void *memory, gw_value_type type, size_t chunk, size_t long_count,
+                         gw_run runs[RUNS]) {
     size_t short_count = 1 + 51 * chunk, each = long_count + 1 + (size_t)51 * (CHUNKS - 1);
-    float *start = values ? values + chunk * each : NULL;
-    runs[0] = (gw_run){start, long_count, 11 + chunk, 5, .weight = (float)(chunk % 3 * 333)};
+    runs[0] = (gw_run){NULL, long_count, 11 + chunk, 5, .weight = (float)(chunk % 3 * 333)};
     runs[1] = (gw_run){.count = 3};
-    runs[2] = (gw_run){start ? start + each - short_count : NULL, short_count, 23, chunk};
+    runs[2] = (gw_run){NULL, short_count, 23, chunk};
+    gw_run_set_memory(&runs[0], memory, type, chunk * each);
+    gw_run_set_memory(&runs[2], memory, type, (chunk + 1) * each - short_count);
     return CHUNKS * each;
 }
 
@@ -268,24 +282,28 @@ static size_t chunk_bytes(gw_coding coding, const gw_run runs[RUNS]) {
            gw_codec_bytes(coding, runs[2].count);
 }
 
-/* codec, the long runs' values, and what topk keeps: there and back as the exchange does it, with
- * no waits of our own.
- */
+/* codec, the long runs' values, what topk keeps, and the values' type: there and back as the
+ * exchange does it, with no waits of our own. */
 static void staging(trial *t, const uint32_t *s) {
     gw_staging *staging = t->device->staging;
     gw_coding coding = {(gw_codec)s[0], s[2]};
+    gw_value_type type = (gw_value_type)s[3];
     gw_run runs[RUNS];
-    size_t count = chunk_runs(NULL, CHUNKS - 1, s[1], runs);
+    size_t count = chunk_runs(NULL, type, CHUNKS - 1, s[1], runs);
     gw_staging_needs needs = {CHUNKS, CHUNKS, GW_ROUND_UP(chunk_bytes(coding, runs), 64)};
     uint8_t *buffers;
     trial_require(t, staging->begin(staging, &needs, &buffers, &t->error));
     memset(buffers, 0, CHUNKS * needs.buffer_bytes);
-    float *average = trial_tensor(t, "average", FLOATS, UPDATED, count, 0, 0);
-    float *gradient = awkward_gradient(t, count), *residuals[2] = {0}; /* from chunk to chunk */
+    size_t words = type == GW_VALUE_FP32 ? count : GW_DIVIDE_UP(count, 2);
+    void *average = type == GW_VALUE_FP32
+                        ? trial_tensor(t, "average", FLOATS, UPDATED, count, 0, 0)
+                        : trial_tensor(t, "average", BF16_BITS, UPDATED, 2 * words, 0, 0);
+    void *gradient = awkward_gradient(t, count, type);
+    float *residuals[2] = {0}; /* from chunk to chunk */
     for (int i = 0; i < 2 && coding.codec == GW_CODEC_TOPK; i++)
         trial_require(t, staging->allocate(staging, count, &residuals[i], &t->error));
     for (uint32_t chunk = 0; chunk < CHUNKS; chunk++) {
-        chunk_runs(gradient, chunk, s[1], runs);
+        chunk_runs(gradient, type, chunk, s[1], runs);
         for (size_t i = 0, at = 0; residuals[0] && chunk < CHUNKS - 1 && i < RUNS;
              at += runs[i++].count) {
             runs[i].residual = residuals[chunk % 2] + at;
@@ -298,13 +316,13 @@ static void staging(trial *t, const uint32_t *s) {
     trial_given(t, "encoded", BYTES, READ, CHUNKS * needs.buffer_bytes, buffers);
     for (uint32_t chunk = 0; chunk < CHUNKS - 1;
          chunk++) { /* a NaN's bits may differ once decoded */
-        chunk_runs(average, chunk, s[1], runs);
+        chunk_runs(average, type, chunk, s[1], runs);
         gw_piece piece = {buffers + chunk * needs.buffer_bytes, chunk_bytes(coding, runs)};
         gw_reader reader = gw_reader_of(&piece);
         staging->decode(staging, coding, &reader, runs, RUNS);
     }
     trial_require(t, staging->decoded(staging, &t->error));
-    size_t whole = count / GW_PARAMETER_ALIGNMENT * GW_PARAMETER_ALIGNMENT;
+    size_t whole = words / GW_PARAMETER_ALIGNMENT * GW_PARAMETER_ALIGNMENT;
     RUN(round_to_bf16, average, whole,
         OUT("the average, as the next operation saw it", BYTES, 2 * whole));
     trial_require(t, gw_device_finish(t->device, &t->error));
@@ -543,6 +561,18 @@ const backend_case backend_cases[] = {
     {CASE(staging, GW_CODEC_TOPK, 20003, 26), .exact = true},
     {CASE(staging, GW_CODEC_TOPK, 9001, 105), .exact = true},
     {CASE(staging, GW_CODEC_TOPK, 700, 256), .exact = true},
+    {CASE(staging, GW_CODEC_NONE, 9001, 0, GW_VALUE_BF16), .exact = true},
+    {CASE(staging, GW_CODEC_NONE, 9001, 0, GW_VALUE_FP16), .exact = true},
+    {CASE(staging, GW_CODEC_BF16, 9002, 0, GW_VALUE_BF16), .exact = true},
+    {CASE(staging, GW_CODEC_BF16, 9002, 0, GW_VALUE_FP16), .exact = true},
+    {CASE(staging, GW_CODEC_FP16, 9003, 0, GW_VALUE_BF16), .exact = true},
+    {CASE(staging, GW_CODEC_FP16, 9003, 0, GW_VALUE_FP16), .exact = true},
+    {CASE(staging, GW_CODEC_INT8, 20003, 0, GW_VALUE_BF16), .exact = true},
+    {CASE(staging, GW_CODEC_INT8, 20003, 0, GW_VALUE_FP16), .exact = true},
+    {CASE(staging, GW_CODEC_INT4, 9001, 0, GW_VALUE_BF16), .exact = true},
+    {CASE(staging, GW_CODEC_INT4, 9001, 0, GW_VALUE_FP16), .exact = true},
+    {CASE(staging, GW_CODEC_TOPK, 9001, 26, GW_VALUE_BF16), .exact = true},
+    {CASE(staging, GW_CODEC_TOPK, 9001, 26, GW_VALUE_FP16), .exact = true},
     {CASE(staging, GW_CODEC_INT8, 1048576), .exact = true, .large = true},
 
     {CASE(decoder, 2, 3, 21, 257, 13, 3)},

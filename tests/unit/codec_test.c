@@ -247,9 +247,72 @@ TEST(int8_turns_a_vanishing_block_into_zeros) {
     assert_true(decoded[0] == 0 && decoded[1] == 0);
 }
 
+/* What 16 bits stand for, by plain arithmetic. */
+static float value_of(gw_value_type type, uint16_t half) {
+    int fraction_bits = type == GW_VALUE_BF16 ? 7 : 10, bias = type == GW_VALUE_BF16 ? 127 : 15;
+    int exponent = (half & 0x7fff) >> fraction_bits, fraction = half & ((1 << fraction_bits) - 1);
+    double magnitude = exponent == 2 * bias + 1
+                           ? (fraction ? NAN : INFINITY)
+                           : ldexp(fraction + (exponent ? 1 << fraction_bits : 0),
+                                   GW_MAX(exponent, 1) - bias - fraction_bits);
+    return (float)(half >> 15 ? -magnitude : magnitude);
+}
+
+TEST(a_sixteen_bit_run_encodes_to_the_bytes_of_its_values_in_fp32) {
+    enum {
+        COUNT = 0x10000 + 77
+    };
+    static uint16_t halves[COUNT];
+    static float values[COUNT], residual[COUNT], left[2][COUNT];
+    static uint8_t encoded[2][4 * COUNT];
+    fill(residual, COUNT, 1);
+    for (gw_value_type type = GW_VALUE_BF16; type <= GW_VALUE_FP16; type++) {
+        for (size_t i = 0; i < COUNT;
+             i++) { /* every number, and no NaN, whose bits are arbitrary */
+            halves[i] = isnan(value_of(type, (uint16_t)i)) ? 1 : (uint16_t)i;
+            values[i] = value_of(type, halves[i]);
+        }
+        for (int trial = 0; trial < 2 * GW_CODEC_COUNT; trial++) { /* 0x4001 are all finite */
+            gw_coding coding = usual((gw_codec)(trial / 2));
+            gw_run wide = {values, trial % 2 ? COUNT : 0x4001, 5, 3, residual, left[0], 9};
+            gw_run narrow = {NULL, wide.count, 5, 3, residual, left[1], 9, halves, type};
+            assert_int_equal(gw_codec_encode(coding, &wide, encoded[0]), trial % 2 == 0);
+            assert_int_equal(gw_codec_encode(coding, &narrow, encoded[1]), trial % 2 == 0);
+            assert_memory_equal(encoded[0], encoded[1], sizeof encoded[0]);
+            assert_memory_equal(left[0], left[1], sizeof left[0]);
+        }
+    }
+}
+
+TEST(a_sixteen_bit_run_gets_what_is_decoded_rounded_to_nearest_even) {
+    float values[MOST], decoded[MOST];
+    uint8_t encoded[4 * MOST];
+    for (size_t i = 0; i < MOST; i++) /* with ties, from fp16's denormals to beyond its range */
+        values[i] = ldexpf((float)(gw_random(2, i) % 8192) - 4096, (int)(i / 32) - 34);
+    for (int trial = 0; trial < 2 * GW_CODEC_COUNT; trial++) {
+        gw_codec codec = (gw_codec)(trial / 2);
+        gw_value_type type = trial % 2 ? GW_VALUE_BF16 : GW_VALUE_FP16;
+        uint16_t halves[MOST + 1] = {[MOST] = 0x5555};
+        size_t bytes = gw_codec_bytes(usual(codec), MOST);
+        gw_piece pieces[] = {{encoded, 101}, {encoded + 101, bytes - 101}};
+        round_trip(codec, values, MOST, 9, decoded);
+        gw_codec_encode(usual(codec), &(gw_run){values, MOST, 9}, encoded);
+        gw_codec_decode(usual(codec), &(gw_reader){pieces, 0, bytes},
+                        &(gw_run){.count = MOST, .halves = halves, type});
+        for (size_t i = 0; i < MOST; i++) {
+            double expected = type == GW_VALUE_BF16 ? round_like(decoded[i], 8, -126, FLT_MAX)
+                                                    : round_like(decoded[i], 11, -14, 65504);
+            assert_int_equal(gw_float_bits(value_of(type, halves[i])),
+                             gw_float_bits((float)expected));
+        }
+        assert_int_equal(halves[MOST], 0x5555);
+    }
+}
+
 typedef struct products {
     uint8_t encoded[4 * 1024];
-    float decoded[1024], sum[1024];
+    float decoded[1024], sum[1024], widened[1024];
+    uint16_t narrowed[1024];
     bool finite[2];
 } products;
 
@@ -261,6 +324,9 @@ static void run_kernels(gw_isa isa, gw_codec codec, float *values, products *out
     kernels->decode(usual(codec), out->encoded, 4, out->decoded);
     out->finite[1] =
         kernels->add(usual(codec), out->encoded, 4, out->sum, &(gw_term){192, 768, false});
+    gw_value_type type = codec % 2 ? GW_VALUE_BF16 : GW_VALUE_FP16;
+    kernels->narrow(type, values, 1001, out->narrowed);
+    kernels->widen(type, (const uint16_t *)out->encoded, 1001, out->widened);
 }
 
 TEST(every_instruction_set_gives_the_same_bytes) {

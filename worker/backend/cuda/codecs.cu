@@ -9,27 +9,66 @@ constexpr unsigned HALF_BLOCK = GW_BLOCK_VALUES / 2;
 static_assert(HALF_BLOCK == 4 * WARP, "a warp covers half a block");
 
 GW_DEVICE bool is_whole_pack(const gw_run &run, size_t at) {
-    return at + 4 <= run.count && reinterpret_cast<uintptr_t>(run.values) % 16 == 0;
+    return at + 4 <= run.count && reinterpret_cast<uintptr_t>(run.values) % 16 == 0 &&
+           reinterpret_cast<uintptr_t>(run.halves) % 8 == 0;
+}
+
+/* Not CUDA's conversions, whose NaNs differ from the CPU's. */
+GW_DEVICE float from_half(const gw_run &run, uint16_t half) {
+    return run.type == GW_VALUE_BF16 ? gw_bf16_to_float(half) : gw_fp16_to_float(half);
+}
+
+GW_DEVICE uint16_t to_half(const gw_run &run, float value) {
+    return run.type == GW_VALUE_BF16 ? gw_bf16_from_float(value) : gw_fp16_from_float(value);
+}
+
+GW_DEVICE float read_one(const gw_run &run, size_t at) {
+    return run.halves ? from_half(run, run.halves[at]) : run.values[at];
+}
+
+GW_DEVICE void write_one(const gw_run &run, size_t at, float value) {
+    if (run.halves)
+        run.halves[at] = to_half(run, value);
+    else
+        run.values[at] = value;
 }
 
 /* Values beyond the run read as 0, which every codec encodes as its padding. */
 GW_DEVICE pack<float, 4> read(const gw_run &run, size_t at) {
-    if (is_whole_pack(run, at))
-        return load<float, 4>(run.values, at);
     pack<float, 4> values;
-    EACH(i, 4) values.at[i] = at + i < run.count ? run.values[at + i] : 0;
+    if (!is_whole_pack(run, at)) {
+        EACH(i, 4) values.at[i] = at + i < run.count ? read_one(run, at + i) : 0;
+    } else if (run.halves) {
+        auto stored = *reinterpret_cast<const pack<uint16_t, 4> *>(run.halves + at);
+        EACH(i, 4) values.at[i] = from_half(run, stored.at[i]);
+    } else {
+        values = load<float, 4>(run.values, at);
+    }
     return values;
 }
 
 GW_DEVICE void write(const gw_run &run, size_t at, const pack<float, 4> &values) {
-    if (is_whole_pack(run, at)) {
+    if (!is_whole_pack(run, at)) {
+        EACH(i, 4) {
+            if (at + i < run.count)
+                write_one(run, at + i, values.at[i]);
+        }
+    } else if (run.halves) {
+        pack<uint16_t, 4> stored;
+        EACH(i, 4) stored.at[i] = to_half(run, values.at[i]);
+        *reinterpret_cast<pack<uint16_t, 4> *>(run.halves + at) = stored;
+    } else {
         store<float>(run.values, at, values);
-        return;
     }
-    EACH(i, 4) {
-        if (at + i < run.count)
-            run.values[at + i] = values.at[i];
-    }
+}
+
+/* The codec `none`, for a run that a plain copy cannot serve. */
+__global__ void encode_floats(gw_run run, uint32_t *words) {
+    BY_THREAD(item, run.count) words[item] = gw_float_bits(read_one(run, item));
+}
+
+__global__ void decode_floats(const uint32_t *words, gw_run run) {
+    BY_THREAD(item, run.count) write_one(run, item, gw_bits_float(words[item]));
 }
 
 template <gw_codec CODEC> __global__ void encode_halves(gw_run run, uint32_t *words) {
@@ -146,11 +185,12 @@ __global__ void decode_int4(const uint32_t *words, gw_run run) {
 
 GW_DEVICE gw_run with_values(gw_run run, const float *values) {
     run.values = const_cast<float *>(values);
+    run.halves = nullptr;
     return run;
 }
 
 GW_DEVICE pack<float, 4> read_with_residual(const gw_run &run, size_t at) {
-    pack<float, 4> sums = run.values ? read(run, at) : pack<float, 4>{};
+    pack<float, 4> sums = run.values || run.halves ? read(run, at) : pack<float, 4>{};
     if (run.residual) {
         auto residual = read(with_values(run, run.residual), at);
         EACH(i, 4) sums.at[i] += residual.at[i];
@@ -245,8 +285,8 @@ GW_DEVICE int8_t topk_integer(const uint32_t *block, uint32_t kept, uint32_t pla
 __global__ void decode_topk(const uint32_t *words, uint32_t kept, gw_run run) {
     BY_THREAD(item, run.count) {
         const uint32_t *block = words + item / GW_BLOCK_VALUES * (gw_topk_block_bytes(kept) / 4);
-        run.values[item] = static_cast<float>(topk_integer(block, kept, item % GW_BLOCK_VALUES)) *
-                           gw_bits_float(block[0]);
+        int8_t integer = topk_integer(block, kept, item % GW_BLOCK_VALUES);
+        write_one(run, item, static_cast<float>(integer) * gw_bits_float(block[0]));
     }
 }
 
@@ -268,6 +308,8 @@ __global__ void decode_int8(const uint32_t *words, gw_run run) {
 cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes) {
     auto *words = reinterpret_cast<uint32_t *>(bytes);
     geometry by_block = for_warps(GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES));
+    if (coding.codec == GW_CODEC_NONE)
+        return launch(queue, for_threads(run.count), encode_floats, run, words);
     if (coding.codec == GW_CODEC_TOPK)
         return launch(queue, by_block, encode_topk, run, coding.kept, words);
     if (coding.codec == GW_CODEC_INT8 || coding.codec == GW_CODEC_INT4)
@@ -281,6 +323,8 @@ cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8
 
 cudaError_t gw_kernel_decode(gw_queue queue, gw_coding coding, const uint8_t *bytes, gw_run run) {
     const auto *words = reinterpret_cast<const uint32_t *>(bytes);
+    if (coding.codec == GW_CODEC_NONE)
+        return launch(queue, for_threads(run.count), decode_floats, words, run);
     if (coding.codec == GW_CODEC_TOPK)
         return launch(queue, for_threads(run.count), decode_topk, words, coding.kept, run);
     auto kernel = coding.codec == GW_CODEC_INT8   ? decode_int8

@@ -97,8 +97,7 @@ cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t 
 cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t count,
                                   size_t first_index, uint64_t *sum);
 
-/* For any codec but `none`, which is a copy. The bytes are aligned to 4, and the values need not
- * be. */
+/* The bytes are aligned to 4, and the values only to their own size. */
 cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes);
 cudaError_t gw_kernel_decode(gw_queue queue, gw_coding coding, const uint8_t *bytes, gw_run run);
 

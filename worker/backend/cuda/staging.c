@@ -151,9 +151,9 @@ static void encode(gw_staging *table, uint32_t bucket, gw_coding coding, const g
     for (const gw_run *run = runs; run < runs + run_count; run++) {
         uint8_t *to = out->on_device + done;
         size_t bytes = gw_codec_bytes(coding, run->count);
-        if (!run->values && !run->residual)
+        if (!gw_run_has_memory(run) && !run->residual)
             note(out, cudaMemsetAsync(to, 0, bytes, out->stream));
-        else if (coding.codec == GW_CODEC_NONE)
+        else if (run->values && coding.codec == GW_CODEC_NONE)
             note(out,
                  cudaMemcpyAsync(to, run->values, bytes, cudaMemcpyDeviceToDevice, out->stream));
         else
@@ -187,7 +187,7 @@ static void decode(gw_staging *table, gw_coding coding, gw_reader *bytes, const 
         if (run->values && coding.codec == GW_CODEC_NONE)
             note(in, cudaMemcpyAsync(run->values, from, run_bytes, cudaMemcpyDeviceToDevice,
                                      in->stream));
-        else if (run->values)
+        else if (gw_run_has_memory(run))
             note(in, gw_kernel_decode(queue_of(staging, in), coding, from, *run));
         from += run_bytes;
     }
