@@ -106,7 +106,8 @@ static void work(uint8_t step, gw_piece changes) {
     for (uint32_t turn = 0; duty.step && turn < duty.step->slot_count; turn++) {
         GW_ASSERT(gw_participant_begin(participant, duty.step->slots[turn], 8, &error) == GW_OK);
         for (size_t i = TENSORS; i-- > 0;)
-            GW_ASSERT(gw_participant_push(participant, i, gradients[i], NULL, &error) == GW_OK);
+            GW_ASSERT(gw_participant_push(participant, i, (gw_gradient){gradients[i]}, NULL,
+                                          &error) == GW_OK);
         GW_ASSERT(gw_participant_flush(participant, NULL, &error) == GW_OK);
     }
     GW_ASSERT(!duty.step || gw_participant_ask_commit(participant, &error) == GW_OK);

@@ -240,6 +240,9 @@ TEST(bad_options_are_refused_at_once) {
         assert_fails(gw_exchange_open(&bad[i], manifest, 1, &exchange, &error), GW_INVALID,
                      reasons[i]);
     assert_fails(gw_exchange_open(&good, manifest, 0, &exchange, &error), GW_INVALID, "manifest");
+    assert_fails(
+        gw_exchange_open(&good, &(gw_tensor){"odd", (gw_element_type)4}, 1, &exchange, &error),
+        GW_INVALID, "odd has an unknown type");
 }
 
 TEST(an_exact_tensor_is_spared_the_codec) {
@@ -258,6 +261,51 @@ TEST(an_exact_tensor_is_spared_the_codec) {
     }
     assert_ok(gw_exchange_commit(ranks[0].exchange, NULL, &error));
     assert_memory_equal(values, ((float[3][2]){{256, 1}, {257, 1}, {1, 256}}), sizeof values);
+}
+
+static void *open_rank_with_types(void *context) {
+    static const gw_tensor typed[2][2] = {{{"a", GW_BFLOAT16, 1, {3}}, {"b", GW_FLOAT16, 1, {3}}},
+                                          {{"a", GW_FLOAT32, 1, {3}}, {"b", GW_FLOAT32, 1, {3}}}};
+    rank *r = context;
+    r->options =
+        (gw_exchange_options){sizeof r->options, address.text, "job", (uint32_t)(r - ranks), 2};
+    gw_exchange_open(&r->options, typed[r - ranks], 2, &r->exchange, &r->fault);
+    return NULL;
+}
+
+TEST(a_rank_with_sixteen_bit_tensors_gets_the_rounded_averages_of_one_with_fp32) {
+    /* 1, 1 and -2; 1, 1 and 65504; and a guard after each */
+    uint16_t bf16[4] = {0x3f80, 0x3f80, 0xc000, 7}, fp16[4] = {0x3c00, 0x3c00, 0x7bff, 7};
+    float a[3] = {1 + 0x1p-6F, 1 + 0x1p-7F, 2}, b[3] = {1 + 0x1p-9F, 5, 131072};
+    on_both(open_rank_with_types);
+    expect_no_fault();
+    begin_step();
+    assert_ok(gw_exchange_push_many(
+        ranks[0].exchange, (gw_push_entry[]){{0, bf16, bf16}, {1, fp16, fp16}}, 2, &error));
+    assert_ok(gw_exchange_push_many(ranks[1].exchange, (gw_push_entry[]){{0, a, a}, {1, b, b}}, 2,
+                                    &error));
+    finish_step();
+    assert_memory_equal(a, ((float[]){1 + 0x3p-8F, 1 + 0x3p-9F, 1}), sizeof a);
+    assert_memory_equal(bf16, ((uint16_t[]){0x3f82, 0x3f81, 0x3f80, 7}), sizeof bf16);
+    assert_memory_equal(b, ((float[]){1 + 0x3p-11F, 4, 114680}), sizeof b);
+    assert_memory_equal(fp16, ((uint16_t[]){0x3c02, 0x4400, 0x7c00, 7}), sizeof fp16);
+    assert_true(ranks[0].outcome->finite && ranks[1].outcome->finite);
+}
+
+TEST(a_push_of_many_tensors_stops_at_the_first_that_fails) {
+    float elsewhere[SMALL] = {0};
+    open_both("none", 0);
+    rank *r = &ranks[0];
+    gw_push_entry entries[] = {{2, r->small, r->small}, {2, NULL, elsewhere}, {0, r->large}, {3}};
+    assert_fails(gw_exchange_push_many(r->exchange, entries, 3, &error), GW_INVALID,
+                 "tensor small: it was already pushed");
+    assert_fails(gw_exchange_push_many(r->exchange, &entries[3], 1, &error), GW_INVALID,
+                 "there is no tensor 3");
+    push(0, 0);
+    push(1, 0);
+    finish_step();
+    expect_large_mean(r->large_average);
+    assert_true(r->small[0] == 2 && elsewhere[0] == 0);
 }
 
 static bool is_third_time(void *times) {

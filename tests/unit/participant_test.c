@@ -16,7 +16,7 @@ static void start_step(uint64_t worker, uint32_t in_flight) {
 
 static gw_handle push(size_t tensor) {
     gw_handle handle;
-    assert_ok(gw_participant_push(&p, tensor, gradient, &handle, &error));
+    assert_ok(gw_participant_push(&p, tensor, (gw_gradient){gradient}, &handle, &error));
     return handle;
 }
 
@@ -161,12 +161,14 @@ TEST(stale_and_repeated_results_are_ignored_and_malformed_ones_refused) {
 TEST(calls_out_of_order_say_what_is_missing) {
     start_step(WORKER_A, 1);
     push(1);
-    assert_fails(gw_participant_push(&p, 1, gradient, NULL, &error), GW_INVALID, "already pushed");
+    assert_fails(gw_participant_push(&p, 1, (gw_gradient){gradient}, NULL, &error), GW_INVALID,
+                 "already pushed");
     assert_fails(gw_participant_begin(&p, 2, 1, &error), GW_INVALID, "slot 0 is still open");
     assert_fails(gw_participant_ask_commit(&p, &error), GW_INVALID, "slot 2 has not been begun");
     assert_fails(gw_participant_next(&p, &error), GW_INVALID, "step 1 has not been committed");
     assert_ok(gw_participant_flush(&p, NULL, &error));
-    assert_fails(gw_participant_push(&p, 0, gradient, NULL, &error), GW_INVALID, "no slot is open");
+    assert_fails(gw_participant_push(&p, 0, (gw_gradient){gradient}, NULL, &error), GW_INVALID,
+                 "no slot is open");
     assert_fails(gw_participant_begin(&p, 1, 1, &error), GW_INVALID, "not the next");
     gw_participant_free(&p);
 }

@@ -1,8 +1,9 @@
 #include "worker/exchange/caller.h"
 
+#include "common/base/memory.h"
 #include "common/base/numbers.h"
 
-gw_status gw_caller_open(gw_caller *caller, const char *device, gw_error *error) {
+static gw_status open_staging(gw_caller *caller, const char *device, gw_error *error) {
     gw_device_choice choice = {GW_BACKEND_CPU};
     if (device && (gw_device_choice_parse(device, &choice, error) != GW_OK ||
                    choice.backend == GW_BACKEND_AUTO))
@@ -20,10 +21,23 @@ gw_status gw_caller_open(gw_caller *caller, const char *device, gw_error *error)
     return GW_OK;
 }
 
+gw_status gw_caller_open(gw_caller *caller, const char *device, const gw_tensor *manifest,
+                         size_t tensor_count, gw_error *error) {
+    GW_TRY(GW_NEW(caller->value_types, tensor_count, error));
+    for (size_t i = 0; i < tensor_count; i++)
+        caller->value_types[i] = gw_value_type_of(manifest[i].type);
+    gw_status status = open_staging(caller, device, error);
+    if (status != GW_OK)
+        gw_caller_close(caller);
+    return status;
+}
+
 void gw_caller_close(gw_caller *caller) {
     if (caller->module)
         caller->module->close_staging(caller->staging);
     caller->module = NULL;
+    free(caller->value_types);
+    caller->value_types = NULL;
 }
 
 gw_status gw_caller_ask(const gw_caller *caller, gw_error *error) {

@@ -38,8 +38,9 @@ gw_status gw_exchange_obstacle(const gw_exchange *exchange, gw_error *error) {
 void gw_exchange_average_runs(const gw_exchange *exchange, const gw_chunk *chunk, gw_run *runs) {
     for (uint32_t i = 0; i < chunk->span_count; i++) {
         const gw_span *span = &chunk->spans[i];
-        float *average = exchange->averages[span->tensor];
-        runs[i] = gw_span_run(span, average ? average + span->offset : NULL, 0);
+        runs[i] = gw_span_run(span, NULL, 0);
+        gw_run_set_memory(&runs[i], exchange->averages[span->tensor],
+                          gw_caller_value_type(&exchange->caller, span->tensor), span->offset);
     }
 }
 
@@ -130,15 +131,34 @@ gw_status gw_exchange_begin(gw_exchange *exchange, uint32_t slot, uint64_t weigh
     return unlock(exchange, gw_participant_begin(&exchange->plan.participant, slot, weight, error));
 }
 
+/* With the lock held. */
+static gw_status push(gw_exchange *exchange, size_t tensor, const void *memory, gw_handle *handle,
+                      gw_error *error) {
+    GW_TRY(check_tensor(exchange, tensor, error));
+    gw_gradient gradient = {memory, gw_caller_value_type(&exchange->caller, tensor)};
+    if (gw_participant_push(&exchange->plan.participant, tensor, gradient, handle, error) != GW_OK)
+        return gw_fail_within(error, "tensor %s", exchange->manifest.tensors[tensor]->name);
+    return GW_OK;
+}
+
 gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
                            gw_handle *handle, gw_error *error) {
-    GW_TRY(check_tensor(exchange, tensor, error));
     GW_TRY(lock_if_usable(exchange, error));
     uint32_t before = exchange->plan.participant.outbox.queued_count;
-    gw_status status =
-        gw_participant_push(&exchange->plan.participant, tensor, gradient, handle, error);
-    if (status != GW_OK)
-        gw_error_prefix(error, "tensor %s", exchange->manifest.tensors[tensor]->name);
+    return send_and_unlock(exchange, before, push(exchange, tensor, gradient, handle, error));
+}
+
+/* Nothing leaves while the lock is held, so no result can come between a push and its binding. */
+gw_status gw_exchange_push_many(gw_exchange *exchange, const gw_push_entry *entries, size_t count,
+                                gw_error *error) {
+    GW_TRY(lock_if_usable(exchange, error));
+    uint32_t before = exchange->plan.participant.outbox.queued_count;
+    gw_status status = GW_OK;
+    for (size_t i = 0; i < count && status == GW_OK; i++) {
+        status = push(exchange, entries[i].tensor, entries[i].gradient, NULL, error);
+        if (status == GW_OK)
+            exchange->averages[entries[i].tensor] = entries[i].average;
+    }
     return send_and_unlock(exchange, before, status);
 }
 

@@ -44,7 +44,7 @@ struct gw_exchange {
     bool is_idle;       /* an elastic worker is waiting for work, and can take a new plan */
     gw_plan_state plan;
     gw_meter meter;
-    float **averages;     /* [tensor] */
+    void **averages;      /* [tensor] */
     uint32_t buffers_out; /* send buffers that are in use, under any plan */
     uint64_t progress;    /* rises with every sign of life */
     int64_t ask_ms;       /* when a wait next asks the caller whether to stop */

@@ -69,7 +69,7 @@ static void complete(gw_outbox *outbox, uint32_t bucket) {
         outbox->turns_begun - 1, bucket, outbox->layout->buckets[bucket].chunks.count};
 }
 
-void gw_outbox_push(gw_outbox *outbox, uint32_t tensor, const float *gradient) {
+void gw_outbox_push(gw_outbox *outbox, uint32_t tensor, gw_gradient gradient) {
     gw_push *push = gw_outbox_pushed(outbox, outbox->turns_begun - 1, tensor);
     GW_ASSERT(outbox->turn_open && push->state == GW_PUSH_MISSING);
     *push = (gw_push){gradient, GW_PUSH_GIVEN};

@@ -13,8 +13,13 @@ typedef enum gw_push_state {
     GW_PUSH_CANCELLED
 } gw_push_state;
 
+typedef struct gw_gradient {
+    const void *memory; /* NULL for zeros */
+    gw_value_type type;
+} gw_gradient;
+
 typedef struct gw_push {
-    const float *gradient; /* NULL for zeros */
+    gw_gradient gradient;
     gw_push_state state;
 } gw_push;
 
@@ -55,7 +60,7 @@ gw_status gw_outbox_rewind(gw_outbox *outbox, gw_error *error);
 void gw_outbox_begin_turn(gw_outbox *outbox);
 
 /* Both are for the open turn, and append the buckets that they complete to `queue`. */
-void gw_outbox_push(gw_outbox *outbox, uint32_t tensor, const float *gradient);
+void gw_outbox_push(gw_outbox *outbox, uint32_t tensor, gw_gradient gradient);
 void gw_outbox_flush(gw_outbox *outbox);
 
 static inline gw_push *gw_outbox_pushed(const gw_outbox *outbox, uint32_t turn, uint32_t tensor) {

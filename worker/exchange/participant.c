@@ -56,10 +56,10 @@ static void await_all_results(gw_participant *p) {
 static void fill_runs(const gw_participant *p, uint32_t turn, const gw_chunk *chunk, gw_run *runs) {
     for (uint32_t i = 0; i < chunk->span_count; i++) {
         const gw_span *span = &chunk->spans[i];
-        float *gradient = (float *)gw_outbox_pushed(&p->outbox, turn, span->tensor)->gradient;
-        runs[i] =
-            gw_span_run(span, gradient ? gradient + span->offset : NULL,
-                        gw_rounding_key(p->seed, p->step.number, p->slots[turn], span->tensor));
+        gw_gradient gradient = gw_outbox_pushed(&p->outbox, turn, span->tensor)->gradient;
+        runs[i] = gw_span_run(
+            span, NULL, gw_rounding_key(p->seed, p->step.number, p->slots[turn], span->tensor));
+        gw_run_set_memory(&runs[i], (void *)gradient.memory, gradient.type, span->offset);
         if (gw_codec_folds_weight(chunk->coding.codec))
             runs[i].weight = (float)p->turns[turn].weight;
         if (p->residuals && chunk->coding.codec == GW_CODEC_TOPK) {
@@ -202,7 +202,7 @@ static void make_handle(const gw_participant *p, uint32_t tensor, gw_handle *han
             (gw_handle){{p->step.number, (uint64_t)(p->outbox.turns_begun - 1) << 32 | tensor}};
 }
 
-gw_status gw_participant_push(gw_participant *p, size_t tensor, const float *gradient,
+gw_status gw_participant_push(gw_participant *p, size_t tensor, gw_gradient gradient,
                               gw_handle *handle, gw_error *error) {
     GW_TRY(require_open_slot(p, error));
     uint32_t turn = p->outbox.turns_begun - 1;
@@ -277,7 +277,7 @@ gw_handle_state gw_participant_test(const gw_participant *p, gw_handle handle) {
 bool gw_participant_cancel(gw_participant *p, gw_handle handle) {
     uint32_t turn = (uint32_t)(handle.opaque[1] >> 32), tensor = (uint32_t)handle.opaque[1];
     if (tensor != WHOLE_SLOT && gw_participant_test(p, handle) == GW_HANDLE_QUEUED)
-        *gw_outbox_pushed(&p->outbox, turn, tensor) = (gw_push){NULL, GW_PUSH_CANCELLED};
+        *gw_outbox_pushed(&p->outbox, turn, tensor) = (gw_push){.state = GW_PUSH_CANCELLED};
     return gw_participant_test(p, handle) == GW_HANDLE_CANCELLED;
 }
 

@@ -64,7 +64,7 @@ gw_status gw_participant_replan(gw_participant *participant, const Gw__Plan *pla
 gw_status gw_participant_next(gw_participant *participant, gw_error *error);
 gw_status gw_participant_begin(gw_participant *participant, uint32_t slot, uint64_t weight,
                                gw_error *error);
-gw_status gw_participant_push(gw_participant *participant, size_t tensor, const float *gradient,
+gw_status gw_participant_push(gw_participant *participant, size_t tensor, gw_gradient gradient,
                               gw_handle *handle, gw_error *error);
 gw_status gw_participant_flush(gw_participant *participant, gw_handle *handle, gw_error *error);
 gw_status gw_participant_set_loss(gw_participant *participant, uint32_t slot, double loss,

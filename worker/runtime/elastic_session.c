@@ -150,7 +150,7 @@ static gw_status register_for_job(gw_elastic *elastic, const gw_elastic_options 
     Gw__Description *description;
     GW_TRY(read_settings(elastic, options, error));
     GW_TRY(gw_join_complete((Gw__Join)GW__JOIN__INIT, manifest, count, &elastic->join, error));
-    GW_TRY(gw_caller_open(&elastic->caller, options->device, error));
+    GW_TRY(gw_caller_open(&elastic->caller, options->device, manifest, count, error));
     GW_TRY(gw_elastic_describe(options, &description, error));
     gw_status status = gw_elastic_identify(elastic, description, error);
     if (status == GW_OK)

@@ -102,8 +102,8 @@ typedef struct opening {
     gw_status status;
 } opening;
 
-static gw_status create(const gw_exchange_options *options, const Gw__Join *join, opening *request,
-                        gw_error *error) {
+static gw_status create(const gw_exchange_options *options, const gw_tensor *manifest,
+                        const Gw__Join *join, opening *request, gw_error *error) {
     gw_caller caller = {.should_stop = options->should_stop, options->context, options->threads};
     gw_loop *loop = NULL;
     if (options->threads > THREAD_LIMIT)
@@ -114,7 +114,7 @@ static gw_status create(const gw_exchange_options *options, const Gw__Join *join
                                                                options->insecure,
                                                                options->connect_timeout_ms},
                                        &request->node, error));
-    GW_TRY(gw_caller_open(&caller, options->device, error));
+    GW_TRY(gw_caller_open(&caller, options->device, manifest, join->n_manifest, error));
     if (gw_loop_hold_shared(&loop, error) == GW_OK) {
         if (gw_membership_create(join, loop, caller, request->node.security, &request->membership,
                                  error) == GW_OK)
@@ -163,7 +163,7 @@ gw_status gw_exchange_open(const gw_exchange_options *given, const gw_tensor *ma
     Gw__Join *join;
     GW_TRY(describe_rank(&options, manifest, tensor_count, &join, error));
     opening request = {.error = error};
-    gw_status status = create(&options, join, &request, error);
+    gw_status status = create(&options, manifest, join, &request, error);
     gw_wire_free(join);
     gw_credentials_release(request.node.security.tls); /* the membership holds them by now */
     GW_TRY(status);

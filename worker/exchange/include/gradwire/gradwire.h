@@ -36,9 +36,16 @@ extern "C" {
 
 typedef struct gw_exchange gw_exchange;
 
+/* Of a tensor's gradients and its average, in the caller's memory. A 16-bit gradient counts as its
+ * value in fp32, and its average is the fp32 one rounded to nearest even. So the job and the other
+ * workers cannot tell such a tensor from one of GW_FLOAT32, and the codec alone sets its size on
+ * the wire. An average that is too large for its type becomes an infinity, which gw_outcome does
+ * not report. */
 typedef enum gw_element_type {
     GW_FLOAT32 = 0,
-    GW_FLOAT32_EXACT = 1 /* travels as it is, whatever the codec: for statistics and counts */
+    GW_FLOAT32_EXACT = 1, /* travels as it is, whatever the codec: for statistics and counts */
+    GW_BFLOAT16 = 2,
+    GW_FLOAT16 = 3
 } gw_element_type;
 
 /* An entry of the manifest. List tensors in the order of the forward pass: buckets are filled from
@@ -147,6 +154,18 @@ typedef struct gw_handle {
  * the average is there. */
 GW_API gw_status gw_exchange_push(gw_exchange *exchange, size_t tensor, const void *gradient,
                                   gw_handle *handle, gw_error *error);
+
+/* The arguments of gw_exchange_bind and gw_exchange_push for one tensor. */
+typedef struct gw_push_entry {
+    size_t tensor;
+    const void *gradient;
+    void *average;
+} gw_push_entry;
+
+/* Binds and pushes several tensors, such as a framework's bucket, and gives no handles. It stops at
+ * the first entry that fails: those before it count, and the others have had no effect. */
+GW_API gw_status gw_exchange_push_many(gw_exchange *exchange, const gw_push_entry *entries,
+                                       size_t count, gw_error *error);
 
 /* Closes the open slot; a tensor that was not pushed counts as zeros. Never waits. `*handle`,
  * unless NULL, is done when the whole slot has left, and its gradients' memory is free again. */
