@@ -18,7 +18,9 @@ class Entry(NamedTuple):
 
     name: str
     shape: Sequence[int]
+    dtype: str = "float32"
     is_exact: bool = False
+    """Only for float32."""
 
 
 def count(name: str, value: int, bits: int = 64) -> int:
@@ -58,7 +60,9 @@ def manifest(entries: Sequence[Entry]) -> "ctypes.Array[_library.Tensor]":
         if len(shape) > _library.DIMENSION_LIMIT:
             shape = [count(f"the size of {entry.name}", math.prod(shape))]
         tensor.name = text("a tensor's name", entry.name)
-        tensor.type = entry.is_exact
+        tensor.type = (
+            _library.FLOAT32_EXACT if entry.is_exact else _library.ELEMENT_TYPES[entry.dtype]
+        )
         tensor.dimensions = len(shape)
         tensor.shape[: len(shape)] = shape
     return tensors

@@ -22,6 +22,8 @@ from gradwire import _paths, _system
 DIMENSION_LIMIT = 8
 ShouldStop = ctypes.CFUNCTYPE(c_bool, c_void_p)
 Release = ctypes.CFUNCTYPE(None, c_size_t)
+ELEMENT_TYPES = {"float32": 0, "bfloat16": 2, "float16": 3}
+FLOAT32_EXACT = 1  # a gw_element_type, like those
 STEP = 0  # a gw_errand_kind
 LEARNING_RATE = 0  # a gw_metric
 
@@ -72,6 +74,10 @@ class Step(ctypes.Structure):
 
 class Handle(ctypes.Structure):
     _fields_ = (("opaque", c_uint64 * 2),)
+
+
+class PushEntry(ctypes.Structure):
+    _fields_ = (("tensor", c_size_t), ("gradient", c_void_p), ("average", c_void_p))
 
 
 class Outcome(ctypes.Structure):
@@ -155,6 +161,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "gw_exchange_next": [c_void_p, POINTER(POINTER(Step))],
     "gw_exchange_begin": [c_void_p, c_uint32, c_uint64],
     "gw_exchange_push": [c_void_p, c_size_t, c_void_p, POINTER(Handle)],
+    "gw_exchange_push_many": [c_void_p, POINTER(PushEntry), c_size_t],
     "gw_exchange_flush": [c_void_p, POINTER(Handle)],
     "gw_exchange_set_loss": [c_void_p, c_uint32, c_double],
     "gw_exchange_commit": [c_void_p, POINTER(POINTER(Outcome))],

@@ -40,7 +40,7 @@ class Statistics:
 
 
 class Steps:
-    """Addresses are of float32 values. Their memory belongs in the connection's `memory`."""
+    """Addresses are of their entry's type. Their memory belongs in the connection's `memory`."""
 
     def __init__(self, connection: Connection, exchange: ctypes.c_void_p) -> None:
         self.connection = connection
@@ -58,6 +58,12 @@ class Steps:
 
     def push(self, tensor: int, gradient: int | None) -> None:
         self.connection.call("gw_exchange_push", self._exchange, tensor, gradient, None)
+
+    def push_in_place(self, gradients: Sequence[tuple[int, int]]) -> None:
+        """Takes each tensor with its address, which also gets its average."""
+        entries = [_library.PushEntry(tensor, address, address) for tensor, address in gradients]
+        array = (_library.PushEntry * len(entries))(*entries)
+        self.connection.call("gw_exchange_push_many", self._exchange, array, len(array))
 
     def set_loss(self, slot: int, loss: float) -> None:
         self.connection.call("gw_exchange_set_loss", self._exchange, slot, loss)

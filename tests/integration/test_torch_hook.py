@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import ddp_cases
+import numpy as np
 import pytest
 from cluster import ROOT, Cluster
 from jobs import command, wait_until
@@ -63,6 +64,14 @@ def test_the_scaler_met_its_overflows(comparisons):
 def pair(cluster, tmp_path):
     with closing(Programs(cluster, "ddp_cases")) as programs:
         yield lambda function: [programs.start(function, tmp_path, rank) for rank in (0, 1)]
+
+
+def test_sixteen_bit_gradients_get_the_fp32_average_as_pytorch_rounds_it(cluster, pair):
+    cluster.add("server")
+    for rank in pair(ddp_cases.average_in_sixteen_bits_and_in_fp32):
+        for codec, (found, expected) in rank.result().items():
+            assert expected.any()
+            np.testing.assert_array_equal(found, expected, codec)
 
 
 def is_stopped(program):

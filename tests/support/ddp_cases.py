@@ -246,6 +246,43 @@ def overflow_on_rank_1(directory, rank):
     return hook.outcome
 
 
+class Given(nn.Module):
+    """The gradient of each of its parameters is an argument."""
+
+    def __init__(self, gradients):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros_like(each) for each in gradients)
+
+    def forward(self, gradients):
+        return sum((w * g).sum().float() for w, g in zip(self.weights, gradients, strict=True))
+
+
+def average_in_sixteen_bits_and_in_fp32(directory, rank):
+    """For each codec: the bits of the first averages, and those of the second once rounded."""
+    meet(directory, rank)
+    torch.manual_seed(rank)
+    patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    gradients = [torch.randn(3).bfloat16(), torch.randn(5), torch.randn(70, 31).half()]
+    gradients += [
+        patterns.roll(rank).view(kind).nan_to_num() for kind in (torch.bfloat16, torch.float16)
+    ]
+
+    def averages(codec, given):
+        model = DistributedDataParallel(Given(given))
+        with contextlib.closing(gradwire.torch.register(model, "job", codec=codec)):
+            for _ in range(2):  # the second step has DDP's rebuilt buckets, and topk's residuals
+                model.zero_grad()
+                model(given).backward()
+        found = [p.grad.to(g.dtype) for p, g in zip(model.parameters(), gradients, strict=True)]
+        bits = [each.where(~each.isnan(), 1).view(torch.uint8) for each in found]
+        return torch.cat([each.flatten() for each in bits]).numpy()
+
+    return {
+        codec: (averages(codec, gradients), averages(codec, [each.float() for each in gradients]))
+        for codec in ("none", "bf16", "fp16", "int8", "int4", "topk")
+    }
+
+
 def wait_for_a_rank_that_sleeps(directory, rank):
     meet(directory, rank)
     model = DistributedDataParallel(nn.Linear(4, 4))

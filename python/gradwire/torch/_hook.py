@@ -1,6 +1,7 @@
 """The communication hook for DistributedDataParallel."""
 
 import weakref
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire._arguments import Entry, Path
+from gradwire._arguments import Path
 from gradwire._connection import Error
 from gradwire._steps import Outcome, Rank, Statistics
 from gradwire.torch import _parameters
@@ -18,14 +19,17 @@ from gradwire.torch import _parameters
 class Hook:
     """What `register` returns. It needs no attention: the model keeps it, and an exit closes it."""
 
-    def __init__(self, model: DistributedDataParallel, names: dict[int, str], rank: Rank) -> None:
+    def __init__(
+        self, model: DistributedDataParallel, parameters: Mapping[str, Tensor], rank: Rank
+    ) -> None:
         self.outcome: Outcome | None = None
         """Of the last step: whether it was finite, and if not, which rank and parameter."""
         self._model = weakref.ref(model)
-        self._names = names  # by each parameter's id, in the manifest's order
-        self._indices = {key: index for index, key in enumerate(names)}
+        self._names = list(parameters)
+        self._types = [parameter.dtype for parameter in parameters.values()]
+        self._indices = {id(each): index for index, each in enumerate(parameters.values())}
         self._rank = rank
-        self._pending: list[tuple[Future[Tensor], Tensor, Tensor]] = []
+        self._pending: list[tuple[Future[Tensor], Tensor]] = []
 
     def statistics(self) -> Statistics:
         return self._rank.statistics()
@@ -43,36 +47,38 @@ class Hook:
         counts_anyway = getattr(self._model(), "_divide_by_initial_world_size", True)
         return int(counts_anyway or torch._C._current_graph_task_id() != -1)
 
-    def _push(self, bucket: GradBucket) -> Future[Tensor]:
-        """By parameter, since DDP deals its buckets anew after the first step."""
-        buffer, parameters = bucket.buffer(), bucket.parameters()
-        if any(id(parameter) not in self._indices for parameter in parameters):
+    def _index_of(self, parameter: Tensor, buffer: Tensor) -> int:
+        index = self._indices.get(id(parameter))
+        if index is None:
             raise Error("a parameter was frozen between DistributedDataParallel and register")
         if buffer.layout != torch.strided:
-            raise _parameters.sparse_error(self._names[id(parameters[0])])
-        values = buffer.float()  # the buffer itself, if it is of that type
-        self._rank.connection.memory[bucket.index()] = values
+            raise _parameters.sparse_error(self._names[index])
+        if buffer.dtype != self._types[index]:
+            raise Error(
+                f"parameter {self._names[index]} was of {self._types[index]} at register, and its"
+                f" gradient is of {buffer.dtype}: convert the model before DistributedDataParallel"
+            )
+        return index
+
+    def _push(self, bucket: GradBucket) -> Future[Tensor]:
+        """By parameter, since DDP deals its buckets anew after the first step."""
+        buffer = bucket.buffer()
+        indices = [self._index_of(parameter, buffer) for parameter in bucket.parameters()]
+        self._rank.connection.memory[bucket.index()] = buffer
         _parameters.follow_stream(self._rank, buffer.device)
         if not self._pending:
             self._rank.start(self._weight())
-        origin = values.data_ptr() - 4 * int(buffer.storage_offset())
-        for parameter, gradient in zip(parameters, bucket.gradients(), strict=True):
-            address = origin + 4 * int(gradient.storage_offset())
-            self._rank.bind(self._indices[id(parameter)], address)
-            self._rank.push(self._indices[id(parameter)], address)
+        addresses = map(Tensor.data_ptr, bucket.gradients())
+        self._rank.push_in_place(list(zip(indices, addresses, strict=True)))
         future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
-        self._pending.append((future, buffer, values))
+        self._pending.append((future, buffer))
         return future
 
     def _finish(self) -> None:
         self.outcome = self._rank.commit()
         self._rank.connection.memory.clear()
         pending, self._pending = self._pending, []
-        for future, buffer, values in pending:
-            if values is not buffer:
-                buffer.copy_(values)
-                if values.is_cuda:  # an earlier bucket may have been widened on another stream
-                    values.record_stream(torch.cuda.current_stream(values.device))
+        for future, buffer in pending:
             future.set_result(buffer)
 
     def _reduce(self, bucket: GradBucket) -> Future[Tensor]:
@@ -83,7 +89,7 @@ class Hook:
                 self._finish()
         except BaseException:
             self.close()
-            for waiting, buffer, _ in self._pending:  # DDP would wait for them without end
+            for waiting, buffer in self._pending:  # DDP would wait for them without end
                 waiting.set_result(buffer)
             self._pending.clear()
             raise
@@ -155,7 +161,7 @@ def register(
         registration.hook.close()
     rank = Rank(
         job,
-        [Entry(name, parameter.shape) for name, parameter in parameters.items()],
+        [_parameters.entry(name, each, each.dtype) for name, each in parameters.items()],
         rank=dist.get_rank(model.process_group),
         world=dist.get_world_size(model.process_group),
         codec=codec,
@@ -168,7 +174,7 @@ def register(
         insecure=insecure,
         device=str(_parameters.device_of(parameters)),
     )
-    hook = Hook(model, {id(parameter): name for name, parameter in parameters.items()}, rank)
+    hook = Hook(model, parameters, rank)
     if registration:
         registration.hook = hook
         return hook

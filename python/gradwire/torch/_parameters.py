@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from gradwire._arguments import Entry
 from gradwire._connection import Error
 from gradwire._steps import Steps
 
-# Each widens to float32 without loss.
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -46,6 +46,10 @@ def check_can_travel(found: Mapping[str, Tensor], modules: Iterable[nn.Module]) 
                 f"parameter {name} is of {parameter.dtype}: only float32, bfloat16 and float16 can"
                 " be averaged"
             )
+
+
+def entry(name: str, parameter: Tensor, dtype: torch.dtype) -> Entry:
+    return Entry(name, parameter.shape, str(dtype).removeprefix("torch."))
 
 
 def sparse_error(name: str) -> Error:
