@@ -14,11 +14,10 @@ from gradwire._steps import Outcome, Steps
 from gradwire._worker import Step
 from gradwire.torch import _parameters
 from gradwire.torch._buffers import Buffers
+from gradwire.torch._gradient_memory import GradientMemory
 
 # A slot's loss, alone or with the weight that it has in the step's mean.
 Loss = Tensor | tuple[Tensor, int]
-
-_ALIGNMENT = 64  # in values
 
 
 def weighted(given: Loss) -> tuple[Tensor, int]:
@@ -47,11 +46,14 @@ def _exchanging() -> Iterator[None]:
         raise CalledOff from error
 
 
-class Gradients:
-    """Slots take turns at two blocks, so that one is computed while the other leaves.
+def _gradient_type(parameter: Tensor) -> torch.dtype:
+    """A parameter's `grad_dtype` may allow other types than its own."""
+    is_own = getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype
+    return parameter.dtype if is_own else torch.float32
 
-    The first two tensors are ours: which parameters have a gradient, and the buffers' changes.
-    """
+
+class Gradients:
+    """The first two tensors are ours: which parameters have a gradient, and the buffers' change."""
 
     def __init__(self, named: Mapping[str, Tensor], buffers: Buffers) -> None:
         self.device = _parameters.device_of(named)
@@ -60,9 +62,9 @@ class Gradients:
         self.entries = [
             Entry("(parameters in use)", (len(named),), is_exact=True),
             Entry("(buffers)", (self._buffers.size,), is_exact=True),
-            *(Entry(name, parameter.shape) for name, parameter in named.items()),
+            *(_parameters.entry(name, each, _gradient_type(each)) for name, each in named.items()),
         ]
-        self._blocks: list[list[Tensor]] = []
+        self._memory = GradientMemory(self.entries, self.device)
         self._sink: Callable[[int], None] | None = None  # during a slot's backward pass
 
     @contextmanager
@@ -81,22 +83,12 @@ class Gradients:
         if self._sink:
             self._sink(index)
 
-    def _block(self, side: int, exchange: Steps) -> list[Tensor]:
-        while len(self._blocks) <= side:
-            sizes = [torch.Size(entry.shape).numel() for entry in self.entries]
-            spans = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-            block = torch.zeros(sum(spans), dtype=torch.float32, device=self.device)
-            parts = zip(block.split_with_sizes(spans), sizes, self.entries, strict=True)
-            self._blocks.append([part[:size].view(entry.shape) for part, size, entry in parts])
-        exchange.connection.memory["blocks"] = self._blocks
-        return self._blocks[side]
-
-    def _backward(self, loss: Tensor, places: list[Tensor], exchange: Steps) -> list[bool]:
+    def _backward(self, loss: Tensor, side: int, exchange: Steps) -> list[bool]:
         """Returns which parameters got a gradient. A failed push shows at the flush."""
         used = [False] * len(self._parameters)
 
         def send(index: int) -> None:
-            parameter, place = self._parameters[index], places[2 + index]
+            parameter = self._parameters[index]
             if parameter.grad is None:
                 return
             if parameter.grad.layout != torch.strided:
@@ -107,11 +99,11 @@ class Gradients:
                     " torch.utils.checkpoint use_reentrant=False"
                 )
             used[index] = True
-            place.copy_(parameter.grad.detach())
+            gradient = self._memory.hold(side, 2 + index, parameter.grad)
             parameter.grad = None
             with suppress(Error):
                 _parameters.follow_stream(exchange, self.device)
-                exchange.push(2 + index, place.data_ptr())
+                exchange.push(2 + index, gradient.data_ptr())
 
         self._sink = send
         try:
@@ -124,11 +116,12 @@ class Gradients:
         return used
 
     def _contribute(
-        self, slot: int, loss: Tensor, weight: int, places: list[Tensor], exchange: Steps
+        self, slot: int, loss: Tensor, weight: int, side: int, exchange: Steps
     ) -> _library.Handle:
         with _exchanging():
             exchange.begin(slot, weight)
-        used = self._backward(loss, places, exchange)
+        used = self._backward(loss, side, exchange)
+        places = [self._memory.place(side, index) for index in (0, 1)]
         places[0].copy_(torch.tensor(used))
         self._buffers.measure(slot, places[1])
         with _exchanging():
@@ -150,7 +143,9 @@ class Gradients:
         `guard` surrounds the slots, so that what it raises at its end prevents the commit.
         """
         exchange = step.exchange
-        averages = self._block(0, exchange)
+        exchange.connection.memory["gradients"] = self._memory
+        self._memory.begin_step()
+        averages = self._memory.averages
         with _exchanging():
             _parameters.follow_stream(exchange, self.device)
             for index, average in enumerate(averages):
@@ -162,6 +157,7 @@ class Gradients:
                 self._rehearse(loss_of)
         with _exchanging():
             outcome = exchange.commit()
+        self._memory.commit_step()
         self._deliver(averages, outcome)
         return outcome
 
@@ -181,17 +177,19 @@ class Gradients:
         self._buffers.remember()
         flushes: list[_library.Handle] = []
         for turn, slot in enumerate(step.slots):
+            side = (len(step.slots) - 1 - turn) % 2  # the last slot has that of the averages
             for parameter in self._parameters:
                 parameter.grad = None
+            if turn >= 1 and self._memory.is_shared(1 - side):
+                with _exchanging():
+                    exchange.wait(flushes[turn - 1])
             try:
                 with torch.enable_grad():
                     loss, weight = loss_of(slot)
                 if turn >= 2:
                     with _exchanging():
                         exchange.wait(flushes[turn - 2])
-                # The last slot has the first block, which is where the averages arrive.
-                places = self._block((len(step.slots) - 1 - turn) % 2, exchange)
-                flushes.append(self._contribute(slot, loss, weight, places, exchange))
+                flushes.append(self._contribute(slot, loss, weight, side, exchange))
             finally:
                 self._buffers.restore()
 
