@@ -8,6 +8,9 @@ from collections.abc import Sequence
 
 from faults import local_ports
 
+# For the environment of a server whose gradients must pass through its proxy.
+OVER_TCP = {"GRADWIRE_SHARED_MEMORY": "0"}
+
 
 class Proxy:
     """The node listens on the same port of another loopback address: give it `options`."""

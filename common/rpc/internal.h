@@ -10,7 +10,18 @@
 #endif
 
 #include "common/rpc/call_limiter.h"
+#include "common/rpc/region.h"
 #include "common/rpc/stream.h"
+
+/* gRPC orders what it is handed before its callback, by means that ThreadSanitizer cannot see. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define GW_NOTE_HANDOVER(half, address) __tsan_##half(address)
+#else
+#define GW_NOTE_HANDOVER(half, address) (void)0
+#endif
+
+#define GW_HELPER_LIMIT 15
 
 /* The tag of a batch of gRPC operations. */
 typedef struct gw_operation {
@@ -31,6 +42,8 @@ struct gw_loop {
     unsigned listeners;
     gw_lane *user_lane; /* for the user database; NULL until it is needed */
     unsigned user_lookups;
+    gw_loop *helpers[GW_HELPER_LIMIT]; /* loops without streams, which poll and start writes */
+    uint32_t helper_count, last_helper;
     bool stopping, is_ending;
 
     gw_monitor monitor; /* guards the rest */
@@ -41,6 +54,12 @@ struct gw_loop {
 
 /* Runs what is due, then waits for one event, or until `deadline_ms`. */
 void gw_loop_turn(gw_loop *loop, int64_t deadline_ms);
+
+/* Starts helpers until the loop has `count`, or as many as it can get. They end with the loop. */
+void gw_loop_add_helpers(gw_loop *loop, uint32_t count);
+
+/* Returns each helper in turn, or NULL if there is none. */
+gw_loop *gw_loop_next_helper(gw_loop *loop);
 
 gpr_timespec gw_rpc_deadline(int64_t deadline_ms);
 const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow);
@@ -57,6 +76,13 @@ bool gw_rpc_was_turned_away(grpc_status_code code, grpc_slice details);
 gw_status gw_message_wrap(gw_loop *loop, grpc_byte_buffer *buffer, gw_message **message,
                           gw_error *error);
 void gw_message_free_spares(gw_loop *loop);
+
+/* Hides the message's first bytes from its readers. */
+void gw_message_skip(gw_message *message, size_t bytes);
+
+/* Once for a message: continues it with bytes in `region`, whose cells it frees on its release. */
+gw_status gw_message_append_shared(gw_message *message, gw_region *region, gw_region_span span,
+                                   gw_error *error);
 
 /* Packs `message`, followed by the loan's memory as field GW_PAYLOAD_FIELD if there is one. */
 grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payload);

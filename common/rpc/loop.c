@@ -22,6 +22,21 @@ gw_status gw_loop_create(gw_loop **out, gw_error *error) {
     return GW_OK;
 }
 
+static void free_loop(gw_loop *loop) {
+    gw_lane_destroy(loop->user_lane);
+    grpc_call_unref(loop->waker);
+    grpc_channel_destroy(loop->waker_channel);
+    grpc_completion_queue_shutdown(loop->queue);
+    while (grpc_completion_queue_next(loop->queue, gw_rpc_deadline(GW_NEVER), NULL).type !=
+           GRPC_QUEUE_SHUTDOWN) {
+    }
+    grpc_completion_queue_destroy(loop->queue);
+    gw_message_free_spares(loop);
+    gw_monitor_destroy(&loop->monitor);
+    free(loop);
+    grpc_shutdown_blocking();
+}
+
 static void post_locked(gw_loop *loop, gw_task *task) {
     gw_task_queue_push(&loop->tasks, task);
     if (loop->sleeping) {
@@ -84,6 +99,29 @@ static void *run_thread(void *context) {
 
 gw_status gw_loop_start(gw_loop *loop, gw_error *error) {
     return gw_thread_start(&loop->thread, "gw-network", run_thread, loop, error);
+}
+
+/* All of a process's sockets are in one epoll set, and gRPC reads and decrypts on whichever polling
+ * thread takes the event. So a helper shares the reading merely by polling a queue of its own. */
+void gw_loop_add_helpers(gw_loop *loop, uint32_t count) {
+    gw_error ignored; /* fewer threads do the same work */
+    while (loop->helper_count < GW_MIN(count, GW_HELPER_LIMIT)) {
+        gw_loop *helper;
+        if (gw_loop_create(&helper, &ignored) != GW_OK)
+            return;
+        if (gw_thread_start(&helper->thread, "gw-transfer", run_thread, helper, &ignored)) {
+            free_loop(helper);
+            return;
+        }
+        loop->helpers[loop->helper_count++] = helper;
+    }
+}
+
+gw_loop *gw_loop_next_helper(gw_loop *loop) {
+    if (loop->helper_count == 0)
+        return NULL;
+    loop->last_helper = (loop->last_helper + 1) % loop->helper_count;
+    return loop->helpers[loop->last_helper];
 }
 
 typedef struct waited_call {
@@ -149,18 +187,11 @@ void gw_loop_destroy(gw_loop *loop) {
         if (!settle(loop))
             return; /* a write to a frozen peer still points here, so the loop must stay */
     }
-    gw_lane_destroy(loop->user_lane);
-    grpc_call_unref(loop->waker);
-    grpc_channel_destroy(loop->waker_channel);
-    grpc_completion_queue_shutdown(loop->queue);
-    while (grpc_completion_queue_next(loop->queue, gw_rpc_deadline(GW_NEVER), NULL).type !=
-           GRPC_QUEUE_SHUTDOWN) {
+    for (uint32_t i = 0; i < loop->helper_count; i++) {
+        gw_loop_stop(loop->helpers[i]);
+        free_loop(loop->helpers[i]);
     }
-    grpc_completion_queue_destroy(loop->queue);
-    gw_message_free_spares(loop);
-    gw_monitor_destroy(&loop->monitor);
-    free(loop);
-    grpc_shutdown_blocking();
+    free_loop(loop);
 }
 
 static pthread_mutex_t shared_mutex = PTHREAD_MUTEX_INITIALIZER;

@@ -25,7 +25,7 @@ void gw_loop_run(gw_loop *loop, const bool *done);
 void gw_loop_destroy(gw_loop *loop);
 
 /* The running loop that a process's libraries share, for as long as any of them holds it. gRPC has
- * one set of sockets for the process, so a second polling thread would only add hand-overs. */
+ * one set of sockets for the process, so they also share the loop's helper threads. */
 gw_status gw_loop_hold_shared(gw_loop **loop, gw_error *error);
 void gw_loop_release_shared(void);
 

@@ -10,6 +10,9 @@ struct gw_message {
     grpc_byte_buffer *buffer;
     gw_piece *pieces;
     size_t piece_capacity;
+    gw_reader reader;
+    gw_region *region; /* holds the last piece, or is NULL */
+    gw_region_span span;
 };
 
 gw_status gw_message_wrap(gw_loop *loop, grpc_byte_buffer *buffer, gw_message **out,
@@ -23,8 +26,9 @@ gw_status gw_message_wrap(gw_loop *loop, grpc_byte_buffer *buffer, gw_message **
     }
     message->loop = loop;
     message->buffer = buffer;
+    message->region = NULL;
     grpc_slice_buffer *slices = &buffer->data.raw.slice_buffer;
-    if (gw_reserve(&message->pieces, &message->piece_capacity, slices->count, sizeof(gw_piece),
+    if (gw_reserve(&message->pieces, &message->piece_capacity, slices->count + 1, sizeof(gw_piece),
                    error) != GW_OK) {
         gw_message_release(message);
         return GW_EXHAUSTED;
@@ -32,13 +36,31 @@ gw_status gw_message_wrap(gw_loop *loop, grpc_byte_buffer *buffer, gw_message **
     for (size_t i = 0; i < slices->count; i++)
         message->pieces[i] = (gw_piece){GRPC_SLICE_START_PTR(slices->slices[i]),
                                         GRPC_SLICE_LENGTH(slices->slices[i])};
+    message->reader = (gw_reader){.piece = message->pieces, .remaining = slices->length};
     *out = message;
+    return GW_OK;
+}
+
+void gw_message_skip(gw_message *message, size_t bytes) {
+    gw_reader_take(&message->reader, NULL, bytes);
+}
+
+gw_status gw_message_append_shared(gw_message *message, gw_region *region, gw_region_span span,
+                                   gw_error *error) {
+    gw_piece *last = &message->pieces[message->buffer->data.raw.slice_buffer.count];
+    GW_TRY(gw_region_find(region, span, last, error));
+    message->reader.remaining += last->size;
+    message->region = gw_region_hold(region);
+    message->span = span;
     return GW_OK;
 }
 
 void gw_message_release(gw_message *message) {
     if (!message)
         return;
+    if (message->region)
+        gw_region_free(message->region, message->span);
+    gw_region_release(message->region);
     grpc_byte_buffer_destroy(message->buffer);
     message->next_spare = message->loop->spare_messages;
     message->loop->spare_messages = message;
@@ -54,20 +76,11 @@ void gw_message_free_spares(gw_loop *loop) {
 }
 
 gw_reader gw_message_reader(const gw_message *message) {
-    return (gw_reader){.piece = message->pieces,
-                       .remaining = message->buffer->data.raw.slice_buffer.length};
+    return message->reader;
 }
 
-/* gRPC orders what it is handed before its callback, by means that ThreadSanitizer cannot see. */
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-#define NOTE_HANDOVER(half, loan) __tsan_##half(loan)
-#else
-#define NOTE_HANDOVER(half, loan) (void)0
-#endif
-
 static void end_loan(void *loan) {
-    NOTE_HANDOVER(acquire, loan);
+    GW_NOTE_HANDOVER(acquire, loan);
     gw_loan_end(loan);
 }
 
@@ -81,7 +94,7 @@ grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payl
             prefix[prefix_bytes++] = (uint8_t)(length | 0x80);
         prefix[prefix_bytes++] = (uint8_t)length;
         atomic_fetch_add(&payload->holders, 1);
-        NOTE_HANDOVER(release, payload);
+        GW_NOTE_HANDOVER(release, payload);
         slices[slice_count++] = grpc_slice_new_with_user_data(
             (void *)payload->memory.bytes, payload->memory.size, end_loan, payload);
     }

@@ -8,17 +8,21 @@
 #include "common/base/text.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/diagnosis.h"
+#include "common/rpc/sharing.h"
 #include "common/rpc/user_check.h"
 
 /* Bounds the messages that were copied. Whoever lends memory bounds its own loans. */
 #define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
 #define BEHIND_BYTES (256 * GW_KIB)
 
+/* Waking a helper costs about as much as writing this. */
+#define LEAST_HELPED_BYTES (16 * GW_KIB)
+
 #define HANDSHAKE_LOOK_MS 50 /* a wait cannot be cancelled, and delays the loop's end */
 
 typedef struct outgoing {
     grpc_byte_buffer *buffer;
-    size_t copied_bytes;
+    size_t copied_bytes, lent_bytes;
 } outgoing;
 
 /* No message is sent to a listener, or taken from it, until it is trusted. */
@@ -50,6 +54,9 @@ struct gw_stream {
     size_t sent, queued, capacity, backlog_bytes;
     bool writing, finishing, finished;
     gw_limited_call limited; /* only at a server */
+    gw_writer writer;
+    bool uses_helpers;
+    gw_sharing sharing;
 
     grpc_metadata_array initial_metadata, trailing_metadata;
     grpc_status_code code; /* at a server, set only if `why` cannot express it */
@@ -106,6 +113,7 @@ static void destroy_if_unused(gw_stream *stream) {
     if (stream->channel)
         grpc_channel_destroy(stream->channel);
     gw_credentials_release(stream->tls);
+    gw_sharing_end(&stream->sharing);
     free(stream->backlog);
     free(stream);
 }
@@ -140,14 +148,20 @@ static void read_next(gw_stream *stream) {
     start_batch(stream, &read, 1, &stream->on_read);
 }
 
+static void start_write(gw_stream *stream, outgoing *next) {
+    gw_payload_copy copy = gw_sharing_prepare(&stream->sharing, &next->buffer, next->lent_bytes);
+    bool is_helped = stream->uses_helpers && next->lent_bytes >= LEAST_HELPED_BYTES;
+    stream->writing = true;
+    stream->batches++;
+    stream->writer = (gw_writer){stream->call, &stream->on_write, next->buffer, copy};
+    gw_writer_start(&stream->writer, is_helped ? gw_loop_next_helper(stream->loop) : NULL);
+}
+
 static void write_next(gw_stream *stream) {
     if (stream->trust != TRUSTED || stream->writing || stream->finished)
         return;
     if (stream->sent < stream->queued) {
-        stream->writing = true;
-        grpc_op write = {.op = GRPC_OP_SEND_MESSAGE,
-                         .data.send_message = {stream->backlog[stream->sent].buffer}};
-        start_batch(stream, &write, 1, &stream->on_write);
+        start_write(stream, &stream->backlog[stream->sent]);
     } else if (stream->finishing) {
         stream->finished = true;
         grpc_op last = {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT};
@@ -160,6 +174,34 @@ static void write_next(gw_stream *stream) {
         }
         start_batch(stream, &last, 1, &stream->on_other);
     }
+}
+
+static gw_status make_room(gw_stream *stream, gw_error *error) {
+    if (stream->backlog_bytes > BACKLOG_LIMIT_BYTES)
+        return gw_fail(error, GW_EXHAUSTED, "it has left %s of messages unread",
+                       gw_bytes_text((double)stream->backlog_bytes).text);
+    if (stream->sent > 0 && 2 * stream->sent >= stream->queued) {
+        stream->queued -= stream->sent;
+        memmove(stream->backlog, stream->backlog + stream->sent, stream->queued * sizeof(outgoing));
+        stream->sent = 0;
+    }
+    return gw_reserve(&stream->backlog, &stream->capacity, stream->queued + 1, sizeof(outgoing),
+                      error);
+}
+
+static void enqueue(gw_stream *stream, grpc_byte_buffer *buffer, size_t lent_bytes) {
+    gw_error error;
+    if (!stream->finished && make_room(stream, &error) != GW_OK)
+        break_off(stream, &error);
+    if (stream->finished) {
+        grpc_byte_buffer_destroy(buffer);
+        return;
+    }
+    size_t copied_bytes = sizeof *buffer + grpc_byte_buffer_length(buffer) - lent_bytes;
+    stream->backlog[stream->queued++] = (outgoing){buffer, copied_bytes, lent_bytes};
+    stream->backlog_bytes += copied_bytes;
+    gw_limited_call_queued(&stream->limited, copied_bytes);
+    write_next(stream);
 }
 
 /* The last thing that each completion does. A client hears every message before the end. */
@@ -250,11 +292,33 @@ static void status_completed(void *context, bool succeeded) {
 
 static void write_completed(void *context, bool succeeded) {
     gw_stream *stream = context;
+    gw_writer_finish(&stream->writer);
     drop_outgoing(stream, &stream->backlog[stream->sent++], true);
     stream->writing = false;
     stream->finished |= !succeeded;
     write_next(stream);
     complete_batch(stream);
+}
+
+static void deliver(gw_stream *stream, gw_message *message) {
+    grpc_byte_buffer *answer;
+    bool is_consumed;
+    gw_error error;
+    if (gw_sharing_receive(&stream->sharing, message, &answer, &is_consumed, &error) != GW_OK) {
+        gw_message_release(message);
+        stream->read_all = true; /* what follows would have a gap before it */
+        break_off(stream, &error);
+        return;
+    }
+    stream->heard = true;
+    note_peer(stream);
+    gw_limited_call_received(&stream->limited);
+    if (answer)
+        enqueue(stream, answer, 0);
+    if (is_consumed)
+        gw_message_release(message);
+    else
+        stream->handler->received(stream->context, message);
 }
 
 static void read_completed(void *context, bool succeeded) {
@@ -277,10 +341,7 @@ static void read_completed(void *context, bool succeeded) {
     } else if (gw_message_wrap(stream->loop, buffer, &message, &error) != GW_OK) {
         break_off(stream, &error);
     } else {
-        stream->heard = true;
-        note_peer(stream);
-        gw_limited_call_received(&stream->limited);
-        stream->handler->received(stream->context, message);
+        deliver(stream, message);
     }
     read_next(stream);
     complete_batch(stream);
@@ -387,38 +448,17 @@ gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call)
     return stream;
 }
 
+void gw_stream_carry_payloads(gw_stream *stream, uint32_t threads) {
+    gw_sharing_begin(&stream->sharing, stream->channel != NULL);
+    stream->uses_helpers = threads > 1;
+    if (stream->uses_helpers)
+        gw_loop_add_helpers(stream->loop, threads - 1);
+}
+
 void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void *context) {
     stream->handler = handler;
     stream->context = context;
     read_next(stream);
-}
-
-static gw_status make_room(gw_stream *stream, gw_error *error) {
-    if (stream->backlog_bytes > BACKLOG_LIMIT_BYTES)
-        return gw_fail(error, GW_EXHAUSTED, "it has left %s of messages unread",
-                       gw_bytes_text((double)stream->backlog_bytes).text);
-    if (stream->sent > 0 && 2 * stream->sent >= stream->queued) {
-        stream->queued -= stream->sent;
-        memmove(stream->backlog, stream->backlog + stream->sent, stream->queued * sizeof(outgoing));
-        stream->sent = 0;
-    }
-    return gw_reserve(&stream->backlog, &stream->capacity, stream->queued + 1, sizeof(outgoing),
-                      error);
-}
-
-static void enqueue(gw_stream *stream, grpc_byte_buffer *buffer, size_t lent_bytes) {
-    gw_error error;
-    if (!stream->finished && make_room(stream, &error) != GW_OK)
-        break_off(stream, &error);
-    if (stream->finished) {
-        grpc_byte_buffer_destroy(buffer);
-        return;
-    }
-    size_t copied_bytes = sizeof *buffer + grpc_byte_buffer_length(buffer) - lent_bytes;
-    stream->backlog[stream->queued++] = (outgoing){buffer, copied_bytes};
-    stream->backlog_bytes += copied_bytes;
-    gw_limited_call_queued(&stream->limited, copied_bytes);
-    write_next(stream);
 }
 
 void gw_stream_send(gw_stream *stream, const ProtobufCMessage *message, gw_loan *payload) {

@@ -39,6 +39,15 @@ gw_status gw_stream_open(gw_loop *loop, gw_security security, const gw_address *
 gw_status gw_stream_open_bulk(gw_loop *loop, gw_security security, const gw_address *address,
                               const char *method, gw_stream **stream, gw_error *error);
 
+/* Marks a stream whose loans are large. Call it at each end, before the first message is sent and
+ * before gw_stream_handle. Its messages must leave field 20 unused.
+ *
+ * If both ends are one user's processes in one network namespace, payloads then pass through shared
+ * memory. A received message may hold such memory, and keeps it even after the stream has ended.
+ * Up to `threads` threads, the loop's included, share the copying, the encryption and the system
+ * calls. A loop keeps the most threads that it was asked for. Handlers still run on its own. */
+void gw_stream_carry_payloads(gw_stream *stream, uint32_t threads);
+
 /* Starts reading. */
 void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void *context);
 

@@ -32,6 +32,7 @@ struct gw_aggregator {
     gw_endpoint endpoint;
     gw_address_text address; /* the advertised one */
     uint64_t connect_timeout_ms;
+    uint32_t network_threads;
     gw_node_events events;
     gw_session *session;
     gw_session_listener session_listener;
@@ -199,6 +200,7 @@ static void exchange_called(void *context, gw_stream *stream) {
     }
     *caller = (new_stream){aggregator, stream, aggregator->new_streams};
     aggregator->new_streams = caller;
+    gw_stream_carry_payloads(stream, aggregator->network_threads);
     gw_stream_handle(stream, &handler, caller);
 }
 
@@ -238,6 +240,8 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
     GW_TRY(GW_NEW(resources->lanes, options->threads, error));
     for (; resources->lane_count + 1 < options->threads; resources->lane_count++)
         GW_TRY(gw_lane_create("gw-sum", &resources->lanes[resources->lane_count], error));
+    /* With two threads, one serves the network and the other sums. */
+    aggregator->network_threads = options->threads > 2 ? options->threads : 1;
     GW_TRY(gw_endpoint_listen(resources->loop, &options->node, &options->endpoint, methods,
                               aggregator, &aggregator->listener, error));
     aggregator->endpoint = options->endpoint;

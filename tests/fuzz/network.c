@@ -100,6 +100,10 @@ void fake_gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, 
     stream->context = context;
 }
 
+FAKE(gw_stream_carry_payloads);
+void fake_gw_stream_carry_payloads(gw_stream *stream, uint32_t threads) {
+}
+
 FAKE(gw_stream_peer);
 void fake_gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]) {
     gw_format(host, GW_HOST_BYTES, "10.0.0.7");

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from cluster import Cluster, read_json
 from jobs import Job, add_worker, command, overrides, result_of, tree, wait_until, weights_digest
-from proxy import Proxy
+from proxy import OVER_TCP, Proxy
 
 FOREVER = {"train.steps": 10**7}
 WILD = FOREVER | {"optimizer.lr": 1000, "optimizer.weight_decay": 1}
@@ -131,7 +131,7 @@ def test_status_says_which_slot_and_worker_a_job_waits_for(job, shared):
 
 
 def test_status_blames_the_servers_links_when_they_are_the_limit(job, cluster, proxy):
-    cluster.add("server", *proxy(bytes_per_second=3e6).options)
+    cluster.add("server", *proxy(bytes_per_second=3e6).options, env=OVER_TCP)
     workers = [add_worker(cluster), add_worker(cluster)]
     submit(cluster, job, "slow", FOREVER | {"workers.min": 2, "train.slots": 2})
     await_steps(cluster, "slow", 12)

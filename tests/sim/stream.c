@@ -88,6 +88,12 @@ void fake_gw_stream_pause(gw_stream *stream, bool paused) {
     sim_pause(stream, paused);
 }
 
+/* Shared memory and helper threads change nothing that a stream's owner can see. */
+FAKE(gw_stream_carry_payloads);
+void fake_gw_stream_carry_payloads(gw_stream *stream, uint32_t threads) {
+    require_owned(stream);
+}
+
 /* No simulated call is ended for its silence. */
 FAKE(gw_stream_extend_first_message);
 void fake_gw_stream_extend_first_message(gw_stream *stream) {

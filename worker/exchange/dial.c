@@ -11,6 +11,7 @@ gw_status gw_exchange_dial(const gw_exchange *exchange, const Gw__Plan *plan, ui
         gw_stream_open(exchange->loop, exchange->security, &address, GW_METHOD_EXCHANGE, GW_NEVER,
                        stream, error))
         return gw_fail_within(error, "%s", server->name);
+    gw_stream_carry_payloads(*stream, exchange->threads);
     gw__contribution__init(greeting);
     greeting->job_id = plan->job_id;
     greeting->generation = plan->generation;
