@@ -21,7 +21,7 @@ gradwire_part(rpc
             listener.c loop.c message.c reflection.c region.c sharing.c socket_owner.c standard.c
             stream.c unpack.c user_check.c users.c writer.c
     USES gw_base PkgConfig::protobuf_c
-    HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc)
+    HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc ${CMAKE_DL_LIBS})
 gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
 gradwire_part(daemon

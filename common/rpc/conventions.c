@@ -1,4 +1,5 @@
 /* How we configure gRPC, and how its statuses and times map to ours. */
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,6 +58,27 @@ const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow) {
         [GW_FLOW_PROBED] = {GW_COUNT(arguments) - 2, arguments + 1},
         [GW_FLOW_BULK] = {GW_COUNT(arguments) - 2, arguments}};
     return &by_flow[flow];
+}
+
+/* Debian builds Abseil for debugging, so each of gRPC's mutexes updates a graph under one global
+ * lock, and threads wait for each other there. Release builds of Abseil have no such graph. It has
+ * no C interface, and its namespace counts Debian's versions. */
+static void disable_deadlock_detection(void) {
+    for (unsigned version = 1; version <= 9; version++) {
+        char symbol[96];
+        gw_format(symbol, sizeof symbol,
+                  "_ZN4absl7debian%u29SetMutexDeadlockDetectionModeENS0_15OnDeadlockCycleE",
+                  version);
+        void (*set_mode)(int) = (void (*)(int))dlsym(RTLD_DEFAULT, symbol);
+        if (set_mode)
+            set_mode(0); /* OnDeadlockCycle::kIgnore */
+    }
+}
+
+void gw_rpc_init(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, disable_deadlock_detection);
+    grpc_init();
 }
 
 gw_flow gw_flow_at(const gw_address *address) {

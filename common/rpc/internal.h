@@ -61,6 +61,7 @@ void gw_loop_add_helpers(gw_loop *loop, uint32_t count);
 /* Returns each helper in turn, or NULL if there is none. */
 gw_loop *gw_loop_next_helper(gw_loop *loop);
 
+void gw_rpc_init(void); /* in place of grpc_init */
 gpr_timespec gw_rpc_deadline(int64_t deadline_ms);
 const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow);
 grpc_status_code gw_rpc_code(gw_status status);

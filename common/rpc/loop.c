@@ -13,7 +13,7 @@ gw_status gw_loop_create(gw_loop **out, gw_error *error) {
     GW_TRY(GW_NEW(*out, 1, error));
     gw_loop *loop = *out;
     gw_monitor_init(&loop->monitor);
-    grpc_init();
+    gw_rpc_init();
     loop->queue = grpc_completion_queue_create_for_next(NULL);
     loop->waker_channel = grpc_lame_client_channel_create("waker", GRPC_STATUS_UNAVAILABLE, "");
     loop->waker = grpc_channel_create_call(loop->waker_channel, NULL, 0, loop->queue,
