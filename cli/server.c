@@ -4,8 +4,8 @@
 #include "common/daemon/daemon.h"
 #include "server/aggregator/aggregator.h"
 
-/* One network thread cannot keep more threads busy. */
-#define DEFAULT_THREAD_LIMIT 4
+/* Under TLS, a core moves about 3 Gbit/s each way, so these can fill a 25 Gbit/s link. */
+#define DEFAULT_THREAD_LIMIT 8
 
 static void hand_over(void *aggregator) {
     gw_aggregator_hand_over(aggregator);
@@ -22,7 +22,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {"--weight", "W", GW_FLAG_NUMBER, &options.weight,
          "its share of the chunks, relative to other servers (default: 1)", 1e-6, 1e6},
         {"--threads", "N", GW_FLAG_COUNT, &threads,
-         "one for the network, and the rest for sums (default: the cores, up to 4)", 1, 256},
+         "how many cores the network and the sums may use (default: the cores, up to 8)", 1, 256},
         GW_GRACE_FLAG(process.grace_ms),
         GW_METRICS_FLAG(process.metrics),
         GW_TRACE_FLAG(process.trace),
@@ -37,8 +37,9 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     gw_daemon daemon;
     gw_aggregator *aggregator;
     GW_TRY(gw_daemon_open(&daemon, &process, error));
-    /* gRPC's buffers come from any of its threads, and each arena would keep a peak of its own. */
-    mallopt(M_ARENA_MAX, 1);
+    /* gRPC's buffers come from any of its threads, and each arena keeps a peak of its own. But TLS
+     * allocates for every record, so network threads that shared an arena would wait for it. */
+    mallopt(M_ARENA_MAX, (int)gw_aggregator_network_threads(options.threads));
     gw_status status = gw_aggregator_start(&options, gw_daemon_events(&daemon), &aggregator, error);
     if (status == GW_OK) {
         status = gw_daemon_wait(&daemon, gw_aggregator_metrics_source(aggregator), hand_over,

@@ -18,10 +18,10 @@ gradwire_part(wire
 gradwire_part(manifest SOURCES layout.c manifest.c planner.c USES gw_codec gw_wire)
 gradwire_part(rpc
     SOURCES address.c call.c call_limiter.c conventions.c credentials.c diagnosis.c keyring.c
-            listener.c loop.c message.c reflection.c region.c sharing.c socket_owner.c standard.c
-            stream.c unpack.c user_check.c users.c writer.c
-    USES gw_base PkgConfig::protobuf_c
-    HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc ${CMAKE_DL_LIBS})
+            listener.c loop.c message.c reflection.c region.c send_queue.c sharing.c
+            socket_owner.c standard.c stream.c unpack.c user_check.c users.c writer.c
+    USES gw_base PkgConfig::protobuf_c ${CMAKE_DL_LIBS}
+    HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc)
 gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
 gradwire_part(daemon

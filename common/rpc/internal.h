@@ -55,9 +55,6 @@ struct gw_loop {
 /* Runs what is due, then waits for one event, or until `deadline_ms`. */
 void gw_loop_turn(gw_loop *loop, int64_t deadline_ms);
 
-/* Starts helpers until the loop has `count`, or as many as it can get. They end with the loop. */
-void gw_loop_add_helpers(gw_loop *loop, uint32_t count);
-
 /* Returns each helper in turn, or NULL if there is none. */
 gw_loop *gw_loop_next_helper(gw_loop *loop);
 

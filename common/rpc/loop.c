@@ -103,9 +103,9 @@ gw_status gw_loop_start(gw_loop *loop, gw_error *error) {
 
 /* All of a process's sockets are in one epoll set, and gRPC reads and decrypts on whichever polling
  * thread takes the event. So a helper shares the reading merely by polling a queue of its own. */
-void gw_loop_add_helpers(gw_loop *loop, uint32_t count) {
+void gw_loop_use_threads(gw_loop *loop, uint32_t threads) {
     gw_error ignored; /* fewer threads do the same work */
-    while (loop->helper_count < GW_MIN(count, GW_HELPER_LIMIT)) {
+    while (loop->helper_count + 1 < GW_MIN(threads, GW_HELPER_LIMIT + 1)) {
         gw_loop *helper;
         if (gw_loop_create(&helper, &ignored) != GW_OK)
             return;

@@ -14,6 +14,11 @@ typedef struct gw_loop gw_loop;
 gw_status gw_loop_create(gw_loop **loop, gw_error *error);
 gw_status gw_loop_start(gw_loop *loop, gw_error *error);
 
+/* Lets up to `threads` threads (at most 16), the loop's own included, share the reading, the large
+ * writes and the encryption of its streams. Handlers, tasks and timers stay on the loop's thread.
+ * The number never falls, and the helper threads end with the loop. */
+void gw_loop_use_threads(gw_loop *loop, uint32_t threads);
+
 /* Waits for the loop's thread, and makes the caller the owner again. */
 void gw_loop_stop(gw_loop *loop);
 

@@ -1,6 +1,5 @@
 #include "common/rpc/stream.h"
 
-#include <string.h>
 #include <sys/socket.h>
 
 #include "common/base/clock.h"
@@ -8,22 +7,16 @@
 #include "common/base/text.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/diagnosis.h"
+#include "common/rpc/send_queue.h"
 #include "common/rpc/sharing.h"
 #include "common/rpc/user_check.h"
 
-/* Bounds the messages that were copied. Whoever lends memory bounds its own loans. */
-#define BACKLOG_LIMIT_BYTES (2 * GW_MESSAGE_LIMIT_BYTES)
 #define BEHIND_BYTES (256 * GW_KIB)
 
 /* Waking a helper costs about as much as writing this. */
 #define LEAST_HELPED_BYTES (16 * GW_KIB)
 
 #define HANDSHAKE_LOOK_MS 50 /* a wait cannot be cancelled, and delays the loop's end */
-
-typedef struct outgoing {
-    grpc_byte_buffer *buffer;
-    size_t copied_bytes, lent_bytes;
-} outgoing;
 
 /* No message is sent to a listener, or taken from it, until it is trusted. */
 typedef enum trust {
@@ -50,12 +43,10 @@ struct gw_stream {
     grpc_byte_buffer *incoming;
     bool reading, paused, heard, read_all;
 
-    outgoing *backlog; /* [sent, queued) wait, and the first may be with gRPC */
-    size_t sent, queued, capacity, backlog_bytes;
+    gw_send_queue backlog;
     bool writing, finishing, finished;
     gw_limited_call limited; /* only at a server */
     gw_writer writer;
-    bool uses_helpers;
     gw_sharing sharing;
 
     grpc_metadata_array initial_metadata, trailing_metadata;
@@ -104,8 +95,7 @@ static void destroy_if_unused(gw_stream *stream) {
     *(stream->previous ? &stream->previous->next : &stream->loop->streams) = stream->next;
     if (stream->next)
         stream->next->previous = stream->previous;
-    for (size_t i = stream->sent; i < stream->queued; i++)
-        grpc_byte_buffer_destroy(stream->backlog[i].buffer);
+    gw_send_queue_free(&stream->backlog);
     grpc_metadata_array_destroy(&stream->initial_metadata);
     grpc_metadata_array_destroy(&stream->trailing_metadata);
     grpc_slice_unref(stream->details);
@@ -114,20 +104,12 @@ static void destroy_if_unused(gw_stream *stream) {
         grpc_channel_destroy(stream->channel);
     gw_credentials_release(stream->tls);
     gw_sharing_end(&stream->sharing);
-    free(stream->backlog);
     free(stream);
-}
-
-static void drop_outgoing(gw_stream *stream, const outgoing *gone, bool was_read) {
-    grpc_byte_buffer_destroy(gone->buffer);
-    stream->backlog_bytes -= gone->copied_bytes;
-    gw_limited_call_dequeued(&stream->limited, gone->copied_bytes, was_read);
 }
 
 /* A frozen peer keeps gRPC from giving back the message in flight, but the others can be freed. */
 static void drop_unsent(gw_stream *stream) {
-    while (stream->queued > stream->sent + stream->writing)
-        drop_outgoing(stream, &stream->backlog[--stream->queued], false);
+    gw_send_queue_truncate(&stream->backlog, stream->writing);
 }
 
 /* Ends the call for a fault found here. The owner is told when gRPC has finished the call. */
@@ -148,9 +130,9 @@ static void read_next(gw_stream *stream) {
     start_batch(stream, &read, 1, &stream->on_read);
 }
 
-static void start_write(gw_stream *stream, outgoing *next) {
+static void start_write(gw_stream *stream, gw_outgoing *next) {
     gw_payload_copy copy = gw_sharing_prepare(&stream->sharing, &next->buffer, next->lent_bytes);
-    bool is_helped = stream->uses_helpers && next->lent_bytes >= LEAST_HELPED_BYTES;
+    bool is_helped = next->lent_bytes >= LEAST_HELPED_BYTES;
     stream->writing = true;
     stream->batches++;
     stream->writer = (gw_writer){stream->call, &stream->on_write, next->buffer, copy};
@@ -160,8 +142,9 @@ static void start_write(gw_stream *stream, outgoing *next) {
 static void write_next(gw_stream *stream) {
     if (stream->trust != TRUSTED || stream->writing || stream->finished)
         return;
-    if (stream->sent < stream->queued) {
-        start_write(stream, &stream->backlog[stream->sent]);
+    gw_outgoing *next = gw_send_queue_first(&stream->backlog);
+    if (next) {
+        start_write(stream, next);
     } else if (stream->finishing) {
         stream->finished = true;
         grpc_op last = {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT};
@@ -176,31 +159,12 @@ static void write_next(gw_stream *stream) {
     }
 }
 
-static gw_status make_room(gw_stream *stream, gw_error *error) {
-    if (stream->backlog_bytes > BACKLOG_LIMIT_BYTES)
-        return gw_fail(error, GW_EXHAUSTED, "it has left %s of messages unread",
-                       gw_bytes_text((double)stream->backlog_bytes).text);
-    if (stream->sent > 0 && 2 * stream->sent >= stream->queued) {
-        stream->queued -= stream->sent;
-        memmove(stream->backlog, stream->backlog + stream->sent, stream->queued * sizeof(outgoing));
-        stream->sent = 0;
-    }
-    return gw_reserve(&stream->backlog, &stream->capacity, stream->queued + 1, sizeof(outgoing),
-                      error);
-}
-
 static void enqueue(gw_stream *stream, grpc_byte_buffer *buffer, size_t lent_bytes) {
     gw_error error;
-    if (!stream->finished && make_room(stream, &error) != GW_OK)
-        break_off(stream, &error);
-    if (stream->finished) {
+    if (stream->finished)
         grpc_byte_buffer_destroy(buffer);
-        return;
-    }
-    size_t copied_bytes = sizeof *buffer + grpc_byte_buffer_length(buffer) - lent_bytes;
-    stream->backlog[stream->queued++] = (outgoing){buffer, copied_bytes, lent_bytes};
-    stream->backlog_bytes += copied_bytes;
-    gw_limited_call_queued(&stream->limited, copied_bytes);
+    else if (gw_send_queue_push(&stream->backlog, buffer, lent_bytes, &error) != GW_OK)
+        break_off(stream, &error);
     write_next(stream);
 }
 
@@ -293,7 +257,7 @@ static void status_completed(void *context, bool succeeded) {
 static void write_completed(void *context, bool succeeded) {
     gw_stream *stream = context;
     gw_writer_finish(&stream->writer);
-    drop_outgoing(stream, &stream->backlog[stream->sent++], true);
+    gw_send_queue_pop(&stream->backlog);
     stream->writing = false;
     stream->finished |= !succeeded;
     write_next(stream);
@@ -354,6 +318,7 @@ static gw_status create(gw_loop *loop, gw_credentials *tls, gw_stream **out, gw_
                           .next = loop->streams,
                           .tls = gw_credentials_hold(tls),
                           .owned = true,
+                          .backlog = {&stream->limited},
                           .on_other = {other_completed, stream},
                           .on_greeting = {greeting_completed, stream},
                           .on_read = {read_completed, stream},
@@ -450,9 +415,7 @@ gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call)
 
 void gw_stream_carry_payloads(gw_stream *stream, uint32_t threads) {
     gw_sharing_begin(&stream->sharing, stream->channel != NULL);
-    stream->uses_helpers = threads > 1;
-    if (stream->uses_helpers)
-        gw_loop_add_helpers(stream->loop, threads - 1);
+    gw_loop_use_threads(stream->loop, threads);
 }
 
 void gw_stream_handle(gw_stream *stream, const gw_stream_handler *handler, void *context) {
@@ -472,7 +435,7 @@ void gw_stream_send_packed(gw_stream *stream, gw_piece message) {
 }
 
 void gw_stream_send_latest(gw_stream *stream, const ProtobufCMessage *message) {
-    if (stream->backlog_bytes > BEHIND_BYTES)
+    if (stream->backlog.copied_bytes > BEHIND_BYTES)
         drop_unsent(stream);
     gw_stream_send(stream, message, NULL);
 }

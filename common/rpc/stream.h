@@ -44,8 +44,7 @@ gw_status gw_stream_open_bulk(gw_loop *loop, gw_security security, const gw_addr
  *
  * If both ends are one user's processes in one network namespace, payloads then pass through shared
  * memory. A received message may hold such memory, and keeps it even after the stream has ended.
- * Up to `threads` threads, the loop's included, share the copying, the encryption and the system
- * calls. A loop keeps the most threads that it was asked for. Handlers still run on its own. */
+ * `threads` is passed to gw_loop_use_threads. */
 void gw_stream_carry_payloads(gw_stream *stream, uint32_t threads);
 
 /* Starts reading. */

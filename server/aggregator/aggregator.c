@@ -240,8 +240,7 @@ static gw_status start(gw_aggregator *aggregator, gw_aggregator_options *options
     GW_TRY(GW_NEW(resources->lanes, options->threads, error));
     for (; resources->lane_count + 1 < options->threads; resources->lane_count++)
         GW_TRY(gw_lane_create("gw-sum", &resources->lanes[resources->lane_count], error));
-    /* With two threads, one serves the network and the other sums. */
-    aggregator->network_threads = options->threads > 2 ? options->threads : 1;
+    aggregator->network_threads = gw_aggregator_network_threads(options->threads);
     GW_TRY(gw_endpoint_listen(resources->loop, &options->node, &options->endpoint, methods,
                               aggregator, &aggregator->listener, error));
     aggregator->endpoint = options->endpoint;

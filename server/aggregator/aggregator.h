@@ -12,6 +12,12 @@ typedef struct gw_aggregator_options {
     uint32_t threads; /* the network's included */
 } gw_aggregator_options;
 
+/* With two threads, one serves the network and the other sums. With more, the kernel divides that
+ * many cores between the two, since their shares depend on the codec and on TLS. */
+static inline uint32_t gw_aggregator_network_threads(uint32_t threads) {
+    return threads > 2 ? threads : 1;
+}
+
 typedef struct gw_aggregator gw_aggregator;
 
 /* Listens, and goes on in the background. Writes the addresses that it chose to `*options`. */
