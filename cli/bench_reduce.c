@@ -59,9 +59,10 @@ static void fill(bench *b, uint64_t step) {
 
 /* One rounding on the way there and one on the way back, and the sum's in fp32. */
 static float error_bound(const bench *b) {
-    /* topk's residual brings the last step's rounding back. */
+    /* A scale that is a power of two may double the first. topk's residual brings the last step's
+     * rounding back. */
     static const float roundings[GW_CODEC_COUNT] = {0,          0x1p-9F,  0x1p-12F,
-                                                    1.0F / 127, 1.0F / 7, 2.0F / 127};
+                                                    1.5F / 127, 1.5F / 7, 2.0F / 127};
     return 2 * roundings[b->codec] + (float)(b->options.world + 2) * 0x1p-24F;
 }
 

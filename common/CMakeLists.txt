@@ -22,6 +22,10 @@ gradwire_part(rpc
             socket_owner.c standard.c stream.c unpack.c user_check.c users.c writer.c
     USES gw_base PkgConfig::protobuf_c ${CMAKE_DL_LIBS}
     HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc)
+gradwire_part(sum
+    SOURCES adder.c chunk_sum.c collector.c packing.c shard.c
+    KERNELS packing_kernels.c
+    USES gw_manifest gw_rpc)
 gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
 gradwire_part(daemon

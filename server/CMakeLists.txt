@@ -1,6 +1,6 @@
 gradwire_part(aggregator
-    SOURCES aggregator.c chunk_sum.c metrics.c reducer.c result_feed.c shard.c
-    USES gw_manifest gw_metrics gw_session)
+    SOURCES aggregator.c metrics.c reducer.c result_feed.c
+    USES gw_metrics gw_session gw_sum)
 
 gradwire_part(coordinator_core DIRECTORY coordinator/core
     SOURCES cluster.c cluster_admission.c cluster_nodes.c cluster_saving.c effects.c foreign_jobs.c
@@ -9,7 +9,8 @@ gradwire_part(coordinator_core DIRECTORY coordinator/core
             job_replicas.c job_restore.c job_return.c job_rollback.c job_saving.c job_status.c
             job_step.c job_storage.c job_timeouts.c registry.c tracker.c write_barrier.c
             parts/advice.c parts/checkpoints.c parts/denylist.c parts/event_log.c
-            parts/failed_nodes.c parts/faults.c parts/flow.c parts/handover.c parts/joins.c
+            parts/failed_nodes.c parts/faults.c parts/flow.c parts/handover.c
+            parts/host_groups.c parts/joins.c parts/kept_slots.c
             parts/kind.c parts/link_gains.c parts/link_rates.c parts/link_review.c parts/members.c
             parts/non_finite.c parts/pace.c parts/plan.c parts/progress.c parts/replicas.c
             parts/reports.c parts/slow_nodes.c parts/spec.c parts/step_model.c parts/wait.c

@@ -22,20 +22,21 @@ if(GRADWIRE_BACKENDS_ONLY)
 endif()
 
 gradwire_part(exchange
-    SOURCES caller.c dial.c exchange.c link_monitor.c link_probe.c links.c meter.c outbox.c participant.c
-            plan_state.c replay.c residuals.c window.c
-    USES gw_manifest gw_module gw_rpc)
+    SOURCES caller.c decoder.c dial.c encoder.c exchange.c host_sum.c kept_slots.c link_monitor.c
+            link_probe.c links.c meter.c neighbours.c outbox.c participant.c plan_state.c replay.c
+            residuals.c salvage.c threads.c window.c
+    USES gw_module gw_sum)
 gradwire_part(runtime
     SOURCES actions.c assignment.c backlog.c connection_options.c elastic_errands.c
             elastic_identity.c elastic_session.c fixed_rank.c follower.c local_inventory.c
-            local_saver.c local_store.c membership.c node.c resume.c runtime.c snapshot.c
-            state_transfer.c step_metrics.c uploader.c worker_state.c
+            local_saver.c local_store.c membership.c node.c rank_listener.c resume.c runtime.c
+            snapshot.c state_transfer.c step_metrics.c uploader.c worker_state.c
     USES gw_artifact gw_exchange gw_identity gw_session
     HIDES gw_formats)
 
 # libgradwire, for other programs: the same objects, with only the public headers and their symbols.
 add_library(gradwire_shared SHARED $<TARGET_OBJECTS:gw_exchange> $<TARGET_OBJECTS:gw_runtime>)
-target_link_libraries(gradwire_shared PRIVATE gw_artifact gw_identity gw_manifest gw_module)
+target_link_libraries(gradwire_shared PRIVATE gw_artifact gw_identity gw_module gw_sum)
 target_include_directories(gradwire_shared
     INTERFACE exchange/include runtime/include ${PROJECT_SOURCE_DIR}/common/base/include)
 set_target_properties(gradwire_shared PROPERTIES OUTPUT_NAME gradwire SOVERSION 0)

@@ -65,7 +65,7 @@ static void print_summary(const gw_settings *settings, const forecast *f) {
                  gw_bytes_text((double)f->bytes_sent).text,
                  gw_codec_names[settings->exchange.codec],
                  gw_bytes_text((double)f->bytes_raw).text);
-    gw_print_row("", "%s a step into the servers together",
+    gw_print_row("", "%s a step into the servers together, if each slot has a host of its own",
                  gw_bytes_text((double)f->bytes_sent * (double)f->slots).text);
 }
 

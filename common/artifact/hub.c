@@ -7,6 +7,8 @@ struct gw_hub {
     gw_artifact_context context;
     gw_send_pool send_pool;
     gw_listener *listener;
+    void (*exchange_called)(void *context, gw_stream *stream); /* or NULL */
+    void *exchange_context;
 };
 
 gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub, gw_error *error) {
@@ -14,10 +16,28 @@ gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub
     return gw_artifact_context_start(&(*hub)->context, loop, node, error);
 }
 
+void gw_hub_serve_exchange(gw_hub *hub, void (*called)(void *context, gw_stream *stream),
+                           void *context) {
+    hub->exchange_called = called;
+    hub->exchange_context = context;
+}
+
+static void pull_called(void *hub, gw_stream *stream) {
+    gw_send_pool_accept(&((gw_hub *)hub)->send_pool, stream);
+}
+
+static void exchange_called(void *context, gw_stream *stream) {
+    gw_hub *hub = context;
+    hub->exchange_called(hub->exchange_context, stream);
+}
+
 gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error) {
-    static const gw_method methods[] = {{GW_METHOD_PULL, gw_send_pool_accept, GW_NODES}, {0}};
-    GW_TRY(gw_endpoint_listen(hub->context.loop, &hub->context.node, endpoint, methods,
-                              &hub->send_pool, &hub->listener, error));
+    static const gw_method methods[] = {{GW_METHOD_EXCHANGE, exchange_called, GW_NODES},
+                                        {GW_METHOD_PULL, pull_called, GW_NODES},
+                                        {0}};
+    GW_TRY(gw_endpoint_listen(hub->context.loop, &hub->context.node, endpoint,
+                              hub->exchange_called ? methods : methods + 1, hub, &hub->listener,
+                              error));
     gw_artifact_context_advertise(&hub->context, &endpoint->advertise);
     return GW_OK;
 }

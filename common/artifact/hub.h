@@ -9,6 +9,11 @@ typedef struct gw_hub gw_hub;
 /* `node` says where the coordinator is. */
 gw_status gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub, gw_error *error);
 
+/* A worker has one port, so its hub also takes the Exchange calls of its host's other workers. Call
+ * this before gw_hub_listen. */
+void gw_hub_serve_exchange(gw_hub *hub, void (*called)(void *context, gw_stream *stream),
+                           void *context);
+
 /* Serves peers. Call it before the loop starts. Only a hub that listens can share an artifact. */
 gw_status gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error);
 gw_listener *gw_hub_listener(const gw_hub *hub);

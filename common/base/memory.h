@@ -19,6 +19,9 @@ void *gw_duplicate(const void *items, size_t count, size_t item_bytes, gw_error 
          ? GW_OK                                                                                   \
          : GW_EXHAUSTED)
 
+/* Frees what a pointer owns, and sets the pointer to NULL. */
+#define GW_DROP(pointer, release) (release(pointer), (pointer) = NULL)
+
 /* Grows the array that `items_address` points at until it has room for `wanted` items. */
 gw_status gw_reserve(void *items_address, size_t *capacity, size_t wanted, size_t item_bytes,
                      gw_error *error);

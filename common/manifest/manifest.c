@@ -117,6 +117,7 @@ gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error 
     *layout = (gw_layout){0};
     if (plan->n_chunk_servers != plan->n_chunk_values || plan->n_slot_workers == 0 ||
         plan->n_slot_workers > GW_SLOT_LIMIT || plan->step == 0 || plan->in_flight == 0 ||
+        (plan->n_slot_summers > 0 && plan->n_slot_summers != plan->n_slot_workers) ||
         (plan->n_tensor_is_exact > 0 && plan->n_tensor_is_exact != plan->n_tensor_values))
         return gw_fail(error, GW_INVALID, "the plan is malformed");
     gw_cuts cuts = {.coding = {(gw_codec)plan->codec, plan->kept},

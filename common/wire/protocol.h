@@ -8,7 +8,8 @@
 #include "gradwire/v1/coordinator.pb-c.h"
 #include "gradwire/v1/record.pb-c.h"
 
-#define GW_PROTOCOL_VERSION 1
+#define GW_PROTOCOL_VERSION 2
+#define GW_OLDEST_RANK_VERSION 1 /* a fixed rank need not know partial sums */
 
 #define GW_METHOD_ATTEND "/gradwire.v1.Coordinator/Attend"
 #define GW_METHOD_SUBMIT_JOB "/gradwire.v1.Coordinator/SubmitJob"

@@ -163,6 +163,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "gw_exchange_push": [c_void_p, c_size_t, c_void_p, POINTER(Handle)],
     "gw_exchange_push_many": [c_void_p, POINTER(PushEntry), c_size_t],
     "gw_exchange_flush": [c_void_p, POINTER(Handle)],
+    "gw_exchange_reuse": [c_void_p, c_uint32, POINTER(Handle), POINTER(c_bool)],
     "gw_exchange_set_loss": [c_void_p, c_uint32, c_double],
     "gw_exchange_commit": [c_void_p, POINTER(POINTER(Outcome))],
     "gw_handle_wait": [c_void_p, Handle, c_int64],

@@ -73,6 +73,12 @@ class Steps:
         self.connection.call("gw_exchange_flush", self._exchange, handle)
         return handle
 
+    def reuse(self, slot: int) -> _library.Handle | None:
+        """Sends a slot that was finished before a fault, if it was kept, and gives its flush."""
+        handle, is_reused = _library.Handle(), ctypes.c_bool()
+        self.connection.call("gw_exchange_reuse", self._exchange, slot, handle, is_reused)
+        return handle if is_reused else None
+
     def wait(self, handle: _library.Handle) -> None:
         self.connection.call("gw_handle_wait", self._exchange, handle, -1)
 

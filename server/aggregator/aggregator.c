@@ -5,10 +5,10 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/sum/collector.h"
 #include "server/aggregator/reducer.h"
 
 enum {
-    KEEPALIVES_IN_A_LEASE = 10,
     READING_LIMIT = 64 /* in one heartbeat; the others wait for the next */
 };
 
@@ -154,7 +154,7 @@ static void ticked(void *context, int64_t elapsed_ms, int64_t lease_ms) {
     gw_aggregator *aggregator = context;
     extend_new_streams(aggregator);
     aggregator->since_keepalive_ms += elapsed_ms;
-    if (aggregator->since_keepalive_ms < lease_ms / KEEPALIVES_IN_A_LEASE)
+    if (aggregator->since_keepalive_ms < lease_ms / GW_KEEPALIVES_IN_A_LEASE)
         return;
     aggregator->since_keepalive_ms = 0;
     for (size_t i = 0; i < aggregator->shard_count; i++)

@@ -1,9 +1,8 @@
-/* Sums one plan's shard on a server: it reads the workers' streams, has the summing threads add the
- * contributions, and sends the results. Owned by the loop's thread. */
+/* One plan's shard on a server: it reserves the memory, has a collector add the workers'
+ * contributions, and sends the means to workers and followers. Owned by the loop's thread. */
 #pragma once
 
 #include "server/aggregator/resources.h"
-#include "server/aggregator/shard.h"
 
 typedef struct gw_reducer gw_reducer;
 
@@ -11,8 +10,7 @@ typedef struct gw_reducer gw_reducer;
 gw_status gw_reducer_create(gw_server_resources *resources, const Gw__Plan *plan, uint32_t server,
                             gw_reducer **reducer, gw_error *error);
 
-/* Ends the streams. The reducer frees itself when its sums are back from the threads and the
- * network. */
+/* Ends the streams. Takes NULL. */
 void gw_reducer_close(gw_reducer *reducer);
 
 /* Takes ownership of a worker's or a follower's stream, and of the first message that came on it.

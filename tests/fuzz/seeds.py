@@ -125,7 +125,7 @@ SCRIPTS = {
     ],
     "aggregator": [
         f"plan:{i} contribute:1 contribute:16 contribute:2 contribute contribute:49 contribute:2"
-        for i in (0, 1, 2, 3, 32, 33, 97)
+        for i in (0, 1, 2, 3, 32, 33, 97, 131)
     ],
 }
 

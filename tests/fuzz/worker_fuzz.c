@@ -29,16 +29,17 @@ static gw_participant *const participant = &world.plan.participant;
 static void adopt_if_due(void) {
     if (!world.plan.next_plan || world.plan.is_stepping || world.state.order)
         return;
-    Gw__Plan *plan;
+    gw_adopted_plan adopted = {0};
+    const Gw__Plan *plan = &adopted.view;
     gw_error error;
     bool is_second = participant->kept;
-    world.has_failed = gw_plan_state_adopt(&world.plan, world.staging, &plan, &error) != GW_OK ||
+    world.has_failed = gw_plan_state_adopt(&world.plan, world.staging, &adopted, &error) != GW_OK ||
                        plan->n_tensor_values != TENSORS ||
                        memcmp(plan->tensor_values, small_plan(0).tensor_values, TENSORS * 8UL) != 0;
     world.plan.is_live &= !world.has_failed;
     REACHED("a step that goes on under another plan",
             is_second && !world.has_failed && participant->stage != GW_STAGE_BETWEEN_STEPS);
-    gw_wire_free(plan);
+    gw_adopted_plan_free(&adopted);
 }
 
 static void tell(const Gw__CoordinatorMessage *message) {
@@ -124,7 +125,7 @@ static void send_chunks(uint8_t who, gw_piece changes) {
         if (!gw_participant_take(participant, server, &next, &header, runs))
             continue;
         const gw_chunk *chunk = &layout->chunks[next.chunk];
-        uint8_t *kept = gw_participant_place_for(participant, next.chunk, &is_encoded);
+        uint8_t *kept = gw_participant_place_for(participant, &next, &is_encoded);
         uint8_t *place = kept ? kept : malloc(chunk->bytes);
         if (!is_encoded)
             world.staging->encode(world.staging, chunk->bucket, chunk->coding, runs,
@@ -142,6 +143,7 @@ static void store(const Gw__Result *told, gw_reader payload) {
                               gradients[chunk->spans[i].tensor] + chunk->spans[i].offset, 0);
     uint64_t digest = gw_digest(payload, told->chunk);
     world.staging->decode(world.staging, chunk->result_coding, &payload, runs, chunk->span_count);
+    gw_participant_take_result(participant, told->chunk);
     gw_participant_stored(participant, told, digest);
 }
 

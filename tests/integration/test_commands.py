@@ -162,7 +162,7 @@ def test_a_server_that_advertises_a_wrong_address_is_told_so(cluster, closed_por
 
 def test_json_is_one_object_a_line_and_the_last_is_the_result(job, closed_port):
     proxy = dict.fromkeys(("http_proxy", "grpc_proxy"), f"http://{closed_port}")
-    outcome = job.train({"train.log_every": 4}, env=proxy, workers=2)
+    outcome = job.train({"train.log_every": 4}, env=proxy, workers=4)
     assert [line["step"] for line in outcome.lines][:4] == [1, 4, 8, 12]
     result = outcome.result
     assert (result["state"], result["step"], len(result["digest"])) == ("succeeded", 12, 64)

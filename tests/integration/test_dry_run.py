@@ -35,8 +35,9 @@ def test_a_dry_run_has_the_figures_of_a_real_one(job, settings):
     sizes = tensor_sizes(job.output / "final")
     assert (told["parameters"], told["tensors"]) == (sum(sizes), len(sizes))
     assert (told["steps"], told["slots"]) == (real["steps"], real["slots"])
+    apart = job.train(settings, workers=real["slots"]).result["exchange"]
     for field in ("bytes_raw", "bytes_sent"):
-        assert told["exchange"][field] * real["steps"] * real["slots"] == real["exchange"][field]
+        assert told["exchange"][field] * real["steps"] == apart[field]
     assert told["memory"]["total"] == pytest.approx(real["memory"]["peak"], rel=0.03)
     assert f"{sum(sizes):,} in {len(sizes)} tensors" in dry_run(job, settings).stdout
 

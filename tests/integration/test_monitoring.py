@@ -70,18 +70,18 @@ def test_the_nodes_metrics_agree_with_the_job_and_with_each_other(shared):
     for worker in workers:
         assert worker["gradwire_worker_steps_total"] == STEPS
         assert worker["gradwire_worker_raw_bytes_total"] == exchange["bytes_raw"]
-        assert worker["gradwire_worker_sent_bytes_total"] == exchange["bytes_sent"]
         assert worker["gradwire_worker_pool_peak_bytes"] > 0
         phases = having(worker, "gradwire_worker_phase_seconds_total").values()
         assert sum(phases) == pytest.approx(worker["gradwire_worker_step_seconds_sum"])
         assert not [name for name in worker if "job_name" in name]
+    assert exchange["bytes_sent"] in [w["gradwire_worker_sent_bytes_total"] for w in workers]
     assert sum(w["gradwire_worker_tokens_total"] for w in workers) == STEPS * BATCH * CONTEXT
     for theirs, ours in [("sent", "received"), ("received", "sent")]:
         total = sum(worker[f"gradwire_worker_{theirs}_bytes_total"] for worker in workers)
         assert server[f"gradwire_server_{ours}_bytes_total"] == total
     chunks = int(re.search(r"chunks=(\d+)", shared.log.read_text())[1])
     assert server["gradwire_server_chunk_seconds_count"] == STEPS * chunks
-    assert server["gradwire_server_sum_seconds_count"] == STEPS * chunks * SLOTS
+    assert server["gradwire_server_sum_seconds_count"] == STEPS * chunks * len(workers)
     assert server["gradwire_server_memory_limit_bytes"] == 64 << 20
     assert server["gradwire_server_memory_reserved_bytes"] == 0
 
@@ -272,14 +272,15 @@ def test_a_trace_has_every_span_of_every_process(trained):
     spans = spans_of(json.loads(trained.trace.read_text()))
     chunks = int(re.search(r"chunks=(\d+)", (trained.output / "cluster.log").read_text())[1])
     counts = Counter((span["node"], span["name"]) for span in spans)
-    assert counts["server-1", "sum"] == STEPS * SLOTS * chunks
+    assert counts["server-1", "sum"] == STEPS * 2 * chunks
     assert counts["server-1", "send result"] == STEPS * chunks
     for worker in ("worker-1", "worker-2"):
         for name in ("step", "apply", "wait for commit"):
             assert counts[worker, name] == STEPS
         assert counts[worker, "forward"] > counts[worker, "backward"] == STEPS * SLOTS / 2
         assert counts[worker, "encode"] == counts[worker, "send"] == STEPS * SLOTS / 2 * chunks
-        assert counts[worker, "decode"] == STEPS * chunks
+        assert counts[worker, "sum"] == STEPS * SLOTS / 2 * chunks
+        assert counts[worker, "send sum"] == counts[worker, "decode"] == STEPS * chunks
 
 
 def test_a_chunk_goes_from_process_to_process_on_one_clock(trained):

@@ -43,7 +43,7 @@ def job_request(stubs, name, path="/data"):
 
 
 def registration(stubs, **fields):
-    usual = {"protocol_version": 1, "process_id": 7, "role": stubs.ROLE_TRAINER}
+    usual = {"protocol_version": 2, "process_id": 7, "role": stubs.ROLE_TRAINER}
     return stubs.NodeMessage(registration={**usual, "codecs": [stubs.CODEC_INT8], **fields})
 
 

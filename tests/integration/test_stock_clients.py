@@ -157,7 +157,11 @@ def test_a_stock_rank_works_beside_one_of_the_library(shared, example):
 
 @pytest.mark.parametrize(
     ("role", "own"),
-    [("coordinator", ["Coordinator", "Peer"]), ("server", ["Aggregator"]), ("worker", ["Peer"])],
+    [
+        ("coordinator", ["Coordinator", "Peer"]),
+        ("server", ["Aggregator"]),
+        ("worker", ["Aggregator", "Peer"]),
+    ],
 )
 def test_grpcurl_lists_describes_and_checks_a_role(shared, role, own):
     grpcurl, address = tool("grpcurl"), shared.nodes[role].address

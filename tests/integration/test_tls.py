@@ -45,6 +45,7 @@ CALLERS = {
     ("coordinator", "DrainNode"): {"operator"},
     ("server", "Exchange"): {"node"},
     ("server", "Identify"): {"node"},
+    ("worker", "Exchange"): {"node"},
     ("worker", "Pull"): {"node"},
 }
 

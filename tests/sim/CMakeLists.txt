@@ -151,15 +151,22 @@ gradwire_plant(offer_dropped_at_a_step "cannot get|is stuck" worker/runtime/work
 gradwire_plant(replay_before_all_results "other bits|cannot catch up" worker/runtime/backlog.c
     "step->chunks_missing > 0" "step->chunks_missing > 1")
 
-# In the aggregator.
-gradwire_plant(sum_in_order_of_arrival "holds another mean" server/aggregator/reducer.c
-    "contribution->chunk * 0x9e3779b9U" "contribution->slot * 0x9e3779b9U")
-gradwire_plant(receipt_too_small "wrong receipt" server/aggregator/reducer.c
-    "workers[i].added_bytes" "workers[i].added_bytes - 1")
+gradwire_plant(slot_kept_across_a_load "holds another mean" worker/runtime/worker_state.c
+    "gw_kept_slots_forget(&state->plan->kept_slots)" "(void)0")
+gradwire_plant(open_slot_kept "holds another mean" worker/exchange/participant.c
+    "turn + p->outbox.turn_open <" "turn <")
+
+# In the sums.
+gradwire_plant(early_neighbour_refused "no fault explains" worker/exchange/neighbours.c
+    "greeting->generation > neighbours->generation)" "false)")
+gradwire_plant(sum_in_order_of_arrival "holds another mean" common/sum/adder.c
+    "contribution.chunk * 0x9e3779b9U" "contribution.slot * 0x9e3779b9U")
+gradwire_plant(receipt_too_small "wrong receipt" common/sum/collector.c
+    "message.added_bytes = to->added_bytes" "message.added_bytes = to->added_bytes - (payload != NULL)")
 gradwire_plant(lowest_slot_held_up "no fault explains|is stuck|no rank was lost"
-    server/aggregator/shard.c "shard->pending[worker] == 0 ||" "")
-gradwire_plant(weight_carried_over "holds another mean" server/aggregator/shard.c
-    "{.step = order->step + 1}" "{order->step + 1, order->total_weight}")
+    common/sum/shard.c "shard->pending[worker] == 0 ||" "")
+gradwire_plant(weight_carried_over "holds another mean" common/sum/shard.c
+    "next->last ? 0 : next->total_weight" "next->total_weight")
 
 file(GLOB_RECURSE machine CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/coordinator/core/*.c)
 set_source_files_properties(${machine} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)

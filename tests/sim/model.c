@@ -86,7 +86,8 @@ static void describe_tensors(sim_model *model) {
 }
 
 typedef struct workspace {
-    float *gradient, *next_residual;
+    float *leaves; /* [slot][value]: each slot's part of the sum */
+    float *next_residual;
     float *residuals; /* [slot][value]: what topk has yet to send */
     uint8_t *encoded;
 } workspace;
@@ -124,14 +125,21 @@ static void run_step(sim_model *model, uint64_t step, const workspace *work) {
     memcpy(replica, sim_model_replica(model, step - 1), sim_replica_bytes(model));
     for (uint32_t slot = 0; slot < model->slots; slot++) {
         float weight = (float)sim_slot_weight(model, step, slot);
+        float factor = weight > 0 && gw_codec_folds_weight(model->codec) ? 1 : weight;
+        float *leaf = work->leaves + slot * model->values;
         for (uint32_t tensor = 0; tensor < model->tensor_count; tensor++)
-            sim_slot_gradient(model, replica, step, slot, tensor, work->gradient);
-        round_as_sent(model, work->gradient, step, slot, work);
+            sim_slot_gradient(model, replica, step, slot, tensor, leaf);
+        round_as_sent(model, leaf, step, slot, work);
         for (size_t i = 0; i < model->values; i++)
-            mean[i] +=
-                (weight && gw_codec_folds_weight(model->codec) ? 1 : weight) * work->gradient[i];
+            leaf[i] = 0 + factor * leaf[i];
         total += weight;
     }
+    /* Neighbours are added in pairs, then the pairs in pairs, and so on. */
+    for (size_t distance = 1; distance < model->slots; distance *= 2)
+        for (size_t left = 0; left + distance < model->slots; left += 2 * distance)
+            for (size_t i = left * model->values; i < (left + 1) * model->values; i++)
+                work->leaves[i] += work->leaves[i + distance * model->values];
+    memcpy(mean, work->leaves, model->values * sizeof(float));
     for (size_t i = 0; i < model->values; i++)
         mean[i] /= total;
     round_as_sent(model, mean, step, GW_RESULT_SLOT, work);
@@ -144,7 +152,8 @@ void sim_model_prepare(sim_model *model) {
     model->means = sim_new(model->steps + 1, model->values * sizeof(float));
     for (size_t i = 0; i < model->values; i++)
         model->replicas[i] = (float)gw_random_unit(model->seed, i);
-    workspace work = {sim_new(model->values, sizeof(float)), sim_new(model->values, sizeof(float)),
+    workspace work = {sim_new(model->slots * model->values, sizeof(float)),
+                      sim_new(model->values, sizeof(float)),
                       sim_new(model->slots * model->values, sizeof(float)),
                       sim_new(model->values + GW_BLOCK_VALUES, sizeof(float))};
     for (uint64_t step = 1; step <= model->steps; step++)

@@ -147,6 +147,7 @@ gw_status fake_gw_address_toward(const gw_address *peer, gw_route *route, gw_err
 
 FAKE(gw_stream_note_peer);
 void fake_gw_stream_note_peer(gw_stream *stream, gw_address *peer) {
+    *peer = (gw_address){SIM_COORDINATOR_HOST, 1};
 }
 
 FAKE(gw_listener_move);

@@ -79,8 +79,16 @@ gw_status sim_replica_compute(sim_worker *worker, gw_exchange *exchange, const g
         uint32_t block = (step->slot_count - 1 - turn) % 2;
         if (turn >= 2)
             GW_TRY(gw_handle_wait(exchange, flushes[block], -1, error));
-        GW_TRY(compute_slot(worker, exchange, step->number, step->slots[turn],
-                            worker->gradients[block], error));
+        uint32_t slot = step->slots[turn];
+        bool is_reused;
+        GW_TRY(gw_exchange_reuse(exchange, slot, &flushes[block], &is_reused, error));
+        if (is_reused) {
+            sim_counts[SIM_SAW_SLOT_REUSED]++;
+            GW_TRY(
+                gw_exchange_set_loss(exchange, slot, sim_slot_loss(worker->replica, slot), error));
+            continue;
+        }
+        GW_TRY(compute_slot(worker, exchange, step->number, slot, worker->gradients[block], error));
         GW_TRY(gw_exchange_flush(exchange, &flushes[block], error));
     }
     return GW_OK;

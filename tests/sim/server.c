@@ -1,7 +1,7 @@
 /* An aggregation server's program. */
 
+#include "common/sum/shard.h"
 #include "server/aggregator/aggregator.h"
-#include "server/aggregator/shard.h"
 #include "tests/sim/causes.h"
 
 #include "tests/sim/fake.h"
@@ -10,11 +10,11 @@
 
 /* A tiny model would never fill the product's room for early contributions. */
 FAKE_AROUND(gw_shard_create);
-gw_status fake_gw_shard_create(const Gw__Plan *plan, uint32_t index, uint64_t hold_bytes,
+gw_status fake_gw_shard_create(const Gw__Plan *plan, gw_shard_scope scope, uint64_t hold_bytes,
                                gw_shard **shard, gw_error *error) {
     sim_node *node = (sim_node *)sim.running;
-    if (plan->step == 1 ? !sim_node_is_broken_now(node) : !node->will_fail)
-        return real_gw_shard_create(plan, index, GW_MIN(hold_bytes, scenario.hold_bytes), shard,
+    if (scope.summer || (plan->step == 1 ? !sim_node_is_broken_now(node) : !node->will_fail))
+        return real_gw_shard_create(plan, scope, GW_MIN(hold_bytes, scenario.hold_bytes), shard,
                                     error);
     node->will_fail = false;
     sim_cause_note(sim.running, SIM_SERVER_FAILS, 0);

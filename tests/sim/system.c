@@ -25,11 +25,20 @@ uint64_t fake_gw_random_id(void) {
     return sim.running->id;
 }
 
-/* Most worlds give each process a host, and so a link, of its own. In the others all share one. */
+/* Half of all worlds give each process a host, and so a link, of its own. In others all share one,
+ * or the workers share up to three. */
 FAKE(getenv);
 char *fake_getenv(const char *name) {
-    bool has_own_host = sim.running && (sim.seed % 4 != 0 || scenario.network.link.send_rate > 0);
-    return has_own_host && strcmp(name, "GRADWIRE_HOST") == 0 ? sim.running->name : NULL;
+    static char hosts[][2] = {"a", "b", "c"};
+    if (!sim.running || strcmp(name, "GRADWIRE_HOST") != 0)
+        return NULL;
+    if (scenario.network.link.send_rate > 0 || sim.seed % 4 >= 2)
+        return sim.running->name;
+    if (sim.seed % 8 == 0)
+        return NULL;
+    return sim.running->role == SIM_SERVER
+               ? sim.running->name
+               : hosts[gw_random(sim.seed, sim.running->id) % (1 + sim.seed / 8 % GW_COUNT(hosts))];
 }
 
 FAKE(gw_usable_memory_bytes);

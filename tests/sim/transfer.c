@@ -19,6 +19,8 @@ enum {
 struct gw_hub {
     uint64_t progress;
     gw_listener listener;
+    gw_node_options node;
+    gw_method methods[2];
 };
 
 struct gw_transfer {
@@ -39,11 +41,26 @@ void sim_transfers_begin(void) {
 FAKE(gw_hub_create);
 gw_status fake_gw_hub_create(gw_loop *loop, const gw_node_options *node, gw_hub **hub,
                              gw_error *error) {
-    return GW_NEW(*hub, 1, error);
+    GW_TRY(GW_NEW(*hub, 1, error));
+    (*hub)->listener.loop = loop;
+    (*hub)->node = *node;
+    return GW_OK;
+}
+
+FAKE(gw_hub_serve_exchange);
+void fake_gw_hub_serve_exchange(gw_hub *hub, void (*called)(void *context, gw_stream *stream),
+                                void *context) {
+    hub->methods[0] = (gw_method){GW_METHOD_EXCHANGE, called};
+    hub->listener.context = context;
 }
 
 FAKE(gw_hub_listen);
 gw_status fake_gw_hub_listen(gw_hub *hub, gw_endpoint *endpoint, gw_error *error) {
+    gw_route route;
+    GW_TRY(gw_address_toward(&hub->node.coordinator, &route, error));
+    endpoint->advertise = route.from;
+    hub->listener.methods = hub->methods;
+    sim.running->listener = &hub->listener;
     return GW_OK;
 }
 
@@ -59,6 +76,7 @@ uint64_t fake_gw_hub_progress(const gw_hub *hub) {
 
 FAKE(gw_hub_stop);
 void fake_gw_hub_stop(gw_hub *hub) {
+    sim.running->listener = NULL;
     for (const gw_transfer *each = transfers; each; each = each->next)
         SIM_REQUIRE(each->hub != hub, "%s stops with a transfer open", sim.running->name);
 }

@@ -177,7 +177,7 @@ static void pass_time(int64_t time_ms) {
 
 int set_up(void **state) {
     assert_ok(gw_cluster_create(&(gw_cluster_options){LEASE_MS, "/jobs", 40, 1}, &cluster, &error));
-    register_as(SERVER, GW__ROLE__ROLE_SERVER, 1);
+    register_as(SERVER, GW__ROLE__ROLE_SERVER, GW_PROTOCOL_VERSION);
     expect("probe>1");
     gw_cluster_probed(cluster, SERVER, 1000 + SERVER, "", at());
     expect("welcome>1");
@@ -218,11 +218,11 @@ static const Gw__Event *last_event(void) {
 
 /* Workers 2 and 3 hold slots 0 and 2, and 1. */
 static void assign_job(void) {
-    register_as(2, GW__ROLE__ROLE_TRAINER, 1);
+    register_as(2, GW__ROLE__ROLE_TRAINER, GW_PROTOCOL_VERSION);
     assert_ok(submit(JOB));
     expect("welcome>2 store");
     assert_string_equal(job()->waiting_for, "idle workers (1 of 2)");
-    register_as(3, GW__ROLE__ROLE_TRAINER, 1);
+    register_as(3, GW__ROLE__ROLE_TRAINER, GW_PROTOCOL_VERSION);
     expect("welcome>3 store assignment>2 assignment>3");
     join(2, 1000, NULL);
     answer(2, 1, 0, 0, 9);
@@ -245,14 +245,14 @@ static void start_job(void) {
 TEST(a_plan_is_stored_then_accepted_by_servers_and_then_seen_by_workers) {
     start_job();
     assert_int_equal(last_sent->plan->generation, 41);
-    assert_memory_equal(last_sent->plan->slot_workers, ((uint64_t[]){1002, 1003, 1002}), 24);
+    assert_memory_equal(last_sent->plan->slot_workers, ((uint64_t[]){1002, 1002, 1003}), 24);
 }
 
 TEST(a_step_is_committed_once_all_have_reported_and_no_sooner) {
     start_job();
     Gw__SlotLoss losses[] = {{.slot = 0, .weight = 1, .loss = 8},
-                             {.slot = 2, .weight = 3, .loss = 4},
-                             {.slot = 1, .weight = 9, .loss = 100} /* not this worker's */};
+                             {.slot = 1, .weight = 3, .loss = 4},
+                             {.slot = 2, .weight = 9, .loss = 100} /* not this worker's */};
     Gw__Report first = report_of(1), old_plan = first;
     first.losses = (Gw__SlotLoss *[]){&losses[0], &losses[1], &losses[2]};
     first.n_losses = 3;
@@ -407,11 +407,11 @@ TEST(reports_that_disagree_commit_nothing) {
 TEST(a_non_finite_step_fails_the_trainer_naming_worker_slot_and_tensor) {
     start_job();
     Gw__Report spoilt = report_of(1);
-    spoilt.non_finite = &(Gw__NonFinite){.slot = 1};
+    spoilt.non_finite = &(Gw__NonFinite){.slot = 2};
     report(2, spoilt);
     report(3, spoilt);
     expect("end store release>2 release>3 release>1");
-    expect_failure("gradient of w from slot 1 on worker-2");
+    expect_failure("gradient of w from slot 2 on worker-2");
 }
 
 TEST(a_different_manifest_fails_the_job_before_any_plan) {
@@ -451,16 +451,16 @@ TEST(a_long_step_is_fine_and_a_hung_one_is_blamed_on_its_lowest_missing_slot) {
     start_job();
     for (uint64_t second = 1; second <= 129; second++) {
         beat(SERVER, (Gw__Heartbeat){0});
-        beat(2, (Gw__Heartbeat){.progress = 1, .generation = 41, .step = 1, .slots_sent = 1});
+        beat(2, (Gw__Heartbeat){.progress = 1, .generation = 41, .step = 1, .slots_sent = 2});
         beat(3, (Gw__Heartbeat){.progress = GW_MIN(second, 101), .generation = 41, .step = 1});
         pass_time(1000);
         expect("");
     }
-    assert_string_equal(job()->waiting_for, "slot 1 from worker-2 (10.0.0.7)");
+    assert_string_equal(job()->waiting_for, "slot 2 from worker-2 (10.0.0.7)");
     pass_time(1000);
     expect("release>1 release>3 order>2");
     assert_contains(last_event()->cause,
-                    "no progress for 30 s after step 0, waiting for slot 1 from worker-2");
+                    "no progress for 30 s after step 0, waiting for slot 2 from worker-2");
 }
 
 TEST(fixed_ranks_may_idle_between_steps_for_any_time) {
@@ -503,7 +503,7 @@ static void start_stock_ranks(void) {
 
 TEST(ranks_that_cannot_follow_a_new_plan_keep_theirs_when_a_server_joins) {
     start_stock_ranks();
-    register_as(5, GW__ROLE__ROLE_SERVER, 1);
+    register_as(5, GW__ROLE__ROLE_SERVER, GW_PROTOCOL_VERSION);
     gw_cluster_probed(cluster, 5, 1005, "", at());
     pass_time(3000);
     for (gw_peer peer = 2; peer <= 4; peer++)
@@ -598,10 +598,13 @@ TEST(a_rank_gets_the_last_commit_of_a_job_that_ended_before_a_restart) {
 }
 
 TEST(nodes_that_cannot_take_part_are_refused_with_the_reason) {
-    register_as(2, GW__ROLE__ROLE_TRAINER, 2);
+    register_as(2, GW__ROLE__ROLE_LIBRARY, 3);
     expect("close>2");
-    assert_contains(error.message, "protocol version 2");
-    register_as(3, GW__ROLE__ROLE_SERVER, 1);
+    assert_contains(error.message, "protocol version 3");
+    register_as(5, GW__ROLE__ROLE_SERVER, 1); /* it would apply a folded weight a second time */
+    expect("close>5");
+    assert_contains(error.message, "protocol version 1");
+    register_as(3, GW__ROLE__ROLE_SERVER, GW_PROTOCOL_VERSION);
     gw_cluster_probed(cluster, 3, 1000 + SERVER, "", at());
     expect("probe>3 close>3");
     assert_contains(error.message, "another server answers there");
@@ -612,7 +615,7 @@ TEST(nodes_that_cannot_take_part_are_refused_with_the_reason) {
 /* Workers 2, 3 and 4 have a slot each, and have committed step 1. Returns its chain. */
 static uint64_t start_three_workers(void) {
     for (gw_peer peer = 2; peer <= 4; peer++)
-        register_as(peer, GW__ROLE__ROLE_TRAINER, 1);
+        register_as(peer, GW__ROLE__ROLE_TRAINER, GW_PROTOCOL_VERSION);
     assert_ok(submit(JOB));
     for (gw_peer peer = 2; peer <= 4; peer++) {
         gw_effects_clear(&effects);
@@ -636,7 +639,7 @@ TEST(a_lost_workers_slot_goes_to_a_survivor_and_the_event_has_its_times) {
     answer(4, 5, 1, chain, 9);
     expect("store plan>1");
     assert_int_equal(last_sent->plan->step, 2);
-    assert_memory_equal(last_sent->plan->slot_workers, ((uint64_t[]){1002, 1004, 1002}), 24);
+    assert_memory_equal(last_sent->plan->slot_workers, ((uint64_t[]){1002, 1002, 1004}), 24);
     say(SERVER, GW_FROM_NODE(PLAN_ACCEPTED, plan_accepted,
                              (&(Gw__PlanAccepted){.job_id = JOB, .generation = 42})));
     now_ms += 300;
@@ -819,7 +822,7 @@ TEST(the_first_step_of_a_plan_may_stand_still_for_longer_than_the_later_ones) {
 TEST(a_fetch_is_not_blamed_for_an_offer_that_hangs) {
     uint64_t chain = start_three_workers();
     gw_cluster_peer_lost(cluster, 4, "it died", at());
-    register_as(4, GW__ROLE__ROLE_TRAINER, 1);
+    register_as(4, GW__ROLE__ROLE_TRAINER, GW_PROTOCOL_VERSION);
     join(4, 1000, NULL);
     answer(2, 4, 1, chain, 9);
     answer(3, 5, 1, chain, 9);
@@ -858,7 +861,7 @@ TEST(a_job_that_loses_every_replica_after_its_last_step_does_not_begin_again_for
     least_workers = "1";
     assert_ok(submit(JOB));
     for (int falls = 0;; falls++) {
-        register_as(2, GW__ROLE__ROLE_TRAINER, 1);
+        register_as(2, GW__ROLE__ROLE_TRAINER, GW_PROTOCOL_VERSION);
         gw_cluster_surveyed(cluster, JOB, &(gw_history){0}, at());
         gw_effects_clear(&effects);
         join(2, 1000, NULL);
@@ -885,7 +888,7 @@ static void let_programs_drift(uint64_t count, char *const *devices, const uint6
     least_workers = "1";
     for (gw_peer peer = 2; peer < end; peer++) {
         device = devices[peer - 2];
-        register_as(peer, GW__ROLE__ROLE_ELASTIC, 1);
+        register_as(peer, GW__ROLE__ROLE_ELASTIC, GW_PROTOCOL_VERSION);
     }
     job_id = job()->job_id;
     gw_cluster_surveyed(cluster, job_id, &(gw_history){0}, at());

@@ -65,7 +65,7 @@ static void say(gw_peer peer, const Gw__NodeMessage *message) {
 static void add(gw_peer peer) {
     static char *const names[] = {"", "first", "second", "a", "b", "c"};
     Gw__Register asked = GW__REGISTER__INIT;
-    asked.protocol_version = 1;
+    asked.protocol_version = GW_PROTOCOL_VERSION;
     asked.process_id = 1000 + peer;
     asked.name = names[peer];
     asked.role = peer < A ? GW__ROLE__ROLE_SERVER : GW__ROLE__ROLE_TRAINER;

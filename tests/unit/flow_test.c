@@ -26,7 +26,7 @@ static void say(gw_peer peer, const Gw__NodeMessage *message) {
 
 static void enrol(gw_peer peer, Gw__Role role, char host, double weight) {
     Gw__Register asked = GW__REGISTER__INIT;
-    asked.protocol_version = 1;
+    asked.protocol_version = GW_PROTOCOL_VERSION;
     asked.process_id = peer;
     asked.role = role;
     asked.address = "10.0.0.7:1";

@@ -142,7 +142,7 @@ static void settle(void) {
 static void dial(node *from) {
     Gw__HeldReplica held = {.job_id = from->job_id, "tiny", from->position.step, .slots = 1};
     Gw__Register asked = GW__REGISTER__INIT;
-    asked.protocol_version = 1;
+    asked.protocol_version = GW_PROTOCOL_VERSION;
     asked.process_id = 1000 + (uint64_t)(from - nodes);
     asked.role = from->role;
     asked.address = "10.0.0.7:1";

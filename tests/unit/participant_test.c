@@ -51,6 +51,7 @@ static void exchange_bucket(void) {
         Gw__Result result = result_for(t.header.chunk);
         gw_participant_sent(&p, 1, &t.outgoing);
         assert_true(is_wanted(result));
+        gw_participant_take_result(&p, result.chunk);
         gw_participant_stored(&p, &result, 100 + result.chunk);
     }
 }
@@ -153,6 +154,7 @@ TEST(stale_and_repeated_results_are_ignored_and_malformed_ones_refused) {
     assert_fails(gw_participant_check_result(&p, 0, &result, 4, &wanted, &error), GW_FAILED,
                  "does not fit");
     assert_true(is_wanted(result));
+    gw_participant_take_result(&p, result.chunk);
     gw_participant_stored(&p, &result, 0);
     assert_false(is_wanted(result));
     gw_participant_free(&p);
@@ -178,6 +180,7 @@ TEST(communication_is_hidden_until_the_caller_waits) {
     gw_chunk chunk = {.values = 1000, .bytes = 2000};
     assert_ok(gw_meter_begin_plan(&meter, 1, &error));
     gw_meter_leaving(&meter, &chunk, true, 1000000);
+    gw_meter_sent(&meter, chunk.bytes);
     gw_meter_left(&meter, true, 2000000);
     gw_meter_waiting(&meter, true, 4000000);
     gw_meter_result(&meter, &chunk, true, 4500000);

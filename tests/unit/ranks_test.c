@@ -88,7 +88,7 @@ static const Gw__JobStatus *job(void) {
 
 static void register_as(gw_peer peer, Gw__Role role) {
     Gw__Register asked = GW__REGISTER__INIT;
-    asked.protocol_version = 1;
+    asked.protocol_version = GW_PROTOCOL_VERSION;
     asked.process_id = 1000 + peer;
     asked.role = role;
     asked.address = "10.0.0.7:1";

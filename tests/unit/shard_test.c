@@ -1,11 +1,11 @@
-#include "server/aggregator/chunk_sum.h"
+#include "common/sum/chunk_sum.h"
 #include "tests/support/check.h"
 #include "tests/support/plans.h"
 
 static gw_shard *make_shard(uint64_t hold_bytes) {
     Gw__Plan plan = small_plan();
     gw_shard *shard;
-    assert_ok(gw_shard_create(&plan, 0, hold_bytes, &shard, &error));
+    assert_ok(gw_shard_create(&plan, (gw_shard_scope){0}, hold_bytes, &shard, &error));
     return shard;
 }
 
@@ -17,6 +17,7 @@ static gw_contribution from_slot(uint32_t slot, uint32_t chunk) {
                              .chunk = chunk,
                              .slot = slot,
                              .worker = slot % 2,
+                             .slot_count = 1,
                              .payload.remaining = CHUNK_BYTES};
 }
 
@@ -92,7 +93,7 @@ TEST(contributions_that_break_the_plan_are_refused) {
 static float mean_of(const float values[3], const uint64_t weights[3], gw_chunk_sum *sum) {
     static float memory[CHUNK_VALUES], payload[CHUNK_VALUES];
     gw_shard *shard = make_shard(0);
-    *sum = (gw_chunk_sum){memory, (uint8_t *)memory};
+    *sum = (gw_chunk_sum){{memory}, (uint8_t *)memory};
     for (uint32_t slot = 0; slot < 3; slot++) {
         gw_piece piece = {(uint8_t *)payload, sizeof payload};
         gw_contribution contribution = from_slot(slot, 0);

@@ -6,18 +6,22 @@
 #include "worker/exchange/links.h"
 
 #define DEFAULT_THREAD_LIMIT 8U
+#define KEPT_MEMORY_SHARE 16 /* for kept slots, since a host may have eight workers */
 
 gw_status gw_exchange_init(gw_exchange *exchange, gw_error *error) {
     if (exchange->threads == 0)
         exchange->threads = GW_CLAMP(gw_usable_cores() / 2, 1, DEFAULT_THREAD_LIMIT);
+    exchange->memory_bytes = gw_usable_memory_bytes();
+    exchange->neighbours.threads = exchange->threads;
     gw_monitor_init(&exchange->monitor);
     exchange->pump = (gw_task){.run = gw_server_links_pump, .context = exchange};
     GW_TRY(GW_NEW(exchange->averages, exchange->manifest.count, error));
-    return gw_lane_create("gw-encode", &exchange->encoder, error);
+    return gw_codec_threads_start(&exchange->codec_threads, exchange->threads,
+                                  !exchange->caller.staging->in_host_memory, error);
 }
 
 bool gw_exchange_free(gw_exchange *exchange) {
-    gw_lane_destroy(exchange->encoder);
+    gw_codec_threads_stop(&exchange->codec_threads);
     if (!gw_server_links_destroy(exchange))
         return false;
     gw_plan_state_free(&exchange->plan);
@@ -169,6 +173,16 @@ gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *
                            gw_participant_flush(&exchange->plan.participant, handle, error));
 }
 
+gw_status gw_exchange_reuse(gw_exchange *exchange, uint32_t slot, gw_handle *flush, bool *is_reused,
+                            gw_error *error) {
+    GW_TRY(lock_if_usable(exchange, error));
+    exchange->plan.kept_slots.limit_bytes = exchange->memory_bytes / KEPT_MEMORY_SHARE;
+    uint32_t before = exchange->plan.participant.outbox.queued_count;
+    return send_and_unlock(
+        exchange, before,
+        gw_participant_reuse(&exchange->plan.participant, slot, flush, is_reused, error));
+}
+
 gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,
                                  gw_error *error) {
     GW_TRY(lock_if_usable(exchange, error));
@@ -214,6 +228,9 @@ gw_status gw_exchange_commit(gw_exchange *exchange, const gw_outcome **outcome, 
     if (!exchange->plan.is_fixed)
         participant->compute_us = (uint64_t)GW_MAX(
             gw_now_us() - exchange->began_us - (int64_t)(1e6 * waited_seconds(exchange)), 1);
+    if (!exchange->plan.is_fixed && participant->reused_count < participant->step.slot_count)
+        exchange->plan.kept_slots.slot_us =
+            participant->compute_us / (participant->step.slot_count - participant->reused_count);
     uint32_t before = participant->outbox.queued_count;
     gw_status status = gw_participant_ask_commit(participant, error);
     if (status == GW_OK) /* await_commit ends this wait */

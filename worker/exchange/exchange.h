@@ -6,8 +6,10 @@
 #include "common/rpc/stream.h"
 #include "worker/exchange/caller.h"
 #include "worker/exchange/meter.h"
+#include "worker/exchange/neighbours.h"
 #include "worker/exchange/plan_state.h"
 #include "worker/exchange/replay.h"
+#include "worker/exchange/threads.h"
 
 /* What an exchange has to tell the coordinator. All are called on the loop's thread. */
 typedef struct gw_exchange_owner {
@@ -26,7 +28,8 @@ struct gw_exchange {
     gw_manifest manifest;
     uint32_t threads; /* gw_exchange_init replaces 0 with the default */
 
-    gw_lane *encoder;
+    gw_codec_threads codec_threads;
+    uint64_t memory_bytes; /* that the process could use when the exchange was made */
 
     /* These belong to the caller's thread. The first four time an elastic worker's step. */
     int64_t began_us, committed_us;
@@ -36,6 +39,7 @@ struct gw_exchange {
 
     /* These belong to the loop's thread. */
     struct gw_server_links *links; /* of the last plan that was adopted */
+    gw_neighbours neighbours;
     gw_task pump;
     bool is_disconnected;
 
@@ -45,7 +49,7 @@ struct gw_exchange {
     gw_plan_state plan;
     gw_meter meter;
     void **averages;      /* [tensor] */
-    uint32_t buffers_out; /* send buffers that are in use, under any plan */
+    uint32_t buffers_out; /* send buffers in use and results being decoded, under any plan */
     uint64_t progress;    /* rises with every sign of life */
     int64_t ask_ms;       /* when a wait next asks the caller whether to stop */
     gw_error verdict;     /* why the exchange has ended for good, if it has */

@@ -1,97 +1,32 @@
-/* A chunk goes from the outbox into a send buffer, to the encoding thread and back, and then to the
- * network, which returns the buffer when the bytes have left. */
+/* A chunk goes from the encoder to a server's stream, or on a summing worker into the host's sum,
+ * whose partial sums take its place on the streams. A worker whose neighbour sums for it has that
+ * neighbour as its only server. */
 #include "worker/exchange/links.h"
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/base/trace.h"
-#include "common/wire/digest.h"
 #include "common/wire/padding.h"
+#include "worker/exchange/decoder.h"
 #include "worker/exchange/dial.h"
+#include "worker/exchange/encoder.h"
+#include "worker/exchange/host_sum.h"
 #include "worker/exchange/window.h"
 
-/* Double buffers: one chunk is encoded while the other is sent. */
-#define BUFFERS_PER_LINK 2
-
-typedef struct server_link server_link;
-
-typedef struct send_buffer {
-    server_link *link;
-    bool out;
-    gw_outgoing_chunk outgoing;
-    Gw__Contribution header;
-    gw_run *runs;
-    uint8_t *buffer, *place; /* its own memory, and where this chunk is encoded */
-    gw_task task;
-    gw_loan loan;
-    int64_t sent_us; /* for the trace */
-} send_buffer;
-
-struct server_link {
+typedef struct server_link {
     gw_server_links *links;
     uint32_t server;
     gw_stream *stream;
     gw_window window;
-    send_buffer buffers[BUFFERS_PER_LINK];
-};
+} server_link;
 
-/* The links of one plan. They outlast it for as long as a write to a frozen server holds a buffer.
- */
 struct gw_server_links {
     gw_exchange *exchange;
-    const gw_layout *layout;
     server_link *servers;
     uint32_t server_count;
-    gw_run *runs;    /* each send buffer's, and then those of the result being decoded */
-    uint8_t *memory; /* of all send buffers */
-    bool is_cut, is_retired;
-    uint32_t buffers_out, buffers_unsent; /* the latter still read the layout and the gradients */
-
-    gw_task_queue encoding; /* the encoder's: send buffers that a device is still working on */
-    gw_task encoder_failed;
-    gw_error encoder_fault;
+    gw_chunk_encoder *encoder;
+    gw_host_sum *host_sum; /* NULL unless this worker sums, and once the links are cut */
+    gw_result_decoder decoder;
 };
-
-static const gw_chunk *chunk_of(const send_buffer *held) {
-    return &held->link->links->layout->chunks[held->outgoing.chunk];
-}
-
-static void free_if_unused(gw_server_links *links) {
-    if (!links->is_retired || links->buffers_out > 0)
-        return;
-    links->exchange->caller.staging->release(links->exchange->caller.staging, links->memory);
-    free(links->runs);
-    free(links->servers);
-    free(links);
-}
-
-static void buffer_returned(void *context) {
-    send_buffer *returned = context;
-    gw_server_links *links = returned->link->links;
-    gw_exchange *exchange = links->exchange;
-    gw_participant *participant = &exchange->plan.participant;
-    bool has_left = returned->link->stream != NULL; /* a broken stream drops what it has */
-    GW_TRACE("send", returned->sent_us, returned->header.step, "chunk", returned->header.chunk,
-             .is_elsewhere = true);
-    returned->out = false;
-    links->buffers_out--;
-    gw_monitor_enter(&exchange->monitor);
-    exchange->buffers_out--;
-    if (has_left) {
-        exchange->progress++;
-        gw_link_monitor_moved(&exchange->plan.link_monitor);
-        gw_meter_left(&exchange->meter,
-                      gw_participant_is_last_turn(participant, returned->outgoing.turn),
-                      gw_now_us());
-    }
-    if (!has_left || gw_participant_sent(participant, returned->header.step, &returned->outgoing))
-        gw_monitor_notify(&exchange->monitor);
-    gw_monitor_leave(&exchange->monitor);
-    if (has_left)
-        gw_server_links_pump(exchange);
-    else
-        free_if_unused(links);
-}
 
 static void send_timed(server_link *link, Gw__Contribution message, gw_loan *payload) {
     Gw__Timing timing;
@@ -100,80 +35,22 @@ static void send_timed(server_link *link, Gw__Contribution message, gw_loan *pay
     gw_stream_send(link->stream, &message.base, payload);
 }
 
-static void send_from(send_buffer *ready, const void *payload) {
-    gw_server_links *links = ready->link->links;
-    gw_exchange *exchange = links->exchange;
-    ready->sent_us = gw_trace_now_us();
-    gw_loan_begin(&ready->loan, exchange->loop, (gw_piece){payload, chunk_of(ready)->bytes});
-    if (ready->link->stream) {
-        gw_monitor_enter(&exchange->monitor);
-        gw_meter_leaving(
-            &exchange->meter, chunk_of(ready),
-            gw_participant_is_last_turn(&exchange->plan.participant, ready->outgoing.turn),
-            gw_now_us());
-        gw_monitor_leave(&exchange->monitor);
-        send_timed(ready->link, ready->header, &ready->loan);
-    }
-    gw_loan_end(&ready->loan);
-    if (--links->buffers_unsent == 0 && links->is_cut) /* the next plan may be waiting for that */
-        gw_loop_post(exchange->loop, &exchange->pump);
-}
-
-static void send_encoded(void *context) {
-    send_from(context, ((send_buffer *)context)->place);
-}
-
-static void begin_encoding(send_buffer *taken) {
-    gw_server_links *links = taken->link->links;
-    gw_staging *staging = links->exchange->caller.staging;
-    int64_t began_us = gw_trace_now_us();
-    staging->encode(staging, chunk_of(taken)->bucket, chunk_of(taken)->coding, taken->runs,
-                    chunk_of(taken)->span_count, taken->place);
-    GW_TRACE("encode", began_us, taken->header.step, "chunk", taken->header.chunk);
-}
-
-static void encoder_failed(void *context) {
+static void fail(void *context, const gw_error *why) {
     gw_server_links *links = context;
     gw_server_links_cut(links);
-    links->exchange->owner.fail(links->exchange->owner.context, &links->encoder_fault);
+    links->exchange->owner.fail(links->exchange->owner.context, why);
 }
 
-/* On the encoding thread. A device is given all that is waiting before we wait for the device. */
-static void encode(void *context) {
-    send_buffer *taken = context;
-    gw_server_links *links = taken->link->links;
-    gw_staging *staging = links->exchange->caller.staging;
-    begin_encoding(taken);
-    taken->task.run = send_encoded;
-    gw_task_queue_push(&links->encoding, &taken->task);
-    if (!staging->in_host_memory && gw_lane_has_backlog(links->exchange->encoder))
-        return;
-    if (links->encoder_fault.status == GW_OK && staging->encoded(staging, &links->encoder_fault))
-        gw_loop_post(links->exchange->loop, &links->encoder_failed);
-    /* The links may be freed as soon as their last send buffer is back. */
-    gw_loop *loop = links->exchange->loop;
-    gw_task_queue encoded = links->encoding;
-    links->encoding = (gw_task_queue){0};
-    for (gw_task *task; (task = gw_task_queue_pop(&encoded));)
-        gw_loop_post(loop, task);
-}
-
-static void dispatch(send_buffer *taken, uint8_t *kept, bool is_encoded) {
-    gw_server_links *links = taken->link->links;
-    links->buffers_out++;
-    links->buffers_unsent++;
-    taken->place = kept ? kept : taken->buffer;
-    if (is_encoded) {
-        send_encoded(taken);
-    } else if (links->layout->codec != GW_CODEC_NONE ||
-               !links->exchange->caller.staging->in_host_memory) {
-        taken->task = (gw_task){.run = encode, .context = taken};
-        gw_lane_post(links->exchange->encoder, &taken->task);
-    } else if (!kept && chunk_of(taken)->span_count == 1 && taken->runs[0].values) {
-        send_from(taken, taken->runs[0].values);
-    } else {
-        begin_encoding(taken); /* only a copy, and made here to keep the stream's order */
-        send_encoded(taken);
+static void send_encoded(void *context, uint32_t server, const Gw__Contribution *header,
+                         gw_loan *payload) {
+    gw_server_links *links = context;
+    gw_error error;
+    if (!links->host_sum) {
+        send_timed(&links->servers[server], *header, payload);
+        gw_loan_end(payload);
+    } else if (gw_host_sum_add_own(links->host_sum, header, payload, &error) != GW_OK) {
+        gw_error_prefix(&error, "adding up its host's slots");
+        fail(links, &error);
     }
 }
 
@@ -183,31 +60,46 @@ static void ping(server_link *link, int64_t now_us) {
     send_timed(link, message, NULL);
 }
 
-static void fill_link(server_link *link) {
+static bool may_send(const server_link *link) {
+    return link->stream && gw_window_is_open(&link->window) &&
+           !gw_link_probe_is_running(&link->links->exchange->plan.link_probe, link->server);
+}
+
+static void enter_window(server_link *link, Gw__Contribution *header, size_t bytes) {
+    int64_t now_us = gw_now_us();
+    if (gw_window_wants_ping(&link->window, now_us))
+        ping(link, now_us);
+    header->wants_receipt = gw_window_take(&link->window, bytes, now_us);
+}
+
+static void send_partial_sums(server_link *link) {
     gw_exchange *exchange = link->links->exchange;
-    gw_participant *participant = &exchange->plan.participant;
-    if (gw_link_probe_is_running(&exchange->plan.link_probe, link->server))
-        return;
-    for (send_buffer *each = link->buffers; each < link->buffers + BUFFERS_PER_LINK; each++) {
-        if (each->out || !link->stream || !gw_window_is_open(&link->window))
-            continue;
-        bool is_encoded = false;
+    Gw__Contribution header;
+    for (gw_loan *sum;
+         may_send(link) && (sum = gw_host_sum_take(link->links->host_sum, link->server, &header));
+         gw_loan_end(sum)) {
+        enter_window(link, &header, sum->memory.size);
+        send_timed(link, header, sum);
         gw_monitor_enter(&exchange->monitor);
-        each->out = gw_participant_take(participant, link->server, &each->outgoing, &each->header,
-                                        each->runs);
-        uint8_t *kept =
-            each->out ? gw_participant_place_for(participant, each->outgoing.chunk, &is_encoded)
-                      : NULL;
-        exchange->buffers_out += each->out;
+        exchange->progress++;
+        gw_meter_sent(&exchange->meter, sum->memory.size);
+        gw_link_monitor_moved(&exchange->plan.link_monitor);
         gw_monitor_leave(&exchange->monitor);
-        if (!each->out)
-            return;
-        int64_t now_us = gw_now_us();
-        if (gw_window_wants_ping(&link->window, now_us))
-            ping(link, now_us);
-        each->header.wants_receipt = gw_window_take(&link->window, chunk_of(each)->bytes, now_us);
-        dispatch(each, kept, is_encoded);
     }
+}
+
+static void fill_link(server_link *link) {
+    gw_server_links *links = link->links;
+    const gw_layout *layout = &links->exchange->plan.participant.layout;
+    for (Gw__Contribution *header;
+         (links->host_sum || may_send(link)) &&
+         (header = gw_chunk_encoder_take(links->encoder, link->server));) {
+        if (!links->host_sum)
+            enter_window(link, header, layout->chunks[header->chunk].bytes);
+        gw_chunk_encoder_start(links->encoder, link->server);
+    }
+    if (links->host_sum)
+        send_partial_sums(link);
 }
 
 static void report_if_due(gw_exchange *exchange) {
@@ -222,54 +114,48 @@ static void report_if_due(gw_exchange *exchange) {
         exchange->owner.report(exchange->owner.context, &report);
 }
 
-static gw_status store_result(server_link *link, const Gw__Result *result, gw_reader payload,
-                              gw_error *error) {
-    gw_server_links *links = link->links;
-    gw_exchange *exchange = links->exchange;
-    gw_run *runs = links->runs +
-                   (size_t)links->server_count * BUFFERS_PER_LINK * links->layout->most_chunk_spans;
-    bool wanted;
-    gw_monitor_enter(&exchange->monitor);
-    gw_link_monitor_heard(&exchange->plan.link_monitor, link->server);
-    gw_status status = gw_participant_check_result(&exchange->plan.participant, link->server,
-                                                   result, payload.remaining, &wanted, error);
-    const gw_chunk *chunk = wanted ? &links->layout->chunks[result->chunk] : NULL;
-    bool is_written =
-        wanted && !gw_participant_has_average(&exchange->plan.participant, result->chunk);
-    if (is_written)
-        gw_exchange_average_runs(exchange, chunk, runs);
-    gw_monitor_leave(&exchange->monitor);
-    if (!chunk)
-        return status;
-
-    int64_t began_us = gw_trace_now_us();
-    uint64_t digest = gw_digest(payload, result->chunk);
-    if (is_written)
-        exchange->caller.staging->decode(exchange->caller.staging, chunk->result_coding, &payload,
-                                         runs, chunk->span_count);
-    GW_TRACE("decode", began_us, result->step, "chunk", result->chunk);
-
-    gw_monitor_enter(&exchange->monitor);
-    exchange->progress++;
-    gw_link_monitor_moved(&exchange->plan.link_monitor);
-    bool whole = gw_participant_stored(&exchange->plan.participant, result, digest);
-    gw_meter_result(&exchange->meter, chunk, whole, gw_now_us());
-    if (whole)
-        gw_monitor_notify(&exchange->monitor);
-    gw_monitor_leave(&exchange->monitor);
-    if (whole)
+static void decoder_advanced(gw_exchange *exchange) {
+    if (exchange->links->decoder.is_cut) /* the next plan may be waiting for that */
+        gw_loop_post(exchange->loop, &exchange->pump);
+    else
         report_if_due(exchange);
-    return GW_OK;
 }
 
 static void ended(void *context, const gw_error *why) {
     server_link *link = context;
     link->stream = NULL;
+    gw_chunk_encoder_close_server(link->links->encoder, link->server);
     gw_exchange *exchange = link->links->exchange;
     gw_monitor_enter(&exchange->monitor);
     gw_link_monitor_ended(&exchange->plan.link_monitor, link->server, why->message);
     gw_monitor_leave(&exchange->monitor);
     exchange->owner.link_ended(exchange->owner.context);
+}
+
+/* Takes ownership of the message. */
+static void store_result(server_link *link, const Gw__Result *result, gw_reader payload,
+                         gw_message *message) {
+    gw_server_links *links = link->links;
+    gw_exchange *exchange = links->exchange;
+    gw_error error;
+    bool wanted;
+    gw_monitor_enter(&exchange->monitor);
+    gw_link_monitor_heard(&exchange->plan.link_monitor, link->server);
+    gw_status status = gw_participant_check_result(&exchange->plan.participant, link->server,
+                                                   result, payload.remaining, &wanted, &error);
+    gw_monitor_leave(&exchange->monitor);
+    if (!wanted) {
+        gw_message_release(message);
+    } else if (links->host_sum && gw_host_sum_pass_on(links->host_sum, result, payload, &error)) {
+        gw_message_release(message);
+        fail(links, &error);
+    } else if (gw_result_decoder_take(&links->decoder, result, payload, message, &error)) {
+        fail(links, &error);
+    }
+    if (status != GW_OK) {
+        gw_stream_abort(link->stream);
+        ended(link, &error);
+    }
 }
 
 /* Before the result is decoded, so that the link does not idle meanwhile. */
@@ -318,22 +204,26 @@ static void received(void *context, gw_message *message) {
         measure(link, result, payload.remaining);
         take_receipt(link, result);
     }
-    if (!result || store_result(link, result, payload, &error) != GW_OK) {
+    if (result && link->stream) {
+        store_result(link, result, payload, message);
+    } else {
+        gw_message_release(message);
         gw_stream_abort(link->stream);
-        ended(link, &error);
+        if (!result)
+            ended(link, &error);
     }
     gw_arena_clear(&arena);
-    gw_message_release(message);
 }
 
-static uint32_t count_workers(const Gw__Plan *plan) {
-    uint32_t workers = 0;
+static uint32_t count_senders(const Gw__Plan *plan) {
+    const uint64_t *senders = plan->n_slot_summers ? plan->slot_summers : plan->slot_workers;
+    uint32_t count = 0;
     for (size_t slot = 0, first; slot < plan->n_slot_workers; slot++) {
-        for (first = 0; plan->slot_workers[first] != plan->slot_workers[slot];)
+        for (first = 0; senders[first] != senders[slot];)
             first++;
-        workers += first == slot;
+        count += first == slot;
     }
-    return workers;
+    return count;
 }
 
 static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t workers,
@@ -345,7 +235,8 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t 
                             error));
     gw_stream_handle(link->stream, &handler, link);
     if (server->paces)
-        link->window = gw_window_for(link->links->layout, link->server, workers);
+        link->window = gw_window_for(&link->links->exchange->plan.participant.layout, link->server,
+                                     workers, link->links->host_sum != NULL);
     greeting.ping = server->paces ? (uint64_t)gw_now_us() : 0;
     if (server->pulses)
         send_timed(link, greeting, NULL);
@@ -353,92 +244,104 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t 
 }
 
 static gw_status open_links(gw_exchange *exchange, const Gw__Plan *plan, gw_error *error) {
-    const gw_layout *layout = &exchange->plan.participant.layout;
     GW_TRY(GW_NEW(exchange->links, 1, error));
     gw_server_links *links = exchange->links;
-    *links = (gw_server_links){exchange, layout, .encoder_failed = {encoder_failed, links}};
-    gw_staging_needs needs = {layout->bucket_count, layout->server_count * BUFFERS_PER_LINK,
-                              GW_ROUND_UP((size_t)layout->most_chunk_bytes, 64)};
-    GW_TRY(
-        exchange->caller.staging->begin(exchange->caller.staging, &needs, &links->memory, error));
-    GW_TRY(GW_NEW(links->servers, layout->server_count, error));
-    GW_TRY(GW_NEW(links->runs, (size_t)(needs.buffers + 1) * layout->most_chunk_spans, error));
-    links->server_count = layout->server_count;
-    uint32_t workers = count_workers(plan);
+    *links = (gw_server_links){exchange, .decoder = {exchange, decoder_advanced}};
+    uint64_t process_id = exchange->plan.process_id;
+    bool sums = gw_plan_has_summer(plan, process_id);
+    GW_TRY(gw_chunk_encoder_create(exchange, (gw_encoder_outlet){send_encoded, fail, links, sums},
+                                   &links->encoder, error));
+    if (sums)
+        GW_TRY(gw_host_sum_create(
+            plan, process_id, gw_codec_threads_for_sums(&exchange->codec_threads, exchange->loop),
+            &exchange->pump, &links->host_sum, error));
+    GW_TRY(GW_NEW(links->servers, plan->n_servers, error));
+    links->server_count = (uint32_t)plan->n_servers;
+    uint32_t senders = count_senders(plan);
     for (uint32_t server = 0; server < links->server_count; server++) {
-        server_link *link = &links->servers[server];
-        *link = (server_link){links, .server = server};
-        for (size_t i = 0; i < BUFFERS_PER_LINK; i++) {
-            size_t index = (size_t)server * BUFFERS_PER_LINK + i;
-            link->buffers[i] = (send_buffer){.link = link,
-                                             .runs = links->runs + index * layout->most_chunk_spans,
-                                             .buffer = links->memory + index * needs.buffer_bytes,
-                                             .loan.returned = {buffer_returned, &link->buffers[i]}};
-        }
-        GW_TRY(connect_link(link, plan, workers, error));
+        links->servers[server] = (server_link){links, server};
+        GW_TRY(connect_link(&links->servers[server], plan, senders, error));
     }
+    gw_neighbours_adopt(&exchange->neighbours, plan,
+                        sums ? gw_host_sum_collector(links->host_sum) : NULL);
     return GW_OK;
 }
 
 void gw_server_links_cut(gw_server_links *links) {
-    if (!links || links->is_cut)
+    if (!links || links->decoder.is_cut)
         return;
-    links->is_cut = true;
+    links->decoder.is_cut = true;
     for (uint32_t i = 0; i < links->server_count; i++) {
-        gw_stream_abort(links->servers[i].stream);
-        links->servers[i].stream = NULL;
+        GW_DROP(links->servers[i].stream, gw_stream_abort);
+        gw_chunk_encoder_close_server(links->encoder, i);
     }
+    links->exchange->neighbours.collector = NULL;
+    GW_DROP(links->host_sum, gw_host_sum_close);
     gw_monitor_enter(&links->exchange->monitor);
     gw_meter_abandon(&links->exchange->meter, gw_now_us());
     gw_monitor_leave(&links->exchange->monitor);
+}
+
+/* Whether any thread still uses the plan's layout, or the staging. */
+static bool is_busy(const gw_server_links *links) {
+    return links && (links->decoder.busy > 0 ||
+                     (links->encoder && gw_chunk_encoder_is_busy(links->encoder)));
 }
 
 static void retire_links(gw_exchange *exchange) {
     gw_server_links *links = exchange->links;
     if (!links)
         return;
-    exchange->caller.staging->end(exchange->caller.staging);
     exchange->links = NULL;
-    links->is_retired = true;
-    free_if_unused(links);
+    if (links->encoder)
+        gw_chunk_encoder_retire(links->encoder);
+    gw_result_decoder_free(&links->decoder);
+    free(links->servers);
+    free(links);
 }
 
-typedef struct retirement {
+typedef struct quiet_check {
     gw_exchange *exchange;
-    bool is_done;
-} retirement;
+    bool retires, is_quiet;
+} quiet_check;
 
-static void retire_if_quiet(void *context) {
-    retirement *call = context;
-    gw_server_links *links = call->exchange->links;
-    gw_server_links_cut(links);
-    call->is_done = !links || links->buffers_unsent == 0;
-    if (call->is_done)
+static void check_quiet(void *context) {
+    quiet_check *call = context;
+    gw_server_links_cut(call->exchange->links);
+    call->is_quiet = !is_busy(call->exchange->links);
+    if (call->is_quiet && call->retires)
         retire_links(call->exchange);
 }
 
-bool gw_server_links_retire(gw_exchange *exchange) {
-    retirement call = {exchange};
-    gw_loop_call(exchange->loop, retire_if_quiet, &call);
-    return call.is_done;
+bool gw_server_links_are_quiet(gw_exchange *exchange) {
+    quiet_check call = {exchange};
+    gw_loop_call(exchange->loop, check_quiet, &call);
+    return call.is_quiet;
 }
 
-static gw_status adopt(gw_exchange *exchange, Gw__Plan **plan, gw_error *error) {
-    GW_TRY(gw_plan_state_adopt(&exchange->plan, exchange->caller.staging, plan, error));
-    GW_TRY(gw_exchange_check_fit(exchange, *plan, error));
+bool gw_server_links_retire(gw_exchange *exchange) {
+    quiet_check call = {exchange, true};
+    gw_loop_call(exchange->loop, check_quiet, &call);
+    return call.is_quiet;
+}
+
+static gw_status adopt(gw_exchange *exchange, gw_adopted_plan *adopted, gw_error *error) {
+    const Gw__Plan *plan = &adopted->view;
+    GW_TRY(gw_plan_state_adopt(&exchange->plan, exchange->caller.staging, adopted, error));
+    GW_TRY(gw_exchange_check_fit(exchange, plan, error));
     GW_TRY(gw_meter_begin_plan(&exchange->meter, exchange->plan.participant.layout.bucket_count,
                                error));
     retire_links(exchange);
-    GW_TRY(gw_plan_state_measure_links(&exchange->plan, *plan, gw_now_us(), gw_thread_load_now(),
+    GW_TRY(gw_plan_state_measure_links(&exchange->plan, plan, gw_now_us(), gw_thread_load_now(),
                                        error));
     GW_TRY(gw_plan_state_keep_residuals(&exchange->plan, exchange->caller.staging, error));
-    return open_links(exchange, *plan, error);
+    return open_links(exchange, plan, error);
 }
 
 /* If an open exchange cannot adopt the plan, the verdict is set before the lock is released, so
  * that no call uses the half-built plan. */
 static void adopt_if_due(gw_exchange *exchange) {
-    Gw__Plan *plan = NULL;
+    gw_adopted_plan plan = {0};
     gw_error error;
     gw_monitor_enter(&exchange->monitor);
     bool is_due = exchange->plan.next_plan && exchange->verdict.status == GW_OK &&
@@ -450,7 +353,7 @@ static void adopt_if_due(gw_exchange *exchange) {
     exchange->is_open |= is_due && !has_failed;
     gw_monitor_notify(&exchange->monitor);
     gw_monitor_leave(&exchange->monitor);
-    gw_wire_free(plan);
+    gw_adopted_plan_free(&plan);
     if (has_failed) {
         gw_server_links_cut(exchange->links);
         exchange->owner.fail(exchange->owner.context, &error);
@@ -462,8 +365,7 @@ void gw_server_links_pump(void *context) {
     gw_exchange *exchange = context;
     if (!exchange->plan.is_live) {
         gw_server_links_cut(exchange->links);
-        if (!exchange->is_disconnected &&
-            (!exchange->links || exchange->links->buffers_unsent == 0))
+        if (!exchange->is_disconnected && !is_busy(exchange->links))
             adopt_if_due(exchange);
     }
     for (uint32_t i = 0; exchange->links && i < exchange->links->server_count; i++)

@@ -12,8 +12,9 @@ void gw_server_links_pump(void *exchange);
 /* On the loop's thread: drops the streams. Takes NULL. */
 void gw_server_links_cut(gw_server_links *links);
 
-/* On the caller's thread, while no plan is live: has the last plan give the staging up. Returns
- * false if one of its chunks is still being encoded. */
+/* On the caller's thread, while no plan is live. Both return false if one of the last plan's chunks
+ * is still being encoded or decoded. Otherwise the second has that plan give the staging up. */
+bool gw_server_links_are_quiet(gw_exchange *exchange);
 bool gw_server_links_retire(gw_exchange *exchange);
 
 /* On the caller's thread, after the cut. Returns false if a send buffer never came back. */

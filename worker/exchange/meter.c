@@ -37,9 +37,12 @@ void gw_meter_leaving(gw_meter *meter, const gw_chunk *chunk, bool last_turn, in
     account(meter, now_us);
     meter->under_way++;
     meter->totals.bytes_raw += chunk->values * sizeof(float);
-    meter->totals.bytes_sent += chunk->bytes;
     if (last_turn && meter->bucket_began_us[chunk->bucket] == 0)
         meter->bucket_began_us[chunk->bucket] = now_us;
+}
+
+void gw_meter_sent(gw_meter *meter, size_t bytes) {
+    meter->totals.bytes_sent += bytes;
 }
 
 void gw_meter_left(gw_meter *meter, bool last_turn, int64_t now_us) {

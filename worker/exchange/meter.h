@@ -23,6 +23,9 @@ void gw_meter_leaving(gw_meter *meter, const gw_chunk *chunk, bool last_turn, in
 void gw_meter_left(gw_meter *meter, bool last_turn, int64_t now_us);
 void gw_meter_result(gw_meter *meter, const gw_chunk *chunk, bool bucket_whole, int64_t now_us);
 
+/* A chunk's or a partial sum's bytes have gone to another process. */
+void gw_meter_sent(gw_meter *meter, size_t bytes);
+
 /* The time in which any chunk was under way, since this was last asked. */
 uint64_t gw_meter_take_sending_us(gw_meter *meter);
 

@@ -125,6 +125,14 @@ bool gw_outbox_take(gw_outbox *outbox, uint32_t server, gw_outgoing_chunk *next)
     return false;
 }
 
+bool gw_outbox_take_any(gw_outbox *outbox, gw_outgoing_chunk *next) {
+    outbox->in_flight_limit = UINT32_MAX;
+    for (uint32_t server = 0; server < outbox->layout->server_count; server++)
+        if (gw_outbox_take(outbox, server, next))
+            return true;
+    return false;
+}
+
 void gw_outbox_sent(gw_outbox *outbox, const gw_outgoing_chunk *sent) {
     if (--outbox->queue[sent->queue_index].chunks_unsent > 0)
         return;

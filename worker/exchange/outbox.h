@@ -78,5 +78,8 @@ typedef struct gw_outgoing_chunk {
 bool gw_outbox_take(gw_outbox *outbox, uint32_t server, gw_outgoing_chunk *next);
 void gw_outbox_sent(gw_outbox *outbox, const gw_outgoing_chunk *sent);
 
+/* Once nothing will be sent any more: each chunk that has not been taken. */
+bool gw_outbox_take_any(gw_outbox *outbox, gw_outgoing_chunk *next);
+
 /* How many of the first turns have left whole. */
 uint32_t gw_outbox_turns_sent(const gw_outbox *outbox);

@@ -25,6 +25,7 @@ gw_status gw_participant_init(gw_participant *participant, const Gw__Plan *plan,
         return gw_fail(error, GW_INVALID, "the plan gives this worker no slot");
     GW_TRY(GW_NEW(p->turns, p->step.slot_count, error));
     GW_TRY(GW_NEW(p->reported_losses, p->step.slot_count, error));
+    GW_TRY(GW_NEW(p->kept_turns, p->step.slot_count, error));
     GW_TRY(GW_NEW(p->awaited, p->layout.chunk_count, error));
     GW_TRY(GW_NEW(p->results_missing, p->layout.bucket_count, error));
     GW_TRY(GW_NEW(p->is_delivered, p->layout.bucket_count, error));
@@ -42,6 +43,7 @@ void gw_participant_free(gw_participant *participant) {
     free(participant->is_delivered);
     free(participant->kept);
     free(participant->is_kept);
+    free(participant->kept_turns);
     *participant = (gw_participant){0};
 }
 
@@ -85,7 +87,14 @@ gw_status gw_participant_keep_contributions(gw_participant *p, gw_error *error) 
     return p->kept ? GW_OK : gw_fail_within(error, "the copy of the gradient for a resend");
 }
 
-uint8_t *gw_participant_place_for(gw_participant *p, uint32_t chunk, bool *is_encoded) {
+uint8_t *gw_participant_place_for(gw_participant *p, const gw_outgoing_chunk *taken,
+                                  bool *is_encoded) {
+    uint32_t chunk = taken->chunk;
+    const gw_kept_slot *slot = p->kept_turns[taken->turn];
+    if (slot) {
+        *is_encoded = slot->is_whole;
+        return slot->bytes + p->layout.chunks[chunk].offset;
+    }
     *is_encoded = p->kept && p->is_kept[chunk];
     if (!p->kept)
         return NULL;
@@ -162,6 +171,7 @@ gw_status gw_participant_next(gw_participant *p, gw_error *error) {
     if (p->kept)
         memset(p->is_kept, 0, p->layout.chunk_count * sizeof(bool));
     p->has_left = false;
+    p->reused_count = 0;
     return GW_OK;
 }
 
@@ -179,7 +189,7 @@ static gw_status require_open_slot(const gw_participant *p, gw_error *error) {
     return GW_OK;
 }
 
-gw_status gw_participant_begin(gw_participant *p, uint32_t slot, uint64_t weight, gw_error *error) {
+static gw_status begin_turn(gw_participant *p, uint32_t slot, uint64_t weight, gw_error *error) {
     GW_TRY(require_step(p, error));
     uint32_t turn = p->outbox.turns_begun;
     if (p->outbox.turn_open)
@@ -194,6 +204,61 @@ gw_status gw_participant_begin(gw_participant *p, uint32_t slot, uint64_t weight
     p->reported_losses[turn] = NULL;
     gw_outbox_begin_turn(&p->outbox);
     return GW_OK;
+}
+
+gw_status gw_participant_begin(gw_participant *p, uint32_t slot, uint64_t weight, gw_error *error) {
+    GW_TRY(begin_turn(p, slot, weight, error));
+    gw_kept_slot wanted = {p->step.number, p->generation, weight, slot};
+    bool is_kept = p->kept_slots && !gw_kept_slots_find(p->kept_slots, p->step.number, slot);
+    p->kept_turns[p->outbox.turns_begun - 1] =
+        is_kept ? gw_kept_slots_claim(p->kept_slots, wanted,
+                                      bytes_before(&p->layout, p->layout.bucket_count))
+                : NULL;
+    return GW_OK;
+}
+
+gw_status gw_participant_reuse(gw_participant *p, uint32_t slot, gw_handle *flush, bool *is_reused,
+                               gw_error *error) {
+    gw_kept_slot *kept =
+        p->kept_slots ? gw_kept_slots_find(p->kept_slots, p->step.number, slot) : NULL;
+    *is_reused = kept != NULL;
+    if (!kept)
+        return GW_OK;
+    GW_TRY(begin_turn(p, slot, kept->weight, error));
+    p->kept_turns[p->outbox.turns_begun - 1] = kept;
+    p->reused_count++;
+    return gw_participant_flush(p, flush, error);
+}
+
+static bool is_unsalvaged(const gw_participant *p, uint32_t turn) {
+    const gw_kept_slot *kept =
+        turn + p->outbox.turn_open < p->outbox.turns_begun ? p->kept_turns[turn] : NULL;
+    return kept && !kept->is_whole && kept->step == p->step.number;
+}
+
+bool gw_participant_has_unsalvaged(const gw_participant *p) {
+    for (uint32_t turn = 0; turn < p->outbox.turns_begun; turn++)
+        if (is_unsalvaged(p, turn))
+            return true;
+    return false;
+}
+
+uint8_t *gw_participant_take_unkept(gw_participant *p, const gw_chunk **chunk, gw_run *runs) {
+    gw_outgoing_chunk next;
+    while (gw_outbox_take_any(&p->outbox, &next)) {
+        if (!is_unsalvaged(p, next.turn))
+            continue;
+        *chunk = &p->layout.chunks[next.chunk];
+        fill_runs(p, next.turn, *chunk, runs);
+        return p->kept_turns[next.turn]->bytes + (*chunk)->offset;
+    }
+    return NULL;
+}
+
+void gw_participant_salvaged(gw_participant *p) {
+    for (uint32_t turn = 0; turn < p->outbox.turns_begun; turn++)
+        if (is_unsalvaged(p, turn))
+            p->kept_turns[turn]->is_whole = true;
 }
 
 static void make_handle(const gw_participant *p, uint32_t tensor, gw_handle *handle) {
@@ -334,8 +399,12 @@ gw_status gw_participant_check_result(const gw_participant *p, uint32_t server,
     return GW_OK;
 }
 
+bool gw_participant_take_result(gw_participant *p, uint32_t chunk) {
+    p->awaited[chunk] = false;
+    return !p->is_delivered[p->layout.chunks[chunk].bucket];
+}
+
 bool gw_participant_stored(gw_participant *p, const Gw__Result *result, uint64_t digest) {
-    p->awaited[result->chunk] = false;
     p->digest += digest;
     if (result->non_finite &&
         gw_non_finite_precedes(result->non_finite, p->is_finite ? NULL : &p->non_finite)) {

@@ -6,6 +6,7 @@
 
 #include "common/codec/staging.h"
 #include "common/manifest/manifest.h"
+#include "worker/exchange/kept_slots.h"
 #include "worker/exchange/outbox.h"
 #include "worker/exchange/residuals.h"
 
@@ -37,6 +38,12 @@ typedef struct gw_participant {
     uint8_t *kept;
     bool *is_kept; /* [chunk] */
     bool has_left; /* the whole contribution has been sent once in this step */
+
+    /* An elastic worker's. A turn that has no kept slot has NULL, and one that is reused a whole
+     * one. */
+    gw_kept_slots *kept_slots; /* borrowed; NULL if none is to be kept */
+    gw_kept_slot **kept_turns; /* [turn] */
+    uint32_t reused_count;     /* in this step */
 
     uint64_t fingerprint, compute_us; /* for the report */
     uint64_t digest;
@@ -71,6 +78,18 @@ gw_status gw_participant_set_loss(gw_participant *participant, uint32_t slot, do
                                   double aux_loss, gw_error *error);
 gw_status gw_participant_ask_commit(gw_participant *participant, gw_error *error);
 
+/* Begins and flushes the next slot if it is kept whole, and otherwise changes nothing. */
+gw_status gw_participant_reuse(gw_participant *participant, uint32_t slot, gw_handle *flush,
+                               bool *is_reused, gw_error *error);
+
+/* For a step that is called off, once all chunks that were taken have been encoded. The second
+ * gives each chunk that a flushed and kept slot still lacks, with the place to encode it; or NULL.
+ */
+bool gw_participant_has_unsalvaged(const gw_participant *participant);
+uint8_t *gw_participant_take_unkept(gw_participant *participant, const gw_chunk **chunk,
+                                    gw_run *runs);
+void gw_participant_salvaged(gw_participant *participant);
+
 bool gw_handle_is_flush(gw_handle handle);
 
 /* GW_HANDLE_FAILED only for a handle that is not of this step. */
@@ -82,7 +101,8 @@ bool gw_participant_take(gw_participant *participant, uint32_t server, gw_outgoi
                          Gw__Contribution *header, gw_run *runs);
 
 /* Where a chunk that was just taken is to be encoded, or already has been; NULL if none is kept. */
-uint8_t *gw_participant_place_for(gw_participant *participant, uint32_t chunk, bool *is_encoded);
+uint8_t *gw_participant_place_for(gw_participant *participant, const gw_outgoing_chunk *taken,
+                                  bool *is_encoded);
 
 /* Returns true if that completed a slot. */
 bool gw_participant_sent(gw_participant *participant, uint64_t step, const gw_outgoing_chunk *sent);
@@ -100,11 +120,9 @@ gw_status gw_participant_check_result(const gw_participant *participant, uint32_
                                       const Gw__Result *result, size_t payload_bytes, bool *wanted,
                                       gw_error *error);
 
-/* A result that is only being fetched again still counts for the digest, but must not be written.
- */
-static inline bool gw_participant_has_average(const gw_participant *participant, uint32_t chunk) {
-    return participant->is_delivered[participant->layout.chunks[chunk].bucket];
-}
+/* A wanted result is about to be decoded. Returns false if it is only being fetched again: it still
+ * counts for the digest, but must not be written. */
+bool gw_participant_take_result(gw_participant *participant, uint32_t chunk);
 
 /* A wanted result has been decoded. Returns true if that completed its bucket. */
 bool gw_participant_stored(gw_participant *participant, const Gw__Result *result, uint64_t digest);

@@ -1,5 +1,7 @@
 #include "worker/exchange/plan_state.h"
 
+#include "common/base/memory.h"
+
 void gw_plan_state_end(gw_plan_state *state) {
     gw_wire_free(state->next_plan);
     state->next_plan = NULL;
@@ -13,14 +15,42 @@ void gw_plan_state_free(gw_plan_state *state) {
     gw_link_meter_free(&state->link_meter);
     gw_link_probe_free(&state->link_probe);
     gw_residuals_free(&state->residuals);
+    gw_kept_slots_free(&state->kept_slots);
 }
 
-gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, Gw__Plan **out,
+void gw_adopted_plan_free(gw_adopted_plan *plan) {
+    gw_wire_free(plan->received);
+    free(plan->chunk_servers);
+}
+
+static gw_status make_view(gw_adopted_plan *adopted, uint64_t process_id, gw_error *error) {
+    Gw__Plan *view = &adopted->view;
+    *view = *adopted->received;
+    uint64_t summer = process_id;
+    for (size_t slot = 0; slot < GW_MIN(view->n_slot_workers, view->n_slot_summers); slot++)
+        summer = view->slot_workers[slot] == process_id ? view->slot_summers[slot] : summer;
+    if (summer == process_id)
+        return GW_OK;
+    size_t index = 0;
+    while (index < view->n_summers && view->summers[index]->process_id != summer)
+        index++;
+    if (index == view->n_summers)
+        return gw_fail(error, GW_INVALID, "the plan lacks the worker that sums for this one");
+    GW_TRY(GW_NEW(adopted->chunk_servers, view->n_chunk_servers, error));
+    view->chunk_servers = adopted->chunk_servers;
+    view->servers = &view->summers[index];
+    view->n_servers = 1;
+    return GW_OK;
+}
+
+gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, gw_adopted_plan *adopted,
                               gw_error *error) {
     gw_participant *participant = &state->participant;
-    const Gw__Plan *plan = *out = state->next_plan;
-    GW_ASSERT(plan && !state->is_stepping);
+    const Gw__Plan *plan = &adopted->view;
+    GW_ASSERT(state->next_plan && !state->is_stepping);
+    adopted->received = state->next_plan;
     state->next_plan = NULL;
+    GW_TRY(make_view(adopted, state->process_id, error));
     if (participant->kept) {
         GW_TRY(gw_participant_replan(participant, plan, staging, error));
     } else {
@@ -28,6 +58,8 @@ gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, Gw__Pla
         GW_TRY(gw_participant_init(participant, plan, state->process_id, error));
         if (state->is_fixed)
             GW_TRY(gw_participant_keep_contributions(participant, error));
+        else if (participant->layout.codec != GW_CODEC_TOPK) /* whose residuals would not follow */
+            participant->kept_slots = &state->kept_slots;
     }
     gw_link_monitor_free(&state->link_monitor);
     GW_TRY(gw_link_monitor_init(&state->link_monitor, plan, error));

@@ -31,6 +31,7 @@ typedef struct gw_plan_state {
     gw_link_meter link_meter; /* only the loop's thread uses these three, so they need no lock */
     gw_link_probe link_probe;
     Gw__LinkReading *link_reading; /* in the last heartbeat */
+    gw_kept_slots kept_slots;
     gw_residuals residuals;
     bool has_stale_residuals; /* the weights have been replaced since they were built up */
     Gw__Report held;          /* the report that awaits its commit; none if its step is 0 */
@@ -41,9 +42,19 @@ void gw_plan_state_free(gw_plan_state *state);
 /* Ends the live plan, and forgets a plan that was waiting to be adopted. */
 void gw_plan_state_end(gw_plan_state *state);
 
-/* Makes `next_plan` live, and hands it over for gw_wire_free, even after a failure. No chunk may be
- * waiting to be encoded, and an elastic worker must not be in a step. */
-gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, Gw__Plan **plan,
+/* A plan as this worker follows it. If a neighbour sums for it, that is the view's only server. */
+typedef struct gw_adopted_plan {
+    Gw__Plan view;
+    Gw__Plan *received; /* the view points into these two */
+    uint32_t *chunk_servers;
+} gw_adopted_plan;
+
+void gw_adopted_plan_free(gw_adopted_plan *plan);
+
+/* Makes `next_plan` live, and hands it over in `*plan`, which starts as zeros and must be freed
+ * even after a failure. No chunk may be waiting to be encoded, and an elastic worker must not be in
+ * a step. */
+gw_status gw_plan_state_adopt(gw_plan_state *state, gw_staging *staging, gw_adopted_plan *plan,
                               gw_error *error);
 
 /* Follows an adoption. `load` is the network thread's. */

@@ -4,17 +4,20 @@
 
 #define ALL_WINDOWS_BYTES (16 * GW_MIB) /* of one server, beside its shard */
 #define LEAST_CHUNKS 3
+#define SUM_RATIO 1.5 /* of a partial sum's size to one slot's, roughly */
 #define PING_EVERY_US 50000
 
 /* Streams divide a worker's link as their windows do, so a larger shard needs a larger one. The
  * limit is for a busy server, whose link seems long: it may have to hold all its windows. */
-gw_window gw_window_for(const gw_layout *layout, uint32_t server, uint32_t workers) {
+gw_window gw_window_for(const gw_layout *layout, uint32_t server, uint32_t workers,
+                        bool carries_sums) {
     uint64_t shard = 0, all = 1;
     for (uint32_t i = 0; i < layout->chunk_count; i++) {
         all += layout->chunks[i].bytes;
         shard += layout->chunks[i].server == server ? layout->chunks[i].bytes : 0;
     }
     double weight = GW_CLAMP((double)shard * layout->server_count / (double)all, 0.5, 4);
+    weight *= carries_sums && layout->codec != GW_CODEC_NONE ? SUM_RATIO : 1;
     return (gw_window){.chunk_bytes = (uint64_t)(weight * layout->most_chunk_bytes),
                        .limit_bytes = (ALL_WINDOWS_BYTES + shard) / GW_MAX(workers, 1)};
 }

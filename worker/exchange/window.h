@@ -26,7 +26,9 @@ typedef struct gw_window {
     bool is_connected;
 } gw_window;
 
-gw_window gw_window_for(const gw_layout *layout, uint32_t server, uint32_t workers);
+/* `carries_sums` is for a stream of partial sums, which are larger than one slot's chunks. */
+gw_window gw_window_for(const gw_layout *layout, uint32_t server, uint32_t workers,
+                        bool carries_sums);
 uint64_t gw_window_bytes(const gw_window *window);
 bool gw_window_is_open(const gw_window *window);
 

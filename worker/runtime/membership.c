@@ -3,8 +3,8 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/thread.h"
 #include "worker/exchange/links.h"
+#include "worker/exchange/salvage.h"
 
 static void lock(gw_membership *membership) {
     gw_monitor_enter(&membership->exchange.monitor);
@@ -167,6 +167,7 @@ static void ticked(void *context, int64_t elapsed_ms, int64_t lease_ms) {
     gw_link_monitor_tick(&membership->exchange.plan.link_monitor, elapsed_ms, lease_ms);
     gw_backlog_set_time(&membership->state.backlog, gw_now_ms());
     unlock(membership);
+    gw_neighbours_tick(&membership->exchange.neighbours, elapsed_ms, lease_ms);
     follow(membership);
 }
 
@@ -182,11 +183,26 @@ static void session_lost(void *context, const gw_error *why) {
     follow(membership);
 }
 
+/* Where the other workers of this host can reach this one. It may be empty. */
+static gw_address own_address(gw_membership *membership) {
+    const Gw__FixedRank *rank = fixed_rank(membership);
+    if (!rank)
+        return gw_worker_node_address(membership->assignment->node);
+    if (rank->world > 1)
+        gw_rank_listener_follow(&membership->rank_listener, &membership->exchange,
+                                gw_session_reached(membership->session));
+    return membership->rank_listener.address;
+}
+
 static void send_join(gw_membership *membership) {
     gw_error unused;
     if (membership->assignment && gw_assignment_check(membership->assignment, &unused) != GW_OK)
         return;
     Gw__Join join = *membership->join;
+    gw_address address = own_address(membership);
+    gw_address_text text = gw_address_format(&address);
+    if (address.host[0])
+        join.address = text.text;
     lock(membership);
     Gw__Position position = gw_worker_state_position(&membership->state);
     join.position = &position;
@@ -216,7 +232,7 @@ void gw_membership_connect(gw_membership *membership, gw_session *session) {
     gw_worker_state_init(&membership->state, &membership->exchange.plan,
                          fixed_rank(membership) ? 0 : membership->join->assigned_job_id,
                          gw_session_process_id(session));
-    membership->state.free_bytes = membership->free_bytes;
+    membership->state.free_bytes = membership->exchange.memory_bytes;
     if (membership->join->position)
         gw_worker_state_resume(&membership->state, membership->join->position);
     membership->session = session;
@@ -229,12 +245,18 @@ void gw_membership_connect(gw_membership *membership, gw_session *session) {
                                                  .ended = gw_membership_release,
                                                  .context = membership};
     gw_session_listen(session, &membership->listener);
+    if (membership->assignment)
+        membership->assignment->node->neighbours = &membership->exchange.neighbours;
     send_join(membership);
 }
 
 void gw_membership_disconnect(void *context) {
     gw_membership *membership = context;
     gw_server_links_cut(membership->exchange.links);
+    if (membership->assignment)
+        membership->assignment->node->neighbours = NULL;
+    gw_rank_listener_close(&membership->rank_listener);
+    gw_neighbours_close(&membership->exchange.neighbours);
     if (membership->session)
         gw_session_ignore(membership->session, &membership->listener);
     membership->session = NULL;
@@ -289,7 +311,6 @@ gw_status gw_membership_create(const Gw__Join *given, gw_loop *loop, gw_caller c
     membership->join = join;
     gw__held_replica__init(&membership->held);
     membership->held.job_name = membership->job_name;
-    membership->free_bytes = gw_usable_memory_bytes();
     membership->exchange = (gw_exchange){{send_report, send_failure, send_heartbeat, membership},
                                          loop,
                                          caller,
@@ -342,6 +363,7 @@ static bool take_duty(gw_membership *membership, gw_duty *duty) {
 
 gw_status gw_membership_await_duty(gw_membership *membership, gw_duty *duty, gw_error *error) {
     gw_exchange *exchange = &membership->exchange;
+    gw_exchange_salvage(exchange);
     lock(membership);
     exchange->is_idle = true;
     exchange->progress++;

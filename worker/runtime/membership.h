@@ -6,17 +6,18 @@
 #include "common/session/session.h"
 #include "worker/runtime/assignment.h"
 #include "worker/runtime/follower.h"
+#include "worker/runtime/rank_listener.h"
 #include "worker/runtime/worker_state.h"
 
 typedef struct gw_membership {
     gw_exchange exchange;
     Gw__Join *join;
-    uint64_t free_bytes; /* of the host's memory, when the membership was made */
 
     /* These belong to the loop's thread. */
     gw_session *session;             /* NULL before it connects and after it has disconnected */
     const gw_assignment *assignment; /* an elastic worker's; it joins only while that lasts */
     gw_session_listener listener;
+    gw_rank_listener rank_listener;
     gw_follower follower;
     gw_task follow;
     bool is_leaving;         /* a fixed rank says so in every session until it is released */

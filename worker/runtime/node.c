@@ -77,6 +77,19 @@ static void follow_own_address(void *context) {
         node->events.moved(node->events.context, &node->endpoint.advertise);
 }
 
+gw_address gw_worker_node_address(gw_worker_node *node) {
+    follow_own_address(node);
+    return node->endpoint.advertise;
+}
+
+static void exchange_called(void *context, gw_stream *stream) {
+    gw_worker_node *node = context;
+    if (node->neighbours)
+        gw_neighbours_called(node->neighbours, stream);
+    else
+        gw_stream_close(stream, &(gw_error){GW_INVALID, "this worker has no job"});
+}
+
 static void fill_registration(void *context, Gw__Register *registration) {
     gw_worker_node *node = context;
     registration->job_id = node->registered_job_id = gw_worker_node_job(node);
@@ -122,6 +135,7 @@ gw_status gw_worker_node_open(gw_worker_node *node, const gw_node_options *optio
     gw_monitor_init(&node->monitor);
     GW_TRY(gw_loop_create(&node->loop, error));
     GW_TRY(gw_hub_create(node->loop, options, &node->hub, error));
+    gw_hub_serve_exchange(node->hub, exchange_called, node);
     GW_TRY(gw_hub_listen(node->hub, endpoint, error));
     node->endpoint = *endpoint;
     GW_TRY(gw_session_open(node->loop, options, registration, events, &node->session, error));

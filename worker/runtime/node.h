@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/artifact/hub.h"
+#include "worker/exchange/neighbours.h"
 
 typedef struct gw_worker_node {
     gw_loop *loop;
@@ -15,6 +16,7 @@ typedef struct gw_worker_node {
     bool is_program;
     gw_endpoint endpoint;       /* the loop's */
     uint64_t registered_job_id; /* likewise */
+    gw_neighbours *neighbours;  /* likewise: of the job that it has joined, or NULL */
 
     /* The same job may be assigned again while the worker is still winding the last assignment up,
      * so each has a number. The monitor guards the rest, and its owner may share it. */
@@ -36,6 +38,9 @@ gw_status gw_worker_node_open(gw_worker_node *node, const gw_node_options *optio
 /* Leaves the cluster, which ends any assignment. */
 void gw_worker_node_leave(gw_worker_node *node);
 void gw_worker_node_close(gw_worker_node *node);
+
+/* On the loop's thread: where its peers reach it now. */
+gw_address gw_worker_node_address(gw_worker_node *node);
 
 uint64_t gw_worker_node_job(gw_worker_node *node);
 

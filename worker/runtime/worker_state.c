@@ -80,6 +80,7 @@ static gw_status take_order(gw_worker_state *state, const Gw__Order *order, gw_e
     if (replaces_replica(order)) {
         state->has_replica = false;
         state->plan->has_stale_residuals = true;
+        gw_kept_slots_forget(&state->plan->kept_slots);
         state->commit.step = 0;
     }
     state->next_order = gw_wire_copy(&order->base, error);
@@ -169,6 +170,8 @@ bool gw_worker_state_answer(gw_worker_state *state, const gw_inspection *inspect
     *answer = gw_worker_state_position(state);
     answer->commit = NULL;
     answer->order = order->number;
+    answer->n_kept_slots = gw_kept_slots_list(&state->plan->kept_slots, state->step + 1);
+    answer->kept_slots = state->plan->kept_slots.listed;
     answer->fingerprint = inspection->fingerprint;
     answer->validates = inspection->validates;
     answer->digest = (char *)inspection->digest.text;

@@ -84,29 +84,56 @@ static gw_status read_losses(gw_trainer *trainer, gw_error *error) {
     return gw_device_finish(trainer->device, error);
 }
 
-/* Slots alternate between two blocks of gradients, so that one is computed while the other leaves.
- * The last slot has the first block, which is where the averages arrive. */
-static gw_status contribute(gw_trainer *trainer, const gw_step *step, gw_error *error) {
-    gw_exchange *exchange = trainer->exchange;
-    gw_handle flushes[2];
-    clear_losses(trainer);
-    for (uint32_t turn = 0; turn < step->slot_count; turn++) {
-        uint32_t side = (step->slot_count - 1 - turn) % 2;
-        if (turn >= 2)
-            TRACED("wait for sending", gw_handle_wait(exchange, flushes[side], -1, error));
-        GW_TRY(gw_exchange_begin(exchange, step->slots[turn],
-                                 tokens_of(trainer, step->number, turn, false), error));
-        GW_TRY(run_slot(trainer, step->number, turn, trainer->replica.gradients[side], error));
-        GW_TRY(gw_exchange_flush(exchange, &flushes[side], error));
-    }
-    GW_TRY(read_losses(trainer, error));
-    for (uint32_t turn = 0; turn < step->slot_count; turn++) {
-        double tokens = (double)GW_MAX(tokens_of(trainer, step->number, turn, false), 1);
-        const double *sums = &trainer->readings[2 * (size_t)turn];
-        GW_TRY(gw_exchange_set_losses(exchange, step->slots[turn], sums[0] / tokens,
-                                      sums[1] / tokens, error));
+/* The feed reads ahead, so it has that slot's batches although they are not needed. */
+static gw_status skip_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, gw_error *error) {
+    for (uint64_t left = tokens_of(trainer, step, turn, false); left > 0;) {
+        const gw_batch *batch;
+        GW_TRY(gw_feed_take(&trainer->feed, &batch, error));
+        left -= (uint64_t)batch->sequences * trainer->inputs.context;
     }
     return GW_OK;
+}
+
+/* Slots alternate between two blocks of gradients, so that one is computed while the other leaves.
+ * The last slot has the first block, which is where the averages arrive. */
+static gw_status send_slots(gw_trainer *trainer, const gw_step *step, gw_error *error) {
+    gw_exchange *exchange = trainer->exchange;
+    gw_handle flushes[2];
+    for (uint32_t turn = 0; turn < step->slot_count; turn++) {
+        uint32_t side = (step->slot_count - 1 - turn) % 2, slot = step->slots[turn];
+        bool is_reused;
+        if (turn >= 2)
+            TRACED("wait for sending", gw_handle_wait(exchange, flushes[side], -1, error));
+        GW_TRY(gw_exchange_reuse(exchange, slot, &flushes[side], &is_reused, error));
+        if (is_reused) {
+            GW_TRY(skip_slot(trainer, step->number, turn, error));
+            continue;
+        }
+        GW_TRY(gw_exchange_begin(exchange, slot, tokens_of(trainer, step->number, turn, false),
+                                 error));
+        GW_TRY(run_slot(trainer, step->number, turn, trainer->replica.gradients[side], error));
+        GW_TRY(gw_exchange_flush(exchange, &flushes[side], error));
+        trainer->slot_losses[slot].is_new = true;
+    }
+    return GW_OK;
+}
+
+/* The losses are read even if the step is called off, since its finished slots may be reused. */
+static gw_status contribute(gw_trainer *trainer, const gw_step *step, gw_error *error) {
+    clear_losses(trainer);
+    gw_status status = send_slots(trainer, step, error);
+    GW_TRY(read_losses(trainer, error));
+    for (uint32_t turn = 0; turn < step->slot_count; turn++) {
+        gw_slot_loss *known = &trainer->slot_losses[step->slots[turn]];
+        double tokens = (double)GW_MAX(tokens_of(trainer, step->number, turn, false), 1);
+        const double *sums = &trainer->readings[2 * (size_t)turn];
+        if (known->is_new)
+            *known = (gw_slot_loss){sums[0] / tokens, sums[1] / tokens};
+        if (status == GW_OK)
+            status = gw_exchange_set_losses(trainer->exchange, step->slots[turn], known->loss,
+                                            known->aux_loss, error);
+    }
+    return status;
 }
 
 /* The fingerprint is taken after the last pass, so that it vouches for the weights of all passes,

@@ -47,6 +47,7 @@ static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_err
         gw_decoder_create(device, parameters, rows, &trainer->decoder, error))
         return fail_to_fit(trainer, model_bytes, pass_bytes, free_bytes, error);
     GW_TRY(GW_NEW(trainer->slots, slots, error));
+    GW_TRY(GW_NEW(trainer->slot_losses, slots, error));
     GW_TRY(gw_pool_allocate(device->memory, 2 * slots * sizeof(double), device->stream,
                             (void **)&trainer->loss_sums, error));
     return gw_pool_allocate(device->pinned_memory, (2 * slots + 1) * sizeof(double), device->stream,
@@ -234,6 +235,7 @@ static void destroy(gw_trainer *trainer) {
     gw_pool_trim(device->pinned_memory);
     gw_trainer_count_end(trainer);
     free(trainer->slots);
+    free(trainer->slot_losses);
     free(trainer->settings);
 }
 

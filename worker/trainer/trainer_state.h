@@ -13,6 +13,12 @@
 #include "worker/trainer/trainer.h"
 #include "worker/trainer/weights.h"
 
+/* Of the last time that this worker computed a slot. */
+typedef struct gw_slot_loss {
+    double loss, aux_loss;
+    bool is_new; /* the slot has just been computed, and its losses are still on the device */
+} gw_slot_loss;
+
 typedef struct gw_trainer {
     const gw_worker_resources *resources;
     const gw_assignment *assignment;
@@ -34,6 +40,7 @@ typedef struct gw_trainer {
     gw_sampler sampler; /* says which pass the feed's next batches are for */
     uint32_t *slots;    /* that the sampler points to */
 
+    gw_slot_loss *slot_losses; /* [slot] */
     double *loss_sums; /* [turn][2], on the device: the tokens' losses, and the auxiliary one */
     double *readings;  /* pinned: the same, and last the gradient's square sum */
     gw_exchange *exchange;

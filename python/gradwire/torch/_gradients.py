@@ -65,6 +65,7 @@ class Gradients:
             *(_parameters.entry(name, each, _gradient_type(each)) for name, each in named.items()),
         ]
         self._memory = GradientMemory(self.entries, self.device)
+        self._losses: dict[int, float] = {}  # of each slot, when it was last computed here
         self._sink: Callable[[int], None] | None = None  # during a slot's backward pass
 
     @contextmanager
@@ -129,7 +130,8 @@ class Gradients:
             exchange.push(0, places[0].data_ptr())
             exchange.push(1, places[1].data_ptr())
             flush = exchange.flush()
-            exchange.set_loss(slot, loss.item())
+            self._losses[slot] = loss.item()
+            exchange.set_loss(slot, self._losses[slot])
         return flush
 
     def compute(
@@ -151,9 +153,7 @@ class Gradients:
             for index, average in enumerate(averages):
                 exchange.bind(index, average.data_ptr())
         with guard:
-            if step.slots:
-                self._run_slots(step, loss_of)
-            else:
+            if not self._run_slots(step, loss_of):
                 self._rehearse(loss_of)
         with _exchanging():
             outcome = exchange.commit()
@@ -162,7 +162,7 @@ class Gradients:
         return outcome
 
     def _rehearse(self, loss_of: Callable[[int], tuple[Tensor, int]]) -> None:
-        """For a step that others computed. The loop's body may rely on what `loss_of` has set."""
+        """If no slot was computed here. The loop's body may rely on what `loss_of` has set."""
         self._buffers.remember()
         try:
             with torch.enable_grad():
@@ -172,26 +172,38 @@ class Gradients:
             for parameter in self._parameters:
                 parameter.grad = None
 
-    def _run_slots(self, step: Step, loss_of: Callable[[int], tuple[Tensor, int]]) -> None:
+    def _reuse(self, slot: int, exchange: Steps) -> _library.Handle | None:
+        with _exchanging():
+            flush = exchange.reuse(slot)
+            if flush:
+                exchange.set_loss(slot, self._losses[slot])
+        return flush
+
+    def _run_slots(self, step: Step, loss_of: Callable[[int], tuple[Tensor, int]]) -> bool:
+        """Returns whether it computed any. Those that were finished before a fault may be kept."""
         exchange = step.exchange
         self._buffers.remember()
-        flushes: list[_library.Handle] = []
+        flushes: dict[int, _library.Handle] = {}  # of the last slot that each side has had
         for turn, slot in enumerate(step.slots):
+            if self._reuse(slot, exchange):
+                continue
             side = (len(step.slots) - 1 - turn) % 2  # the last slot has that of the averages
             for parameter in self._parameters:
                 parameter.grad = None
-            if turn >= 1 and self._memory.is_shared(1 - side):
-                with _exchanging():
-                    exchange.wait(flushes[turn - 1])
+            for earlier, flush in flushes.items():
+                if self._memory.is_shared(earlier):
+                    with _exchanging():
+                        exchange.wait(flush)
             try:
                 with torch.enable_grad():
                     loss, weight = loss_of(slot)
-                if turn >= 2:
+                if side in flushes:
                     with _exchanging():
-                        exchange.wait(flushes[turn - 2])
-                flushes.append(self._contribute(slot, loss, weight, side, exchange))
+                        exchange.wait(flushes[side])
+                flushes[side] = self._contribute(slot, loss, weight, side, exchange)
             finally:
                 self._buffers.restore()
+        return bool(flushes)
 
     def _deliver(self, averages: list[Tensor], outcome: Outcome) -> None:
         shares = averages[0].tolist()

@@ -2,6 +2,7 @@
  * A state machine without sockets, clocks, files or locks. The cluster owns it and its nodes. */
 #pragma once
 
+#include "common/base/memory.h"
 #include "common/manifest/manifest.h"
 #include "common/settings/settings.h"
 #include "server/coordinator/core/history.h"
@@ -17,9 +18,6 @@ typedef struct gw_job_terms {
     uint64_t *generation;               /* the cluster's counter, which outlives the job */
     const struct gw_registry *registry; /* likewise */
 } gw_job_terms;
-
-/* Frees what a pointer owns, and sets the pointer to NULL. */
-#define GW_DROP(pointer, release) (release(pointer), (pointer) = NULL)
 
 /* An elastic job. */
 gw_status gw_job_create(gw_job_terms terms, const gw_job_rules *rules, const gw_settings *settings,

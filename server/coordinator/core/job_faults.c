@@ -195,12 +195,29 @@ static bool is_worker_to_blame(const gw_job *job, const gw_node *server, size_t 
            job->plan.worker_count > gw_spec_least_workers(&job->spec);
 }
 
+static void summer_link_broke(gw_job *job, gw_node *worker, const Gw__BrokenLink *link,
+                              int64_t silent_ms, gw_moment at) {
+    gw_summer_verdict verdict = gw_host_groups_link_broke(&job->plan, worker, silent_ms > 0, at);
+    if (verdict == GW_SUMMER_UNDECIDED)
+        return;
+    gw_job_fault fault = {GW_EVENT(LINK_LOST), silent_ms};
+    gw_error_set(&fault.cause, GW_FAILED, "%s lost %s, which sums for its host%s: %s",
+                 worker->label, worker->member.summer->label,
+                 verdict == GW_SUMMER_GIVEN_UP ? ", so each worker there now sends for itself" : "",
+                 link->reason);
+    gw_job_recover_from(job, &fault, at);
+}
+
 /* A stream that has merely ended is opened once more, by a new plan, before anyone is blamed. */
 void gw_job_links_broke(gw_job *job, gw_node *worker, const Gw__Heartbeat *heartbeat,
                         gw_moment at) {
     const Gw__BrokenLink *link = heartbeat->broken_links[0];
     const gw_plan_server *found = gw_plan_find_server(&job->plan, link->server);
     int64_t silent_ms = (int64_t)GW_MIN(link->silent_ms, INT32_MAX);
+    if (worker->member.summer != worker) {
+        summer_link_broke(job, worker, link, silent_ms, at);
+        return;
+    }
     if (!found || gw_faults_tolerate_silence(&job->faults, silent_ms))
         return;
     const gw_node *server = found->node;

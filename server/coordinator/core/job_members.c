@@ -137,6 +137,7 @@ void gw_job_joined(gw_job *job, gw_node *node, const Gw__Join *join, gw_moment a
     gw_replicas_take_position(&job->replica, node, join->position,
                               job->life.phase == GW_PHASE_REGROUPING);
     gw_joins_admit(node, join);
+    gw_host_groups_admit(node, join);
     gw_faults_worker_returned(&job->faults, node);
     if (!gw_job_has_plan(job))
         gw_wait_restart_clock(&job->wait, at);

@@ -15,7 +15,9 @@
 #include "server/coordinator/core/parts/event_log.h"
 #include "server/coordinator/core/parts/faults.h"
 #include "server/coordinator/core/parts/handover.h"
+#include "server/coordinator/core/parts/host_groups.h"
 #include "server/coordinator/core/parts/joins.h"
+#include "server/coordinator/core/parts/kept_slots.h"
 #include "server/coordinator/core/parts/non_finite.h"
 #include "server/coordinator/core/parts/wait.h"
 

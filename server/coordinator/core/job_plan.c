@@ -10,6 +10,7 @@ typedef struct draft {
     uint64_t *slot_hosts;         /* NULL if all nodes are on one host */
     protobuf_c_boolean *is_exact; /* NULL if no tensor is */
     Gw__PlannedServer servers[GW_SERVER_LIMIT], *server_list[GW_SERVER_LIMIT];
+    Gw__PlannedServer summers[GW_SLOT_LIMIT / 2], *summer_list[GW_SLOT_LIMIT / 2];
     double weights[GW_SERVER_LIMIT];
     gw_cuts cuts;
 } draft;
@@ -30,6 +31,24 @@ static size_t list_servers(gw_job *job, draft *parts) {
         server->host = job->flow.is_local ? 0 : node->host;
         server->probe_bytes = server->connection == 0 ? job->links.probe_bytes : 0;
         parts->weights[i] = parts->weights[i % job->plan.server_count];
+    }
+    return count;
+}
+
+static size_t list_summers(const gw_job *job, draft *parts) {
+    size_t count = 0;
+    GW_EACH_MEMBER (&job->members, node) {
+        if (node->member.group_slots <= node->member.slot_count)
+            continue;
+        Gw__PlannedServer *summer = parts->summer_list[count] = &parts->summers[count];
+        gw__planned_server__init(summer);
+        summer->process_id = node->process_id;
+        summer->name = node->name;
+        summer->address = node->member.address;
+        summer->pulses = summer->paces = true;
+        summer->host = node->host;
+        summer->probe_bytes = job->links.probe_bytes;
+        count++;
     }
     return count;
 }
@@ -89,6 +108,10 @@ static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     plan.chain = job->replica.chain;
     plan.slot_workers = parts->slot_workers;
     plan.n_slot_workers = job->spec.slots;
+    plan.slot_summers = job->plan.slot_summers;
+    plan.n_slot_summers = gw_host_groups_are_used(&job->plan) ? job->spec.slots : 0;
+    plan.summers = parts->summer_list;
+    plan.n_summers = list_summers(job, parts);
     plan.followers = parts->followers;
     plan.n_followers = gw_joins_start_plan(&job->joins, parts->followers);
     plan.keeps_offer = gw_job_keep_offers(job);
@@ -141,6 +164,7 @@ void gw_job_plan(gw_job *job, gw_node *const *servers, uint32_t count, gw_moment
     gw_job_release_slow_workers(job, at);
     gw_link_review_mark_workers(&job->links, at);
     bool is_assigned = gw_plan_assign(&job->plan, &job->pace, servers, count, &error) == GW_OK &&
+                       gw_host_groups_form(&job->plan, &error) == GW_OK &&
                        gw_link_review_begin_plan(&job->links, at, &error) == GW_OK;
     Gw__Plan *message = is_assigned ? make_message(job, &error) : NULL;
     if (!message) {

@@ -47,7 +47,7 @@ static void tune(gw_job *job, gw_moment at) {
             &job->events, (Gw__Event){.kind = GW_EVENT(SLOTS_DEALT)}, at,
             "the workers' speeds differ, and another deal should be %.1f times as fast", gain);
     gw_job_review_links(job, at);
-    if (gw_flow_refit(&job->flow, job->replica.step, at) || gain > 0)
+    if (gw_flow_refit(&job->flow, job->replica.step, at) || gain > 0 || job->plan.is_for_one_step)
         gw_plan_want_change(&job->plan, at);
 }
 

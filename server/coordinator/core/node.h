@@ -64,6 +64,15 @@ typedef struct gw_member {
     /* plan.c */
     uint32_t slot_count;
 
+    /* host_groups.c */
+    char address[GW_ADDRESS_BYTES]; /* at which it can sum for others */
+    uint64_t machine;       /* workers with the same one can be summed together; 0 for none */
+    struct gw_node *summer; /* that sends its slots to the servers; it may be the worker itself */
+    uint32_t group_slots, next_slot; /* a summer's: all that it sends; and scratch */
+    uint32_t sent_gradients;         /* how many slots and partial sums it sends to the servers */
+    uint32_t broken_sums;            /* how often a stream to it has ended */
+    int64_t summer_lost_ms;          /* when it first reported its summer's link as broken; or 0 */
+
     /* reports.c */
     uint32_t slots_sent, slots_seen; /* the second is scratch */
     bool has_reported, is_waiting;
@@ -91,7 +100,8 @@ typedef struct gw_node {
     bool welcomed;              /* a server is not, until it has been dialled back */
     bool keeps_first_plan;      /* a rank that cannot follow its job to another plan */
     bool paces, is_draining;
-    bool is_hung; /* by its own account */
+    bool names_host; /* `host` is from its own word, and not from its address */
+    bool is_hung;    /* by its own account */
     int64_t heard_ms, away_ms;
 
     char address[GW_ADDRESS_BYTES]; /* where a server listens, or another comes from */

@@ -65,7 +65,9 @@ static void name_node(gw_registry *registry, gw_node *node, const char *asked) {
 
 static gw_status check(const gw_registry *registry, const Gw__Register *asked, gw_error *error) {
     gw_address address;
-    if (asked->protocol_version != GW_PROTOCOL_VERSION)
+    uint32_t oldest =
+        asked->role == GW__ROLE__ROLE_LIBRARY ? GW_OLDEST_RANK_VERSION : GW_PROTOCOL_VERSION;
+    if (asked->protocol_version < oldest || asked->protocol_version > GW_PROTOCOL_VERSION)
         return gw_fail(error, GW_INVALID, "it speaks protocol version %u, and the coordinator %d",
                        asked->protocol_version, GW_PROTOCOL_VERSION);
     if (asked->process_id == 0 || asked->role < GW__ROLE__ROLE_SERVER ||
@@ -107,6 +109,7 @@ gw_status gw_registry_add(gw_registry *registry, gw_peer peer, const char *host,
                       .keeps_first_plan = asked->role == GW__ROLE__ROLE_LIBRARY && !asked->recovers,
                       .paces = asked->paces,
                       .host = host_of(asked, host),
+                      .names_host = asked->host[0] != 0,
                       .is_draining = asked->is_draining,
                       .is_hung = asked->is_hung,
                       .away_ms = (int64_t)GW_MIN(asked->away_ms, INT32_MAX),

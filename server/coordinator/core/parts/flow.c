@@ -25,7 +25,7 @@ enum {
 void gw_flow_measure(gw_flow_fit *flow, const gw_node *node, const Gw__Report *report) {
     if (report->sending_us == 0)
         return;
-    double bytes = (double)flow->slot_bytes * node->member.slot_count;
+    double bytes = (double)flow->slot_bytes * node->member.sent_gradients;
     flow->rate = fmax(flow->rate, 1e6 * bytes / (double)report->sending_us);
 }
 
@@ -74,7 +74,7 @@ bool gw_flow_refit(gw_flow_fit *flow, uint64_t step, gw_moment at) {
     bool is_set = spec->settings && spec->settings->exchange.connections;
     bool is_changed =
         (is_telling || flow->chunk_bytes) &&
-        fit_chunks(flow, spec->slots, (double)plan->worker_count / plan->server_count);
+        fit_chunks(flow, plan->sent_gradients, (double)plan->sender_count / plan->server_count);
     is_changed |= is_telling && !is_set && fit_connections(flow, plan->server_count);
     double chunk_bytes = (double)(flow->chunk_bytes ? flow->chunk_bytes : GW_MOST_CHUNK_BYTES);
     if (is_changed)
@@ -135,10 +135,10 @@ static host_link link_of(const gw_plan *plan, const gw_plan_server *planned) {
         weights += other->host == server->host ? plan->servers[i].speed : 0;
     }
     GW_EACH_MEMBER (plan->members, node) {
-        slots += node->host == server->host ? node->member.slot_count : 0;
-        workers += node->host == server->host && node->member.slot_count > 0;
+        slots += node->host == server->host ? node->member.sent_gradients : 0;
+        workers += node->host == server->host && node->member.sent_gradients > 0;
     }
-    return (host_link){speed, slots, fmax(plan->spec->slots - slots - workers, 0.01),
+    return (host_link){speed, slots, fmax(plan->sent_gradients - slots - workers, 0.01),
                        planned->speed / weights};
 }
 

@@ -3,18 +3,25 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "server/coordinator/core/parts/host_groups.h"
+
 /* Of two workers that differ by less, none is left out without the other. */
 #define TELLING_RATIO 1.1
 
 static void add_link(gw_step_model *model, gw_link *link, double send_s, double receive_s,
-                     uint32_t workers) {
-    uint32_t slots = link->node->member.slot_count;
+                     const gw_plan *plan) {
+    const gw_member *member = &link->node->member;
     if (link->is_server) {
-        model->server_receive_s = fmax(model->server_receive_s, receive_s);
-        model->server_send_s = fmax(model->server_send_s, send_s / workers);
+        model->server_receive_s = fmax(model->server_receive_s, receive_s / plan->sent_gradients);
+        model->server_send_s = fmax(model->server_send_s, send_s / plan->sender_count);
     } else {
         model->workers[model->worker_count++] =
-            (gw_worker_times){link->compute_s, send_s / slots, receive_s, slots, link};
+            (gw_worker_times){link->compute_s,
+                              send_s / GW_MAX(member->sent_gradients, 1),
+                              receive_s,
+                              member->slot_count,
+                              member->sent_gradients,
+                              link};
     }
 }
 
@@ -24,7 +31,7 @@ static double seconds_for_share(const gw_link_gains *gains, const gw_link *link,
     const gw_plan *plan = gains->plan;
     if (link->share > 0)
         return gw_link_seconds(link, way) * share / link->share;
-    double gradients = way == GW_SENDING ? plan->worker_count : plan->spec->slots;
+    double gradients = way == GW_SENDING ? plan->sender_count : plan->sent_gradients;
     return link->rates[way] > 0 ? gradients * share * gains->slot_bytes / link->rates[way] : 0;
 }
 
@@ -32,7 +39,8 @@ static double seconds_for_share(const gw_link_gains *gains, const gw_link *link,
 static gw_step_model fill_model(const gw_link_gains *gains, const double *shares,
                                 double (*best)[GW_DIRECTIONS]) {
     const gw_link_rates *rates = gains->rates;
-    gw_step_model model = {gains->workers, .slots = gains->plan->spec->slots};
+    gw_step_model model = {gains->workers, .slots = gains->plan->spec->slots,
+                           .sums = gw_host_groups_are_used(gains->plan)};
     GW_EACH_LINK (rates, link) {
         double seconds[GW_DIRECTIONS];
         for (gw_direction way = 0; way < GW_DIRECTIONS; way++) {
@@ -42,8 +50,7 @@ static gw_step_model fill_model(const gw_link_gains *gains, const double *shares
             if (shares && link->is_server)
                 seconds[way] = seconds_for_share(gains, link, way, shares[link - rates->links]);
         }
-        add_link(&model, link, seconds[GW_SENDING], seconds[GW_RECEIVING],
-                 rates->count - rates->server_count);
+        add_link(&model, link, seconds[GW_SENDING], seconds[GW_RECEIVING], gains->plan);
     }
     return model;
 }

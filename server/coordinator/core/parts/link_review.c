@@ -295,8 +295,9 @@ static void record(gw_link *link, gw_slow_node *slow, const best_rates *best) {
         slow->speed = fmin(fmax(relative_rate(link, best, way), 1e-6), 1);
         return;
     }
-    double bytes = link->bytes[GW_SENDING] / link->node->member.slot_count;
-    double own_s = gw_link_seconds(link, GW_SENDING) / link->node->member.slot_count;
+    double gradients = GW_MAX(link->node->member.sent_gradients, 1);
+    double bytes = link->bytes[GW_SENDING] / gradients;
+    double own_s = gw_link_seconds(link, GW_SENDING) / gradients;
     double usual_s = fmax(link->compute_s, bytes / fmax(best->of_role[0][GW_SENDING], 1));
     slow->drag = fmax(own_s / fmax(usual_s, 1e-9) - 1, 0);
 }

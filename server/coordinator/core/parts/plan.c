@@ -3,11 +3,15 @@
 #include "common/base/memory.h"
 
 gw_status gw_plan_allocate(gw_plan *plan, gw_error *error) {
+    GW_TRY(GW_NEW(plan->slot_summers, plan->spec->slots, error));
+    GW_TRY(GW_NEW(plan->slot_keepers, plan->spec->slots, error));
     return GW_NEW(plan->slot_members, plan->spec->slots, error);
 }
 
 void gw_plan_free(gw_plan *plan) {
     GW_DROP(plan->slot_members, free);
+    GW_DROP(plan->slot_summers, free);
+    GW_DROP(plan->slot_keepers, free);
     GW_DROP(plan->servers, free);
     GW_DROP(plan->server_ids, free);
     GW_DROP(plan->message, gw_wire_free);

@@ -12,13 +12,17 @@ typedef struct gw_plan_server {
 typedef struct gw_plan {
     const gw_spec *spec;
     const gw_members *members;
-    gw_node **slot_members; /* [slot] */
+    gw_node **slot_members;                /* [slot] */
+    uint64_t *slot_summers;                /* [slot]; host_groups.c writes this and the next two */
+    uint32_t sender_count, sent_gradients; /* the workers that send to the servers, and their sum */
+    uint64_t *slot_keepers;                /* [slot]; kept_slots.c writes this */
     gw_plan_server *servers;
     uint64_t *server_ids; /* these, and `worker_count`, outlast the plan */
     uint32_t worker_count, server_count, server_id_count, accepted_count;
     Gw__Plan *message; /* kept until the workers have it */
     bool has_started;  /* the workers have had a plan, now or earlier */
     bool is_change_wanted;
+    bool is_for_one_step; /* its slots were dealt by who had kept them */
     int64_t change_wanted_ms;
     char lack_of_room[GW_CAUSE_BYTES]; /* a server's words, if it had no memory for the last plan */
 } gw_plan;

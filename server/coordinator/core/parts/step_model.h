@@ -2,20 +2,24 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct gw_worker_times {
-    double compute_s, send_s; /* for one slot */
-    double receive_s;         /* for the step's results */
+    double compute_s; /* for one slot */
+    double send_s;    /* for one gradient, which is a slot or a partial sum */
+    double receive_s; /* for the step's results */
     uint32_t slots;
+    uint32_t gradients;   /* 0 if a neighbour sends for it */
     struct gw_link *link; /* the caller's */
 } gw_worker_times;
 
 typedef struct gw_step_model {
     gw_worker_times *workers;
     uint32_t worker_count, slots;
+    bool sums; /* workers add their slots up before they send them */
 
-    /* The longest that any server takes, for its shard of all slots and for one worker's results.
+    /* The longest that any server takes for its shard of one gradient, and of one worker's results.
      */
     double server_receive_s, server_send_s;
 } gw_step_model;

@@ -171,6 +171,14 @@ GW_API gw_status gw_exchange_push_many(gw_exchange *exchange, const gw_push_entr
  * unless NULL, is done when the whole slot has left, and its gradients' memory is free again. */
 GW_API gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_error *error);
 
+/* Optional, before each slot of an elastic step. If a fault called this step off after the worker
+ * had finished that slot, the library may have kept it. It then sends it again and sets
+ * `*is_reused`, and the program skips the slot's begin, pushes and flush, but gives its loss again.
+ * `flush` is as for gw_exchange_flush. In a program that calls this, the gradients of a step that
+ * was called off must stay as they are until gw_elastic_next has returned. */
+GW_API gw_status gw_exchange_reuse(gw_exchange *exchange, uint32_t slot, gw_handle *flush,
+                                   bool *is_reused, gw_error *error);
+
 /* Optional, before the commit: a slot's mean loss, to be averaged like its gradients. */
 GW_API gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss,
                                       gw_error *error);

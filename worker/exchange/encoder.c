@@ -1,0 +1,268 @@
+#include "worker/exchange/encoder.h"
+
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "common/base/trace.h"
+
+typedef enum buffer_state {
+    FREE,
+    ENCODING,
+    ENCODED,
+    LENT
+} buffer_state;
+
+typedef struct send_buffer {
+    gw_chunk_encoder *encoder;
+    uint32_t server;
+    buffer_state state;
+    uint64_t number; /* among those that were taken for its server */
+    gw_outgoing_chunk outgoing;
+    Gw__Contribution header;
+    gw_run *runs;
+    uint8_t *buffer, *place; /* its own memory, and where this chunk is encoded */
+    uint8_t *kept;           /* where it is kept for another plan, or NULL */
+    bool is_encoded;
+    gw_task task;
+    gw_loan loan;
+    int64_t sent_us; /* for the trace */
+} send_buffer;
+
+typedef struct server_buffers {
+    send_buffer *buffers, *last_taken;
+    uint64_t taken_count, lent_count;
+    bool is_closed;
+} server_buffers;
+
+struct gw_chunk_encoder {
+    gw_exchange *exchange;
+    const gw_layout *layout;
+    gw_encoder_outlet outlet;
+    server_buffers *servers;
+    uint32_t server_buffer_count;
+    send_buffer *buffers;
+    gw_run *runs;    /* of all send buffers */
+    uint8_t *memory; /* likewise */
+    bool is_retired;
+    uint32_t buffers_out, buffers_unsent; /* the latter still read the layout and the gradients */
+
+    /* These belong to a device's encoding thread. */
+    gw_task_queue on_device; /* send buffers that the device is still working on */
+    gw_task device_failed;
+    gw_error device_fault;
+};
+
+static const gw_chunk *chunk_of(const send_buffer *held) {
+    return &held->encoder->layout->chunks[held->outgoing.chunk];
+}
+
+static void free_if_unused(gw_chunk_encoder *encoder) {
+    if (!encoder->is_retired || encoder->buffers_out > 0)
+        return;
+    gw_staging *staging = encoder->exchange->caller.staging;
+    staging->release(staging, encoder->memory);
+    free(encoder->runs);
+    free(encoder->buffers);
+    free(encoder->servers);
+    free(encoder);
+}
+
+static void buffer_returned(void *context) {
+    send_buffer *returned = context;
+    gw_chunk_encoder *encoder = returned->encoder;
+    gw_exchange *exchange = encoder->exchange;
+    gw_participant *participant = &exchange->plan.participant;
+    bool has_left = !encoder->servers[returned->server].is_closed;
+    GW_TRACE("send", returned->sent_us, returned->header.step, "chunk", returned->header.chunk,
+             .is_elsewhere = true);
+    returned->state = FREE;
+    encoder->buffers_out--;
+    gw_monitor_enter(&exchange->monitor);
+    exchange->buffers_out--;
+    if (has_left) {
+        exchange->progress++;
+        gw_link_monitor_moved(&exchange->plan.link_monitor);
+        gw_meter_left(&exchange->meter,
+                      gw_participant_is_last_turn(participant, returned->outgoing.turn),
+                      gw_now_us());
+    }
+    if (!has_left || gw_participant_sent(participant, returned->header.step, &returned->outgoing))
+        gw_monitor_notify(&exchange->monitor);
+    gw_monitor_leave(&exchange->monitor);
+    if (has_left)
+        exchange->pump.run(exchange->pump.context);
+    else
+        free_if_unused(encoder);
+}
+
+static void lend(send_buffer *ready) {
+    gw_chunk_encoder *encoder = ready->encoder;
+    gw_exchange *exchange = encoder->exchange;
+    const gw_chunk *chunk = chunk_of(ready);
+    ready->state = LENT;
+    ready->sent_us = gw_trace_now_us();
+    gw_loan_begin(&ready->loan, exchange->loop, (gw_piece){ready->place, chunk->bytes});
+    encoder->buffers_unsent--;
+    if (encoder->servers[ready->server].is_closed) {
+        gw_loan_end(&ready->loan);
+        if (encoder->buffers_unsent == 0) /* the next plan may be waiting for that */
+            gw_loop_post(exchange->loop, &exchange->pump);
+        return;
+    }
+    gw_monitor_enter(&exchange->monitor);
+    gw_meter_leaving(&exchange->meter, chunk,
+                     gw_participant_is_last_turn(&exchange->plan.participant, ready->outgoing.turn),
+                     gw_now_us());
+    gw_meter_sent(&exchange->meter, encoder->outlet.is_local ? 0 : chunk->bytes);
+    gw_monitor_leave(&exchange->monitor);
+    encoder->outlet.encoded(encoder->outlet.context, ready->server, &ready->header, &ready->loan);
+}
+
+static send_buffer *next_to_lend(const gw_chunk_encoder *encoder, const server_buffers *server) {
+    for (send_buffer *each = server->buffers; each < server->buffers + encoder->server_buffer_count;
+         each++)
+        if (each->state == ENCODED && each->number == server->lent_count)
+            return each;
+    return NULL;
+}
+
+static void finish_encoding(void *context) {
+    send_buffer *done = context;
+    server_buffers *server = &done->encoder->servers[done->server];
+    done->state = ENCODED;
+    for (send_buffer *next; (next = next_to_lend(done->encoder, server)); lend(next))
+        server->lent_count++;
+}
+
+static void begin_encoding(send_buffer *taken) {
+    gw_staging *staging = taken->encoder->exchange->caller.staging;
+    int64_t began_us = gw_trace_now_us();
+    staging->encode(staging, chunk_of(taken)->bucket, chunk_of(taken)->coding, taken->runs,
+                    chunk_of(taken)->span_count, taken->place);
+    GW_TRACE("encode", began_us, taken->header.step, "chunk", taken->header.chunk);
+    taken->task.run = finish_encoding;
+}
+
+static void encode_on_host(void *context) {
+    send_buffer *taken = context;
+    begin_encoding(taken);
+    gw_loop_post(taken->encoder->exchange->loop, &taken->task);
+}
+
+static void device_failed(void *context) {
+    gw_chunk_encoder *encoder = context;
+    encoder->outlet.failed(encoder->outlet.context, &encoder->device_fault);
+}
+
+/* A device is given all that is waiting before we wait for the device. */
+static void encode_on_device(void *context) {
+    send_buffer *taken = context;
+    gw_chunk_encoder *encoder = taken->encoder;
+    gw_staging *staging = encoder->exchange->caller.staging;
+    gw_loop *loop = encoder->exchange->loop;
+    begin_encoding(taken);
+    gw_task_queue_push(&encoder->on_device, &taken->task);
+    if (gw_lane_has_backlog(encoder->exchange->codec_threads.device_encoder))
+        return;
+    if (encoder->device_fault.status == GW_OK && staging->encoded(staging, &encoder->device_fault))
+        gw_loop_post(loop, &encoder->device_failed);
+    /* The encoder may be freed as soon as its last send buffer is back. */
+    gw_task_queue encoded = encoder->on_device;
+    encoder->on_device = (gw_task_queue){0};
+    for (gw_task *task; (task = gw_task_queue_pop(&encoded)); gw_loop_post(loop, task)) {
+        const send_buffer *done = task->context;
+        if (done->kept)
+            memcpy(done->kept, done->place, chunk_of(done)->bytes);
+    }
+}
+
+Gw__Contribution *gw_chunk_encoder_take(gw_chunk_encoder *encoder, uint32_t index) {
+    gw_exchange *exchange = encoder->exchange;
+    gw_participant *participant = &exchange->plan.participant;
+    server_buffers *server = &encoder->servers[index];
+    send_buffer *spare = server->buffers, *end = spare + encoder->server_buffer_count;
+    while (spare < end && spare->state != FREE)
+        spare++;
+    if (spare == end || server->is_closed)
+        return NULL;
+    gw_monitor_enter(&exchange->monitor);
+    bool is_taken =
+        gw_participant_take(participant, index, &spare->outgoing, &spare->header, spare->runs);
+    uint8_t *kept =
+        is_taken ? gw_participant_place_for(participant, &spare->outgoing, &spare->is_encoded)
+                 : NULL;
+    exchange->buffers_out += is_taken;
+    gw_monitor_leave(&exchange->monitor);
+    if (!is_taken)
+        return NULL;
+    encoder->buffers_out++;
+    encoder->buffers_unsent++;
+    spare->state = ENCODING;
+    spare->number = server->taken_count++;
+    spare->kept = kept;
+    /* A device copies much faster into its own buffers, which are pinned. */
+    bool is_direct = spare->is_encoded || exchange->caller.staging->in_host_memory;
+    spare->place = kept && is_direct ? kept : spare->buffer;
+    server->last_taken = spare;
+    return &spare->header;
+}
+
+void gw_chunk_encoder_start(gw_chunk_encoder *encoder, uint32_t server) {
+    gw_codec_threads *threads = &encoder->exchange->codec_threads;
+    send_buffer *taken = encoder->servers[server].last_taken;
+    bool is_on_host = encoder->exchange->caller.staging->in_host_memory;
+    bool is_copy = is_on_host && encoder->layout->codec == GW_CODEC_NONE;
+    if (is_copy && !taken->kept && chunk_of(taken)->span_count == 1 && taken->runs[0].values) {
+        taken->place = (uint8_t *)taken->runs[0].values;
+    } else if (!taken->is_encoded && is_copy && threads->count == 1) {
+        begin_encoding(taken); /* here, since the bytes are then in this core's cache */
+    } else if (!taken->is_encoded) {
+        taken->task = (gw_task){is_on_host ? encode_on_host : encode_on_device, taken};
+        gw_lane_post(gw_codec_threads_encoder(threads), &taken->task);
+        return;
+    }
+    finish_encoding(taken);
+}
+
+gw_status gw_chunk_encoder_create(gw_exchange *exchange, gw_encoder_outlet outlet,
+                                  gw_chunk_encoder **out, gw_error *error) {
+    const gw_layout *layout = &exchange->plan.participant.layout;
+    GW_TRY(GW_NEW(*out, 1, error));
+    gw_chunk_encoder *encoder = *out;
+    /* Each thread encodes one chunk while another is being sent. */
+    uint32_t each = 2 * (uint32_t)GW_DIVIDE_UP(exchange->threads, layout->server_count);
+    *encoder = (gw_chunk_encoder){exchange, layout, outlet, .server_buffer_count = each,
+                                  .device_failed = {device_failed, encoder}};
+    gw_staging_needs needs = {layout->bucket_count, layout->server_count * each,
+                              GW_ROUND_UP((size_t)layout->most_chunk_bytes, 64)};
+    gw_staging *staging = exchange->caller.staging;
+    GW_TRY(staging->begin(staging, &needs, &encoder->memory, error));
+    GW_TRY(GW_NEW(encoder->servers, layout->server_count, error));
+    GW_TRY(GW_NEW(encoder->buffers, needs.buffers, error));
+    GW_TRY(GW_NEW(encoder->runs, (size_t)needs.buffers * layout->most_chunk_spans, error));
+    for (size_t i = 0; i < needs.buffers; i++) {
+        send_buffer *buffer = &encoder->buffers[i];
+        *buffer = (send_buffer){encoder, (uint32_t)(i / each),
+                                .runs = encoder->runs + i * layout->most_chunk_spans,
+                                .buffer = encoder->memory + i * needs.buffer_bytes,
+                                .loan.returned = {buffer_returned, buffer}};
+        encoder->servers[i / each].buffers = buffer - i % each;
+    }
+    return GW_OK;
+}
+
+void gw_chunk_encoder_close_server(gw_chunk_encoder *encoder, uint32_t server) {
+    encoder->servers[server].is_closed = true;
+}
+
+bool gw_chunk_encoder_is_busy(const gw_chunk_encoder *encoder) {
+    return encoder->buffers_unsent > 0;
+}
+
+void gw_chunk_encoder_retire(gw_chunk_encoder *encoder) {
+    gw_staging *staging = encoder->exchange->caller.staging;
+    staging->end(staging);
+    encoder->is_retired = true;
+    free_if_unused(encoder);
+}
