@@ -34,9 +34,22 @@ class Comparison:
 LOOPBACK = Hosts(servers=2, megabits=0)
 COMPARISONS = {
     "gigabit": Comparison(
-        "1 Gbit/s, 4 servers", Hosts(), ["Gloo", "wire", "none", "int8", "int4", "topk"]
+        "1 Gbit/s, 4 servers",
+        Hosts(),
+        ["Gloo", "wire", "none", "int8", "int4", "topk", "none TLS", "int8 TLS"],
     ),
     "bf16": Comparison("the same, in bf16", Hosts(), ["Gloo bf16", "bf16"]),
+    "hosts": Comparison(
+        "1 Gbit/s, 2 hosts of 4 ranks, 2 servers",
+        Hosts(8, 2, per_host=4),
+        ["Gloo", "Gloo by host", "none", "int8", "int8 TLS"],
+    ),
+    "ten": Comparison(
+        "10 Gbit/s, 4 servers",
+        Hosts(megabits=10_000),
+        ["Gloo", "none", "int8", "none TLS", "int8 TLS"],
+        steps=5,
+    ),
     "shared": Comparison(
         "1 Gbit/s, servers on the workers' hosts", Hosts(shared=4), ["Gloo", "none", "int8"]
     ),
@@ -55,23 +68,12 @@ COMPARISONS = {
         for algorithm in ("cubic", "bbr")
     },
     "loopback": Comparison(
-        "loopback, 2 servers",
+        "one host, 2 servers",
         LOOPBACK,
-        [
-            "Gloo",
-            "MPI TCP",
-            "MPI shared memory",
-            "none",
-            "bf16",
-            "int8",
-            "int4",
-            "topk",
-            "none TLS",
-            "int8 TLS",
-        ],
+        ["Gloo", "MPI TCP", "MPI shared memory", "none", "bf16", "int8", "int4", "topk"],
         steps=7,
     ),
-    "small": Comparison("loopback, 4 KiB", LOOPBACK, ["Gloo", "none"], 4096, 200),
+    "small": Comparison("one host, 4 KiB", LOOPBACK, ["Gloo", "none"], 4096, 200),
 }
 
 
@@ -89,7 +91,9 @@ def run_ranks(cluster: Cluster, bed: Testbed, size: int, steps: int, codec: str)
     options = ["--job", "bench", "--world", bed.hosts.workers, "--size", size, "--steps", steps]
     options += ["--codec", codec, "--insecure"]
     ranks = [
-        cluster.spawn("bench", "reduce", "--rank", rank, *options, host=bed.lab.on(rank))
+        cluster.spawn(
+            "bench", "reduce", "--rank", rank, *options, host=bed.lab.on(bed.hosts.host_of(rank))
+        )
         for rank in range(bed.hosts.workers)
     ]
     results = [last_json(rank.communicate(timeout=600)[0]) for rank in ranks]
@@ -114,7 +118,8 @@ def time_once(contender: str, comparison: Comparison, bed: Testbed, gloo: list[P
         return time_mpi("tcp" if contender.endswith("TCP") else "vader", comparison)
     if contender.startswith("Gloo"):
         kind = "bfloat16" if contender.endswith("bf16") else "float32"
-        answers = ask(gloo, f"reduce {kind} {comparison.size // 4} {comparison.steps}")
+        task = "by-host" if contender.endswith("by host") else "reduce"
+        answers = ask(gloo, f"{task} {kind} {comparison.size // 4} {comparison.steps}")
         return max(float(json.loads(answer)["ms"]) for answer in answers)
     return time_gradwire(contender, comparison, bed)
 

@@ -24,12 +24,16 @@ class Hosts:
     delay_ms: float = 0
     shared: int = 0  # of the servers, on the workers' own hosts
     congestion_control: str = ""  # in place of this machine's
+    per_host: int = 1  # workers
+
+    def host_of(self, worker: int) -> int:
+        return worker // self.per_host
+
+    def count(self) -> int:
+        return self.host_of(self.workers) + self.servers - self.shared
 
     def server_hosts(self) -> list[int]:
-        return [
-            *range(self.shared),
-            *range(self.workers, self.workers + self.servers - self.shared),
-        ]
+        return [*range(self.shared), *range(self.host_of(self.workers), self.count())]
 
     def wire_ms(self, size: float) -> float:
         """For that many bytes to pass one link."""
@@ -37,7 +41,7 @@ class Hosts:
 
 
 class Testbed:
-    """Worker n has host n. The coordinator shares the last server's."""
+    """The workers have the first hosts. The coordinator shares the last server's."""
 
     def __init__(self, hosts: Hosts, lab: Lab | Loopback) -> None:
         self.hosts, self.lab = hosts, lab
@@ -52,7 +56,7 @@ class Testbed:
             yield cluster
 
     def add_workers(self, cluster: Cluster, *more: object) -> None:
-        for host in range(self.hosts.workers):
+        for host in map(self.hosts.host_of, range(self.hosts.workers)):
             options = ["--insecure", "--device", "cpu", "--threads", "1", *more]
             cluster.add("worker", *options, host=self.lab.on(host))
 
@@ -68,6 +72,7 @@ class Testbed:
                 | {
                     "MEETING": f"file://{directory}/meeting",
                     "WORLD_SIZE": str(self.hosts.workers),
+                    "LOCAL_WORLD_SIZE": str(self.hosts.per_host),
                     "GLOO_SOCKET_IFNAME": self.lab.interface,
                     "GRADWIRE_INSECURE": "1",
                     "GRADWIRE_LIBRARY": str(BUILD / "lib" / "libgradwire.so"),
@@ -76,7 +81,11 @@ class Testbed:
             )
             ranks = []
             for rank in range(self.hosts.workers):
-                command = [*self.lab.on(rank), sys.executable, *map(str, arguments)]
+                command = [
+                    *self.lab.on(self.hosts.host_of(rank)),
+                    sys.executable,
+                    *map(str, arguments),
+                ]
                 process = subprocess.Popen(
                     command,
                     env=shared | {"RANK": str(rank)},
@@ -91,7 +100,7 @@ class Testbed:
 
 @contextmanager
 def testbed(hosts: Hosts) -> Iterator[Testbed]:
-    count = hosts.workers + hosts.servers - hosts.shared
+    count = hosts.count()
     lab = Lab(count, hosts.megabits, hosts.delay_ms) if hosts.megabits else Loopback()
     with closing(lab):
         if isinstance(lab, Lab) and hosts.congestion_control:

@@ -1,14 +1,17 @@
 """One rank of the PyTorch peers. For each request on stdin it prints a line of JSON.
 
 reduce TYPE VALUES STEPS     Gloo's all-reduce alone
+by-host TYPE VALUES STEPS    a reduce within each host, an all-reduce among hosts, and a broadcast
 train STEPS JOB CONTENDER    whole steps of DDP, plain or with a hook
 """
 
+import functools
 import json
 import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -21,7 +24,29 @@ import gradwire.torch
 SHAPE = Shape(layers=6, heads=6, width=384, vocab=256, context=64, batch=1)
 
 
-def reduce(kind: str, values: int, steps: int, warm_up: int = 2) -> dict[str, float]:
+@functools.cache
+def reduce_by_host() -> Callable[[torch.Tensor], None]:
+    per_host = int(os.environ["LOCAL_WORLD_SIZE"])
+    first = dist.get_rank() // per_host * per_host
+    host, _ = dist.new_subgroups(per_host)
+    firsts = dist.new_group(list(range(0, dist.get_world_size(), per_host)))
+
+    def all_reduce(gradient: torch.Tensor) -> None:
+        dist.reduce(gradient, first, group=host)
+        if dist.get_rank() == first:
+            dist.all_reduce(gradient, group=firsts)
+        dist.broadcast(gradient, first, group=host)
+
+    return all_reduce
+
+
+def reduce(
+    all_reduce: Callable[[torch.Tensor], object],
+    kind: str,
+    values: int,
+    steps: int,
+    warm_up: int = 2,
+) -> dict[str, float]:
     """Only the sum is timed: filling, any change of type, the division and the check are not."""
     rank, world = dist.get_rank(), dist.get_world_size()
     gradient = torch.empty(values, dtype=getattr(torch, kind))
@@ -30,7 +55,7 @@ def reduce(kind: str, values: int, steps: int, warm_up: int = 2) -> dict[str, fl
         gradient.fill_(rank + 1)
         dist.barrier()
         began = time.perf_counter()
-        dist.all_reduce(gradient)
+        all_reduce(gradient)
         seconds.append(time.perf_counter() - began)
         dist.barrier()
     if not bool((gradient == world * (world + 1) // 2).all()):
@@ -82,10 +107,11 @@ def main() -> None:
     dist.init_process_group("gloo", os.environ["MEETING"], rank=rank, world_size=world)
     for request in sys.stdin:
         task, first, second, third = request.split()
-        if task == "reduce":
-            result = reduce(first, int(second), int(third))
-        else:
+        if task == "train":
             result = train(wrap(second, third), int(first))
+        else:
+            all_reduce = reduce_by_host() if task == "by-host" else dist.all_reduce
+            result = reduce(all_reduce, first, int(second), int(third))
         print(json.dumps(result), flush=True)
 
 
