@@ -112,16 +112,21 @@ static gw_status begin_step(const bench *b, gw_exchange *exchange, gw_error *err
     return gw_exchange_begin(exchange, b->options.rank, 1, error);
 }
 
-static gw_status reduce(bench *b, double *time_ms, gw_error *error) {
+static gw_status meet(const bench *b, gw_error *error) {
     GW_TRY(begin_step(b, b->barrier, error));
-    GW_TRY(gw_exchange_commit(b->barrier, NULL, error));
+    return gw_exchange_commit(b->barrier, NULL, error);
+}
+
+/* The ranks meet before and after, so that none fills or checks values while another is timed. */
+static gw_status reduce(bench *b, double *time_ms, gw_error *error) {
+    GW_TRY(meet(b, error));
     GW_TRY(begin_step(b, b->exchange, error));
     int64_t began_us = gw_now_us();
     for (size_t i = b->tensor_count; i-- > 0;)
         GW_TRY(gw_exchange_push(b->exchange, i, b->gradient + i * TENSOR_VALUES, NULL, error));
     GW_TRY(gw_exchange_commit(b->exchange, NULL, error));
     *time_ms = (double)(gw_now_us() - began_us) / 1e3;
-    return GW_OK;
+    return meet(b, error);
 }
 
 static gw_status measure(bench *b, gw_error *error) {
