@@ -188,13 +188,16 @@ GW_INLINE void decode_as(gw_codec codec, const uint8_t *restrict in, size_t bloc
 GW_INLINE bool add_as(gw_codec codec, const uint8_t *restrict in, size_t blocks,
                       float *restrict sum, gw_term term) {
     gw_ints largest = {0};
+    /* A product is much faster, and has the same bits if the divisor is a power of two. */
+    bool has_inverse = (gw_float_bits(term.divisor) << 9) == 0;
+    float inverse = 1 / term.divisor;
     for (; blocks > 0; blocks--, in += block_bytes(codec), sum += GW_BLOCK_VALUES) {
         UNROLLED
         for (size_t i = 0; i < GW_BLOCK_VALUES; i += GW_LANES) {
             gw_floats total = term.first ? (gw_floats){0} : gw_load(sum + i);
             total += decode_vector(codec, in, i) * term.weight;
             if (term.divisor != 1)
-                total /= term.divisor;
+                total = has_inverse ? total * inverse : total / term.divisor;
             largest = gw_max_ints(largest, gw_magnitude_bits(total));
             gw_store(sum + i, total);
         }

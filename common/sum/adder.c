@@ -8,6 +8,8 @@
  * and each stream's window absorbs jitter too. */
 #define HOLD_BYTES GW_MIB
 
+#define MOST_DEFERRED_BYTES (8 * GW_MIB)
+
 /* Blocks of one size, reused last in, first out: while workers keep pace, the same few stay in
  * cache. A spare block begins with the address of the next. */
 typedef struct block_list {
@@ -27,6 +29,7 @@ struct gw_adder {
     block_list levels, outputs; /* a job without a codec needs no outputs, and their size is 0 */
     block_list sums, additions;
     uint64_t bytes; /* of the levels and the outputs */
+    uint64_t deferred_bytes, most_deferred_bytes;
     gw_error fault;
 
     uint32_t in_flight; /* additions on the lanes, and whole sums */
@@ -86,6 +89,13 @@ static void keep_addition(gw_adder *adder, gw_addition *done) {
     keep_block(&adder->additions, done);
 }
 
+static void keep_additions(gw_adder *adder, gw_contribution *list) {
+    for (gw_contribution *next; list; list = next) {
+        next = list->next;
+        keep_addition(adder, (gw_addition *)list);
+    }
+}
+
 static void destroy_if_unused(gw_adder *adder) {
     if (!adder->is_closed || adder->in_flight > 0)
         return;
@@ -119,6 +129,8 @@ gw_status gw_adder_create(const Gw__Plan *plan, gw_shard_scope scope, gw_summing
     adder->layout = gw_shard_layout(adder->shard);
     gw_shard_size size = gw_shard_measure(adder->shard);
     adder->levels.block_bytes = GW_ROUND_UP(size.most_values * sizeof(float), 64);
+    adder->most_deferred_bytes =
+        GW_MIN(size.chunks * adder->levels.block_bytes, MOST_DEFERRED_BYTES);
     if (adder->layout->codec != GW_CODEC_NONE)
         adder->outputs.block_bytes = GW_ROUND_UP(
             GW_MAX(adder->is_partial ? size.most_sum_bytes : 0, adder->layout->most_chunk_bytes),
@@ -129,11 +141,10 @@ gw_status gw_adder_create(const Gw__Plan *plan, gw_shard_scope scope, gw_summing
 void gw_adder_close(gw_adder *adder) {
     if (!adder)
         return;
-    gw_contribution *early = adder->shard ? gw_shard_abandon(adder->shard) : NULL;
-    for (gw_contribution *next; early; early = next) {
-        next = early->next;
-        keep_addition(adder, (gw_addition *)early);
-    }
+    keep_additions(adder, adder->shard ? gw_shard_abandon(adder->shard) : NULL);
+    for (uint32_t chunk = 0; adder->open_sums && chunk < adder->layout->chunk_count; chunk++)
+        if (adder->open_sums[chunk])
+            keep_additions(adder, adder->open_sums[chunk]->first_deferred);
     adder->is_closed = true;
     destroy_if_unused(adder);
 }
@@ -150,6 +161,10 @@ uint64_t gw_adder_step_bytes(const gw_adder *adder) {
 uint64_t gw_adder_output_bytes(const gw_adder *adder) {
     const block_list *kept = adder->outputs.block_bytes ? &adder->outputs : &adder->levels;
     return gw_shard_measure(adder->shard).chunks * kept->block_bytes;
+}
+
+uint64_t gw_adder_held_bytes(const gw_adder *adder) {
+    return gw_shard_measure(adder->shard).most_early_bytes + adder->most_deferred_bytes;
 }
 
 static void sum_returned(void *context) {
@@ -171,18 +186,22 @@ gw_loan *gw_sum_lend(gw_sum *sum) {
 }
 
 static void add(gw_addition *due) {
-    const gw_contribution *contribution = &due->contribution;
-    due->began_us = gw_now_us();
-    gw_chunk_sum_add(&due->sum->arithmetic, due->adder->layout, due->adder->seed, contribution);
-    due->added_us = gw_now_us();
-    GW_TRACE("sum", due->began_us, contribution->step, "chunk", contribution->chunk);
+    int64_t began_us = gw_now_us();
+    gw_chunk_sum_add(&due->sum->arithmetic, due->adder->layout, due->adder->seed, due->pass,
+                     &due->contribution);
+    due->seconds = (double)(gw_now_us() - began_us) / 1e6;
+    GW_TRACE("sum", began_us, due->contribution.step, "chunk", due->contribution.chunk);
+}
+
+static void count(gw_adder *adder, const gw_addition *addition) {
+    bool has_made_room = gw_shard_added(adder->shard, &addition->contribution);
+    if (!adder->is_closed)
+        adder->events.counted(adder->events.context, addition, has_made_room);
 }
 
 static void finish(gw_addition *added) {
     gw_adder *adder = added->adder;
     gw_sum *sum = added->sum;
-    if (added->contribution.first)
-        sum->began_us = added->began_us;
     if (added->contribution.last && adder->is_closed) {
         keep_sum(adder, sum);
     } else if (added->contribution.last) {
@@ -190,10 +209,16 @@ static void finish(gw_addition *added) {
         sum->last = added->contribution;
         adder->in_flight++;
     }
-    bool has_made_room = gw_shard_added(adder->shard, &added->contribution);
-    if (!adder->is_closed)
-        adder->events.added(adder->events.context, added, has_made_room);
-    keep_addition(adder, added);
+    count(adder, added);
+    double members = 0, seconds = added->seconds;
+    for (const gw_contribution *each = added->pass; each; each = each->next)
+        members++;
+    for (gw_contribution *each = added->pass; each && !adder->is_closed; each = each->next) {
+        adder->deferred_bytes -= each->next ? each->bytes : 0;
+        ((gw_addition *)each)->seconds = seconds / members;
+        adder->events.added(adder->events.context, (gw_addition *)each);
+    }
+    keep_additions(adder, added->pass);
 }
 
 static void back_from_lane(void *context) {
@@ -210,34 +235,58 @@ static void add_on_lane(void *context) {
     gw_loop_post(due->adder->threads.loop, &due->task);
 }
 
-/* Finds the contribution's sum, with all the memory that adding it needs. */
-static gw_status open_sum(gw_adder *adder, gw_addition *due, gw_error *error) {
-    const gw_contribution *contribution = &due->contribution;
+/* Appends the contribution to those that are deferred in its sum. */
+static gw_status join_sum(gw_adder *adder, gw_addition *due, gw_error *error) {
+    gw_contribution *contribution = &due->contribution;
     gw_sum **open = &adder->open_sums[contribution->chunk];
     if (contribution->first) {
         if (!(*open = take_block(adder, &adder->sums, error)))
             return GW_EXHAUSTED;
-        **open = (gw_sum){{.is_partial = adder->is_partial}, .adder = adder};
+        **open =
+            (gw_sum){{.is_partial = adder->is_partial}, .began_us = gw_now_us(), .adder = adder};
     }
-    gw_chunk_sum *sum = &(*open)->arithmetic;
-    float **level = &sum->levels[gw_contribution_level(contribution)];
-    if (!*level && !(*level = take_block(adder, &adder->levels, error)))
-        return GW_EXHAUSTED;
-    due->sum = *open;
-    if (!contribution->last)
-        return GW_OK;
-    sum->output = adder->outputs.block_bytes ? take_block(adder, &adder->outputs, error)
-                                             : (uint8_t *)sum->levels[0];
-    if (!sum->output)
-        return GW_EXHAUSTED;
-    *open = NULL;
+    gw_sum *sum = due->sum = *open;
+    contribution->next = NULL;
+    *(sum->first_deferred ? &sum->last_deferred->next : &sum->first_deferred) = contribution;
+    sum->last_deferred = contribution;
     return GW_OK;
+}
+
+/* Takes the deferred contributions, with all the memory that adding them needs. */
+static gw_status prepare_pass(gw_adder *adder, gw_addition *due, gw_error *error) {
+    gw_chunk_sum *sum = &due->sum->arithmetic;
+    for (const gw_contribution *each = due->sum->first_deferred; each; each = each->next) {
+        float **level = &sum->levels[gw_contribution_level(each)];
+        if (!*level && !(*level = take_block(adder, &adder->levels, error)))
+            return GW_EXHAUSTED;
+    }
+    if (due->contribution.last) {
+        sum->output = adder->outputs.block_bytes ? take_block(adder, &adder->outputs, error)
+                                                 : (uint8_t *)sum->levels[0];
+        if (!sum->output)
+            return GW_EXHAUSTED;
+        adder->open_sums[due->contribution.chunk] = NULL;
+    }
+    due->pass = due->sum->first_deferred;
+    due->sum->first_deferred = NULL;
+    return GW_OK;
+}
+
+/* A summing worker's own chunk is never deferred, since its next slot needs the buffer. */
+static bool may_defer(const gw_adder *adder, const gw_addition *due) {
+    return !due->contribution.last && !due->loan &&
+           adder->deferred_bytes + due->contribution.bytes <= adder->most_deferred_bytes;
 }
 
 static void dispatch(gw_adder *adder, gw_addition *due) {
     const gw_summing_threads *threads = &adder->threads;
-    if (adder->fault.status != GW_OK || open_sum(adder, due, &adder->fault) != GW_OK) {
+    if (adder->fault.status != GW_OK || join_sum(adder, due, &adder->fault) != GW_OK) {
         keep_addition(adder, due);
+    } else if (may_defer(adder, due)) {
+        adder->deferred_bytes += due->contribution.bytes;
+        count(adder, due);
+    } else if (prepare_pass(adder, due, &adder->fault) != GW_OK) {
+        return;
     } else if (threads->lane_count == 0) {
         add(due);
         finish(due);

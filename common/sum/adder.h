@@ -1,5 +1,9 @@
 /* Adds a shard's contributions on summing threads, in memory that it reuses. Owned by the loop's
- * thread. */
+ * thread.
+ *
+ * One pass over all of a chunk's contributions is much faster than a pass for each. So while there
+ * is room, a contribution whose turn has come is deferred until a later one of its chunk is added.
+ */
 #pragma once
 
 #include "common/rpc/message.h"
@@ -16,6 +20,7 @@ typedef struct gw_sum {
 
     /* The rest is the adder's. */
     gw_adder *adder;
+    gw_contribution *first_deferred, *last_deferred;
     gw_loan loan;
     int64_t lent_us;
 } gw_sum;
@@ -26,7 +31,9 @@ typedef struct gw_addition {
     gw_message *message;          /* one of these two holds the payload */
     gw_loan *loan;
     bool wants_receipt;
-    int64_t began_us, added_us;
+    double seconds; /* its share of the pass that added it */
+    gw_contribution
+        *pass; /* the first of the list that ends with this one, unless it is deferred */
     gw_sum *sum;
     gw_task task;
     gw_adder *adder;
@@ -34,9 +41,10 @@ typedef struct gw_addition {
 
 /* None of these is called once the adder is closed. */
 typedef struct gw_adder_events {
-    /* If the contribution is the last, this takes ownership of `addition->sum`. `has_made_room` is
-     * as gw_shard_added returns it. */
-    void (*added)(void *context, const gw_addition *addition, bool has_made_room);
+    /* It has been added or deferred. `has_made_room` is as gw_shard_added returns it. */
+    void (*counted)(void *context, const gw_addition *addition, bool has_made_room);
+    /* If the contribution is the last, this takes ownership of `addition->sum`. */
+    void (*added)(void *context, const gw_addition *addition);
     /* The adder's memory is about to grow to that size. Failing refuses it. May be NULL. */
     gw_status (*growing)(void *context, uint64_t bytes, gw_error *error);
     void *context;
@@ -61,6 +69,9 @@ const gw_shard *gw_adder_shard(const gw_adder *adder);
  */
 uint64_t gw_adder_step_bytes(const gw_adder *adder);
 uint64_t gw_adder_output_bytes(const gw_adder *adder);
+
+/* The most that contributions which are early or deferred can take. */
+uint64_t gw_adder_held_bytes(const gw_adder *adder);
 
 /* Copies `*addition`, of which only the first four fields count, and takes ownership of its message
  * or ends its loan, even on failure. After a lack of memory, every later offer fails too. */

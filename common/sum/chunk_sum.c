@@ -1,9 +1,13 @@
 #include "common/sum/chunk_sum.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "common/base/floats.h"
 #include "common/sum/packing.h"
+
+/* All contributions are added to this many values before the next, which keeps those in cache. */
+#define PART_VALUES (8 * GW_BLOCK_VALUES)
 
 static const gw_coding plain = {GW_CODEC_NONE};
 
@@ -52,20 +56,25 @@ static bool add_payload(const gw_chunk *chunk, const gw_contribution *contributi
     return gw_codec_add(chunk->coding, payload, run, &term);
 }
 
-/* Adds one span, which begins at `offset` in each level, and then the subtrees that it completes.
- */
-static bool add_span(gw_chunk_sum *sum, const gw_chunk *chunk, const gw_contribution *contribution,
-                     gw_reader *payload, size_t offset, size_t count) {
+/* Some values of one span, and where they lie in each level. */
+typedef struct part {
+    float *levels[GW_TREE_LEVEL_LIMIT];
+    size_t count;
+} part;
+
+/* Adds a contribution, and then the subtrees that it completes. */
+static bool add_part(const gw_chunk_sum *sum, const gw_chunk *chunk, gw_contribution *contribution,
+                     const part *at) {
     bool divides = contribution->last && !sum->is_partial && contribution->total_weight > 0;
     float divisor = divides ? (float)contribution->total_weight : 1;
     uint32_t level = gw_contribution_level(contribution), lowest = levels_after(contribution) - 1;
     gw_term term = {1, level == lowest ? divisor : 1, level == levels_before(contribution)};
-    bool is_finite = add_payload(chunk, contribution, payload,
-                                 &(gw_run){sum->levels[level] + offset, count}, term);
+    bool is_finite = add_payload(chunk, contribution, &contribution->payload,
+                                 &(gw_run){at->levels[level], at->count}, term);
     for (; level > lowest; level--) {
-        gw_piece upper = {(const uint8_t *)(sum->levels[level] + offset), count * sizeof(float)};
+        gw_piece upper = {(const uint8_t *)at->levels[level], at->count * sizeof(float)};
         gw_reader reader = gw_reader_of(&upper);
-        is_finite &= gw_codec_add(plain, &reader, &(gw_run){sum->levels[level - 1] + offset, count},
+        is_finite &= gw_codec_add(plain, &reader, &(gw_run){at->levels[level - 1], at->count},
                                   &(gw_term){1, level - 1 == lowest ? divisor : 1});
     }
     return is_finite;
@@ -78,7 +87,7 @@ static void make_nans_alike(const gw_run *run) {
             run->values[i] = gw_bits_float(GW_F32_NAN);
 }
 
-static void write_span(gw_chunk_sum *sum, const gw_chunk *chunk, const gw_run *run,
+static void write_part(gw_chunk_sum *sum, const gw_chunk *chunk, const gw_run *run,
                        uint32_t tensor) {
     uint8_t *out = sum->output + sum->output_bytes;
     gw_coding coding = sum->is_partial ? plain : chunk->result_coding;
@@ -93,29 +102,47 @@ static void write_span(gw_chunk_sum *sum, const gw_chunk *chunk, const gw_run *r
     sum->output_bytes += gw_codec_bytes(coding, run->count);
 }
 
+/* The levels that hold something before the pass or after it. The others are scratch, and use the
+ * same first values for every part. */
+static uint32_t count_lasting_levels(const gw_chunk_sum *sum, const gw_contribution *first,
+                                     const gw_contribution *last) {
+    if (!last->last)
+        return GW_MAX(levels_before(first), levels_after(last));
+    return GW_MAX(levels_before(first), sum->output == (uint8_t *)sum->levels[0] ? 1U : 0);
+}
+
 void gw_chunk_sum_add(gw_chunk_sum *sum, const gw_layout *layout, uint64_t seed,
-                      const gw_contribution *contribution) {
-    const gw_chunk *chunk = &layout->chunks[contribution->chunk];
-    gw_reader payload = contribution->payload;
-    sum->is_finite |= contribution->first;
+                      gw_contribution *first, const gw_contribution *last) {
+    const gw_chunk *chunk = &layout->chunks[first->chunk];
+    sum->is_finite |= first->first;
     sum->output_bytes = 0;
-    if (sum->is_partial && contribution->sum_slots.count == 1) {
-        sum->output_bytes = payload.remaining;
-        gw_reader_take(&payload, sum->output, payload.remaining);
+    if (sum->is_partial && first->sum_slots.count == 1) {
+        sum->output_bytes = first->payload.remaining;
+        gw_reader_take(&first->payload, sum->output, sum->output_bytes);
         return;
     }
-    if (contribution->is_non_finite)
-        note_non_finite(sum, contribution->origin.slot, contribution->origin.tensor);
-    size_t offset = 0;
+    part at;
+    uint32_t levels = 0, lasting = count_lasting_levels(sum, first, last);
+    for (const gw_contribution *each = first; each; each = each == last ? NULL : each->next) {
+        levels = GW_MAX(levels, gw_contribution_level(each) + 1);
+        if (each->is_non_finite)
+            note_non_finite(sum, each->origin.slot, each->origin.tensor);
+    }
+    memcpy(at.levels, sum->levels, levels * sizeof *at.levels);
     for (const gw_span *span = chunk->spans; span < chunk->spans + chunk->span_count; span++) {
-        if (!add_span(sum, chunk, contribution, &payload, offset, span->count))
-            note_non_finite(sum, contribution->slot + contribution->slot_count - 1, span->tensor);
-        if (contribution->last) {
-            gw_run run = gw_span_run(
-                span, sum->levels[0] + offset,
-                gw_rounding_key(seed, contribution->step, GW_RESULT_SLOT, span->tensor));
-            write_span(sum, chunk, &run, span->tensor);
+        uint64_t key = gw_rounding_key(seed, first->step, GW_RESULT_SLOT, span->tensor);
+        for (uint32_t done = 0; done < span->count; done += PART_VALUES) {
+            at.count = GW_MIN(span->count - done, PART_VALUES);
+            for (gw_contribution *each = first; each; each = each == last ? NULL : each->next)
+                if (!add_part(sum, chunk, each, &at))
+                    note_non_finite(sum, each->slot + each->slot_count - 1, span->tensor);
+            if (last->last)
+                write_part(
+                    sum, chunk,
+                    &(gw_run){at.levels[0], at.count, key, (span->offset + done) / GW_BLOCK_VALUES},
+                    span->tensor);
+            for (uint32_t level = 0; level < GW_MIN(lasting, levels); level++)
+                at.levels[level] += at.count;
         }
-        offset += span->count;
     }
 }

@@ -19,7 +19,8 @@ typedef struct gw_chunk_sum {
 /* The level of the stack that a contribution is added to. */
 uint32_t gw_contribution_level(const gw_contribution *contribution);
 
-/* Needs the levels up to the contribution's, and the output for the last. The partial sum of a
- * single slot is that slot's payload as it came. */
+/* Adds the list from `first` to `last` in one pass, and consumes its payloads. Needs the levels up
+ * to each contribution's, and the output if that completes the sum. The partial sum of a single
+ * slot is that slot's payload as it came. */
 void gw_chunk_sum_add(gw_chunk_sum *sum, const gw_layout *layout, uint64_t seed,
-                      const gw_contribution *contribution);
+                      gw_contribution *first, const gw_contribution *last);

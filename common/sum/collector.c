@@ -83,19 +83,23 @@ static void update_flow_control(gw_collector *collector, uint32_t worker) {
 }
 
 /* A mean is a receipt too, but a partial sum leaves in the other direction. */
-static void added(void *context, const gw_addition *addition, bool has_made_room) {
+static void counted(void *context, const gw_addition *addition, bool has_made_room) {
     gw_collector *collector = context;
     const gw_contribution *contribution = &addition->contribution;
     worker_stream *from = &collector->workers[contribution->worker];
-    from->added_bytes += contribution->payload.remaining;
+    from->added_bytes += contribution->bytes;
     if (addition->wants_receipt && (!contribution->last || addition->sum->arithmetic.is_partial))
         send_receipt(from, 0);
-    collector->events.added(collector->events.context, addition);
     if (has_made_room)
         for (uint32_t worker = 0; worker < collector->worker_count; worker++)
             update_flow_control(collector, worker);
     else
         update_flow_control(collector, contribution->worker);
+}
+
+static void added(void *context, const gw_addition *addition) {
+    const gw_collector_events *events = &((gw_collector *)context)->events;
+    events->added(events->context, addition);
 }
 
 static gw_status growing(void *context, uint64_t bytes, gw_error *error) {
@@ -123,7 +127,7 @@ gw_status gw_collector_create(const Gw__Plan *plan, gw_shard_scope scope,
     gw_collector *collector;
     GW_TRY(GW_NEW(collector, 1, error));
     collector->events = events;
-    if (gw_adder_create(plan, scope, threads, (gw_adder_events){added, growing, collector},
+    if (gw_adder_create(plan, scope, threads, (gw_adder_events){counted, added, growing, collector},
                         &collector->adder, error) ||
         GW_NEW(collector->workers, plan->n_slot_workers, error))
         goto fail;

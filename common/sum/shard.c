@@ -225,7 +225,8 @@ gw_status gw_shard_offer(gw_shard *shard, gw_contribution *offered, gw_offer_out
     offered->next = *place;
     *place = offered;
     shard->pending[offered->worker]++;
-    shard->pending_bytes += offered->payload.remaining;
+    offered->bytes = (uint32_t)offered->payload.remaining;
+    shard->pending_bytes += offered->bytes;
     *outcome = (gw_offer_outcome){.due = take_due(shard, order)};
     return GW_OK;
 }
@@ -233,7 +234,7 @@ gw_status gw_shard_offer(gw_shard *shard, gw_contribution *offered, gw_offer_out
 bool gw_shard_added(gw_shard *shard, const gw_contribution *contribution) {
     bool was_full = shard->pending_bytes >= shard->hold_bytes;
     shard->pending[contribution->worker]--;
-    shard->pending_bytes -= contribution->payload.remaining;
+    shard->pending_bytes -= contribution->bytes;
     return was_full && shard->pending_bytes < shard->hold_bytes;
 }
 

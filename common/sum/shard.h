@@ -20,8 +20,8 @@ typedef struct gw_contribution {
     gw_codec codec;
     gw_reader payload;
     bool is_weighted;
-    uint32_t slot_count;
-    bool is_non_finite; /* a partial sum is, from `origin` on */
+    uint32_t slot_count, bytes; /* the latter of the whole payload, which adding consumes */
+    bool is_non_finite;         /* a partial sum is, from `origin` on */
     Gw__NonFinite origin;
 
     /* Set when its turn has come. */

@@ -1,5 +1,6 @@
 #include "server/aggregator/reducer.h"
 
+#include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/sum/collector.h"
@@ -38,7 +39,7 @@ static gw_status reserve(gw_reducer *reducer, gw_error *error) {
     const gw_adder *adder = gw_collector_adder(reducer->collector);
     reducer->sum_bytes = gw_adder_step_bytes(adder);
     reducer->most_sum_bytes = reducer->sum_bytes + gw_adder_output_bytes(adder);
-    uint64_t bytes = reducer->sum_bytes + gw_shard_measure(gw_adder_shard(adder)).most_early_bytes;
+    uint64_t bytes = reducer->sum_bytes + gw_adder_held_bytes(adder);
     reducer->resources->refused_bytes = bytes > reducer->resources->free_bytes ? bytes : 0;
     if (!charge(reducer, bytes))
         return gw_fail(error, GW_EXHAUSTED,
@@ -83,12 +84,11 @@ static void send_result(gw_reducer *reducer, gw_sum *sum) {
 static void added(void *context, const gw_addition *addition) {
     gw_reducer *reducer = context;
     gw_server_metrics *metrics = &reducer->resources->metrics;
-    metrics->received_bytes += addition->contribution.payload.remaining;
-    gw_histogram_add(&metrics->sums, (double)(addition->added_us - addition->began_us) / 1e6);
+    metrics->received_bytes += addition->contribution.bytes;
+    gw_histogram_add(&metrics->sums, addition->seconds);
     if (!addition->contribution.last)
         return;
-    gw_histogram_add(&metrics->chunks,
-                     (double)(addition->added_us - addition->sum->began_us) / 1e6);
+    gw_histogram_add(&metrics->chunks, (double)(gw_now_us() - addition->sum->began_us) / 1e6);
     send_result(reducer, addition->sum);
 }
 

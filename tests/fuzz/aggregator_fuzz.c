@@ -82,7 +82,7 @@ static void add(gw_contribution *due) {
     tally->slots += due->slot_count;
     GW_ASSERT(due->first == (due->slot == 0) && due->total_weight == tally->weight);
     GW_ASSERT(due->last == (tally->slots == world.plan->n_slot_workers));
-    gw_chunk_sum_add(&tally->sum, gw_shard_layout(world.shard), world.plan->seed, due);
+    gw_chunk_sum_add(&tally->sum, gw_shard_layout(world.shard), world.plan->seed, due, due);
     gw_shard_added(world.shard, due);
     REACHED("a second step's mean", due->last && due->step == 2);
     REACHED("a packed partial sum", due->slot_count > 1 && due->codec == GW_CODEC_INT8);

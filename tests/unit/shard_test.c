@@ -100,7 +100,8 @@ static float mean_of(const float values[3], const uint64_t weights[3], gw_chunk_
         payload[0] = values[slot];
         contribution.weight = weights[slot];
         contribution.payload = gw_reader_of(&piece);
-        gw_chunk_sum_add(sum, gw_shard_layout(shard), 0, offer(shard, &contribution).due);
+        gw_chunk_sum_add(sum, gw_shard_layout(shard), 0, offer(shard, &contribution).due,
+                         &contribution);
     }
     gw_shard_destroy(shard);
     return memory[0];

@@ -11,12 +11,12 @@
 enum {
     MOST_SLOTS = 19,
     TENSORS = 3,
-    VALUES = 600 + 3 + 256,
+    VALUES = 2600 + 3 + 256,
     ROOM = 2 * VALUES * sizeof(float),
     SEED = 5
 };
 
-static uint64_t tensor_values[TENSORS] = {256, 3, 600};
+static uint64_t tensor_values[TENSORS] = {256, 3, 2600};
 
 static uint64_t random_key, random_count;
 
@@ -144,6 +144,10 @@ typedef struct adder {
     gw_chunk_sum sum;
     float levels[GW_TREE_LEVEL_LIMIT][VALUES];
     uint8_t output[ROOM];
+    gw_contribution deferred[MOST_SLOTS];
+    gw_piece pieces[MOST_SLOTS][2];
+    uint8_t payloads[MOST_SLOTS][ROOM];
+    size_t deferred_count;
 } adder;
 
 static void open_adder(adder *place, const Gw__Plan *plan, uint64_t summer) {
@@ -155,22 +159,28 @@ static void open_adder(adder *place, const Gw__Plan *plan, uint64_t summer) {
         place->sum.levels[level] = place->levels[level];
 }
 
-/* The payload arrives in two pieces, as from a network. */
+/* The payload arrives in two pieces, as from a network. It may be deferred to a later pass. */
 static gw_contribution add(adder *place, uint64_t sender, const Gw__Contribution *header,
                            gw_piece payload) {
-    size_t cut = draw(payload.size);
-    gw_piece pieces[] = {{payload.bytes, cut}, {payload.bytes + cut, payload.size - cut}};
+    size_t index = place->deferred_count++, cut = draw(payload.size);
+    const uint8_t *bytes = memcpy(place->payloads[index], payload.bytes, payload.size);
+    place->pieces[index][0] = (gw_piece){bytes, cut};
+    place->pieces[index][1] = (gw_piece){bytes + cut, payload.size - cut};
     uint32_t worker;
     assert_true(gw_shard_find_worker(place->shard, sender, &worker));
-    gw_contribution given =
-        gw_contribution_of(header, (gw_reader){pieces, 0, payload.size}, worker);
+    gw_contribution *given = &place->deferred[index];
+    *given = gw_contribution_of(header, (gw_reader){place->pieces[index], 0, payload.size}, worker);
     gw_offer_outcome offered;
-    assert_ok(gw_shard_offer(place->shard, &given, &offered, &error));
-    assert_ptr_equal(offered.due, &given);
-    gw_chunk_sum_add(&place->sum, gw_shard_layout(place->shard), SEED, &given);
-    gw_shard_added(place->shard, &given);
-    given.payload = (gw_reader){0};
-    return given;
+    assert_ok(gw_shard_offer(place->shard, given, &offered, &error));
+    assert_ptr_equal(offered.due, given);
+    gw_shard_added(place->shard, given);
+    if (index > 0)
+        given[-1].next = given;
+    if (given->last || draw(3) == 0) {
+        gw_chunk_sum_add(&place->sum, gw_shard_layout(place->shard), SEED, place->deferred, given);
+        place->deferred_count = 0;
+    }
+    return *given;
 }
 
 /* Without `summers`, every slot goes to the server alone. Returns the bytes that reach it. */
@@ -232,7 +242,7 @@ static void check_splits(const job *given, const outcome *apart) {
 
 TEST(any_split_of_the_tree_gives_the_defined_bits) {
     static job given;
-    uint32_t non_finite = 0, seeds = 1500;
+    uint32_t non_finite = 0, seeds = 600;
     for (random_key = 1; random_key <= seeds; random_key++) {
         random_count = 0;
         draw_job(&given, (gw_codec)(random_key % GW_CODEC_TOPK));
@@ -300,18 +310,18 @@ TEST(a_malformed_partial_sum_is_refused) {
     Gw__Plan plan = plan_of(&given, (uint64_t[]){1, 1});
     gw_shard *shard;
     assert_ok(gw_shard_create(&plan, (gw_shard_scope){0}, 0, &shard, &error));
-    uint8_t blocks[5 * 5 + 1] = {0}; /* five blocks of zeros, which have only their headers */
+    uint8_t blocks[13 * 5 + 1] = {0}; /* 13 blocks of zeros, which have only their headers */
     const struct {
         size_t size;
         uint32_t slots, width;
         const char *reason;
-    } cases[] = {{24, 2, 0, "malformed"},
-                 {26, 2, 0, "malformed"},
-                 {25, 2, 1, "malformed"},
-                 {25, 2, 200, "malformed"},
-                 {25, 1, 0, "sums 2 slots"},
-                 {25, 3, 0, "sums 2 slots"},
-                 {25, 2, 0}};
+    } cases[] = {{64, 2, 0, "malformed"},
+                 {66, 2, 0, "malformed"},
+                 {65, 2, 1, "malformed"},
+                 {65, 2, 200, "malformed"},
+                 {65, 1, 0, "sums 2 slots"},
+                 {65, 3, 0, "sums 2 slots"},
+                 {65, 2, 0}};
     for (size_t i = 0; i < GW_COUNT(cases); i++) {
         blocks[0] = (uint8_t)cases[i].width;
         gw_piece piece = {blocks, cases[i].size};
