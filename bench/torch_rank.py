@@ -33,7 +33,7 @@ def reduce_by_host() -> Callable[[torch.Tensor], None]:
 
     def all_reduce(gradient: torch.Tensor) -> None:
         dist.reduce(gradient, first, group=host)
-        if dist.get_rank() == first:
+        if isinstance(firsts, dist.ProcessGroup):  # only its members get a group
             dist.all_reduce(gradient, group=firsts)
         dist.broadcast(gradient, first, group=host)
 

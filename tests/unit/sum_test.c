@@ -12,7 +12,7 @@ enum {
     MOST_SLOTS = 19,
     TENSORS = 3,
     VALUES = 2600 + 3 + 256,
-    ROOM = 2 * VALUES * sizeof(float),
+    ROOM = sizeof(float) * 2 * VALUES,
     SEED = 5
 };
 

@@ -99,8 +99,9 @@ void gw_neighbours_tick(gw_neighbours *neighbours, int64_t elapsed_ms, int64_t l
 }
 
 void gw_neighbours_close(gw_neighbours *neighbours) {
-    while (neighbours->waiting) {
-        gw_stream_abort(neighbours->waiting->stream);
-        forget(neighbours->waiting, NULL);
+    for (waiting_neighbour *caller; (caller = neighbours->waiting); free(caller)) {
+        neighbours->waiting = caller->next;
+        gw_stream_abort(caller->stream);
     }
+    neighbours->waiting_count = 0;
 }

@@ -185,10 +185,10 @@ static void session_lost(void *context, const gw_error *why) {
 
 /* Where the other workers of this host can reach this one. It may be empty. */
 static gw_address own_address(gw_membership *membership) {
-    const Gw__FixedRank *rank = fixed_rank(membership);
-    if (!rank)
+    if (membership->assignment)
         return gw_worker_node_address(membership->assignment->node);
-    if (rank->world > 1)
+    const Gw__FixedRank *rank = fixed_rank(membership);
+    if (rank && rank->world > 1)
         gw_rank_listener_follow(&membership->rank_listener, &membership->exchange,
                                 gw_session_reached(membership->session));
     return membership->rank_listener.address;
