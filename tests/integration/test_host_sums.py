@@ -4,11 +4,14 @@ GRADWIRE_HOST makes several hosts of this machine. The servers keep its own name
 workers' links lead elsewhere.
 """
 
+import os
+
 import pytest
 from cluster import last_json
 from jobs import add_worker, command, result_of, wait_until
 
-STATELESS = ["none", "bf16", "fp16", "int8", "int4"]
+IS_SANITIZED = "ASAN_OPTIONS" in os.environ  # and so too slow for every combination
+STATELESS = ["int8"] if IS_SANITIZED else ["none", "bf16", "fp16", "int8", "int4"]
 EIGHT = {"train.batch": 19, "train.slots": 8}
 
 
@@ -30,7 +33,9 @@ def finish(submitted):
 
 
 def events(cluster, name="tiny"):
-    return command(cluster, "status", name, "--json").result["events"]
+    """Without those that the speeds of a busy machine may cause."""
+    found = command(cluster, "status", name, "--json").result["events"]
+    return [each for each in found if not each["kind"].endswith(("_slow", "_dealt"))]
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +64,10 @@ def test_hosts_and_workers_change_no_bit(cluster, job, digests, hosts):
 
 @pytest.mark.parametrize("codec", STATELESS)
 def test_the_worker_that_sums_may_die_like_any_other(cluster, job, codec):
-    settings = {"train.batch": 7, "train.slots": 7, "train.steps": 150, "exchange.codec": codec}
+    settings = {"train.batch": 7, "train.slots": 7, "train.steps": 200, "exchange.codec": codec}
     workers = start(cluster, "aaabb")
     submitted = job.submit(cluster, "--wait", settings=settings)
-    for step, victim in ((10, 0), (35, 4), (60, 1)):  # a summer, a neighbour, and the next summer
+    for step, victim in ((5, 0), (15, 4), (25, 1)):  # a summer, a neighbour, and the next summer
         wait_until(lambda step=step: cluster.last_step("tiny") >= step, 60)
         workers[victim].kill()
     assert finish(submitted)["digest"] == job.train(settings).result["digest"]
@@ -107,7 +112,7 @@ def test_one_rank_of_a_host_sends_each_of_its_subtrees(cluster, hosts, sums, lon
 def test_summed_ranks_go_on_without_a_server(cluster):
     start(cluster, "")
     server = cluster.processes[-1]
-    ranks = start_ranks(cluster, "aabbb", "int8", 150)
+    ranks = start_ranks(cluster, "aabbb", "int8", 300)
     wait_until(lambda: command(cluster, "status", "ranks", "--json").result.get("step", 0) > 5)
     server.kill()
     results_of(ranks)

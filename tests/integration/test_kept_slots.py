@@ -39,12 +39,12 @@ def slots_computed(trace):
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_the_trainer_computes_each_slot_once(cluster, job, tmp_path, frozen):
     """A frozen worker is given up after a lease, by when the other has finished its two slots."""
-    settings = {"model.width": 192, "model.context": 128, "train.batch": 32, "train.steps": 10}
+    settings = {"model.width": 192, "model.context": 128, "train.batch": 48, "train.steps": 7}
     cluster.add("server")
     traces = [tmp_path / f"trace-{index}.json" for index in range(2)]
     workers = [add_worker(cluster, "--trace", trace) for trace in traces]
     submitted = job.submit(cluster, "--wait", settings=settings)
-    wait_until(lambda: cluster.last_step("tiny") >= 3, 120)
+    wait_until(lambda: cluster.last_step("tiny") >= 2, 120)
     workers[frozen].send_signal(signal.SIGSTOP)
     code, result = result_of(submitted)
     assert (code, result["digest"]) == (0, job.train(settings).result["digest"])
@@ -52,4 +52,4 @@ def test_the_trainer_computes_each_slot_once(cluster, job, tmp_path, frozen):
     workers[1 - frozen].terminate()
     workers[1 - frozen].wait(30)
     computed = slots_computed(traces[1 - frozen])
-    assert len(set(computed)) == len(computed) > 2 * 10
+    assert len(set(computed)) == len(computed) > 2 * 7
