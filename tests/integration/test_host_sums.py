@@ -99,7 +99,7 @@ def results_of(ranks):
 
 @pytest.mark.parametrize(
     ("hosts", "sums", "lone_slots"),
-    [("aaaabbbb", 1, 0), ("aaabbb", 1, 1), ("ababa", 0, 3), ("aaaaa", 1, 0)],
+    [("aaaabbbb", 1, 0), ("aaabbb", 1, 1), ("ababa", 0, 1), ("aaaaa", 1, 0)],
 )
 def test_one_rank_of_a_host_sends_each_of_its_subtrees(cluster, hosts, sums, lone_slots):
     start(cluster, "")

@@ -157,6 +157,8 @@ gradwire_plant(open_slot_kept "holds another mean" worker/exchange/participant.c
     "turn + p->outbox.turn_open <" "turn <")
 
 # In the sums.
+gradwire_plant(subtrees_of_a_run_sent_in_turn "no fault explains|is stuck|no rank was lost"
+    worker/exchange/host_sum.c "first == 0 || summers[first - 1] != host->process_id" "1")
 gradwire_plant(early_neighbour_refused "no fault explains" worker/exchange/neighbours.c
     "greeting->generation > neighbours->generation)" "false)")
 gradwire_plant(sum_in_order_of_arrival "holds another mean" common/sum/adder.c

@@ -6,6 +6,7 @@
 #include "tests/sim/causes.h"
 #include "tests/sim/oracle.h"
 #include "tests/sim/thread.h"
+#include "worker/exchange/exchange.h"
 
 enum {
     PARTS = 3,             /* of a slot's backward pass */
@@ -42,6 +43,16 @@ static void die_of_slot(sim_worker *worker) {
     sim_thread_wait(NULL, GW_NEVER);
 }
 
+/* Ranks that all push in one order may wait for an average before they push the next tensor. */
+static bool waits_for_average(const sim_worker *worker, const gw_exchange *exchange,
+                              uint32_t tensor) {
+    const gw_participant *participant = &exchange->plan.participant;
+    gw_range buckets = participant->layout.tensor_buckets[tensor];
+    return worker->node.process.role == SIM_RANK && sim.seed % 3 == 0 &&
+           scenario.network.link.send_rate == 0 && buckets.count > 0 &&
+           participant->outbox.tensors_missing[buckets.first + buckets.count - 1] == 0;
+}
+
 static gw_status compute_slot(sim_worker *worker, gw_exchange *exchange, uint64_t step,
                               uint32_t slot, float *gradient, gw_error *error) {
     const sim_job *job = worker->computes_for;
@@ -58,7 +69,10 @@ static gw_status compute_slot(sim_worker *worker, gw_exchange *exchange, uint64_
         if (done % GW_DIVIDE_UP(model->tensor_count, PARTS) == 0)
             sim_sleep(time_part(worker) + extra_ms);
         sim_slot_gradient(model, worker->replica, step, slot, tensor, gradient);
-        GW_TRY(gw_exchange_push(exchange, tensor, gradient + model->offsets[tensor], NULL, error));
+        gw_handle push;
+        GW_TRY(gw_exchange_push(exchange, tensor, gradient + model->offsets[tensor], &push, error));
+        if (tensor == model->tensor_count / 2 && waits_for_average(worker, exchange, tensor))
+            GW_TRY(gw_handle_wait(exchange, push, -1, error));
     }
     return GW_OK;
 }

@@ -6,9 +6,12 @@ typedef struct sum_queue {
     gw_sum *first, *last;
 } sum_queue;
 
-/* A stream carries one subtree whole before the next, as it would slots. */
+/* A stream carries one run of slots whole before the next, so that it never holds up another host's
+ * slots between them. The subtrees of one run share a queue: a program may wait for one average
+ * before it pushes the next tensor. */
 typedef struct server_turn {
-    uint32_t subtree, chunks_taken, chunk_count;
+    uint32_t run, chunk_count;
+    uint64_t sums_taken;
 } server_turn;
 
 /* A result for the neighbours. It arrived in pieces, and a loan must be one. */
@@ -27,9 +30,11 @@ struct gw_host_sum {
     uint64_t process_id;
     uint32_t own_worker;
 
-    uint32_t *subtree_at, subtree_count; /* by the slot that begins it */
-    sum_queue *queues;                   /* [server][subtree] */
-    server_turn *turns;                  /* [server] */
+    uint32_t *run_at;       /* by the slot that begins a subtree */
+    uint32_t *run_subtrees; /* [run] */
+    uint32_t run_count;
+    sum_queue *queues;  /* [server][run] */
+    server_turn *turns; /* [server] */
 
     result_copy *spare_copies;
     uint32_t copies_out;
@@ -42,8 +47,8 @@ bool gw_plan_has_summer(const Gw__Plan *plan, uint64_t process_id) {
     return slots > 1;
 }
 
-static sum_queue *queue_of(const gw_host_sum *host, uint32_t server, uint32_t subtree) {
-    return &host->queues[(size_t)server * host->subtree_count + subtree];
+static sum_queue *queue_of(const gw_host_sum *host, uint32_t server, uint32_t run) {
+    return &host->queues[(size_t)server * host->run_count + run];
 }
 
 static void added(void *context, const gw_addition *addition) {
@@ -52,7 +57,7 @@ static void added(void *context, const gw_addition *addition) {
     if (!last->last)
         return;
     sum_queue *queue = queue_of(host, host->layout->chunks[last->chunk].server,
-                                host->subtree_at[last->sum_slots.first]);
+                                host->run_at[last->sum_slots.first]);
     addition->sum->next = NULL;
     *(queue->first ? &queue->last->next : &queue->first) = addition->sum;
     queue->last = addition->sum;
@@ -60,14 +65,19 @@ static void added(void *context, const gw_addition *addition) {
 }
 
 static gw_status prepare_queues(gw_host_sum *host, const Gw__Plan *plan, gw_error *error) {
-    uint32_t slots = (uint32_t)plan->n_slot_summers, subtrees = 0;
-    GW_TRY(GW_NEW(host->subtree_at, slots, error));
-    for (uint32_t first = 0; first < slots;
-         first += gw_subtree_of(plan->slot_summers, first, slots))
-        if (plan->slot_summers[first] == host->process_id)
-            host->subtree_at[first] = subtrees++;
-    GW_TRY(GW_NEW(host->queues, (size_t)host->layout->server_count * subtrees, error));
-    host->subtree_count = subtrees;
+    const uint64_t *summers = plan->slot_summers;
+    uint32_t slots = (uint32_t)plan->n_slot_summers, runs = 0;
+    GW_TRY(GW_NEW(host->run_at, slots, error));
+    GW_TRY(GW_NEW(host->run_subtrees, slots, error));
+    for (uint32_t first = 0; first < slots; first += gw_subtree_of(summers, first, slots)) {
+        if (summers[first] != host->process_id)
+            continue;
+        runs += first == 0 || summers[first - 1] != host->process_id;
+        host->run_at[first] = runs - 1;
+        host->run_subtrees[runs - 1]++;
+    }
+    GW_TRY(GW_NEW(host->queues, (size_t)host->layout->server_count * runs, error));
+    host->run_count = runs;
     GW_TRY(GW_NEW(host->turns, host->layout->server_count, error));
     for (uint32_t i = 0; i < host->layout->chunk_count; i++)
         host->turns[host->layout->chunks[i].server].chunk_count++;
@@ -102,7 +112,8 @@ static void free_if_unused(gw_host_sum *host) {
         return;
     for (result_copy *spare; (spare = host->spare_copies); free(spare))
         host->spare_copies = spare->next_spare;
-    free(host->subtree_at);
+    free(host->run_at);
+    free(host->run_subtrees);
     free(host->queues);
     free(host->turns);
     free(host);
@@ -118,9 +129,9 @@ static gw_sum *pop(sum_queue *queue) {
 void gw_host_sum_close(gw_host_sum *host) {
     if (!host)
         return;
-    for (uint32_t subtree = 0; subtree < host->subtree_count; subtree++)
+    for (uint32_t run = 0; run < host->run_count; run++)
         for (uint32_t server = 0; server < host->layout->server_count; server++)
-            for (gw_sum *unsent; (unsent = pop(queue_of(host, server, subtree)));)
+            for (gw_sum *unsent; (unsent = pop(queue_of(host, server, run)));)
                 gw_loan_end(gw_sum_lend(unsent));
     GW_DROP(host->collector, gw_collector_close);
     free_if_unused(host);
@@ -139,11 +150,11 @@ gw_status gw_host_sum_add_own(gw_host_sum *host, const Gw__Contribution *header,
 
 gw_loan *gw_host_sum_take(gw_host_sum *host, uint32_t server, Gw__Contribution *header) {
     server_turn *turn = &host->turns[server];
-    gw_sum *sum = pop(queue_of(host, server, turn->subtree));
+    gw_sum *sum = pop(queue_of(host, server, turn->run));
     if (!sum)
         return NULL;
-    if (++turn->chunks_taken == turn->chunk_count)
-        *turn = (server_turn){(turn->subtree + 1) % host->subtree_count, 0, turn->chunk_count};
+    if (++turn->sums_taken == (uint64_t)turn->chunk_count * host->run_subtrees[turn->run])
+        *turn = (server_turn){(turn->run + 1) % host->run_count, turn->chunk_count};
     const gw_contribution *last = &sum->last;
     gw__contribution__init(header);
     header->job_id = last->job_id;

@@ -38,11 +38,18 @@ static bool has_all_servers(const gw_plan *plan, uint64_t host) {
     return true;
 }
 
-/* The longest-standing worker of each machine sums for it. */
+/* The longest-standing worker of each machine sums for it. Of fixed ranks, the lowest of each run
+ * of neighbours does, since a rank may wait for an average that needs a later run's sum. */
 static gw_node *choose_summer(const gw_plan *plan, gw_node *worker) {
     if (!worker->member.machine || !gw_host_groups_are_used(plan) ||
         has_all_servers(plan, worker->host))
         return worker;
+    if (gw_spec_is_fixed(plan->spec)) {
+        uint32_t rank = worker->member.rank;
+        while (rank > 0 && plan->slot_members[rank - 1]->member.machine == worker->member.machine)
+            rank--;
+        return plan->slot_members[rank];
+    }
     GW_EACH_MEMBER (plan->members, node)
         if (node->member.slot_count > 0 && node->member.machine == worker->member.machine)
             return node;
