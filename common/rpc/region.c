@@ -146,7 +146,7 @@ bool gw_region_is_shared(gw_region *region) {
 }
 
 static size_t cells_for(size_t bytes) {
-    return (bytes + GW_REGION_CELL_BYTES - 1) / GW_REGION_CELL_BYTES;
+    return GW_DIVIDE_UP(bytes, GW_REGION_CELL_BYTES);
 }
 
 static void mark(atomic_uchar *flags, gw_region_span span, bool is_claimed) {

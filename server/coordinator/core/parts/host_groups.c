@@ -40,9 +40,8 @@ static bool has_all_servers(const gw_plan *plan, uint64_t host) {
 
 /* The longest-standing worker of each machine sums for it. Of fixed ranks, the lowest of each run
  * of neighbours does, since a rank may wait for an average that needs a later run's sum. */
-static gw_node *choose_summer(const gw_plan *plan, gw_node *worker) {
-    if (!worker->member.machine || !gw_host_groups_are_used(plan) ||
-        has_all_servers(plan, worker->host))
+static gw_node *choose_summer(const gw_plan *plan, gw_node *worker, bool are_used) {
+    if (!worker->member.machine || !are_used || has_all_servers(plan, worker->host))
         return worker;
     if (gw_spec_is_fixed(plan->spec)) {
         uint32_t rank = worker->member.rank;
@@ -61,9 +60,9 @@ static gw_node *choose_summer(const gw_plan *plan, gw_node *worker) {
  */
 static gw_status align_slots(gw_plan *plan, gw_error *error) {
     uint32_t slots = plan->spec->slots, first = 0;
-    gw_node **dealt = plan->slot_members, **owners;
+    gw_node **owners;
     GW_TRY(GW_NEW(owners, 2 * (size_t)slots, error));
-    dealt = memcpy(owners + slots, dealt, slots * sizeof(void *));
+    gw_node **dealt = memcpy(owners + slots, plan->slot_members, slots * sizeof(void *));
     for (uint32_t size = GW_SLOT_LIMIT; size > 0; size /= 2)
         GW_EACH_MEMBER (plan->members, node)
             for (uint32_t i = 0; i < (node->member.group_slots & size); i++)
@@ -83,7 +82,7 @@ gw_status gw_host_groups_form(gw_plan *plan, gw_error *error) {
     bool are_used = gw_host_groups_are_used(plan);
     GW_EACH_MEMBER (plan->members, node) {
         gw_member *member = &node->member;
-        member->summer = member->slot_count > 0 ? choose_summer(plan, node) : NULL;
+        member->summer = member->slot_count > 0 ? choose_summer(plan, node, are_used) : NULL;
         member->group_slots = member->next_slot = member->sent_gradients = 0;
         member->summer_lost_ms = 0;
     }

@@ -372,19 +372,20 @@ static void size_shards(gw_link_review *review) {
     leave_out_below(review, 0);
 }
 
+static bool leaves_out_usable_server(const gw_link_review *review) {
+    GW_EACH_SLOW_NODE (&review->slow, slow)
+        if (slow->is_server && slow->is_left_out && slow->speed >= NEGLIGIBLE_SPEED)
+            return true;
+    return false;
+}
+
 /* A link seems faster than it is while a slower one sets the pace. So a server that was left out
  * may turn out to be needed, once the others carry its shard. */
 static bool takes_servers_back(gw_link_review *review) {
-    bool is_any_left_out = false;
-    GW_EACH_SLOW_NODE (&review->slow, slow)
-        is_any_left_out |= slow->is_server && slow->is_left_out && slow->speed >= NEGLIGIBLE_SPEED;
-    if (!is_any_left_out)
+    if (!leaves_out_usable_server(review))
         return false;
     size_shards(review);
-    GW_EACH_SLOW_NODE (&review->slow, slow)
-        if (slow->is_server && slow->is_left_out && slow->speed >= NEGLIGIBLE_SPEED)
-            return false;
-    return true;
+    return !leaves_out_usable_server(review);
 }
 
 /* A trial costs the replica's way to the worker, and slow steps until it is found out again. */
