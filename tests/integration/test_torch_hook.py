@@ -11,21 +11,11 @@ import numpy as np
 import pytest
 from cluster import ROOT, Cluster
 from jobs import command, wait_until
-from programs import Programs, needs_plain_build, python
+from programs import Programs, needs_plain_build, python, torchrun
 
 import gradwire
 
 pytestmark = needs_plain_build
-
-
-def torchrun(cluster, *arguments):
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    process = python(
-        cluster, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", *arguments
-    )
-    output, errors = process.communicate(timeout=600)
-    assert process.returncode == 0, errors
-    return output
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +48,13 @@ def test_twenty_steps_match_plain_ddp(comparisons, model, feature):
 def test_the_scaler_met_its_overflows(comparisons):
     """Steps 7 and 14 halve it, and 4, 11 and 18 double it."""
     assert comparisons[0]["transformer, GradScaler"]["scales"] == [2.0**17] * 2
+
+
+def test_torchruns_ranks_send_one_sum_for_their_host(comparisons):
+    """One rank sends its bf16 values to the other, which sends their sum as fp32."""
+    averages, sent = zip(*(each["host sums"] for each in comparisons), strict=True)
+    assert averages == ([2 * (index % 64) for index in range(4096)],) * 2
+    assert sorted(sent) == [2 * 4096, 4 * 4096]
 
 
 @pytest.fixture
@@ -178,7 +175,7 @@ def test_ctrl_c_interrupts_backward(cluster, pair):
 def test_what_cannot_work_is_refused_in_clear_words(cluster, pair):
     cluster.add("server")
     for rank in pair(ddp_cases.refusals):
-        bare, sparse, wide, differ, closed, thawed, in_python = rank.result()
+        bare, sparse, wide, differ, closed, thawed = rank.result()
         assert "not a Linear" in bare
         assert "table.weight is sparse" in sparse
         assert "weight is of torch.float64" in wide
@@ -186,7 +183,17 @@ def test_what_cannot_work_is_refused_in_clear_words(cluster, pair):
         assert "layer1.weight on rank 1" in differ
         assert "has been closed" in closed
         assert "frozen between" in thawed
-        assert "python_reducer" in in_python
+
+
+def test_the_python_reducer_is_refused_or_not_in_use(cluster, pair):
+    cluster.add("server")
+    for rank in pair(ddp_cases.set_the_python_reducer_at_each_moment):
+        unset_again, set_first, *others = rank.result()
+        assert 'optimize_ddp="python_reducer"' in unset_again
+        assert 'optimize_ddp="python_reducer"' in set_first
+        assert [(gradients, steps) for gradients, steps, _ in others] == [([3, 3], 2)] * 3
+        for _, _, under_compiled_autograd in others:
+            assert "not compatible with C++ DDP Reducer" in under_compiled_autograd
 
 
 def test_the_example_learns(cluster):

@@ -314,10 +314,6 @@ def refusals(directory, rank):
         gradwire.torch.register(model, "thawed")
         model.requires_grad_(True)(torch.ones(4)).sum().backward()
 
-    def reduced_in_python():
-        with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
-            gradwire.torch.register(DistributedDataParallel(nn.Linear(4, 4)), "python")
-
     named = nn.ModuleDict({f"layer{rank}": nn.Linear(2, 2)})
     attempts = [
         lambda: gradwire.torch.register(nn.Linear(2, 2), "bare"),
@@ -326,7 +322,6 @@ def refusals(directory, rank):
         lambda: gradwire.torch.register(DistributedDataParallel(named), "differ"),
         closed,
         thawed,
-        reduced_in_python,
     ]
     messages = []
     for attempt in attempts:
@@ -337,9 +332,48 @@ def refusals(directory, rank):
     return messages
 
 
+def set_the_python_reducer_at_each_moment(directory, rank):
+    """DDP chooses its reducer when it is made, and torch.compile reads the setting again."""
+    meet(directory, rank)
+
+    def attempt(mode, first, last):
+        def reach(moment):
+            torch._dynamo.config.optimize_ddp = mode if first <= moment <= last else True
+
+        torch.compiler.reset()
+        reach(0)
+        model = DistributedDataParallel(nn.Linear(1, 1))
+        reach(1)
+        hook = gradwire.torch.register(model, "job")
+        reach(2)
+        compiled = torch.compile(model, backend="aot_eager")
+        gradients = [averaged_gradient(compiled) for _ in range(2)]
+        steps = hook.statistics().steps
+        try:
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+                return gradients, steps, averaged_gradient(compiled)
+        except RuntimeError as error:
+            return gradients, steps, str(error)
+
+    cases = [("python_reducer", *moments) for moments in ((0, 0), (0, 2), (1, 2), (2, 2))]
+    cases.append(("python_reducer_without_compiled_forward", 0, 2))
+    return [refusal_of(attempt, *case) for case in cases]
+
+
+def sum_within_the_host():
+    """The servers keep the machine's name, so the ranks are on another host."""
+    os.environ["GRADWIRE_HOST"] = "other"
+    given = [torch.arange(4096.0) % 64 * (1 + 2 * dist.get_rank())]
+    model = DistributedDataParallel(Given(given))
+    with contextlib.closing(gradwire.torch.register(model, "summed", codec="bf16")) as hook:
+        model(given).backward()
+        return next(model.parameters()).grad.tolist(), hook.statistics().bytes_sent
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     cases = itertools.product(MODELS, FEATURES)
     results = {f"{m}, {f}": compare(m, f, f"job-{i}") for i, (m, f) in enumerate(cases)}
+    results["host sums"] = sum_within_the_host()
     Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.destroy_process_group()

@@ -42,6 +42,16 @@ def python(cluster, *arguments, **options):
     return process
 
 
+def torchrun(cluster, *arguments):
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    process = python(
+        cluster, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", *arguments
+    )
+    output, errors = process.communicate(timeout=600)
+    assert process.returncode == 0, errors
+    return output
+
+
 def _run(sender, variables, function, arguments, options):
     os.environ.update(variables)
     try:
