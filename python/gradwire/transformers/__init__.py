@@ -1,0 +1,5 @@
+"""Gradwire for Hugging Face's Trainer."""
+
+from gradwire.transformers._callback import register
+
+__all__ = ["register"]
