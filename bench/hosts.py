@@ -26,11 +26,11 @@ HOOKS = {
 TRAINERS = {f"the built-in trainer, `{codec}`": codec for codec in ("int8", "int4")}
 
 
-def time_ddp(ranks: list[Process], hook: str, steps: int, job: str) -> tuple[float, float]:
+def time_steps(ranks: list[Process], request: str) -> tuple[float, float]:
     """The slowest rank's median in ms, and the mean of their last losses."""
-    results = [json.loads(answer) for answer in ask(ranks, f"train {steps} {job} {hook}")]
+    results = [json.loads(answer) for answer in ask(ranks, request)]
     if len({result["checksum"] for result in results}) > 1:
-        raise RuntimeError(f"the ranks' weights differ with {hook}")
+        raise RuntimeError(f"the ranks' weights differ after {request!r}")
     return max(r["ms"] for r in results), statistics.mean(r["loss"] for r in results)
 
 
@@ -61,6 +61,15 @@ def time_trainer(cluster: Cluster, bed: Testbed, codec: str, steps: int, name: s
     return statistics.median(map(step_ms, train(cluster, job)[warm_up:]))
 
 
+def print_steps(times: Mapping[str, list[float]], losses: Mapping[str, str]) -> None:
+    """The first contender is the peer."""
+    rows, peer = [], statistics.median(next(iter(times.values())))
+    for name, rounds in times.items():
+        median, spread = statistics.median(rounds), f"{min(rounds):.0f} to {max(rounds):.0f}"
+        rows.append([name, f"{median:.0f}", spread, f"{peer / median:.2f}x", losses.get(name, "")])
+    print_table(["", "ms a step", "rounds", "speed", "last loss"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabits", type=float, default=1000)
@@ -78,19 +87,14 @@ def main() -> None:
         bed.add_workers(cluster)
         for number in range(options.rounds):
             for name, hook in HOOKS.items():
-                taken, loss = time_ddp(ranks, hook, options.steps, f"ddp-{hook}-{number}")
+                taken, loss = time_steps(ranks, f"train {options.steps} ddp-{hook}-{number} {hook}")
                 times[name].append(taken)
                 losses[name] = f"{loss:.2f}"
             for name, codec in TRAINERS.items():
                 times[name].append(
                     time_trainer(cluster, bed, codec, options.steps, f"{codec}-{number}")
                 )
-
-    rows, peer = [], statistics.median(times["DDP"])
-    for name, rounds in times.items():
-        median, spread = statistics.median(rounds), f"{min(rounds):.0f} to {max(rounds):.0f}"
-        rows.append([name, f"{median:.0f}", spread, f"{peer / median:.2f}x", losses.get(name, "")])
-    print_table(["", "ms a step", "rounds", "speed", "last loss"], rows)
+    print_steps(times, losses)
 
 
 if __name__ == "__main__":

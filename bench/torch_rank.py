@@ -3,6 +3,7 @@
 reduce TYPE VALUES STEPS     Gloo's all-reduce alone
 by-host TYPE VALUES STEPS    a reduce within each host, an all-reduce among hosts, and a broadcast
 train STEPS JOB CONTENDER    whole steps of DDP, plain or with a hook
+shard STEPS JOB CONTENDER    whole steps of HSDP, plain or with the hook
 """
 
 import functools
@@ -16,6 +17,9 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch_gpt2 import Model, Shape
 
@@ -80,7 +84,27 @@ def wrap(job: str, contender: str) -> DistributedDataParallel:
     return model
 
 
-def train(model: DistributedDataParallel, steps: int, warm_up: int = 4) -> dict[str, float]:
+@functools.cache
+def mesh_by_host() -> DeviceMesh:
+    per_host = int(os.environ["LOCAL_WORLD_SIZE"])
+    shape = dist.get_world_size() // per_host, per_host
+    return init_device_mesh("cpu", shape, mesh_dim_names=("host", "shard"))
+
+
+def shard(job: str, contender: str) -> torch.nn.Module:
+    torch.manual_seed(0)
+    model = Model(SHAPE)
+    policy = MixedPrecisionPolicy(
+        reduce_dtype=torch.bfloat16 if contender == "bf16_reduce" else None
+    )
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh_by_host(), mp_policy=policy)
+    if contender not in ("plain", "bf16_reduce"):
+        gradwire.torch.register(model, job, codec=contender)
+    return model
+
+
+def train(model: torch.nn.Module, steps: int, warm_up: int = 4) -> dict[str, float]:
     """Learns one batch by heart. In the warm-up DDP rebuilds its buckets, and PowerSGD begins."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     torch.manual_seed(1 + dist.get_rank())
@@ -94,10 +118,11 @@ def train(model: DistributedDataParallel, steps: int, warm_up: int = 4) -> dict[
         loss.backward()
         optimizer.step()
         seconds.append(time.perf_counter() - began)
+    whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
     return {
         "ms": 1000 * statistics.median(seconds[warm_up:]),
         "loss": loss.item(),
-        "checksum": sum(parameter.double().sum().item() for parameter in model.parameters()),
+        "checksum": sum(parameter.double().sum().item() for parameter in whole),
     }
 
 
@@ -107,8 +132,8 @@ def main() -> None:
     dist.init_process_group("gloo", os.environ["MEETING"], rank=rank, world_size=world)
     for request in sys.stdin:
         task, first, second, third = request.split()
-        if task == "train":
-            result = train(wrap(second, third), int(first))
+        if task in ("train", "shard"):
+            result = train((wrap if task == "train" else shard)(second, third), int(first))
         else:
             all_reduce = reduce_by_host() if task == "by-host" else dist.all_reduce
             result = reduce(all_reduce, first, int(second), int(third))
