@@ -28,9 +28,10 @@ gradwire_part(exchange
     USES gw_module gw_sum)
 gradwire_part(runtime
     SOURCES actions.c assignment.c backlog.c connection_options.c elastic_errands.c
-            elastic_identity.c elastic_session.c fixed_rank.c follower.c local_inventory.c
-            local_saver.c local_store.c membership.c node.c rank_listener.c resume.c runtime.c
-            snapshot.c state_transfer.c step_metrics.c uploader.c worker_state.c
+            elastic_identity.c elastic_session.c elastic_sharing.c fixed_rank.c follower.c
+            local_inventory.c local_saver.c local_store.c membership.c node.c rank_listener.c
+            resume.c runtime.c shared_results.c snapshot.c state_transfer.c step_metrics.c
+            uploader.c worker_state.c
     USES gw_artifact gw_exchange gw_identity gw_session
     HIDES gw_formats)
 

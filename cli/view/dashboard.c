@@ -9,6 +9,7 @@
 #include "cli/view/words.h"
 #include "common/base/clock.h"
 #include "common/base/numbers.h"
+#include "common/wire/values.h"
 
 enum {
     LEAST_CURVE_ROWS = 5, /* with its title */
@@ -111,6 +112,26 @@ static void draw_figures(const Gw__JobStatus *job, gw_frame *frame) {
     gw_frame_end_line(frame);
 }
 
+static void draw_values(const Gw__JobStatus *job, gw_frame *frame) {
+    enum {
+        LINE_LIMIT = 3,
+        NUMBER_COLUMNS = 14 /* with the gaps around the name */
+    };
+    int lines = 1;
+    for (size_t i = 0; i < job->n_values; i++) {
+        char name[GW_VALUE_NAME_BYTES];
+        gw_format(name, sizeof name, "%s", job->values[i]->name);
+        if (frame->column && (int)strlen(name) + NUMBER_COLUMNS > gw_frame_room(frame)) {
+            if (lines++ == LINE_LIMIT)
+                break;
+            gw_frame_end_line(frame);
+        }
+        put_figure(frame, name, "%.4g", job->values[i]->value);
+    }
+    if (job->n_values > 0)
+        gw_frame_end_line(frame);
+}
+
 static void draw_remark(gw_frame *frame, gw_ink ink, const char *label, const char *text) {
     if (!text[0])
         return;
@@ -199,6 +220,7 @@ void gw_dashboard_draw(gw_dashboard *dashboard, gw_frame *frame) {
     draw_title(dashboard->job, frame);
     draw_progress(dashboard->job, frame);
     draw_figures(dashboard->job, frame);
+    draw_values(dashboard->job, frame);
     draw_remarks(dashboard, frame);
 
     int left = frame->extent.rows - frame->row;

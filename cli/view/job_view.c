@@ -64,6 +64,16 @@ static void add_pace(json_t *object, const Gw__JobStatus *status) {
     add_text(object, "hint", status->hint);
 }
 
+static void add_values(json_t *object, const Gw__JobStatus *status) {
+    if (status->n_values == 0)
+        return;
+    json_t *values = json_object();
+    for (size_t i = 0; i < status->n_values; i++)
+        json_object_set_new(values, status->values[i]->name,
+                            gw_json_number(status->values[i]->value));
+    json_object_set_new(object, "values", values);
+}
+
 static json_t *moment_json(double time_s) {
     return time_s > 0 ? gw_json_number(time_s) : json_null();
 }
@@ -87,6 +97,9 @@ json_t *gw_job_progress_json(const Gw__JobStatus *status) {
     if (status->metrics)
         add_metrics(object, status->metrics);
     add_pace(object, status);
+    add_values(object, status);
+    if (status->is_stopped)
+        json_object_set_new(object, "stopped", json_true());
     add_text(object, "waiting_for", status->waiting_for);
     add_text(object, "error", status->fault ? status->fault->message : "");
     add_text(object, "digest", status->digest);
@@ -185,6 +198,8 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
                      status->resumed_step);
     if (status->checkpoint_step)
         gw_print_row("checkpoint", "%s/step-%" PRIu64, status->output, status->checkpoint_step);
+    if (status->is_stopped)
+        gw_print_row("stopped", "by its program, after step %" PRIu64, status->steps);
     gw_print_row("waiting for", "%s", status->waiting_for);
     if (m)
         gw_print_row("loss", "%.4f", m->loss);
@@ -192,6 +207,9 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
         gw_print_row("aux loss", "%.4f", m->aux_loss);
     if (status->validation)
         gw_print_row("val loss", "%.4f", status->validation->loss);
+    for (size_t i = 0; i < status->n_values; i++)
+        gw_print_row(i ? "" : "logged", "%s %.6g, at step %" PRIu64, status->values[i]->name,
+                     status->values[i]->value, status->values[i]->step);
     if (m && m->bytes_raw) {
         gw_print_row("speed", "%s", gw_job_speed(status).text);
         gw_print_row("exchange",

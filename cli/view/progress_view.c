@@ -16,6 +16,11 @@ static void describe_step(char *out, size_t size, const Gw__JobStatus *status) {
         gw_append(out, size, "  norm %.2f", m->gradient_norm);
     gw_append(out, size, "  %s  ETA %s", gw_job_speed(status).text,
               gw_duration_text((double)(status->steps - m->step) * m->seconds_per_step).text);
+    for (size_t i = 0; i < status->n_values; i++) {
+        const Gw__Value *each = status->values[i];
+        if (each->step == m->step && strlen(out) + strlen(each->name) + 16 < size)
+            gw_append(out, size, "  %s %.4g", each->name, each->value);
+    }
 }
 
 static void show_news(gw_progress_view *view, const Gw__JobStatus *status) {
@@ -87,7 +92,7 @@ void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
     gw_format(view->waiting_for, sizeof view->waiting_for, "%s", status->waiting_for);
     if (view->json && (logged || validated))
         gw_bar_clear(&view->bar);
-    char text[160];
+    char text[320];
     if (m)
         describe_step(text, sizeof text, status);
     if (logged && !gw_bar_can_be_drawn())

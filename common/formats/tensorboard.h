@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define GW_SCALAR_LIMIT 24
+#define GW_SCALAR_LIMIT 80
 
 typedef struct gw_scalar {
     const char *tag; /* under 64 bytes */

@@ -51,10 +51,13 @@ void gw_assignment_send(const gw_assignment *assignment, const Gw__NodeMessage *
     gw_loop_call(assignment->node->loop, send_on_loop, &(send_request){assignment, message});
 }
 
-void gw_assignment_report(const gw_assignment *assignment, const Gw__Metrics *metrics) {
+void gw_assignment_report(const gw_assignment *assignment, const Gw__Metrics *metrics,
+                          const gw_values *values) {
     Gw__Progress progress = GW__PROGRESS__INIT;
     progress.job_id = assignment->message->job_id;
     progress.metrics = (Gw__Metrics *)metrics;
+    progress.values = values->items;
+    progress.n_values = values->count;
     gw_assignment_send(assignment, GW_FROM_NODE(PROGRESS, progress, &progress));
 }
 

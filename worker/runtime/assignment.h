@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/artifact/transfer.h"
+#include "common/wire/values.h"
 #include "worker/runtime/node.h"
 
 typedef struct gw_assignment {
@@ -20,7 +21,8 @@ gw_watcher gw_assignment_watcher(const gw_assignment *assignment);
 
 /* A message may be lost with the session. The coordinator asks again for whatever it needs. */
 void gw_assignment_send(const gw_assignment *assignment, const Gw__NodeMessage *message);
-void gw_assignment_report(const gw_assignment *assignment, const Gw__Metrics *metrics);
+void gw_assignment_report(const gw_assignment *assignment, const Gw__Metrics *metrics,
+                          const gw_values *values);
 
 /* Adds a line to the job's log. `unsaved_step` is 0 unless it is about a checkpoint that failed. */
 void gw_assignment_notice(const gw_assignment *assignment, uint64_t unsaved_step,

@@ -63,12 +63,14 @@ static gw_status serve(gw_elastic *elastic, gw_error *error) {
     if (work->action == GW_ACTION_LOAD)
         return load(elastic, work->source);
     if (work->action == GW_ACTION_SAVE)
-        return ask(elastic, (gw_errand){GW_ERRAND_SAVE, .may_show = work->may_show});
+        return ask(elastic, (gw_errand){GW_ERRAND_SAVE, .may_show = work->may_show,
+                                        .is_last = gw_runtime_is_at_end(runtime)});
     if (work->action == GW_ACTION_VALIDATE)
         return ask(elastic, (gw_errand){GW_ERRAND_VALIDATE, .step = &work->step});
     GW_ASSERT(work->action == GW_ACTION_STEP);
     elastic->is_at_start = false;
-    return ask(elastic, (gw_errand){GW_ERRAND_STEP, work->exchange, &work->step});
+    return ask(elastic,
+               (gw_errand){GW_ERRAND_STEP, work->exchange, &work->step, .leads = runtime->leads});
 }
 
 /* After a failure the worker waits for a new assignment, unless the failure is bad input. */
@@ -90,11 +92,12 @@ static gw_status give_up_place(gw_elastic *elastic, gw_status failure, gw_error 
 static gw_status finish(gw_elastic *elastic, gw_error *error) {
     gw_runtime *runtime = &elastic->runtime;
     gw_sha256_text own = {""};
-    if (runtime->snapshot && runtime->step == elastic->settings.train.steps)
+    if (runtime->snapshot && runtime->step == elastic->result.last_step)
         GW_TRY(gw_snapshot_digest(runtime->snapshot, &own, error));
-    if (elastic->has_result || strcmp(own.text, elastic->digest.text) == 0) {
+    if (elastic->has_result || strcmp(own.text, elastic->result.digest.text) == 0) {
         gw_state_transfer_stop_sharing(&runtime->transfer);
-        return ask(elastic, (gw_errand){GW_ERRAND_DONE, .digest = elastic->digest.text});
+        return ask(elastic, (gw_errand){GW_ERRAND_DONE, .digest = elastic->result.digest.text,
+                                        .leads = elastic->result.leads});
     }
     if (runtime->step == 0)
         gw_log(GW_LOG_WARN,
@@ -102,7 +105,7 @@ static gw_status finish(gw_elastic *elastic, gw_error *error) {
                "anew, delete the job or take another name",
                elastic->settings.name);
     gw_runtime_set_snapshot(runtime, NULL);
-    if (gw_state_transfer_pull_last(&runtime->transfer, error) != GW_OK)
+    if (gw_state_transfer_pull_last(&runtime->transfer, elastic->result.last_step, error) != GW_OK)
         return gw_fail_within(error, "job %s has succeeded", elastic->settings.name);
     elastic->has_result = true;
     return ask_to_load(elastic, GW_STATE_CHECKPOINT);
@@ -124,7 +127,7 @@ static gw_status await_news(gw_elastic *elastic, gw_error *error) {
     if (news.fault.status != GW_OK)
         return (*error = news.fault).status;
     if (news.digest.text[0]) {
-        elastic->digest = news.digest;
+        elastic->result = news;
         return finish(elastic, error);
     }
     if (!news.is_dismissed)
@@ -142,12 +145,8 @@ static gw_status advance(gw_elastic *elastic, gw_error *error) {
     return status == GW_OK ? GW_OK : give_up_place(elastic, status, error);
 }
 
-static bool is_at(const gw_elastic *elastic, gw_errand_kind kind) {
-    return elastic->has_errand && elastic->errand.kind == kind;
-}
-
 static bool owes_state(const gw_elastic *elastic) {
-    return is_at(elastic, GW_ERRAND_SAVE) && !elastic->runtime.snapshot &&
+    return gw_elastic_is_at(elastic, GW_ERRAND_SAVE) && !elastic->runtime.snapshot &&
            !elastic->runtime.shown_fingerprint;
 }
 
@@ -204,7 +203,7 @@ gw_status gw_elastic_show(gw_elastic *elastic, const gw_file *parts, size_t coun
 
 const void *gw_elastic_file(gw_elastic *elastic, const char *name, size_t *size) {
     gw_piece file = {0};
-    if (is_at(elastic, GW_ERRAND_LOAD))
+    if (gw_elastic_is_at(elastic, GW_ERRAND_LOAD))
         file = elastic->loads_start ? gw_snapshot_file(elastic->start, name)
                                     : gw_runtime_file(&elastic->runtime, name);
     *size = file.size;
@@ -213,7 +212,7 @@ const void *gw_elastic_file(gw_elastic *elastic, const char *name, size_t *size)
 
 /* The runtime takes 0 to mean that there is no fingerprint. */
 void gw_elastic_set_fingerprint(gw_elastic *elastic, uint64_t fingerprint) {
-    if (is_at(elastic, GW_ERRAND_STEP))
+    if (gw_elastic_is_at(elastic, GW_ERRAND_STEP))
         gw_runtime_set_fingerprint(&elastic->runtime, fingerprint ? fingerprint : UINT64_MAX);
 }
 
@@ -223,14 +222,33 @@ void gw_elastic_set_metric(gw_elastic *elastic, gw_metric metric, double value) 
                               [GW_METRIC_GRADIENT_NORM] = &metrics->last.gradient_norm,
                               [GW_METRIC_EPOCH] = &metrics->last.epoch,
                               [GW_METRIC_TOKENS] = &metrics->tokens};
-    if (is_at(elastic, GW_ERRAND_STEP) && (size_t)metric < GW_COUNT(places))
+    if (gw_elastic_is_at(elastic, GW_ERRAND_STEP) && (size_t)metric < GW_COUNT(places))
         *places[metric] = value;
+}
+
+gw_status gw_elastic_log(gw_elastic *elastic, const char *name, double value, gw_error *error) {
+    if (!gw_elastic_has_commit(elastic))
+        return gw_fail(error, GW_INVALID, "values can be logged only after a step's commit");
+    return gw_runtime_log(&elastic->runtime, name ? name : "", value, error);
+}
+
+void gw_elastic_stop(gw_elastic *elastic) {
+    bool loads_step = gw_elastic_is_at(elastic, GW_ERRAND_LOAD) && elastic->runtime.step > 0;
+    if (loads_step || gw_elastic_has_commit(elastic))
+        gw_runtime_stop(&elastic->runtime);
+}
+
+void gw_elastic_note_progress(gw_elastic *elastic) {
+    gw_error unused;
+    if (elastic->has_errand && elastic->runtime.membership)
+        gw_runtime_note_progress(&elastic->runtime, &unused);
 }
 
 gw_status gw_elastic_set_validation(gw_elastic *elastic, uint32_t slot, double loss,
                                     uint64_t weight, gw_error *error) {
     const gw_step *step = elastic->errand.step;
-    for (uint32_t i = 0; is_at(elastic, GW_ERRAND_VALIDATE) && i < step->slot_count; i++) {
+    for (uint32_t i = 0; gw_elastic_is_at(elastic, GW_ERRAND_VALIDATE) && i < step->slot_count;
+         i++) {
         if (step->slots[i] == slot) {
             gw_runtime_report_validation(&elastic->runtime, slot, loss, weight);
             return GW_OK;

@@ -46,7 +46,10 @@ static void welcomed(void *context, const Gw__Welcome *welcome) {
 
 static void take_conclusion(gw_elastic *elastic, const Gw__JobStatus *job) {
     if (job->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED && job->digest[0]) {
-        gw_format(begin_news(elastic)->digest.text, GW_SHA256_TEXT_BYTES, "%s", job->digest);
+        gw_job_news *news = begin_news(elastic);
+        gw_format(news->digest.text, GW_SHA256_TEXT_BYTES, "%s", job->digest);
+        news->last_step = job->steps;
+        news->leads = job->leads;
         end_news(elastic);
         return;
     }

@@ -1,6 +1,7 @@
 /* The inside of a gw_elastic, which makes a user's program a client of the runtime.
  * elastic_session.c registers the program and hears what becomes of its job, elastic_identity.c
- * describes it, and elastic_errands.c turns the runtime's work into its errands. */
+ * describes it, elastic_errands.c turns the runtime's work into its errands, and elastic_sharing.c
+ * passes results between its workers. */
 #pragma once
 
 #include <stdatomic.h>
@@ -10,8 +11,12 @@
 /* What has become of the program's job, as the loop's thread hears it. */
 typedef struct gw_job_news {
     bool is_welcomed, is_dismissed;
-    gw_error fault;        /* that ends this worker */
-    gw_sha256_text digest; /* once the job has succeeded */
+    gw_error fault; /* that ends this worker */
+
+    /* Once the job has succeeded. */
+    gw_sha256_text digest;
+    uint64_t last_step;
+    bool leads;
 } gw_job_news;
 
 struct gw_elastic {
@@ -35,7 +40,7 @@ struct gw_elastic {
     gw_assignment assignment; /* has no message while the worker has no place in the job */
     gw_runtime runtime;
     gw_error fault; /* that every later call gives */
-    gw_sha256_text digest;
+    gw_job_news result;
     gw_errand errand;
     bool has_errand;
 
@@ -44,6 +49,14 @@ struct gw_elastic {
     bool loads_start;   /* the present load is of that state, and not of files that were pulled */
     bool has_result;    /* it has loaded the last state of a job that succeeded without it */
 };
+
+static inline bool gw_elastic_is_at(const gw_elastic *elastic, gw_errand_kind kind) {
+    return elastic->has_errand && elastic->errand.kind == kind;
+}
+
+static inline bool gw_elastic_has_commit(gw_elastic *elastic) {
+    return gw_elastic_is_at(elastic, GW_ERRAND_STEP) && gw_runtime_has_commit(&elastic->runtime);
+}
 
 /* Waits until `is_over` says so, under the node's monitor, or for a tenth of a second at most.
  * Fails if the program wants to stop. */

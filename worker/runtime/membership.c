@@ -1,5 +1,8 @@
 #include "worker/runtime/membership.h"
 
+#include <gradwire/elastic.h>
+#include <string.h>
+
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -112,6 +115,7 @@ static void coordinator_said(void *context, const Gw__CoordinatorMessage *messag
         break;
     case GW__COORDINATOR_MESSAGE__KIND_COMMIT:
     case GW__COORDINATOR_MESSAGE__KIND_ORDER:
+    case GW__COORDINATOR_MESSAGE__KIND_SHARED_RESULT:
         gw_membership_take_instruction(membership, message);
         break;
     case GW__COORDINATOR_MESSAGE__KIND_WAITING:
@@ -221,9 +225,21 @@ void gw_membership_say_leaving(gw_membership *membership) {
         gw_session_send_failure(membership->session, finished.job_id, &membership->leaving_reason);
 }
 
+/* Another worker may be waiting for one that was lost with the last session. */
+static void resend_results(gw_membership *membership) {
+    const gw_shared_results *results = &membership->state.results;
+    lock(membership);
+    for (size_t i = 0; i < results->count; i++)
+        if (results->items[i].is_own)
+            gw_session_send(membership->session,
+                            GW_FROM_NODE(SHARED_RESULT, shared_result, results->items[i].message));
+    unlock(membership);
+}
+
 static void welcomed(void *context, const Gw__Welcome *welcome) {
     gw_membership *membership = context;
     send_join(membership);
+    resend_results(membership);
     if (membership->is_leaving)
         gw_membership_say_leaving(membership);
 }
@@ -458,4 +474,48 @@ static void send_answer(void *context) {
 
 void gw_membership_answer(gw_membership *membership, const gw_inspection *inspection) {
     gw_loop_call(membership->exchange.loop, send_answer, &(answer){membership, inspection});
+}
+
+void gw_membership_keep_result(gw_membership *membership, Gw__SharedResult *result,
+                               bool is_settled) {
+    gw_worker_state *state = &membership->state;
+    lock(membership);
+    result->chain = state->chain;
+    gw_shared_results_add(&state->results, (gw_shared_result){result, is_settled, true},
+                          state->step);
+    unlock(membership);
+}
+
+void gw_membership_send_result(gw_membership *membership, Gw__SharedResult *result) {
+    lock(membership);
+    result->chain = membership->state.chain;
+    unlock(membership);
+    gw_assignment_send(membership->assignment, GW_FROM_NODE(SHARED_RESULT, shared_result, result));
+}
+
+gw_result_lookup gw_membership_find_result(gw_membership *membership, Gw__SharedResult *wanted,
+                                           void *bytes, int64_t wake_ms) {
+    const gw_worker_state *state = &membership->state;
+    const gw_shared_result *found;
+    gw_result_lookup lookup = {0};
+    lock(membership);
+    wanted->chain = state->chain;
+    do {
+        found = gw_shared_results_find(&state->results, wanted);
+        lookup.may_come = !(found && found->is_settled) && state->has_replica &&
+                          wanted->step > state->results.gap_step;
+    } while (lookup.may_come && gw_now_ms() < wake_ms &&
+             gw_monitor_wait(&membership->exchange.monitor, wake_ms));
+    found = gw_shared_results_find(&state->results, wanted);
+    if (found && found->message->content.len > 0 && found->message->content.len <= GW_SHARED_BYTES)
+        memcpy(bytes, found->message->content.data, lookup.size = found->message->content.len);
+    unlock(membership);
+    return lookup;
+}
+
+uint64_t gw_membership_leader(gw_membership *membership) {
+    lock(membership);
+    uint64_t id = membership->state.leader_id;
+    unlock(membership);
+    return id;
 }

@@ -43,7 +43,7 @@ gw_status gw_membership_create(const Gw__Join *join, gw_loop *loop, gw_caller ca
 void gw_membership_connect(gw_membership *membership, gw_session *session);
 void gw_membership_disconnect(void *membership);
 
-/* On the loop's thread: takes a Plan, a Commit or an Order. */
+/* On the loop's thread: takes a Plan, a Commit, an Order or a SharedResult. */
 void gw_membership_take_instruction(gw_membership *membership,
                                     const Gw__CoordinatorMessage *message);
 
@@ -91,3 +91,22 @@ uint64_t gw_membership_pull_limit(gw_membership *membership);
 void gw_membership_set_fingerprint(gw_membership *membership, uint64_t fingerprint);
 
 void gw_membership_answer(gw_membership *membership, const gw_inspection *inspection);
+
+/* The rest is for the time between a commit and the next duty. Each fills in the result's chain. */
+
+/* Keeps this worker's own result, and passes one to the job's workers. */
+void gw_membership_keep_result(gw_membership *membership, Gw__SharedResult *result,
+                               bool is_settled);
+void gw_membership_send_result(gw_membership *membership, Gw__SharedResult *result);
+
+typedef struct gw_result_lookup {
+    size_t size;   /* 0 if there is no result, not even this worker's own */
+    bool may_come; /* the settled one is missing, and is worth waiting for */
+} gw_result_lookup;
+
+/* Waits until `wake_ms` for the settled result. `bytes` has room for GW_SHARED_BYTES. */
+gw_result_lookup gw_membership_find_result(gw_membership *membership, Gw__SharedResult *wanted,
+                                           void *bytes, int64_t wake_ms);
+
+/* The process that had slot 0. */
+uint64_t gw_membership_leader(gw_membership *membership);

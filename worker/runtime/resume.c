@@ -132,8 +132,8 @@ gw_status gw_state_transfer_resume(gw_state_transfer *transfer, const Gw__Order 
     return GW_OK;
 }
 
-gw_status gw_state_transfer_pull_last(gw_state_transfer *transfer, gw_error *error) {
-    gw_short_text name = gw_checkpoint_name(transfer->settings->train.steps);
+gw_status gw_state_transfer_pull_last(gw_state_transfer *transfer, uint64_t step, gw_error *error) {
+    gw_short_text name = gw_checkpoint_name(step);
     GW_TRY(pull(transfer, name.text, gw_usable_memory_bytes(), error));
     gw_checkpoint checkpoint;
     gw_status status = gw_checkpoint_parse(

@@ -32,6 +32,7 @@ void gw_runtime_init(gw_runtime *runtime, const gw_runtime_client *client) {
 void gw_runtime_free(gw_runtime *runtime) {
     gw_runtime_leave(runtime);
     gw_uploader_free(&runtime->uploader);
+    gw_values_clear(&runtime->values);
     gw_snapshot_assign(&runtime->snapshot, NULL);
 }
 
@@ -105,16 +106,48 @@ static bool is_validation_due(const gw_runtime *runtime) {
            (step == settings->train.steps || (every > 0 && step % every == 0));
 }
 
-static gw_status await_duty(gw_runtime *runtime, gw_error *error) {
-    GW_TRY(gw_membership_await_duty(runtime->membership, &runtime->duty, error));
-    if (runtime->duty.order)
-        return gw_actions_of_order(runtime->duty.order->kind, &runtime->actions, error);
-    runtime->actions = runtime->duty.replay ? gw_actions_of_replay() : gw_actions_of_step();
-    return GW_OK;
-}
-
 static const gw_participant *participant_of(const gw_runtime *runtime) {
     return &runtime->membership->exchange.plan.participant;
+}
+
+bool gw_runtime_is_at_end(const gw_runtime *runtime) {
+    uint64_t steps =
+        runtime->stop_step ? runtime->stop_step : runtime->client.settings->train.steps;
+    return runtime->stops || runtime->step == steps;
+}
+
+void gw_runtime_stop(gw_runtime *runtime) {
+    runtime->stops = true;
+}
+
+/* The client may save its last state in another way than others, so it is asked anew. */
+static void take_stop_step(gw_runtime *runtime, uint64_t stop_step) {
+    bool was_at_end = gw_runtime_is_at_end(runtime);
+    runtime->stop_step = stop_step;
+    if (was_at_end == gw_runtime_is_at_end(runtime))
+        return;
+    gw_snapshot_assign(&runtime->snapshot, NULL);
+    runtime->shown_fingerprint = 0;
+}
+
+/* The coordinator hears of the stop from the answers to the orders that follow a plan. */
+static gw_status decline_step(gw_runtime *runtime, gw_error *error) {
+    Gw__Stop stop = GW__STOP__INIT;
+    stop.generation = participant_of(runtime)->generation;
+    gw_assignment_send(runtime->client.assignment, GW_FROM_NODE(STOP, stop, &stop));
+    return gw_membership_await_call_off(runtime->membership, error);
+}
+
+static gw_status await_duty(gw_runtime *runtime, gw_error *error) {
+    GW_TRY(gw_membership_await_duty(runtime->membership, &runtime->duty, error));
+    if (runtime->duty.order) {
+        take_stop_step(runtime, runtime->duty.order->stop_step);
+        return gw_actions_of_order(runtime->duty.order->kind, &runtime->actions, error);
+    }
+    if (runtime->stops && !runtime->duty.replay)
+        return decline_step(runtime, error);
+    runtime->actions = runtime->duty.replay ? gw_actions_of_replay() : gw_actions_of_step();
+    return GW_OK;
 }
 
 /* Every program saves its state at a checkpoint. The next step of the same plan compares those
@@ -161,6 +194,24 @@ bool gw_runtime_has_open_step(gw_runtime *runtime) {
     return runtime->work.action == GW_ACTION_STEP &&
            gw_membership_last_step(runtime->membership) == runtime->step &&
            gw_membership_check(runtime->membership, false, &unused) == GW_OK;
+}
+
+bool gw_runtime_has_commit(gw_runtime *runtime) {
+    if (runtime->work.action != GW_ACTION_STEP)
+        return false;
+    return runtime->duty.replay ? runtime->duty.replay->is_delivered
+                                : gw_membership_last_step(runtime->membership) > runtime->step;
+}
+
+/* The values of an earlier step are kept until now, in case its leader could not report them. */
+static void forget_old_values(gw_runtime *runtime, uint64_t step) {
+    if (runtime->values.count > 0 && runtime->values.items[0]->step != step)
+        gw_values_clear(&runtime->values);
+}
+
+gw_status gw_runtime_log(gw_runtime *runtime, const char *name, double value, gw_error *error) {
+    forget_old_values(runtime, runtime->step + 1);
+    return gw_values_set(&runtime->values, name, value, runtime->step + 1, error);
 }
 
 gw_status gw_runtime_abandon_step(gw_runtime *runtime, gw_error *error) {
@@ -231,6 +282,8 @@ static void measure(gw_runtime *runtime) {
     last->is_validated = is_validation_due(runtime);
     gw_step_metrics_add(&runtime->metrics, runtime->client.settings, runtime->step, times,
                         gw_exchange_statistics(&runtime->membership->exchange));
+    forget_old_values(runtime, runtime->step);
+    last->logged |= runtime->values.count > 0 || runtime->stops;
     if (runtime->client.measured)
         runtime->client.measured(runtime->client.caller.context, last);
 }
@@ -274,8 +327,7 @@ static void begin_save(gw_runtime *runtime) {
     runtime->shown_fingerprint = 0;
     runtime->work.may_show = order && order->kind != GW__ORDER_KIND__ORDER_KIND_OFFER &&
                              order->kind != GW__ORDER_KIND__ORDER_KIND_SAVE &&
-                             !order->saves_locally &&
-                             runtime->step < runtime->client.settings->train.steps;
+                             !order->saves_locally && !gw_runtime_is_at_end(runtime);
 }
 
 void gw_runtime_show(gw_runtime *runtime, uint64_t fingerprint) {
@@ -302,13 +354,13 @@ static gw_status upload(gw_runtime *runtime, gw_error *error) {
 }
 
 void gw_runtime_set_inspection(gw_runtime *runtime, uint64_t fingerprint, gw_sha256_text digest) {
-    runtime->inspection =
-        (gw_inspection){runtime->step, fingerprint, is_validation_due(runtime), digest};
+    runtime->inspection = (gw_inspection){runtime->step, fingerprint, is_validation_due(runtime),
+                                          digest, runtime->stops};
 }
 
 static gw_status inspect_snapshot(gw_runtime *runtime, gw_error *error) {
     gw_sha256_text digest = {""};
-    if (runtime->step == runtime->client.settings->train.steps)
+    if (gw_runtime_is_at_end(runtime))
         GW_TRY(gw_snapshot_digest(runtime->snapshot, &digest, error));
     gw_runtime_set_inspection(runtime, saved_fingerprint(runtime), digest);
     return GW_OK;
@@ -357,6 +409,8 @@ static gw_status perform(gw_runtime *runtime, gw_action action, gw_error *error)
         break;
     case GW_ACTION_LOAD:
         runtime->shown_fingerprint = 0;
+        runtime->stops = false;
+        gw_values_clear(&runtime->values);
         break;
     case GW_ACTION_INSPECT:
         return GW_OK;
@@ -378,7 +432,8 @@ static gw_status perform(gw_runtime *runtime, gw_action action, gw_error *error)
         break;
     case GW_ACTION_REPORT_METRICS:
         if (runtime->metrics.last.step)
-            gw_assignment_report(runtime->client.assignment, &runtime->metrics.last);
+            gw_assignment_report(runtime->client.assignment, &runtime->metrics.last,
+                                 &runtime->values);
         break;
     case GW_ACTION_PULL_CHECKPOINT:
         return pull(runtime, GW_STATE_CHECKPOINT, error);

@@ -10,6 +10,7 @@
  * One thread does all of this. actions.c says which work follows from each step and order. */
 #pragma once
 
+#include "common/wire/values.h"
 #include "worker/runtime/actions.h"
 #include "worker/runtime/local_saver.h"
 #include "worker/runtime/membership.h"
@@ -61,6 +62,9 @@ typedef struct gw_runtime {
     gw_membership *membership; /* NULL unless it has joined */
     gw_state_transfer transfer;
     gw_uploader uploader;
+    gw_values values;   /* that the client has logged for the last step that it applied */
+    bool stops;         /* the client wants its state to be the job's last */
+    uint64_t stop_step; /* the job's last, if the last order has said that it ends early; or 0 */
 
     /* The present duty. */
     gw_duty duty;
@@ -99,6 +103,16 @@ gw_status gw_runtime_note_progress(gw_runtime *runtime, gw_error *error);
 /* During a step, before its commit: vouches for the weights that its gradients came from. The step
  * is committed only if all workers that give a fingerprint give the same one. */
 void gw_runtime_set_fingerprint(gw_runtime *runtime, uint64_t fingerprint);
+
+/* Whether the client's work is a step whose averages it has been given. */
+bool gw_runtime_has_commit(gw_runtime *runtime);
+
+/* During such a step. A stop may also come during a load, and lasts until the next one. */
+gw_status gw_runtime_log(gw_runtime *runtime, const char *name, double value, gw_error *error);
+void gw_runtime_stop(gw_runtime *runtime);
+
+/* Whether no step is to follow the client's state. */
+bool gw_runtime_is_at_end(const gw_runtime *runtime);
 
 /* Whether the client's work is a step that is neither committed nor called off. */
 bool gw_runtime_has_open_step(gw_runtime *runtime);

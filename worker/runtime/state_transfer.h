@@ -35,7 +35,7 @@ gw_status gw_state_transfer_resume(gw_state_transfer *transfer, const Gw__Order 
                                    uint64_t *step, gw_error *error);
 
 /* Pulls the last checkpoint of a job that has succeeded. The assignment may have ended. */
-gw_status gw_state_transfer_pull_last(gw_state_transfer *transfer, gw_error *error);
+gw_status gw_state_transfer_pull_last(gw_state_transfer *transfer, uint64_t step, gw_error *error);
 
 /* A file of what was pulled. The bytes are NULL if there is no such file. */
 static inline gw_piece gw_state_transfer_file(const gw_state_transfer *transfer, const char *name) {

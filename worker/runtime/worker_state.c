@@ -14,6 +14,7 @@ void gw_worker_state_free(gw_worker_state *state) {
     gw_wire_free(state->next_order);
     gw_wire_free(state->order);
     gw_backlog_free(&state->backlog);
+    gw_shared_results_clear(&state->results);
 }
 
 void gw_worker_state_resume(gw_worker_state *state, const Gw__Position *position) {
@@ -30,14 +31,20 @@ static void end_plan_and_order(gw_worker_state *state) {
     state->is_order_live = false;
 }
 
-void gw_worker_state_cut_off(gw_worker_state *state) {
+static void end_work(gw_worker_state *state) {
     end_plan_and_order(state);
     gw_backlog_stop(&state->backlog);
 }
 
+/* The others may get the next commit, and share what follows from it, before this one is back. */
+void gw_worker_state_cut_off(gw_worker_state *state) {
+    end_work(state);
+    state->results.gap_step = state->step + 1;
+}
+
 /* A commit would have come before the new work, so the results that were held are void. */
 static void turn_to_new_work(gw_worker_state *state) {
-    gw_worker_state_cut_off(state);
+    end_work(state);
     state->plan->held.step = 0;
 }
 
@@ -61,6 +68,7 @@ static gw_status take_plan(gw_worker_state *state, const Gw__Plan *plan, gw_erro
                        "the plan begins at step %" PRIu64 ", which does not follow this worker's",
                        plan->step);
     state->generation = plan->generation;
+    state->leader_id = plan->n_slot_workers ? plan->slot_workers[0] : 0;
     state->plan->next_plan = gw_wire_copy(&plan->base, error);
     return state->plan->next_plan ? GW_OK : GW_EXHAUSTED;
 }
@@ -81,6 +89,7 @@ static gw_status take_order(gw_worker_state *state, const Gw__Order *order, gw_e
         state->has_replica = false;
         state->plan->has_stale_residuals = true;
         gw_kept_slots_forget(&state->plan->kept_slots);
+        gw_shared_results_clear(&state->results);
         state->commit.step = 0;
     }
     state->next_order = gw_wire_copy(&order->base, error);
@@ -106,6 +115,9 @@ gw_status gw_worker_state_take(gw_worker_state *state, const Gw__CoordinatorMess
                                gw_error *error) {
     if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_COMMIT)
         take_commit(state, message->commit);
+    if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_SHARED_RESULT)
+        gw_shared_results_add(&state->results, (gw_shared_result){message->shared_result, true},
+                              state->has_replica ? state->step : 0);
     if (message->kind_case == GW__COORDINATOR_MESSAGE__KIND_PLAN &&
         (message->plan->job_id == state->job_id || !state->job_id))
         return take_plan(state, message->plan, error);
@@ -174,6 +186,7 @@ bool gw_worker_state_answer(gw_worker_state *state, const gw_inspection *inspect
     answer->kept_slots = state->plan->kept_slots.listed;
     answer->fingerprint = inspection->fingerprint;
     answer->validates = inspection->validates;
+    answer->stops = inspection->stops;
     answer->digest = (char *)inspection->digest.text;
     return true;
 }

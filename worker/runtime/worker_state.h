@@ -4,6 +4,7 @@
 
 #include "worker/exchange/plan_state.h"
 #include "worker/runtime/backlog.h"
+#include "worker/runtime/shared_results.h"
 
 typedef struct gw_worker_state {
     gw_plan_state *plan;
@@ -21,6 +22,9 @@ typedef struct gw_worker_state {
     gw_backlog backlog;
     uint64_t free_bytes; /* of the host's memory, when the worker joined the job */
     bool keeps_offer;    /* a newcomer may still be fetching what this worker has offered */
+
+    gw_shared_results results;
+    uint64_t leader_id; /* the process that has slot 0 in this worker's last plan */
 } gw_worker_state;
 
 /* A `job_id` of 0 makes the state of a fixed rank. The plan's state must be new, and is not freed
@@ -32,7 +36,7 @@ void gw_worker_state_free(gw_worker_state *state);
 /* For a new state: the worker brings a replica from its own disk. */
 void gw_worker_state_resume(gw_worker_state *state, const Gw__Position *position);
 
-/* Takes a Plan, a Commit or an Order of this job, and ignores any other message. */
+/* Takes a Plan, a Commit, an Order or a SharedResult of this job, and ignores any other message. */
 gw_status gw_worker_state_take(gw_worker_state *state, const Gw__CoordinatorMessage *message,
                                gw_error *error);
 
@@ -62,6 +66,7 @@ typedef struct gw_inspection {
     uint64_t fingerprint;
     bool validates;        /* a validation follows that step */
     gw_sha256_text digest; /* empty except after the job's last step */
+    bool stops;            /* the program wants that step to be the last */
 } gw_inspection;
 
 /* Returns false, with nothing to send, if the order was called off. */

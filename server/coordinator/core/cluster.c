@@ -100,15 +100,26 @@ gw_status gw_cluster_restore_job(gw_cluster *cluster, const Gw__JobRecord *recor
     return gw_cluster_add_job(cluster, job, error);
 }
 
-void gw_cluster_tell_conclusions(gw_cluster *cluster, gw_moment at) {
+static void tell_conclusion(gw_cluster *cluster, gw_job *job, gw_moment at) {
+    Gw__JobStatus status = *gw_job_status(job);
+    status.n_events = 0;
+    bool has_leader = false;
     for (size_t i = 0; i < cluster->registry.count; i++) {
         gw_node *node = cluster->registry.nodes[i];
-        if (!node->own_job || !gw_job_has_ended(node->own_job))
+        if (node->own_job != job)
             continue;
-        Gw__JobStatus status = *gw_job_status(node->own_job);
-        status.n_events = 0;
+        status.leads = !has_leader && !node->is_draining;
+        has_leader |= status.leads;
         gw_effects_tell(at.effects, node->peer, GW_TO_NODE(CONCLUSION, conclusion, &status));
         node->own_job = NULL;
+    }
+}
+
+void gw_cluster_tell_conclusions(gw_cluster *cluster, gw_moment at) {
+    for (size_t i = 0; i < cluster->registry.count; i++) {
+        gw_job *job = cluster->registry.nodes[i]->own_job;
+        if (job && gw_job_has_ended(job))
+            tell_conclusion(cluster, job, at);
     }
 }
 

@@ -56,7 +56,7 @@ gw_status gw_job_set_slots(gw_job *job, uint32_t slots, gw_error *error) {
 static void trim(gw_job *job, bool keeps_request) {
     gw_spec_trim(&job->spec, keeps_request);
     gw_members_clear(&job->members);
-    gw_progress_free(&job->progress);
+    gw_progress_trim(&job->progress);
     gw_checkpoints_free(&job->checkpoints);
     gw_pace_free(&job->pace);
     gw_link_review_free(&job->links);
@@ -70,6 +70,7 @@ void gw_job_destroy(gw_job *job) {
     if (!job)
         return;
     trim(job, false);
+    gw_progress_free(&job->progress);
     gw_event_log_free(&job->events);
     free(job->ranks.informed);
     free(job->spec.output);

@@ -1,6 +1,8 @@
 /* Hands each message of a job's nodes, and each node's loss, to the file that deals with it. */
 #include "server/coordinator/core/job_parts.h"
 
+#define SHARED_LIMIT_BYTES (16 * GW_KIB)
+
 static void heard(gw_job *job, gw_node *node, const Gw__Heartbeat *heartbeat, gw_moment at) {
     bool is_stepping = job->life.phase == GW_PHASE_STEPPING && node->member.slot_count > 0;
     if (heartbeat->progress != node->member.progress) {
@@ -21,6 +23,18 @@ static void heard(gw_job *job, gw_node *node, const Gw__Heartbeat *heartbeat, gw
         gw_job_links_broke(job, node, heartbeat, at);
 }
 
+/* A worker that waits for the next commit, or has answered an order, has nothing more to share. */
+static void pass_on(gw_job *job, Gw__SharedResult *result, gw_moment at) {
+    GW_EACH_MEMBER (&job->members, node)
+        if (node->process_id == result->unless_busy && !node->member.is_waiting &&
+            !node->member.is_inspected)
+            return;
+    if (gw_job_is_program(job) && result->content.len <= SHARED_LIMIT_BYTES)
+        gw_members_tell(
+            &job->members,
+            gw_effects_pack(at.effects, GW_TO_NODE(SHARED_RESULT, shared_result, result)), at);
+}
+
 /* Returns whether it is one of the messages that every step has. */
 static bool member_said(gw_job *job, gw_node *node, const Gw__NodeMessage *message, gw_moment at) {
     switch (message->kind_case) {
@@ -34,8 +48,16 @@ static bool member_said(gw_job *job, gw_node *node, const Gw__NodeMessage *messa
         gw_progress_take_evaluation(&job->progress, message->evaluation, at);
         return true;
     case GW__NODE_MESSAGE__KIND_PROGRESS:
-        gw_progress_take_metrics(&job->progress, message->progress->metrics, at);
+        gw_progress_take_metrics(&job->progress, message->progress, at);
         return true;
+    case GW__NODE_MESSAGE__KIND_SHARED_RESULT:
+        pass_on(job, message->shared_result, at);
+        return true;
+    case GW__NODE_MESSAGE__KIND_STOP:
+        if (message->stop->generation == job->replica.generation && node->member.slot_count > 0 &&
+            gw_job_is_program(job))
+            gw_job_end_plan(job, at);
+        return false;
     case GW__NODE_MESSAGE__KIND_JOIN:
         gw_job_joined(job, node, message->join, at);
         gw_handover_take_join(node, message->join);

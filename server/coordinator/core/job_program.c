@@ -125,11 +125,26 @@ static gw_status take_over(gw_job *job, const gw_program_request *program, bool 
     return GW_OK;
 }
 
-/* A program that comes after the success is only late, unless it wants more steps. */
+/* A stopped job's last step is not what its program asked for. */
+static uint64_t steps_asked_for(const gw_job *job) {
+    const Gw__SubmitJobRequest *request = job->spec.request;
+    gw_settings settings;
+    gw_error unused;
+    if (!job->spec.is_stopped || !request ||
+        gw_settings_from_program(&settings, request->settings, request->n_settings, &unused))
+        return job->spec.steps;
+    return settings.train.steps;
+}
+
+/* A program that comes after the success is only late, unless it wants more steps, or continues a
+ * stopped job with an edit. */
 static gw_status follow_success(const gw_job *job, const gw_program_request *program,
                                 bool *is_replaced, gw_error *error) {
     uint64_t steps = program->settings.train.steps;
-    gw_rerun rerun = {job->spec.name, true, program->on_change, steps <= job->spec.steps};
+    bool has_more_steps = steps > steps_asked_for(job);
+    bool may_go_on =
+        steps > job->spec.steps && program->on_change == GW__ON_CHANGE__ON_CHANGE_CONTINUE;
+    gw_rerun rerun = {job->spec.name, true, program->on_change, !has_more_steps && !may_go_on};
     gw_change change = {0};
     if (steps < job->spec.steps)
         gw_change_note(&change, GW_CHANGE_MODEL,
@@ -140,7 +155,7 @@ static gw_status follow_success(const gw_job *job, const gw_program_request *pro
         GW_TRY(find_change(job, program, &rerun, &change, error));
     GW_TRY(gw_change_decide(&change, rerun, is_replaced, error));
     /* A record of format 2 has no request, so the new job's worker compares the checkpoint. */
-    *is_replaced |= steps > job->spec.steps || !job->spec.request;
+    *is_replaced |= has_more_steps || change.kind != GW_CHANGE_NONE || !job->spec.request;
     return GW_OK;
 }
 

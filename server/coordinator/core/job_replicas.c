@@ -170,9 +170,22 @@ static void set_aside(gw_job *job, gw_node *deviant, gw_moment at) {
         gw_job_recover_from(job, &fault, at);
 }
 
+static void stop_if_asked(gw_job *job, gw_moment at) {
+    const gw_node *stopper = gw_replicas_find_stopper(&job->replica);
+    uint64_t step = job->replica.step;
+    if (!stopper || !gw_job_is_program(job) || step == 0 || step >= job->spec.steps)
+        return;
+    gw_job_log(job->spec.name, GW_LOG_INFO, at,
+               "the program on %s has stopped the job after step %" PRIu64, stopper->label, step);
+    gw_spec_stop(&job->spec, step);
+    gw_replicas_note_stop(&job->replica);
+    gw_job_store(job, at);
+}
+
 bool gw_job_inspect_replicas(gw_job *job, gw_moment at) {
+    stop_if_asked(job, at);
     GW_EACH_MEMBER (&job->members, node)
-        if (gw_job_is_held_by(job, node) && !node->member.is_inspected && !node->member.order)
+        if (gw_replicas_needs_inspection(&job->replica, node))
             gw_replicas_order(&job->replica, node, (Gw__Order){.kind = GW_ORDER(INSPECT)}, 0, at);
     return gw_wait_for_orders(&job->wait, GW_ORDER(INSPECT));
 }

@@ -73,11 +73,14 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     status->state = state_of(job);
     status->step = gw_progress_step(&job->progress);
     status->steps = job->spec.steps;
+    status->is_stopped = job->spec.is_stopped;
     status->slots = job->spec.slots;
     status->workers = count_workers(job);
     status->servers = job->plan.server_id_count;
     status->metrics = job->progress.metrics.step ? &job->progress.metrics : NULL;
     status->validation = job->progress.validation.step ? &job->progress.validation : NULL;
+    status->values = job->progress.values.items;
+    status->n_values = job->progress.values.count;
     status->waiting_for = job->wait.shown;
     status->fault = job->life.verdict.status != GW_OK ? &job->view.fault : NULL;
     status->digest = status->state == GW__JOB_STATE__JOB_STATE_SUCCEEDED ? job->replica.digest : "";

@@ -33,7 +33,8 @@ typedef struct gw_member {
     int64_t moved_ms;
 
     /* replicas.c */
-    bool has_replica, is_inspected, validates;
+    bool has_replica, is_inspected, validates, stops;
+    bool knows_stop; /* its last order said where the job ends early */
     uint64_t step, chain, generation, fingerprint;
     uint64_t restored_round; /* of the survey whose checkpoints it has tried, or 0 */
     uint64_t transfer_round; /* in which it was told to offer or to fetch */

@@ -228,6 +228,7 @@ static condition own_condition(const gw_write_barrier *barrier, const gw_effect 
         return (condition){.metrics = barrier->asked.metrics};
     case GW__COORDINATOR_MESSAGE__KIND_WAITING:
     case GW__COORDINATOR_MESSAGE__KIND_NOTICE:
+    case GW__COORDINATOR_MESSAGE__KIND_SHARED_RESULT:
         return (condition){0};
     case GW__COORDINATOR_MESSAGE__KIND_WELCOME: /* it only tells a program that its job exists */
         return (condition){.records = last ? last->founding_number : 0};

@@ -14,7 +14,7 @@
 #include "common/formats/tensorboard.h"
 
 #define LINE_START "{\"step\": "
-#define LINE_LIMIT_BYTES 2048
+#define LINE_LIMIT_BYTES (128 * GW_SCALAR_LIMIT)
 
 static const struct {
     const char *name;
@@ -129,18 +129,35 @@ void gw_metrics_file_close(gw_metrics_file *metrics_file) {
         close(metrics_file->events);
 }
 
-gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const Gw__Metrics *metrics,
-                              const Gw__Validation *validation, gw_error *error) {
-    gw_scalar scalars[GW_SCALAR_LIMIT];
+static size_t list_scalars(const gw_metrics_line *line, gw_scalar scalars[GW_SCALAR_LIMIT]) {
+    _Static_assert(GW_COUNT(numbers) + 3 + GW_LOGGED_LIMIT <= GW_SCALAR_LIMIT, "a line has room");
+    const Gw__Metrics *metrics = &line->metrics;
     size_t count = 0;
     for (; count < GW_COUNT(numbers); count++)
         scalars[count] = (gw_scalar){
             numbers[count].name, *(const double *)((const char *)metrics + numbers[count].offset)};
     scalars[count++] = (gw_scalar){"memory_in_use", (double)metrics->memory_in_use};
     scalars[count++] = (gw_scalar){"memory_peak", (double)metrics->memory_peak};
-    if (validation)
-        scalars[count++] = (gw_scalar){"val_loss", validation->loss};
+    if (line->validation.step == metrics->step)
+        scalars[count++] = (gw_scalar){"val_loss", line->validation.loss};
+    for (size_t i = 0; i < line->values.count; i++) {
+        const Gw__Value *value = line->values.items[i];
+        size_t place = 0;
+        while (place < count && strcmp(scalars[place].tag, value->name) != 0)
+            place++;
+        if (value->step == metrics->step && place < GW_SCALAR_LIMIT) {
+            scalars[place] = (gw_scalar){value->name, value->value};
+            count += place == count;
+        }
+    }
+    return count;
+}
 
+gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const gw_metrics_line *given,
+                              gw_error *error) {
+    const Gw__Metrics *metrics = &given->metrics;
+    gw_scalar scalars[GW_SCALAR_LIMIT];
+    size_t count = list_scalars(given, scalars);
     char line[LINE_LIMIT_BYTES];
     int length = snprintf(line, sizeof line, LINE_START "%" PRIu64, metrics->step);
     for (const gw_scalar *each = scalars; each < scalars + count; each++)
@@ -172,6 +189,17 @@ static void parse_line(const json_t *line, Gw__Metrics *metrics, Gw__Validation 
     }
 }
 
+/* The fields that follow the job's own are those that its program has logged. */
+static void parse_values(json_t *line, uint64_t step, gw_values *values) {
+    void *field = json_object_iter_at(line, "memory_peak");
+    gw_error unused;
+    while (field && (field = json_object_iter_next(line, field))) {
+        const json_t *value = json_object_iter_value(field);
+        gw_values_set(values, json_object_iter_key(field),
+                      json_is_null(value) ? NAN : json_number_value(value), step, &unused);
+    }
+}
+
 void gw_metrics_file_read_back(const char *directory,
                                bool (*visit)(void *context, const gw_metrics_line *),
                                void *context) {
@@ -185,8 +213,11 @@ void gw_metrics_file_read_back(const char *directory,
     for (size_t end = without_torn_end(file); end && (line = line_before(file, end, &end));) {
         gw_metrics_line parsed = {GW__METRICS__INIT, GW__VALIDATION__INIT};
         parse_line(line, &parsed.metrics, &parsed.validation);
+        parse_values(line, parsed.metrics.step, &parsed.values);
         json_decref(line);
-        if (!visit(context, &parsed))
+        bool goes_on = visit(context, &parsed);
+        gw_values_clear(&parsed.values);
+        if (!goes_on)
             break;
     }
     gw_file_unmap(&file);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/files.h"
-#include "common/wire/protocol.h"
+#include "common/wire/values.h"
 
 #define GW_METRICS_FILE "metrics.jsonl"
 #define GW_EVENTS_DIRECTORY "tensorboard"
@@ -19,14 +19,15 @@ gw_status gw_metrics_file_open(gw_metrics_file *metrics_file, const char *direct
                                gw_error *error);
 void gw_metrics_file_close(gw_metrics_file *metrics_file);
 
-/* `validation` may be NULL. A line that cannot be written whole is not written at all. */
-gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const Gw__Metrics *metrics,
-                              const Gw__Validation *validation, gw_error *error);
-
 typedef struct gw_metrics_line {
     Gw__Metrics metrics;
-    Gw__Validation validation; /* its step is 0 if the line has none */
+    Gw__Validation validation; /* it counts if it is of the same step, and so does each value */
+    gw_values values;          /* borrowed; each takes the place of any figure of its name */
 } gw_metrics_line;
+
+/* A line that cannot be written whole is not written at all. */
+gw_status gw_metrics_file_add(gw_metrics_file *metrics_file, const gw_metrics_line *line,
+                              gw_error *error);
 
 /* Shows the lines from the last one backwards, for as long as `visit` returns true. */
 void gw_metrics_file_read_back(const char *directory,

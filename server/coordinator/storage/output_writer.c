@@ -195,10 +195,11 @@ static gw_status add_output(gw_output_writer *writer, const Gw__JobStatus *job, 
 static bool record(gw_output_writer *writer, open_output *output, const Gw__JobStatus *job,
                    gw_error *outcome) {
     const Gw__Metrics *metrics = job->metrics;
-    bool is_validated = job->validation && job->validation->step == metrics->step;
+    gw_metrics_line line = {*metrics, .values = {job->values, job->n_values}};
+    if (job->validation)
+        line.validation = *job->validation;
     if ((output->has_file || open_metrics(writer, output, metrics->step - 1, outcome) == GW_OK) &&
-        gw_metrics_file_add(&output->file, metrics, is_validated ? job->validation : NULL,
-                            outcome) == GW_OK)
+        gw_metrics_file_add(&output->file, &line, outcome) == GW_OK)
         return false;
     bool is_first = !output->has_failed;
     output->has_failed = true;

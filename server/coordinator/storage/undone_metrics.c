@@ -2,7 +2,8 @@
 
 #include "common/base/memory.h"
 
-/* About 15 MiB. Beyond it the earliest lines are left out, which are the first to be run again. */
+/* About 15 MiB, and up to 8 KiB for each line that has logged values. Beyond it the earliest lines
+ * are left out, which are the first to be run again. */
 #define LINE_LIMIT 65536
 
 struct gw_undone_metrics {
@@ -15,6 +16,8 @@ struct gw_undone_metrics {
 static void remove_entry(gw_undone_metrics **link) {
     gw_undone_metrics *removed = *link;
     *link = removed->next;
+    while (removed->count > 0)
+        gw_values_clear(&removed->lines[--removed->count].values);
     free(removed->lines);
     free(removed);
 }
@@ -25,17 +28,19 @@ static bool keep_line(void *context, const gw_metrics_line *line) {
     if (line->metrics.step <= undone->kept_step || undone->count == LINE_LIMIT ||
         gw_reserve(&undone->lines, &undone->capacity, undone->count + 1, sizeof *line, &unused))
         return false;
-    undone->lines[undone->count++] = *line;
+    gw_metrics_line *kept = &undone->lines[undone->count++];
+    *kept = (gw_metrics_line){line->metrics, line->validation};
+    gw_values_merge(&kept->values, line->values.items, line->values.count);
     return true;
 }
 
 static void put_back_before(gw_undone_metrics *undone, uint64_t step, gw_metrics_file *file) {
     while (undone->count > 0 && undone->lines[undone->count - 1].metrics.step <= step) {
-        const gw_metrics_line *line = &undone->lines[--undone->count];
+        gw_metrics_line *line = &undone->lines[--undone->count];
         gw_error unused;
         if (line->metrics.step < step)
-            gw_metrics_file_add(file, &line->metrics,
-                                line->validation.step ? &line->validation : NULL, &unused);
+            gw_metrics_file_add(file, line, &unused);
+        gw_values_clear(&line->values);
     }
 }
 

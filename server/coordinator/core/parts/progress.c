@@ -27,8 +27,13 @@ gw_status gw_progress_allocate(gw_progress *progress, gw_error *error) {
     return GW_NEW(progress->validations, progress->spec->slots, error);
 }
 
-void gw_progress_free(gw_progress *progress) {
+void gw_progress_trim(gw_progress *progress) {
     GW_DROP(progress->validations, free);
+}
+
+void gw_progress_free(gw_progress *progress) {
+    gw_progress_trim(progress);
+    gw_values_clear(&progress->values);
 }
 
 static void keep_metrics(gw_progress *progress, const Gw__Metrics *metrics) {
@@ -39,6 +44,7 @@ static void keep_metrics(gw_progress *progress, const Gw__Metrics *metrics) {
 void gw_progress_restore(gw_progress *progress, const Gw__JobStatus *stored) {
     if (stored->metrics)
         keep_metrics(progress, stored->metrics);
+    gw_values_merge(&progress->values, stored->values, stored->n_values);
     if (stored->validation) {
         progress->validation.step = stored->validation->step;
         progress->validation.loss = stored->validation->loss;
@@ -75,6 +81,7 @@ void gw_progress_rewind(gw_progress *progress, bool is_held) {
     progress->recorded_step = is_held ? GW_MIN(written, step) : step;
     progress->logged_step = progress->counted_step = 0;
     memset(progress->validations, 0, progress->spec->slots * sizeof *progress->validations);
+    gw_values_rewind(&progress->values, step);
     if (progress->metrics.step > step)
         progress->metrics.step = 0;
     if (progress->validation.step > step)
@@ -94,7 +101,7 @@ static void log_progress(gw_progress *progress, gw_moment at) {
         (progress->logged_step && metrics->step < spec->steps &&
          metrics->step - progress->logged_step < spec->steps / PROGRESS_LINES))
         return;
-    char text[192];
+    char text[400];
     gw_format(text, sizeof text, "step=%" PRIu64 " loss %.4f", metrics->step, metrics->loss);
     if (spec->rules->counts_tokens)
         gw_append(text, sizeof text, ", norm %.2f, %.0f tokens/s", metrics->gradient_norm,
@@ -103,6 +110,11 @@ static void log_progress(gw_progress *progress, gw_moment at) {
         gw_append(text, sizeof text, ", %.3g steps/s", 1 / metrics->seconds_per_step);
     if (is_validated)
         gw_append(text, sizeof text, ", validation loss %.4f", progress->validation.loss);
+    for (size_t i = 0; i < progress->values.count; i++) {
+        const Gw__Value *each = progress->values.items[i];
+        if (each->step == metrics->step && strlen(text) + GW_VALUE_NAME_BYTES + 16 < sizeof text)
+            gw_append(text, sizeof text, ", %s %.4g", each->name, each->value);
+    }
     Gw__LogLine line = GW__LOG_LINE__INIT;
     line.time = at.wall_s;
     line.text = text;
@@ -123,6 +135,8 @@ static void record_if_complete(gw_progress *progress, gw_moment at) {
     status.name = (char *)progress->spec->name;
     status.metrics = &progress->metrics;
     status.validation = progress->validation.step ? &progress->validation : NULL;
+    status.values = progress->values.items;
+    status.n_values = progress->values.count;
     if (!gw_spec_is_fixed(progress->spec))
         gw_effects_output(at.effects, GW_OUTPUT_RECORD, &status, 0);
     log_progress(progress, at);
@@ -133,7 +147,8 @@ void gw_progress_flush(gw_progress *progress, gw_moment at) {
     record_if_complete(progress, at);
 }
 
-void gw_progress_take_metrics(gw_progress *progress, const Gw__Metrics *metrics, gw_moment at) {
+void gw_progress_take_metrics(gw_progress *progress, const Gw__Progress *report, gw_moment at) {
+    const Gw__Metrics *metrics = report->metrics;
     if (!metrics || metrics->step > progress->replica->step ||
         metrics->step < progress->metrics.step)
         return;
@@ -141,6 +156,8 @@ void gw_progress_take_metrics(gw_progress *progress, const Gw__Metrics *metrics,
     if (metrics->step == progress->metrics.step && metrics->step <= progress->recorded_step)
         return;
     keep_metrics(progress, metrics);
+    gw_values_merge(&progress->values, report->values, report->n_values);
+    gw_values_rewind(&progress->values, metrics->step);
     record_if_complete(progress, at);
     if (metrics->logged || at.now_ms - progress->published_ms >= PUBLISH_EVERY_MS) {
         progress->published_ms = at.now_ms;

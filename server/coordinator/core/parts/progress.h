@@ -1,6 +1,7 @@
 /* A job's latest metrics and validation loss, and how far they have been written to its output. */
 #pragma once
 
+#include "common/wire/values.h"
 #include "server/coordinator/core/parts/replicas.h"
 
 /* One slot's loss. Slots are kept apart so that they are always added in slot order. */
@@ -17,6 +18,7 @@ typedef struct gw_progress {
     const gw_replicas *replica;
     Gw__Metrics metrics, stored_metrics; /* the latest, and the last that the output had */
     Gw__Validation validation, stored_validation;
+    gw_values values;
     gw_slot_loss *validations; /* [slot] */
     uint64_t counted_step;
     uint32_t counted_slots; /* this many of the first slots are validated for `counted_step` */
@@ -29,6 +31,7 @@ static inline uint64_t gw_progress_step(const gw_progress *progress) {
 }
 
 gw_status gw_progress_allocate(gw_progress *progress, gw_error *error);
+void gw_progress_trim(gw_progress *progress); /* frees what an ended job does not need */
 void gw_progress_free(gw_progress *progress);
 void gw_progress_restore(gw_progress *progress, const Gw__JobStatus *stored);
 void gw_progress_take_history(gw_progress *progress, const gw_history *history);
@@ -45,7 +48,7 @@ void gw_progress_rewind(gw_progress *progress, bool is_held);
 
 /* Each has a step's line written to the output, once the line is complete. The last does not wait
  * for a validation loss. */
-void gw_progress_take_metrics(gw_progress *progress, const Gw__Metrics *metrics, gw_moment at);
+void gw_progress_take_metrics(gw_progress *progress, const Gw__Progress *report, gw_moment at);
 void gw_progress_take_evaluation(gw_progress *progress, const Gw__Evaluation *evaluation,
                                  gw_moment at);
 void gw_progress_flush(gw_progress *progress, gw_moment at);

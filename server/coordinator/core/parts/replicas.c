@@ -199,6 +199,8 @@ void gw_replicas_order(gw_replicas *replica, gw_node *node, Gw__Order order, uin
     }
     order.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__order__descriptor);
     order.job_id = replica->spec->terms.id;
+    order.stop_step = replica->spec->is_stopped ? replica->spec->steps : 0;
+    member->knows_stop = replica->spec->is_stopped;
     order.number = member->order = ++replica->last_order;
     member->order_kind = order.kind;
     member->held_generation = 0;
@@ -216,8 +218,31 @@ void gw_replicas_take_answer(gw_replicas *replica, gw_node *node, const Gw__Posi
     member->fingerprint =
         digest[0] ? gw_digest_memory(digest, strlen(digest), 0) : position->fingerprint;
     member->validates = position->validates;
+    member->stops = position->stops;
     member->is_inspected = true;
     member->order = 0;
+}
+
+const gw_node *gw_replicas_find_stopper(const gw_replicas *replica) {
+    GW_EACH_MEMBER (replica->members, node)
+        if (gw_replicas_is_held_by(replica, node) && node->member.is_inspected &&
+            node->member.stops)
+            return node;
+    return NULL;
+}
+
+void gw_replicas_note_stop(gw_replicas *replica) {
+    replica->fingerprint = 0;
+    GW_EACH_MEMBER (replica->members, node)
+        node->member.knows_stop = false;
+}
+
+bool gw_replicas_needs_inspection(const gw_replicas *replica, const gw_node *node) {
+    const gw_member *member = &node->member;
+    bool lacks_digest = replica->spec->is_stopped && gw_replicas_is_final(replica) &&
+                        !member->knows_stop && !member->stops;
+    return gw_replicas_is_held_by(replica, node) && !member->order &&
+           (!member->is_inspected || lacks_digest);
 }
 
 void gw_replicas_adopt(gw_replicas *replica, const gw_node *node) {

@@ -101,3 +101,9 @@ void gw_replicas_discard_copy(gw_node *deviant);
 void gw_replicas_discard_all(gw_replicas *replica, gw_moment at);
 
 void gw_replicas_take_digest(gw_replicas *replica);
+
+/* A holder whose program wants the replica's step to be the last, or NULL. Once the job's steps
+ * have been cut to that, the other holders are inspected again, for the digest of their weights. */
+const gw_node *gw_replicas_find_stopper(const gw_replicas *replica);
+void gw_replicas_note_stop(gw_replicas *replica);
+bool gw_replicas_needs_inspection(const gw_replicas *replica, const gw_node *node);

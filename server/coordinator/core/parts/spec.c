@@ -27,7 +27,13 @@ gw_status gw_spec_init(gw_spec *spec, gw_job_terms terms, const gw_job_rules *ru
 
 void gw_spec_restore(gw_spec *spec, const Gw__JobStatus *stored) {
     spec->steps = stored->steps;
+    spec->is_stopped = stored->is_stopped;
     spec->slots = stored->slots;
+}
+
+void gw_spec_stop(gw_spec *spec, uint64_t step) {
+    spec->steps = step;
+    spec->is_stopped = true;
 }
 
 void gw_spec_trim(gw_spec *spec, bool keeps_request) {
@@ -147,7 +153,7 @@ gw_status gw_spec_check_join(gw_spec *spec, const Gw__Join *join, const char *wh
     kept.position = NULL;
     spec->reference = gw_wire_copy(&kept.base, error);
     gw_format(spec->reference_label, sizeof spec->reference_label, "%s", who);
-    if (!gw_spec_is_fixed(spec) && join->steps > 0)
+    if (!gw_spec_is_fixed(spec) && join->steps > 0 && !spec->is_stopped)
         spec->steps = join->steps;
     return spec->reference ? GW_OK : GW_EXHAUSTED;
 }

@@ -12,6 +12,7 @@ typedef struct gw_spec {
     Gw__Description *description;  /* a program's, kept as long as the request; or NULL */
     gw_coding coding;
     uint64_t seed, bucket_bytes, steps;
+    bool is_stopped; /* its program has ended it early, so `steps` is below train.steps */
     uint32_t slots, in_flight, attempts;
     int64_t timeout_ms;
     Gw__Join *reference; /* the first worker's Join, which all others must match */
@@ -26,6 +27,8 @@ gw_status gw_spec_init(gw_spec *spec, gw_job_terms terms, const gw_job_rules *ru
                        const char *name, const char *output, const gw_settings *settings,
                        gw_error *error);
 void gw_spec_restore(gw_spec *spec, const Gw__JobStatus *stored);
+
+void gw_spec_stop(gw_spec *spec, uint64_t step);
 
 /* Frees what an ended job does not need. */
 void gw_spec_trim(gw_spec *spec, bool keeps_request);

@@ -130,6 +130,8 @@ typedef struct gw_errand {
     const gw_step *step;   /* only for GW_ERRAND_STEP and GW_ERRAND_VALIDATE */
     const char *digest;    /* only for GW_ERRAND_DONE: the job's, in hexadecimal */
     bool may_show;         /* only for GW_ERRAND_SAVE: gw_elastic_show is enough */
+    bool is_last;          /* only for GW_ERRAND_SAVE: this state may become the job's final/ */
+    bool leads; /* in a step it has slot 0; at GW_ERRAND_DONE one of the job's workers has this */
 } gw_errand;
 
 /* Says that the last errand is over, and waits for the next, which is valid until then. It waits
@@ -179,6 +181,39 @@ typedef enum gw_metric {
 /* During GW_ERRAND_STEP, after the commit: sets a figure of the job's status and log, for this step
  * and for later ones until it is set again or a state is loaded. */
 GW_API void gw_elastic_set_metric(gw_elastic *elastic, gw_metric metric, double value);
+
+/* During GW_ERRAND_STEP, after the commit: adds a value to this step's line of metrics. A name has
+ * up to 63 bytes, and a step up to 64 values. Any worker's may be the ones that are recorded. */
+GW_API gw_status gw_elastic_log(gw_elastic *elastic, const char *name, double value,
+                                gw_error *error);
+
+/* Makes the state's step the job's last, so that the job succeeds early. Call it during
+ * GW_ERRAND_STEP after the commit. Keep that fact in the state, and call it again during each
+ * GW_ERRAND_LOAD of such a state. One worker's call is enough, if that worker lives on. */
+GW_API void gw_elastic_stop(gw_elastic *elastic);
+
+/* Shows that an errand which takes longer than `exchange.timeout` does not hang. */
+GW_API void gw_elastic_note_progress(gw_elastic *elastic);
+
+#define GW_SHARED_BYTES 16384
+
+/* The next three are for GW_ERRAND_STEP, after the commit. They let workers divide what follows
+ * from the state, such as an evaluation: each computes those results that nobody has shared yet.
+ * Keys are the program's own, and last for that step. The first result for a key counts on all
+ * workers, unless one was cut off from the coordinator at the time. */
+GW_API gw_status gw_elastic_share(gw_elastic *elastic, uint64_t key, const void *bytes, size_t size,
+                                  gw_error *error);
+
+/* Copies the key's result to `bytes`, which has room for GW_SHARED_BYTES. The size is 0 if there is
+ * none yet. It waits only if this worker has shared one, to learn whether that came first. */
+GW_API gw_status gw_elastic_shared(gw_elastic *elastic, uint64_t key, void *bytes, size_t *size,
+                                   gw_error *error);
+
+/* For a task that one worker is to do, such as writing a log. If `*is_mine`, do it and then share
+ * the key. The other workers wait here for that, and one of them gets the task if its owner is
+ * lost. A worker that is catching up neither waits nor gets it. */
+GW_API gw_status gw_elastic_claim(gw_elastic *elastic, uint64_t key, bool *is_mine,
+                                  gw_error *error);
 
 /* During GW_ERRAND_VALIDATE: gives the mean loss over that slot's share of the validation data,
  * which has `weight` samples or tokens. The job's validation loss is the weighted mean. */
