@@ -117,17 +117,46 @@ TEST(a_plan_waits_for_its_own_record_while_heartbeats_and_other_jobs_go_on) {
     assert_true(gw_write_barrier_holds_job(barrier, JOB));
     assert_false(gw_write_barrier_holds_job(barrier, OTHER_JOB));
     begin_write("[1]");
-    TELL(1, RELEASE, release, Release, JOB);
     store(JOB, 2);
     TELL(1, PLAN, plan, Plan, JOB);
     expect("");
     begin_write("");
     end_write(GW_OK);
-    expect("plan>1 release>1");
+    expect("plan>1");
     begin_write("[2]");
     end_write(GW_OK);
     expect("plan>1");
     assert_int_equal(gw_write_barrier_pending_record(barrier, 0), 0);
+}
+
+TEST(a_plan_that_ends_while_it_is_held_is_never_sent) {
+    store(JOB, 1);
+    store(OTHER_JOB, 2);
+    TELL(1, PLAN, plan, Plan, JOB);
+    TELL(1, PLAN, plan, Plan, OTHER_JOB);
+    TELL(2, PLAN, plan, Plan, JOB);
+    expect("");
+    begin_write("[1][2]");
+    TELL(1, RELEASE, release, Release, JOB);
+    store(JOB, 3);
+    TELL(1, PLAN, plan, Plan, JOB);
+    expect("");
+    end_write(GW_OK);
+    expect("plan>1 plan>2 release>1");
+    begin_write("[3]");
+    end_write(GW_OK);
+    expect("plan>1");
+}
+
+TEST(a_held_plan_that_a_commit_relies_on_is_sent_although_it_has_ended) {
+    store(JOB, 1);
+    TELL(2, PLAN, plan, Plan, JOB);
+    TELL(2, COMMIT, commit, Commit, JOB);
+    TELL(2, RELEASE, release, Release, JOB);
+    expect("");
+    begin_write("[1]");
+    end_write(GW_OK);
+    expect("plan>2 commit>2 release>2");
 }
 
 TEST(a_commit_needs_no_record_but_does_not_overtake_a_message_to_its_peer) {

@@ -274,6 +274,22 @@ static bool hold(gw_write_barrier *barrier, gw_effects *effects, gw_effect effec
     return true;
 }
 
+/* A plan that ends before it has left is not sent. The job may be at another step by now, and a
+ * server would reserve memory for nothing. A later message about the job may rely on the plan. */
+static void withdraw_plan(gw_write_barrier *barrier, const gw_effect *release) {
+    for (size_t i = barrier->held_count; i-- > 0;) {
+        held_effect *each = &barrier->held[i];
+        const gw_effect *effect = &each->kept.effect;
+        if (effect->peer != release->peer || effect->job_id != release->job_id)
+            continue;
+        if (effect->code == GW__COORDINATOR_MESSAGE__KIND_PLAN) {
+            free(each->kept.bytes);
+            memmove(each, each + 1, (--barrier->held_count - i) * sizeof *each);
+        }
+        return;
+    }
+}
+
 /* Returns whether the effect is the barrier's from now on. */
 static bool take(gw_write_barrier *barrier, gw_effects *effects, gw_effect effect) {
     switch (effect.kind) {
@@ -287,6 +303,8 @@ static bool take(gw_write_barrier *barrier, gw_effects *effects, gw_effect effec
         barrier->asked.metrics += effect.code == GW_OUTPUT_RECORD;
         return false;
     case GW_EFFECT_SEND:
+        if (effect.code == GW__COORDINATOR_MESSAGE__KIND_RELEASE)
+            withdraw_plan(barrier, &effect);
         return effect.code != GW__COORDINATOR_MESSAGE__KIND_HEARTBEAT &&
                hold(barrier, effects, effect);
     case GW_EFFECT_CLOSE:

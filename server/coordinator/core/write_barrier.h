@@ -4,6 +4,7 @@
  *
  * - A message about a job waits for that job's earlier records, and the messages to one peer stay
  *   in order. Commits need no record, so a job that is stepping goes on.
+ * - A plan that is still held when its peer is released from the job is dropped.
  * - A commit waits for the earlier lines of metrics, and a line of the log for the earlier records,
  *   so that a crash contradicts neither. These two do not wait for a disk that is late.
  *
