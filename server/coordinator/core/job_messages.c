@@ -70,7 +70,7 @@ static bool member_said(gw_job *job, gw_node *node, const Gw__NodeMessage *messa
         return false;
     case GW__NODE_MESSAGE__KIND_NOTICE:
         if (!gw_job_absorb_failed_stripe(job, node, message->notice, at))
-            gw_job_noticed(job, message->notice, at);
+            gw_job_noticed(job, node, message->notice, at);
         return false;
     case GW__NODE_MESSAGE__KIND_RESTART:
         gw_job_restart(job, node, message->restart, at);

@@ -93,13 +93,20 @@ void gw_job_output_stored(gw_job *job, const char *name, gw_moment at) {
     gw_effects_publish(at.effects, job->spec.name);
 }
 
-void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at) {
+/* Only an order saves the job's present step. A worker without one is telling of an attempt that
+ * the job has called off, or that an earlier coordinator ordered, and the job may try again. */
+static bool is_about_earlier_attempt(const gw_job *job, const gw_node *node, uint64_t step) {
+    return step == job->replica.step && !gw_member_has_order(node, GW_ORDER(SAVE));
+}
+
+void gw_job_noticed(gw_job *job, const gw_node *node, const Gw__Notice *notice, gw_moment at) {
     uint64_t unsaved_step = notice->unsaved_step;
     if (unsaved_step && unsaved_step < job->checkpoints.durable_step)
         return; /* a later checkpoint has overtaken the one that failed */
     if (gw_job_will_retry_save(job, unsaved_step))
         return;
-    gw_checkpoints_failed(&job->checkpoints, unsaved_step);
+    if (!is_about_earlier_attempt(job, node, unsaved_step))
+        gw_checkpoints_failed(&job->checkpoints, unsaved_step);
     if (!gw_replicas_is_final(&job->replica) || unsaved_step != job->replica.step) {
         gw_event_log_notice(&job->events, at, "%s", notice->text);
         gw_effects_publish(at.effects, job->spec.name);

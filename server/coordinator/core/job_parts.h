@@ -135,7 +135,7 @@ void gw_job_tick_storage(gw_job *job, gw_moment at);
 bool gw_job_save(gw_job *job, gw_moment at);
 void gw_job_close_if_saved(gw_job *job, gw_moment at);
 void gw_job_restart(gw_job *job, const gw_node *node, const Gw__Restart *restart, gw_moment at);
-void gw_job_noticed(gw_job *job, const Gw__Notice *notice, gw_moment at);
+void gw_job_noticed(gw_job *job, const gw_node *node, const Gw__Notice *notice, gw_moment at);
 
 /* job_saving.c: keeping the steps when workers are about to go. The first is for every event. */
 void gw_job_watch_saving(gw_job *job, gw_moment at);

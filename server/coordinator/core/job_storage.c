@@ -68,10 +68,16 @@ bool gw_job_will_retry_save(const gw_job *job, uint64_t step) {
     return job->storage.is_upload_refused && step == job->replica.step && is_last_chance(job);
 }
 
+/* An offer can take the place of an order to save, whose failure may then still be on its way. */
+static bool await_last_attempt(gw_job *job) {
+    return gw_wait_for_orders(&job->wait, GW_ORDER(SAVE)) ||
+           gw_wait_for_orders(&job->wait, GW_ORDER(OFFER));
+}
+
 bool gw_job_await_room(gw_job *job, gw_moment at) {
     if (!gw_job_will_retry_save(job, job->replica.step))
         return false;
-    if (at.now_ms >= job->storage.retry_ms && !gw_wait_for_orders(&job->wait, GW_ORDER(SAVE))) {
+    if (at.now_ms >= job->storage.retry_ms && !await_last_attempt(job)) {
         job->storage.is_upload_refused = false;
         gw_checkpoints_forget_failure(&job->checkpoints);
         return false;
