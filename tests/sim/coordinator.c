@@ -98,6 +98,7 @@ static void do_output(const gw_effect *effect, const Gw__JobStatus *status) {
     if (task == GW_OUTPUT_BEGIN) {
         sim_oracle_output_begun(job, status->step);
         job->files->begin_count++;
+        job->files->begun_step = status->step;
     }
     if (task == GW_OUTPUT_BEGIN || task == GW_OUTPUT_REOPEN) {
         sim_disk_open_lines(job, status->step);

@@ -126,7 +126,11 @@ void sim_disk_add_line(sim_job *job, const Gw__JobStatus *status) {
     bool has_validation = status->validation && status->validation->step == metrics->step;
     sim_line line = {true, has_validation, metrics->loss,
                      has_validation ? status->validation->loss : 0};
-    if (!job->files->is_open)
+    /* Like the product's output, this ignores a repeat of the line that the job went back to. */
+    bool is_repeat =
+        metrics->step == job->files->begun_step && job->files->lines[metrics->step].is_written;
+    job->files->begun_step = 0;
+    if (!job->files->is_open || is_repeat)
         return;
     sim_oracle_recording(job, metrics->step, &line);
     job->files->lines[metrics->step] = line;

@@ -16,6 +16,7 @@ typedef struct sim_job_files {
     sim_files *checkpoints; /* [step], with no files if there is none */
     sim_line *lines;        /* [step] */
     bool is_open;           /* for lines, since the coordinator's start */
+    uint64_t begun_step;    /* that the job has gone back to, until the next line; or 0 */
     uint64_t final_step, begin_count;
 } sim_job_files;
 

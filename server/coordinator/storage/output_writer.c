@@ -191,10 +191,22 @@ static gw_status add_output(gw_output_writer *writer, const Gw__JobStatus *job, 
     return status;
 }
 
+/* A job that has gone back to a worker's replica does not know whether that step has its line. */
+static bool has_line_already(const open_output *output, uint64_t step) {
+    Gw__Metrics last = GW__METRICS__INIT;
+    Gw__Validation validation = GW__VALIDATION__INIT;
+    if (!output->has_file || step != output->first_step)
+        return false;
+    gw_metrics_file_read_last(output->file.directory.text, &last, &validation);
+    return last.step == step;
+}
+
 /* Returns whether it is the first failure. */
 static bool record(gw_output_writer *writer, open_output *output, const Gw__JobStatus *job,
                    gw_error *outcome) {
     const Gw__Metrics *metrics = job->metrics;
+    if (has_line_already(output, metrics->step))
+        return false;
     gw_metrics_line line = {*metrics, .values = {job->values, job->n_values}};
     if (job->validation)
         line.validation = *job->validation;

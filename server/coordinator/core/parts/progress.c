@@ -78,7 +78,8 @@ void gw_progress_rewind(gw_progress *progress, bool is_held) {
     uint64_t step = progress->replica->step;
     uint64_t written =
         progress->replica->generation ? progress->recorded_step : progress->stored_metrics.step;
-    progress->recorded_step = is_held ? GW_MIN(written, step) : step;
+    /* A later line does not show that this step has one, since a follower reports no replays. */
+    progress->recorded_step = !is_held ? step : written > step ? step - 1 : written;
     progress->logged_step = progress->counted_step = 0;
     memset(progress->validations, 0, progress->spec->slots * sizeof *progress->validations);
     gw_values_rewind(&progress->values, step);

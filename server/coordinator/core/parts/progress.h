@@ -43,7 +43,8 @@ void gw_progress_resume(gw_progress *progress, uint64_t resumed_step);
 double gw_progress_step_seconds(const gw_progress *progress);
 
 /* The job goes on from an earlier step, so later metrics are void. If the step `is_held` by a
- * worker that trained it, that worker can still supply its line. */
+ * worker that trained it, that worker can still supply its line. The output ignores the line if it
+ * has it already. */
 void gw_progress_rewind(gw_progress *progress, bool is_held);
 
 /* Each has a step's line written to the output, once the line is complete. The last does not wait
