@@ -20,15 +20,32 @@ static bool has_yet_to_begin(const gw_job *job, const gw_node *node) {
     return gw_joins_is_newcomer(&job->joins, node) && !gw_joins_is_on_its_way(&job->joins, node);
 }
 
-/* A follower that has loaded its replica can rebuild the job's, so it may be the last hope. */
+static void call_follower(gw_job *job, gw_node *node, gw_moment at) {
+    gw_replicas_order(&job->replica, node, (Gw__Order){.kind = GW_ORDER(CATCH_UP)}, 0, at);
+    gw_joins_note_called(node);
+}
+
+/* A follower that has loaded its replica can rebuild the job's, so it may be the last hope. One
+ * that has fallen behind still has the steps that it replayed, and one that is fetching may only be
+ * loading. The job does not know how far any of them has come until it answers. */
+bool gw_job_await_followers(gw_job *job, gw_moment at) {
+    if (job->life.phase != GW_PHASE_REGROUPING || gw_replicas_count_holders(&job->replica) > 0)
+        return false;
+    GW_EACH_MEMBER (&job->members, node)
+        if (!node->member.order && gw_joins_may_be_ahead(node))
+            call_follower(job, node, at);
+    return gw_wait_for_orders(&job->wait, GW_ORDER(CATCH_UP)) ||
+           (gw_job_is_in_grace(job, at) && gw_wait_for_orders(&job->wait, GW_ORDER(FETCH)));
+}
+
+/* A later stage decides whether the job waits for their answers. */
 bool gw_job_call_followers(gw_job *job, gw_moment at) {
     bool is_needed = is_short_of_workers(job);
     GW_EACH_MEMBER (&job->members, node)
         if (!node->member.order && (is_needed || node->member.is_near) &&
             gw_joins_is_newcomer(&job->joins, node) && gw_joins_is_on_its_way(&job->joins, node))
-            gw_replicas_order(&job->replica, node, (Gw__Order){.kind = GW_ORDER(CATCH_UP)}, 0, at);
-    return gw_replicas_count_holders(&job->replica) == 0 &&
-           gw_wait_for_orders(&job->wait, GW_ORDER(CATCH_UP));
+            call_follower(job, node, at);
+    return false;
 }
 
 static bool is_disowned(const gw_job *job, const gw_node *follower) {
@@ -138,7 +155,8 @@ bool gw_job_await_other_newcomers(gw_job *job, gw_moment at) {
 }
 
 /* A worker that is too slow to follow would slow the job down as a member too. Any other fault may
- * pass, as the loss of a server does, so the follower then begins anew. */
+ * pass, as the loss of a server does, so the follower then begins anew. A job without a holder
+ * keeps it in any case, for the steps that it has replayed. */
 void gw_job_follower_said(gw_job *job, gw_node *node, const Gw__Following *news, gw_moment at) {
     if (!gw_joins_take_news(&job->joins, node, news) || !news->fault ||
         gw_job_is_held_by(job, node))
@@ -147,7 +165,9 @@ void gw_job_follower_said(gw_job *job, gw_node *node, const Gw__Following *news,
     gw_error_from_fault(&fault.cause, news->fault);
     gw_error_prefix(&fault.cause, "%s could not catch up", node->label);
     bool is_slow = fault.cause.status == GW_TIMEOUT || fault.cause.status == GW_EXHAUSTED;
-    if (is_slow || node->member.failed_joins >= ATTEMPT_LIMIT)
+    if (gw_replicas_count_holders(&job->replica) == 0)
+        gw_job_log(job->spec.name, GW_LOG_INFO, at, "%s", fault.cause.message);
+    else if (is_slow || node->member.failed_joins >= ATTEMPT_LIMIT)
         gw_job_evict(job, node, &fault, at);
     else
         gw_job_log(job->spec.name, GW_LOG_INFO, at, "%s; it begins anew", fault.cause.message);

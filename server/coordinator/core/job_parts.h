@@ -181,6 +181,7 @@ bool gw_job_complete_validation(gw_job *job, gw_moment at);
 void gw_job_follow_if_ahead(gw_job *job, const gw_node *node, const Gw__Position *position,
                             gw_moment at);
 void gw_job_watch_replica(gw_job *job, gw_moment at);
+void gw_job_go_back_before_release(gw_job *job, gw_moment at);
 bool gw_job_await_holder(gw_job *job, gw_moment at);
 void gw_job_go_back_to(gw_job *job, const gw_node *first, gw_moment at);
 
@@ -191,6 +192,7 @@ bool gw_job_inspect_replicas(gw_job *job, gw_moment at);
 bool gw_job_compare_replicas(gw_job *job, gw_moment at);
 
 /* job_joins.c: the stages that bring newcomers to the replica. */
+bool gw_job_await_followers(gw_job *job, gw_moment at); /* of a job that has no holder */
 bool gw_job_call_followers(gw_job *job, gw_moment at);
 bool gw_job_check_followers(gw_job *job, gw_moment at);
 bool gw_job_await_needed_newcomers(gw_job *job, gw_moment at);

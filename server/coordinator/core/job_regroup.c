@@ -184,6 +184,7 @@ static bool await_offers(gw_job *job, gw_moment at) {
 static bool await_elastic_workers(gw_job *job, gw_moment at) {
     static bool (*const stages[])(gw_job *, gw_moment) = {
         finalize_if_saved,
+        gw_job_await_followers,
         fail_if_pending,
         await_absent_workers,
         gw_job_pause_if_empty,
@@ -250,9 +251,13 @@ void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
             gw_reports_set_waiting(node, false);
     if (!gw_job_is_fixed(job)) {
         gw_job_watch_saving(job, at);
+        /* The followers are called before the loss is stored, so that they need not wait for it. */
+        bool may_gain_steps = gw_job_await_followers(job, at) || await_absent_workers(job, at);
         gw_job_watch_replica(job, at);
-        if (!await_absent_workers(job, at))
+        if (!may_gain_steps) {
+            gw_job_go_back_before_release(job, at);
             release_idle_drainers(job, at);
+        }
         gw_job_skip_slow_workers(job, free_nodes, at);
         gw_job_recruit(job, free_nodes, at);
     }

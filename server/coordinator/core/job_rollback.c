@@ -60,7 +60,13 @@ void gw_job_watch_replica(gw_job *job, gw_moment at) {
         return;
     if (!job->pause.is_requested) /* a pause stores the job once it is complete */
         store_loss(job, at);
-    /* A worker with an older replica must save it before it is released. */
+}
+
+/* A worker with an older replica must save it before it is released. */
+void gw_job_go_back_before_release(gw_job *job, gw_moment at) {
+    if (job->life.phase != GW_PHASE_REGROUPING || job->replica.generation == 0 ||
+        gw_replicas_count_holders(&job->replica) > 0)
+        return;
     const gw_node *fallback = find_fallback(job);
     if (fallback && (fallback->is_draining || job->life.pending_verdict.status != GW_OK ||
                      (job->pause.is_requested && !gw_job_is_in_grace(job, at))))

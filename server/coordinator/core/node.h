@@ -57,6 +57,7 @@ typedef struct gw_member {
     bool can_follow;
     bool is_follower, is_near; /* of the latest plan; and it has nearly caught up under that */
     bool has_followed;         /* so its replica, if it has one, may come from replays */
+    bool has_new_commits;      /* to replay, since its last order to fetch or to catch up */
     uint64_t fetch_order;      /* that began its present attempt to join; or 0 */
     uint64_t followed_step, followed_chain; /* the last that it was told of */
     int64_t remaining_ms;

@@ -14,15 +14,24 @@ static bool is_fetching(const gw_node *node) {
     return gw_member_has_order(node, GW_ORDER(FETCH));
 }
 
+static bool is_following(const gw_node *node) {
+    return node->member.order_kind == GW_ORDER(FETCH) ||
+           node->member.order_kind == GW_ORDER(CATCH_UP);
+}
+
 /* A fetch is void once its round of transfers is over. A replica that has arrived is not. */
 bool gw_joins_is_on_its_way(const gw_joins *joins, const gw_node *node) {
     const gw_member *member = &node->member;
     const gw_replicas *replica = joins->replica;
     return member->fetch_order && member->followed_step == replica->step &&
-           member->followed_chain == replica->chain &&
-           (member->order_kind == GW_ORDER(FETCH) || member->order_kind == GW_ORDER(CATCH_UP)) &&
+           member->followed_chain == replica->chain && is_following(node) &&
            (!is_fetching(node) || member->transfer_round == replica->transfer_round) &&
            (member->order || member->has_replica);
+}
+
+/* Any other order ends the replays, and its answer says where the member stands. */
+bool gw_joins_may_be_ahead(const gw_node *node) {
+    return node->member.has_new_commits && node->member.has_replica && is_following(node);
 }
 
 bool gw_joins_has_fetcher(const gw_joins *joins) {
@@ -83,7 +92,12 @@ void gw_joins_begin(gw_joins *joins, gw_node *node) {
     member->followed_step = joins->offered_step = joins->replica->step;
     member->followed_chain = joins->offered_chain = joins->replica->chain;
     member->is_follower = member->is_near = member->has_followed = false;
+    member->has_new_commits = false;
     member->remaining_ms = 0;
+}
+
+void gw_joins_note_called(gw_node *node) {
+    node->member.has_new_commits = false;
 }
 
 bool gw_joins_take_news(gw_joins *joins, gw_node *node, const Gw__Following *news) {
@@ -137,6 +151,7 @@ size_t gw_joins_start_plan(gw_joins *joins, uint64_t *ids) {
         member->has_followed = member->is_follower;
         member->late_answers += member->is_near && gw_member_has_order(node, GW_ORDER(CATCH_UP));
         member->is_near = false;
+        member->has_new_commits &= member->slot_count == 0;
         if (member->is_follower)
             ids[count++] = node->process_id;
         else
@@ -150,6 +165,7 @@ size_t gw_joins_start_plan(gw_joins *joins, uint64_t *ids) {
 void gw_joins_committed(const gw_joins *joins) {
     GW_EACH_MEMBER (joins->replica->members, node) {
         if (node->member.is_follower) {
+            node->member.has_new_commits = true;
             node->member.followed_step = joins->replica->step;
             node->member.followed_chain = joins->replica->chain;
         }

@@ -20,6 +20,9 @@ static inline bool gw_joins_is_newcomer(const gw_joins *joins, const gw_node *no
 /* Whether it has, or is fetching, a replica and all that was committed since. */
 bool gw_joins_is_on_its_way(const gw_joins *joins, const gw_node *node);
 
+/* Whether it may have replayed steps beyond the one that it last told of. */
+bool gw_joins_may_be_ahead(const gw_node *node);
+
 /* Whether any member is fetching, so that the senders must keep their offers. */
 bool gw_joins_has_fetcher(const gw_joins *joins);
 
@@ -33,6 +36,9 @@ gw_node *gw_joins_choose_sender(gw_joins *joins);
 
 /* Follows the member's FETCH, which is of the job's present step. */
 void gw_joins_begin(gw_joins *joins, gw_node *node);
+
+/* It has been ordered to catch up, and its answer will say how far it has come. */
+void gw_joins_note_called(gw_node *node);
 
 /* Returns false for news that is about an earlier attempt. */
 bool gw_joins_take_news(gw_joins *joins, gw_node *node, const Gw__Following *news);
