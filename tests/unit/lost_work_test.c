@@ -1,5 +1,6 @@
 /* How long the coordinator waits for a replica, and what becomes of one that it does not expect.
- * The job has one slot. Its workers do at once whatever they are told. */
+ * The job has one slot, or two if a newcomer is to join. Its workers do at once whatever they are
+ * told, unless they are busy. */
 #include "common/base/random.h"
 #include "server/coordinator/core/cluster.h"
 #include "tests/support/check.h"
@@ -14,6 +15,8 @@ typedef struct node {
     Gw__Role role;
     gw_peer peer; /* 0 without a session */
     bool is_cut_off;
+    bool is_busy;    /* so it only keeps its latest order */
+    Gw__Order order; /* without its strings and lists; valid if order.number is not 0 */
     uint64_t job_id, enlisted_job_id;
     Gw__Position position;
     gw_error refusal; /* that ended its last session */
@@ -27,6 +30,7 @@ static gw_history history;
 static Gw__JobRecord *record;
 static gw_peer last_peer;
 static int64_t now_ms;
+static uint64_t recorded_step; /* of the latest line of metrics */
 
 static Gw__Setting settings[] = {
     {.key = "name", .value = "tiny"},     {.key = "train.steps", .value = "100000"},
@@ -54,6 +58,7 @@ static void join(node *worker) {
     message.job_case = GW__JOIN__JOB_ASSIGNED_JOB_ID;
     message.assigned_job_id = worker->position.job_id = worker->job_id;
     message.position = &worker->position;
+    message.can_follow = true;
     say(worker, GW_FROM_NODE(JOIN, join, &message));
 }
 
@@ -100,6 +105,13 @@ static void hear(node *to, const Gw__CoordinatorMessage *message) {
     } else if (kind == GW__COORDINATOR_MESSAGE__KIND_COMMIT) {
         to->position.step = message->commit->step;
         to->position.chain = message->commit->chain;
+    } else if (kind == GW__COORDINATOR_MESSAGE__KIND_ORDER && to->is_busy) {
+        const Gw__Order *order = message->order;
+        to->order = (Gw__Order){.number = order->number,
+                                .kind = order->kind,
+                                .step = order->step,
+                                .chain = order->chain,
+                                .generation = order->generation};
     } else if (kind == GW__COORDINATOR_MESSAGE__KIND_ORDER) {
         obey(to, message->order);
     }
@@ -121,6 +133,10 @@ static void carry_out(gw_effect effect) {
         record = gw__job_record__unpack(NULL, effect.size, bytes);
     } else if (effect.kind == GW_EFFECT_OUTPUT && effect.code == GW_OUTPUT_SURVEY) {
         gw_cluster_surveyed(cluster, job()->job_id, &history, at());
+    } else if (effect.kind == GW_EFFECT_OUTPUT && effect.code == GW_OUTPUT_RECORD) {
+        Gw__JobStatus *status = gw__job_status__unpack(NULL, effect.size, bytes);
+        recorded_step = status->metrics->step;
+        gw_wire_free(status);
     } else if (effect.kind == GW_EFFECT_PROBE) {
         gw_cluster_probed(cluster, effect.peer, 1000, "", at());
     } else if (effect.kind == GW_EFFECT_CLOSE && to) {
@@ -175,18 +191,22 @@ static void pass_time(int64_t duration_ms) {
     }
 }
 
+static void report_metrics(const node *worker, uint64_t step, double step_seconds) {
+    Gw__Metrics metrics = GW__METRICS__INIT;
+    metrics.step = step;
+    metrics.seconds_per_step = step_seconds;
+    say(worker, GW_FROM_NODE(PROGRESS, progress,
+                             (&(Gw__Progress){.job_id = worker->job_id, .metrics = &metrics})));
+    settle();
+}
+
 static void train_to(node *worker, uint64_t step, double step_seconds) {
     for (uint64_t next = worker->position.step + 1; next <= step; next++) {
         Gw__Report report = {
             .job_id = worker->job_id, .generation = worker->position.generation, next, .digest = 5};
         say(worker, GW_FROM_NODE(REPORT, report, &report));
         settle();
-        Gw__Metrics metrics = GW__METRICS__INIT;
-        metrics.step = next;
-        metrics.seconds_per_step = step_seconds;
-        say(worker, GW_FROM_NODE(PROGRESS, progress,
-                                 (&(Gw__Progress){.job_id = worker->job_id, .metrics = &metrics})));
-        settle();
+        report_metrics(worker, next, step_seconds);
     }
     assert_int_equal(job()->step, step);
 }
@@ -220,7 +240,12 @@ static void start_coordinator(const Gw__JobRecord *stored) {
     settle();
 }
 
+static void set_slots(char *count) {
+    settings[2].value = settings[5].value = count; /* the slots and the batch */
+}
+
 int set_up(void **state) {
+    set_slots("1");
     for (size_t i = 0; i < GW_COUNT(settings); i++) {
         settings[i].base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gw__setting__descriptor);
         setting_list[i] = &settings[i];
@@ -288,11 +313,15 @@ TEST(the_wait_begins_anew_if_the_spare_is_cut_off_too) {
     expect_rollback_after(LEASE_MS + 10000, 100);
 }
 
-static void kill_holder(void) {
-    gw_cluster_peer_lost(cluster, holder->peer, "the connection was closed", at());
-    holder->is_cut_off = true;
-    holder->peer = 0;
+static void kill_worker(node *worker) {
+    gw_cluster_peer_lost(cluster, worker->peer, "the connection was closed", at());
+    worker->is_cut_off = true;
+    worker->peer = 0;
     settle();
+}
+
+static void kill_holder(void) {
+    kill_worker(holder);
 }
 
 TEST(a_holder_whose_connection_was_closed_is_waited_for_one_lease) {
@@ -342,6 +371,17 @@ TEST(the_metrics_give_the_count_if_the_coordinator_died_with_the_workers) {
     expect_rollback_after(LEASE_MS, 100);
 }
 
+TEST(a_job_that_goes_back_to_a_replica_records_its_step_since_the_output_may_lack_that_line) {
+    run_job(100, 0);
+    history.metrics.step = 102;
+    recorded_step = 0;
+    start_coordinator(record);
+    pass_time(2L * LEASE_MS);
+    assert_int_equal(steps_lost(), 2);
+    report_metrics(holder, 100, 0);
+    assert_int_equal(recorded_step, 100);
+}
+
 TEST(a_new_job_reports_the_steps_that_an_earlier_run_did_not_save) {
     history.metrics.step = 55;
     run_job(1, 0);
@@ -362,6 +402,164 @@ TEST(a_paused_job_saves_a_replica_that_comes_back_and_stays_paused) {
     pass_time(GW_TICK_MS);
     assert_int_equal(job()->checkpoint_step, 100);
     assert_int_equal(record->status->state, GW__JOB_STATE__JOB_STATE_PAUSED);
+}
+
+static void drain(const node *worker) {
+    say(worker, GW_FROM_NODE(DRAIN, drain, &(Gw__Drain){.abandons_step = true}));
+    settle();
+}
+
+/* The worker carries out the order that it has kept, and from then on every other at once. */
+static void finish_order(node *worker, Gw__OrderKind kind) {
+    assert_int_equal(worker->job_id, JOB);
+    assert_int_equal(worker->order.kind, kind);
+    worker->is_busy = false;
+    obey(worker, &worker->order);
+    settle();
+}
+
+static void report_unsaved(const node *worker) {
+    Gw__Notice notice = {
+        .job_id = JOB, .text = "the disk is full", .unsaved_step = worker->position.step};
+    say(worker, GW_FROM_NODE(NOTICE, notice, &notice));
+    settle();
+}
+
+TEST(a_failed_upload_that_an_earlier_coordinator_ordered_is_not_the_last_attempt) {
+    run_job(100, 0);
+    holder->is_busy = true;
+    start_coordinator(record);
+    pass_time(GW_TICK_MS);
+    drain(holder);
+    report_unsaved(holder);
+    finish_order(holder, GW__ORDER_KIND__ORDER_KIND_INSPECT);
+    assert_int_equal(holder->job_id, 0);
+    assert_int_equal(job()->checkpoint_step, 100);
+}
+
+TEST(nor_is_one_that_was_called_off_for_an_offer) {
+    run_job(100, 0);
+    holder->is_busy = spare->is_busy = true;
+    drain(holder);
+    obey(holder, &holder->order);
+    settle();
+    assert_int_equal(holder->order.kind, GW__ORDER_KIND__ORDER_KIND_SAVE);
+    gw_cluster_output_done(cluster, JOB, GW_OUTPUT_RECEIVE,
+                           &(gw_error){GW_EXHAUSTED, "the disk is full"}, at());
+    spare->is_cut_off = false;
+    pass_time(GW_TICK_MS);
+    kill_worker(spare);
+    pass_time(2000);
+    report_unsaved(holder);
+    finish_order(holder, GW__ORDER_KIND__ORDER_KIND_OFFER);
+    assert_int_equal(holder->job_id, 0);
+    assert_int_equal(job()->checkpoint_step, 100);
+}
+
+/* The spare is told to fetch step 10, and gets the commits up to step 20. */
+static void begin_following(void) {
+    set_slots("2");
+    run_job(9, 0);
+    spare->is_cut_off = false;
+    spare->is_busy = true;
+    pass_time(GW_TICK_MS);
+    train_to(holder, 10, 0);
+    pass_time(1000);
+    train_to(holder, 20, 0);
+    assert_int_equal(spare->order.kind, GW__ORDER_KIND__ORDER_KIND_FETCH);
+}
+
+/* It answers with the step that it has fetched, and then replays those that it has been sent. */
+static void finish_fetch(void) {
+    Gw__Position replayed = spare->position;
+    obey(spare, &spare->order);
+    assert_int_equal(spare->position.step, 10);
+    spare->position.step = replayed.step;
+    spare->position.chain = replayed.chain;
+    settle();
+}
+
+static void expect_follower_to_save(uint64_t step) {
+    finish_order(spare, GW__ORDER_KIND__ORDER_KIND_CATCH_UP);
+    assert_int_equal(spare->job_id, 0);
+    assert_int_equal(job()->checkpoint_step, step);
+    assert_int_equal(steps_lost(), 20 - step);
+}
+
+TEST(a_follower_that_is_drained_after_the_last_holder_died_saves_the_steps_that_it_replayed) {
+    begin_following();
+    finish_fetch();
+    kill_holder();
+    drain(spare);
+    pass_time(3L * LEASE_MS);
+    assert_int_equal(job()->step, 20);
+    expect_follower_to_save(20);
+}
+
+TEST(so_does_one_that_was_still_loading_the_replica) {
+    begin_following();
+    kill_holder();
+    drain(spare);
+    pass_time(LEASE_MS / 2);
+    finish_fetch();
+    expect_follower_to_save(20);
+}
+
+TEST(a_drained_newcomer_whose_fetch_does_not_end_is_kept_for_one_lease) {
+    begin_following();
+    kill_holder();
+    drain(spare);
+    pass_time(LEASE_MS - GW_TICK_MS);
+    assert_int_equal(spare->job_id, JOB);
+    pass_time(GW_TICK_MS);
+    assert_int_equal(spare->job_id, 0);
+}
+
+TEST(a_pause_waits_for_a_follower_that_is_catching_up) {
+    begin_following();
+    finish_fetch();
+    kill_holder();
+    control(GW_CONTROL_PAUSE);
+    pass_time(3L * LEASE_MS);
+    assert_true(job()->is_pausing);
+    expect_follower_to_save(20);
+    assert_int_equal(job()->state, GW__JOB_STATE__JOB_STATE_PAUSED);
+}
+
+static void give_up_following(uint64_t fetch_order, Gw__Cause cause, uint64_t step) {
+    Gw__Fault fault = {.cause = cause, .message = "it lacks some results"};
+    Gw__Following news = {.job_id = JOB, .order = fetch_order, .fault = &fault};
+    spare->position.step = step;
+    say(spare, GW_FROM_NODE(FOLLOWING, following, &news));
+    settle();
+}
+
+TEST(a_follower_that_has_given_up_is_still_asked_how_far_it_came) {
+    begin_following();
+    finish_fetch();
+    give_up_following(spare->order.number, GW__CAUSE__CAUSE_UNREACHABLE, 17);
+    kill_holder();
+    drain(spare);
+    expect_follower_to_save(17);
+}
+
+TEST(a_newcomer_whose_fetch_never_ends_loads_the_start_and_is_not_asked_to_catch_up) {
+    begin_following();
+    kill_holder();
+    pass_time(2L * LEASE_MS);
+    finish_order(spare, GW__ORDER_KIND__ORDER_KIND_RESTORE);
+    train_to(spare, 1, 0);
+    assert_int_equal(steps_lost(), 20);
+}
+
+TEST(a_follower_that_is_too_slow_is_not_dropped_while_the_job_has_no_holder) {
+    begin_following();
+    uint64_t fetch_order = spare->order.number;
+    finish_fetch();
+    kill_holder();
+    give_up_following(fetch_order, GW__CAUSE__CAUSE_TIMEOUT, 17);
+    drain(spare);
+    expect_follower_to_save(17);
 }
 
 TEST(a_trainer_keeps_a_foreign_replica_for_as_long_as_no_job_needs_it) {
