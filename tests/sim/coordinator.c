@@ -231,19 +231,25 @@ static void carry_out_first(size_t count) {
     gw_arena_clear(&arena);
 }
 
-static void show_new_plans(const gw_effects *effects) {
+/* The oracle sees these before the write barrier can hold them back. */
+static void show_decisions(const gw_effects *effects) {
     for (const gw_effect *each = effects->items; each < effects->items + effects->count; each++) {
-        if (each->kind != GW_EFFECT_SEND || each->code != GW__COORDINATOR_MESSAGE__KIND_PLAN)
+        const gw_stream *stream = each->peer ? current->callers[each->peer - 1]->stream : NULL;
+        bool is_sent = each->kind == GW_EFFECT_SEND;
+        if (!stream)
             continue;
-        const gw_stream *stream = current->callers[each->peer - 1]->stream;
-        if (stream)
+        if (is_sent && each->code == GW__COORDINATOR_MESSAGE__KIND_PLAN)
             sim_oracle_planning(stream->far->owner);
+        else if (is_sent && each->code == GW__COORDINATOR_MESSAGE__KIND_RELEASE)
+            sim_oracle_releasing(stream->far->owner);
+        else if (each->kind == GW_EFFECT_CLOSE)
+            sim_oracle_losing(stream->far->owner);
     }
 }
 
 static void carry_out(void) {
     gw_effects *effects = &current->effects;
-    show_new_plans(effects);
+    show_decisions(effects);
     gw_write_barrier_filter(current->barrier, now());
     size_t count = effects->count;
     SIM_REQUIRE(effects->fault.status == GW_OK, "%s", effects->fault.message);
@@ -275,6 +281,7 @@ static void node_spoke(void *context, gw_message *packed) {
 
 static void node_gone(void *context, const gw_error *why) {
     caller *gone = context;
+    sim_oracle_losing(gone->stream->far->owner);
     gone->stream = NULL;
     gw_cluster_peer_lost(current->cluster, gone->peer, why->message, now());
     gw_write_barrier_peer_lost(current->barrier, gone->peer);

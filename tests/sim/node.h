@@ -53,7 +53,8 @@ typedef struct sim_worker {
     /* The oracle's notes. */
     bool is_discarded; /* the job has gone on without its replica */
     bool has_right_mean, may_give_up;
-    bool has_only_loaded; /* its last position was that of a checkpoint */
+    uint64_t lost_turn, released_turn; /* when the coordinator last did each; or 0 */
+    bool has_only_loaded;              /* its last position was that of a checkpoint */
 } sim_worker;
 
 static inline sim_worker *sim_as_worker(sim_process *process) {

@@ -50,9 +50,10 @@ typedef struct sim_job_notes {
 uint64_t sim_counts[SIM_COUNTED_KINDS];
 
 static uint64_t last_generation;
+static uint64_t last_turn; /* puts the coordinator's losses and releases of workers in order */
 
 void sim_oracle_begin(void) {
-    last_generation = 0;
+    last_generation = last_turn = 0;
     sim_loss_oracle_begin();
     SIM_EACH_JOB (job) {
         job->notes = sim_new(1, sizeof(sim_job_notes));
@@ -183,6 +184,22 @@ void sim_oracle_output_begun(sim_job *job, uint64_t step) {
     go_on_from(job, step);
 }
 
+void sim_oracle_losing(sim_process *node) {
+    if (sim_as_worker(node))
+        sim_as_worker(node)->lost_turn = ++last_turn;
+}
+
+void sim_oracle_releasing(sim_process *node) {
+    if (sim_as_worker(node))
+        sim_as_worker(node)->released_turn = ++last_turn;
+}
+
+/* A dead worker excuses a release only if the coordinator still took it to be alive. */
+static bool was_known_dead(const sim_worker *worker, const sim_worker *released) {
+    return worker->node.process.is_dead && worker->lost_turn &&
+           worker->lost_turn < released->released_turn;
+}
+
 static void check_release(sim_process *to, const sim_job *job) {
     sim_worker *holder = holder_in(to, job);
     if (!holder)
@@ -191,10 +208,11 @@ static void check_release(sim_process *to, const sim_job *job) {
     bool has_other_holder = false;
     SIM_EACH_PROCESS (process) {
         const sim_worker *late = sim_as_worker(process);
-        has_other_holder |=
-            holder_in(process, job) ||
-            (late && late->job == job && late->has_replica && late->held_step > holder->held_step &&
-             has_been_held(job, late->held_step));
+        if (!late || was_known_dead(late, holder))
+            continue;
+        has_other_holder |= holder_in(process, job) || (late->job == job && late->has_replica &&
+                                                        late->held_step > holder->held_step &&
+                                                        has_been_held(job, late->held_step));
     }
     SIM_REQUIRE(has_other_holder || holder->held_step <= sim_disk_newest_checkpoint(job) ||
                     sim_disk_has_ended(job) || job->notes->steps[holder->held_step].was_not_saved ||
@@ -417,6 +435,8 @@ void sim_oracle_corrupted(sim_worker *worker, uint32_t witnesses) {
 
 void sim_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message) {
     sim_loss_oracle_heard(from, message);
+    if (sim_as_worker(from->owner))
+        sim_as_worker(from->owner)->lost_turn = 0;
     if (message->kind_case == GW__NODE_MESSAGE__KIND_DRAIN)
         ((sim_node *)from->owner)->drained_stream = from;
     if (message->kind_case != GW__NODE_MESSAGE__KIND_PROGRESS)

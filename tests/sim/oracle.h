@@ -48,6 +48,9 @@ void sim_oracle_coordinator_started(void);
 void sim_oracle_backup_restored(void);
 void sim_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message);
 void sim_oracle_sending(sim_process *to, const Gw__CoordinatorMessage *message);
+/* Both are told as the coordinator decides, which may be long before its messages leave. */
+void sim_oracle_losing(sim_process *node);
+void sim_oracle_releasing(sim_process *node);
 void sim_oracle_session_closed(const gw_stream *end, const char *why);
 void sim_oracle_storing(sim_job *job, const Gw__JobRecord *record);
 void sim_oracle_recording(const sim_job *job, uint64_t step, const sim_line *line);
