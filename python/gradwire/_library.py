@@ -25,7 +25,7 @@ Release = ctypes.CFUNCTYPE(None, c_size_t)
 ELEMENT_TYPES = {"float32": 0, "bfloat16": 2, "float16": 3}
 FLOAT32_EXACT = 1  # a gw_element_type, like those
 STEP = 0  # a gw_errand_kind
-LEARNING_RATE = 0  # a gw_metric
+SHARED_BYTES = 16384
 
 
 class Fault(ctypes.Structure):
@@ -146,7 +146,9 @@ class Errand(ctypes.Structure):
         ("exchange", c_void_p),
         ("step", POINTER(Step)),
         ("digest", c_char_p),
-        ("may_show", ctypes.c_bool),
+        ("may_show", c_bool),
+        ("is_last", c_bool),
+        ("leads", c_bool),
     )
 
 
@@ -171,6 +173,10 @@ _FALLIBLE: dict[str, list[Any]] = {
     "gw_elastic_next": [c_void_p, POINTER(POINTER(Errand))],
     "gw_elastic_show": [c_void_p, POINTER(File), c_size_t],
     "gw_elastic_lend": [c_void_p, POINTER(File), c_size_t, Release, c_size_t],
+    "gw_elastic_log": [c_void_p, c_char_p, c_double],
+    "gw_elastic_share": [c_void_p, c_uint64, c_char_p, c_size_t],
+    "gw_elastic_shared": [c_void_p, c_uint64, c_void_p, POINTER(c_size_t)],
+    "gw_elastic_claim": [c_void_p, c_uint64, POINTER(c_bool)],
 }
 
 # The result, and then the arguments.
@@ -184,6 +190,8 @@ _INFALLIBLE: dict[str, list[Any]] = {
     "gw_elastic_file": [c_void_p, c_void_p, c_char_p, POINTER(c_size_t)],
     "gw_elastic_set_fingerprint": [None, c_void_p, c_uint64],
     "gw_elastic_set_metric": [None, c_void_p, c_int, c_double],
+    "gw_elastic_stop": [None, c_void_p],
+    "gw_elastic_note_progress": [None, c_void_p],
     "gw_elastic_drain": [None, c_void_p],
 }
 

@@ -24,12 +24,21 @@ class Chore(enum.Enum):
     DISMISSED = 4
 
 
+class Metric(enum.IntEnum):
+    """The numbers are the library's."""
+
+    LEARNING_RATE = 0
+    GRADIENT_NORM = 1
+    EPOCH = 2
+
+
 @dataclass(frozen=True)
 class Step:
     """Valid until the next errand. It has no slots if the other workers have committed it."""
 
     number: int
     slots: list[int]
+    job_slots: int
     exchange: Steps
 
 
@@ -65,6 +74,8 @@ class Worker:
         advertise: str | None,
     ) -> None:
         self.digest: str | None = None
+        self.leads = self.is_last = False
+        """As the present errand says."""
         failure = self._failure = ctypes.c_char_p()
         close = _library.load().gw_elastic_close
         self.connection = Connection(lambda pointer: close(pointer, failure))
@@ -103,12 +114,13 @@ class Worker:
             found = ctypes.POINTER(_library.Errand)()
             self.connection.call("gw_elastic_next", self._pointer, found)
             errand = found.contents
+            self.leads, self.is_last = errand.leads, errand.is_last
             if errand.kind != _library.STEP:
                 self.digest = errand.digest.decode() if errand.digest else None
                 return Chore.SHOW if errand.may_show else Chore(errand.kind)
             step = errand.step.contents
             exchange = Steps(self.connection, ctypes.c_void_p(errand.exchange))
-            return Step(step.number, step.slots[: step.slot_count], exchange)
+            return Step(step.number, step.slots[: step.slot_count], step.job_slots, exchange)
 
         return self.connection.use(read)
 
@@ -132,9 +144,33 @@ class Worker:
         set_it = self.connection.library.gw_elastic_set_fingerprint
         self.connection.use(set_it, self._pointer, fingerprint)
 
-    def set_learning_rate(self, rate: float) -> None:
+    def set_metric(self, metric: Metric, value: float) -> None:
         set_it = self.connection.library.gw_elastic_set_metric
-        self.connection.use(set_it, self._pointer, _library.LEARNING_RATE, rate)
+        self.connection.use(set_it, self._pointer, metric, value)
+
+    def log(self, name: str, value: float) -> None:
+        encoded = _arguments.text("the name of a logged value", name)
+        self.connection.call("gw_elastic_log", self._pointer, encoded, value)
+
+    def stop(self) -> None:
+        self.connection.use(self.connection.library.gw_elastic_stop, self._pointer)
+
+    def note_progress(self) -> None:
+        self.connection.use(self.connection.library.gw_elastic_note_progress, self._pointer)
+
+    def share(self, key: int, content: bytes) -> None:
+        self.connection.call("gw_elastic_share", self._pointer, key, content, len(content))
+
+    def shared(self, key: int) -> bytes:
+        """Empty if no worker has shared a result for the key yet."""
+        buffer, size = ctypes.create_string_buffer(_library.SHARED_BYTES), ctypes.c_size_t()
+        self.connection.call("gw_elastic_shared", self._pointer, key, buffer, size)
+        return buffer.raw[: size.value]
+
+    def claim(self, key: int) -> bool:
+        is_mine = ctypes.c_bool()
+        self.connection.call("gw_elastic_claim", self._pointer, key, is_mine)
+        return is_mine.value
 
     def file(self, name: str) -> bytes | None:
         def read() -> bytes | None:

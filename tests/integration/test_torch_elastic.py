@@ -365,7 +365,9 @@ def test_sigterm_is_obeyed_although_the_job_ends_first(here):
     ("changes", "words"),
     [
         ({"state": {"x": Holder({"f": print})}}, "x.f is a builtin_function_or_method, which only"),
-        ({"state": {"x": 3}}, "needs state_dict"),
+        ({"state": {"x": object()}}, "needs state_dict"),
+        ({"epochs": 2}, "either `steps` or `epochs`"),
+        ({"steps": None, "epochs": 2}, "call `loader` before `run`"),
         ({"slots": 0}, "train.slots"),
         ({"settings": {"checkpoint.evry": 3}}, "did you mean 'checkpoint.every'"),
         ({"settings": {"optimizer.lr": 3}}, "of the built-in trainer alone"),

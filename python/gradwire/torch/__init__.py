@@ -2,5 +2,6 @@
 
 from gradwire.torch._elastic import Elastic
 from gradwire.torch._hook import Hook, register
+from gradwire.torch._loader import Loader
 
-__all__ = ["Elastic", "Hook", "register"]
+__all__ = ["Elastic", "Hook", "Loader", "register"]

@@ -8,7 +8,7 @@ import copy
 import functools
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradwire._connection import Error
-from gradwire._traits import Trait, shorten
+from gradwire._traits import Kind, Trait, shorten
 from gradwire.torch import _description, _state
-from gradwire.torch._description import Description, text_of
+from gradwire.torch._description import FROZEN_TRAIT, Description, text_of
 from gradwire.torch._parts import MAIN_OPTIMIZER, Parts, is_picked_up, label, with_children
 from gradwire.torch._state import Files, Saved, State
 
@@ -52,9 +52,11 @@ class Continuation:
         start: Files,
         checkpoint: Files,
         continues: bool,
+        traits: Sequence[Trait],
+        steps: int,
     ) -> None:
         self._parts, self._state, self._description = parts, state, description
-        self._start_files, self._saved = start, _state.read(checkpoint)
+        self._start_files, self._saved = start, state.read(checkpoint)
         metadata = json.loads(bytes(checkpoint("checkpoint.json") or b"{}"))
         self._step: int = metadata["step"]
         stored = map(Trait.from_checkpoint, metadata.get("description", ()))
@@ -68,11 +70,15 @@ class Continuation:
             for trait in traits
             if self._differs(trait)
         }
+        self._has_other_frozen = any(self._differs(t) for t in traits if t.name == FROZEN_TRAIT)
+        has_more_steps = steps > int(metadata.get("settings", {}).get("train.steps", steps))
+        is_edited = any(self._differs(trait) for trait in traits if trait.kind is Kind.SETTING)
+        self._stays_stopped = self._saved.is_stopped and not (has_more_steps or is_edited)
         self._fresh: set[str] = set()  # the parts that nothing in the checkpoint fits
 
     @functools.cached_property
     def _start(self) -> Saved:
-        return _state.read(self._start_files)
+        return self._state.read(self._start_files)
 
     def _infer_settings(self, continues: bool) -> None:
         """A checkpoint of format 1 has no description. The loop may have changed any setting of its
@@ -132,7 +138,7 @@ class Continuation:
             optimizer = self._start.optimizer
         for name in self._fresh:
             saved.structure.get("groups", {}).pop(name, None)
-        return Saved(saved.model, optimizer, others, saved.structure)
+        return Saved(saved.model, optimizer, others, saved.structure, self._stays_stopped)
 
     def _first_groups(self, name: str) -> list[dict[str, Any]]:
         keys = {label(key): key for key in self._parts.state}
@@ -172,7 +178,7 @@ class Continuation:
             for key, part in self._parts.state.items()
             if isinstance(part, LRScheduler)
             and not isinstance(part, ReduceLROnPlateau)
-            and part.optimizer is optimizer
+            and part.optimizer.param_groups is optimizer.param_groups  # or a wrapper of it
         }
         keys = [label(key) for key in schedulers]
         scheduled = self._stored.get((_description.setting_trait("initial_lr", name, 0), ""))
@@ -213,7 +219,7 @@ class Continuation:
         constants = self._description.constants
         edited = [name for names, ts in constants if any(map(self._differs, ts)) for name in names]
         tensors = self._parts.parameters | self._parts.buffers()
-        if edited:
+        if edited or self._has_other_frozen:
             self._state.restore(self._start)
         first = {name: tensors[name].detach().to("cpu", copy=True) for name in edited}
         self._state.restore(self._choose())

@@ -27,8 +27,10 @@ from gradwire._traits import Kind, Trait, digest
 from gradwire.torch import _generators, _sketch
 from gradwire.torch._buffers import is_statistic
 from gradwire.torch._constants import constant_buffers
-from gradwire.torch._parts import Parts, label, leaves, with_children
+from gradwire.torch._parts import Parts, Undescribed, label, leaves, with_children
 from gradwire.torch._structure import constants_of
+
+FROZEN_TRAIT = "the list of frozen parameters"
 
 _GROUPS = 32
 _EPOCHS_IN_A_SPAN = 4096  # at which a schedule's function is called
@@ -188,7 +190,7 @@ def _part(name: str, part: Any, parts: Parts, steps: int) -> Iterator[Trait]:
         yield from _closures(name, part)
     else:
         yield Trait(class_trait(name), type(part).__name__)
-        yield from _values(part.state_dict(), name)
+        yield from () if isinstance(part, Undescribed) else _values(part.state_dict(), name)
     if isinstance(part, LRScheduler):
         yield from _schedule(name, part, steps)
 
@@ -235,8 +237,8 @@ class Seeding:
     def __init__(self, device: torch.device) -> None:
         seed = torch.initial_seed()
         fresh = torch.Generator().manual_seed(seed).get_state()
-        is_unused = torch.equal(fresh, torch.get_rng_state())
-        self.scope = "no random numbers" if is_unused else f"seed {seed}"
+        self.is_unused = torch.equal(fresh, torch.get_rng_state())
+        self.scope = "no random numbers" if self.is_unused else f"seed {seed}"
         """The same for programs whose first weights must be the same."""
         if _generators.has_drawn_on_gpu(device):
             self.scope = f"seed {seed} on {torch.cuda.get_device_name(device)}"
@@ -259,6 +261,8 @@ class Description:
         """The traits of the optimizer, and of each entry of `state`."""
         trained = {name: p for name, p in parts.parameters.items() if p.requires_grad}
         frozen = _without_copies(parts.parameters, trained)
+        self.frozen = frozen
+        """The parameters that the description identifies by their values."""
         self.variable = {name: p for name, p in parts.parameters.items() if name not in frozen}
         """The parameters that a program may leave unseeded."""
         self.constants: list[tuple[list[str], list[Trait]]] = []
@@ -269,10 +273,7 @@ class Description:
         self._structure = [
             *_model(parts.model),
             Trait("the list of what is saved beside the model", ", ".join(saved)),
-            Trait(
-                "the list of frozen parameters",
-                f"{len(frozen)} names (#{digest(str(list(frozen)))})",
-            ),
+            Trait(FROZEN_TRAIT, f"{len(frozen)} names (#{digest(str(list(frozen)))})"),
             *_layers(parts),
         ]
         weights = list(self.variable.values())

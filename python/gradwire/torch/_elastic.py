@@ -1,37 +1,45 @@
 """The elastic loop: training whose workers may die and join at any time."""
 
-import signal
+import dataclasses
+import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Literal
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, Literal
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from gradwire import _arguments
 from gradwire._arguments import Path
 from gradwire._connection import Error
-from gradwire._steps import Outcome
 from gradwire._traits import Trait
-from gradwire._worker import Chore, Step, Worker
-from gradwire.torch import _generators, _lineage, _parameters, _state
+from gradwire._worker import Step, Worker
+from gradwire.torch import _evaluation, _generators, _leaving, _lineage, _parameters, _plain
+from gradwire.torch._body import Body
 from gradwire.torch._description import Seeding
-from gradwire.torch._gradients import CalledOff, Loss
-from gradwire.torch._parts import Parts, Stateful
-from gradwire.torch._preemption import Preemption
+from gradwire.torch._errands import Errands
+from gradwire.torch._evaluation import Measurement, Spread
+from gradwire.torch._gradients import Loss
+from gradwire.torch._loader import Loader, Loaders
+from gradwire.torch._parts import Parts
 from gradwire.torch._program import Options, Program
 
 
 class Elastic:
     """A worker of the job `name`, which any number of copies of one program make up.
 
-    Each of the `steps` has `slots` shares, which the workers divide among themselves. `state` names
-    whatever else changes from step to step, such as a scheduler. `settings` takes keys of a job
-    file, such as "checkpoint.every". `coordinator`, `tls` and `insecure` default to
-    GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE. Other workers fetch the state from
-    `advertise`, by default a free port on the route to the coordinator.
+    Each of the `steps` has `slots` shares, which the workers divide among themselves. A job with a
+    `loader` may give `epochs` instead of `steps`. `state` names whatever else changes from step to
+    step, such as a scheduler or the best loss so far.
+
+    `settings` takes keys of a job file, such as "checkpoint.every". `coordinator`, `tls` and
+    `insecure` default to GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE. Other workers
+    fetch the state from `advertise`, by default a free port on the route to the coordinator.
 
     A program that differs from the job's earlier run is refused, unless `on_change` says to
     "restart" or to "continue". `config` holds any further settings that are to be compared. With
@@ -42,6 +50,10 @@ class Elastic:
     """The mean over all slots, in the step that was last yielded."""
     digest: str | None
     """Of the final weights, once the job has succeeded."""
+    is_leader: bool
+    """True on one worker in each step, and on one after the loop."""
+    state: dict[str, Any]
+    """The dict that was given. Read and set its plain values through it."""
 
     def __init__(
         self,
@@ -49,9 +61,10 @@ class Elastic:
         model: nn.Module,
         optimizer: Optimizer,
         *,
-        steps: int,
         slots: int,
-        state: Mapping[str, Stateful] | None = None,
+        steps: int | None = None,
+        epochs: float | None = None,
+        state: Mapping[str, Any] | None = None,
         config: object = None,
         on_change: Literal["error", "restart", "continue"] = "error",
         reproducible: bool = True,
@@ -68,22 +81,28 @@ class Elastic:
         model = _parameters.uncompiled(model)
         if isinstance(model, DistributedDataParallel):
             raise Error("Elastic takes the bare model: it needs no torch.distributed")
-        _state.check_is_stateful(state or {})
+        self.state = entries = state if isinstance(state, dict) else dict(state or {})
         trainable = _parameters.trainable(model)
         device = _parameters.device_of(trainable)
-        self._make_parts: Callable[[], Parts] = lambda: Parts(model, optimizer, state or {})
+        self._make_parts: Callable[[], Parts] = lambda: Parts(
+            model, optimizer, _plain.parts_of(entries)
+        )
         self._make_parts()  # to refuse at once what cannot work
-        own = {"name": name, "train.steps": steps, "train.slots": slots, "train.seed": seed}
+        own = {"name": name, "train.slots": slots, "train.seed": seed}
         own["exchange.codec"] = codec
         if codec == "topk":
             own["exchange.ratio"] = _arguments.share("the ratio", ratio)
-        if repeated := own.keys() & (settings or {}).keys():
+        if repeated := {*own, "train.steps"} & (settings or {}).keys():
             raise Error(f"{min(repeated)} has an argument of its own: take it out of `settings`")
         if "train.eval_every" in (settings or {}):
             raise Error("Elastic does not take train.eval_every: validate in the loop's body")
-        self.loss, self.digest = float("nan"), None
+        if (steps is None) == (epochs is None):
+            raise Error("Elastic needs either `steps` or `epochs`")
+        if epochs is not None and not (isinstance(epochs, int | float) and 0 < epochs < math.inf):
+            raise Error(f"`epochs` must be a number above 0, and is {epochs!r}")
+        self.loss, self.digest, self.is_leader = float("nan"), None, False
         self._options = Options(
-            _arguments.count("train.steps", steps),
+            _arguments.count("train.steps", 0 if steps is None else steps),
             _arguments.count("train.slots", slots),
             _arguments.count("the seed", seed),
             config,
@@ -96,10 +115,15 @@ class Elastic:
         if steps == 0 or slots == 0:
             raise Error("train.steps and train.slots must both be at least 1")
         self._name, self._model = name, model
+        self._epochs = epochs or 0
+        self._loaders = Loaders(self._options.slots, self._options.seed)
         self._program: Program | None = None
+        self._body: Body | None = None
+        self._state_keys: set[str] = set()
         self._settings_left = ""  # the optimizers', when the last `run` ended
         self._enlist: Callable[[Program, list[Trait]], Worker] = lambda program, traits: Worker(
-            {"exchange.timeout": "600s", **(settings or {}), **own},
+            {"exchange.timeout": "600s", **(settings or {}), **own}
+            | {"train.steps": self._options.steps},
             program.gradients.entries,
             traits,
             on_change=on_change,
@@ -111,6 +135,51 @@ class Elastic:
             listen=listen,
             advertise=advertise,
         )
+
+    def loader(
+        self, dataset: Dataset[Any], batch_size: int = 1, shuffle: bool = True, **options: Any
+    ) -> Loader:
+        """Returns a function of `step` and `slot`, which gives a batch of `batch_size` samples.
+
+        `options` are a DataLoader's. The order, the augmentation and the collation follow from the
+        job's seed alone. A slot's weight is its number of samples, unless `loss_of` gives another.
+        """
+        is_ordered = any(options.get(key) is not None for key in ("sampler", "batch_sampler"))
+        is_shuffled = shuffle and not is_ordered and not isinstance(dataset, IterableDataset)
+        return self._loaders.add(DataLoader(dataset, batch_size, is_shuffled, **options))
+
+    def evaluate(
+        self, measure: Callable[[Any], Measurement], data: DataLoader[Any] | Loader | Sequence[Any]
+    ) -> Any:
+        """Returns the weighted mean of `measure(batch)`, which gives a number or a dict of them.
+
+        It runs in evaluation mode and without gradients. A batch's weight is its number of samples,
+        unless `measure` returns one too. In the loop's body the workers divide the batches, and all
+        get the same result.
+        """
+        template = data.template if isinstance(data, Loader) else _evaluation.as_loader(data)
+        return _evaluation.mean(self._spread(template), measure)
+
+    def _spread(self, template: DataLoader[Any]) -> Spread:
+        batches = self._loaders.for_evaluation(template)
+        return Spread(batches, self._make_parts(), self._body, self._options.device)
+
+    def log(self, values: Mapping[str, object] | None = None, /, **named: object) -> None:
+        """Adds numbers to this step's metrics. Call it on every worker, and they are kept once."""
+        worker = self._present_body("log").worker
+        for name, value in {**(values or {}), **named}.items():
+            worker.log(name, _evaluation.number_of(f"the logged value {name!r}", value))
+
+    def stop(self) -> None:
+        """Makes this step the job's last. The loop ends after this body, once final/ is stored."""
+        self._present_body("stop").worker.stop()
+        assert self._program
+        self._program.state.is_stopped = True
+
+    def _present_body(self, method: str) -> Body:
+        if not self._body:
+            raise Error(f"`{method}` can be called only in the loop's body")
+        return self._body
 
     def run(self, loss_of: Callable[[int, int], Loss]) -> Iterator[int]:
         """Yields each step that this worker is to apply, from 1, with the averages in `grad`.
@@ -125,25 +194,48 @@ class Elastic:
                 running.enter_context(_generators.deterministic_kernels(self._options.device))
             program = self._begin()
             running.callback(lambda: setattr(self, "_settings_left", program.settings()))
-            traits = program.describe(loss_of, sys._getframe(1))
+            running.callback(self._loaders.close)
+            traits = program.describe(loss_of, self._loop_frame())
             worker = self._enlist(program, [*_lineage.describe(self._name, self._model), *traits])
             running.callback(worker.close)
-            preemption = Preemption(worker)
-            program.rechecks.may_call_loss = lambda: not preemption.drops_step
+            errands = Errands(program, worker, self._loaders, self._loaded)
             try:
-                running.enter_context(preemption.watching())
+                running.enter_context(errands.preemption.watching())
                 running.enter_context(program.gradients.watching())
                 running.enter_context(program.rules.watching_optimizers(worker.fail))
-                yield from self._serve(program, worker, preemption)
-                _lineage.record(self._name, self._model, str(self.digest))
+                while committed := errands.next_step():
+                    step, outcome = committed
+                    self.loss, self.is_leader = outcome.loss, worker.leads
+                    self._body = Body(worker, step)
+                    try:
+                        with program.body(step.number, outcome.finite):
+                            yield step.number
+                            self._check_state_keys()
+                    except GeneratorExit:
+                        self._leave(program, errands, worker, step)
+                        raise
+                    finally:
+                        self._body = None
+                self._take_result(worker)
+                errands.exit_if_drained()
             except Exception as error:
                 worker.close(f"{type(error).__name__}: {error}")
                 raise
 
+    def _loop_frame(self) -> FrameType | None:
+        """From within `run`: the frame that asks for the next step, or that closes the loop."""
+        return _leaving.loop_frame(sys._getframe(1))
+
+    def _loaded(self) -> None:
+        """The job's state has replaced this worker's."""
+
     def _begin(self) -> Program:
         """A later `run` returns to the state of the first, since that is the job's start."""
         if self._program is None:
-            self._program = Program(self._make_parts(), self._options)
+            self._loaders.steps = self._options.steps or self._count_steps()
+            self._options = dataclasses.replace(self._options, steps=self._loaders.steps)
+            self._state_keys = set(self.state)
+            self._program = Program(self._make_parts(), self._options, self._loaders)
         elif self._program.settings() != self._settings_left:
             raise Error(
                 "the optimizer's settings were changed since the last `run`, and this one would go"
@@ -153,68 +245,40 @@ class Elastic:
             self._program.state.load(self._program.start.get)
         return self._program
 
-    def _serve(self, program: Program, worker: Worker, preemption: Preemption) -> Iterator[int]:
-        if worker.next() is Chore.SAVE:
-            worker.save(program.start)
-        moment, is_suspect = "at the start", False
-        while True:
-            errand = worker.next()
-            if is_suspect or errand in (Chore.SAVE, Chore.SHOW):
-                _check_is_finite(program, worker, moment)
-            is_suspect = False
-            if errand is Chore.SAVE:
-                worker.save(program.save())
-            elif errand is Chore.SHOW:
-                worker.show(program.state.show())
-            elif errand is Chore.LOAD:
-                program.load(worker.file)
-                moment, is_suspect = "in the state that the job had saved", True
-            elif not isinstance(errand, Step):
-                break
-            elif outcome := _compute(program, errand, worker, preemption):
-                worker.set_learning_rate(program.learning_rate())
-                self.loss = outcome.loss
-                moment, is_suspect = f"after step {errand.number}", not outcome.finite
-                with program.body(errand.number, outcome.finite):
-                    yield errand.number
-        self.digest = worker.digest
-        if errand is Chore.DISMISSED or preemption.is_signalled:
-            raise SystemExit(128 + signal.SIGTERM if preemption.is_signalled else 0)
+    def _count_steps(self) -> int:
+        if not self._loaders.all:
+            raise Error("`epochs` are those of the job's first loader: call `loader` before `run`")
+        return math.ceil(self._epochs * self._loaders.all[0].steps_per_epoch)
 
+    def _check_state_keys(self) -> None:
+        if changed := self._state_keys ^ set(self.state):
+            raise Error(
+                f"state[{min(changed)!r}] was added or removed within the loop, which no other"
+                " worker could load: give it a first value before the loop"
+            )
 
-def _check_is_finite(program: Program, worker: Worker, moment: str) -> None:
-    if name := program.rules.first_non_finite():
-        reason = (
-            f"{name} is not finite {moment}; likely causes are too high a learning rate, a bad"
-            " sample, or fp16 without a GradScaler"
+    def _take_result(self, worker: Worker) -> None:
+        self.digest, self.is_leader = worker.digest, worker.leads
+        if self.digest:
+            _lineage.record(self._name, self._model, self.digest)
+
+    def _leave(self, program: Program, errands: Errands, worker: Worker, step: Step) -> None:
+        """After a `break`, the state is handed over or saved if it is that of a whole step."""
+        frame = _leaving.loop_frame(sys._getframe(1))
+        self._body = None
+        if not frame or not _leaving.is_on_purpose(frame) or not worker.connection.is_open:
+            return
+        is_whole = program.state.is_stopped or (
+            program.loop.has_passed_updates(frame) if program.loop else program.has_surely_updated()
         )
-        worker.fail(reason)
-        raise Error(f"{reason}. The job has failed, and keeps its earlier checkpoints")
-
-
-def _compute(
-    program: Program, step: Step, worker: Worker, preemption: Preemption
-) -> Outcome | None:
-    """None if the step was dropped. A worker that is leaving drops a step that it cannot finish."""
-
-    @contextmanager
-    def guard() -> Iterator[None]:
-        with program.rules.failing_the_job(), program.rules.watching_forward() as checksums:
-            yield
-        worker.set_fingerprint(program.fingerprint(checksums))
-        if preemption.drops_step:
-            raise CalledOff
-
-    preemption.watch_loaders()
-    if preemption.drops_step:
-        return None
-    try:
-        return program.gradients.compute(
-            step, lambda slot: program.seeded_loss(step.number, slot), guard()
-        )
-    except CalledOff:
-        return None
-    except Exception:
-        if preemption.drops_step:
-            return None
-        raise
+        if is_whole and (step.slots or program.state.is_stopped):
+            errands.leave()
+            self._take_result(worker)
+        elif len(step.slots) == step.job_slots:
+            warnings.warn(
+                f"job {self._name} loses the steps since its last checkpoint, since the loop may"
+                f" have been left in the middle of step {step.number}: leave it after the body's"
+                " last update, or call `stop`",
+                RuntimeWarning,
+                stacklevel=3,
+            )

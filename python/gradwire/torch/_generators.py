@@ -10,10 +10,12 @@ import numpy
 import torch
 import torch.utils.deterministic
 
+CPU = torch.device("cpu")
 
-def reseed(job_seed: int, step: int, slot: int | None, device: torch.device) -> None:
+
+def reseed(key: str, device: torch.device) -> None:
     """torch.manual_seed would also queue work for every kind of device that is not in use."""
-    digest = hashlib.sha256(f"{job_seed} {step} {slot}".encode()).digest()
+    digest = hashlib.sha256(key.encode()).digest()
     seed = int.from_bytes(digest[:8], "little")
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
@@ -37,6 +39,14 @@ def kept(device: torch.device) -> Iterator[None]:
     numpy.random.set_state(of_numpy)
     if on_gpu is not None:
         torch.cuda.set_rng_state(on_gpu, device)
+
+
+@contextmanager
+def seeded(key: str, device: torch.device = CPU) -> Iterator[None]:
+    """Around work whose random numbers must neither depend on nor affect the rest."""
+    with kept(device):
+        reseed(key, device)
+        yield
 
 
 def has_drawn_on_gpu(device: torch.device) -> bool:

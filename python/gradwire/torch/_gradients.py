@@ -20,9 +20,9 @@ from gradwire.torch._gradient_memory import GradientMemory
 Loss = Tensor | tuple[Tensor, int]
 
 
-def weighted(given: Loss) -> tuple[Tensor, int]:
+def weighted(given: Loss, default: int) -> tuple[Tensor, int]:
     """Checks what `loss_of` has returned."""
-    loss, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, 1)
+    loss, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, default)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise Error(f"a slot's loss must be a tensor of one value, and is {loss!r:.80}")
     weight = _arguments.count("a slot's weight", weight, 40)
@@ -208,8 +208,12 @@ class Gradients:
     def _deliver(self, averages: list[Tensor], outcome: Outcome) -> None:
         shares = averages[0].tolist()
         for parameter, share, average in zip(self._parameters, shares, averages[2:], strict=True):
-            is_alike = parameter.dtype == average.dtype and parameter.stride() == average.stride()
-            if share > 0:
-                parameter.grad = average if is_alike else torch.empty_like(parameter).copy_(average)
+            if share <= 0:
+                continue
+            dtype = getattr(parameter, "grad_dtype", parameter.dtype) or average.dtype
+            if dtype == average.dtype and parameter.stride() == average.stride():
+                parameter.grad = average
+            else:
+                parameter.grad = torch.empty_like(parameter, dtype=dtype).copy_(average)
         if outcome.finite:
             self._buffers.move(averages[1])

@@ -30,9 +30,11 @@ from gradwire.torch._inputs import (
     is_of_this_call,
     result_of,
 )
+from gradwire.torch._leaving import Loop
 from gradwire.torch._outside import Variables
 from gradwire.torch._parts import Parts, leaves
 from gradwire.torch._places import Place, attribute
+from gradwire.torch._plain import holders_of
 from gradwire.torch._source import Scope, Sources, Statement, find_loop, name_of, scope_of
 
 _VALUES = 32  # of each kind, that become traits
@@ -95,6 +97,12 @@ def _is_clipping(call: ast.Call) -> bool:
     return not (limits and re.search(r"\binf\b", ast.unparse(limits[0])))
 
 
+def _is_stop(scope: Scope, call: ast.AST) -> bool:
+    is_named = isinstance(call, ast.Call) and name_of(call) == "stop"
+    owner = getattr(getattr(call, "func", None), "value", None) if is_named else None
+    return owner is not None and type(scope.look_up(owner)).__name__ == "Elastic"
+
+
 def _is_counter(statement: Statement) -> bool:
     """Its target's new value depends on the old one, as that of a count or a record does."""
     ordering = ast.Lt | ast.Gt | ast.LtE | ast.GtE
@@ -118,9 +126,7 @@ class Reading:
     def __init__(
         self, frame: FrameType | None, loss_of: object, parts: Parts, is_reproducible: bool
     ) -> None:
-        """`frame` asks for the next step, perhaps through generators such as a progress bar's."""
-        while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
-            frame = frame.f_back
+        """`frame` asks for the next step."""
         self._parts = parts
         groups = [group for each in parts.optimizers.values() for group in each.param_groups]
         self._setters = {id(each) for each in (*groups, *parts.wrapped_optimizers)}
@@ -129,7 +135,10 @@ class Reading:
             for table in (parts.modules, parts.parameters, parts.optimizers, parts.state)
             for each in table.values()
         }
+        self._owned |= {id(held) for each in parts.state.values() for held in holders_of(each)}
         self._settings, self._updates, self._loss = Inputs(), Inputs(), Inputs()
+        self._stopping = Inputs()
+        self.loop: Loop | None = None
         self._stores: dict[object, tuple[Place, bool]] = {}  # each with whether it counts on
         self._modules: dict[int, tuple[Place, bool]] = {}  # each with whether it accumulates
         self._assigned: set[str] = set()
@@ -142,7 +151,8 @@ class Reading:
             if is_reproducible:
                 self._loss.add(result_of(scope))
                 self._find_caches(scope)
-        if found:
+        if frame and found:
+            self.loop = Loop(frame.f_code, found[0])
             self._read_body(*found)
         self._find_carried()
 
@@ -167,8 +177,18 @@ class Reading:
                     self._settings.add(guards_of(scope, statement))
                 elif name_of(call) == "backward" and is_body:
                     self._updates.add([(scope, call)])
+                elif name_of(call) in ("train", "eval") and is_body:
+                    self._note_update(scope, statement)
+                elif is_body and _is_stop(scope, call):
+                    self._stopping.add(guards_of(scope, statement))
             for changed, how, value in _changes(scope, statement):
                 self._read_change(scope, statement, changed, how, value, is_body)
+
+    def _note_update(self, scope: Scope, statement: Statement) -> None:
+        while scope.caller:
+            scope, statement = scope.caller
+        if self.loop:
+            self.loop.note_update(statement.value)
 
     def _is_deep_in_state(self, scope: Scope, statement: Statement, place: Place) -> bool:
         """Loading may replace what holds it, and the old holder would then seem not to be saved."""
@@ -198,6 +218,8 @@ class Reading:
                 place = Place(ast.unparse(node), {"": module}, "")
                 self._modules.setdefault(id(module), (place, bool(_ACCUMULATING.fullmatch(how))))
             return
+        if is_body:
+            self._note_update(scope, statement)
         is_setting = bool(_SETTING.fullmatch(how)) or (
             how != "step"
             if isinstance(owner, Optimizer) or id(owner) in self._setters
@@ -235,6 +257,7 @@ class Reading:
 
     def _find_carried(self) -> None:
         read = self._settings.places | self._updates.places | self._loss.places
+        read |= self._stopping.places
         read_by_loss = {id(each) for values in self._loss.values.values() for each in values}
         self.variables.carried = [
             *(place for key, (place, counts) in self._stores.items() if counts and key in read),
@@ -257,7 +280,11 @@ class Reading:
             title, value = f"{name}, which {user} uses,", values[0]
             if inputs is self._loss and isinstance(value, bool | str):
                 continue  # such as whether this worker's device has bf16
+            if inputs is self._stopping and isinstance(value, int | float) and abs(value) > 1e9:
+                continue  # such as the time at which this worker began
             if isinstance(value, float | numpy.floating) and _may_be_rounded(float(value)):
+                if inputs is self._stopping:
+                    continue  # likewise, by another clock
                 tolerance = 1e-4 * abs(float(value)) + (1e-6 if inputs is self._loss else 0)
                 traits.append(
                     Trait(title, f"about {value:.5g}", kind, "", (float(value),), tolerance)
@@ -280,10 +307,14 @@ class Reading:
             Trait("the digest of the code that sets a rate, clips or freezes", setting),
             Trait("the digest of the code that updates the state", updating, Kind.RESULT),
         ]
+        if self._stopping.code:
+            stopping = digest(str(self._stopping.code))
+            of_body.append(Trait("the digest of the code that stops", stopping, Kind.RESULT))
         of_loss = [Trait("the list of numbers in the code of loss_of", numbers, Kind.RESULT)]
         return [
             *self._values(self._settings, Kind.SETTING, "the loop"),
             *self._values(self._updates, Kind.RESULT, "the loop's update"),
+            *self._values(self._stopping, Kind.RESULT, "the loop's stop"),
             *self._values(self._loss, Kind.RESULT, "loss_of"),
             *(of_body if self._has_body else ()),
             *(of_loss if self._has_loss else ()),

@@ -82,8 +82,7 @@ class Watch:
                 raise Error(
                     f"{lost[0].name} changes from step to step and bears on the result, but no"
                     " checkpoint holds it, so a restart or another worker would begin it anew:"
-                    " compute it from `step`, or put it in `state`, within a module or an object"
-                    " that has state_dict and load_state_dict"
+                    " compute it from `step`, or put it in `state` and use it through `job.state`"
                 )
 
     def has_news(self) -> bool:

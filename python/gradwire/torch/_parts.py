@@ -21,6 +21,10 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
+class Undescribed:
+    """The base of a part whose starting values may differ between workers of one program."""
+
+
 def label(name: str) -> str:
     """What an entry of `state` is called in messages."""
     if is_picked_up(name):

@@ -1,7 +1,7 @@
 """An elastic program from its first `run` on: its start, its description, and its steps."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -11,17 +11,20 @@ from torch import Tensor
 
 from gradwire._connection import Error
 from gradwire._traits import Trait
-from gradwire.torch import _generators, _parameters
+from gradwire.torch import _export, _generators, _parameters
 from gradwire.torch._buffers import Buffers
 from gradwire.torch._continuation import Continuation
 from gradwire.torch._description import Description, Seeding, text_of
-from gradwire.torch._gradients import Gradients, Loss, weighted
+from gradwire.torch._frozen import Frozen
+from gradwire.torch._gradients import Gradients, Loss
+from gradwire.torch._leaving import Loop
+from gradwire.torch._loader import Loaders
 from gradwire.torch._loop_source import Reading
 from gradwire.torch._outside import Caches, Watch
 from gradwire.torch._parts import Parts, label, parameters_of
 from gradwire.torch._probe import Probe
 from gradwire.torch._rechecks import Rechecks
-from gradwire.torch._rules import Rules
+from gradwire.torch._rules import Rules, written_error
 from gradwire.torch._state import Files, State
 from gradwire.torch._structure import Structure
 
@@ -38,25 +41,32 @@ class Options:
     seeding: Seeding
     trainable: frozenset[int]
     """The ids of the model's parameters that required a gradient when the Elastic was made."""
+    companions: Sequence[_export.Exportable] = ()
+    """What final/ holds beside the model, such as a tokenizer."""
 
 
 class Program:
-    def __init__(self, parts: Parts, options: Options) -> None:
+    def __init__(self, parts: Parts, options: Options, loaders: Loaders) -> None:
         parts.pick_up_schedulers()
-        self._parts, self._options = parts, options
-        self.state = State(parts.model, parts.optimizer, parts.state, Structure(parts))
-        self.start = self.state.save()  # what cannot be saved must not found a job
-        self.rules = Rules(parts)
+        self._parts, self._options, self._loaders = parts, options, loaders
         self._description = Description(parts, options.steps, options.seeding, options.device)
+        frozen = self._description.frozen.items()
+        constant = {name: p for name, p in frozen if id(p) not in options.trainable}
+        self.frozen = Frozen(constant, parts.parameters)
+        self.state = State(parts.model, parts.optimizer, parts.state, Structure(parts), self.frozen)
+        self.start = self.state.save()  # what cannot be saved must not found a job
+        self.rules = Rules(parts, self.frozen)
+        self.loop: Loop | None = None
+        self._traits: list[Trait]
         self.rechecks: Rechecks
         self._loss_of: Callable[[int, int], Loss]
         self._buffers: Buffers
         self.gradients: Gradients
 
     def seeded_loss(self, step: int, slot: int) -> tuple[Tensor, int]:
-        _generators.reseed(self._options.seed, step, slot, self._options.device)
+        _generators.reseed(f"{self._options.seed} {step} {slot}", self._options.device)
         torch.clear_autocast_cache()  # or autocast around the whole loop would keep old weights
-        loss, weight = weighted(self._loss_of(step, slot))
+        loss, weight = self._loaders.weighted_loss(self._loss_of, step, slot)
         self.rules.search(loss)
         return loss, weight
 
@@ -70,7 +80,7 @@ class Program:
         options, parts = self._options, self._parts
         self._loss_of, probe, probed = loss_of, None, []
         reading = Reading(caller, loss_of, parts, options.is_reproducible)
-        from_source = reading.traits()
+        from_source, self.loop = reading.traits(), reading.loop
         watch = Watch(reading.variables, parts, self._at_start)
         if options.is_reproducible:
             variable, caches = self._description.variable, Caches(reading.variables)
@@ -78,14 +88,17 @@ class Program:
             before = self._plain_state()
             probed = probe.take(options.steps, options.slots, options.seeding.scope)
             self._check_plain_state(before)
+            if changed := self.frozen.parameters.keys() - self.frozen.unchanged().keys():
+                raise written_error(min(changed))
             watch.check()
         self.rechecks = Rechecks(probe, watch, parts, self._at_start, options.steps)
         averaged = self._choose_averaged(probe.reached if probe else set())
         self.rules.average(averaged)
         self._buffers = Buffers(parts)
         self.gradients = Gradients(averaged, self._buffers)
-        own = [Trait("reproducible", str(options.is_reproducible))]
-        return self._description.traits(own, options.config, [*from_source, *probed])
+        own = [Trait("reproducible", str(options.is_reproducible)), *self._loaders.traits()]
+        self._traits = self._description.traits(own, options.config, [*from_source, *probed])
+        return self._traits
 
     @contextmanager
     def _at_start(self) -> Iterator[None]:
@@ -134,6 +147,8 @@ class Program:
                 self.start.get,
                 file,
                 self._options.continues,
+                self._traits,
+                self._options.steps,
             ).load()
         else:
             self.state.load(file)
@@ -141,7 +156,7 @@ class Program:
     @contextmanager
     def body(self, step: int, is_finite: bool) -> Iterator[None]:
         """Around the loop's body."""
-        _generators.reseed(self._options.seed, step, None, self._options.device)
+        _generators.reseed(f"{self._options.seed} {step} None", self._options.device)
         with self.rules.failing_the_job():
             with self.rules.watching_body():
                 yield
@@ -149,11 +164,20 @@ class Program:
                 self.rules.check_gradients_are_used(self._options.steps)
             self.rechecks.after_body(step)
 
-    def save(self) -> dict[str, memoryview]:
+    def save(self, is_last: bool) -> dict[str, memoryview]:
         """A state that lacks something which `loss_of` reads is not worth saving."""
         with self.rules.failing_the_job():
             self.rechecks.before_save()
-        return self.state.save()
+        if not is_last:
+            return self.state.save()
+        model = self._parts.model
+        exported = _export.files_of(model, self._options.companions)
+        is_whole = self.frozen.is_minor or _export.needs_all_weights(model)
+        return exported | self.state.save(is_whole)
+
+    def has_surely_updated(self) -> bool:
+        """In the present body, of a program whose source is not known."""
+        return self.rules.has_stepped and not self._parts.state
 
     def fingerprint(self, weight_checksums: list[Tensor]) -> int:
         """Of the parameters and buffers that the step's slots were computed from."""

@@ -16,6 +16,7 @@ from gradwire._connection import Error
 from gradwire.torch import _parameters, _sketch
 from gradwire.torch._accumulation import Accumulation
 from gradwire.torch._buffers import is_statistic
+from gradwire.torch._frozen import Frozen
 from gradwire.torch._parts import Parts, live_objects, parameters_of
 
 _UNFREEZE = (
@@ -127,21 +128,31 @@ def _is_finite(tensor: Tensor) -> bool:
     return math.isfinite(abs(tensor.detach().sum().item())) or bool(tensor.isfinite().all())
 
 
+def written_error(name: str) -> Error:
+    return Error(
+        f"loss_of or the backward pass wrote to the parameter {name}, as an embedding with"
+        " max_norm does. Workers compute different slots, so their replicas would differ:"
+        " make that change in the loop's body, after the optimizer's step"
+    )
+
+
 class Rules:
     """Made before the first step, when the program has the structure that it must keep."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, frozen: Frozen) -> None:
+        self._parts, self._frozen = parts, frozen
         self._averaged: Mapping[str, Tensor] = parts.parameters
         self._unaveraged: dict[str, Tensor] = {}
-        self._weights = _Checksums(parts.parameters)
+        saved = {name: p for name, p in parts.parameters.items() if name not in frozen.parameters}
+        self._weights = _Checksums(saved)
+        self._small_frozen = _Checksums({} if frozen.is_large else frozen.parameters)
         self._layout = _Layout(parts)
         self._keys = self._take_scheduling()
-        self._ever_finite = {name: p for name, p in parts.parameters.items() if _is_finite(p)}
+        self._ever_finite = {name: p for name, p in saved.items() if _is_finite(p)}
         self._finite_buffers = {name for name, b in self._float_buffers().items() if _is_finite(b)}
         self._strays: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._has_other_optimizer = False
-        self._has_stepped = False  # an optimizer of the program, in this body
+        self.has_stepped = False  # an optimizer of the program, in this body
         self._accumulation = Accumulation(parts)
         self._fail: Callable[[str], None]
         self._losses = 0
@@ -178,17 +189,20 @@ class Rules:
 
     @contextmanager
     def watching_forward(self) -> Iterator[list[Tensor]]:
-        """Around `loss_of` and the backward pass. It gives the parameters' checksums."""
-        before = self._weights.take()
+        """Around `loss_of` and the backward pass. It gives the saved parameters' checksums.
+
+        Reading a large frozen model twice a step would take too long, so its versions stand in.
+        """
+        before, frozen = self._weights.take(), self._small_frozen.take()
+        large = self._frozen.parameters if self._frozen.is_large else {}
+        versions = [each._version for each in large.values()]
         yield before
         self._layout.check()
         self._check_frozen()
-        if name := self._weights.first_change(before):
-            raise Error(
-                f"loss_of or the backward pass wrote to the parameter {name}, as an embedding with"
-                " max_norm does. Workers compute different slots, so their replicas would differ:"
-                " make that change in the loop's body, after the optimizer's step"
-            )
+        written = (n for (n, p), v in zip(large.items(), versions, strict=True) if p._version != v)
+        name = self._weights.first_change(before) or self._small_frozen.first_change(frozen)
+        if name := name or next(written, None):
+            raise written_error(name)
 
     def _check_frozen(self) -> None:
         for name, parameter in self._unaveraged.items():
@@ -200,7 +214,7 @@ class Rules:
         if any(
             optimizer is each for each in (*parts.optimizers.values(), *parts.wrapped_optimizers)
         ):
-            self._has_stepped = True
+            self.has_stepped = True
             return
         for parameter in parameters_of(optimizer):
             if name := parts.names.get(id(parameter)):
@@ -231,7 +245,7 @@ class Rules:
     @contextmanager
     def watching_body(self) -> Iterator[None]:
         strays = [(tensor, _sketch.checksum(tensor)) for tensor in self._strays.values()]
-        self._has_stepped = False
+        self.has_stepped = False
         yield
         self._layout.check()
         self._check_frozen()
@@ -251,7 +265,7 @@ class Rules:
 
     def check_gradients_are_used(self, steps: int) -> None:
         """After the body of a finite step."""
-        if self._has_stepped or self._weights.first_change(self._weights.last) in self._averaged:
+        if self.has_stepped or self._weights.first_change(self._weights.last) in self._averaged:
             self._accumulation.note_update()
         else:
             self._accumulation.note_no_update()

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from gradwire._connection import Error
 from gradwire.torch import _tensor_file
+from gradwire.torch._frozen import Frozen
 from gradwire.torch._parts import Stateful
 from gradwire.torch._structure import Structure
 
@@ -26,17 +27,21 @@ INDEX = "state.json"
 Files = Callable[[str], bytes | memoryview | None]
 
 
+def _view_of(tensor: Tensor) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 class _Writer:
     """Turns nested values into JSON's, and collects the tensors among them."""
 
-    def __init__(self) -> None:
+    def __init__(self, frozen: Mapping[str, Tensor]) -> None:
+        """`frozen` has the parameters that are only named, since every worker has them."""
+        self._frozen = {_view_of(each): name for name, each in frozen.items() if each.numel()}
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[object, str] = {}  # by view, so that a tied tensor is stored once
 
     def _keep(self, tensor: Tensor, name: str) -> str:
-        if tensor.layout != torch.strided:
-            raise Error(f"{name} is a sparse tensor, which safetensors cannot hold")
-        view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        view = _view_of(tensor)
         if view in self._names and tensor.numel() > 0:
             return self._names[view]
         while name in self.tensors:
@@ -53,6 +58,10 @@ class _Writer:
         if value is None or isinstance(value, int | float | str):
             return value
         if isinstance(value, Tensor):
+            if value.layout != torch.strided:
+                raise Error(f"{name} is a sparse tensor, which safetensors cannot hold")
+            if frozen := self._frozen.get(_view_of(value)):
+                return {"frozen": frozen}
             kept = self._keep(value, name)
             if value.is_contiguous():
                 return {"tensor": kept}
@@ -79,7 +88,8 @@ class _Writer:
 class _Reader:
     """What was one tensor under two names is one again, or it would be saved differently."""
 
-    def __init__(self, file: bytes | memoryview | None) -> None:
+    def __init__(self, file: bytes | memoryview | None, frozen: Frozen) -> None:
+        self._frozen = frozen
         self._stored = safetensors.torch.load(bytes(file)) if file else {}
         self._tensors: dict[str, Tensor] = {}
 
@@ -105,6 +115,8 @@ class _Reader:
                 return numpy.dtype(content[0]).type(content[1])
             case "tensor":
                 return self._tensor(content)
+            case "frozen":
+                return self._frozen.first_values(content)
             case "permuted":
                 return self._tensor(*content)
             case "array":
@@ -159,25 +171,7 @@ class Saved:
     optimizer: dict[str, Any] | None  # which final/ lacks
     others: dict[str, Any]
     structure: dict[str, Any]
-
-
-def read(file: Files) -> Saved:
-    index = json.loads(bytes(file(INDEX) or b"{}"))
-    if index.get("format") not in range(1, FORMAT + 1):
-        raise Error(f"the job's {INDEX} has format {index.get('format')}; this reads {FORMAT}")
-    moments = file("optimizer.safetensors")
-    return Saved(
-        _Reader(file("model.safetensors")).read(index["model"]),
-        _Reader(moments).read(index["optimizer"]) if moments else None,
-        _Reader(file("state.safetensors")).read(index["state"]),
-        index.get("structure", {}),  # format 1 has none
-    )
-
-
-def check_is_stateful(others: Mapping[str, Stateful]) -> None:
-    for name, other in others.items():
-        if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
-            raise Error(f"state[{name!r}] needs state_dict() and load_state_dict()")
+    is_stopped: bool
 
 
 class State:
@@ -189,20 +183,26 @@ class State:
         optimizer: Stateful,
         others: Mapping[str, Stateful],
         structure: Structure | None = None,
+        frozen: Frozen | None = None,
     ) -> None:
         self._model, self._optimizer, self._others = model, optimizer, dict(others)
-        self._structure = structure
+        self._structure, self._frozen = structure, frozen or Frozen({}, {})
+        self.is_stopped = False
+        """Whether the program has ended the job at this state."""
 
-    def save(self) -> dict[str, memoryview]:
-        index, tensors = self._gather()
+    def save(self, has_whole_model: bool = False) -> dict[str, memoryview]:
+        """The whole model has its frozen parameters too."""
+        index, tensors = self._gather(has_whole_model)
         files = {name: _tensor_file.write(each) for name, each in tensors.items()}
         return {**files, INDEX: memoryview(bytearray(json.dumps(index).encode()))}
 
     def show(self) -> dict[str, list[memoryview]]:
         """The tensor files of `save` in parts, which are valid until the state changes."""
-        return {name: _tensor_file.parts(each) for name, each in self._gather()[1].items()}
+        return {name: _tensor_file.parts(each) for name, each in self._gather(False)[1].items()}
 
-    def _gather(self) -> tuple[dict[str, object], dict[str, dict[str, Tensor]]]:
+    def _gather(
+        self, has_whole_model: bool
+    ) -> tuple[dict[str, object], dict[str, dict[str, Tensor]]]:
         """The index, and the tensors of each file."""
         parts = {
             "model": self._model.state_dict(),
@@ -212,16 +212,31 @@ class State:
         index: dict[str, object] = {"format": FORMAT}
         if self._structure:
             index["structure"] = self._structure.save()
-        files = {}
+        if self.is_stopped:
+            index["stopped"] = True
+        files, frozen = {}, self._frozen.unchanged()
         for part, content in parts.items():
-            writer = _Writer()
+            writer = _Writer({} if has_whole_model and part == "model" else frozen)
             index[part] = writer.write(content, "")
             if writer.tensors or part != "state":
                 files[f"{part}.safetensors"] = writer.tensors
         return index, files
 
+    def read(self, file: Files) -> Saved:
+        index = json.loads(bytes(file(INDEX) or b"{}"))
+        if index.get("format") not in range(1, FORMAT + 1):
+            raise Error(f"the job's {INDEX} has format {index.get('format')}; this reads {FORMAT}")
+        moments = file("optimizer.safetensors")
+        return Saved(
+            _Reader(file("model.safetensors"), self._frozen).read(index["model"]),
+            _Reader(moments, self._frozen).read(index["optimizer"]) if moments else None,
+            _Reader(file("state.safetensors"), self._frozen).read(index["state"]),
+            index.get("structure", {}),  # format 1 has none
+            index.get("stopped", False),
+        )
+
     def load(self, file: Files) -> None:
-        self.restore(read(file))
+        self.restore(self.read(file))
 
     def restore(self, saved: Saved) -> None:
         if saved.others.keys() != self._others.keys():
@@ -230,6 +245,7 @@ class State:
             )
         if self._structure:
             self._structure.load(saved.structure)
+        self.is_stopped = saved.is_stopped
         load_part(self._model, saved.model)
         if saved.optimizer is not None:
             load_part(self._optimizer, saved.optimizer)

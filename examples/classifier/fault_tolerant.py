@@ -1,0 +1,37 @@
+"""An image classifier with augmentation, BatchNorm, validation and early stopping."""
+
+import math
+
+import torch
+from shapes import Shapes, network
+from torch.utils.data import DataLoader
+
+from gradwire.torch import Elastic
+
+torch.manual_seed(0)
+torch.set_num_threads(1)
+model = network()
+optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+training, validation = Shapes(1000, seed=1, is_augmented=True), Shapes(400, seed=2)
+validation_loader = DataLoader(validation, batch_size=50)
+best = {"loss": math.inf, "epochs_ago": 0}
+
+
+def loss_of(batch: list[torch.Tensor]) -> torch.Tensor:
+    images, labels = batch
+    return torch.nn.functional.cross_entropy(model(images), labels)
+
+
+job = Elastic("shapes", model, optimizer, epochs=50, slots=4, state={"best": best})
+loader = job.loader(training, batch_size=16, shuffle=True, num_workers=1)
+for step in job.run(lambda step, slot: loss_of(loader(step, slot))):
+    optimizer.step()
+    if not loader.ends_epoch(step):
+        continue
+    loss = job.evaluate(loss_of, validation_loader)
+    print(f"validation loss {loss:.4f}", flush=True)
+    best["epochs_ago"] = 0 if loss < best["loss"] else best["epochs_ago"] + 1
+    best["loss"] = min(loss, best["loss"])
+    if best["epochs_ago"] == 3:
+        job.stop()
+print(f"the best was {best['loss']:.4f}")
