@@ -1,5 +1,5 @@
 """Gradwire for Hugging Face's Trainer."""
 
-from gradwire.transformers._callback import register
+from gradwire.transformers._trainer import Trainer
 
-__all__ = ["register"]
+__all__ = ["Trainer"]

@@ -1,0 +1,72 @@
+"""Names what cannot work in an elastic Trainer, before anything is trained."""
+
+import transformers
+from packaging.version import Version
+from torch.utils.data import IterableDataset
+from transformers.trainer_utils import get_last_checkpoint
+
+from gradwire._connection import Error
+from gradwire.transformers import _files
+
+_OLDEST, _TOO_NEW = Version("5.3"), Version("6.0.dev0")
+_HOOK = "use gradwire.transformers.register with the stock Trainer"
+
+_REASONS = {
+    "deepspeed": "each worker holds a whole model and optimizer",
+    "fsdp": f"each worker holds a whole model and optimizer. For FSDP2, {_HOOK}",
+    "parallelism_config": "each worker holds a whole model and optimizer",
+    "auto_find_batch_size": "all workers need the same batch size, whatever their memory",
+    "push_to_hub": "uploads in the background would be lost with their worker. Call push_to_hub()"
+    " after train()",
+    "enable_jit_checkpoint": "a worker already hands over or saves its work on SIGTERM",
+}
+
+
+def check_version() -> None:
+    if not _OLDEST <= Version(transformers.__version__) < _TOO_NEW:
+        raise Error(
+            f"gradwire.transformers.Trainer needs transformers {_OLDEST} or a later 5.x, and this"
+            f" is {transformers.__version__}"
+        )
+
+
+def check_arguments(args: transformers.TrainingArguments) -> None:
+    for name, reason in _REASONS.items():
+        if getattr(args, name, None):
+            raise Error(f"{name} cannot work in an elastic job: {reason}")
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    if "lomo" in optimizer or "layerwise" in optimizer:
+        raise Error(
+            f"optim={optimizer!r} cannot work in an elastic job: it updates the weights during the"
+            " backward pass, before the gradients have been averaged"
+        )
+    if args.world_size > 1:
+        raise Error(
+            f"this is one of {args.world_size} processes of torchrun or accelerate, and an elastic"
+            f" job has no ranks: start each copy with plain python, or {_HOOK}"
+        )
+    if args.n_gpu > 1:
+        raise Error(
+            f"this process sees {args.n_gpu} GPUs, and a worker uses one: start a copy for each,"
+            " with CUDA_VISIBLE_DEVICES set to that GPU"
+        )
+
+
+def check_training(
+    trainer: transformers.Trainer, checkpoint: str | bool | None, trial: object
+) -> None:
+    if trial is not None:
+        raise Error("hyperparameter_search cannot work in an elastic job: run a job for each trial")
+    if isinstance(trainer.train_dataset, IterableDataset):
+        raise Error(
+            "train_dataset can only be iterated, and a worker must be able to load any batch by"
+            " itself: use a data set that has __getitem__ and __len__, without streaming"
+        )
+    if checkpoint is True:
+        checkpoint = get_last_checkpoint(trainer.args.output_dir)  # type: ignore[no-untyped-call]
+    if checkpoint and not _files.is_of_job(str(checkpoint), trainer.args):
+        raise Error(
+            f"resume_from_checkpoint is {checkpoint}, which this job has not written. A job resumes"
+            " from its own checkpoints by itself. To start from those weights, load them with"
+            " from_pretrained, and take another output_dir"
+        )
