@@ -8,6 +8,7 @@ from dataclasses import dataclass
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
 BLOCK_CHARACTERS = 1 << 16
 
+_CHAT_ADVICE = "; for chat data, use gradwire.transformers.Trainer with TRL's SFTTrainer"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,7 +33,8 @@ def document_of(value: object, field: str, place: str) -> Document:
     """The document in a record's field."""
     if not isinstance(value, str):
         shown = json.dumps(value, default=repr)
-        raise BadInput(f"{place}: the field {field!r} is {shown:.40}, not a string")
+        advice = _CHAT_ADVICE if isinstance(value, list) else ""
+        raise BadInput(f"{place}: the field {field!r} is {shown:.40}, not a string{advice}")
     if found := _SURROGATE.search(value):
         raise BadInput(f"{place}: \\u{ord(found[0]):x} is half of a surrogate pair")
     size = BLOCK_CHARACTERS
@@ -41,6 +43,7 @@ def document_of(value: object, field: str, place: str) -> Document:
 
 def check_field(names: list[str], field: str, place: str) -> None:
     if field not in names:
-        raise BadInput(f"{place}: there is no field {field!r} among {names!r:.200}; see --field")
+        advice = _CHAT_ADVICE if {"messages", "conversations"} & set(names) else "; see --field"
+        raise BadInput(f"{place}: there is no field {field!r} among {names!r:.200}{advice}")
     if names.count(field) > 1:
         raise BadInput(f"{place}: there are {names.count(field)} fields named {field!r}")

@@ -211,16 +211,24 @@ static gw_status read_llama(json_t *json, gw_model_config *config, gw_error *err
                      error);
 }
 
-gw_status gw_model_config_parse(gw_piece text, gw_model_config *config, gw_error *error) {
-    json_t *json;
-    gw_status status = gw_json_parse(text, CONFIG_LIMIT_BYTES, &json, error);
-    *config = (gw_model_config){.json = json};
-    GW_TRY(status);
+static gw_status read_model(json_t *json, gw_model_config *config, gw_error *error) {
     GW_TRY(read_family(json, &config->shape.family, error));
     GW_TRY(check_options(json, config->shape.family, error));
     GW_TRY(config->shape.family == GW_FAMILY_GPT2 ? read_gpt2(json, config, error)
                                                   : read_llama(json, config, error));
     return gw_model_shape_check(&config->shape, error);
+}
+
+gw_status gw_model_config_parse(gw_piece text, gw_model_config *config, gw_error *error) {
+    json_t *json;
+    gw_status status = gw_json_parse(text, CONFIG_LIMIT_BYTES, &json, error);
+    *config = (gw_model_config){.json = json};
+    GW_TRY(status);
+    status = read_model(json, config, error);
+    if (status == GW_INVALID)
+        gw_append(error->message, sizeof error->message,
+                  ". To train any model of transformers, use gradwire.transformers.Trainer");
+    return status;
 }
 
 void gw_model_config_free(gw_model_config *config) {
