@@ -43,6 +43,12 @@ static gw_status open_job(program *self, gw_error *error) {
                            error);
 }
 
+static void stop_if_due(program *self) {
+    const sim_job *job = self->worker->started_for;
+    if (sim_job_stops_early(job) && self->worker->step == job->model.steps)
+        gw_elastic_stop(self->elastic);
+}
+
 static gw_status take_step(program *self, const gw_errand *errand, gw_error *error) {
     sim_worker *worker = self->worker;
     GW_TRY(sim_replica_compute(worker, errand->exchange, errand->step, error));
@@ -106,6 +112,7 @@ static bool run_errands(program *self, const char **failure) {
             }
             take_step(self, errand, &error); /* if it fails, the next errand says how to go on */
             worker->is_stepping = false;
+            stop_if_due(self);
             break;
         case GW_ERRAND_VALIDATE:
             validate(self, errand->step);
@@ -115,6 +122,7 @@ static bool run_errands(program *self, const char **failure) {
             break;
         case GW_ERRAND_LOAD:
             load(self);
+            stop_if_due(self);
             break;
         case GW_ERRAND_DONE:
             sim_oracle_program_finished(worker, errand->digest);

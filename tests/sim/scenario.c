@@ -41,7 +41,7 @@ void sim_job_settings(const sim_job *job, sim_settings *settings) {
         set_number(settings, "train.slots", job->model.slots);
     set_text(settings, "name", job->name);
     set_text(settings, "exchange.codec", gw_codec_names[job->model.codec]);
-    set_number(settings, "train.steps", job->model.steps);
+    set_number(settings, "train.steps", job->model.steps + (sim_job_stops_early(job) ? 5 : 0));
     set_number(settings, "train.seed", job->model.seed);
     set_number(settings, "exchange.bucket", job->bucket_bytes);
     set_number(settings, "exchange.in_flight", job->in_flight);

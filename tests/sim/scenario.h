@@ -59,6 +59,11 @@ void sim_scenario_draw(void);
 sim_job *sim_job_named(const char *name);
 sim_job *sim_job_with_id(uint64_t id); /* or NULL */
 
+/* Its program asks for more steps than the model has, and stops the job after the model's last. */
+static inline bool sim_job_stops_early(const sim_job *job) {
+    return job->kind == SIM_PROGRAM && !job->eval_every && job->model.seed % 2 == 0;
+}
+
 /* A job's settings as text, for a job file or a program's options. */
 typedef struct sim_settings {
     const char *keys[24];
