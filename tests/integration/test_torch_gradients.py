@@ -54,6 +54,21 @@ def test_sixteen_bit_gradients_get_the_fp32_average_as_pytorch_rounds_it(here, c
         assert torch.equal(found, expected.to(form.dtype))
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="PyTorch is too old for it")
+@pytest.mark.parametrize(
+    ("own", "wanted"), [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+)
+def test_an_average_has_its_parameters_grad_dtype(here, own, wanted):
+    weight = nn.Parameter(torch.zeros(3, dtype=own))
+    weight.grad_dtype = wanted
+    model = nn.ParameterList([weight])
+    job = gradwire.torch.Elastic("job", model, torch.optim.SGD([weight]), steps=1, slots=2)
+    for _ in job.run(lambda step, slot: (weight * (1, 2**-10)[slot]).sum()):
+        assert torch.equal(weight.grad, torch.full((3,), 0.5 + 2**-11, dtype=wanted))
+        assert weight.grad.dtype == wanted
+    assert job.digest
+
+
 def test_a_gradient_leaves_from_where_autograd_has_put_it(here, monkeypatch):
     weight, made, pushed, push = nn.Parameter(torch.zeros(300)), [], [], Steps.push
     weight.register_post_accumulate_grad_hook(lambda _: made.append(weight.grad.data_ptr()))

@@ -19,10 +19,11 @@ needs_plain_build = pytest.mark.skipif(
 
 
 def environment(cluster):
+    paths = str(ROOT / "python"), str(ROOT / "tests" / "support"), os.environ.get("PYTHONPATH")
     return {
         "GRADWIRE_COORDINATOR": cluster.address,
         "GRADWIRE_LIBRARY": str(LIBRARY),
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "python"), str(ROOT / "tests" / "support")]),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
