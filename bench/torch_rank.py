@@ -7,6 +7,7 @@ shard STEPS JOB CONTENDER    whole steps of HSDP, plain or with the hook
 """
 
 import functools
+import gc
 import json
 import os
 import statistics
@@ -137,6 +138,7 @@ def main() -> None:
         else:
             all_reduce = reduce_by_host() if task == "by-host" else dist.all_reduce
             result = reduce(all_reduce, first, int(second), int(third))
+        gc.collect()  # a sharded model has cycles, and would keep its memory and its jobs
         print(json.dumps(result), flush=True)
 
 
