@@ -84,6 +84,10 @@ def test_a_second_register_takes_in_what_was_unfrozen(misused):
     assert all(results["registered_again"] == (1, gradient) for results in misused)
 
 
+def test_a_model_that_is_dropped_is_freed(misused):
+    assert [results["dropped"] for results in misused] == [True] * 4
+
+
 def test_a_step_that_is_not_finite_names_the_global_rank(misused):
     assert [results["overflow"].non_finite_rank for results in misused] == [2, 3, 2, 3]
 

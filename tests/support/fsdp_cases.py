@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import os
 import signal
+import weakref
 
 import torch
 import torch._dynamo  # which an optimizer would import in every forked process
@@ -281,6 +283,14 @@ def misuse(directory, rank):
         step(model)
         return hook.statistics().steps, model.table.weight.grad.full_tensor().tolist()
 
+    def dropped():
+        model, _ = registered("dropped")
+        step(model)
+        weight = weakref.ref(model.head.weight)
+        del model, _
+        gc.collect()
+        return weight() is None
+
     def overflow():
         model, hook = registered("overflow")
         (model(*batch(0, rank)) * (torch.inf if rank >= 2 else 1)).backward()
@@ -300,5 +310,5 @@ def misuse(directory, rank):
 
     attempts = [all_ranks, unequal_machines, not_sharded, two_meshes, tensor_parallel, other_model]
     attempts += [on_meta, unfrozen, optimizer_in_backward, manual_finalization, failed_backward]
-    attempts += [closed, registered_again, overflow, compressed]
+    attempts += [closed, registered_again, dropped, overflow, compressed]
     return {attempt.__name__: refusal_of(attempt) for attempt in attempts}

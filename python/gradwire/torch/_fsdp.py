@@ -8,6 +8,7 @@ does not say which parameters are in it.
 import contextlib
 import functools
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -94,8 +95,14 @@ def _by_group(parameters: Mapping[str, Tensor], modules: Sequence[Any]) -> dict[
     return dict(sorted(parameters.items(), key=lambda item: numbers.get(id(item[1]), 0)))
 
 
+def _call_if_alive(method: Callable[[], Callable[..., None] | None], *arguments: object) -> None:
+    """The collector does not look into a parameter's hooks, and would never free the model."""
+    if alive := method():
+        alive(*arguments)
+
+
 class _Attachment:
-    """The hooks on one model, which keeps this object alive through them."""
+    """The hooks on one model, whose FSDP states keep this object alive."""
 
     def __init__(
         self,
@@ -115,7 +122,7 @@ class _Attachment:
         before_forward = torch.compiler.disable(self._before_forward)  # type: ignore[no-untyped-call]
         self._handles = [modules[0].register_forward_pre_hook(before_forward)]
         for name, parameter in parameters.items():
-            hook = functools.partial(self._on_gradient, name)
+            hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient), name)
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
         for state in self._states:
             state._gradwire = self
