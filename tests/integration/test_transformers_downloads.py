@@ -56,15 +56,9 @@ def test_two_workers_fine_tune_a_chat_model_although_one_is_killed(cluster, tmp_
 
 def test_the_trainer_works_with_the_oldest_transformers(tmp_path):
     """With the peft and TRL of its time."""
-    oldest = [
-        "transformers==5.3.0",
-        "peft==0.18.1",
-        "trl==1.0.0",
-        "huggingface_hub<2",
-        "tokenizers<0.23",
-    ]
-    install = ["install", "-q", "--no-deps", "--target", tmp_path, *oldest]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path]
+    subprocess.run([*install, "transformers==5.3.0", "datasets<5", "kernels<0.13"], check=True)
+    subprocess.run([*install, "--no-deps", "peft==0.18.1", "trl==1.0.0"], check=True)  # no torch
     tests = ["-q", "-p", "no:cacheprovider", "tests/integration/test_transformers_trainer.py"]
-    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     subprocess.run([sys.executable, "-m", "pytest", *tests], cwd=ROOT, env=variables, check=True)

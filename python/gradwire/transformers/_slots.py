@@ -68,6 +68,7 @@ class Slots:
             replaced(accelerator, "backward", scaled_backward),
         ):
             loss = trainer.training_step(self._model, batch, items)
-        loss = sum(deferred[1:], deferred[0]) if deferred else loss.detach().requires_grad_()
-        loss = loss * batches
+        # It has the value that the Trainer logs, and the gradient of what it has passed backward.
+        zeros = (each - each.detach() for each in deferred)
+        loss = sum(zeros, loss.detach().requires_grad_(not deferred)) * batches
         return accelerator.scaler.scale(loss) if accelerator.scaler else loss, 1
