@@ -379,6 +379,17 @@ static void progress(uint8_t who, gw_piece changes) {
     SEND(PROGRESS, progress, honest);
 }
 
+static void stop(uint8_t who, gw_piece changes) {
+    Gw__Stop honest = {PROTOBUF_C_MESSAGE_INIT(&gw__stop__descriptor), node_of(who)->generation};
+    SEND(STOP, stop, honest);
+}
+
+static void share(uint8_t who, gw_piece changes) {
+    Gw__SharedResult honest = {PROTOBUF_C_MESSAGE_INIT(&gw__shared_result__descriptor),
+                               node_of(who)->step, node_of(who)->chain};
+    SEND(SHARED_RESULT, shared_result, honest);
+}
+
 static void finish(uint8_t who, gw_piece changes) {
     Gw__Finished honest = {PROTOBUF_C_MESSAGE_INIT(&gw__finished__descriptor),
                            node_of(who)->job_id};
@@ -614,6 +625,8 @@ const move moves[] = {{enrol, &gw__register__descriptor},
                       {report, &gw__report__descriptor},
                       {progress, &gw__progress__descriptor},
                       {evaluate, &gw__evaluation__descriptor},
+                      {stop, &gw__stop__descriptor},
+                      {share, &gw__shared_result__descriptor},
                       {finish, &gw__finished__descriptor},
                       {beat, &gw__heartbeat__descriptor},
                       {fail, &gw__failure__descriptor},
