@@ -1,11 +1,14 @@
 """Frozen parameters stay with each worker, and are saved only if the loop changes them."""
 
+import shutil
 import signal
 from contextlib import closing
 
 import pytest
 import safetensors.torch
-from frozen_cases import adapted
+from cluster import ROOT
+from frozen_cases import adapted, stopping
+from jobs import command
 from programs import Programs, needs_plain_build
 
 pytestmark = needs_plain_build
@@ -50,3 +53,11 @@ def test_changes_to_a_large_base_are_refused(programs):
     assert "changed the frozen parameter base.0.weight, whose first values were too" in str(error)
     error = programs.start(adapted, "written", layers=5, max_norm=1.0).result()
     assert "wrote to the parameter table.weight" in str(error)
+
+
+def test_a_stored_state_that_is_stopped_and_lacks_frozen_parameters_opens(here, cluster):
+    shutil.copytree(ROOT / "tests/fixtures/stopped-3", cluster.state / "jobs/stopped")
+    assert stored(cluster, "stopped/step-3") == {"weight"}
+    assert stopping(10) == (-42, [1, 2, 3])
+    assert command(cluster, "status", "stopped", "--json").result["resumed_step"] == 3
+    assert stopping(11) == (-14 * 11, list(range(1, 12)))

@@ -39,3 +39,18 @@ def adapted(name, layers=1, decay=None, dies_at=None, max_norm=None):
             os.kill(os.getpid(), signal.SIGKILL)
     sums = [each.double().sum().item() for each in model.parameters()]
     return {"digest": job.digest, "sums": sums, "memory": memory("VmHWM") - before}
+
+
+def stopping(steps):
+    """It has written tests/fixtures/stopped-3, with 10 steps. Each moves the weight by -14."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    model.table = nn.Parameter(torch.arange(8.0), requires_grad=False)
+    optimizer = torch.optim.SGD([model.weight], lr=0.5)
+    job = Elastic("stopped", model, optimizer, steps=steps, slots=1, state={"seen": []})
+    for step in job.run(lambda *_: model.weight.sum() * model.table.sum()):
+        optimizer.step()
+        job.state["seen"].append(step)
+        if step == 3:
+            job.stop()
+    return model.weight.item(), job.state["seen"]

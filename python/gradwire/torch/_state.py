@@ -20,7 +20,7 @@ from gradwire.torch._frozen import Frozen
 from gradwire.torch._parts import Stateful
 from gradwire.torch._structure import Structure
 
-FORMAT = 2
+FORMAT = 3
 INDEX = "state.json"
 
 

@@ -49,13 +49,14 @@ class _CallbackState:
         return {k: v for k, v in self._attributes().items() if v != self._first.get(k, self)}
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        for name in self._attributes().keys() - self._first.keys():
+        """An attribute that now holds something else, such as an open file, is left alone."""
+        present, wanted = self._attributes(), copy.deepcopy(self._first) | dict(saved)
+        for name in present.keys() - wanted.keys():
             delattr(self._callback, name)
-        for name, value in (copy.deepcopy(self._first) | dict(saved)).items():
-            present = getattr(self._callback, name, None)
-            if isinstance(present, list) and isinstance(value, list):
-                present[:] = value
-            else:
+        for name, value in wanted.items():
+            if isinstance(present.get(name), list) and isinstance(value, list):
+                present[name][:] = value
+            elif name in present or not hasattr(self._callback, name) or name in saved:
                 setattr(self._callback, name, value)
 
 
