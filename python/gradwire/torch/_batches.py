@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from gradwire._connection import Error
 from gradwire._traits import digest
-from gradwire.torch import _generators
+from gradwire.torch import _generators, _settings_of
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,10 @@ class Batches:
                 if isinstance(own := getattr(sampler, "generator", None), torch.Generator):
                     own.manual_seed(torch.initial_seed())
             return Order(batches)
+
+    def settings(self) -> list[object]:
+        """If they change, the workers' copies of the data set and the collator are out of date."""
+        return _settings_of.summary(self._template.dataset, self._template.collate_fn)
 
     def load(self, request: Request) -> Any:
         """In this process."""

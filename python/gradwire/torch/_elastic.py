@@ -119,6 +119,7 @@ class Elastic:
         self._loaders = Loaders(self._options.slots, self._options.seed)
         self._program: Program | None = None
         self._body: Body | None = None
+        self._errands: Errands | None = None
         self._state_keys: set[str] = set()
         self._settings_left = ""  # the optimizers', when the last `run` ended
         self._enlist: Callable[[Program, list[Trait]], Worker] = lambda program, traits: Worker(
@@ -172,9 +173,16 @@ class Elastic:
 
     def stop(self) -> None:
         """Makes this step the job's last. The loop ends after this body, once final/ is stored."""
-        self._present_body("stop").worker.stop()
-        assert self._program
-        self._program.state.is_stopped = True
+        worker, program = self._present_body("stop").worker, self._program
+        assert program
+        assert self._errands
+        worker.stop()
+        program.state.is_stopped = True
+        if program.loop and program.loop.is_left_next(sys._getframe(1)):
+            self._body = None  # a progress bar may keep the iterator, and never close it
+            self._errands.leave()
+            self._take_result(worker)
+            worker.close()
 
     def _present_body(self, method: str) -> Body:
         if not self._body:
@@ -198,7 +206,7 @@ class Elastic:
             traits = program.describe(loss_of, self._loop_frame())
             worker = self._enlist(program, [*_lineage.describe(self._name, self._model), *traits])
             running.callback(worker.close)
-            errands = Errands(program, worker, self._loaders, self._loaded)
+            errands = self._errands = Errands(program, worker, self._loaders, self._loaded)
             try:
                 running.enter_context(errands.preemption.watching())
                 running.enter_context(program.gradients.watching())
@@ -266,7 +274,11 @@ class Elastic:
         """After a `break`, the state is handed over or saved if it is that of a whole step."""
         frame = _leaving.loop_frame(sys._getframe(1))
         self._body = None
-        if not frame or not _leaving.is_on_purpose(frame) or not worker.connection.is_open:
+        is_on_purpose = frame and _leaving.is_on_purpose(frame) and worker.connection.is_open
+        if not frame or not is_on_purpose:
+            if program.state.is_stopped and not self.digest:
+                message = f"job {self._name} has not ended, since the loop was left after `stop`"
+                warnings.warn(f"{message}: let it end by itself", RuntimeWarning, stacklevel=3)
             return
         is_whole = program.state.is_stopped or (
             program.loop.has_passed_updates(frame) if program.loop else program.has_surely_updated()

@@ -1,6 +1,8 @@
 """Gives each slot of each step its batch, so that an epoch has every sample once."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,9 +15,13 @@ from gradwire._connection import Error
 from gradwire._traits import Trait
 from gradwire._worker import Step
 from gradwire.torch._batches import Batches, Order, Request
+from gradwire.torch._description import bytes_digest, values_trait
 from gradwire.torch._gradients import Loss, weighted
+from gradwire.torch._parts import leaves
 
 _PERSISTENT_LIMIT = 4
+_DATA_SHARE = 0.01
+_SAMPLES = 256  # of a data set, that its description is taken from
 
 
 class _EmptySlot(BaseException):
@@ -30,7 +36,7 @@ class Loader:
 
     def __init__(self, template: DataLoader[Any], seed: str, loaders: "Loaders") -> None:
         self.template, self._seed, self._loaders = template, seed, loaders
-        self._batches = Batches(template, is_persistent=True)
+        self._batches = Batches(template, template.persistent_workers)
         self._slots = loaders.slots
         self._order = functools.lru_cache(3)(functools.partial(self._batches.order, seed))
         first = self._order(0)
@@ -43,6 +49,8 @@ class Loader:
         self._stream: Iterator[tuple[int, Any]] = iter(())
         self._streamed_slots: Sequence[int] = ()
         self._next_number = 0  # the stream has given all its batches before this one
+        self._streamed_epoch = self._checked_step = 0
+        self._settings: list[object] = []  # that the workers were started with
 
     def __len__(self) -> int:
         """The steps in an epoch."""
@@ -77,7 +85,9 @@ class Loader:
         return Request(step * self._slots + slot, seed, indices, self.epoch_of(step))
 
     def _requests_from(self, first_step: int, slots: Sequence[int]) -> Iterator[Request]:
-        for step in range(first_step, self._loaders.steps + 1):
+        """To the epoch's end, where the workers start anew as a DataLoader's do."""
+        last_step = (self.epoch_of(first_step) + 1) * self.steps_per_epoch
+        for step in range(first_step, min(last_step, self._loaders.steps) + 1):
             yield from (self._request(step, slot) for slot in slots if slot < self.batches_in(step))
 
     def _load(self, step: int, request: Request, slots: Sequence[int]) -> Any:
@@ -85,8 +95,14 @@ class Loader:
         if not slots or not self._batches.has_workers:
             return self._batches.load(request)
         is_near = 0 <= request.number - self._next_number <= 2 * self._slots
+        is_near = is_near and self.epoch_of(step) == self._streamed_epoch
+        if step != self._checked_step and self._batches.settings() != self._settings:
+            self.close()
+        self._checked_step = step
         if slots != self._streamed_slots or not is_near:
+            self._stream = iter(())  # which ends its workers, unless they are persistent
             self._stream = self._batches.stream(lambda: self._requests_from(step, slots))
+            self._streamed_epoch, self._settings = self.epoch_of(step), self._batches.settings()
         self._streamed_slots = ()  # so that a failure begins a new stream
         batch = next(batch for number, batch in self._stream if number == request.number)
         self._streamed_slots, self._next_number = slots, request.number + 1
@@ -110,6 +126,14 @@ class Loader:
         slots = range(self._slots) if self._loaders.own_slots(step) else ()
         requests = (self._request(step, slot) for slot in range(self.batches_in(step)))
         return [self._load(step, request, slots) for request in requests]
+
+    def sample(self) -> list[Tensor]:
+        """The numbers in some batches from all over the first epoch."""
+        size = max(len(self._order(0)[0]), 1)
+        count = min(self._epoch_batches, max(_SAMPLES // size, 2))
+        places = (divmod(i * self._epoch_batches // count, self._slots) for i in range(count))
+        batches = [self._batches.load(self._request(1 + done, slot)) for done, slot in places]
+        return [each for each in leaves(batches) if isinstance(each, Tensor) and not each.is_sparse]
 
     def close(self) -> None:
         """Ends the loader's processes. It starts new ones if it is used again."""
@@ -142,9 +166,18 @@ class Loaders:
             self._persistent[template] = Batches(template, is_persistent=True)
         return self._persistent[template]
 
-    def traits(self) -> list[Trait]:
-        numbered = enumerate(self.all, 1)
-        return [Trait(f"an epoch of loader {number}", each.summary) for number, each in numbered]
+    def traits(self, is_reproducible: bool) -> Iterator[Trait]:
+        """Another machine may decode or augment a picture slightly differently."""
+        for number, loader in enumerate(self.all, 1):
+            yield Trait(f"an epoch of loader {number}", loader.summary)
+            tensors = loader.sample() if is_reproducible else []
+            if whole := [each for each in tensors if each.dtype in (torch.int32, torch.int64)]:
+                yield Trait(
+                    f"the digest of loader {number}'s tokens or labels", bytes_digest(whole)
+                )
+            if real := [each for each in tensors if each.is_floating_point()]:
+                trait = values_trait(f"loader {number}'s data", "it has other values", real, "")
+                yield dataclasses.replace(trait, tolerance=_DATA_SHARE * math.hypot(*trait.sketch))
 
     @contextmanager
     def computing(self, step: Step) -> Iterator[None]:

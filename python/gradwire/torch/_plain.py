@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy
+from torch import Tensor
 
 from gradwire._connection import Error
 from gradwire.torch._parts import Stateful
@@ -18,6 +19,17 @@ def _is_record(value: object) -> bool:
     is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
     is_known = is_dataclass or isinstance(value, SimpleNamespace | argparse.Namespace)
     return is_known and hasattr(value, "__dict__")
+
+
+def on_devices_of(present: object, loaded: Any) -> Any:
+    """Loaded tensors are on the CPU. Each goes where the one is whose place it takes."""
+    if isinstance(present, Tensor) and isinstance(loaded, Tensor):
+        return loaded.to(present.device)
+    if isinstance(present, dict) and type(loaded) is dict:
+        return {key: on_devices_of(present.get(key), item) for key, item in loaded.items()}
+    if isinstance(present, list) and isinstance(loaded, list) and len(present) == len(loaded):
+        return list(map(on_devices_of, present, loaded))
+    return loaded
 
 
 class Value:
@@ -35,10 +47,10 @@ class Value:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         present, value = self.state_dict()["value"], saved["value"]
+        value = on_devices_of(present, value)
         if isinstance(present, dict) and isinstance(value, dict):
-            contents = dict(value)
             present.clear()
-            dict.update(present, contents)
+            present.update(value)
         elif isinstance(present, list) and isinstance(value, list):
             present[:] = value
         else:

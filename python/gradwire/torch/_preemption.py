@@ -5,6 +5,7 @@ their death is ignored, and a step that has not been committed is dropped. The l
 dropped, so they are also moved out of the process group, where they go on serving it.
 """
 
+import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
@@ -21,6 +22,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from gradwire._worker import Worker
 from gradwire.torch._parts import live_objects
 
+_SET_PARENT_DEATH_SIGNAL = 1
 _SIGNAL_DELAY_SECONDS = 1.0  # a supervisor that signals one process after another may come late
 
 
@@ -39,6 +41,7 @@ class Preemption:
         self.is_signalled = False
         self._worker = worker
         self._is_active = False
+        self._main_thread = threading.main_thread().ident
         self._loader_handler: Any = None
 
     @property
@@ -72,11 +75,14 @@ class Preemption:
                 signal.signal(signal.SIGCHLD, self._child_ended)
 
     def _leave_group(self) -> None:
-        """In a new child. A loader's worker ends by itself soon after its parent has."""
+        """In a new child. A loader's worker holds its parent's connections open, so it must die
+        with it. The kernel goes by the thread that has forked, and only the main one lasts."""
         if self._is_active and _is_a_loaders(
             getattr(multiprocessing.current_process(), "_target", 0)
         ):
             os.setpgid(0, 0)
+            if threading.get_ident() == self._main_thread:
+                ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
 
     def _shield_loaders(self) -> None:
         multiprocessing.util.register_after_fork(self, Preemption._leave_group)

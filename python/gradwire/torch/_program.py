@@ -43,6 +43,8 @@ class Options:
     """The ids of the model's parameters that required a gradient when the Elastic was made."""
     companions: Sequence[_export.Exportable] = ()
     """What final/ holds beside the model, such as a tokenizer."""
+    loss_functions: Sequence[object] = ()
+    """The program's own code that computes the loss, if `loss_of` is not the program's."""
 
 
 class Program:
@@ -81,6 +83,8 @@ class Program:
         self._loss_of, probe, probed = loss_of, None, []
         reading = Reading(caller, loss_of, parts, options.is_reproducible)
         from_source, self.loop = reading.traits(), reading.loop
+        for function in options.loss_functions:
+            from_source += Reading(None, function, parts, options.is_reproducible).traits()
         watch = Watch(reading.variables, parts, self._at_start)
         if options.is_reproducible:
             variable, caches = self._description.variable, Caches(reading.variables)
@@ -96,7 +100,10 @@ class Program:
         self.rules.average(averaged)
         self._buffers = Buffers(parts)
         self.gradients = Gradients(averaged, self._buffers)
-        own = [Trait("reproducible", str(options.is_reproducible)), *self._loaders.traits()]
+        own = [
+            Trait("reproducible", str(options.is_reproducible)),
+            *self._loaders.traits(options.is_reproducible),
+        ]
         self._traits = self._description.traits(own, options.config, [*from_source, *probed])
         return self._traits
 

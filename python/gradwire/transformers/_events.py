@@ -1,21 +1,29 @@
 """Calls a Trainer's callbacks, and settles which worker writes the logs and files of each event."""
 
 import copy
+import functools
 import itertools
 import numbers
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import transformers
+from torch import Tensor
 from transformers.integrations.integration_utils import rewrite_logs
 from transformers.trainer_callback import CallbackHandler, TrainerCallback, TrainerControl
 
 from gradwire._connection import Error
 from gradwire.torch._body import Body
+from gradwire.transformers._replacing import replaced
 
-_WRITING_EVENTS = {"on_log", "on_evaluate", "on_save"}
+# Each with the flag of TrainerControl that it clears.
+_WRITING_EVENTS = {
+    "on_log": "should_log",
+    "on_evaluate": "should_evaluate",
+    "on_save": "should_save",
+}
 _NOT_REPORTERS = {
     TrainerCallback,
     transformers.trainer_callback.ExportableState,
@@ -49,7 +57,29 @@ class Events:
         self.body: Body | None = None
         self.is_under_way = False
         """Whether the worker has joined its job."""
+        self.trainable: list[Tensor] = []
+        """The parameters that were, before any callback could freeze some for a while."""
         self._has_reported = False
+        self._depth = 0  # of the callbacks that are running
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as replacements:
+            replacements.enter_context(replaced(self._handler, "call_event", self._take))
+            for event in _WRITING_EVENTS:
+                keeping = functools.partial(self._keep_flag, event, getattr(self._handler, event))
+                replacements.enter_context(replaced(self._handler, event, keeping))
+            yield
+
+    def _keep_flag(
+        self, event: str, call: Any, args: Any, state: Any, control: Any, *more: Any, **named: Any
+    ) -> Any:
+        """A callback may log or evaluate on one worker only, which must still do what is due."""
+        flag = _WRITING_EVENTS[event]
+        stays_due = self._depth > 0 and getattr(control, flag)
+        control = call(args, state, control, *more, **named)
+        setattr(control, flag, stays_due or getattr(control, flag))
+        return control
 
     @contextmanager
     def once(self, purpose: str, values: dict[str, float] | None = None) -> Iterator[bool]:
@@ -72,9 +102,11 @@ class Events:
         if is_mine and not body.share(key, values or {}):
             body.share(key, {})
 
-    def call(
+    def _take(
         self, event: str, args: Any, state: Any, control: TrainerControl, **kwargs: Any
     ) -> Any:
+        if event == "on_train_begin":
+            self.trainable = [p for p in self._handler.model.parameters() if p.requires_grad]
         if self.body and event == "on_prediction_step":
             self.body.worker.note_progress()
         if event not in _WRITING_EVENTS:
@@ -103,7 +135,8 @@ class Events:
             state.is_world_process_zero = state.is_local_process_zero = as_writer
             alone = copy.copy(self._handler)
             alone.callbacks = [callback]
-            return CallbackHandler.call_event(alone, event, args, state, control, **kwargs)  # type: ignore[no-untyped-call]
+            with replaced(self, "_depth", self._depth + 1):
+                return CallbackHandler.call_event(alone, event, args, state, control, **kwargs)  # type: ignore[no-untyped-call]
 
         reports = self.is_writer and self.is_under_way
         if reports and not self._has_reported:

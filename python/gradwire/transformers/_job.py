@@ -1,6 +1,7 @@
 """The elastic job of a Trainer: its settings, and what tells it from an edited one."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from transformers.trainer_callback import ExportableState
 
+from gradwire._connection import Error
 from gradwire._worker import Step
 from gradwire.torch import Elastic, Loader
 from gradwire.torch._body import Body
@@ -72,9 +74,27 @@ class Job(Elastic):
             **{**options, "settings": settings, "config": config},
         )
         companions = [trainer.processing_class] if trainer.processing_class is not None else []
-        self._options = dataclasses.replace(self._options, seeding=seeding, companions=companions)
+        self._options = dataclasses.replace(
+            self._options,
+            seeding=seeding,
+            companions=companions,
+            loss_functions=[trainer.compute_loss_func or trainer.compute_loss],
+        )
         self.batches: Loader = self._loaders.add(batches)
         self._on_load = loaded
+        is_restarted = options.get("on_change") == "restart"
+        self._first_save = (
+            math.inf if is_restarted else int(str(settings.get("checkpoint.every", 0)))
+        )
+
+    def check_is_not_forgotten(self, resumed_step: int) -> None:
+        """At step 1. Only the job's first checkpoint may rightly have been lost on its way."""
+        if resumed_step > self._first_save:
+            raise Error(
+                f"resume_from_checkpoint is at step {resumed_step}, but this coordinator has no"
+                f" checkpoint of job {self._name}, and only its own can be resumed. Use the"
+                " coordinator's earlier state, or leave resume_from_checkpoint out to train anew"
+            )
 
     def _loop_frame(self) -> FrameType | None:
         return None

@@ -1,18 +1,14 @@
 """What a Trainer carries from step to step beside its model, optimizer and scheduler."""
 
-import copy
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
-from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from gradwire.torch._parts import Undescribed
 from gradwire.transformers import _files
-from gradwire.transformers._events import is_reporter
+from gradwire.transformers._attributes import Attributes, named_callbacks
 from gradwire.transformers._tallies import add_metrics, side_metrics
 
 _OF_THE_STATE = (
@@ -25,53 +21,16 @@ _OF_THE_TRAINER = (
 )
 
 
-def _is_plain(value: object) -> bool:
-    items = value if isinstance(value, list) else [value]
-    return all(each is None or isinstance(each, int | float | numpy.number) for each in items)
-
-
-class _CallbackState:
-    """The attributes that a callback exports; or else its numbers, if they have changed.
-
-    Those that have not are its settings, which may be the worker's own, or have been edited.
-    """
-
-    def __init__(self, callback: TrainerCallback) -> None:
-        self._callback = callback
-        self._first = copy.deepcopy(self._attributes())
-
-    def _attributes(self) -> dict[str, Any]:
-        if isinstance(self._callback, ExportableState):
-            return dict(self._callback.state().get("attributes", {}))
-        return {name: value for name, value in vars(self._callback).items() if _is_plain(value)}
-
-    def save(self) -> dict[str, Any]:
-        return {k: v for k, v in self._attributes().items() if v != self._first.get(k, self)}
-
-    def load(self, saved: Mapping[str, Any]) -> None:
-        """An attribute that now holds something else, such as an open file, is left alone."""
-        present, wanted = self._attributes(), copy.deepcopy(self._first) | dict(saved)
-        for name in present.keys() - wanted.keys():
-            delattr(self._callback, name)
-        for name, value in wanted.items():
-            if isinstance(present.get(name), list) and isinstance(value, list):
-                present[name][:] = value
-            elif name in present or not hasattr(self._callback, name) or name in saved:
-                setattr(self._callback, name, value)
-
-
 class Progress(Undescribed):
     """It has a copy of the best weights, since a worker may not see the disk that they are on."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, trainable: Collection[Tensor]) -> None:
         self._trainer = trainer
-        self._trained = {name for name, p in trainer.model.named_parameters() if p.requires_grad}
-        self._callbacks: dict[str, _CallbackState] = {}
-        seen: Counter[str] = Counter()
-        for callback in trainer.callback_handler.callbacks:
-            if not is_reporter(callback):
-                seen[name := type(callback).__name__] += 1
-                self._callbacks[f"{name} {seen[name]}"] = _CallbackState(callback)
+        ids = set(map(id, trainable))
+        self._trained = {name for name, p in trainer.model.named_parameters() if id(p) in ids}
+        self._others = {k: Attributes(v, True) for k, v in named_callbacks(trainer).items()}
+        for name in ("train_dataset", "data_collator", "model"):
+            self._others[name] = Attributes(getattr(trainer, name), has_containers=False)
         self._best_step = 0
         self._other_weights: dict[str, Tensor] = {}  # the best, or the last once it is closed
         self.is_closed = False
@@ -83,9 +42,9 @@ class Progress(Undescribed):
             "state": {name: getattr(trainer.state, name) for name in _OF_THE_STATE},
             "trainer": {k: getattr(trainer, k) for k in _OF_THE_TRAINER if hasattr(trainer, k)},
             "control": dict(vars(trainer.control)),
-            "loss": trainer._tr_loss,
+            "loss": trainer._tr_loss.item(),
             "metrics": dict(side_metrics(trainer).get("train", {})),
-            "callbacks": {name: each.save() for name, each in self._callbacks.items()},
+            "attributes": {name: each.save() for name, each in self._others.items()},
             "best_step": self._best_step,
             "other_weights": self._other_weights,
             "is_closed": self.is_closed,
@@ -96,11 +55,11 @@ class Progress(Undescribed):
         vars(trainer.state).update(saved["state"])
         vars(trainer).update(saved["trainer"])
         vars(trainer.control).update(saved["control"])
-        trainer._tr_loss.copy_(saved["loss"])
+        trainer._tr_loss.fill_(saved["loss"])
         side_metrics(trainer).get("train", {}).clear()
         add_metrics(trainer, "train", saved["metrics"])
-        for name, each in self._callbacks.items():
-            each.load(saved["callbacks"].get(name, {}))
+        for name, each in self._others.items():
+            each.load(saved["attributes"].get(name, {}))
         self._best_step, self._other_weights = saved["best_step"], saved["other_weights"]
         self.is_closed = saved["is_closed"]
         self.name_best_checkpoint()

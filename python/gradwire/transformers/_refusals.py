@@ -1,5 +1,9 @@
 """Names what cannot work in an elastic Trainer, before anything is trained."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import transformers
 from packaging.version import Version
 from torch.utils.data import IterableDataset
@@ -19,6 +23,15 @@ _REASONS = {
     "push_to_hub": "uploads in the background would be lost with their worker. Call push_to_hub()"
     " after train()",
     "enable_jit_checkpoint": "a worker already hands over or saves its work on SIGTERM",
+}
+
+_HINTS = {
+    "loss_of": "In a Trainer, loss_of is the loading of a batch and its training_step",
+    "loop": "A Trainer's loop is its update and its callbacks",
+    "`state`": "A Trainer's state has the numbers, tensors and modules that its callbacks hold",
+    "scheduler": "The schedule follows from the number of steps and from the warm-up",
+    "lr of the optimizer was": "The first rate also follows from the warm-up",
+    "another name": "The job's name is run_name, or else the last part of output_dir",
 }
 
 
@@ -54,7 +67,8 @@ def check_arguments(args: transformers.TrainingArguments) -> None:
 
 def check_training(
     trainer: transformers.Trainer, checkpoint: str | bool | None, trial: object
-) -> None:
+) -> int:
+    """Returns the step of the checkpoint, or 0."""
     if trial is not None:
         raise Error("hyperparameter_search cannot work in an elastic job: run a job for each trial")
     if isinstance(trainer.train_dataset, IterableDataset):
@@ -70,3 +84,16 @@ def check_training(
             " from its own checkpoints by itself. To start from those weights, load them with"
             " from_pretrained, and take another output_dir"
         )
+    found = re.search(r"-(\d+)/*$", str(checkpoint or ""))
+    return int(found[1]) if found else 0
+
+
+@contextmanager
+def in_trainers_terms() -> Iterator[None]:
+    """The job's errors speak of an elastic loop, which a Trainer's user has never seen."""
+    try:
+        yield
+    except Error as error:
+        hints = (hint for word, hint in _HINTS.items() if word in str(error))
+        error.args = (". ".join([str(error), *hints]),)
+        raise

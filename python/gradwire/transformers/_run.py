@@ -1,6 +1,8 @@
 """A Trainer's loop over its steps, with the events in the order that the stock loop has."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from gradwire._connection import Error
 from gradwire._worker import Metric
 from gradwire.torch._body import Body
 from gradwire.torch._description import Seeding
+from gradwire.transformers._attributes import callback_parts, check_callback_parts
 from gradwire.transformers._events import Events
 from gradwire.transformers._job import Job
 from gradwire.transformers._progress import Progress
@@ -22,6 +25,20 @@ _METRIC_SCHEDULERS = (
     torch.optim.lr_scheduler.ReduceLROnPlateau,
     getattr(transformers.optimization, "GreedyLR", ()),
 )
+
+_CHECK_STEPS = 16
+
+
+@contextmanager
+def _unfrozen(parameters: list[torch.Tensor]) -> Iterator[None]:
+    frozen = [each for each in parameters if not each.requires_grad]
+    for each in frozen:
+        each.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)
 
 
 class Run:
@@ -41,23 +58,27 @@ class Run:
         self._trainer, self._model, self._events = trainer, model, events
         trainer.accelerator.gradient_state._set_sync_gradients(True)
         self._begin_step()
-        self.progress, self._tallies = Progress(trainer), Tallies()
-        state = {
-            "scheduler": trainer.lr_scheduler,
-            "trainer": self.progress,
-            "tallies": self._tallies,
-        }
+        self.progress = Progress(trainer, events.trainable)
+        self._tallies = Tallies(trainer.args.gradient_accumulation_steps, trainer.args.device)
+        self._parts = callback_parts(trainer)
+        state = {"scheduler": trainer.lr_scheduler, "trainer": self.progress, **self._parts}
+        state["tallies"] = self._tallies
         state |= {"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}
-        self.job = Job(trainer, batches, state, seeding, options, self._reopen_if_extended)
+        with _unfrozen(events.trainable):
+            self.job = Job(trainer, batches, state, seeding, options, self._reopen_if_extended)
         self._slots = Slots(trainer, model, self.job, self._tallies)
 
-    def train(self, ignored_keys: list[str] | None, start_time: float) -> str | None:
-        """Returns the job's digest."""
+    def train(
+        self, ignored_keys: list[str] | None, start_time: float, resumed_step: int
+    ) -> str | None:
+        """Returns the job's digest. `resumed_step` is that of `resume_from_checkpoint`, or 0."""
         job, events = self.job, self._events
         events.is_under_way, events.is_writer = True, False
         try:
             for step in job.run(self._slots.loss_of):
                 assert job.body
+                if step == 1:
+                    job.check_is_not_forgotten(resumed_step)
                 events.body, events.is_writer = job.body, job.is_leader
                 self._apply(step, job.body, ignored_keys, start_time)
                 events.body, events.is_writer = None, False
@@ -91,16 +112,17 @@ class Run:
             self._trainer.control.should_training_stop = False
             self._begin_next(state.global_step)
 
-    def _add_loss(self, body: Body) -> None:
-        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
-        loss = self.job.loss / (scaler.get_scale() if scaler else 1)
-        if scaler:
-            body.worker.log("loss", loss)
-        if math.isfinite(loss) or not trainer.args.logging_nan_inf_filter:
-            trainer._tr_loss += loss
-        else:
-            steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
-            trainer._tr_loss += trainer._tr_loss / steps
+    def _add_losses(self, body: Body, batches: int) -> None:
+        """As in the stock loop, one that is not finite counts as the mean of those before it."""
+        trainer, losses = self._trainer, self._tallies.losses(batches)
+        if trainer.accelerator.scaler:  # the job knows only the scaled loss
+            body.worker.log("loss", sum(losses))
+        total = trainer._tr_loss.item()
+        steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
+        for loss in losses:
+            is_filtered = math.isnan(loss) and trainer.args.logging_nan_inf_filter
+            total += total / steps if is_filtered else loss
+        trainer._tr_loss.fill_(total)
 
     def _update(self) -> tuple[Any, float]:
         """Returns the gradient's norm, and the rate that was used."""
@@ -124,7 +146,9 @@ class Run:
             trainer._evaluate(None, ignored_keys, skip_scheduler=True)
             self._model.train()
             trainer.optimizer.train()
-        self._add_loss(body)
+        for entry in self._slots.take_logs(step):
+            trainer.log(entry)
+        self._add_losses(body, batches)
         self._tallies.collect(trainer, batches)
         for _ in range(batches - 1):
             self._call("on_substep_end")
@@ -148,9 +172,13 @@ class Run:
                 "a callback has set should_epoch_stop, which cannot work in an elastic job: a"
                 " step's samples follow from its number alone"
             )
-        if is_last or trainer.control.should_training_stop:
+        if not (is_last := is_last or trainer.control.should_training_stop):
+            self._begin_next(step)
+            if is_last := trainer.control.should_training_stop:
+                end("on_epoch_end")
+        if step == 1 or is_last or loader.ends_epoch(step) or step % _CHECK_STEPS == 0:
+            check_callback_parts(trainer, self._parts)
+        if is_last:
             self.progress.set_closed(True)
             if step < state.max_steps:
                 self.job.stop()
-        else:
-            self._begin_next(step)

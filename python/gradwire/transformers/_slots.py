@@ -31,6 +31,12 @@ class Slots:
         self._defers_backward = _ends_with_backward(trainer)
         self._counts_items = self._count([job.batches(1, 0)])[1] is not None
         self._loaded: tuple[Step | None, list[Any], Any] = None, [], None
+        self._logs: dict[tuple[int, int], list[dict[str, Any]]] = {}  # by step and slot
+
+    def take_logs(self, step: int) -> list[dict[str, Any]]:
+        """What `training_step` has logged for this worker's first batch. The leader's is slot 0."""
+        logs, self._logs = self._logs, {}
+        return logs.get(min((key for key in logs if key[0] == step), default=(0, 0)), [])
 
     def _count(self, batches: list[Any]) -> Any:
         trainer = self._trainer
@@ -53,6 +59,7 @@ class Slots:
             return torch.zeros(()), 0
         batch, items = self._inputs(step, slot)
         deferred: list[Tensor] = []
+        logs: list[dict[str, Any]] = []
         backward = accelerator.backward
 
         def scaled_backward(loss: Tensor, **options: Any) -> None:
@@ -66,8 +73,12 @@ class Slots:
         with (
             self._tallies.measuring(trainer, batch),
             replaced(accelerator, "backward", scaled_backward),
+            replaced(trainer, "log", lambda entry, *_, **__: logs.append(dict(entry))),
         ):
             loss = trainer.training_step(self._model, batch, items)
+        self._tallies.note_loss(slot, loss.detach())
+        if self._job.present_step:
+            self._logs[step, slot] = logs
         # It has the value that the Trainer logs, and the gradient of what it has passed backward.
         zeros = (each - each.detach() for each in deferred)
         loss = sum(zeros, loss.detach().requires_grad_(not deferred)) * batches

@@ -1,5 +1,6 @@
 """The figures that a Trainer adds up over its batches, although each worker sees only some."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 _METRIC_LIMIT = 30
 _COUNTS = 3  # the operations, the input tokens, and TRL's tokens
+_FIGURES = _COUNTS + 2 * _METRIC_LIMIT  # then come each slot's loss, and whether that is finite
 
 Metrics = dict[str, list[float]]
 
@@ -43,9 +45,9 @@ class Tallies(nn.Module):
 
     running_mean: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int, device: torch.device) -> None:
         super().__init__()
-        self.register_buffer("running_mean", torch.zeros(_COUNTS + 2 * _METRIC_LIMIT, device="cpu"))
+        self.register_buffer("running_mean", torch.zeros(_FIGURES + 2 * slots, device=device))
         self._names: list[str] | None = None  # of the metrics that the first batch has given
 
     @contextmanager
@@ -69,6 +71,15 @@ class Tallies(nn.Module):
             values += [sum(captured[name]), len(captured[name])]
         figures = torch.tensor(list(map(float, values)), device="cpu")
         self.running_mean[: len(values)] = figures.nan_to_num(0, 0, 0)
+
+    def note_loss(self, slot: int, loss: Tensor) -> None:
+        pair = torch.stack([loss.float().nan_to_num(0, 0, 0), loss.isfinite()]).flatten()
+        self.running_mean[_FIGURES + 2 * slot :][:2] = pair
+
+    def losses(self, batches: int) -> list[float]:
+        """Of a committed step's batches. In a step that is not finite, no buffer has moved."""
+        pairs = (self.running_mean[_FIGURES:].double() * batches).view(-1, 2)[:batches].tolist()
+        return [loss if is_finite else math.nan for loss, is_finite in pairs]
 
     def collect(self, trainer: Any, batches: int) -> None:
         """Adds a committed step's figures to the trainer's."""

@@ -1,12 +1,14 @@
 """Hugging Face's Trainer as an elastic worker. These are all the methods that it overrides."""
 
 import os
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from gradwire._connection import Error
 from gradwire.torch import _generators
 from gradwire.torch._description import Seeding
 from gradwire.transformers import _evaluation, _files, _refusals
@@ -50,6 +52,8 @@ class Trainer(transformers.Trainer):
 
     _events: Events | None = None  # of the last `train`
     _run: Run | None = None  # while it is in the job
+    _resumed_step = 0
+    _finished_name = ""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         _refusals.check_version()
@@ -69,17 +73,28 @@ class Trainer(transformers.Trainer):
     ) -> TrainOutput:
         """Returns once the job has succeeded. A job that is run again resumes by itself."""
         _refusals.check_arguments(self.args)
-        _refusals.check_training(self, resume_from_checkpoint, trial)
+        self._resumed_step = _refusals.check_training(self, resume_from_checkpoint, trial)
+        name = _files.job_name(self.args)
+        if name == self._finished_name and self.model_init is None:
+            raise Error(
+                f"this trainer has finished job {name}: set another args.run_name to train on"
+            )
         self._events = Events(self.callback_handler)
-        with replaced(self.callback_handler, "call_event", self._events.call):
-            return super().train(None, None, *arguments, **keywords)
+        with self._events.installed(), _refusals.in_trainers_terms(), ExitStack() as unseeded:
+            if hasattr(self.data_collator, "create_rng"):  # its own generator would be a stream
+                unseeded.enter_context(replaced(self.data_collator, "seed", None))
+            output = super().train(None, None, *arguments, **keywords)
+        self._finished_name = name
+        return output
 
     def _run_epoch(self, *, model: Any, train_dataloader: Any, **others: Any) -> None:  # type: ignore[override]
         """Runs all epochs, since a worker may join in any of them, or be sent back to any."""
         assert self._events
         run = Run(self, model, train_dataloader, self._events, self._seeding, self._job_options)
         with replaced(self, "_run", run):
-            self.digest = run.train(others["ignore_keys_for_eval"], others["start_time"])
+            self.digest = run.train(
+                others["ignore_keys_for_eval"], others["start_time"], self._resumed_step
+            )
         self.control.should_training_stop = True
         if not os.path.isdir(self.state.best_model_checkpoint or ""):
             self.state.best_model_checkpoint = None  # it was written on another machine
