@@ -63,16 +63,26 @@ void gw_identity_compare_settings(gw_change *change, const gw_checkpoint *then,
     gw_change_compare_steps(change, then->step, now->train.steps);
 }
 
-/* A description names a program's tensors. Which of them travel is not part of its model. */
+static void compare_model_key(gw_change *change, const gw_checkpoint *then,
+                              const gw_checkpoint *now, const char *key) {
+    char name[64];
+    gw_format(name, sizeof name, "model.%s", key);
+    gw_change_compare(change, GW_CHANGE_MODEL, "the model has changed", name,
+                      text_in(then->model, key), text_in(now->model, key));
+}
+
+/* A description names a program's tensors. Which of them travel is not part of its model. The
+ * trainer leaves out the options that a model does not use, so one may also have appeared. */
 static void compare_models(gw_change *change, const gw_checkpoint *then, const gw_checkpoint *now) {
     const char *key;
     json_t *value;
     json_object_foreach(then->model, key, value) {
-        char name[64];
-        gw_format(name, sizeof name, "model.%s", key);
         if (!now->description || strcmp(key, "tensors") != 0)
-            gw_change_compare(change, GW_CHANGE_MODEL, "the model has changed", name,
-                              text_in(then->model, key), text_in(now->model, key));
+            compare_model_key(change, then, now, key);
+    }
+    json_object_foreach(now->model, key, value) {
+        if (json_object_get(now->model, "family"))
+            compare_model_key(change, then, now, key);
     }
     if (differs(then->digests, now->digests, "origin"))
         gw_change_note(change, GW_CHANGE_MODEL,

@@ -5,7 +5,8 @@
 #include "common/codec/codec.h"
 #include "common/manifest/planner.h"
 
-static const char *const families[] = {"gpt2", "llama", "mixtral", NULL};
+static const char *const families[] = {"gpt2",  "llama", "mixtral", "mistral",
+                                       "qwen2", "qwen3", NULL};
 static const char *const formats[] = {"text", "u16", "u32", "llmc", "npy", NULL};
 static const char *const truths[] = {"false", "true", NULL};
 static const char *const precisions[] = {"fp32", "bf16", NULL};
@@ -28,11 +29,15 @@ const gw_key gw_keys[] = {
     {KEY(model.hidden_width), GW_KEY_INTEGER, 1, 1 << 18, NULL,
      "values inside an MLP (default: 4 times the width for gpt2, and about 8/3 for the others)"},
     {KEY(model.kv_heads), GW_KEY_INTEGER, 1, 1024, NULL,
-     "llama and mixtral: heads of keys and values; must divide the heads (default: model.heads)"},
+     "all but gpt2: heads of keys and values; must divide the heads (default: model.heads)"},
+    {KEY(model.head_width), GW_KEY_INTEGER, 2, 65536, NULL,
+     "all but gpt2: values in each head; must be even (default: the width divided by the heads)"},
+    {KEY(model.window), GW_KEY_INTEGER, 1, 1 << 20, NULL,
+     "mistral and mixtral: the latest tokens that each token attends to (default: all)"},
     {KEY(model.tied), GW_KEY_CHOICE, 0, 0, "false",
-     "llama and mixtral: whether the head is the token table", truths},
+     "all but gpt2: whether the head is the token table", truths},
     {KEY(model.rope_theta), GW_KEY_NUMBER, 1, 1e12, "10000",
-     "llama and mixtral: the base of the rotary positions"},
+     "all but gpt2: the base of the rotary positions"},
     {KEY(model.experts), GW_KEY_INTEGER, 1, 256, "8", "mixtral: MLPs in each block"},
     {KEY(model.experts_per_token), GW_KEY_INTEGER, 1, 256, "2", "mixtral: how many a token uses"},
 

@@ -112,21 +112,24 @@ static gw_status require(const gw_settings *settings, const char *key, gw_error 
     return gw_fail(error, GW_INVALID, "the job needs %s (%s)", key, gw_key_find(key)->help);
 }
 
-enum { /* model.family's choices, each of which has the keys of those before it */
-    GPT2,
-    LLAMA,
-    MIXTRAL
+enum { /* a bit for each of model.family's choices */
+    GPT2 = 1,
+    MIXTRAL = 4,
+    MISTRAL = 8,
+    ANY = 63,
+    ROTARY = ANY - GPT2
 };
 
 static gw_status check_model_keys(const gw_settings *settings, gw_error *error) {
     static const struct {
         const char *name;
-        uint64_t first_family;
+        unsigned families;
         bool is_required;
-    } keys[] = {{"model.layers", GPT2, true}, {"model.heads", GPT2, true},
-                {"model.width", GPT2, true},  {"model.vocab", GPT2},
-                {"model.hidden_width", GPT2}, {"model.kv_heads", LLAMA},
-                {"model.tied", LLAMA},        {"model.rope_theta", LLAMA},
+    } keys[] = {{"model.layers", ANY, true},  {"model.heads", ANY, true},
+                {"model.width", ANY, true},   {"model.vocab", ANY},
+                {"model.hidden_width", ANY},  {"model.kv_heads", ROTARY},
+                {"model.head_width", ROTARY}, {"model.window", MISTRAL | MIXTRAL},
+                {"model.tied", ROTARY},       {"model.rope_theta", ROTARY},
                 {"model.experts", MIXTRAL},   {"model.experts_per_token", MIXTRAL}};
     const char *const *families = gw_key_find("model.family")->choices;
     bool loaded = settings->model.from.text[0];
@@ -134,9 +137,10 @@ static gw_status check_model_keys(const gw_settings *settings, gw_error *error) 
         bool given = gw_settings_origin(settings, keys[i].name);
         if (loaded && given)
             return REFUSE(keys[i].name, "model.from decides this; give one or the other");
-        if (given && settings->model.family < keys[i].first_family)
+        if (given && !(keys[i].families >> settings->model.family & 1))
             return REFUSE(keys[i].name, "model.family is %s, which has no such thing; %s has",
-                          families[settings->model.family], families[keys[i].first_family]);
+                          families[settings->model.family],
+                          families[ffs((int)keys[i].families) - 1]);
         if (!loaded && keys[i].is_required)
             GW_TRY(require(settings, keys[i].name, error));
     }
@@ -152,10 +156,11 @@ static gw_status check_model(const gw_settings *settings, gw_error *error) {
     if (width % heads != 0)
         return REFUSE("model.heads", "%" PRIu64 " heads do not divide the width of %" PRIu64, heads,
                       width);
-    if (settings->model.family != GPT2 && width / heads % 2 != 0)
-        return REFUSE("model.heads",
+    uint64_t head_width = settings->model.head_width ? settings->model.head_width : width / heads;
+    if (1U << settings->model.family != GPT2 && head_width % 2 != 0)
+        return REFUSE(settings->model.head_width ? "model.head_width" : "model.heads",
                       "rotary positions need heads of an even width, and these have %" PRIu64,
-                      width / heads);
+                      head_width);
     if (kv_heads && heads % kv_heads != 0)
         return REFUSE("model.kv_heads", "%" PRIu64 " do not divide the %" PRIu64 " heads", kv_heads,
                       heads);

@@ -25,7 +25,7 @@ typedef struct gw_settings {
     struct {
         gw_path from;
         uint64_t family, layers, heads, width, vocab, context;
-        uint64_t hidden_width, kv_heads, tied, experts, experts_per_token;
+        uint64_t hidden_width, kv_heads, head_width, window, tied, experts, experts_per_token;
         double rope_theta;
     } model;
     struct {

@@ -115,17 +115,36 @@ static gw_attention random_attention(trial *t, const uint32_t *s, use of_qkv) {
     return a;
 }
 
+static void norm_heads(trial *t, const uint32_t *s) {
+    gw_attention a = random_attention(t, s, UPDATED), d = random_attention(t, s, UPDATED);
+    gw_head_norm n = {
+        1e-2F, .inputs = OUT("inputs", ACTIVATIONS, (size_t)s[0] * s[1] * (s[2] + s[4]) * s[3])};
+    float *d_gains[2];
+    for (size_t part = 0; part < 2; part++) {
+        n.gains[part] = IN("gain", FLOATS, s[3], 2);
+        d_gains[part] = IN_OUT("d_gain", FLOATS, s[3], 1);
+    }
+    RUN(norm_heads, &a, &n);
+    RUN(norm_heads_backward, &d, &n, d_gains);
+}
+
+/* As for attention, and then whether the rotation has a bias. */
 static void rotate(trial *t, const uint32_t *s) {
     const float *table = IN("table", FLOATS, (size_t)s[1] * s[3], 1);
     for (int backward = 0; backward < 2; backward++) {
         gw_attention a = random_attention(t, s, UPDATED);
-        RUN(rotate, &a, &(gw_rotation){table, backward});
+        float *bias = s[5] ? trial_tensor(t, "bias", FLOATS, backward ? UPDATED : READ,
+                                          gw_qkv_width(&a), -1, 1)
+                           : NULL;
+        RUN(rotate, &a, &(gw_rotation){table, backward, bias});
     }
 }
 
+/* After those, the window. */
 static void attention(trial *t, const uint32_t *s) {
     size_t rows = (size_t)s[0] * s[1], values = rows * s[2] * s[3];
     gw_attention a = random_attention(t, s, READ);
+    a.window = s[5];
     a.out = OUT("out", ACTIVATIONS, values);
     const void *d_out = IN("d_out", ACTIVATIONS, values, 1);
     void *d_qkv = OUT("d_qkv", ACTIVATIONS, rows * gw_qkv_width(&a));
@@ -134,10 +153,12 @@ static void attention(trial *t, const uint32_t *s) {
         a.bias ? IN_OUT("d_bias", FLOATS, gw_qkv_width(&a), 1) : NULL);
 }
 
-/* As for attention, and then the positions that the cache knows, and all that it has. */
+/* As for attention, and then the positions that the cache knows, all that it has, and the
+ * window. */
 static void cached_attention(trial *t, const uint32_t *s) {
     gw_attention a = random_attention(t, s, READ);
     a.out = OUT("out", ACTIVATIONS, (size_t)s[1] * s[2] * s[3]);
+    a.window = s[7];
     gw_kv_cache cache = {IN_OUT("cache", FLOATS, (size_t)2 * a.kv_heads * s[6] * s[3], 2), s[6],
                          s[5]};
     RUN(cached_attention, &a, &cache);
@@ -342,7 +363,8 @@ static void staging(trial *t, const uint32_t *s) {
 }
 
 /* layers, heads, width, vocab, context, sequences; for a Llama, kv heads and head width; and for a
- * Mixtral, experts and those chosen. The head is untied where the vocabulary is odd. */
+ * Mixtral, experts and those chosen; then any other family, and the window. The head is untied
+ * where the vocabulary is odd. */
 static gw_pass random_model(trial *t, const uint32_t *s, gw_parameters *parameters) {
     gw_model_shape shape = {s[0], s[1], s[2], 4 * s[2], s[3], s[4] + 3, 1e-5F};
     if (s[6])
@@ -350,6 +372,8 @@ static gw_pass random_model(trial *t, const uint32_t *s, gw_parameters *paramete
                                  s[3],     s[4], 1e-5F, s[8] ? GW_FAMILY_MIXTRAL : GW_FAMILY_LLAMA,
                                  s[6],     s[7], s[8],  s[9],
                                  s[3] % 2, 100};
+    shape.family = s[10] ? (gw_family)s[10] : shape.family;
+    shape.window = s[11];
     trial_require(t, gw_parameters_init(parameters, &shape, &t->error));
     gw_pass pass = {.weights = IN("weights", FLOATS, parameters->values, 2 / sqrt(s[2]))};
     pass.product_weights = pass.weights;
@@ -492,11 +516,21 @@ const backend_case backend_cases[] = {
     {CASE(swiglu, 3, 8201, 4)},
     {CASE(swiglu, 6001, 3072, 4), .large = true},
 
+    {CASE(norm_heads, 1, 1, 1, 2, 1)},
+    {CASE(norm_heads, 3, 13, 6, 38, 3)},
+    {CASE(norm_heads, 1, 35, 2, 136, 1)},
+    {CASE(norm_heads, 7, 100, 3, 8, 1)},
+    {CASE(norm_heads, 23, 1024, 16, 128, 8), .large = true},
+
     {CASE(rotate, 1, 1, 1, 2, 1)},
     {CASE(rotate, 2, 13, 6, 38, 2)},
     {CASE(rotate, 3, 70, 4, 48, 4)},
     {CASE(rotate, 7, 100, 3, 14, 1)},
+    {CASE(rotate, 1, 1, 1, 2, 1, 1)},
+    {CASE(rotate, 3, 13, 6, 38, 2, 1)},
+    {CASE(rotate, 3, 70, 4, 48, 2, 1)},
     {CASE(rotate, 23, 1024, 32, 64, 8), .large = true},
+    {CASE(rotate, 23, 1024, 12, 128, 2, 1), .large = true},
 
     {CASE(attention, 1, 1, 1, 1)},
     {CASE(attention, 2, 13, 3, 7)},
@@ -508,6 +542,12 @@ const backend_case backend_cases[] = {
     {CASE(attention, 2, 70, 4, 16, 2)},
     {CASE(attention, 1, 259, 2, 6, 1)},
     {CASE(attention, 2, 9, 3, 8, 3)},
+    {CASE(attention, 2, 13, 3, 7, 0, 2)},
+    {CASE(attention, 2, 70, 4, 16, 2, 9)},
+    {CASE(attention, 1, 531, 2, 6, 1, 37)},
+    {CASE(attention, 1, 531, 1, 8, 1, 300)},
+    {CASE(attention, 1, 20, 2, 8, 1, 21)},
+    {CASE(attention, 3, 1100, 8, 64, 2, 333), .large = true},
     {CASE(attention, 23, 520, 12, 64, 3), .large = true},
     {CASE(attention, 23, 520, 12, 64), .large = true},
     {CASE(attention, 1, 4099, 2, 20), .large = true},
@@ -516,6 +556,8 @@ const backend_case backend_cases[] = {
     {CASE(cached_attention, 1, 5, 3, 7, 0, 11, 19)},
     {CASE(cached_attention, 1, 1, 6, 16, 2, 300, 301)},
     {CASE(cached_attention, 1, 67, 4, 8, 2, 3, 90)},
+    {CASE(cached_attention, 1, 67, 4, 8, 2, 3, 90, 11)},
+    {CASE(cached_attention, 1, 1, 6, 16, 2, 300, 301, 30)},
     {CASE(cached_attention, 1, 64, 32, 128, 8, 4000, 4096), .large = true},
 
     {CASE(route, 1, 1, 1)},
@@ -582,15 +624,22 @@ const backend_case backend_cases[] = {
     {CASE(decoder, 1, 2, 32, 70, 20, 2, 1, 16)},
     {CASE(decoder, 2, 2, 21, 71, 3, 2, 1, 6, 9, 2)},  /* some experts get no row */
     {CASE(decoder, 1, 2, 16, 70, 26, 2, 2, 8, 3, 3)}, /* the first pass's places are padded */
+    {CASE(decoder, 2, 3, 21, 70, 13, 3, 1, 6, 0, 0, GW_FAMILY_QWEN2, 5)},
+    {CASE(decoder, 1, 2, 32, 71, 20, 2, 1, 16, 0, 0, GW_FAMILY_QWEN3)},
+    {CASE(decoder, 2, 6, 768, 5000, 300, 2, 2, 128, 0, 0, GW_FAMILY_QWEN2), .large = true},
+    {CASE(decoder, 2, 4, 256, 5001, 300, 2, 2, 128, 0, 0, GW_FAMILY_QWEN3, 100), .large = true},
     {CASE(decoder, 2, 9, 576, 5000, 300, 2, 3, 64), .large = true},
     {CASE(decoder, 2, 9, 576, 5001, 300, 2, 3, 64, 3, 3), .large = true},
 
     {CASE(replica, 1, 2, 22, 257, 13), .exact = true},
     {CASE(replica, 1, 2, 16, 71, 3, 0, 1, 6, 3, 2), .exact = true},
+    {CASE(replica, 1, 3, 18, 70, 3, 0, 1, 6, 0, 0, GW_FAMILY_QWEN2), .exact = true},
 
     {CASE(generator, 2, 3, 21, 257, 13, 1)},
     {CASE(generator, 1, 4, 16, 71, 70, 1, 2, 6)},
     {CASE(generator, 2, 2, 21, 70, 7, 1, 1, 16, 4, 2)},
+    {CASE(generator, 1, 4, 16, 71, 70, 1, 2, 6, 0, 0, GW_FAMILY_QWEN2, 9)},
+    {CASE(generator, 1, 2, 16, 70, 9, 1, 1, 16, 0, 0, GW_FAMILY_QWEN3)},
 };
 
 const size_t backend_case_count = GW_COUNT(backend_cases);

@@ -159,9 +159,52 @@ static size_t qkv_width(const gw_attention *a) {
     return ((size_t)a->heads + a->kv_heads + a->kv_heads) * a->head_width;
 }
 
+static double mean_square(gw_device *device, const void *values, size_t start, size_t count) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += pow(get(device, values, start + i), 2);
+    return sum / (double)count;
+}
+
+static void norm_heads(gw_device *device, const gw_attention *a, const gw_head_norm *n) {
+    size_t width = a->head_width, heads = a->heads + a->kv_heads;
+    for (size_t each = 0; each < (size_t)a->sequences * a->context * heads; each++) {
+        size_t start = each / heads * qkv_width(a) + each % heads * width;
+        double rms = sqrt(mean_square(device, a->qkv, start, width) + n->epsilon);
+        for (size_t i = 0; i < width; i++) {
+            double x = get(device, a->qkv, start + i);
+            put(device, n->inputs, each * width + i, x);
+            put(device, a->qkv, start + i, x / rms * n->gains[each % heads >= a->heads][i]);
+        }
+    }
+}
+
+static void norm_heads_backward(gw_device *device, const gw_attention *d, const gw_head_norm *n,
+                                float *const *d_gains) {
+    size_t width = d->head_width, heads = d->heads + d->kv_heads;
+    for (size_t each = 0; each < (size_t)d->sequences * d->context * heads; each++) {
+        size_t start = each / heads * qkv_width(d) + each % heads * width;
+        bool is_key = each % heads >= d->heads;
+        double rms = sqrt(mean_square(device, n->inputs, each * width, width) + n->epsilon);
+        double d_rms = 0;
+        for (size_t i = 0; i < width; i++)
+            d_rms -= get(device, d->qkv, start + i) * n->gains[is_key][i] *
+                     get(device, n->inputs, each * width + i) / (rms * rms);
+        for (size_t i = 0; i < width; i++) {
+            double x = get(device, n->inputs, each * width + i);
+            double d_out = get(device, d->qkv, start + i);
+            add(&d_gains[is_key][i], d_out * x / rms);
+            put(device, d->qkv, start + i,
+                d_out * n->gains[is_key][i] / rms + d_rms * x / rms / d->head_width);
+        }
+    }
+}
+
 static void rotate(gw_device *device, const gw_attention *a, const gw_rotation *r) {
-    size_t pairs = a->head_width / 2;
+    size_t pairs = a->head_width / 2, width = qkv_width(a);
     for (size_t row = 0; row < (size_t)a->sequences * a->context; row++) {
+        for (size_t i = 0, at = row * width; i < width && r->bias && !r->backward; i++, at++)
+            put(device, a->qkv, at, get(device, a->qkv, at) + r->bias[i]);
         for (size_t i = 0; i < (a->heads + a->kv_heads) * pairs; i++) {
             const float *angle = r->table + row % a->context * a->head_width + i % pairs;
             size_t x = row * qkv_width(a) + i / pairs * a->head_width + i % pairs, y = x + pairs;
@@ -171,6 +214,8 @@ static void rotate(gw_device *device, const gw_attention *a, const gw_rotation *
             put(device, a->qkv, x, creal(point));
             put(device, a->qkv, y, cimag(point));
         }
+        for (size_t i = 0; i < width && r->bias && r->backward; i++)
+            add(&r->bias[i], get(device, a->qkv, row * width + i));
     }
 }
 
@@ -195,6 +240,8 @@ static void attend(const gw_attention *a, size_t position, size_t head, const do
     for (size_t key = 0; key <= position; key++)
         for (size_t i = 0; i < a->head_width; i++)
             weights[key] += qkv[q + i] * qkv[key * stride + keys + i] * scale;
+    for (size_t key = 0; a->window && key + a->window <= position; key++)
+        weights[key] = -INFINITY;
     softmax(weights, position + 1);
     for (size_t key = 0; key <= position; key++)
         for (size_t i = 0; i < a->head_width; i++)
@@ -423,6 +470,8 @@ void become_reference(gw_device *device) {
     table.attention_backward = attention_backward;
     table.swiglu = swiglu;
     table.swiglu_backward = swiglu_backward;
+    table.norm_heads = norm_heads;
+    table.norm_heads_backward = norm_heads_backward;
     table.rotate = rotate;
     table.cached_attention = cached_attention;
     table.route = route;

@@ -54,7 +54,7 @@ void trial_free(trial *t);
 typedef struct backend_case {
     const char *name;
     void (*run)(trial *t, const uint32_t *sizes);
-    uint32_t sizes[10];
+    uint32_t sizes[14];
     bool exact; /* every backend must give the same bits */
     bool large; /* beyond one pass of a real GPU's grid, and too slow for the plain reference */
 } backend_case;

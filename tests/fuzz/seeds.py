@@ -57,11 +57,15 @@ def model_configs() -> Iterator[bytes]:
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": True,
     }
+    turns = {"low_freq_factor": 1, "high_freq_factor": 4}
     for config in [
         {**gpt2, "architectures": ["GPT2LMHeadModel"], "layer_norm_epsilon": 1e-5},
         {**llama, "rope_theta": 1e4, "rope_scaling": None, "head_dim": 8},
         {**llama, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
         {**llama, "model_type": "mixtral", "num_local_experts": 3, "sliding_window": 9},
+        {**llama, "rope_scaling": {"rope_type": "llama3", "factor": 8, **turns}},
+        {**llama, "model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
+        {**llama, "model_type": "qwen3", "layer_types": ["full_attention"] * 2},
     ]:
         yield json.dumps(config).encode()
 

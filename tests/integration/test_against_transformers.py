@@ -1,11 +1,13 @@
-"""The arithmetic of all three families, from one pass to whole jobs."""
+"""The arithmetic of every family, from one pass to whole jobs."""
 
 import math
 
 import pytest
 import reference
 import torch
+from cluster import BUILD
 from reference import (
+    ALL_SHAPES,
     AUX_WEIGHT,
     AWKWARD_SHAPES,
     LLAMA_SHAPES,
@@ -15,19 +17,25 @@ from reference import (
     name_of,
 )
 
+EMULATION = BUILD / "tests" / "libemulated-cuda.so"
+
 # Where a token uses only some experts, bf16 may round it to others.
 EVERY_EXPERT = MIXTRAL_SHAPES[2] | {"num_experts_per_tok": 4}
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
-@pytest.mark.parametrize("shape", AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES, ids=name_of)
+@pytest.mark.parametrize("shape", ALL_SHAPES, ids=name_of)
 def test_the_loss_and_every_gradient(tmp_path, shape, isa):
     env = {"GRADWIRE_ISA": isa}
     assert_all_within(errors_of_one_pass(tmp_path, shape, 7, 5, "cpu", "fp32", env), 1e-4)
 
 
 @pytest.mark.parametrize("limit", ["ALL", "AVX2"])  # the latter has no bf16 products
-@pytest.mark.parametrize("shape", [AWKWARD_SHAPES[3], LLAMA_SHAPES[3], EVERY_EXPERT], ids=name_of)
+@pytest.mark.parametrize(
+    "shape",
+    [AWKWARD_SHAPES[3], LLAMA_SHAPES[3], EVERY_EXPERT, reference.QWEN2, reference.QWEN3],
+    ids=name_of,
+)
 def test_bf16_gradients_are_as_close_as_bf16_allows(tmp_path, shape, limit):
     env = {"ONEDNN_MAX_CPU_ISA": limit}
     errors = errors_of_one_pass(tmp_path, shape, 7, 5, "cpu", "bf16", env)
@@ -85,10 +93,26 @@ def train_with_pytorch(model, windows, schedule, clip, micro_batch):
         # Only in micro-batches of one or of all is the auxiliary loss blind to the samples' order.
         (MIXTRAL_SHAPES[0], "cosine", 0.5, 3, 1),
         (MIXTRAL_SHAPES[2], "constant", 0, 1, 7),
+        (reference.LLAMA3, "cosine", 0.5, 3, 2),
+        (reference.MISTRAL, "cosine", 0.5, 3, 2),
+        (reference.QWEN2, "cosine", 0.5, 3, 2),
+        (reference.QWEN3, "cosine", 0.5, 3, 2),
     ],
     ids=name_of,
 )
 def test_ten_steps_of_adamw_through_real_processes(job, shape, schedule, clip, slots, micro_batch):
+    assert_ten_steps_agree(job, shape, schedule, clip, slots, micro_batch)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not EMULATION.exists(), reason="the emulation was not built")
+@pytest.mark.parametrize("shape", reference.LLAMA_RELATIVES[:4], ids=name_of)
+def test_ten_steps_on_an_emulated_gpu(job, shape):
+    env = {"GRADWIRE_CUDA_MODULE": str(EMULATION)}
+    assert_ten_steps_agree(job, shape, "cosine", 0.5, 2, 4, device="cuda", env=env)
+
+
+def assert_ten_steps_agree(job, shape, schedule, clip, slots, micro_batch, **options):
     model = reference.random_model(job.directory / "model", **shape)
     before = {name: value.detach().clone() for name, value in model.named_parameters()}
     windows = fine_tuning_job(job, 7, reference.positions_of(shape) - 2)
@@ -97,7 +121,7 @@ def test_ten_steps_of_adamw_through_real_processes(job, shape, schedule, clip, s
     settings = {f"optimizer.{key}": value for key, value in optimizer.items()}
     settings |= {"train.slots": slots, "train.micro_batch": micro_batch}
     settings |= {"train.aux_weight": AUX_WEIGHT}
-    lines = job.train(settings, workers=2, servers=2).lines
+    lines = job.train(settings, workers=2, servers=2, **options).lines
 
     history = train_with_pytorch(model, windows, schedule, clip, micro_batch)
     keys = ("loss", "aux_loss", "gradient_norm", "learning_rate")
@@ -131,6 +155,10 @@ def test_ten_steps_of_adamw_through_real_processes(job, shape, schedule, clip, s
             {"family": "mixtral", "experts": 5, "experts_per_token": 3, "hidden_width": 20},
             {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 20},
         ),
+        ({"family": "mistral"}, {"model_type": "mistral", "sliding_window": None}),
+        ({"family": "mistral", "window": 4}, {"sliding_window": 4}),
+        ({"family": "qwen2", "tied": "true"}, {"model_type": "qwen2", "sliding_window": None}),
+        ({"family": "qwen3", "head_width": 10}, {"model_type": "qwen3", "head_dim": 10}),
     ],
 )
 def test_a_new_model_loads_in_transformers_and_has_the_validation_loss_there(job, keys, config):
@@ -144,7 +172,7 @@ def test_a_new_model_loads_in_transformers_and_has_the_validation_loss_there(job
     assert result["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "qwen2", "qwen3"])
 def test_a_new_model_starts_as_transformers_would_start_it(job, family):
     job.train({"optimizer.lr": 0, "train.steps": 1, "model.width": 192, "model.family": family})
     ours = reference.load(job.output / "final")

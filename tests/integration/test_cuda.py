@@ -7,9 +7,7 @@ import pytest
 from cluster import BUILD, last_json
 from jobs import gradwire, result_of, wait_until, weights_digest
 from reference import (
-    AWKWARD_SHAPES,
-    LLAMA_SHAPES,
-    MIXTRAL_SHAPES,
+    ALL_SHAPES,
     assert_all_within,
     errors_of_one_pass,
     name_of,
@@ -46,7 +44,7 @@ def env(request):
     return request.param
 
 
-@pytest.mark.parametrize("shape", AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES, ids=name_of)
+@pytest.mark.parametrize("shape", ALL_SHAPES, ids=name_of)
 def test_the_loss_and_every_gradient_agree_with_transformers(tmp_path, env, shape):
     assert_all_within(errors_of_one_pass(tmp_path, shape, 3, 2, "cuda", "fp32", env), 1e-4)
 

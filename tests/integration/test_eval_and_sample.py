@@ -15,6 +15,7 @@ from jobs import gradwire
 from reference import AWKWARD_SHAPES, LLAMA_SHAPES, MIXTRAL_SHAPES, name_of
 
 EACH_FAMILY = [AWKWARD_SHAPES[2], LLAMA_SHAPES[2], MIXTRAL_SHAPES[2]]
+EACH_FAMILY += [shape | {"max_position_embeddings": 67} for shape in reference.LLAMA_RELATIVES[4:]]
 BYTE_MODEL = LLAMA_SHAPES[0] | {"vocab_size": 256}
 PROMPT = [5, 299, 0, 17, 123]
 

@@ -15,6 +15,9 @@ SHAPES = {
     "llama": reference.LLAMA_SHAPES[0],
     "tied": reference.LLAMA_SHAPES[0] | {"tie_word_embeddings": True},
     "mixtral": reference.MIXTRAL_SHAPES[0],
+    "mistral": reference.MISTRAL | {"max_position_embeddings": 13},
+    "qwen2": reference.QWEN2,
+    "qwen3": reference.QWEN3 | {"head_dim": 128},
 }
 FAMILIES = ["gpt2", "llama", "mixtral"]
 INDEX = "model.safetensors.index.json"
@@ -180,11 +183,26 @@ OLD_SPELLING = {"rope_parameters": ABSENT, "dtype": ABSENT, "torch_dtype": "floa
 NOTHING_OPTIONAL = dict.fromkeys(
     ["rope_parameters", "rms_norm_eps", "head_dim", "hidden_act", "tie_word_embeddings"], ABSENT
 )
+LLAMA3 = reference.LLAMA3_ROPE | {"original_max_position_embeddings": 12}
+NO_TYPES = {"layer_types": ABSENT}
+SECOND_SLIDES = {"layer_types": ["full_attention", "sliding_attention"]}
 
 
 @pytest.mark.parametrize(
     ("name", "change"),
     [
+        ("llama", OLD_SPELLING | {"rope_scaling": LLAMA3}),
+        ("llama", {"rope_parameters": LLAMA3, "original_max_position_embeddings": 7}),
+        ("llama", OLD_SPELLING | {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("llama", {"sliding_window": 3}),
+        ("mixtral", {"sliding_window": 3}),
+        ("mistral", {"sliding_window": None}),
+        ("mistral", NOTHING_OPTIONAL | {"sliding_window": ABSENT}),
+        ("qwen2", NO_TYPES | {"sliding_window": 3, "max_window_layers": 0}),
+        ("qwen2", NO_TYPES | reference.SLIDING),
+        ("qwen2", NO_TYPES | reference.SLIDING | {"max_window_layers": 0}),
+        ("qwen3", SECOND_SLIDES | reference.SLIDING | {"max_window_layers": 2}),
+        ("qwen3", NO_TYPES | NOTHING_OPTIONAL),
         ("llama", OLD_SPELLING | {"rope_theta": 50, "rope_scaling": None}),
         ("llama", {"rope_theta": 50, "rope_parameters": {"rope_theta": 7.5}}),
         ("llama", {"rope_theta": 50, "rope_parameters": {"rope_type": "default"}}),
@@ -203,7 +221,7 @@ def test_a_config_means_what_it_means_to_transformers(directory, name, change):
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("gpt2", {"model_type": "qwen2"}, "model_type is qwen2"),
+        ("gpt2", {"model_type": "gemma"}, "model_type is gemma"),
         ("gpt2", {"activation_function": "relu"}, "activation_function is relu"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"tie_word_embeddings": False}, "tie_word_embeddings"),
@@ -220,8 +238,9 @@ def test_a_config_means_what_it_means_to_transformers(directory, name, change):
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"is_causal": False}, "is_causal"),
-        ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling is of type linear"),
-        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "is of type llama3"),
+        ("llama", {"rope_scaling": {"type": "yarn"}}, "rope_scaling is of type yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "rope_parameters: factor must be"),
+        ("llama", {"rope_scaling": LLAMA3 | {"high_freq_factor": 0.1}}, "high_freq_factor must be"),
         ("llama", {"rope_parameters": {"factor": 2}}, "rope_parameters.factor"),
         ("llama", {"rope_parameters": {"rope_theta": "high"}}, "rope_theta must be a number"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -229,7 +248,11 @@ def test_a_config_means_what_it_means_to_transformers(directory, name, change):
         ("llama", {"head_dim": 7}, "even"),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight differs from the token table"),
         ("tied", {"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
-        ("mixtral", {"sliding_window": 12}, "sliding_window of 12"),
+        ("mistral", {"sliding_window": 0}, "sliding_window must be a whole number"),
+        ("mistral", SECOND_SLIDES, "layer_types is implemented only for"),
+        ("qwen2", SECOND_SLIDES, "with use_sliding_window"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "layer_types must list 2 layers"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise"),
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok must be a whole number"),
     ],
@@ -240,10 +263,18 @@ def test_a_model_that_we_would_get_wrong_is_refused_by_name(directory, name, cha
     assert words in model.refusal()
 
 
-def test_a_sliding_window_is_no_obstacle_within_it(directory):
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"sliding_window": 9}, "model.window was not set, and is 9"),
+        ({"rope_parameters": LLAMA3 | {"rope_theta": 1e6}}, "rope_factor was not set, and is 8"),
+    ],
+)
+def test_a_config_that_gains_an_option_makes_another_job(job, directory, change, words):
     model = directory("mixtral")
-    model.configure({"sliding_window": 9})
-    assert model.loss("--context=9") == model.loss_in_transformers(9)
+    job.train()
+    model.configure(change)
+    assert words in job.attempt({"train.steps": 4}, output=job.output).stderr
 
 
 @pytest.mark.parametrize(
@@ -322,6 +353,8 @@ def test_dropout_gets_one_notice(job, directory, name, change, notices):
         ({"family": "llama", "experts": 4}, "model.experts: model.family is llama"),
         ({"family": "llama", "kv_heads": 2}, "model.kv_heads: 2 do not divide the 3 heads"),
         ({"family": "llama", "width": 45}, "model.heads: rotary positions need heads of an even"),
+        ({"family": "qwen2", "window": 4}, "model.window: model.family is qwen2"),
+        ({"family": "qwen3", "head_width": 7}, "model.head_width: rotary positions need heads of"),
         ({"family": "mixtral", "experts": 1}, "model.experts_per_token: 2 is more than"),
     ],
 )

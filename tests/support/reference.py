@@ -152,3 +152,21 @@ MIXTRAL_SHAPES = [
     mixtral_shape(1, 1, 1, 6, 3, 2, 5, experts=19, chosen=1),  # most experts get no token
     mixtral_shape(2, 3, 3, 21, 37, 67, 300, experts=4, chosen=3, head_dim=18),
 ]
+# Of a head's 8 pairs, this leaves 2 as they are, and slows 2 in part and the others in full.
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
+LLAMA3_ROPE |= {"low_freq_factor": 0.5, "high_freq_factor": 2.0}
+LLAMA3_ROPE |= {"original_max_position_embeddings": 40}
+SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+LLAMA3 = llama_shape(2, 2, 1, 32, 29, 53, 257, rope_parameters=LLAMA3_ROPE)
+MISTRAL = llama_shape(2, 4, 2, 24, 29, 83, 257, model_type="mistral", sliding_window=11)
+QWEN2 = llama_shape(2, 6, 2, 36, 53, 13, 257, model_type="qwen2", tie_word_embeddings=True)
+QWEN3 = llama_shape(2, 3, 1, 21, 29, 13, 257, model_type="qwen3", head_dim=10, rms_norm_eps=1e-3)
+LLAMA_RELATIVES = [
+    LLAMA3,
+    MISTRAL,
+    QWEN2,
+    QWEN3,
+    llama_shape(3, 2, 1, 32, 23, 35, 300, model_type="qwen2", **SLIDING),
+    llama_shape(1, 4, 2, 24, 23, 35, 300, model_type="qwen3", head_dim=16, **SLIDING),
+]
+ALL_SHAPES = AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES + LLAMA_RELATIVES

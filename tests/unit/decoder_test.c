@@ -39,7 +39,32 @@ static const gw_model_shape gpt2 = {LAYERS, 2, 10, 33, VOCAB, CONTEXT, 1e-5F},
                                        .experts = 7,
                                        .experts_per_token = 2,
                                        .rope_theta = 1e4};
-static const gw_model_shape *const families[] = {&gpt2, &llama, &mixtral};
+static const gw_model_shape qwen2 = {LAYERS,
+                                     2,
+                                     10,
+                                     33,
+                                     VOCAB,
+                                     CONTEXT,
+                                     1e-5F,
+                                     GW_FAMILY_QWEN2,
+                                     .kv_heads = 1,
+                                     .head_width = 6,
+                                     .rope_theta = 100,
+                                     .window = 7,
+                                     .full_layers = 1};
+static const gw_model_shape qwen3 = {LAYERS,
+                                     2,
+                                     10,
+                                     33,
+                                     VOCAB,
+                                     CONTEXT,
+                                     1e-5F,
+                                     GW_FAMILY_QWEN3,
+                                     .kv_heads = 1,
+                                     .head_width = 6,
+                                     .rope_theta = 100,
+                                     .window = 70};
+static const gw_model_shape *const families[] = {&gpt2, &llama, &mixtral, &qwen2, &qwen3};
 
 static gw_device *device;
 static gw_device_table table;

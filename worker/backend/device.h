@@ -45,6 +45,10 @@ typedef struct gw_device_table {
     void (*swiglu)(gw_device *device, const gw_swiglu *swiglu);
     /* Turns `in` into d_in where it lies. */
     void (*swiglu_backward)(gw_device *device, const gw_swiglu *swiglu, const void *d_out);
+    void (*norm_heads)(gw_device *device, const gw_attention *attention, const gw_head_norm *norm);
+    /* Adds to both `d_gains`. */
+    void (*norm_heads_backward)(gw_device *device, const gw_attention *attention,
+                                const gw_head_norm *norm, float *const *d_gains);
     void (*rotate)(gw_device *device, const gw_attention *attention, const gw_rotation *rotation);
     void (*attention)(gw_device *device, const gw_attention *attention);
     void (*attention_backward)(gw_device *device, const gw_attention *attention, const void *d_out,

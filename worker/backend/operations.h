@@ -106,7 +106,13 @@ typedef struct gw_attention {
     void *qkv;         /* [rows, heads + 2 * kv_heads, head_width] */
     const float *bias; /* for `qkv`; may be NULL */
     void *out;         /* [rows, heads, head_width] */
+    uint32_t window;   /* unless 0, query q sees only the keys k with q - window < k <= q */
 } gw_attention;
+
+/* The first key that a query sees. */
+GW_SHARED uint32_t gw_oldest_key(uint32_t query, uint32_t window) {
+    return window != 0 && query >= window ? query - window + 1 : 0;
+}
 
 GW_SHARED uint32_t gw_qkv_width(const gw_attention *a) {
     return (a->heads + 2 * a->kv_heads) * a->head_width;
@@ -117,7 +123,18 @@ GW_SHARED uint32_t gw_qkv_width(const gw_attention *a) {
 typedef struct gw_rotation {
     const float *table; /* [context, 2, head_width / 2]: the angles' cosines, and then sines */
     bool backward;      /* turn the other way, as a gradient does */
+
+    /* For all of `qkv`; may be NULL. Forward, it is added before the turn. Backward, it is the
+     * bias's gradient, and every row is added to it after the turn. */
+    float *bias;
 } gw_rotation;
+
+/* An RMS norm over each query and key head, in place. Backward, `qkv` holds the gradients. */
+typedef struct gw_head_norm {
+    float epsilon;
+    const float *gains[2]; /* [head_width]: one for all query heads, and one for all key heads */
+    void *inputs;          /* [rows, heads + kv_heads, head_width]: kept for the backward pass */
+} gw_head_norm;
 
 /* The keys and values of one sequence's earlier positions, with their bias. */
 typedef struct gw_kv_cache {

@@ -17,7 +17,24 @@ static const struct {
                         "gelu_pytorch_tanh"},
     [GW_FAMILY_LLAMA] = {"llama", "LlamaForCausalLM", "LlamaModel", "hidden_act", "silu", "swish"},
     [GW_FAMILY_MIXTRAL] = {"mixtral", "MixtralForCausalLM", "MixtralModel", "hidden_act", "silu",
-                           "swish"}};
+                           "swish"},
+    [GW_FAMILY_MISTRAL] = {"mistral", "MistralForCausalLM", "MistralModel", "hidden_act", "silu",
+                           "swish"},
+    [GW_FAMILY_QWEN2] = {"qwen2", "Qwen2ForCausalLM", "Qwen2Model", "hidden_act", "silu", "swish"},
+    [GW_FAMILY_QWEN3] = {"qwen3", "Qwen3ForCausalLM", "Qwen3Model", "hidden_act", "silu", "swish"}};
+
+/* Where the families with rotary positions differ. Heads without a default follow from the others.
+ */
+static const struct {
+    uint32_t hidden_width, vocab, positions;
+    float norm_epsilon;
+    double rope_theta;
+    uint32_t window, kv_heads, head_width;
+} defaults[] = {[GW_FAMILY_LLAMA] = {11008, 32000, 2048, 1e-6F, 1e4},
+                [GW_FAMILY_MIXTRAL] = {14336, 32000, 131072, 1e-5F, 1e6, 0, 8},
+                [GW_FAMILY_MISTRAL] = {14336, 32000, 131072, 1e-6F, 1e4, 4096, 8},
+                [GW_FAMILY_QWEN2] = {22016, 151936, 32768, 1e-6F, 1e4, 4096, 32},
+                [GW_FAMILY_QWEN3] = {22016, 151936, 32768, 1e-6F, 1e4, 4096, 32, 128}};
 
 static const char *const gpt2_dropouts[] = {"attn_pdrop", "embd_pdrop", "resid_pdrop"};
 
@@ -51,6 +68,15 @@ static const char *either(json_t *json, const char *key, const char *alias) {
     return gw_json_given(json, alias) ? alias : key;
 }
 
+/* One that is absent is off. */
+static gw_status read_switch(json_t *json, const char *key, bool *out, gw_error *error) {
+    json_t *value = json_object_get(json, key);
+    *out = json_is_true(value);
+    return value && !json_is_boolean(value)
+               ? gw_fail(error, GW_INVALID, "%s must be true or false", key)
+               : GW_OK;
+}
+
 static gw_status require_switch(json_t *json, const char *key, bool wanted, gw_error *error) {
     json_t *value = json_object_get(json, key);
     if (value && (!json_is_boolean(value) || json_is_true(value) != wanted))
@@ -73,7 +99,8 @@ static gw_status read_family(json_t *json, gw_family *out, gw_error *error) {
         family++;
     if (family == GW_COUNT(families))
         return gw_fail(error, GW_INVALID,
-                       "model_type is %.80s, and only gpt2, llama and mixtral are implemented",
+                       "model_type is %.80s, and only gpt2, llama, mistral, mixtral, qwen2 and "
+                       "qwen3 are implemented",
                        type);
     *out = (gw_family)family;
     json_t *classes = json_object_get(json, "architectures");
@@ -133,82 +160,155 @@ static gw_status read_gpt2(json_t *json, gw_model_config *config, gw_error *erro
     return read_epsilon(json, "layer_norm_epsilon", 1e-5F, &shape->norm_epsilon, error);
 }
 
-static gw_status check_rope_section(json_t *json, const char *name, gw_error *error) {
+static gw_status read_factor(json_t *section, const char *key, double least, double *out,
+                             gw_error *error) {
+    json_t *value = json_object_get(section, key);
+    *out = json_number_value(value);
+    if (!json_is_number(value) || !(*out >= least && *out <= 1e6))
+        return gw_fail(error, GW_INVALID, "%s must be a number from %g to 1e6", key, least);
+    return GW_OK;
+}
+
+static gw_status read_llama3_scaling(json_t *json, json_t *section, gw_model_shape *shape,
+                                     gw_error *error) {
+    static const char original[] = "original_max_position_embeddings";
+    gw_rope_scaling *scaling = &shape->rope_scaling;
+    GW_TRY(read_factor(section, "low_freq_factor", 1e-6, &scaling->low_turns, error));
+    GW_TRY(
+        read_factor(section, "high_freq_factor", scaling->low_turns, &scaling->high_turns, error));
+    return read_size(gw_json_given(json, original) ? json : section, original, shape->positions,
+                     1 << 24, &scaling->original_positions, error);
+}
+
+static gw_status read_rope_section(json_t *json, const char *name, gw_model_shape *shape,
+                                   gw_error *error) {
+    static const char *const keys[] = {"rope_type",        "type",
+                                       "rope_theta",       "partial_rotary_factor",
+                                       "factor",           "low_freq_factor",
+                                       "high_freq_factor", "original_max_position_embeddings"};
     json_t *section = gw_json_given(json, name), *value;
     if (section && !json_is_object(section))
         return gw_fail(error, GW_INVALID, "%s must be an object", name);
     const char *type = text_or(section, "rope_type", text_or(section, "type", "default")), *key;
-    if (strcmp(type, "default") != 0)
+    bool is_llama3 = strcmp(type, "llama3") == 0, is_linear = strcmp(type, "linear") == 0;
+    if (!is_llama3 && !is_linear && strcmp(type, "default") != 0)
         return gw_fail(error, GW_INVALID,
-                       "%s is of type %.80s, and only unscaled rotary positions are implemented",
+                       "%s is of type %.80s, and only default, linear and llama3 are implemented",
                        name, type);
+    size_t allowed = is_llama3 ? GW_COUNT(keys) : is_linear ? 5 : 4; /* the first so many keys */
     json_object_foreach(section, key, value) {
-        if (strcmp(key, "rope_type") != 0 && strcmp(key, "type") != 0 &&
-            strcmp(key, "rope_theta") != 0 && strcmp(key, "partial_rotary_factor") != 0)
+        size_t i = 0;
+        while (i < allowed && strcmp(key, keys[i]) != 0)
+            i++;
+        if (i == allowed)
             return gw_fail(error, GW_INVALID, "%s.%.80s is not implemented", name, key);
     }
+    if (((is_llama3 || is_linear) &&
+         read_factor(section, "factor", 1e-6, &shape->rope_scaling.factor, error)) ||
+        (is_llama3 && read_llama3_scaling(json, section, shape, error)))
+        return gw_fail_within(error, "%s", name);
     return require_number(section, "partial_rotary_factor", 1, error);
 }
 
 /* Transformers 5 keeps in rope_parameters what earlier ones had in rope_theta and rope_scaling. */
-static gw_status read_rope(json_t *json, double fallback, double *theta, gw_error *error) {
-    GW_TRY(check_rope_section(json, "rope_scaling", error));
-    GW_TRY(check_rope_section(json, "rope_parameters", error));
+static gw_status read_rope(json_t *json, gw_model_shape *shape, gw_error *error) {
+    json_t *old = gw_json_given(json, "rope_scaling");
+    bool is_old = old && !(json_is_object(old) && json_object_size(old) == 0);
+    const char *name = is_old ? "rope_scaling" : "rope_parameters";
+    GW_TRY(read_rope_section(json, name, shape, error));
     GW_TRY(require_number(json, "partial_rotary_factor", 1, error));
     GW_TRY(require_switch(json, "rope_interleaved", false, error));
-    json_t *section = json_object_get(json, "rope_scaling");
-    if (json_object_size(section) == 0)
-        section = json_object_get(json, "rope_parameters");
-    json_t *value = json_object_get(section, "rope_theta");
+    json_t *value = json_object_get(json_object_get(json, name), "rope_theta");
     value = value ? value : json_object_get(json, "rope_theta");
-    *theta = value ? json_number_value(value) : fallback;
-    if (!(*theta >= 1 && *theta <= 1e12))
+    shape->rope_theta = value ? json_number_value(value) : defaults[shape->family].rope_theta;
+    if (!(shape->rope_theta >= 1 && shape->rope_theta <= 1e12))
         return gw_fail(error, GW_INVALID, "rope_theta must be a number from 1 to 1e12");
     return GW_OK;
 }
 
 static gw_status read_heads(json_t *json, gw_model_shape *shape, gw_error *error) {
+    uint32_t kv_heads = defaults[shape->family].kv_heads,
+             width = defaults[shape->family].head_width;
     GW_TRY(read_size(json, "num_attention_heads", 32, 1024, &shape->heads, error));
-    bool has_eight =
-        shape->family == GW_FAMILY_MIXTRAL && !json_object_get(json, "num_key_value_heads");
-    GW_TRY(read_size(json, "num_key_value_heads", has_eight ? 8 : shape->heads, 1024,
-                     &shape->kv_heads, error));
-    return read_size(json, "head_dim", shape->width / shape->heads, 65536, &shape->head_width,
-                     error);
+    if (kv_heads == 0 || json_is_null(json_object_get(json, "num_key_value_heads")))
+        kv_heads = shape->heads;
+    GW_TRY(read_size(json, "num_key_value_heads", kv_heads, 1024, &shape->kv_heads, error));
+    return read_size(json, "head_dim", width ? width : shape->width / shape->heads, 65536,
+                     &shape->head_width, error);
 }
 
-/* Mixtral is a Llama with experts, and with other defaults. */
-static gw_status read_llama(json_t *json, gw_model_config *config, gw_error *error) {
-    gw_model_shape *shape = &config->shape;
-    bool mixtral = shape->family == GW_FAMILY_MIXTRAL;
-    GW_TRY(require_switch(json, "attention_bias", false, error));
-    GW_TRY(require_switch(json, "mlp_bias", false, error));
-    GW_TRY(read_rope(json, mixtral ? 1e6 : 1e4, &shape->rope_theta, error));
-    config->has_dropout = json_number_value(json_object_get(json, "attention_dropout")) > 0;
-    json_t *tied = json_object_get(json, "tie_word_embeddings");
-    if (tied && !json_is_boolean(tied))
-        return gw_fail(error, GW_INVALID, "tie_word_embeddings must be true or false");
-    shape->has_own_head = !json_is_true(tied);
-    if (gw_json_given(json, "sliding_window"))
-        GW_TRY(read_size(json, "sliding_window", 0, UINT32_MAX, &config->sliding_window, error));
+/* Qwen's first layers see everything, and its others slide. */
+static gw_status read_full_layers(json_t *json, gw_model_shape *shape, gw_error *error) {
+    json_t *types = gw_json_given(json, "layer_types");
+    if (!types) {
+        json_t *count = json_object_get(json, "max_window_layers");
+        if (json_is_integer(count) && json_integer_value(count) == 0)
+            return GW_OK;
+        return read_size(json, "max_window_layers", 28, UINT32_MAX, &shape->full_layers, error);
+    }
+    if (json_array_size(types) != shape->layers)
+        return gw_fail(error, GW_INVALID, "layer_types must list %u layers", shape->layers);
+    for (uint32_t layer = 0; layer < shape->layers; layer++) {
+        const char *type = json_string_value(json_array_get(types, layer));
+        if (type && strcmp(type, "full_attention") == 0 && layer == shape->full_layers)
+            shape->full_layers++;
+        else if (!type || strcmp(type, "sliding_attention") != 0 || !shape->window)
+            return gw_fail(error, GW_INVALID,
+                           "layer_types is implemented only as layers of full_attention and then, "
+                           "with use_sliding_window, of sliding_attention");
+    }
+    return GW_OK;
+}
 
-    GW_TRY(read_size(json, "num_hidden_layers", 32, 1024, &shape->layers, error));
-    GW_TRY(read_size(json, "hidden_size", 4096, 65536, &shape->width, error));
-    GW_TRY(read_heads(json, shape, error));
-    GW_TRY(read_size(json, "intermediate_size", mixtral ? 14336 : 11008, 1 << 18,
-                     &shape->hidden_width, error));
-    GW_TRY(read_size(json, "vocab_size", 32000, 1 << 22, &shape->vocab, error));
-    GW_TRY(read_size(json, "max_position_embeddings", mixtral ? 131072 : 2048, 1 << 24,
-                     &shape->positions, error));
-    GW_TRY(
-        read_epsilon(json, "rms_norm_eps", mixtral ? 1e-5F : 1e-6F, &shape->norm_epsilon, error));
-    if (!mixtral)
-        return GW_OK;
+/* Llama has no window, whatever its config says. */
+static gw_status read_window(json_t *json, gw_model_shape *shape, gw_error *error) {
+    bool is_qwen = shape->family == GW_FAMILY_QWEN2 || shape->family == GW_FAMILY_QWEN3;
+    bool slides = shape->family != GW_FAMILY_LLAMA;
+    json_t *window = json_object_get(json, "sliding_window");
+    if (is_qwen)
+        GW_TRY(read_switch(json, "use_sliding_window", &slides, error));
+    else if (slides && gw_json_given(json, "layer_types"))
+        return gw_fail(error, GW_INVALID, "layer_types is implemented only for qwen2 and qwen3");
+    if (slides && !window)
+        shape->window = defaults[shape->family].window;
+    else if (slides && !json_is_null(window))
+        GW_TRY(read_size(json, "sliding_window", 0, UINT32_MAX, &shape->window, error));
+    return is_qwen ? read_full_layers(json, shape, error) : GW_OK;
+}
+
+static gw_status read_experts(json_t *json, gw_model_shape *shape, gw_error *error) {
     GW_TRY(require_number(json, "router_jitter_noise", 0, error));
     GW_TRY(read_size(json, either(json, "num_local_experts", "num_experts"), 8, 256,
                      &shape->experts, error));
     return read_size(json, "num_experts_per_tok", 2, shape->experts, &shape->experts_per_token,
                      error);
+}
+
+/* And every other family with rotary positions. */
+static gw_status read_llama(json_t *json, gw_model_config *config, gw_error *error) {
+    gw_model_shape *shape = &config->shape;
+    gw_family family = shape->family;
+    bool is_tied;
+    if (family != GW_FAMILY_QWEN2) /* whose biases no key decides */
+        GW_TRY(require_switch(json, "attention_bias", false, error));
+    GW_TRY(require_switch(json, "mlp_bias", false, error));
+    config->has_dropout = json_number_value(json_object_get(json, "attention_dropout")) > 0;
+    GW_TRY(read_switch(json, "tie_word_embeddings", &is_tied, error));
+    shape->has_own_head = !is_tied;
+
+    GW_TRY(read_size(json, "num_hidden_layers", 32, 1024, &shape->layers, error));
+    GW_TRY(read_size(json, "hidden_size", 4096, 65536, &shape->width, error));
+    GW_TRY(read_heads(json, shape, error));
+    GW_TRY(read_size(json, "intermediate_size", defaults[family].hidden_width, 1 << 18,
+                     &shape->hidden_width, error));
+    GW_TRY(read_size(json, "vocab_size", defaults[family].vocab, 1 << 22, &shape->vocab, error));
+    GW_TRY(read_size(json, "max_position_embeddings", defaults[family].positions, 1 << 24,
+                     &shape->positions, error));
+    GW_TRY(read_epsilon(json, "rms_norm_eps", defaults[family].norm_epsilon, &shape->norm_epsilon,
+                        error));
+    GW_TRY(read_rope(json, shape, error));
+    GW_TRY(read_window(json, shape, error));
+    return family == GW_FAMILY_MIXTRAL ? read_experts(json, shape, error) : GW_OK;
 }
 
 static gw_status read_model(json_t *json, gw_model_config *config, gw_error *error) {
@@ -274,9 +374,12 @@ static json_t *describe(const gw_model_shape *shape) {
                         shape->vocab, "tie_word_embeddings", !shape->has_own_head, "bos_token_id",
                         "eos_token_id"));
     if (family == GW_FAMILY_MIXTRAL)
-        failed |= json_object_update_new(
-            json, json_pack("{s:i, s:i, s:n}", "num_local_experts", shape->experts,
-                            "num_experts_per_tok", shape->experts_per_token, "sliding_window"));
+        failed |= json_object_update_new(json, json_pack("{s:i, s:i}", "num_local_experts",
+                                                         shape->experts, "num_experts_per_tok",
+                                                         shape->experts_per_token));
+    if (family == GW_FAMILY_MIXTRAL || family == GW_FAMILY_MISTRAL)
+        failed |= json_object_set_new(json, "sliding_window",
+                                      shape->window ? json_integer(shape->window) : json_null());
     if (failed)
         json_decref(json);
     return failed ? NULL : json;

@@ -1,4 +1,4 @@
-/* A Hugging Face config.json, of GPT-2, Llama or Mixtral. */
+/* A Hugging Face config.json, of one of our families. */
 #pragma once
 
 #include <stdio.h>
@@ -9,8 +9,7 @@
 typedef struct gw_model_config {
     gw_model_shape shape;
     bool has_dropout;
-    uint32_t sliding_window; /* the longest context in which it masks nothing; 0 if there is none */
-    void *json;              /* all of it, which goes into the output */
+    void *json; /* all of it, which goes into the output */
 } gw_model_config;
 
 /* Refuses, by name, any option that we do not implement. Free the result even after a failure. */

@@ -1,9 +1,7 @@
 /* A decoder's memory. */
-#include <math.h>
-
-#include "common/base/exact_math.h"
 #include "common/base/memory.h"
 #include "worker/model/decoder_state.h"
+#include "worker/model/rotary.h"
 
 static gw_attention attention_shape(const gw_model_shape *shape) {
     return (gw_attention){
@@ -26,6 +24,8 @@ static void carve_block(gw_block *b, gw_carver *carver, const gw_model_shape *sh
     size_t hidden_parts = shape->family == GW_FAMILY_GPT2 ? 1 : 2;
     b->qkv = gw_carve(carver, rows * gw_qkv_width(&a), bytes);
     b->attended = gw_carve(carver, rows * a.heads * a.head_width, bytes);
+    if (shape->family == GW_FAMILY_QWEN3)
+        b->unnormed = gw_carve(carver, rows * (a.heads + a.kv_heads) * a.head_width, bytes);
     b->before_mlp = carve_norm(carver, rows, shape->width, bytes);
     b->hidden = gw_carve(carver, places * hidden_parts * shape->hidden_width, bytes);
     b->activated = gw_carve(carver, places * shape->hidden_width, bytes);
@@ -91,35 +91,11 @@ size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, uint32_t
            device->table->attention_bytes(device, &attention);
 }
 
-/* For x from 0 to about 100, and without libm, so that every machine gets the same bits. */
-static double exponential(double x) {
-    double series = 1;
-    for (int power = 12; power >= 1; power--)
-        series = 1 + series * (x / 1024) / power;
-    return gw_exact_power(series, 1024);
-}
-
-static float cosine_of_half_turns(double half_turns) {
-    double fraction = fmod(fabs(half_turns), 2); /* which is exact */
-    return (float)gw_exact_cos_pi(fraction > 1 ? 2 - fraction : fraction);
-}
-
-/* Frequencies and angles are rounded to fp32 where transformers rounds them, which shows at far
- * positions. */
 static gw_status fill_rotations(const gw_decoder *d, size_t positions, gw_error *error) {
-    const gw_model_shape *shape = &d->parameters->shape;
-    size_t width = shape->head_width, pairs = width / 2;
+    size_t width = d->parameters->shape.head_width;
     float *table;
     GW_TRY(GW_NEW(table, positions * width, error));
-    for (size_t pair = 0; pair < pairs; pair++) {
-        float exponent = (float)(2 * pair) / (float)width;
-        float frequency = 1 / (float)exponential(exponent * gw_exact_log(shape->rope_theta));
-        for (size_t position = 0; position < positions; position++) {
-            double half_turns = (double)((float)position * frequency) / M_PI;
-            table[position * width + pair] = cosine_of_half_turns(half_turns);
-            table[position * width + pairs + pair] = cosine_of_half_turns(half_turns - 0.5);
-        }
-    }
+    gw_rotary_fill(&d->parameters->shape, positions, table);
     d->device->table->upload(d->device, d->rotations, table, positions * width * sizeof(float));
     gw_status status = gw_device_finish(d->device, error);
     free(table);

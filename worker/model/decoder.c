@@ -1,5 +1,6 @@
 /* The model, from top to bottom. GPT-2 has a position table, biases and centred norms, where the
- * others have rotary positions and RMS norms; mlp.c has the rest of their differences. */
+ * others have rotary positions and RMS norms; attention.c and mlp.c have the rest of their
+ * differences. */
 #include "common/base/trace.h"
 #include "worker/model/decoder_state.h"
 
@@ -75,45 +76,6 @@ static const void *add_and_norm_backward(const gw_decoder *d, uint32_t layer, no
     return needs_copy ? d->branch : d->d_x;
 }
 
-static gw_attention attention_at(const gw_decoder *d, uint32_t layer) {
-    const gw_model_shape *shape = &d->parameters->shape;
-    return (gw_attention){.sequences = d->pass->tokens.sequences,
-                          .context = d->pass->tokens.context,
-                          .heads = shape->heads,
-                          .kv_heads = gw_kv_heads(shape),
-                          .head_width = gw_head_width(shape),
-                          .qkv = d->blocks[layer].qkv,
-                          .bias = gpt2_weight(d, bias_of(d->parameters->blocks[layer].qkv.tensor)),
-                          .out = d->blocks[layer].attended};
-}
-
-static void attend(const gw_decoder *d, uint32_t layer, const gw_kv_cache *caches) {
-    gw_device *device = d->device;
-    gw_attention attention = attention_at(d, layer);
-    gw_kv_cache cache = caches ? *caches : (gw_kv_cache){0};
-    if (d->rotations)
-        device->table->rotate(
-            device, &attention,
-            &(gw_rotation){.table = d->rotations + (size_t)cache.known * attention.head_width});
-    if (caches) {
-        cache.values += layer * gw_cache_values(&d->parameters->shape, cache.positions);
-        device->table->cached_attention(device, &attention, &cache);
-    } else {
-        device->table->attention(device, &attention);
-    }
-}
-
-/* From d_narrow to d_wide. */
-static void attend_backward(const gw_decoder *d, uint32_t layer) {
-    gw_device *device = d->device;
-    gw_attention attention = attention_at(d, layer);
-    float *d_bias = gpt2_gradient(d, bias_of(d->parameters->blocks[layer].qkv.tensor));
-    device->table->attention_backward(device, &attention, d->d_narrow, d->d_wide, d_bias);
-    attention.qkv = d->d_wide;
-    if (d->rotations)
-        device->table->rotate(device, &attention, &(gw_rotation){d->rotations, .backward = true});
-}
-
 const void *gw_decoder_run_blocks(gw_decoder *d, const gw_pass *pass, const gw_kv_cache *caches) {
     const gw_model_shape *shape = &d->parameters->shape;
     d->pass = pass;
@@ -129,7 +91,7 @@ const void *gw_decoder_run_blocks(gw_decoder *d, const gw_pass *pass, const gw_k
 
         gw_linear_forward(d, t->qkv, gw_all_rows(d), b->qkv,
                           add_and_norm(d, layer, BEFORE_ATTENTION));
-        attend(d, layer, caches);
+        gw_attend(d, layer, caches);
         gw_linear_forward(d, t->attention_out, gw_all_rows(d), d->branch, b->attended);
 
         add_and_norm(d, layer, BEFORE_MLP);
@@ -163,7 +125,7 @@ static void backward(gw_decoder *d) {
 
         gw_linear_backward(d, t->attention_out, rows, d->d_narrow, d_branch, b->attended);
         gw_announce(d, t->attention_out.tensor);
-        attend_backward(d, layer);
+        gw_attend_backward(d, layer);
         gw_linear_backward(d, t->qkv, rows, d->d_narrow, d->d_wide, b->before_attention.out);
         d_branch = add_and_norm_backward(d, layer, BEFORE_ATTENTION);
         gw_announce(d, t->attention_norm);

@@ -16,6 +16,7 @@ typedef struct gw_block {
     gw_normed before_attention;
     void *qkv;      /* [rows, heads + 2 * kv_heads, head_width] */
     void *attended; /* [rows, heads, head_width] */
+    void *unnormed; /* [rows, heads + kv_heads, head_width], if heads have norms */
     gw_normed before_mlp;
     void *hidden;    /* [places, hidden_width], or twice as wide with a gate */
     void *activated; /* [places, hidden_width] */
@@ -108,6 +109,11 @@ void gw_linear_to_floats(const gw_decoder *d, gw_linear linear, uint32_t rows, f
                          const void *in);
 void gw_linear_backward(const gw_decoder *d, gw_linear linear, gw_span rows, void *d_in,
                         const void *d_out, const void *in);
+
+/* attention.c. Forward goes from the block's `qkv` to `attended`, and backward from `d_narrow` to
+ * `d_wide`. `caches` is as for gw_decoder_run_blocks. */
+void gw_attend(const gw_decoder *d, uint32_t layer, const gw_kv_cache *caches);
+void gw_attend_backward(const gw_decoder *d, uint32_t layer);
 
 /* mlp.c. Forward goes from the block's second norm to `branch`, and backward to `d_narrow`. */
 void gw_mlp_forward(gw_decoder *d, uint32_t layer);

@@ -17,7 +17,7 @@
 static uint64_t count_tensors(const gw_model_shape *shape) {
     uint64_t mlps = GW_MAX(shape->experts, 1);
     return 4 +
-           shape->layers * (shape->family == GW_FAMILY_GPT2 ? 12 : 7 + GW_EXPERT_TENSORS * mlps);
+           shape->layers * (shape->family == GW_FAMILY_GPT2 ? 12 : 9 + GW_EXPERT_TENSORS * mlps);
 }
 
 static gw_status check_size(uint64_t size, const char *name, gw_error *error) {
@@ -142,6 +142,7 @@ static void list_gpt2(gw_parameters *all) {
         gw_format(owner, sizeof owner, "transformer.h.%u.", layer);
         b->attention_norm = add_norm(all, owner, "ln_1");
         b->qkv = add_linear(all, owner, "attn.c_attn", width, 3 * width, DEVIATION);
+        b->qkv_bias = b->qkv.tensor + 1;
         b->attention_out =
             add_linear(all, owner, "attn.c_proj", width, width, branch_deviation(shape));
         b->mlp_norm = add_norm(all, owner, "ln_2");
@@ -170,7 +171,22 @@ static void add_experts(gw_parameters *all, gw_block_tensors *b, const char *blo
     }
 }
 
-/* And Mixtral, which differs only in its MLPs. */
+/* What Qwen has between the product for queries, keys and values, and their rotation. */
+static void add_head_vectors(gw_parameters *all, gw_block_tensors *b, const char *owner) {
+    const gw_model_shape *shape = &all->shape;
+    uint64_t width = shape->head_width, keys = shape->kv_heads * width;
+    if (shape->family == GW_FAMILY_QWEN2) {
+        b->qkv_bias = add_vector(all, owner, "self_attn.q_proj", "bias", shape->heads * width, 0);
+        all->tensors[add_vector(all, owner, "self_attn.k_proj", "bias", keys, 0)].is_joined = true;
+        all->tensors[add_vector(all, owner, "self_attn.v_proj", "bias", keys, 0)].is_joined = true;
+    }
+    if (shape->family == GW_FAMILY_QWEN3) {
+        b->head_norms = add_vector(all, owner, "self_attn.q_norm", "weight", width, 1);
+        add_vector(all, owner, "self_attn.k_norm", "weight", width, 1);
+    }
+}
+
+/* And every other family with rotary positions. */
 static void list_llama(gw_parameters *all) {
     const gw_model_shape *shape = &all->shape;
     uint32_t width = shape->width, queries = shape->heads * shape->head_width,
@@ -184,6 +200,7 @@ static void list_llama(gw_parameters *all) {
         b->qkv = add_linear(all, owner, "self_attn.q_proj", width, queries, DEVIATION);
         join(all, &b->qkv, owner, "self_attn.k_proj", keys);
         join(all, &b->qkv, owner, "self_attn.v_proj", keys);
+        add_head_vectors(all, b, owner);
         b->attention_out =
             add_linear(all, owner, "self_attn.o_proj", queries, width, branch_deviation(shape));
         b->mlp_norm = add_norm(all, owner, "post_attention_layernorm");

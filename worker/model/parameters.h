@@ -9,8 +9,19 @@
 typedef enum gw_family {
     GW_FAMILY_GPT2,
     GW_FAMILY_LLAMA,
-    GW_FAMILY_MIXTRAL
+    GW_FAMILY_MIXTRAL,
+    GW_FAMILY_MISTRAL,
+    GW_FAMILY_QWEN2, /* a Llama with biases for its queries, keys and values */
+    GW_FAMILY_QWEN3  /* a Llama with norms over its query and key heads */
 } gw_family;
+
+/* Slows the rotary positions by `factor`, unless that is 0. In Llama 3, a pair that makes more than
+ * `high_turns` turns within the original positions keeps its speed, and one that makes between
+ * `low_turns` and that many is slowed in part. Without original positions, all are slowed. */
+typedef struct gw_rope_scaling {
+    double factor, low_turns, high_turns;
+    uint32_t original_positions;
+} gw_rope_scaling;
 
 typedef struct gw_model_shape {
     uint32_t layers, heads, width, hidden_width, vocab, positions;
@@ -22,6 +33,9 @@ typedef struct gw_model_shape {
     uint32_t experts, experts_per_token; /* Mixtral's */
     bool has_own_head;                   /* which is otherwise the token table */
     double rope_theta;
+    gw_rope_scaling rope_scaling;
+    uint32_t window;      /* of attention; 0 for none */
+    uint32_t full_layers; /* the first ones, which have no window */
 } gw_model_shape;
 
 gw_status gw_model_shape_check(const gw_model_shape *shape, gw_error *error);
@@ -63,6 +77,8 @@ typedef struct gw_linear {
 /* Which tensors a block has. In GPT-2, the tensor after a gain or a matrix is its bias. */
 typedef struct gw_block_tensors {
     uint32_t attention_norm, mlp_norm;
+    uint32_t qkv_bias;   /* 0 for none */
+    uint32_t head_norms; /* the queries' gain, which the keys' follows; 0 for none */
     gw_linear qkv, attention_out, router;
     gw_linear up, down; /* the first expert's; outside GPT-2, `up` begins with the gate */
 } gw_block_tensors;

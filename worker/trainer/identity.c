@@ -8,16 +8,30 @@
 
 static int describe_model(json_t *object, const gw_inputs *inputs) {
     const gw_model_shape *shape = &inputs->parameters.shape;
+    const gw_rope_scaling *scaling = &shape->rope_scaling;
+    uint32_t window = shape->window < inputs->context ? shape->window : 0;
     const struct {
         const char *key;
         double value;
-    } sizes[] = {{"layers", shape->layers},        {"heads", shape->heads},
-                 {"width", shape->width},          {"hidden_width", shape->hidden_width},
-                 {"vocab", shape->vocab},          {"context", inputs->context},
-                 {"positions", shape->positions},  {"norm_epsilon", shape->norm_epsilon},
-                 {"kv_heads", shape->kv_heads},    {"head_width", shape->head_width},
-                 {"experts", shape->experts},      {"experts_per_token", shape->experts_per_token},
-                 {"rope_theta", shape->rope_theta}};
+    } sizes[] = {{"layers", shape->layers},
+                 {"heads", shape->heads},
+                 {"width", shape->width},
+                 {"hidden_width", shape->hidden_width},
+                 {"vocab", shape->vocab},
+                 {"context", inputs->context},
+                 {"positions", shape->positions},
+                 {"norm_epsilon", shape->norm_epsilon},
+                 {"kv_heads", shape->kv_heads},
+                 {"head_width", shape->head_width},
+                 {"experts", shape->experts},
+                 {"experts_per_token", shape->experts_per_token},
+                 {"rope_theta", shape->rope_theta},
+                 {"rope_factor", scaling->factor},
+                 {"rope_low_turns", scaling->low_turns},
+                 {"rope_high_turns", scaling->high_turns},
+                 {"rope_original_positions", scaling->original_positions},
+                 {"window", window},
+                 {"full_layers", window ? shape->full_layers : 0}};
     int failed = gw_identity_put(object, "family", "%s",
                                  gw_key_find("model.family")->choices[shape->family]);
     for (size_t i = 0; i < GW_COUNT(sizes); i++)

@@ -18,7 +18,9 @@ static gw_model_shape new_shape(const gw_settings *settings) {
     if (shape.family == GW_FAMILY_GPT2)
         return shape;
     shape.kv_heads = settings->model.kv_heads ? (uint32_t)settings->model.kv_heads : shape.heads;
-    shape.head_width = shape.width / shape.heads;
+    shape.head_width = settings->model.head_width ? (uint32_t)settings->model.head_width
+                                                  : shape.width / shape.heads;
+    shape.window = (uint32_t)settings->model.window;
     shape.has_own_head = !settings->model.tied;
     shape.rope_theta = settings->model.rope_theta;
     if (shape.family == GW_FAMILY_MIXTRAL) {
@@ -32,11 +34,6 @@ static gw_status check_context(const gw_model_config *config, uint32_t context, 
     if (context > config->shape.positions)
         return gw_fail(error, GW_INVALID, "%u is more than the %u positions that the model has",
                        context, config->shape.positions);
-    if (config->sliding_window && context > config->sliding_window)
-        return gw_fail(error, GW_INVALID,
-                       "%u is more than the model's sliding_window of %u, and windows that slide "
-                       "are not implemented: ask for a shorter context",
-                       context, config->sliding_window);
     return GW_OK;
 }
 

@@ -23,6 +23,7 @@ typedef struct head {
     gw_cpu *cpu;
     size_t context, width;
     uint32_t known; /* the keys and values that come before the first query's */
+    uint32_t window;
     float scale;
     float *qkv[3], *d_qkv[3];   /* [context, head_width] */
     float *out;                 /* or d_out */
@@ -31,7 +32,11 @@ typedef struct head {
 
 static head carve_head(gw_cpu *cpu, const work *w, gw_carver *carver) {
     const gw_attention *attention = w->attention;
-    head h = {cpu, attention->context, attention->head_width, w->cache ? w->cache->known : 0,
+    head h = {cpu,
+              attention->context,
+              attention->head_width,
+              w->cache ? w->cache->known : 0,
+              attention->window,
               .scale = 1 / sqrtf((float)attention->head_width)};
     /* The cache's positions, so that a growing sequence takes the same block each time. */
     size_t keys = w->cache ? w->cache->positions : h.context;
@@ -52,18 +57,24 @@ static void multiply(const head *h, gw_matmul p) {
 
 static void attend_tile(const head *h, uint32_t first, uint32_t queries, bool backward) {
     const gw_cpu_kernels *kernels = h->cpu->kernels;
-    uint32_t keys = h->known + first + queries, width = (uint32_t)h->width;
-    const float *q = h->qkv[0] + first * h->width, *k = h->qkv[1], *v = h->qkv[2];
+    uint32_t oldest = gw_oldest_key(h->known + first, h->window), width = (uint32_t)h->width;
+    uint32_t keys = h->known + first + queries - oldest;
+    size_t unseen = oldest * h->width; /* by the whole tile */
+    const float *q = h->qkv[0] + first * h->width, *k = h->qkv[1] + unseen, *v = h->qkv[2] + unseen;
     float *out = h->out + first * h->width;
     multiply(h, (gw_matmul){queries, keys, width, q, k, .b_transposed = true, .c = h->weights});
-    for (size_t row = 0; row < queries; row++)
-        kernels->softmax(h->weights + row * keys, h->known + first + row + 1, keys, h->scale);
+    for (uint32_t row = 0; row < queries; row++) {
+        uint32_t query = h->known + first + row, own_oldest = gw_oldest_key(query, h->window);
+        size_t hidden = own_oldest - oldest;
+        float *scores = memset(h->weights + (size_t)row * keys, 0, hidden * sizeof(float));
+        kernels->softmax(scores + hidden, query + 1 - own_oldest, keys - hidden, h->scale);
+    }
     if (!backward) {
         multiply(h, (gw_matmul){queries, width, keys, h->weights, v, .c = out});
         return;
     }
     multiply(h, (gw_matmul){keys, width, queries, h->weights, out, .a_transposed = true,
-                            .c = h->d_qkv[2], .accumulate = true});
+                            .c = h->d_qkv[2] + unseen, .accumulate = true});
     multiply(h, (gw_matmul){queries, keys, width, out, v, .b_transposed = true, .c = h->d_weights});
     for (size_t row = 0; row < queries; row++)
         kernels->softmax_backward(h->d_weights + row * keys, h->weights + row * keys, keys,
@@ -71,7 +82,7 @@ static void attend_tile(const head *h, uint32_t first, uint32_t queries, bool ba
     multiply(
         h, (gw_matmul){queries, width, keys, h->d_weights, k, .c = h->d_qkv[0] + first * h->width});
     multiply(h, (gw_matmul){keys, width, queries, h->d_weights, q, .a_transposed = true,
-                            .c = h->d_qkv[1], .accumulate = true});
+                            .c = h->d_qkv[1] + unseen, .accumulate = true});
 }
 
 /* A head's columns within [context, stride] activations. */

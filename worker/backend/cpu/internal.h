@@ -47,6 +47,9 @@ void gw_cpu_gelu(gw_device *device, const gw_gelu *gelu);
 void gw_cpu_gelu_backward(gw_device *device, const gw_gelu *gelu, void *d_out, float *d_bias);
 void gw_cpu_swiglu(gw_device *device, const gw_swiglu *swiglu);
 void gw_cpu_swiglu_backward(gw_device *device, const gw_swiglu *swiglu, const void *d_out);
+void gw_cpu_norm_heads(gw_device *device, const gw_attention *attention, const gw_head_norm *norm);
+void gw_cpu_norm_heads_backward(gw_device *device, const gw_attention *attention,
+                                const gw_head_norm *norm, float *const *d_gains);
 void gw_cpu_rotate(gw_device *device, const gw_attention *attention, const gw_rotation *rotation);
 void gw_cpu_attention(gw_device *device, const gw_attention *attention);
 void gw_cpu_attention_backward(gw_device *device, const gw_attention *attention, const void *d_out,

@@ -179,20 +179,76 @@ static void swiglu_backward(const gw_swiglu *shared, const void *d_out, size_t r
     });
 }
 
-static void rotate(const gw_attention *shared, const gw_rotation *rotation, size_t row, bool half) {
+GW_INLINE float inverse_rms(const void *values, size_t start, size_t count, float epsilon,
+                            bool half) {
+    gw_floats squares = {0};
+    EACH_VECTOR(count, squares = gw_multiply_add(GET(values, start), GET(values, start), squares));
+    return 1 / sqrtf(gw_sum_lanes(squares) / (float)count + epsilon);
+}
+
+static void norm_heads(const gw_attention *shared, const gw_head_norm *n, size_t row, bool half) {
     const gw_attention a = *shared;
-    size_t pairs = a.head_width / 2;
-    const float *cosines = rotation->table + row % a.context * a.head_width;
-    float way = rotation->backward ? -1 : 1;
-    for (size_t head = 0; head < a.heads + a.kv_heads; head++) {
-        size_t start = row * gw_qkv_width(&a) + head * a.head_width;
-        EACH_VECTOR(pairs, {
-            gw_floats x = GET(a.qkv, start), y = GET(a.qkv, start + pairs);
-            gw_floats cosine = GET_FLOATS(cosines), sine = GET_FLOATS(cosines + pairs) * way;
-            PUT(a.qkv, start, x * cosine - y * sine);
-            PUT(a.qkv, start + pairs, y * cosine + x * sine);
+    size_t width = a.head_width, heads = a.heads + a.kv_heads;
+    for (size_t head = 0; head < heads; head++) {
+        size_t start = row * gw_qkv_width(&a) + head * width, kept = (row * heads + head) * width;
+        const float *gain = n->gains[head >= a.heads];
+        float inverse = inverse_rms(a.qkv, start, width, n->epsilon, half);
+        EACH_VECTOR(width, {
+            gw_floats x = GET(a.qkv, start);
+            PUT(n->inputs, kept, x);
+            PUT(a.qkv, start, x * inverse * GET_FLOATS(gain));
         });
     }
+}
+
+static void norm_heads_backward(const gw_attention *shared, const gw_head_norm *n, size_t row,
+                                float *sums, bool half) {
+    const gw_attention d = *shared;
+    size_t width = d.head_width, heads = d.heads + d.kv_heads;
+    for (size_t head = 0; head < heads; head++) {
+        size_t start = row * gw_qkv_width(&d) + head * width, kept = (row * heads + head) * width;
+        const float *gain = n->gains[head >= d.heads];
+        float *d_gain = sums + (head >= d.heads) * width;
+        float inverse = inverse_rms(n->inputs, kept, width, n->epsilon, half);
+        gw_floats dot = {0};
+        EACH_VECTOR(width, {
+            gw_floats term = GET(d.qkv, start) * GET(n->inputs, kept) * inverse;
+            ADD_FLOATS(d_gain, term);
+            dot = gw_multiply_add(term, GET_FLOATS(gain), dot);
+        });
+        float pull = gw_sum_lanes(dot) / (float)width * inverse;
+        EACH_VECTOR(
+            width,
+            PUT(d.qkv, start,
+                (GET(d.qkv, start) * GET_FLOATS(gain) - GET(n->inputs, kept) * pull) * inverse));
+    }
+}
+
+static void rotate(const gw_attention *shared, const gw_rotation *rotation, size_t row, float *sums,
+                   bool half) {
+    const gw_attention a = *shared;
+    size_t pairs = a.head_width / 2, start = row * gw_qkv_width(&a), column = 0;
+    const float *cosines = rotation->table + row % a.context * a.head_width;
+    const float *bias = rotation->backward ? NULL : rotation->bias;
+    float way = rotation->backward ? -1 : 1;
+    for (size_t head = 0; head < a.heads + a.kv_heads; head++, column += a.head_width) {
+        EACH_VECTOR(pairs, {
+            gw_floats x = GET(a.qkv, start + column), y = GET(a.qkv, start + column + pairs);
+            gw_floats cosine = GET_FLOATS(cosines), sine = GET_FLOATS(cosines + pairs) * way;
+            if (bias) {
+                x += GET_FLOATS(bias + column);
+                y += GET_FLOATS(bias + column + pairs);
+            }
+            PUT(a.qkv, start + column, x * cosine - y * sine);
+            PUT(a.qkv, start + column + pairs, y * cosine + x * sine);
+        });
+    }
+    if (bias) /* of the values, which do not turn */
+        EACH_VECTOR(
+            (size_t)a.kv_heads * a.head_width,
+            PUT(a.qkv, start + column, GET(a.qkv, start + column) + GET_FLOATS(bias + column)));
+    if (sums)
+        EACH_VECTOR(gw_qkv_width(&a), ADD_FLOATS(sums, GET(a.qkv, start)));
 }
 
 static void dispatch(const gw_mixture *shared, float *d_weights, size_t place, bool half) {
@@ -310,10 +366,24 @@ static uint64_t fingerprint(const uint8_t *words, size_t count, uint32_t first_i
 }
 
 const gw_cpu_kernels GW_ISA_NAME(gw_cpu_kernels) = {
-    widen,         narrow,        add,
-    norm,          norm_backward, gelu,
-    gelu_backward, swiglu,        swiglu_backward,
-    rotate,        dispatch,      combine,
-    cross_entropy, softmax,       softmax_backward,
-    square_sum,    adamw,         fingerprint,
+    .widen = widen,
+    .narrow = narrow,
+    .add = add,
+    .norm = norm,
+    .norm_backward = norm_backward,
+    .gelu = gelu,
+    .gelu_backward = gelu_backward,
+    .swiglu = swiglu,
+    .swiglu_backward = swiglu_backward,
+    .norm_heads = norm_heads,
+    .norm_heads_backward = norm_heads_backward,
+    .rotate = rotate,
+    .dispatch = dispatch,
+    .combine = combine,
+    .cross_entropy = cross_entropy,
+    .softmax = softmax,
+    .softmax_backward = softmax_backward,
+    .square_sum = square_sum,
+    .adamw = adamw,
+    .fingerprint = fingerprint,
 };

@@ -20,8 +20,12 @@ typedef struct gw_cpu_kernels {
     void (*gelu_backward)(const gw_gelu *gelu, void *d_out, size_t row, float *sums, bool half);
     void (*swiglu)(const gw_swiglu *swiglu, size_t row, bool half);
     void (*swiglu_backward)(const gw_swiglu *swiglu, const void *d_out, size_t row, bool half);
+    void (*norm_heads)(const gw_attention *attention, const gw_head_norm *norm, size_t row,
+                       bool half);
+    void (*norm_heads_backward)(const gw_attention *attention, const gw_head_norm *norm, size_t row,
+                                float *sums, bool half);
     void (*rotate)(const gw_attention *attention, const gw_rotation *rotation, size_t row,
-                   bool half);
+                   float *sums, bool half);
     void (*dispatch)(const gw_mixture *mixture, float *d_weights, size_t place, bool half);
     void (*combine)(const gw_mixture *mixture, bool accumulate, size_t row, bool half);
     float (*cross_entropy)(const gw_cross_entropy *loss, size_t row, uint32_t target, bool half);

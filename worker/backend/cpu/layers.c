@@ -9,10 +9,11 @@
 #define STRIPE_COLUMNS 128
 
 typedef struct row_work row_work;
+typedef void row_task(gw_cpu *cpu, const row_work *work, size_t row, float *sums);
 
 struct row_work {
     size_t rows;
-    void (*each_row)(gw_cpu *cpu, const row_work *work, size_t row, float *sums);
+    row_task *each_row;
     const void *arguments;
     void *more;
     size_t sum_count; /* for each band */
@@ -142,13 +143,39 @@ void gw_cpu_swiglu_backward(gw_device *device, const gw_swiglu *swiglu, const vo
     run_rows(device, (row_work){swiglu->rows, swiglu_row_backward, swiglu, .more = (void *)d_out});
 }
 
+static row_work on_heads(const gw_attention *attention, row_task *each_row, const void *more) {
+    return (row_work){(size_t)attention->sequences * attention->context, each_row, attention,
+                      .more = (void *)more};
+}
+
+static void norm_heads_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    cpu->kernels->norm_heads(work->arguments, work->more, row, gw_cpu_is_half(cpu));
+}
+
+void gw_cpu_norm_heads(gw_device *device, const gw_attention *attention, const gw_head_norm *norm) {
+    run_rows(device, on_heads(attention, norm_heads_row, norm));
+}
+
+static void norm_heads_row_backward(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    cpu->kernels->norm_heads_backward(work->arguments, work->more, row, sums, gw_cpu_is_half(cpu));
+}
+
+void gw_cpu_norm_heads_backward(gw_device *device, const gw_attention *attention,
+                                const gw_head_norm *norm, float *const *d_gains) {
+    run_rows_and_sum(device, on_heads(attention, norm_heads_row_backward, norm), d_gains, 2,
+                     attention->head_width);
+}
+
 static void rotate_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
-    cpu->kernels->rotate(work->arguments, work->more, row, gw_cpu_is_half(cpu));
+    cpu->kernels->rotate(work->arguments, work->more, row, sums, gw_cpu_is_half(cpu));
 }
 
 void gw_cpu_rotate(gw_device *device, const gw_attention *attention, const gw_rotation *rotation) {
-    run_rows(device, (row_work){(size_t)attention->sequences * attention->context, rotate_row,
-                                attention, .more = (void *)rotation});
+    row_work work = on_heads(attention, rotate_row, rotation);
+    if (rotation->backward && rotation->bias)
+        run_rows_and_sum(device, work, &rotation->bias, 1, gw_qkv_width(attention));
+    else
+        run_rows(device, work);
 }
 
 static void route_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {

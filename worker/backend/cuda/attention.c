@@ -18,6 +18,7 @@ typedef struct workspace {
     gw_cuda *cuda;
     gw_head_shape shape; /* of q, k and v together */
     size_t matrices;
+    uint32_t window;
     void *memory;
     stack qkv[3], d_qkv[3]; /* the gradients are fp32, since tiles add to them */
     stack out;              /* or d_out */
@@ -51,7 +52,8 @@ static workspace workspace_for(gw_device *device, const gw_attention *a) {
     return (workspace){gw_cuda_enter(device),
                        {a->sequences, a->context, 3, a->heads, a->kv_heads, a->head_width,
                         GW_ROUND_UP(a->head_width, ALIGNMENT)},
-                       .matrices = (size_t)a->sequences * a->heads};
+                       .matrices = (size_t)a->sequences * a->heads,
+                       .window = a->window};
 }
 
 size_t gw_cuda_attention_bytes(gw_device *device, const gw_attention *attention) {
@@ -95,22 +97,29 @@ static void multiply(const workspace *w, gw_matmul p, stack a, stack b, stack c)
                                                   w->matrices});
 }
 
+/* Of the keys that a tile of queries meets. */
+static uint32_t first_key_for(const workspace *w, uint32_t first_query) {
+    return gw_oldest_key(first_query, w->window) / ALIGNMENT * ALIGNMENT;
+}
+
 /* Leaves the tile's weights, and in the backward pass its scores' gradient, packed densely. */
 static void weigh_tile(workspace *w, uint32_t first, uint32_t queries) {
-    uint32_t keys = first + queries, stride = GW_ROUND_UP(keys, ALIGNMENT);
+    uint32_t first_key = first_key_for(w, first);
+    uint32_t keys = first + queries - first_key, stride = GW_ROUND_UP(keys, ALIGNMENT);
     gw_matmul outer = {queries, keys, w->shape.padded_width, .b_transposed = true};
     w->weights.stride = w->d_weights.stride = stride;
     w->weights.distance = w->d_weights.distance = (size_t)queries * stride;
-    multiply(w, outer, from_row(w->qkv[0], first), w->qkv[1], w->weights);
+    multiply(w, outer, from_row(w->qkv[0], first), from_row(w->qkv[1], first_key), w->weights);
     if (w->d_weights.values)
-        multiply(w, outer, from_row(w->out, first), w->qkv[2], w->d_weights);
+        multiply(w, outer, from_row(w->out, first), from_row(w->qkv[2], first_key), w->d_weights);
     gw_score_tile tile = {w->matrices,
-                          first,
+                          first - first_key,
                           queries,
                           stride,
                           1 / sqrtf((float)w->shape.head_width),
                           w->weights.values,
-                          w->d_weights.values};
+                          w->d_weights.values,
+                          w->window};
     gw_cuda_check(w->cuda, gw_kernel_softmax(gw_cuda_queue(w->cuda), tile), "attention's softmax");
 }
 
@@ -120,9 +129,10 @@ void gw_cuda_attention(gw_device *device, const gw_attention *attention) {
         return;
     for (uint32_t first = 0; first < attention->context; first += TILE) {
         uint32_t queries = GW_MIN(TILE, attention->context - first);
+        uint32_t first_key = first_key_for(&w, first);
         weigh_tile(&w, first, queries);
-        multiply(&w, (gw_matmul){queries, w.shape.padded_width, .k = first + queries}, w.weights,
-                 w.qkv[2], from_row(w.out, first));
+        multiply(&w, (gw_matmul){queries, w.shape.padded_width, .k = first + queries - first_key},
+                 w.weights, from_row(w.qkv[2], first_key), from_row(w.out, first));
     }
     gw_cuda_check(w.cuda,
                   gw_kernel_merge_heads(gw_cuda_queue(w.cuda), shape_of_output(&w), w.out.values,
@@ -131,19 +141,26 @@ void gw_cuda_attention(gw_device *device, const gw_attention *attention) {
     gw_device_release(device, w.memory);
 }
 
-/* The last tile comes first: it sees every key, so it sets their gradients and the others add. */
+/* The last tile comes first. Without a window it sees every key, so it sets their gradients and the
+ * others add. */
 static void backward_tiles(workspace *w) {
     uint32_t context = w->shape.context, width = w->shape.padded_width;
+    gw_device *device = &w->cuda->device;
+    if (w->window) /* the keys' gradients, and the values' after them */
+        device->table->clear(device, w->d_qkv[1].values,
+                             2 * w->matrices * w->d_qkv[1].distance * sizeof(float));
     for (uint32_t tile = GW_DIVIDE_UP(context, TILE); tile-- > 0;) {
-        uint32_t first = tile * TILE, queries = GW_MIN(TILE, context - first),
-                 keys = first + queries;
+        uint32_t first = tile * TILE, queries = GW_MIN(TILE, context - first);
+        uint32_t first_key = first_key_for(w, first), keys = first + queries - first_key;
         gw_matmul for_keys = {keys, width, queries, .a_transposed = true,
-                              .accumulate = keys < context};
+                              .accumulate = w->window || keys < context};
         weigh_tile(w, first, queries);
-        multiply(w, for_keys, w->weights, from_row(w->out, first), w->d_qkv[2]);
-        multiply(w, for_keys, w->d_weights, from_row(w->qkv[0], first), w->d_qkv[1]);
-        multiply(w, (gw_matmul){queries, width, .k = keys}, w->d_weights, w->qkv[1],
-                 from_row(w->d_qkv[0], first));
+        multiply(w, for_keys, w->weights, from_row(w->out, first),
+                 from_row(w->d_qkv[2], first_key));
+        multiply(w, for_keys, w->d_weights, from_row(w->qkv[0], first),
+                 from_row(w->d_qkv[1], first_key));
+        multiply(w, (gw_matmul){queries, width, .k = keys}, w->d_weights,
+                 from_row(w->qkv[1], first_key), from_row(w->d_qkv[0], first));
     }
 }
 
@@ -180,7 +197,8 @@ void gw_cuda_cached_attention(gw_device *device, const gw_attention *a, const gw
                           a->context,
                           GW_ROUND_UP(cache->known + a->context, ALIGNMENT),
                           1 / sqrtf((float)a->head_width),
-                          .scores = gw_device_allocate(device, room * sizeof(float))};
+                          .scores = gw_device_allocate(device, room * sizeof(float)),
+                          .window = a->window};
     if (!tile.scores)
         return;
     gw_cuda_check(cuda, gw_kernel_score_cache(queue, *a, *cache, tile), "attention");

@@ -35,8 +35,10 @@ __global__ void score(gw_attention a, gw_kv_cache cache, gw_score_tile t) {
         size_t key = item % t.stride, row = item / t.stride % t.queries;
         size_t head = item / t.stride / t.queries;
         size_t start = cached_row(a, cache, head / (a.heads / a.kv_heads), key);
+        uint32_t query = cache.known + static_cast<uint32_t>(row);
+        bool is_seen = key <= query && key >= gw_oldest_key(query, a.window);
         float dot = 0;
-        for (uint32_t at = 0; at < a.head_width && key <= cache.known + row; at += N) {
+        for (uint32_t at = 0; at < a.head_width && is_seen; at += N) {
             auto q = load_qkv<T, N>(a, row, head * a.head_width + at);
             auto k = load<float, N>(cache.values, start + at);
             EACH(i, N) dot += q.at[i] * k.at[i];
@@ -52,8 +54,9 @@ template <typename T> __global__ void weigh(gw_attention a, gw_kv_cache cache, g
         const float *weights = static_cast<float *>(t.scores) + (head * t.queries + row) * t.stride;
         const float *values = cache.values + item % a.head_width +
                               cached_row(a, cache, a.kv_heads + head / (a.heads / a.kv_heads), 0);
+        uint32_t query = cache.known + static_cast<uint32_t>(row);
         float sum = 0;
-        for (size_t key = 0; key <= cache.known + row; key++)
+        for (size_t key = gw_oldest_key(query, a.window); key <= query; key++)
             sum += weights[key] * values[key * a.head_width];
         narrow(static_cast<T *>(a.out)[item], sum);
     }

@@ -25,26 +25,6 @@ GW_DEVICE uint32_t repeats(const gw_head_shape &s, uint32_t own) {
     return own < s.heads ? 1 : s.heads / s.kv_heads;
 }
 
-template <typename T, int N> __global__ void rotate(gw_attention a, gw_rotation r) {
-    uint32_t pairs = a.head_width / 2, packs = pairs / N,
-             row_packs = (a.heads + a.kv_heads) * packs;
-    BY_THREAD(item, static_cast<size_t>(a.sequences) * a.context * row_packs) {
-        size_t row = item / row_packs, head = item % row_packs / packs, pair = item % packs * N;
-        size_t at = row * gw_qkv_width(&a) + head * a.head_width + pair;
-        size_t angle = row % a.context * a.head_width + pair;
-        auto x = load<T, N>(a.qkv, at), y = load<T, N>(a.qkv, at + pairs);
-        auto cosines = load<float, N>(r.table, angle),
-             sines = load<float, N>(r.table, angle + pairs);
-        EACH(i, N) {
-            float old_x = x.at[i], sine = r.backward ? -sines.at[i] : sines.at[i];
-            x.at[i] = old_x * cosines.at[i] - y.at[i] * sine;
-            y.at[i] = y.at[i] * cosines.at[i] + old_x * sine;
-        }
-        store<T>(a.qkv, at, x);
-        store<T>(a.qkv, at + pairs, y);
-    }
-}
-
 template <typename T, int N>
 __global__ void split_heads(gw_head_shape s, const void *rows, const float *bias, void *heads) {
     uint32_t slices = s.parts * s.heads, packs = s.padded_width / N, row_packs = slices * packs;
@@ -100,34 +80,36 @@ __global__ void merge_gradients(gw_head_shape s, const float *__restrict__ heads
 }
 
 template <typename T, int N>
-GW_DEVICE pack<float, N> load_scores(const gw_score_tile &t, size_t at) {
-    auto scores = load<T, N>(t.scores, at);
-    EACH(i, N) scores.at[i] *= t.scale;
+GW_DEVICE pack<float, N> load_scores(const gw_score_tile &t, size_t start, uint32_t key,
+                                     uint32_t oldest) {
+    auto scores = load<T, N>(t.scores, start + key);
+    EACH(i, N) scores.at[i] = key + i < oldest ? -INFINITY : scores.at[i] * t.scale;
     return scores;
 }
 
-/* A warp takes a row. What a query may not see is never read, and becomes 0. */
+/* A warp takes a row. What a query may not see has no effect, and becomes 0. */
 template <typename T, bool BACKWARD> __global__ void softmax(gw_score_tile t) {
     constexpr int N = 16 / sizeof(T);
     uint32_t first = threadIdx.x % WARP * N;
     BY_WARP(row, t.matrices * t.queries) {
         size_t start = row * t.stride;
         uint32_t visible = t.first_query + static_cast<uint32_t>(row % t.queries) + 1;
+        uint32_t oldest = gw_oldest_key(visible - 1, t.window);
         running_softmax own;
-        for (uint32_t key = first; key < visible; key += WARP * N)
-            own.take(load_scores<T, N>(t, start + key),
+        for (uint32_t key = oldest / N * N + first; key < visible; key += WARP * N)
+            own.take(load_scores<T, N>(t, start, key, oldest),
                      BACKWARD ? load<T, N>(t.d_weights, start + key) : pack<float, N>{},
                      visible - key);
         own.raise_to(warp_max(own.top));
         float inverse = 1 / warp_sum(own.sum), dot = BACKWARD ? warp_sum(own.dot) * inverse : 0;
         for (uint32_t key = first; key < t.stride; key += WARP * N) {
             pack<float, N> weights = {}, d = {};
-            if (key < visible) {
-                weights = load_scores<T, N>(t, start + key);
+            if (key < visible && key + N > oldest) {
+                weights = load_scores<T, N>(t, start, key, oldest);
                 d = BACKWARD ? load<T, N>(t.d_weights, start + key) : d;
             }
             EACH(i, N) {
-                bool seen = key + i < visible;
+                bool seen = key + i < visible && key + i >= oldest;
                 weights.at[i] = seen ? __expf(weights.at[i] - own.top) * inverse : 0;
                 d.at[i] = seen ? (d.at[i] - dot) * weights.at[i] * t.scale : 0;
             }
@@ -143,13 +125,6 @@ size_t packs_across(gw_head_shape s, uint32_t head_width) {
 }
 
 } // namespace
-
-cudaError_t gw_kernel_rotate(gw_queue queue, gw_attention a, gw_rotation rotation) {
-    uint32_t pairs = a.head_width / 2;
-    size_t heads = static_cast<size_t>(a.sequences) * a.context * (a.heads + a.kv_heads);
-    return launch(queue, for_threads(heads * pairs / pack_size(pairs)),
-                  INSTANCE(rotate, queue, pairs), a, rotation);
-}
 
 cudaError_t gw_kernel_split_heads(gw_queue queue, gw_head_shape s, const void *rows,
                                   const float *bias, void *heads) {

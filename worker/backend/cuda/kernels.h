@@ -51,7 +51,15 @@ cudaError_t gw_kernel_balance_loss(gw_queue queue, gw_routing routing, const flo
 cudaError_t gw_kernel_dispatch(gw_queue queue, gw_mixture mixture, float *d_weights);
 cudaError_t gw_kernel_combine(gw_queue queue, gw_mixture mixture, bool accumulate);
 
-cudaError_t gw_kernel_rotate(gw_queue queue, gw_attention attention, gw_rotation rotation);
+/* `band_sums` is NULL, unless the gradient of a bias is wanted. */
+cudaError_t gw_kernel_rotate(gw_queue queue, gw_attention attention, gw_rotation rotation,
+                             float *band_sums);
+
+/* `facts` is scratch for two values of each normalised head in each row. `band_sums` has the gains'
+ * gradients for each such head apart. */
+cudaError_t gw_kernel_norm_heads(gw_queue queue, gw_attention attention, gw_head_norm norm);
+cudaError_t gw_kernel_norm_heads_backward(gw_queue queue, gw_attention attention, gw_head_norm norm,
+                                          float *facts, float *band_sums);
 
 /* cuBLAS wants each head's matrix at a fixed distance from the next. So attention moves between
  * [sequences, context, parts, heads, head_width], which is how the model has it, and
@@ -70,14 +78,15 @@ cudaError_t gw_kernel_merge_heads(gw_queue queue, gw_head_shape shape, const voi
 cudaError_t gw_kernel_merge_gradients(gw_queue queue, gw_head_shape shape, const float *heads,
                                       void *rows, float *band_sums);
 
-/* A tile of each head's scores: [matrices, queries, stride]. Query q sees keys 0 to first_query +
- * q. */
+/* A tile of each head's scores: [matrices, queries, stride]. Query q sees the keys of its window,
+ * up to first_query + q. */
 typedef struct gw_score_tile {
     size_t matrices;
     uint32_t first_query, queries, stride; /* the stride is a multiple of 8 */
     float scale;
     void *scores;    /* become the softmax's weights */
     void *d_weights; /* unless NULL, become the scores' gradient */
+    uint32_t window;
 } gw_score_tile;
 
 cudaError_t gw_kernel_softmax(gw_queue queue, gw_score_tile tile);

@@ -112,10 +112,48 @@ static void swiglu_backward(gw_device *device, const gw_swiglu *forward, const v
                   "SwiGLU's gradient");
 }
 
+static void norm_heads(gw_device *device, const gw_attention *attention, const gw_head_norm *n) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_norm_heads(gw_cuda_queue(cuda), *attention, *n),
+                  "the heads' norms");
+}
+
+/* The gains' gradients are added up over the rows for each head, and then over the heads. */
+static void norm_heads_backward(gw_device *device, const gw_attention *d, const gw_head_norm *n,
+                                float *const *d_gains) {
+    static const char action[] = "the gradient of the heads' norms";
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_queue queue = gw_cuda_queue(cuda);
+    size_t rows = (size_t)d->sequences * d->context;
+    uint32_t heads = d->heads + d->kv_heads, width = heads * d->head_width;
+    float *of_heads = gw_device_allocate(device, (width + 2 * rows * heads + 1) * sizeof(float));
+    gw_totals totals = {{of_heads}, 1, width};
+    float *sums = of_heads ? gw_cuda_begin_sums(cuda, rows, &totals) : NULL;
+    if (sums) {
+        float *facts = of_heads + GW_ROUND_UP((size_t)width, 2);
+        clear(device, of_heads, width * sizeof(float));
+        gw_cuda_check(cuda, gw_kernel_norm_heads_backward(queue, *d, *n, facts, sums), action);
+        gw_cuda_finish_sums(cuda, rows, &totals, sums);
+        for (size_t part = 0; part < 2; part++)
+            gw_cuda_check(cuda,
+                          gw_kernel_add_bands(queue, of_heads + part * d->heads * d->head_width,
+                                              part == 0 ? d->heads : d->kv_heads,
+                                              (gw_totals){{d_gains[part]}, 1, d->head_width}),
+                          action);
+    }
+    gw_device_release(device, of_heads);
+}
+
 static void rotate(gw_device *device, const gw_attention *attention, const gw_rotation *rotation) {
     gw_cuda *cuda = gw_cuda_enter(device);
-    gw_cuda_check(cuda, gw_kernel_rotate(gw_cuda_queue(cuda), *attention, *rotation),
+    size_t rows = (size_t)attention->sequences * attention->context;
+    gw_totals totals = {{rotation->bias}, 1, gw_qkv_width(attention)};
+    float *sums =
+        rotation->backward && rotation->bias ? gw_cuda_begin_sums(cuda, rows, &totals) : NULL;
+    gw_cuda_check(cuda, gw_kernel_rotate(gw_cuda_queue(cuda), *attention, *rotation, sums),
                   "rotary positions");
+    if (sums)
+        gw_cuda_finish_sums(cuda, rows, &totals, sums);
 }
 
 static void route(gw_device *device, const gw_routing *routing) {
@@ -202,6 +240,8 @@ const gw_device_table gw_cuda_table = {
     .gelu_backward = gelu_backward,
     .swiglu = swiglu,
     .swiglu_backward = swiglu_backward,
+    .norm_heads = norm_heads,
+    .norm_heads_backward = norm_heads_backward,
     .rotate = rotate,
     .attention = gw_cuda_attention,
     .attention_backward = gw_cuda_attention_backward,
