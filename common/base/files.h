@@ -7,8 +7,13 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "common/base/error.h"
+
+#ifndef STATX_ATTR_MOUNT_ROOT /* the headers of kernels before 5.8 lack it */
+#define STATX_ATTR_MOUNT_ROOT 0x2000
+#endif
 
 typedef struct gw_path {
     char text[PATH_MAX];

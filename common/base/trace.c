@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/base/files.h"
@@ -194,7 +195,7 @@ void gw_trace_note(const gw_trace_span *span) {
         return;
     record noted = {*span, gw_now_us(), known_thread};
     if (!known_thread) {
-        noted.thread = gettid();
+        noted.thread = (pid_t)syscall(SYS_gettid);
         pthread_getname_np(pthread_self(), noted.thread_name, sizeof noted.thread_name);
     }
     gw_monitor_enter(&trace.monitor);

@@ -115,7 +115,7 @@ static gw_status await_end(gw_daemon *daemon, void (*hand_over)(void *node), voi
         gw_log(GW_LOG_INFO, "stopping, since it was drained");
     } else {
         pthread_sigmask(SIG_UNBLOCK, &daemon->signals, NULL);
-        gw_log(GW_LOG_INFO, "stopping on SIG%s", sigabbrev_np(received));
+        gw_log(GW_LOG_INFO, "stopping on %s", received == SIGINT ? "SIGINT" : "SIGTERM");
         if (hand_over) {
             hand_over(node);
             await_handover(daemon);
