@@ -1,16 +1,20 @@
 # Enables CUDA if its toolkit is there. The program works without it, on CPUs.
 if(GRADWIRE_CUDA)
     include(CheckLanguage)
+    set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin") # NVIDIA's installers leave it off the PATH
     check_language(CUDA)
 endif()
-if(NOT GRADWIRE_CUDA OR NOT CMAKE_CUDA_COMPILER)
-    message(STATUS "Leaving CUDA out: nvcc was not found, or GRADWIRE_CUDA is off")
+if(NOT GRADWIRE_CUDA)
+    return()
+elseif(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "Leaving CUDA out, since no working nvcc was found: this build will refuse GPUs")
     return()
 endif()
 
-# Machine code for Ampere and Hopper, and PTX from which the driver compiles for later chips.
+# Machine code for Turing, Ampere and Hopper, and PTX from which the driver compiles for later
+# chips. scripts/wheel adds machine code for Blackwell, which toolkits before 12.8 cannot make.
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 11.8 REQUIRED)

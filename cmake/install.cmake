@@ -11,6 +11,14 @@ endif()
 # Libraries from outside the loader's path, as conda's and the CUDA Toolkit's are, stay in reach.
 if(NOT DEFINED CMAKE_INSTALL_RPATH_USE_LINK_PATH)
     set_target_properties(${binaries} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+    set(cublas_places ${CUDAToolkit_LIBRARY_DIR})
+endif()
+# The module loads cuBLAS by its name. pip puts versions 12 and 13 in these places.
+if(SKBUILD)
+    list(PREPEND cublas_places $ORIGIN/../../nvidia/cublas/lib $ORIGIN/../../nvidia/cu13/lib)
+endif()
+if(TARGET gradwire-cuda)
+    set_property(TARGET gradwire-cuda APPEND PROPERTY INSTALL_RPATH ${cublas_places})
 endif()
 
 # The layout that python/gradwire/_paths.py expects. A wheel cannot hold links.

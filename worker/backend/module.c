@@ -49,10 +49,9 @@ static gw_status find_module(gw_path *path, gw_error *error) {
     GW_TRY(usual_path(path, error));
     if (!gw_path_exists(path->text))
         return gw_fail(error, GW_INVALID,
-                       "there is no %s (Gradwire was built without the CUDA Toolkit, or moved; see "
-                       "GRADWIRE_CUDA_MODULE)",
+                       "there is no %s (Gradwire was built without nvcc, or moved): install its "
+                       "wheel, build it again with nvcc on the PATH, or set GRADWIRE_CUDA_MODULE",
                        path->text);
-    /* Asking for the driver first spares a machine without one the loading of cuBLAS. */
     if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
         return gw_fail(error, GW_INVALID,
                        "no NVIDIA driver is installed (libcuda.so.1 is missing)");

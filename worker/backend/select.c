@@ -9,6 +9,8 @@ static gw_status survey_with(gw_device_choice choice, const gw_backend_module **
     if (choice.backend == GW_BACKEND_CPU)
         return GW_OK;
     gw_status status = gw_module_find_gpus(choice, module, &survey->gpus, error);
+    if (status == GW_OK)
+        status = (*module)->check_training(survey->gpus, error);
     if (choice.backend == GW_BACKEND_CUDA)
         return status == GW_OK ? GW_OK : gw_fail_within(error, "cannot use a GPU");
     if (status == GW_OK) {

@@ -16,7 +16,8 @@ foreach(kernel ${kernels})
     list(APPEND wrappers ${wrapper})
 endforeach()
 
-add_library(emulated-cuda MODULE ${host} ${wrappers} blas.cc blocks.cc memory.cc streams.cc)
+add_library(emulated-cuda MODULE ${host} ${wrappers}
+    blas.cc blas_loader.c blocks.cc memory.cc streams.cc)
 target_include_directories(emulated-cuda PRIVATE include)
 target_compile_definitions(emulated-cuda PRIVATE GW_CUDA_IS_EMULATED=true)
 target_link_libraries(emulated-cuda PRIVATE gw_backend)
@@ -30,6 +31,10 @@ set_source_files_properties(${wrappers} blocks.cc PROPERTIES COMPILE_OPTIONS
 add_test(NAME backend_emulated_cuda COMMAND backend_check cuda:1)
 set_tests_properties(backend_emulated_cuda PROPERTIES
     LABELS "backend;cuda" TIMEOUT 900 ENVIRONMENT GRADWIRE_CUDA_MODULE=$<TARGET_FILE:emulated-cuda>)
+
+add_test(NAME backend_without_kernels COMMAND backend_check cuda:1 staging)
+set_tests_properties(backend_without_kernels PROPERTIES LABELS "backend;cuda" TIMEOUT 300 ENVIRONMENT
+    "GRADWIRE_CUDA_MODULE=$<TARGET_FILE:emulated-cuda>;GRADWIRE_EMULATION_NO_KERNELS=codecs")
 
 add_executable(emulation_test emulation_test.cc blas.cc blocks.cc memory.cc streams.cc)
 target_include_directories(emulation_test PRIVATE include)

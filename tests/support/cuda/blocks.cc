@@ -130,6 +130,12 @@ const uint64_t *emulated_warp_exchange(unsigned mask, uint64_t word) {
     return exchanged;
 }
 
+cudaError_t emulated_find_kernels(const char *file) {
+    static const char *const missing = std::getenv("GRADWIRE_EMULATION_NO_KERNELS");
+    return missing && std::strstr(basename(file), missing) ? cudaErrorNoKernelImageForDevice
+                                                           : cudaSuccess;
+}
+
 cudaError_t emulated_launch(const cudaLaunchConfig_t &config, std::function<void()> thread) {
     std::lock_guard held(emulator::lock);
     if (config.gridDim.x < 1 || config.gridDim.x > INT32_MAX || config.blockDim.x < 1 ||

@@ -1,5 +1,5 @@
 # The emulation in tests/support/cuda compiles these same files.
-set(host attention.c blas.c memory.c module.c operations.c staging.c)
+set(host attention.c blas.c host_codecs.c memory.c module.c operations.c staging.c)
 set(exact_kernels codecs.cu update.cu)
 set(kernels cache.cu experts.cu heads.cu layers.cu queries_and_keys.cu tokens.cu ${exact_kernels})
 foreach(files host kernels)
@@ -11,7 +11,8 @@ if(NOT CMAKE_CUDA_COMPILER_LOADED)
     return()
 endif()
 
-add_library(gradwire-cuda MODULE ${host} ${kernels})
+add_library(gradwire-cuda MODULE ${host} blas_loader.c ${kernels})
 target_compile_definitions(gradwire-cuda PRIVATE GW_CUDA_IS_EMULATED=false)
-target_link_libraries(gradwire-cuda PRIVATE gw_backend CUDA::cudart_static CUDA::cublas)
+target_link_libraries(gradwire-cuda PRIVATE gw_backend CUDA::cudart_static ${CMAKE_DL_LIBS})
+set_target_properties(gradwire-cuda PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}) # for cuBLAS
 set_source_files_properties(${exact_kernels} PROPERTIES COMPILE_OPTIONS --fmad=false)

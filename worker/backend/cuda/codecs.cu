@@ -133,8 +133,7 @@ __global__ void encode_int8(gw_run run, uint32_t *words) {
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
         size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
         halves own = {{read(run, at), read(run, at + HALF_BLOCK)}};
-        gw_scale scale =
-            gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT, run.weight);
+        gw_scale scale = gw_scale_for(warp_max_bits(own.largest()), GW_INT8_LIMIT, run.weight);
         own.round(scale, GW_INT8_LIMIT, key_of(run, block));
         uint32_t *out = words + block * (GW_INT8_BLOCK_BYTES / 4);
         if (lane == 0)
@@ -248,8 +247,7 @@ __global__ void encode_topk(gw_run run, uint32_t kept, uint32_t *words) {
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
         size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
         halves own = {{read_with_residual(run, at), read_with_residual(run, at + HALF_BLOCK)}};
-        gw_scale scale =
-            gw_scale_for(__reduce_max_sync(ALL_LANES, own.largest()), GW_INT8_LIMIT, 0);
+        gw_scale scale = gw_scale_for(warp_max_bits(own.largest()), GW_INT8_LIMIT, 0);
         own.round(scale, GW_INT8_LIMIT, key_of(run, block));
         uint32_t *start = words + block * (bytes / 4), chosen = choose(own, kept), first = 0;
         auto *out = reinterpret_cast<uint8_t *>(start);
@@ -304,6 +302,12 @@ __global__ void decode_int8(const uint32_t *words, gw_run run) {
 }
 
 } // namespace
+
+/* The kernels of one file are loaded together, so one stands for all. */
+cudaError_t gw_kernel_find_codecs() {
+    cudaFuncAttributes attributes;
+    return cudaFuncGetAttributes(&attributes, decode_floats);
+}
 
 cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes) {
     auto *words = reinterpret_cast<uint32_t *>(bytes);

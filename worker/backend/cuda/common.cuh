@@ -79,6 +79,18 @@ GW_DEVICE float warp_max(float value) {
     return value;
 }
 
+GW_DEVICE uint32_t warp_max_bits(uint32_t value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(ALL_LANES, value);
+#else /* Turing lacks that instruction */
+    for (unsigned distance = WARP / 2; distance > 0; distance /= 2) {
+        uint32_t other = __shfl_xor_sync(ALL_LANES, value, distance);
+        value = other > value ? other : value;
+    }
+    return value;
+#endif
+}
+
 /* Every thread gets the result. Takes one T of shared memory for each warp. */
 template <typename T, typename Reduce>
 GW_DEVICE T across_block(T value, T neutral, Reduce across_warp) {

@@ -8,6 +8,19 @@
 
 typedef struct gw_cuda gw_cuda;
 
+/* The functions of cuBLAS that we call, under their own names. */
+#define GW_CUBLAS_FUNCTIONS(EACH)                                                                  \
+    EACH(cublasCreate)                                                                             \
+    EACH(cublasDestroy)                                                                            \
+    EACH(cublasGemmStridedBatchedEx)                                                               \
+    EACH(cublasGetStatusString) EACH(cublasSetMathMode) EACH(cublasSetStream)                      \
+        EACH(cublasSetWorkspace)
+#define GW_CUBLAS_POINTER(name) __typeof__(name) *(name);
+
+typedef struct gw_cublas {
+    GW_CUBLAS_FUNCTIONS(GW_CUBLAS_POINTER)
+} gw_cublas;
+
 /* Events that a pool has used as marks, kept so that a warm step creates none. */
 typedef struct gw_cuda_marks {
     gw_cuda *cuda;
@@ -21,6 +34,7 @@ struct gw_cuda {
     uint32_t block_limit;
     cudaStream_t stream;
     cudaEvent_t fences[GW_FENCE_COUNT];
+    const gw_cublas *cublas;
     cublasHandle_t blas;
     void *blas_workspace;
     gw_cuda_marks device_marks, pinned_marks;
@@ -59,6 +73,28 @@ void gw_cuda_destroy_staging(gw_cuda *cuda);
 void gw_cuda_follow(gw_staging *table, void *stream);
 void gw_cuda_show_averages(gw_staging *table);
 void gw_cuda_close_staging(gw_staging *table);
+
+/* Pinned memory for a piece of a run, which is a whole number of blocks. */
+enum {
+    GW_CUDA_PIECE_VALUES = 64 * GW_BLOCK_VALUES
+};
+
+typedef struct gw_cuda_piece {
+    union {
+        float values[GW_CUDA_PIECE_VALUES];
+        uint16_t halves[GW_CUDA_PIECE_VALUES];
+    };
+    float residual[GW_CUDA_PIECE_VALUES], next_residual[GW_CUDA_PIECE_VALUES];
+} gw_cuda_piece;
+
+/* As the codecs' kernels, but by the CPU, and with `bytes` on the host. Both wait for `stream`. */
+cudaError_t gw_cuda_encode_on_host(cudaStream_t stream, gw_cuda_piece *host, gw_coding coding,
+                                   const gw_run *run, uint8_t *bytes);
+cudaError_t gw_cuda_decode_on_host(cudaStream_t stream, gw_cuda_piece *host, gw_coding coding,
+                                   gw_reader *bytes, const gw_run *run);
+
+/* On any thread. The library stays loaded for good. */
+gw_status gw_cuda_load_blas(const gw_cublas **cublas, gw_error *error);
 
 gw_status gw_cuda_create_blas(gw_cuda *cuda, gw_error *error);
 void gw_cuda_destroy_blas(gw_cuda *cuda);

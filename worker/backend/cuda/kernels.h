@@ -106,6 +106,9 @@ cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t 
 cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t count,
                                   size_t first_index, uint64_t *sum);
 
+/* Fails if the codecs' kernels cannot run on the current GPU. */
+cudaError_t gw_kernel_find_codecs(void);
+
 /* The bytes are aligned to 4, and the values only to their own size. */
 cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes);
 cudaError_t gw_kernel_decode(gw_queue queue, gw_coding coding, const uint8_t *bytes, gw_run run);

@@ -33,16 +33,21 @@ static gw_status count_devices(int *count, gw_error *error) {
                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     if (code != cudaSuccess || *count == 0)
         return gw_fail(error, GW_INVALID, "CUDA finds no GPU (%s)", cudaGetErrorString(code));
-    for (int ordinal = 0; ordinal < *count; ordinal++) {
+    return GW_OK;
+}
+
+static gw_status check_training(int count, gw_error *error) {
+    for (int ordinal = 0; ordinal < count; ordinal++) {
         int capability = 0;
         cudaDeviceGetAttribute(&capability, cudaDevAttrComputeCapabilityMajor, ordinal);
         if (capability < OLDEST_CAPABILITY)
             return gw_fail(error, GW_INVALID,
-                           "cuda:%d is older than Ampere, the oldest that is supported "
+                           "cuda:%d is older than Ampere, the oldest that the trainer supports "
                            "(CUDA_VISIBLE_DEVICES can hide it)",
                            ordinal);
     }
-    return GW_OK;
+    const gw_cublas *cublas;
+    return gw_cuda_load_blas(&cublas, error);
 }
 
 void gw_cuda_destroy(gw_device *device) {
@@ -108,5 +113,5 @@ static gw_status open_staging(int ordinal, gw_staging **staging, gw_error *error
 }
 
 __attribute__((visibility("default"))) const gw_backend_module gw_module = {
-    GW_VERSION,   GW_CUDA_IS_EMULATED, count_devices,         open_device,
+    GW_VERSION,   GW_CUDA_IS_EMULATED, count_devices,         check_training,       open_device,
     open_staging, gw_cuda_follow,      gw_cuda_show_averages, gw_cuda_close_staging};

@@ -8,7 +8,10 @@
  * A program may compute on several streams, and names each in its turn. The stream `gathered` has
  * no work of its own: it waits for each of those when the program turns from it, and for the
  * present one when a bucket is whole. So a bucket's event, recorded there, comes after all of them.
+ *
+ * If no kernel fits the GPU, host_codecs.c does the work instead, in the order of the same streams.
  */
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "worker/backend/cuda/internal.h"
 
@@ -20,6 +23,7 @@ typedef struct direction {
     cudaStream_t stream;
     uint8_t *on_device; /* one chunk is enough, since the stream keeps its uses apart */
     uint8_t *pinned;
+    gw_cuda_piece *piece; /* in place of `on_device`, if no kernel fits */
     cudaEvent_t drained;
     cudaError_t fault;
 } direction;
@@ -27,6 +31,7 @@ typedef struct direction {
 typedef struct cuda_staging {
     gw_staging table;
     gw_cuda *cuda;
+    bool has_kernels;
     cudaStream_t compute;
     cudaStream_t gathered; /* NULL for a device that computes on its own stream alone */
     cudaEvent_t computed;
@@ -56,8 +61,12 @@ static gw_queue queue_of(const cuda_staging *staging, const direction *way) {
 static gw_status equip(cuda_staging *staging, direction *way, size_t buffers, gw_error *error) {
     gw_device *device = &staging->cuda->device;
     way->fault = cudaSuccess;
-    GW_TRY(gw_pool_allocate(device->memory, staging->buffer_bytes, way->stream,
-                            (void **)&way->on_device, error));
+    if (staging->has_kernels)
+        GW_TRY(gw_pool_allocate(device->memory, staging->buffer_bytes, way->stream,
+                                (void **)&way->on_device, error));
+    else
+        GW_TRY(gw_pool_allocate(device->pinned_memory, sizeof *way->piece, NULL,
+                                (void **)&way->piece, error));
     return gw_pool_allocate(device->pinned_memory, buffers * staging->buffer_bytes, NULL,
                             (void **)&way->pinned, error);
 }
@@ -92,7 +101,9 @@ static void end_direction(cuda_staging *staging, direction *way) {
     cudaStreamSynchronize(way->stream);
     GW_ASSERT(gw_pool_release(device->memory, way->on_device, NULL, &error) == GW_OK);
     release(&staging->table, way->pinned);
+    release(&staging->table, (uint8_t *)way->piece);
     way->on_device = way->pinned = NULL;
+    way->piece = NULL;
 }
 
 /* A fixed rank's next plan encodes the buckets that were ready, with no events to wait for. */
@@ -163,6 +174,17 @@ static void encode(gw_staging *table, uint32_t bucket, gw_coding coding, const g
     note(out, cudaMemcpyAsync(buffer, out->on_device, done, cudaMemcpyDeviceToHost, out->stream));
 }
 
+static void encode_on_host(gw_staging *table, uint32_t bucket, gw_coding coding, const gw_run *runs,
+                           size_t run_count, uint8_t *buffer) {
+    cuda_staging *staging = enter(table);
+    direction *out = &staging->out;
+    note(out, cudaStreamWaitEvent(out->stream, staging->bucket_events[bucket], 0));
+    for (const gw_run *run = runs; run < runs + run_count; run++) {
+        note(out, gw_cuda_encode_on_host(out->stream, out->piece, coding, run, buffer));
+        buffer += gw_codec_bytes(coding, run->count);
+    }
+}
+
 static gw_status encoded(gw_staging *table, gw_error *error) {
     cuda_staging *staging = enter(table);
     note(&staging->out, cudaEventRecord(staging->out.drained, staging->out.stream));
@@ -191,6 +213,13 @@ static void decode(gw_staging *table, gw_coding coding, gw_reader *bytes, const 
             note(in, gw_kernel_decode(queue_of(staging, in), coding, from, *run));
         from += run_bytes;
     }
+}
+
+static void decode_on_host(gw_staging *table, gw_coding coding, gw_reader *bytes,
+                           const gw_run *runs, size_t run_count) {
+    direction *in = &enter(table)->in;
+    for (const gw_run *run = runs; run < runs + run_count; run++)
+        note(in, gw_cuda_decode_on_host(in->stream, in->piece, coding, bytes, run));
 }
 
 /* An event that has never been recorded holds nothing up. */
@@ -229,6 +258,18 @@ static cudaError_t prepare_to_gather(cuda_staging *staging) {
     return code == cudaSuccess ? gw_cuda_create_event(&staging->computed) : code;
 }
 
+static void choose_codecs(cuda_staging *staging) {
+    cudaError_t code = gw_kernel_find_codecs();
+    staging->has_kernels = code == cudaSuccess;
+    if (staging->has_kernels)
+        return;
+    staging->table.encode = encode_on_host;
+    staging->table.decode = decode_on_host;
+    gw_log(GW_LOG_WARN,
+           "gradients pass through host memory, since no kernel of this build fits cuda:%d (%s)",
+           staging->cuda->ordinal, cudaGetErrorString(code));
+}
+
 gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
     cuda_staging *staging;
     GW_TRY(GW_NEW(staging, 1, error));
@@ -237,6 +278,7 @@ gw_status gw_cuda_create_staging(gw_cuda *cuda, gw_error *error) {
     staging->cuda = cuda;
     staging->compute = cuda->stream;
     cuda->device.staging = &staging->table;
+    choose_codecs(staging);
     for (size_t i = 0; i < ARRIVAL_BUFFERS; i++)
         note(&staging->in, gw_cuda_create_event(&staging->arrival_copied[i]));
     if (!cuda->stream)

@@ -39,11 +39,23 @@ struct cudaLaunchConfig_t {
 
 cudaError_t emulated_launch(const cudaLaunchConfig_t &config, std::function<void()> thread);
 
+/* Fails if GRADWIRE_EMULATION_NO_KERNELS is a part of that source file's name. */
+cudaError_t emulated_find_kernels(const char *file);
+
+struct cudaFuncAttributes {};
+
+template <typename Kernel>
+static cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, Kernel *kernel) {
+    return emulated_find_kernels(__BASE_FILE__);
+}
+
 template <typename... Parameters, typename... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
-                               Arguments... arguments) {
+static cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config,
+                                      void (*kernel)(Parameters...), Arguments... arguments) {
     static_assert((sizeof(Parameters) + ... + 0) <= 4096,
                   "a kernel's parameters take 4 KiB at most");
+    if (cudaError_t code = emulated_find_kernels(__BASE_FILE__))
+        return code;
     return emulated_launch(*config, [kernel, copies = std::tuple<Parameters...>(arguments...)] {
         std::apply(kernel, copies);
     });
@@ -68,11 +80,6 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
     for (unsigned lane = 0; lane < 32; lane++)
         bits |= static_cast<unsigned>(votes[lane]) << lane;
     return bits;
-}
-
-inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
-    const uint64_t *values = emulated_warp_exchange(mask, value);
-    return static_cast<unsigned>(*std::max_element(values, values + 32));
 }
 
 /* A fiber yields only at a barrier. */
