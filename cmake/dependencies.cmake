@@ -1,11 +1,15 @@
 # Finds the system's libraries and tools, and names all that are missing in one message.
 
 # Two shared builds of gRPC cannot live in one process, and conda's grpcio loads the environment's.
-# So a wheel for such an environment is built against that one.
-if(SKBUILD AND IS_DIRECTORY "${Python_ROOT_DIR}/conda-meta"
+# So pip builds against that one there. scripts/wheel names an environment of its own.
+set(GRADWIRE_CONDA "" CACHE PATH "A conda environment with gRPC, whose libraries to prefer")
+set(conda "${GRADWIRE_CONDA}")
+if(NOT conda AND SKBUILD AND IS_DIRECTORY "${Python_ROOT_DIR}/conda-meta"
    AND EXISTS "${Python_ROOT_DIR}/lib/pkgconfig/grpc.pc")
-    message(STATUS "Preferring the libraries of the conda environment ${Python_ROOT_DIR}")
     set(conda "${Python_ROOT_DIR}")
+endif()
+if(conda)
+    message(STATUS "Preferring the libraries of the conda environment ${conda}")
     list(PREPEND CMAKE_PREFIX_PATH "${conda}")
     # An RPATH, unlike a RUNPATH, also holds for what our libraries need. Without it the system's
     # oneDNN brings the system's libstdc++, which is too old for that gRPC.
