@@ -251,7 +251,7 @@ def test_pip_installs_a_library_that_loads(venv, tmp_path):
         venv / "python", "-m", "gradwire.tokenize", "a", "--tokenizer=b", "--output=c"
     )
     assert outcome.code == 2
-    assert "pip install 'tokenizers<1'" in outcome.stderr
+    assert "pip install pyarrow 'tokenizers<1'" in outcome.stderr
 
 
 def stock_client(python, script, cluster):
