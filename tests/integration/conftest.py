@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 from cluster import Cluster
+from gpu import DEVICES, open_harness
 from jobs import Job
 from network import Network
 from programs import environment
@@ -26,6 +27,12 @@ def here(cluster, monkeypatch):
     cluster.add("server")
     for name, value in environment(cluster).items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(params=DEVICES)
+def gpu(request, tmp_path):
+    with open_harness(request.param, tmp_path) as harness:
+        yield harness
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ import traceback
 import pytest
 from cluster import BUILD, ROOT
 
-LIBRARY = BUILD / "lib" / "libgradwire.so"
+LIBRARY = BUILD / "lib" / "libgradwire.so.0"
+_CACHE = BUILD / "CMakeCache.txt"  # which an unpacked wheel lacks
 
 needs_plain_build = pytest.mark.skipif(
-    bool(re.search(r"GRADWIRE_SANITIZE:STRING=\w", (BUILD / "CMakeCache.txt").read_text())),
+    _CACHE.exists() and bool(re.search(r"GRADWIRE_SANITIZE:STRING=\w", _CACHE.read_text())),
     reason="Python cannot load a library that was built with a sanitizer",
 )
 

@@ -154,7 +154,7 @@ def ingredients(kind, dropout):
 
 
 def outcome_of(trainer, output):
-    weights = {name: t.float().numpy() for name, t in trainer.model.state_dict().items()}
+    weights = {name: t.float().cpu().numpy() for name, t in trainer.model.state_dict().items()}
     timed = ("runtime", "per_second", "preparation_time")
     history = [
         {name: value for name, value in entry.items() if not name.endswith(timed)}
