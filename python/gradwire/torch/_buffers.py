@@ -6,7 +6,7 @@ which worker ran which slot, or in what order.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwire._connection import Error
 from gradwire.torch import _sketch
@@ -17,6 +17,10 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 def is_statistic(name: str) -> bool:
     return name.rpartition(".")[2] in _STATISTICS
+
+
+class Counters(nn.Module):
+    """Its buffers move in a step that is not finite too, so it must keep them finite itself."""
 
 
 class _Group:
@@ -125,15 +129,18 @@ class _FromFirstSlot(_Group):
 
 class Buffers:
     def __init__(self, parts: Parts) -> None:
-        alike: dict[tuple[bool, torch.dtype, torch.device], dict[str, Tensor]] = {}
+        counters = {id(m._buffers) for m in parts.modules.values() if isinstance(m, Counters)}
+        alike: dict[tuple[bool, bool, torch.dtype, torch.device], dict[str, Tensor]] = {}
         for name, buffer in parts.buffers().items():
             if buffer.layout == torch.strided:
-                key = is_statistic(name), buffer.dtype, buffer.device
+                is_counter = id(parts.place_of(name)[0]) in counters
+                key = is_statistic(name), is_counter, buffer.dtype, buffer.device
                 alike.setdefault(key, {})[name] = buffer
         self._groups = [
             (_Averaged if is_averaged else _FromFirstSlot)(parts, buffers)
-            for (is_averaged, _, _), buffers in alike.items()
+            for (is_averaged, *_), buffers in alike.items()
         ]
+        self._are_counters = [is_counter for _, is_counter, *_ in alike]
         self.size = sum(group.size for group in self._groups)
 
     def _shares(self, values: Tensor) -> list[tuple[_Group, Tensor]]:
@@ -161,6 +168,7 @@ class Buffers:
             group.restore()
 
     @torch.no_grad()
-    def move(self, means: Tensor) -> None:
-        for group, share in self._shares(means):
-            group.move(share)
+    def move(self, means: Tensor, is_finite: bool) -> None:
+        for (group, share), is_counter in zip(self._shares(means), self._are_counters, strict=True):
+            if is_finite or is_counter:
+                group.move(share)

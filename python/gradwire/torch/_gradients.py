@@ -215,5 +215,4 @@ class Gradients:
                 parameter.grad = average
             else:
                 parameter.grad = torch.empty_like(parameter, dtype=dtype).copy_(average)
-        if outcome.finite:
-            self._buffers.move(averages[1])
+        self._buffers.move(averages[1], outcome.finite)

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from gradwire.torch._buffers import Counters
 
 _METRIC_LIMIT = 30
 _COUNTS = 3  # the operations, the input tokens, and TRL's tokens
@@ -40,7 +42,7 @@ def add_metrics(trainer: Any, mode: str, captured: Mapping[str, list[float]]) ->
         metrics.setdefault(name, []).extend(values)
 
 
-class Tallies(nn.Module):
+class Tallies(Counters):
     """A step moves a buffer of this name by the mean of its slots' changes."""
 
     running_mean: Tensor
@@ -77,7 +79,7 @@ class Tallies(nn.Module):
         self.running_mean[_FIGURES + 2 * slot :][:2] = pair
 
     def losses(self, batches: int) -> list[float]:
-        """Of a committed step's batches. In a step that is not finite, no buffer has moved."""
+        """Of a committed step's batches. One that was not finite is NaN."""
         pairs = (self.running_mean[_FIGURES:].double() * batches).view(-1, 2)[:batches].tolist()
         return [loss if is_finite else math.nan for loss, is_finite in pairs]
 
