@@ -66,6 +66,7 @@ class Gradients:
         ]
         self._memory = GradientMemory(self.entries, self.device)
         self._losses: dict[int, float] = {}  # of each slot, when it was last computed here
+        self._has_used_all = False  # in a slot that counts in this step
         self._sink: Callable[[int], None] | None = None  # during a slot's backward pass
 
     @contextmanager
@@ -123,7 +124,8 @@ class Gradients:
             exchange.begin(slot, weight)
         used = self._backward(loss, side, exchange)
         places = [self._memory.place(side, index) for index in (0, 1)]
-        places[0].copy_(torch.tensor(used))
+        self._has_used_all |= weight > 0 and all(used)
+        places[0].copy_(torch.tensor(used, dtype=torch.float32, device="cpu"), non_blocking=True)
         self._buffers.measure(slot, places[1])
         with _exchanging():
             _parameters.follow_stream(exchange, self.device)
@@ -147,6 +149,7 @@ class Gradients:
         exchange = step.exchange
         exchange.connection.memory["gradients"] = self._memory
         self._memory.begin_step()
+        self._has_used_all = False
         averages = self._memory.averages
         with _exchanging():
             _parameters.follow_stream(exchange, self.device)
@@ -206,7 +209,8 @@ class Gradients:
         return bool(flushes)
 
     def _deliver(self, averages: list[Tensor], outcome: Outcome) -> None:
-        shares = averages[0].tolist()
+        """Reading the shares would make the host wait for a GPU."""
+        shares = [1.0] * len(self._parameters) if self._has_used_all else averages[0].tolist()
         for parameter, share, average in zip(self._parameters, shares, averages[2:], strict=True):
             if share <= 0:
                 continue
