@@ -40,9 +40,6 @@ gw_status gw_client_read_job(const char *path, const gw_texts *overrides, gw_set
 gw_status gw_client_open_inputs(const gw_settings *settings, bool has_data, gw_inputs *inputs,
                                 gw_error *error) {
     GW_TRY(gw_inputs_open_model(inputs, settings, error));
-    if (inputs->origin.has_dropout)
-        gw_log(GW_LOG_WARN, "job=%s the model's config asks for dropout, which Gradwire leaves out",
-               settings->name);
     return has_data ? gw_inputs_open_data(inputs, settings, error) : GW_OK;
 }
 

@@ -10,7 +10,8 @@ typedef enum gw_random_purpose {
     GW_RANDOM_WEIGHTS = 1,
     GW_RANDOM_SAMPLES = 2,
     GW_RANDOM_ROUNDING = 3,
-    GW_RANDOM_GENERATION = 4
+    GW_RANDOM_GENERATION = 4,
+    GW_RANDOM_DROPOUT = 5
 } gw_random_purpose;
 
 /* Draw number `counter` of the sequence `key`, as in SplitMix64. A draw can key another sequence.

@@ -51,7 +51,8 @@ void gw_change_compare_settings(gw_change *change, const gw_settings *then,
         const char *prefix;
         gw_change_kind kind;
         const char *heading;
-    } rules[] = {{"model.", GW_CHANGE_MODEL, "the model has changed"},
+    } rules[] = {{"model.dropout", GW_CHANGE_TRAINING},
+                 {"model.", GW_CHANGE_MODEL, "the model has changed"},
                  {"data.validation", GW_CHANGE_TRAINING, "the data has changed"},
                  {"train.batch", GW_CHANGE_TRAINING},
                  {"train.slots", of_slots},
@@ -63,14 +64,15 @@ void gw_change_compare_settings(gw_change *change, const gw_settings *then,
                  {"exchange.codec", GW_CHANGE_TRAINING},
                  {"exchange.ratio", GW_CHANGE_TRAINING}};
     for (const gw_key *key = gw_keys; key < gw_keys + gw_key_count; key++) {
-        for (size_t i = 0; i < GW_COUNT(rules); i++) {
-            gw_short_text numbers[2];
-            if (strncmp(key->name, rules[i].prefix, strlen(rules[i].prefix)) == 0 &&
-                can_be_compared(key, then, now))
-                gw_change_compare(change, rules[i].kind, rules[i].heading, key->name,
-                                  gw_setting_text(then, key->name, &numbers[0]),
-                                  gw_setting_text(now, key->name, &numbers[1]));
-        }
+        gw_short_text numbers[2];
+        size_t i = 0; /* the first rule that matches */
+        while (i < GW_COUNT(rules) &&
+               strncmp(key->name, rules[i].prefix, strlen(rules[i].prefix)) != 0)
+            i++;
+        if (i < GW_COUNT(rules) && can_be_compared(key, then, now))
+            gw_change_compare(change, rules[i].kind, rules[i].heading, key->name,
+                              gw_setting_text(then, key->name, &numbers[0]),
+                              gw_setting_text(now, key->name, &numbers[1]));
     }
 }
 

@@ -67,7 +67,9 @@ static void compare_model_key(gw_change *change, const gw_checkpoint *then,
                               const gw_checkpoint *now, const char *key) {
     char name[64];
     gw_format(name, sizeof name, "model.%s", key);
-    gw_change_compare(change, GW_CHANGE_MODEL, "the model has changed", name,
+    bool is_of_training = strcmp(key, "dropout") == 0;
+    gw_change_compare(change, is_of_training ? GW_CHANGE_TRAINING : GW_CHANGE_MODEL,
+                      is_of_training ? NULL : "the model has changed", name,
                       text_in(then->model, key), text_in(now->model, key));
 }
 

@@ -40,6 +40,8 @@ const gw_key gw_keys[] = {
      "all but gpt2: the base of the rotary positions"},
     {KEY(model.experts), GW_KEY_INTEGER, 1, 256, "8", "mixtral: MLPs in each block"},
     {KEY(model.experts_per_token), GW_KEY_INTEGER, 1, 256, "2", "mixtral: how many a token uses"},
+    {KEY(model.dropout), GW_KEY_NUMBER, 0, 1, NULL,
+     "the rate of every dropout that the family has (default: 0, or as the config of model.from says)", .below_most = true},
 
     {KEY(data.path), GW_KEY_PATH, 0, 0, NULL, "the training data: a file, a directory or a glob"},
     {KEY(data.format), GW_KEY_CHOICE, 0, 0, NULL, "how to read it (default: detected)", formats},

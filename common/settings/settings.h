@@ -26,7 +26,7 @@ typedef struct gw_settings {
         gw_path from;
         uint64_t family, layers, heads, width, vocab, context;
         uint64_t hidden_width, kv_heads, head_width, window, tied, experts, experts_per_token;
-        double rope_theta;
+        double rope_theta, dropout;
     } model;
     struct {
         gw_path path;

@@ -58,6 +58,24 @@ static void embedding(trial *t, const uint32_t *s) {
     RUN(embed_backward, &d);
 }
 
+static gw_dropout dropout_of(uint32_t percent) {
+    return (gw_dropout){77, UINT32_MAX, (uint32_t)(percent * 0x1p32 / 100),
+                        100.0F / (float)(100 - percent)};
+}
+
+/* sequences, context, width, the rate in percent: for a branch, and for the stream */
+static void drop(trial *t, const uint32_t *s) {
+    for (int variant = 0; variant < 4; variant++) {
+        gw_drop d = {dropout_of(s[3]),       s[0], s[1], s[2], .is_float = variant >= 2,
+                     .backward = variant % 2};
+        d.values =
+            IN_OUT("values", d.is_float ? FLOATS : ACTIVATIONS, (size_t)s[0] * s[1] * s[2], 1);
+        if (!d.is_float)
+            d.bias = trial_tensor(t, "bias", FLOATS, d.backward ? UPDATED : READ, s[2], -1, 1);
+        RUN(drop, &d);
+    }
+}
+
 /* rows, width, whether there is a branch, whether it is an RMS norm */
 static void norm(trial *t, const uint32_t *s) {
     size_t values = (size_t)s[0] * s[1];
@@ -140,11 +158,12 @@ static void rotate(trial *t, const uint32_t *s) {
     }
 }
 
-/* After those, the window. */
+/* After those, the window, and the rate of dropout in percent. */
 static void attention(trial *t, const uint32_t *s) {
     size_t rows = (size_t)s[0] * s[1], values = rows * s[2] * s[3];
     gw_attention a = random_attention(t, s, READ);
     a.window = s[5];
+    a.dropout = s[6] ? dropout_of(s[6]) : (gw_dropout){0};
     a.out = OUT("out", ACTIVATIONS, values);
     const void *d_out = IN("d_out", ACTIVATIONS, values, 1);
     void *d_qkv = OUT("d_qkv", ACTIVATIONS, rows * gw_qkv_width(&a));
@@ -363,8 +382,8 @@ static void staging(trial *t, const uint32_t *s) {
 }
 
 /* layers, heads, width, vocab, context, sequences; for a Llama, kv heads and head width; and for a
- * Mixtral, experts and those chosen; then any other family, and the window. The head is untied
- * where the vocabulary is odd. */
+ * Mixtral, experts and those chosen; then any other family, the window, and the rate of dropout in
+ * percent. The head is untied where the vocabulary is odd. */
 static gw_pass random_model(trial *t, const uint32_t *s, gw_parameters *parameters) {
     gw_model_shape shape = {s[0], s[1], s[2], 4 * s[2], s[3], s[4] + 3, 1e-5F};
     if (s[6])
@@ -374,6 +393,8 @@ static gw_pass random_model(trial *t, const uint32_t *s, gw_parameters *paramete
                                  s[3] % 2, 100};
     shape.family = s[10] ? (gw_family)s[10] : shape.family;
     shape.window = s[11];
+    shape.dropout.attention = s[12] / 100.0;
+    shape.dropout.embedding = shape.dropout.residual = s[6] ? 0 : s[12] / 100.0;
     trial_require(t, gw_parameters_init(parameters, &shape, &t->error));
     gw_pass pass = {.weights = IN("weights", FLOATS, parameters->values, 2 / sqrt(s[2]))};
     pass.product_weights = pass.weights;
@@ -491,6 +512,11 @@ const backend_case backend_cases[] = {
     {CASE(embedding, 2, 9, 16, 30, 1), .exact = true},
     {CASE(embedding, 17, 1024, 768, 50257), .exact = true, .large = true},
 
+    {CASE(drop, 1, 1, 1, 1)},
+    {CASE(drop, 3, 13, 37, 10)},
+    {CASE(drop, 5, 70, 520, 60)},
+    {CASE(drop, 23, 1024, 768, 10), .large = true},
+
     {CASE(norm, 1, 1, 1)},
     {CASE(norm, 5, 7, 0)},
     {CASE(norm, 33, 131, 1)},
@@ -547,6 +573,10 @@ const backend_case backend_cases[] = {
     {CASE(attention, 1, 531, 2, 6, 1, 37)},
     {CASE(attention, 1, 531, 1, 8, 1, 300)},
     {CASE(attention, 1, 20, 2, 8, 1, 21)},
+    {CASE(attention, 2, 13, 3, 7, 0, 0, 30)},
+    {CASE(attention, 2, 70, 4, 16, 2, 0, 10)},
+    {CASE(attention, 1, 300, 2, 8, 1, 37, 10)},
+    {CASE(attention, 5, 520, 12, 64, 0, 0, 10), .large = true},
     {CASE(attention, 3, 1100, 8, 64, 2, 333), .large = true},
     {CASE(attention, 23, 520, 12, 64, 3), .large = true},
     {CASE(attention, 23, 520, 12, 64), .large = true},
@@ -619,6 +649,7 @@ const backend_case backend_cases[] = {
 
     {CASE(decoder, 2, 3, 21, 257, 13, 3)},
     {CASE(decoder, 1, 2, 32, 70, 40, 2)},
+    {CASE(decoder, 2, 2, 32, 70, 13, 3, 0, 0, 0, 0, 0, 0, 20)},
     {CASE(decoder, 2, 12, 768, 5000, 300, 2), .large = true},
     {CASE(decoder, 2, 6, 21, 257, 13, 3, 2, 6)},
     {CASE(decoder, 1, 2, 32, 70, 20, 2, 1, 16)},

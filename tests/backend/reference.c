@@ -68,6 +68,37 @@ static void embed_backward(gw_device *device, const gw_embedding *d) {
     }
 }
 
+static uint64_t split_mix(uint64_t key, uint64_t counter) {
+    uint64_t z = key + 11400714819323198485U * (counter + 1);
+    z = (z ^ z / (1U << 30)) * 13787848793156543929U;
+    z = (z ^ z / (1U << 27)) * 10723151780598845931U;
+    return z ^ z / (1U << 31);
+}
+
+static double dropout_factor(const gw_dropout *d, size_t sequence, size_t head, size_t row,
+                             size_t column) {
+    const uint64_t wrap = 1ULL << 32;
+    if (d->threshold == 0)
+        return 1;
+    uint64_t mask = split_mix(split_mix(d->key, d->first_sample + sequence), head);
+    uint64_t x = (mask + row * 2246822507U + column * 2654435761U) % wrap;
+    x = ((x ^ x / 65536) * 2146121005U + mask / wrap) % wrap;
+    return (x ^ x / 32768) * 2221713035U % wrap < d->threshold ? 0 : d->scale;
+}
+
+static void drop(gw_device *device, const gw_drop *d) {
+    gw_device of_values = {.precision = d->is_float ? GW_FP32 : device->precision};
+    for (size_t at = 0, width = d->width; at < (size_t)d->sequences * d->context * width; at++) {
+        size_t row = at / width, column = at % width;
+        double value =
+            get(&of_values, d->values, at) + (d->backward ? 0 : value_or(d->bias, column, 0));
+        value *= dropout_factor(&d->dropout, row / d->context, 0, row % d->context, column);
+        put(&of_values, d->values, at, value);
+        if (d->backward && d->bias)
+            add(&d->bias[column], value);
+    }
+}
+
 static void norm(gw_device *device, const gw_norm *n) {
     for (size_t row = 0; row < n->rows; row++) {
         size_t start = row * n->width;
@@ -231,8 +262,8 @@ static void softmax(double *values, size_t count) {
 }
 
 /* One query of one head. `qkv` and `d_qkv` begin at the sequence's first row. */
-static void attend(const gw_attention *a, size_t position, size_t head, const double *qkv,
-                   double *out, const double *d_out, double *d_qkv) {
+static void attend(const gw_attention *a, size_t sequence, size_t position, size_t head,
+                   const double *qkv, double *out, const double *d_out, double *d_qkv) {
     size_t stride = qkv_width(a), q = position * stride + head * a->head_width;
     size_t keys = (a->heads + head * a->kv_heads / a->heads) * a->head_width;
     size_t values = keys + (size_t)a->kv_heads * a->head_width;
@@ -243,18 +274,20 @@ static void attend(const gw_attention *a, size_t position, size_t head, const do
     for (size_t key = 0; a->window && key + a->window <= position; key++)
         weights[key] = -INFINITY;
     softmax(weights, position + 1);
-    for (size_t key = 0; key <= position; key++)
+    for (size_t key = 0; key <= position; key++) {
+        double kept = dropout_factor(&a->dropout, sequence, head, position, key);
         for (size_t i = 0; i < a->head_width; i++)
-            out[i] += weights[key] * qkv[key * stride + values + i];
+            out[i] += weights[key] * kept * qkv[key * stride + values + i];
+    }
     for (size_t key = 0; key <= position && d_out; key++) {
         size_t k = key * stride + keys, v = key * stride + values;
-        double d_score = 0;
+        double d_score = 0, kept = dropout_factor(&a->dropout, sequence, head, position, key);
         for (size_t i = 0; i < a->head_width; i++)
-            d_score += weights[key] * d_out[i] * (qkv[v + i] - out[i]) * scale;
+            d_score += weights[key] * d_out[i] * (kept * qkv[v + i] - out[i]) * scale;
         for (size_t i = 0; i < a->head_width; i++) {
             d_qkv[q + i] += d_score * qkv[k + i];
             d_qkv[k + i] += d_score * qkv[q + i];
-            d_qkv[v + i] += weights[key] * d_out[i];
+            d_qkv[v + i] += weights[key] * kept * d_out[i];
         }
     }
     free(weights);
@@ -272,8 +305,8 @@ static void attention_backward(gw_device *device, const gw_attention *a, const v
         d_out[at] = get(device, d_out_values, at);
     for (size_t at = 0; at < count; at += a->head_width) {
         size_t position = at / width % a->context, start = (at / width - position) * stride;
-        attend(a, position, at % width / a->head_width, qkv + start, out + at, d_out + at,
-               d_qkv + start);
+        attend(a, at / width / a->context, position, at % width / a->head_width, qkv + start,
+               out + at, d_out + at, d_qkv + start);
     }
     for (size_t at = 0; at < count && !d_out_values; at++)
         put(device, a->out, at, out[at]);
@@ -310,7 +343,8 @@ static void cached_attention(gw_device *device, const gw_attention *a, const gw_
         }
     }
     for (size_t at = 0; at < a->context * width; at += a->head_width)
-        attend(a, cache->known + at / width, at % width / a->head_width, qkv, out + at, NULL, NULL);
+        attend(a, 0, cache->known + at / width, at % width / a->head_width, qkv, out + at, NULL,
+               NULL);
     for (size_t at = 0; at < a->context * width; at++)
         put(device, a->out, at, out[at]);
     free(qkv);
@@ -462,6 +496,7 @@ void become_reference(gw_device *device) {
     table.matmul = matmul;
     table.embed = embed;
     table.embed_backward = embed_backward;
+    table.drop = drop;
     table.norm = norm;
     table.norm_backward = norm_backward;
     table.gelu = gelu;

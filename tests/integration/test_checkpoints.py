@@ -69,8 +69,11 @@ def kill_when(arguments, condition, delay=0.0):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"train.precision": "bf16", "model.family": "mixtral", "model.experts": 4}],
-    ids=["gpt2", "mixtral in bf16"],
+    [
+        {"model.dropout": 0.1},
+        {"train.precision": "bf16", "model.family": "mixtral", "model.experts": 4},
+    ],
+    ids=["gpt2 with dropout", "mixtral in bf16"],
 )
 def test_kills_inside_saves_and_resumes_on_other_workers_change_no_bit(job, settings):
     settings = settings | {"train.steps": 60, "train.eval_every": 3, "model.width": 96}

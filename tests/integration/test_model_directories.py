@@ -196,6 +196,7 @@ SECOND_SLIDES = {"layer_types": ["full_attention", "sliding_attention"]}
         ("llama", OLD_SPELLING | {"rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("llama", {"sliding_window": 3}),
         ("mixtral", {"sliding_window": 3}),
+        ("gpt2", {"attn_pdrop": 0.5, "embd_pdrop": 0.5, "resid_pdrop": 0.5}),  # not in evaluation
         ("mistral", {"sliding_window": None}),
         ("mistral", NOTHING_OPTIONAL | {"sliding_window": ABSENT}),
         ("qwen2", NO_TYPES | {"sliding_window": 3, "max_window_layers": 0}),
@@ -226,6 +227,8 @@ def test_a_config_means_what_it_means_to_transformers(directory, name, change):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"tie_word_embeddings": False}, "tie_word_embeddings"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("gpt2", {"resid_pdrop": 1}, "resid_pdrop must be a number from 0 to below 1"),
+        ("llama", {"attention_dropout": "0.1"}, "attention_dropout must be a number"),
         ("gpt2", {"n_head": 4}, "4 heads do not divide the width of 21"),
         ("gpt2", {"n_layer": 3}, "lacks the tensor transformer.h.2.ln_1.weight"),
         ("gpt2", {"n_layer": 1}, "transformer.h.1.attn.c_attn.bias has no place"),
@@ -334,15 +337,6 @@ def test_an_index_names_only_files_that_lie_beside_it(job, directory):
         changed = {name: outside if file == moved else file for name, file in names.items()}
         model.configure({"weight_map": changed}, INDEX)
         assert "not the name of a file beside the index" in model.refusal()
-
-
-@pytest.mark.parametrize(
-    ("name", "change", "notices"),
-    [("gpt2", {"attn_pdrop": 0.1}, 1), ("llama", {"attention_dropout": 0.1}, 1), ("llama", {}, 0)],
-)
-def test_dropout_gets_one_notice(job, directory, name, change, notices):
-    directory(name).configure(change)
-    assert job.train(workers=2).stderr.count("dropout, which") == notices
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ static gw_status run(char **arguments, gw_error *error) {
                                   .aux_weight = strtof(arguments[7], NULL),
                                   .gradients = replica.gradients[0],
                                   .gradient_scale = 1 / (float)(sequences * context),
-                                  .accumulate = first > 0});
+                                  .accumulate = first > 0,
+                                  .first_sample = first});
     GW_TRY(GW_NEW(gradients, inputs.parameters.values, error));
     device->table->download(device, gradients, replica.gradients[0],
                             inputs.parameters.values * sizeof(float));

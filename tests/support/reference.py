@@ -4,7 +4,9 @@ import io
 import os
 import struct
 import subprocess
+from contextlib import nullcontext
 
+import dropout_masks
 import numpy as np
 import torch
 from cluster import BUILD
@@ -20,7 +22,7 @@ def random_model(directory, model_type="gpt2", **shape):
     """Every value is random, biases and gains too, so no mistake can hide behind a 0 or a 1."""
     torch.manual_seed(0)
     plain = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0} if model_type == "gpt2" else {}
-    config = AutoConfig.for_model(model_type, **shape, **plain, bos_token_id=0, eos_token_id=0)
+    config = AutoConfig.for_model(model_type, **(plain | shape), bos_token_id=0, eos_token_id=0)
     model = AutoModelForCausalLM.from_config(config, **IN_ANY_PRECISION)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -81,7 +83,10 @@ def errors_of_one_pass(directory, shape, sequences, micro_batch, device, precisi
     """The relative error of the losses, and of each tensor's gradient."""
     model = random_model(directory, **shape)
     windows = torch.randint(shape["vocab_size"], (sequences, positions_of(shape) + 1))
-    losses = {"loss": loss_of(model, windows), "aux_loss": aux_loss_of(model, windows, micro_batch)}
+    has_dropout = any("drop" in key for key in shape)
+    with dropout_masks.given_to(model, 0, range(sequences)) if has_dropout else nullcontext():
+        losses = {"loss": loss_of(model, windows)}
+    losses["aux_loss"] = aux_loss_of(model, windows, micro_batch)
     (losses["loss"] + AUX_WEIGHT * losses["aux_loss"]).backward()
     windows.numpy().astype("<u4").tofile(directory / "tokens")
     arguments = [directory, directory / "tokens", sequences, micro_batch, device, precision]
@@ -169,4 +174,8 @@ LLAMA_RELATIVES = [
     llama_shape(3, 2, 1, 32, 23, 35, 300, model_type="qwen2", **SLIDING),
     llama_shape(1, 4, 2, 24, 23, 35, 300, model_type="qwen3", head_dim=16, **SLIDING),
 ]
-ALL_SHAPES = AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES + LLAMA_RELATIVES
+DROPOUT_SHAPES = [
+    shape(2, 3, 21, 70, 257, attn_pdrop=0.3, embd_pdrop=0.1, resid_pdrop=0.2),
+    MISTRAL | {"max_position_embeddings": 71, "attention_dropout": 0.25},
+]
+ALL_SHAPES = AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES + LLAMA_RELATIVES + DROPOUT_SHAPES

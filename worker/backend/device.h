@@ -35,6 +35,7 @@ typedef struct gw_device_table {
     void (*matmul)(gw_device *device, const gw_matmul *product);
     void (*embed)(gw_device *device, const gw_embedding *embedding);
     void (*embed_backward)(gw_device *device, const gw_embedding *gradients);
+    void (*drop)(gw_device *device, const gw_drop *drop);
     void (*norm)(gw_device *device, const gw_norm *norm);
     void (*norm_backward)(gw_device *device, const gw_norm *norm,
                           const gw_norm_gradients *gradients);

@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "common/base/numbers.h"
+#include "worker/backend/dropout.h"
 
 /* c[m, n] = a[m, k] * b[k, n] */
 typedef struct gw_matmul {
@@ -58,6 +59,16 @@ typedef struct gw_embedding {
     float *token_table, *position_table, *x;
 } gw_embedding;
 
+/* Dropout of [sequences, context, width] values, in place. */
+typedef struct gw_drop {
+    gw_dropout dropout;
+    uint32_t sequences, context, width;
+    void *values;
+    bool is_float; /* whatever the precision: the residual stream */
+    bool backward;
+    float *bias; /* as in gw_rotation: added before, or backward, added to afterwards */
+} gw_drop;
+
 /* Adds a branch to the residual stream, and normalises the sum. */
 typedef struct gw_norm {
     uint32_t rows, width;
@@ -103,10 +114,11 @@ typedef struct gw_swiglu {
  * serves heads / kv_heads neighbouring query heads. */
 typedef struct gw_attention {
     uint32_t sequences, context, heads, kv_heads, head_width;
-    void *qkv;         /* [rows, heads + 2 * kv_heads, head_width] */
-    const float *bias; /* for `qkv`; may be NULL */
-    void *out;         /* [rows, heads, head_width] */
-    uint32_t window;   /* unless 0, query q sees only the keys k with q - window < k <= q */
+    void *qkv;          /* [rows, heads + 2 * kv_heads, head_width] */
+    const float *bias;  /* for `qkv`; may be NULL */
+    void *out;          /* [rows, heads, head_width] */
+    uint32_t window;    /* unless 0, query q sees only the keys k with q - window < k <= q */
+    gw_dropout dropout; /* of the weights, after the softmax; never with a cache */
 } gw_attention;
 
 /* The first key that a query sees. */

@@ -36,8 +36,6 @@ static const struct {
                 [GW_FAMILY_QWEN2] = {22016, 151936, 32768, 1e-6F, 1e4, 4096, 32},
                 [GW_FAMILY_QWEN3] = {22016, 151936, 32768, 1e-6F, 1e4, 4096, 32, 128}};
 
-static const char *const gpt2_dropouts[] = {"attn_pdrop", "embd_pdrop", "resid_pdrop"};
-
 static const char *text_or(json_t *json, const char *key, const char *fallback) {
     json_t *value = json_object_get(json, key);
     return !value ? fallback : json_is_string(value) ? json_string_value(value) : "not a word";
@@ -60,6 +58,15 @@ static gw_status read_epsilon(json_t *json, const char *key, float fallback, flo
     if (!(number > 0 && number <= 1) || (float)number == 0)
         return gw_fail(error, GW_INVALID, "%s must be above 0, and at most 1", key);
     *out = (float)number;
+    return GW_OK;
+}
+
+static gw_status read_rate(json_t *json, const char *key, double fallback, double *out,
+                           gw_error *error) {
+    json_t *value = gw_json_given(json, key);
+    *out = value ? json_number_value(value) : fallback;
+    if ((value && !json_is_number(value)) || !(*out >= 0 && *out < 1))
+        return gw_fail(error, GW_INVALID, "%s must be a number from 0 to below 1", key);
     return GW_OK;
 }
 
@@ -143,10 +150,9 @@ static gw_status read_gpt2(json_t *json, gw_model_config *config, gw_error *erro
     GW_TRY(require_switch(json, "scale_attn_weights", true, error));
     GW_TRY(require_switch(json, "scale_attn_by_inverse_layer_idx", false, error));
     GW_TRY(require_switch(json, "tie_word_embeddings", true, error));
-    for (size_t i = 0; i < GW_COUNT(gpt2_dropouts); i++) {
-        json_t *rate = json_object_get(json, gpt2_dropouts[i]);
-        config->has_dropout |= !rate || json_number_value(rate) > 0;
-    }
+    GW_TRY(read_rate(json, "attn_pdrop", 0.1, &shape->dropout.attention, error));
+    GW_TRY(read_rate(json, "embd_pdrop", 0.1, &shape->dropout.embedding, error));
+    GW_TRY(read_rate(json, "resid_pdrop", 0.1, &shape->dropout.residual, error));
     GW_TRY(read_size(json, either(json, "n_layer", "num_hidden_layers"), 12, 1024, &shape->layers,
                      error));
     GW_TRY(read_size(json, either(json, "n_head", "num_attention_heads"), 12, 1024, &shape->heads,
@@ -292,7 +298,7 @@ static gw_status read_llama(json_t *json, gw_model_config *config, gw_error *err
     if (family != GW_FAMILY_QWEN2) /* whose biases no key decides */
         GW_TRY(require_switch(json, "attention_bias", false, error));
     GW_TRY(require_switch(json, "mlp_bias", false, error));
-    config->has_dropout = json_number_value(json_object_get(json, "attention_dropout")) > 0;
+    GW_TRY(read_rate(json, "attention_dropout", 0, &shape->dropout.attention, error));
     GW_TRY(read_switch(json, "tie_word_embeddings", &is_tied, error));
     shape->has_own_head = !is_tied;
 
@@ -346,11 +352,18 @@ static double as_typed(float value) {
 }
 
 static json_t *describe_gpt2(const gw_model_shape *shape) {
-    return json_pack("{s:i, s:i, s:i, s:i, s:i, s:f, s:f, s:f, s:f}", "n_layer", shape->layers,
-                     "n_head", shape->heads, "n_embd", shape->width, "n_inner", shape->hidden_width,
+    return json_pack("{s:i, s:i, s:i, s:i, s:i, s:f}", "n_layer", shape->layers, "n_head",
+                     shape->heads, "n_embd", shape->width, "n_inner", shape->hidden_width,
                      "n_positions", shape->positions, "layer_norm_epsilon",
-                     as_typed(shape->norm_epsilon), gpt2_dropouts[0], 0.0, gpt2_dropouts[1], 0.0,
-                     gpt2_dropouts[2], 0.0);
+                     as_typed(shape->norm_epsilon));
+}
+
+static json_t *describe_dropout(const gw_model_shape *shape) {
+    const gw_dropout_rates *rates = &shape->dropout;
+    if (shape->family != GW_FAMILY_GPT2)
+        return json_pack("{s:f}", "attention_dropout", rates->attention);
+    return json_pack("{s:f, s:f, s:f}", "attn_pdrop", rates->attention, "embd_pdrop",
+                     rates->embedding, "resid_pdrop", rates->residual);
 }
 
 /* With the rotary base in both spellings, so that any version of transformers finds it. */
@@ -391,6 +404,7 @@ gw_status gw_model_config_write(const gw_model_config *origin, const gw_model_sh
     bool built = !json_object_update_new(json, json_pack("{s:[s], s:s, s:s}", "architectures",
                                                          families[shape->family].with_head, "dtype",
                                                          "float32", "torch_dtype", "float32"));
+    built &= !json_object_update_new(json, describe_dropout(shape));
     json_dumpf(json, file, JSON_INDENT(2) | JSON_SORT_KEYS | JSON_REAL_PRECISION(15));
     json_decref(json);
     fputc('\n', file);

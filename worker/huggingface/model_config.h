@@ -8,7 +8,6 @@
 
 typedef struct gw_model_config {
     gw_model_shape shape;
-    bool has_dropout;
     void *json; /* all of it, which goes into the output */
 } gw_model_config;
 

@@ -22,7 +22,6 @@ static gw_status read_config(gw_pretrained *model, const char *directory, gw_err
     if (status != GW_OK)
         return gw_fail_within(error, "%s", path.text);
     model->shape = model->config->shape;
-    model->has_dropout = model->config->has_dropout;
     return gw_file_set_add(&model->files, GW_CONFIG_FILE, error);
 }
 

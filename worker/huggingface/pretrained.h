@@ -10,7 +10,7 @@
 typedef struct gw_pretrained {
     gw_model_config *config; /* NULL for a new model */
     gw_model_shape shape;
-    bool has_dropout, has_tokenizer;
+    bool has_tokenizer;
     gw_file_set files;      /* all that a job needs of the directory, the companions too */
     gw_file_set companions; /* the tokenizer's and generation's files, which go into the output */
     gw_weight_files weights;

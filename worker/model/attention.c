@@ -19,7 +19,8 @@ static gw_attention attention_at(const gw_decoder *d, uint32_t layer, uint32_t p
                           .qkv = d->blocks[layer].qkv,
                           .bias = d->rotations ? NULL : bias_at(d, layer),
                           .out = d->blocks[layer].attended,
-                          .window = slides ? shape->window : 0};
+                          .window = slides ? shape->window : 0,
+                          .dropout = gw_dropout_at(d, layer, GW_DROP_WEIGHTS)};
 }
 
 static gw_head_norm head_norm_at(const gw_decoder *d, uint32_t layer) {

@@ -31,30 +31,47 @@ static uint32_t gain_at(const gw_decoder *d, uint32_t layer, norm_place place) {
     return place == BEFORE_MLP ? t->mlp_norm : t->attention_norm;
 }
 
+static bool drops_branches(const gw_decoder *d) {
+    return gw_dropout_at(d, 0, GW_DROP_MLP).threshold != 0;
+}
+
+/* For the branch before a norm. */
+static void drop_branch(const gw_decoder *d, uint32_t layer, norm_place place, gw_drop drop) {
+    if (place == BEFORE_MLP)
+        gw_drop_at(d, layer, GW_DROP_ATTENTION, drop);
+    else
+        gw_drop_at(d, layer - 1, GW_DROP_MLP, drop);
+}
+
 /* A norm first adds the branch before it to the stream; only the very first norm has none. That
- * branch's bias is the tensor just before the norm's gain. */
+ * branch's bias is the tensor just before the norm's gain; where the branch has dropout, that adds
+ * the bias instead. */
 static gw_norm norm_at(const gw_decoder *d, uint32_t layer, norm_place place) {
     const gw_block *b = &d->blocks[layer];
     const gw_normed *own = place == BEFORE_MLP ? &b->before_mlp : &b->before_attention;
     uint32_t gain = gain_at(d, layer, place);
     bool has_branch = layer > 0 || place == BEFORE_MLP;
-    return (gw_norm){.rows = d->rows,
-                     .width = d->parameters->shape.width,
-                     .epsilon = d->parameters->shape.norm_epsilon,
-                     .residual = place == BEFORE_MLP || !has_branch ? b->before_attention.x
-                                                                    : b[-1].before_mlp.x,
-                     .branch = has_branch ? d->branch : NULL,
-                     .branch_bias = has_branch ? gpt2_weight(d, gain - 1) : NULL,
-                     .x = own->x,
-                     .gain = gw_weight(d, gain),
-                     .bias = gpt2_weight(d, bias_of(gain)),
-                     .out = own->out,
-                     .moments = own->moments,
-                     .is_rms = !is_gpt2(d)};
+    return (gw_norm){
+        .rows = d->rows,
+        .width = d->parameters->shape.width,
+        .epsilon = d->parameters->shape.norm_epsilon,
+        .residual = place == BEFORE_MLP || !has_branch ? b->before_attention.x : b[-1].before_mlp.x,
+        .branch = has_branch ? d->branch : NULL,
+        .branch_bias = has_branch && !drops_branches(d) ? gpt2_weight(d, gain - 1) : NULL,
+        .x = own->x,
+        .gain = gw_weight(d, gain),
+        .bias = gpt2_weight(d, bias_of(gain)),
+        .out = own->out,
+        .moments = own->moments,
+        .is_rms = !is_gpt2(d)};
 }
 
 static void *add_and_norm(const gw_decoder *d, uint32_t layer, norm_place place) {
     gw_norm norm = norm_at(d, layer, place);
+    if (norm.branch)
+        drop_branch(
+            d, layer, place,
+            (gw_drop){.values = d->branch, .bias = gpt2_weight(d, gain_at(d, layer, place) - 1)});
     d->device->table->norm(d->device, &norm);
     return norm.out;
 }
@@ -63,7 +80,7 @@ static void *add_and_norm(const gw_decoder *d, uint32_t layer, norm_place place)
 static const void *add_and_norm_backward(const gw_decoder *d, uint32_t layer, norm_place place) {
     gw_norm norm = norm_at(d, layer, place);
     uint32_t gain = gain_at(d, layer, place);
-    bool needs_copy = norm.branch && d->device->precision != GW_FP32;
+    bool needs_copy = norm.branch && (d->device->precision != GW_FP32 || drops_branches(d));
     gw_norm_gradients gradients = {.d_out = d->d_narrow,
                                    .d_x = d->d_x,
                                    .accumulate = layer < d->parameters->shape.layers,
@@ -71,8 +88,12 @@ static const void *add_and_norm_backward(const gw_decoder *d, uint32_t layer, no
                                    .d_gain = gw_gradient(d, gain),
                                    .d_bias = gpt2_gradient(d, bias_of(gain)),
                                    .d_branch_bias =
-                                       norm.branch ? gpt2_gradient(d, gain - 1) : NULL};
+                                       norm.branch_bias ? gpt2_gradient(d, gain - 1) : NULL};
     d->device->table->norm_backward(d->device, &norm, &gradients);
+    if (norm.branch)
+        drop_branch(
+            d, layer, place,
+            (gw_drop){.values = d->branch, .backward = true, .bias = gpt2_gradient(d, gain - 1)});
     return needs_copy ? d->branch : d->d_x;
 }
 
@@ -85,6 +106,7 @@ const void *gw_decoder_run_blocks(gw_decoder *d, const gw_pass *pass, const gw_k
     if (caches && embedding.position_table)
         embedding.position_table += (size_t)caches->known * shape->width;
     d->device->table->embed(d->device, &embedding);
+    gw_drop_at(d, 0, GW_DROP_EMBEDDING, (gw_drop){.values = embedding.x, .is_float = true});
     for (uint32_t layer = 0; layer < shape->layers; layer++) {
         const gw_block_tensors *t = &d->parameters->blocks[layer];
         const gw_block *b = &d->blocks[layer];
@@ -130,6 +152,8 @@ static void backward(gw_decoder *d) {
         d_branch = add_and_norm_backward(d, layer, BEFORE_ATTENTION);
         gw_announce(d, t->attention_norm);
     }
+    gw_drop_at(d, 0, GW_DROP_EMBEDDING,
+               (gw_drop){.values = d->d_x, .is_float = true, .backward = true});
     device->table->embed_backward(
         device, &(gw_embedding){d->pass->tokens, all->shape.width, gw_gradient(d, GW_TOKEN_TABLE),
                                 gpt2_gradient(d, GW_POSITION_TABLE), d->d_x});

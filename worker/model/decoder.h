@@ -36,6 +36,10 @@ typedef struct gw_pass {
     float gradient_scale;
     bool accumulate; /* add to what `gradients` holds */
 
+    /* Only a pass with gradients has dropout. Its masks follow from the job's seed, and from where
+     * the first sequence stands in the job's stream of samples. */
+    uint64_t seed, first_sample;
+
     /* Called as the work for each tensor's gradient has been queued, the last tensor first. */
     void (*gradient_ready)(void *context, uint32_t tensor);
     void (*block_done)(void *context); /* likewise, for each block of the forward pass */

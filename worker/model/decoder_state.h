@@ -94,6 +94,19 @@ static inline void gw_announce(gw_decoder *d, uint32_t lowest) {
             d->pass->gradient_ready(d->pass->context, d->unannounced - 1);
 }
 
+/* dropout.c. The first is for layer 0 alone; the last two are for the branches' outputs. */
+typedef enum gw_dropout_site {
+    GW_DROP_EMBEDDING,
+    GW_DROP_WEIGHTS,
+    GW_DROP_ATTENTION,
+    GW_DROP_MLP
+} gw_dropout_site;
+
+gw_dropout gw_dropout_at(const gw_decoder *d, uint32_t layer, gw_dropout_site site);
+
+/* Completes `drop` for the pass's [rows, width] values, and runs it if the site has dropout. */
+void gw_drop_at(const gw_decoder *d, uint32_t layer, gw_dropout_site site, gw_drop drop);
+
 /* linear.c. A span may be empty. */
 typedef struct gw_span {
     uint32_t first, count;

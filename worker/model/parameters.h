@@ -23,11 +23,16 @@ typedef struct gw_rope_scaling {
     uint32_t original_positions;
 } gw_rope_scaling;
 
+/* From 0 to below 1. Only GPT-2 has more than attention's. */
+typedef struct gw_dropout_rates {
+    double attention, embedding, residual;
+} gw_dropout_rates;
+
 typedef struct gw_model_shape {
     uint32_t layers, heads, width, hidden_width, vocab, positions;
     float norm_epsilon;
 
-    /* All zeros for GPT-2. */
+    /* All zeros for GPT-2, down to the dropout. */
     gw_family family;
     uint32_t kv_heads, head_width;
     uint32_t experts, experts_per_token; /* Mixtral's */
@@ -36,6 +41,8 @@ typedef struct gw_model_shape {
     gw_rope_scaling rope_scaling;
     uint32_t window;      /* of attention; 0 for none */
     uint32_t full_layers; /* the first ones, which have no window */
+
+    gw_dropout_rates dropout;
 } gw_model_shape;
 
 gw_status gw_model_shape_check(const gw_model_shape *shape, gw_error *error);

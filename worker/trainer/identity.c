@@ -6,6 +6,15 @@
 
 #include "common/settings/keys.h"
 
+static int describe_dropout(json_t *object, const gw_model_shape *shape) {
+    const gw_dropout_rates *r = &shape->dropout;
+    if (shape->family == GW_FAMILY_GPT2 &&
+        (r->embedding != r->attention || r->residual != r->attention))
+        return gw_identity_put(object, "dropout", "%.7g, %.7g and %.7g", r->attention, r->embedding,
+                               r->residual);
+    return r->attention != 0 ? gw_identity_put(object, "dropout", "%.7g", r->attention) : 0;
+}
+
 static int describe_model(json_t *object, const gw_inputs *inputs) {
     const gw_model_shape *shape = &inputs->parameters.shape;
     const gw_rope_scaling *scaling = &shape->rope_scaling;
@@ -37,7 +46,8 @@ static int describe_model(json_t *object, const gw_inputs *inputs) {
     for (size_t i = 0; i < GW_COUNT(sizes); i++)
         failed |=
             sizes[i].value != 0 ? gw_identity_put(object, sizes[i].key, "%.7g", sizes[i].value) : 0;
-    return failed | gw_identity_put(object, "tied", "%s", shape->has_own_head ? "false" : "true");
+    return failed | describe_dropout(object, shape) |
+           gw_identity_put(object, "tied", "%s", shape->has_own_head ? "false" : "true");
 }
 
 gw_status gw_identity_describe(gw_checkpoint *identity, const Gw__Assignment *assignment,

@@ -30,6 +30,15 @@ static gw_model_shape new_shape(const gw_settings *settings) {
     return shape;
 }
 
+/* model.dropout stands for every rate that the family has. */
+static gw_status list_parameters(gw_inputs *inputs, gw_model_shape shape,
+                                 const gw_settings *settings, gw_error *error) {
+    double rate = settings->model.dropout, others = shape.family == GW_FAMILY_GPT2 ? rate : 0;
+    if (gw_settings_origin(settings, "model.dropout"))
+        shape.dropout = (gw_dropout_rates){rate, others, others};
+    return gw_parameters_init(&inputs->parameters, &shape, error);
+}
+
 static gw_status check_context(const gw_model_config *config, uint32_t context, gw_error *error) {
     if (context > config->shape.positions)
         return gw_fail(error, GW_INVALID, "%u is more than the %u positions that the model has",
@@ -40,13 +49,11 @@ static gw_status check_context(const gw_model_config *config, uint32_t context, 
 gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
     gw_pretrained *origin = &inputs->origin;
     inputs->context = (uint32_t)settings->model.context;
-    if (!settings->model.from.text[0]) {
-        gw_model_shape shape = new_shape(settings);
-        return gw_parameters_init(&inputs->parameters, &shape, error);
-    }
+    if (!settings->model.from.text[0])
+        return list_parameters(inputs, new_shape(settings), settings, error);
     if (gw_roots_check_entries(inputs->model_roots, settings->model.from.text, error) ||
         gw_pretrained_open(origin, settings->model.from.text, error) ||
-        gw_parameters_init(&inputs->parameters, &origin->shape, error) ||
+        list_parameters(inputs, origin->shape, settings, error) ||
         gw_pretrained_check(origin, &inputs->parameters, error))
         return gw_settings_prefix_origin(settings, "model.from", error);
     if (gw_settings_origin(settings, "model.family") &&

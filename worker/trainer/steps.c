@@ -44,6 +44,11 @@ static uint64_t tokens_of(const gw_trainer *trainer, uint64_t step, uint32_t tur
 static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, float *gradients,
                           gw_error *error) {
     uint64_t tokens = tokens_of(trainer, step, turn, !gradients);
+    const gw_sampler *sampler = &trainer->sampler;
+    uint64_t first_sample =
+        gradients ? gw_sampler_samples(sampler, step - 1) +
+                        gw_sampler_share(sampler, step, sampler->slots[turn], false).first
+                  : 0;
     int64_t began_us = gw_trace_now_us();
     trainer->pushed = gradients;
     for (uint64_t done = 0; done < tokens;) {
@@ -63,6 +68,8 @@ static gw_status run_slot(gw_trainer *trainer, uint64_t step, uint32_t turn, flo
                         .gradients = gradients,
                         .gradient_scale = (float)(1 / (double)tokens),
                         .accumulate = done > 0,
+                        .seed = sampler->seed,
+                        .first_sample = first_sample + done / trainer->inputs.context,
                         .block_done = gw_trainer_moved,
                         .context = trainer};
         done += gw_token_rows(pass.tokens);

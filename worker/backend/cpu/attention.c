@@ -24,6 +24,8 @@ typedef struct head {
     size_t context, width;
     uint32_t known; /* the keys and values that come before the first query's */
     uint32_t window;
+    const gw_dropout *dropout;
+    uint64_t mask;
     float scale;
     float *qkv[3], *d_qkv[3];   /* [context, head_width] */
     float *out;                 /* or d_out */
@@ -37,6 +39,7 @@ static head carve_head(gw_cpu *cpu, const work *w, gw_carver *carver) {
               attention->head_width,
               w->cache ? w->cache->known : 0,
               attention->window,
+              &attention->dropout,
               .scale = 1 / sqrtf((float)attention->head_width)};
     /* The cache's positions, so that a growing sequence takes the same block each time. */
     size_t keys = w->cache ? w->cache->positions : h.context;
@@ -55,6 +58,15 @@ static void multiply(const head *h, gw_matmul p) {
     gw_cpu_gemm(h->cpu, &(gw_gemm){p, gw_a_stride(&p), gw_b_stride(&p), p.n});
 }
 
+/* Of the tile's weights, or of their gradients. */
+static void drop_tile(const head *h, float *tile, uint32_t first, uint32_t queries,
+                      uint32_t oldest) {
+    size_t keys = first + queries - oldest;
+    for (uint32_t row = 0; row < queries && h->dropout->threshold; row++)
+        h->cpu->kernels->drop_weights(tile + row * keys, keys, h->dropout, h->mask, first + row,
+                                      oldest);
+}
+
 static void attend_tile(const head *h, uint32_t first, uint32_t queries, bool backward) {
     const gw_cpu_kernels *kernels = h->cpu->kernels;
     uint32_t oldest = gw_oldest_key(h->known + first, h->window), width = (uint32_t)h->width;
@@ -70,15 +82,18 @@ static void attend_tile(const head *h, uint32_t first, uint32_t queries, bool ba
         kernels->softmax(scores + hidden, query + 1 - own_oldest, keys - hidden, h->scale);
     }
     if (!backward) {
+        drop_tile(h, h->weights, first, queries, oldest);
         multiply(h, (gw_matmul){queries, width, keys, h->weights, v, .c = out});
         return;
     }
-    multiply(h, (gw_matmul){keys, width, queries, h->weights, out, .a_transposed = true,
-                            .c = h->d_qkv[2] + unseen, .accumulate = true});
     multiply(h, (gw_matmul){queries, keys, width, out, v, .b_transposed = true, .c = h->d_weights});
+    drop_tile(h, h->d_weights, first, queries, oldest);
     for (size_t row = 0; row < queries; row++)
         kernels->softmax_backward(h->d_weights + row * keys, h->weights + row * keys, keys,
                                   h->scale);
+    drop_tile(h, h->weights, first, queries, oldest);
+    multiply(h, (gw_matmul){keys, width, queries, h->weights, out, .a_transposed = true,
+                            .c = h->d_qkv[2] + unseen, .accumulate = true});
     multiply(
         h, (gw_matmul){queries, width, keys, h->d_weights, k, .c = h->d_qkv[0] + first * h->width});
     multiply(h, (gw_matmul){keys, width, queries, h->d_weights, q, .a_transposed = true,
@@ -128,7 +143,8 @@ static void write_slice_gradient(const head *h, const work *w, size_t sequence, 
     gw_cpu_add_rows(h->cpu, d_bias, from, h->context, h->width, h->width);
 }
 
-static void attend_tiles(const head *h, bool backward) {
+static void attend_tiles(head *h, size_t sequence, size_t query_head, bool backward) {
+    h->mask = gw_dropout_mask(h->dropout, (uint32_t)sequence, (uint32_t)query_head);
     for (uint32_t first = 0; first < h->context; first += TILE)
         attend_tile(h, first, GW_MIN(TILE, (uint32_t)h->context - first), backward);
 }
@@ -155,7 +171,7 @@ static void attend_head(gw_cpu *cpu, const void *context, size_t index, uint32_t
         else
             read_slice(&h, a, sequence, a->heads + kv_slice, h.qkv[part]);
     }
-    attend_tiles(&h, false);
+    attend_tiles(&h, sequence, query, false);
     scatter(&h, columns_of(&h, a->out, sequence, a->heads * h.width, query * h.width), h.out);
 }
 
@@ -174,7 +190,7 @@ static void attend_group_backward(gw_cpu *cpu, const void *context, size_t index
         read_slice(&h, a, sequence, query, h.qkv[0]);
         gather(&h, h.out, columns_of(&h, w->d_out, sequence, a->heads * h.width, query * h.width),
                NULL);
-        attend_tiles(&h, true);
+        attend_tiles(&h, sequence, query, true);
         write_slice_gradient(&h, w, sequence, query, h.d_qkv[0]);
     }
     for (size_t part = 1; part < 3; part++)

@@ -61,6 +61,7 @@ static const gw_device_table table = {
     .matmul = gw_cpu_matmul,
     .embed = gw_cpu_embed,
     .embed_backward = gw_cpu_embed_backward,
+    .drop = gw_cpu_drop,
     .norm = gw_cpu_norm,
     .norm_backward = gw_cpu_norm_backward,
     .gelu = gw_cpu_gelu,

@@ -40,6 +40,7 @@ void gw_cpu_gemm(gw_cpu *cpu, const gw_gemm *gemm);
 void gw_cpu_matmul(gw_device *device, const gw_matmul *product);
 void gw_cpu_embed(gw_device *device, const gw_embedding *embedding);
 void gw_cpu_embed_backward(gw_device *device, const gw_embedding *gradients);
+void gw_cpu_drop(gw_device *device, const gw_drop *drop);
 void gw_cpu_norm(gw_device *device, const gw_norm *norm);
 void gw_cpu_norm_backward(gw_device *device, const gw_norm *norm,
                           const gw_norm_gradients *gradients);

@@ -76,6 +76,28 @@ static void add(float *sum, const float *term, size_t count) {
     EACH_VECTOR(count, ADD_FLOATS(sum, GET_FLOATS(term)));
 }
 
+GW_INLINE gw_floats dropout_factors(const gw_dropout *d, uint64_t mask, uint32_t row,
+                                    size_t first_column) {
+    gw_words bits = (gw_words)gw_lane_numbers() + (uint32_t)first_column;
+    GW_DROPOUT_DRAW(bits, mask, row);
+    return gw_choose(bits >= d->threshold, gw_splat(d->scale), gw_splat(0));
+}
+
+static void drop(const gw_drop *shared, size_t row, float *sums, bool half) {
+    const gw_drop d = *shared;
+    uint64_t mask = gw_dropout_mask(&d.dropout, (uint32_t)row / d.context, 0);
+    uint32_t position = (uint32_t)row % d.context;
+    EACH_VECTOR(d.width, {
+        gw_floats value = GET(d.values, row * d.width);
+        if (d.bias && !d.backward)
+            value += GET_FLOATS(d.bias);
+        value *= dropout_factors(&d.dropout, mask, position, at);
+        PUT(d.values, row * d.width, value);
+        if (sums)
+            ADD_FLOATS(sums, value);
+    });
+}
+
 static void norm(const gw_norm *shared, size_t row, bool half) {
     const gw_norm n = *shared; /* a copy, which the compiler knows that no store can change */
     size_t start = row * n.width;
@@ -331,6 +353,13 @@ static void softmax_backward(float *d_weights, const float *weights, size_t coun
                 PUT_FLOATS(d_weights, (GET_FLOATS(d_weights) - dot) * GET_FLOATS(weights) * scale));
 }
 
+static void drop_weights(float *weights, size_t count, const gw_dropout *shared, uint64_t mask,
+                         uint32_t query, uint32_t first_key) {
+    const gw_dropout d = *shared;
+    EACH_VECTOR(count, PUT_FLOATS(weights, GET_FLOATS(weights) *
+                                               dropout_factors(&d, mask, query, first_key + at)));
+}
+
 static double square_sum(const float *tile, size_t count) {
     double lanes[GW_NORM_LANES] = {0};
     for (size_t at = 0; at < count; at += GW_NORM_LANES)
@@ -369,6 +398,7 @@ const gw_cpu_kernels GW_ISA_NAME(gw_cpu_kernels) = {
     .widen = widen,
     .narrow = narrow,
     .add = add,
+    .drop = drop,
     .norm = norm,
     .norm_backward = norm_backward,
     .gelu = gelu,
@@ -383,6 +413,7 @@ const gw_cpu_kernels GW_ISA_NAME(gw_cpu_kernels) = {
     .cross_entropy = cross_entropy,
     .softmax = softmax,
     .softmax_backward = softmax_backward,
+    .drop_weights = drop_weights,
     .square_sum = square_sum,
     .adamw = adamw,
     .fingerprint = fingerprint,

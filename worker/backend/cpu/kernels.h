@@ -13,6 +13,7 @@ typedef struct gw_cpu_kernels {
 
     /* The backward ones add the row's share of the parameters' gradients to `sums`: for the norm,
      * [3, width] in the order of gw_norm_gradients. */
+    void (*drop)(const gw_drop *drop, size_t row, float *sums, bool half);
     void (*norm)(const gw_norm *norm, size_t row, bool half);
     void (*norm_backward)(const gw_norm *norm, const gw_norm_gradients *gradients, size_t row,
                           float *sums, bool half);
@@ -33,6 +34,8 @@ typedef struct gw_cpu_kernels {
     /* In place, over the first `visible` of `count` values; the rest become 0. */
     void (*softmax)(float *scores, size_t visible, size_t count, float scale);
     void (*softmax_backward)(float *d_weights, const float *weights, size_t count, float scale);
+    void (*drop_weights)(float *weights, size_t count, const gw_dropout *dropout, uint64_t mask,
+                         uint32_t query, uint32_t first_key);
 
     double (*square_sum)(const float *tile, size_t count);
     void (*adamw)(const gw_adamw *step, size_t first, size_t count, float clip_factor);

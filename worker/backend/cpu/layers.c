@@ -90,6 +90,19 @@ void gw_cpu_embed_backward(gw_device *device, const gw_embedding *gradients) {
                     embed_stripe_backward, gradients);
 }
 
+static void drop_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
+    const gw_drop *drop = work->arguments;
+    cpu->kernels->drop(drop, row, sums, gw_cpu_is_half(cpu) && !drop->is_float);
+}
+
+void gw_cpu_drop(gw_device *device, const gw_drop *drop) {
+    row_work work = {(size_t)drop->sequences * drop->context, drop_row, .arguments = drop};
+    if (drop->backward && drop->bias)
+        run_rows_and_sum(device, work, &drop->bias, 1, drop->width);
+    else
+        run_rows(device, work);
+}
+
 static void norm_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
     cpu->kernels->norm(work->arguments, row, gw_cpu_is_half(cpu));
 }

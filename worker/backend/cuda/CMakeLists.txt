@@ -1,7 +1,7 @@
 # The emulation in tests/support/cuda compiles these same files.
 set(host attention.c blas.c host_codecs.c memory.c module.c operations.c staging.c)
 set(exact_kernels codecs.cu update.cu)
-set(kernels cache.cu experts.cu heads.cu layers.cu queries_and_keys.cu tokens.cu ${exact_kernels})
+set(kernels cache.cu dropout.cu experts.cu heads.cu layers.cu queries_and_keys.cu tokens.cu ${exact_kernels})
 foreach(files host kernels)
     list(TRANSFORM ${files} PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE paths)
     set_property(GLOBAL PROPERTY gradwire_cuda_${files} ${paths})

@@ -19,6 +19,7 @@ typedef struct workspace {
     gw_head_shape shape; /* of q, k and v together */
     size_t matrices;
     uint32_t window;
+    gw_dropout dropout;
     void *memory;
     stack qkv[3], d_qkv[3]; /* the gradients are fp32, since tiles add to them */
     stack out;              /* or d_out */
@@ -53,7 +54,8 @@ static workspace workspace_for(gw_device *device, const gw_attention *a) {
                        {a->sequences, a->context, 3, a->heads, a->kv_heads, a->head_width,
                         GW_ROUND_UP(a->head_width, ALIGNMENT)},
                        .matrices = (size_t)a->sequences * a->heads,
-                       .window = a->window};
+                       .window = a->window,
+                       .dropout = a->dropout};
 }
 
 size_t gw_cuda_attention_bytes(gw_device *device, const gw_attention *attention) {
@@ -119,7 +121,10 @@ static void weigh_tile(workspace *w, uint32_t first, uint32_t queries) {
                           1 / sqrtf((float)w->shape.head_width),
                           w->weights.values,
                           w->d_weights.values,
-                          w->window};
+                          w->window,
+                          w->dropout,
+                          w->shape.heads,
+                          first_key};
     gw_cuda_check(w->cuda, gw_kernel_softmax(gw_cuda_queue(w->cuda), tile), "attention's softmax");
 }
 

@@ -87,6 +87,22 @@ GW_DEVICE pack<float, N> load_scores(const gw_score_tile &t, size_t start, uint3
     return scores;
 }
 
+template <int N>
+GW_DEVICE pack<float, N> after_dropout(const gw_score_tile &t, uint64_t mask, uint32_t query,
+                                       uint32_t key, pack<float, N> values) {
+    if (t.dropout.threshold)
+        EACH(i, N)
+    values.at[i] *= gw_dropout_factor(&t.dropout, mask, t.first_key + query, t.first_key + key + i);
+    return values;
+}
+
+GW_DEVICE uint64_t mask_of(const gw_score_tile &t, size_t matrix) {
+    return t.dropout.threshold
+               ? gw_dropout_mask(&t.dropout, static_cast<uint32_t>(matrix / t.heads),
+                                 static_cast<uint32_t>(matrix % t.heads))
+               : 0;
+}
+
 /* A warp takes a row. What a query may not see has no effect, and becomes 0. */
 template <typename T, bool BACKWARD> __global__ void softmax(gw_score_tile t) {
     constexpr int N = 16 / sizeof(T);
@@ -95,25 +111,29 @@ template <typename T, bool BACKWARD> __global__ void softmax(gw_score_tile t) {
         size_t start = row * t.stride;
         uint32_t visible = t.first_query + static_cast<uint32_t>(row % t.queries) + 1;
         uint32_t oldest = gw_oldest_key(visible - 1, t.window);
+        uint64_t mask = mask_of(t, row / t.queries);
+        auto load_gradients = [&](uint32_t key) {
+            return BACKWARD ? after_dropout(t, mask, visible - 1, key,
+                                            load<T, N>(t.d_weights, start + key))
+                            : pack<float, N>{};
+        };
         running_softmax own;
         for (uint32_t key = oldest / N * N + first; key < visible; key += WARP * N)
-            own.take(load_scores<T, N>(t, start, key, oldest),
-                     BACKWARD ? load<T, N>(t.d_weights, start + key) : pack<float, N>{},
-                     visible - key);
+            own.take(load_scores<T, N>(t, start, key, oldest), load_gradients(key), visible - key);
         own.raise_to(warp_max(own.top));
         float inverse = 1 / warp_sum(own.sum), dot = BACKWARD ? warp_sum(own.dot) * inverse : 0;
         for (uint32_t key = first; key < t.stride; key += WARP * N) {
             pack<float, N> weights = {}, d = {};
             if (key < visible && key + N > oldest) {
                 weights = load_scores<T, N>(t, start, key, oldest);
-                d = BACKWARD ? load<T, N>(t.d_weights, start + key) : d;
+                d = load_gradients(key);
             }
             EACH(i, N) {
                 bool seen = key + i < visible && key + i >= oldest;
                 weights.at[i] = seen ? __expf(weights.at[i] - own.top) * inverse : 0;
                 d.at[i] = seen ? (d.at[i] - dot) * weights.at[i] * t.scale : 0;
             }
-            store<T>(t.scores, start + key, weights);
+            store<T>(t.scores, start + key, after_dropout(t, mask, visible - 1, key, weights));
             if (BACKWARD)
                 store<T>(t.d_weights, start + key, d);
         }

@@ -34,6 +34,7 @@ cudaError_t gw_kernel_add_bands(gw_queue queue, const float *band_sums, size_t b
 
 cudaError_t gw_kernel_embed(gw_queue queue, gw_embedding embedding);
 cudaError_t gw_kernel_embed_backward(gw_queue queue, gw_embedding gradients, uint32_t *row_tokens);
+cudaError_t gw_kernel_drop(gw_queue queue, gw_drop drop, float *band_sums); /* which may be NULL */
 cudaError_t gw_kernel_norm(gw_queue queue, gw_norm norm);
 cudaError_t gw_kernel_norm_backward(gw_queue queue, gw_norm norm, gw_norm_gradients gradients,
                                     float *band_sums);
@@ -87,6 +88,10 @@ typedef struct gw_score_tile {
     void *scores;    /* become the softmax's weights */
     void *d_weights; /* unless NULL, become the scores' gradient */
     uint32_t window;
+
+    /* Its masks need each matrix's head, and the positions before the tile's key 0. */
+    gw_dropout dropout;
+    uint32_t heads, first_key;
 } gw_score_tile;
 
 cudaError_t gw_kernel_softmax(gw_queue queue, gw_score_tile tile);

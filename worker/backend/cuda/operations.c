@@ -69,6 +69,16 @@ static void embed_backward(gw_device *device, const gw_embedding *gradients) {
     gw_device_release(device, tokens);
 }
 
+static void drop(gw_device *device, const gw_drop *d) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    size_t rows = (size_t)d->sequences * d->context;
+    gw_totals totals = {{d->bias}, 1, d->width};
+    float *sums = d->backward && d->bias ? gw_cuda_begin_sums(cuda, rows, &totals) : NULL;
+    gw_cuda_check(cuda, gw_kernel_drop(gw_cuda_queue(cuda), *d, sums), "dropout");
+    if (sums)
+        gw_cuda_finish_sums(cuda, rows, &totals, sums);
+}
+
 static void norm(gw_device *device, const gw_norm *arguments) {
     gw_cuda *cuda = gw_cuda_enter(device);
     gw_cuda_check(cuda, gw_kernel_norm(gw_cuda_queue(cuda), *arguments), "a norm");
@@ -234,6 +244,7 @@ const gw_device_table gw_cuda_table = {
     .matmul = matmul,
     .embed = embed,
     .embed_backward = embed_backward,
+    .drop = drop,
     .norm = norm,
     .norm_backward = norm_backward,
     .gelu = gelu,
