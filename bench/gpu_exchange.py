@@ -1,7 +1,8 @@
 """What the exchange costs on one GPU: GPT-2 124M in bf16, with one worker and servers on its host.
 
 The hook and Elastic are compared with plain PyTorch. `gradwire train` is compared with the same
-model without the exchange if the build has gpt2_speed, and otherwise with plain PyTorch too.
+model without the exchange if the build has step_speed, or GRADWIRE_STEP_SPEED names it, and
+otherwise with plain PyTorch too.
 """
 
 import argparse
@@ -150,10 +151,10 @@ def trainer_speed(shape: Shape, device: torch.device, codec: str, servers: int) 
 
 
 def speed_without_exchange(shape: Shape) -> float | None:
-    program = BUILD / "bin" / "gpt2_speed"
+    program = Path(os.environ.get("GRADWIRE_STEP_SPEED") or BUILD / "bin" / "step_speed")
     if shape != FULL or not program.exists():
         return None
-    output = subprocess.check_output([program, "cuda", "bf16", str(shape.batch)], text=True)
+    output = subprocess.check_output([program, "cuda", "gpt2", "bf16", str(shape.batch)], text=True)
     return float(re.findall(r"(\d+) tokens/s", output)[0])
 
 

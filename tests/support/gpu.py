@@ -5,13 +5,12 @@ With GRADWIRE_GPU_TESTS_ON_CPU=1 they also run on the CPU, to debug the tests th
 
 import ctypes
 import os
-import pkgutil
 from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
 from cluster import BUILD, Cluster
-from programs import Programs
+from programs import Programs, call_by_name
 
 
 def has_gpu():
@@ -27,10 +26,6 @@ DEVICES = [pytest.param("cuda", marks=needs_gpu)]
 DEVICES += ["cpu"] if os.environ.get("GRADWIRE_GPU_TESTS_ON_CPU") else []
 
 
-def _call(name, *arguments, **options):
-    return pkgutil.resolve_name(name)(*arguments, **options)
-
-
 class Harness:
     """A cluster, and programs that each get the device as their first argument."""
 
@@ -40,7 +35,7 @@ class Harness:
 
     def start(self, name, *arguments, **options):
         """`name` is "module:function"."""
-        return self._programs.start(_call, name, self.device, *arguments, **options)
+        return self._programs.start(call_by_name, name, self.device, *arguments, **options)
 
     def run(self, name, *arguments, **options):
         return result_of(self.start(name, *arguments, **options))
@@ -53,13 +48,9 @@ class Harness:
 
 @contextmanager
 def open_harness(device, directory):
-    """Asking the driver for a GPU would make CUDA unusable in the fork server's children."""
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        Cluster("--lease", "4s") as cluster,
-        closing(Programs(cluster, "gpu", "gpu_net")) as programs,
-    ):
-        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    """The fork server imports only PyTorch. A module that asks the driver for a GPU, as this one
+    does, would make CUDA unusable in its children."""
+    with Cluster("--lease", "4s") as cluster, closing(Programs(cluster, "torch")) as programs:
         cluster.add("server")
         yield Harness(cluster, programs, device, directory)
 

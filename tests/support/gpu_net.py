@@ -4,11 +4,8 @@ import contextlib
 import multiprocessing
 
 import torch
-import torch._dynamo  # which an optimizer would import in every forked process
 from torch import nn
 from torch.nn import functional
-
-import gradwire.torch  # noqa: F401 (for the fork server to import)
 
 WORDS, LENGTH, WIDTH = 50, 160, 64
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}

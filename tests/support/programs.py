@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -52,6 +53,11 @@ def torchrun(cluster, *arguments):
     output, errors = process.communicate(timeout=600)
     assert process.returncode == 0, errors
     return output
+
+
+def call_by_name(name, *arguments, **options):
+    """For a "module:function" that only the program should import."""
+    return pkgutil.resolve_name(name)(*arguments, **options)
 
 
 def _run(sender, variables, function, arguments, options):
