@@ -31,8 +31,8 @@ static gw_status prepare(uint32_t batch, gw_error *error) {
     float *values;
     GW_TRY(gw_parameters_init(&parameters, &shape, error));
     GW_TRY(gw_replica_init(&replica, device, &parameters, false, error));
-    GW_TRY(
-        gw_decoder_create(device, &parameters, (size_t)batch * shape.positions, &decoder, error));
+    GW_TRY(gw_decoder_create(device, &parameters, (size_t)batch * shape.positions, GW_KEEP_ALL,
+                             &decoder, error));
     GW_TRY(GW_NEW(values, parameters.tensors[GW_TOKEN_TABLE].count, error));
     gw_status status = GW_OK;
     for (uint32_t i = 0; i < parameters.tensor_count && status == GW_OK; i++) {

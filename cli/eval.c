@@ -29,8 +29,8 @@ static gw_status prepare(evaluation *work, uint64_t asked_batch, gw_error *error
         return gw_fail(error, GW_INVALID,
                        "a pass of %zu tokens is over the limit of 2^24: lower --batch", rows);
     GW_TRY(gw_local_model_load(&work->model, error));
-    size_t bytes =
-        gw_decoder_bytes(device, &inputs->parameters.shape, work->batch, inputs->context);
+    size_t bytes = gw_decoder_bytes(device, &inputs->parameters.shape, work->batch, inputs->context,
+                                    GW_KEEP_INPUTS);
     uint64_t free_bytes = device->table->free_bytes(device);
     if (bytes > free_bytes)
         return gw_fail(error, GW_EXHAUSTED,
@@ -38,7 +38,8 @@ static gw_status prepare(evaluation *work, uint64_t asked_batch, gw_error *error
                        gw_bytes_text((double)bytes).text, device->kind,
                        gw_bytes_text((double)free_bytes).text,
                        bytes / work->batch <= free_bytes ? "--batch" : "--context");
-    GW_TRY(gw_decoder_create(device, &inputs->parameters, rows, &work->decoder, error));
+    GW_TRY(gw_decoder_create(device, &inputs->parameters, rows, GW_KEEP_INPUTS, &work->decoder,
+                             error));
     GW_TRY(GW_NEW(work->windows, tokens, error));
     work->device_windows = gw_device_allocate(device, tokens * sizeof(uint32_t));
     work->device_loss_sum = gw_device_allocate(device, sizeof(double));

@@ -58,6 +58,8 @@ const gw_key gw_keys[] = {
      "fixed shares of the batch (default: the workers at the start)"},
     {KEY(train.micro_batch), GW_KEY_INTEGER, 1, 1 << 20, NULL,
      "sequences in one pass (default: a slot's whole share)"},
+    {KEY(train.recompute), GW_KEY_CHOICE, 0, 0, "false",
+     "whether the backward pass computes each block's activations again, to save memory", truths},
     {KEY(train.precision), GW_KEY_CHOICE, 0, 0, "fp32", "of the matrix products", precisions},
     {KEY(train.seed), GW_KEY_INTEGER, 0, 0x1p64, "0", "for weights, sample order and rounding"},
     {KEY(train.aux_weight), GW_KEY_NUMBER, 0, 1e3, "0.001", "mixtral: of the load-balancing loss"},

@@ -34,7 +34,8 @@ typedef struct gw_settings {
         gw_validation validation;
     } data;
     struct {
-        uint64_t steps, epochs, batch, slots, micro_batch, precision, seed, log_every, eval_every;
+        uint64_t steps, epochs, batch, slots, micro_batch, recompute, precision, seed, log_every,
+            eval_every;
         double aux_weight;
     } train;
     struct {

@@ -405,14 +405,14 @@ static gw_pass random_model(trial *t, const uint32_t *s, gw_parameters *paramete
     return pass;
 }
 
-/* Two micro-batches through the whole decoder. */
+/* After those, whether activations are recomputed. Two micro-batches through the whole decoder. */
 static void decoder(trial *t, const uint32_t *s) {
     gw_parameters parameters;
     gw_decoder *model;
     gw_tokens tokens = random_tokens(t, s[5], s[4], s[3]);
     gw_pass pass = random_model(t, s, &parameters);
-    trial_require(
-        t, gw_decoder_create(t->device, &parameters, gw_token_rows(tokens), &model, &t->error));
+    trial_require(t, gw_decoder_create(t->device, &parameters, gw_token_rows(tokens),
+                                       (gw_keeping)s[13], &model, &t->error));
     pass.tokens = tokens;
     pass.gradients = IN_OUT("gradients", FLOATS, parameters.values, 1e-3);
     pass.gradient_scale = 0.01F;
@@ -650,6 +650,7 @@ const backend_case backend_cases[] = {
     {CASE(decoder, 2, 3, 21, 257, 13, 3)},
     {CASE(decoder, 1, 2, 32, 70, 40, 2)},
     {CASE(decoder, 2, 2, 32, 70, 13, 3, 0, 0, 0, 0, 0, 0, 20)},
+    {CASE(decoder, 3, 2, 16, 70, 13, 2, 0, 0, 0, 0, 0, 0, 20, GW_KEEP_INPUTS)},
     {CASE(decoder, 2, 12, 768, 5000, 300, 2), .large = true},
     {CASE(decoder, 2, 6, 21, 257, 13, 3, 2, 6)},
     {CASE(decoder, 1, 2, 32, 70, 20, 2, 1, 16)},

@@ -153,6 +153,33 @@ def test_a_model_that_does_not_fit_the_gpu_says_what_it_needs(job, env):
     assert re.search(r"fit on cuda/.* needs .*iB .* lower train.micro_batch", outcome.stderr)
 
 
+def test_recomputing_activations_changes_no_bit(job, env):
+    settings = {**SHORT, "model.dropout": 0.1, "train.precision": "bf16", "train.steps": 2}
+    results = [
+        job.train(settings | {"train.recompute": choice}, env=env, device="cuda").result
+        for choice in ("false", "true")
+    ]
+    assert results[0]["digest"] == results[1]["digest"]
+
+
+@needs_emulation
+@pytest.mark.parametrize(
+    ("context", "batch", "advice"),
+    [
+        (256, 16, "lower train.micro_batch, or set train.recompute to true"),
+        (4096, 1, "set train.recompute to true"),
+        (4096, 16, "lower train.micro_batch and set train.recompute to true"),
+    ],
+)
+def test_recomputing_is_advised_where_it_would_make_a_model_fit(job, context, batch, advice):
+    """For 4,096 tokens the blocks' activations take 2 GiB, and their inputs 125 MiB. The emulated
+    GPU has 1 GiB."""
+    settings = {"model.layers": 500, "model.width": 16, "model.heads": 1, "model.context": context}
+    settings |= {"train.batch": batch, "train.slots": 1, "data.validation": 0}
+    outcome = job.attempt(settings, EMULATED, device="cuda")
+    assert re.search(f"free: {advice}(?!,| and)", outcome.result["error"])
+
+
 @needs_emulation
 def test_what_attention_borrows_counts_towards_the_fit(job):
     """The activations take 160 MiB of the emulated GPU's 1 GiB, and the scores 2.5 GiB."""

@@ -25,6 +25,7 @@ def tensor_sizes(model):
     [
         {"train.steps": 2},
         {"train.epochs": 1, "train.batch": 200, "train.slots": 1, "train.micro_batch": 30},
+        {"train.steps": 2, "train.batch": 200, "model.layers": 4, "train.recompute": "true"},
         EXPERTS | {"train.steps": 2, "train.precision": "bf16", "exchange.codec": "bf16"},
     ],
 )

@@ -43,6 +43,17 @@ def test_threads_change_no_bit_of_a_model_with_several_tiles(job, precision):
     assert len({summary(job.train(large, threads=threads)) for threads in (1, 2, 3)}) == 1
 
 
+def test_recomputing_activations_saves_memory_and_changes_no_bit_even_from_a_checkpoint_on(job):
+    deep = {"model.layers": 6, "model.dropout": 0.1, "train.batch": 40, "train.slots": 1}
+    deep |= {"optimizer.schedule": "constant"}
+    kept = job.train(deep | {"train.steps": 4})
+    job.train(deep | {"train.steps": 2})
+    recomputed = job.train(deep | {"train.steps": 4, "train.recompute": "true"}, output=job.output)
+    assert recomputed.result["resumed_step"] == 2
+    assert summary(recomputed) == summary(kept)
+    assert recomputed.result["memory"]["peak"] < kept.result["memory"]["peak"] / 2
+
+
 def test_what_should_change_the_digest_does(job):
     changes = [{}, {"train.seed": 8}, {"train.slots": 2}, {"exchange.codec": "none"}]
     assert len({job.train(change).result["digest"] for change in changes}) == len(changes)

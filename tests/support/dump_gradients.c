@@ -36,8 +36,8 @@ static gw_status run(char **arguments, gw_error *error) {
     uint32_t sequences = (uint32_t)strtoul(arguments[3], NULL, 10);
     uint32_t micro_batch = (uint32_t)strtoul(arguments[4], NULL, 10);
     uint32_t context = (uint32_t)(file.size / sizeof(uint32_t) / sequences - 1);
-    GW_TRY(gw_decoder_create(device, &inputs.parameters, (size_t)micro_batch * context, &decoder,
-                             error));
+    GW_TRY(gw_decoder_create(device, &inputs.parameters, (size_t)micro_batch * context, GW_KEEP_ALL,
+                             &decoder, error));
     uint32_t *windows = gw_device_allocate(device, file.size);
     double losses[2], *sums = gw_device_allocate(device, sizeof losses);
     device->table->upload(device, windows, file.bytes, file.size);

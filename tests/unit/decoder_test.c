@@ -108,7 +108,7 @@ static gw_pass build_model(const gw_model_shape *shape, uint32_t context) {
         weights[i] = 2 * (float)gw_random_unit(1, i) - 1;
         bf16_weights[i] = gw_bf16_from_float(weights[i]);
     }
-    assert_ok(gw_decoder_create(device, &parameters, context, &decoder, &error));
+    assert_ok(gw_decoder_create(device, &parameters, context, GW_KEEP_ALL, &decoder, &error));
     return (gw_pass){.tokens = {tokens, 1, context},
                      .weights = weights,
                      .product_weights =
@@ -153,6 +153,27 @@ TEST(each_gradient_is_announced_when_it_is_final_and_while_the_layers_below_are_
             assert_int_equal(attentions - attentions_before[block->attention_norm], layer);
             assert_int_equal(attentions - attentions_before[block->mlp_norm], layer + 1);
         }
+    }
+}
+
+TEST(recomputing_activations_changes_no_bit_of_the_gradient) {
+    static float expected[VALUE_LIMIT];
+    for (size_t variant = 0; variant < 4 * GW_COUNT(families); variant++) {
+        gw_model_shape shape = *families[variant / 4];
+        device->precision = variant % 2 ? GW_BF16 : GW_FP32;
+        if (variant / 2 % 2)
+            shape.dropout = (gw_dropout_rates){0.1, 0.2, 0.3};
+        gw_pass pass = build_model(&shape, CONTEXT);
+        pass.gradients = expected;
+        gw_decoder_run(decoder, &pass);
+        gw_decoder_destroy(decoder);
+        assert_ok(
+            gw_decoder_create(device, &parameters, CONTEXT, GW_KEEP_INPUTS, &decoder, &error));
+        pass.gradients = memcpy(gradients, expected, sizeof expected); /* for the gaps */
+        for (uint32_t i = 0; i < parameters.tensor_count; i++)
+            gradients[parameters.tensors[i].offset] = NAN;
+        gw_decoder_run(decoder, &pass);
+        assert_memory_equal(gradients, expected, parameters.values * sizeof(float));
     }
 }
 

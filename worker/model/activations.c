@@ -16,12 +16,13 @@ static gw_normed carve_norm(gw_carver *carver, size_t rows, size_t width, size_t
     return n;
 }
 
-/* All but the first norm. */
+/* All but the routing. */
 static void carve_block(gw_block *b, gw_carver *carver, const gw_model_shape *shape, size_t rows,
                         size_t bytes) {
     gw_attention a = attention_shape(shape);
-    size_t places = gw_place_limit(shape, rows), choices = rows * shape->experts_per_token;
+    size_t places = gw_place_limit(shape, rows);
     size_t hidden_parts = shape->family == GW_FAMILY_GPT2 ? 1 : 2;
+    b->before_attention = carve_norm(carver, rows, shape->width, bytes);
     b->qkv = gw_carve(carver, rows * gw_qkv_width(&a), bytes);
     b->attended = gw_carve(carver, rows * a.heads * a.head_width, bytes);
     if (shape->family == GW_FAMILY_QWEN3)
@@ -29,14 +30,18 @@ static void carve_block(gw_block *b, gw_carver *carver, const gw_model_shape *sh
     b->before_mlp = carve_norm(carver, rows, shape->width, bytes);
     b->hidden = gw_carve(carver, places * hidden_parts * shape->hidden_width, bytes);
     b->activated = gw_carve(carver, places * shape->hidden_width, bytes);
-    if (!shape->experts)
-        return;
+    if (shape->experts)
+        b->results = gw_carve(carver, places * shape->width, bytes);
+}
+
+static void carve_routing(gw_block *b, gw_carver *carver, const gw_model_shape *shape,
+                          size_t rows) {
+    size_t places = gw_place_limit(shape, rows), choices = rows * shape->experts_per_token;
     b->routing = (gw_routing){.experts = shape->experts, .chosen = shape->experts_per_token};
     b->routing.chances = gw_carve(carver, rows * shape->experts, sizeof(float));
     b->routing.choices = gw_carve(carver, choices, sizeof(uint32_t));
     b->routing.weights = gw_carve(carver, choices, sizeof(float));
     b->places = gw_carve(carver, choices + places, sizeof(uint32_t));
-    b->results = gw_carve(carver, places * shape->width, bytes);
 }
 
 /* These two return the bytes used, and only measure while there is no memory. */
@@ -45,10 +50,16 @@ static size_t carve(gw_decoder *d, const gw_model_shape *shape, size_t rows, siz
     gw_attention a = attention_shape(shape);
     size_t width = shape->width, bytes = gw_activation_bytes(d->device);
     size_t places = gw_place_limit(shape, rows);
+    gw_block b = {0};
     for (uint32_t layer = 0; layer <= shape->layers; layer++) {
-        gw_block b = {.before_attention = carve_norm(&carver, rows, width, bytes)};
-        if (layer < shape->layers)
+        if (layer == shape->layers)
+            b = (gw_block){.before_attention = carve_norm(&carver, rows, width, bytes)};
+        else if (layer == 0 || d->keeping == GW_KEEP_ALL)
             carve_block(&b, &carver, shape, rows, bytes);
+        else
+            b.before_attention.x = gw_carve(&carver, rows * width, sizeof(float));
+        if (shape->experts && layer < shape->layers)
+            carve_routing(&b, &carver, shape, rows);
         if (d->blocks)
             d->blocks[layer] = b;
     }
@@ -82,12 +93,12 @@ static size_t carve_sorting(gw_sorting *s, const gw_model_shape *shape, size_t r
 }
 
 size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, uint32_t sequences,
-                        uint32_t context) {
+                        uint32_t context, gw_keeping keeping) {
     gw_attention attention = attention_shape(shape);
     attention.sequences = sequences;
     attention.context = context;
     size_t rows = (size_t)sequences * context;
-    return carve(&(gw_decoder){.device = device}, shape, rows, rows) +
+    return carve(&(gw_decoder){.device = device, .keeping = keeping}, shape, rows, rows) +
            device->table->attention_bytes(device, &attention);
 }
 
@@ -121,10 +132,11 @@ static gw_status prepare(gw_decoder *d, size_t rows, size_t positions, gw_error 
 }
 
 gw_status gw_decoder_create_for(gw_device *device, const gw_parameters *parameters, size_t rows,
-                                size_t positions, gw_decoder **out, gw_error *error) {
+                                size_t positions, gw_keeping keeping, gw_decoder **out,
+                                gw_error *error) {
     gw_decoder *d;
     GW_TRY(GW_NEW(d, 1, error));
-    *d = (gw_decoder){device, .parameters = parameters};
+    *d = (gw_decoder){device, .parameters = parameters, .keeping = keeping};
     gw_status status = prepare(d, rows, positions, error);
     if (status == GW_OK)
         *out = d;
@@ -134,8 +146,8 @@ gw_status gw_decoder_create_for(gw_device *device, const gw_parameters *paramete
 }
 
 gw_status gw_decoder_create(gw_device *device, const gw_parameters *parameters, size_t rows,
-                            gw_decoder **out, gw_error *error) {
-    return gw_decoder_create_for(device, parameters, rows, rows, out, error);
+                            gw_keeping keeping, gw_decoder **out, gw_error *error) {
+    return gw_decoder_create_for(device, parameters, rows, rows, keeping, out, error);
 }
 
 void gw_decoder_destroy(gw_decoder *decoder) {

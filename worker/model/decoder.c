@@ -66,12 +66,16 @@ static gw_norm norm_at(const gw_decoder *d, uint32_t layer, norm_place place) {
         .is_rms = !is_gpt2(d)};
 }
 
-static void *add_and_norm(const gw_decoder *d, uint32_t layer, norm_place place) {
+/* `branch` is NULL if the norm's `x` has it already. */
+static void *add_and_norm(const gw_decoder *d, uint32_t layer, norm_place place, void *branch) {
     gw_norm norm = norm_at(d, layer, place);
-    if (norm.branch)
+    norm.branch = branch;
+    if (branch)
         drop_branch(
             d, layer, place,
-            (gw_drop){.values = d->branch, .bias = gpt2_weight(d, gain_at(d, layer, place) - 1)});
+            (gw_drop){.values = branch, .bias = gpt2_weight(d, gain_at(d, layer, place) - 1)});
+    else
+        norm.residual = norm.x;
     d->device->table->norm(d->device, &norm);
     return norm.out;
 }
@@ -97,6 +101,16 @@ static const void *add_and_norm_backward(const gw_decoder *d, uint32_t layer, no
     return needs_copy ? d->branch : d->d_x;
 }
 
+/* From the block's first norm to `branch`. */
+static void run_attention(const gw_decoder *d, uint32_t layer, void *branch,
+                          const gw_kv_cache *caches) {
+    const gw_block_tensors *t = &d->parameters->blocks[layer];
+    const gw_block *b = &d->blocks[layer];
+    gw_linear_forward(d, t->qkv, gw_all_rows(d), b->qkv, b->before_attention.out);
+    gw_attend(d, layer, caches);
+    gw_linear_forward(d, t->attention_out, gw_all_rows(d), branch, b->attended);
+}
+
 const void *gw_decoder_run_blocks(gw_decoder *d, const gw_pass *pass, const gw_kv_cache *caches) {
     const gw_model_shape *shape = &d->parameters->shape;
     d->pass = pass;
@@ -108,20 +122,22 @@ const void *gw_decoder_run_blocks(gw_decoder *d, const gw_pass *pass, const gw_k
     d->device->table->embed(d->device, &embedding);
     gw_drop_at(d, 0, GW_DROP_EMBEDDING, (gw_drop){.values = embedding.x, .is_float = true});
     for (uint32_t layer = 0; layer < shape->layers; layer++) {
-        const gw_block_tensors *t = &d->parameters->blocks[layer];
-        const gw_block *b = &d->blocks[layer];
-
-        gw_linear_forward(d, t->qkv, gw_all_rows(d), b->qkv,
-                          add_and_norm(d, layer, BEFORE_ATTENTION));
-        gw_attend(d, layer, caches);
-        gw_linear_forward(d, t->attention_out, gw_all_rows(d), d->branch, b->attended);
-
-        add_and_norm(d, layer, BEFORE_MLP);
+        add_and_norm(d, layer, BEFORE_ATTENTION, layer > 0 ? d->branch : NULL);
+        run_attention(d, layer, d->branch, caches);
+        add_and_norm(d, layer, BEFORE_MLP, d->branch);
         gw_mlp_forward(d, layer);
         if (pass->block_done)
             pass->block_done(pass->context);
     }
-    return add_and_norm(d, shape->layers, BEFORE_ATTENTION);
+    return add_and_norm(d, shape->layers, BEFORE_ATTENTION, d->branch);
+}
+
+/* Between two blocks of the backward pass `branch` holds a gradient, and d_narrow is free. */
+static void recompute(gw_decoder *d, uint32_t layer) {
+    add_and_norm(d, layer, BEFORE_ATTENTION, NULL);
+    run_attention(d, layer, d->d_narrow, NULL);
+    add_and_norm(d, layer, BEFORE_MLP, d->d_narrow);
+    gw_mlp_recompute(d, layer);
 }
 
 static void backward(gw_decoder *d) {
@@ -142,6 +158,8 @@ static void backward(gw_decoder *d) {
         const gw_block_tensors *t = &all->blocks[layer];
         const gw_block *b = &d->blocks[layer];
 
+        if (d->keeping == GW_KEEP_INPUTS && layer + 1 < layers) /* the last is still there */
+            recompute(d, layer);
         gw_mlp_backward(d, layer, d_branch);
         d_branch = add_and_norm_backward(d, layer, BEFORE_MLP);
 

@@ -10,13 +10,20 @@
 /* Owns the activations. Driven by the device's thread. */
 typedef struct gw_decoder gw_decoder;
 
+/* What the forward pass leaves for the backward pass. The bits are the same either way, and passes
+ * without gradients lose nothing by the second. The numbers are train.recompute's. */
+typedef enum gw_keeping {
+    GW_KEEP_ALL,
+    GW_KEEP_INPUTS /* of the blocks, each of which runs again just before its backward pass */
+} gw_keeping;
+
 /* The device memory that a decoder takes for such passes, with what they borrow as they run. */
 size_t gw_decoder_bytes(gw_device *device, const gw_model_shape *shape, uint32_t sequences,
-                        uint32_t context);
+                        uint32_t context, gw_keeping keeping);
 
 /* For passes of up to `rows` tokens. `parameters` must outlive it. */
 gw_status gw_decoder_create(gw_device *device, const gw_parameters *parameters, size_t rows,
-                            gw_decoder **decoder, gw_error *error);
+                            gw_keeping keeping, gw_decoder **decoder, gw_error *error);
 void gw_decoder_destroy(gw_decoder *decoder);
 
 /* Pointers are to device memory, and the blocks are arranged as gw_parameters says. */

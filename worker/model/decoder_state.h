@@ -11,7 +11,8 @@ typedef struct gw_normed {
 } gw_normed;
 
 /* One block's activations. An MLP works on places: a dense one has a place for each row, and
- * experts one for each choice. */
+ * experts one for each choice. With GW_KEEP_INPUTS, all blocks have the same memory, but for the
+ * first norm's `x` and the router's results. */
 typedef struct gw_block {
     gw_normed before_attention;
     void *qkv;      /* [rows, heads + 2 * kv_heads, head_width] */
@@ -40,6 +41,7 @@ typedef struct gw_sorting {
 struct gw_decoder {
     gw_device *device;
     const gw_parameters *parameters;
+    gw_keeping keeping;
     void *memory;
     gw_block *blocks; /* and one more, of which only the first norm exists: the model's last */
     float *rotations; /* [positions, head_width]; NULL for GPT-2 */
@@ -63,7 +65,8 @@ struct gw_decoder {
 
 /* For sequences of up to `positions` tokens, of which a pass may hold a part. */
 gw_status gw_decoder_create_for(gw_device *device, const gw_parameters *parameters, size_t rows,
-                                size_t positions, gw_decoder **decoder, gw_error *error);
+                                size_t positions, gw_keeping keeping, gw_decoder **decoder,
+                                gw_error *error);
 
 /* Runs all but the head, and returns its input. With `caches`, which has each layer's in turn, the
  * pass continues their sequence. */
@@ -130,6 +133,7 @@ void gw_attend_backward(const gw_decoder *d, uint32_t layer);
 
 /* mlp.c. Forward goes from the block's second norm to `branch`, and backward to `d_narrow`. */
 void gw_mlp_forward(gw_decoder *d, uint32_t layer);
+void gw_mlp_recompute(gw_decoder *d, uint32_t layer); /* only what the backward pass reads */
 void gw_mlp_backward(gw_decoder *d, uint32_t layer, const void *d_branch);
 
 /* router.c. The most places that so many rows take. */

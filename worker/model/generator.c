@@ -36,7 +36,7 @@ static gw_status prepare(gw_generator *g, const gw_parameters *parameters, gw_er
         gw_pool_allocate(g->device->memory, carve(g, shape), g->device->stream, &g->memory, error));
     carve(g, shape);
     return gw_decoder_create_for(g->device, parameters, GW_MIN(PASS_ROWS, positions), positions,
-                                 &g->decoder, error);
+                                 GW_KEEP_INPUTS, &g->decoder, error);
 }
 
 gw_status gw_generator_create(gw_device *device, const gw_parameters *parameters,

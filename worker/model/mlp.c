@@ -49,13 +49,14 @@ static const void *activate_backward(const gw_decoder *d, uint32_t layer) {
     return swiglu.in;
 }
 
+/* Without `out`, this ends with the activation. */
 static void run_mlps(const gw_decoder *d, uint32_t layer, void *out, const void *in) {
     const gw_block_tensors *t = &d->parameters->blocks[layer];
     const gw_block *b = &d->blocks[layer];
     for (uint32_t mlp = 0; mlp < mlp_count(d); mlp++)
         gw_linear_forward(d, linear_of(t->up, mlp), places_of(d, layer, mlp), b->hidden, in);
     activate(d, layer);
-    for (uint32_t mlp = 0; mlp < mlp_count(d); mlp++)
+    for (uint32_t mlp = 0; mlp < mlp_count(d) && out; mlp++)
         gw_linear_forward(d, linear_of(t->down, mlp), places_of(d, layer, mlp), out, b->activated);
 }
 
@@ -92,6 +93,15 @@ void gw_mlp_forward(gw_decoder *d, uint32_t layer) {
     run_mlps(d, layer, b->results, sort_inputs(d, layer));
     gw_mixture results = gw_mixture_at(d, layer, d->branch, b->results, b->routing.weights);
     d->device->table->combine(d->device, &results, false);
+}
+
+/* The router's gradient needs the experts' results. */
+void gw_mlp_recompute(gw_decoder *d, uint32_t layer) {
+    const gw_block *b = &d->blocks[layer];
+    if (d->parameters->shape.experts)
+        run_mlps(d, layer, b->results, sort_inputs(d, layer));
+    else
+        run_mlps(d, layer, NULL, b->before_mlp.out);
 }
 
 void gw_mlp_backward(gw_decoder *d, uint32_t layer, const void *d_branch) {

@@ -1,6 +1,5 @@
 #include "worker/trainer/demands.h"
 
-#include "worker/model/decoder.h"
 #include "worker/model/replica.h"
 
 #define STEP_LIMIT 10000000000ULL
@@ -19,13 +18,47 @@ gw_status gw_demands_work_out(const gw_settings *settings, uint64_t slots, const
                        "a pass of %zu tokens is over the limit of 2^24: lower train.micro_batch",
                        rows);
     bool has_two_gradients = slots > 1; /* any worker may come to hold two slots */
-    *demands = (gw_demands){
-        .steps = samples ? GW_DIVIDE_UP(samples, batch) : settings->train.steps,
-        .samples = samples,
-        .micro_batch = micro_batch,
-        .has_two_gradients = has_two_gradients,
-        .replica_bytes = gw_replica_bytes(device, &inputs->parameters, has_two_gradients),
-        .pass_bytes =
-            gw_decoder_bytes(device, &inputs->parameters.shape, micro_batch, inputs->context)};
+    gw_keeping keeping = (gw_keeping)settings->train.recompute;
+    *demands = (gw_demands){.steps = samples ? GW_DIVIDE_UP(samples, batch) : settings->train.steps,
+                            .samples = samples,
+                            .micro_batch = micro_batch,
+                            .keeping = keeping,
+                            .has_two_gradients = has_two_gradients,
+                            .replica_bytes =
+                                gw_replica_bytes(device, &inputs->parameters, has_two_gradients),
+                            .pass_bytes = gw_decoder_bytes(device, &inputs->parameters.shape,
+                                                           micro_batch, inputs->context, keeping)};
     return GW_OK;
+}
+
+static const char *remedy(const gw_demands *d, const gw_inputs *inputs, gw_device *device,
+                          uint64_t free_bytes) {
+    if (d->replica_bytes >= free_bytes)
+        return "lower model.width or model.layers";
+    const gw_model_shape *shape = &inputs->parameters.shape;
+    uint64_t room = free_bytes - d->replica_bytes;
+    size_t recomputed =
+        gw_decoder_bytes(device, shape, d->micro_batch, inputs->context, GW_KEEP_INPUTS);
+    bool recomputing_fits = recomputed < d->pass_bytes && recomputed <= room;
+    if (d->micro_batch > 1 &&
+        gw_decoder_bytes(device, shape, 1, inputs->context, d->keeping) <= room)
+        return recomputing_fits ? "lower train.micro_batch, or set train.recompute to true"
+                                : "lower train.micro_batch";
+    if (recomputing_fits)
+        return "set train.recompute to true";
+    if (d->micro_batch > 1 &&
+        gw_decoder_bytes(device, shape, 1, inputs->context, GW_KEEP_INPUTS) <= room)
+        return "lower train.micro_batch and set train.recompute to true";
+    return "lower model.context";
+}
+
+gw_status gw_demands_refuse(const gw_demands *d, const gw_inputs *inputs, gw_device *device,
+                            uint64_t free_bytes, gw_error *error) {
+    return gw_fail(error, GW_EXHAUSTED,
+                   "the model does not fit on %s: it needs %s (%s for weights, gradients and the "
+                   "optimizer, and %s for a pass of %u sequences), and %s is free: %s",
+                   device->kind, gw_bytes_text((double)(d->replica_bytes + d->pass_bytes)).text,
+                   gw_bytes_text((double)d->replica_bytes).text,
+                   gw_bytes_text((double)d->pass_bytes).text, d->micro_batch,
+                   gw_bytes_text((double)free_bytes).text, remedy(d, inputs, device, free_bytes));
 }

@@ -20,32 +20,16 @@ static void set_up_sampler(gw_trainer *trainer, const gw_demands *demands) {
                                     .job_slots = (uint32_t)settings->train.slots};
 }
 
-static gw_status fail_to_fit(gw_trainer *trainer, size_t model_bytes, size_t pass_bytes,
-                             uint64_t free_bytes, gw_error *error) {
-    uint32_t micro_batch = trainer->sampler.micro_batch;
-    bool one_would_fit = model_bytes + pass_bytes / micro_batch <= free_bytes;
-    return gw_fail(error, GW_EXHAUSTED,
-                   "the model does not fit on %s: it needs %s (%s for weights, gradients and the "
-                   "optimizer, and %s for a pass of %u sequences), and %s is free: lower %s",
-                   trainer->device->kind, gw_bytes_text((double)(model_bytes + pass_bytes)).text,
-                   gw_bytes_text((double)model_bytes).text, gw_bytes_text((double)pass_bytes).text,
-                   micro_batch, gw_bytes_text((double)free_bytes).text,
-                   model_bytes >= free_bytes          ? "model.width or model.layers"
-                   : micro_batch > 1 && one_would_fit ? "train.micro_batch"
-                                                      : "model.context");
-}
-
 static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_error *error) {
     gw_device *device = trainer->device;
     const gw_parameters *parameters = &trainer->inputs.parameters;
     size_t slots = trainer->sampler.job_slots;
     size_t rows = (size_t)trainer->sampler.micro_batch * trainer->inputs.context;
-    size_t model_bytes = demands->replica_bytes, pass_bytes = demands->pass_bytes;
     uint64_t free_bytes = device->table->free_bytes(device);
-    if (model_bytes + pass_bytes > free_bytes ||
+    if (demands->replica_bytes + demands->pass_bytes > free_bytes ||
         gw_replica_init(&trainer->replica, device, parameters, demands->has_two_gradients, error) ||
-        gw_decoder_create(device, parameters, rows, &trainer->decoder, error))
-        return fail_to_fit(trainer, model_bytes, pass_bytes, free_bytes, error);
+        gw_decoder_create(device, parameters, rows, demands->keeping, &trainer->decoder, error))
+        return gw_demands_refuse(demands, &trainer->inputs, device, free_bytes, error);
     GW_TRY(GW_NEW(trainer->slots, slots, error));
     GW_TRY(GW_NEW(trainer->slot_losses, slots, error));
     GW_TRY(gw_pool_allocate(device->memory, 2 * slots * sizeof(double), device->stream,
