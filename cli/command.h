@@ -42,6 +42,12 @@ typedef struct gw_flag_inspector {
     }
 #define GW_TRACE_FLAG(path)                                                                        \
     { "--trace", "FILE", GW_FLAG_TEXT, &(path), "write a timeline for Perfetto, of up to 256 MiB" }
+#define GW_JOIN_FLAG(text)                                                                         \
+    {                                                                                              \
+        "--join", "TOKEN", GW_FLAG_TEXT, &(text),                                                  \
+            "join the cluster of `gradwire up`, by a token or a file that has one (default: "      \
+            "$GRADWIRE_JOIN)"                                                                      \
+    }
 #define GW_GRACE_MS 60000
 #define GW_GRACE_FLAG(grace_ms)                                                                    \
     {                                                                                              \
@@ -72,7 +78,7 @@ typedef enum gw_command_kind {
     GW_COMMAND_OPERATOR, /* and --coordinator */
     GW_COMMAND_RANK,     /* the same, with a node's certificate instead of an operator's */
     GW_COMMAND_PEER,     /* and --connect-timeout, --listen, --advertise */
-    GW_COMMAND_NODE      /* and --name */
+    GW_COMMAND_NODE      /* and --name, --join */
 } gw_command_kind;
 
 struct gw_channel;
@@ -92,7 +98,8 @@ extern const gw_command gw_train_command, gw_coordinator_command, gw_server_comm
     gw_drain_command, gw_fetch_command, gw_distribute_command, gw_receive_command, gw_eval_command,
     gw_sample_command, gw_bench_reduce_command, gw_certs_command, gw_jobs_command, gw_nodes_command,
     gw_watch_command, gw_logs_command, gw_pause_command, gw_resume_command, gw_cancel_command,
-    gw_delete_command, gw_completion_command;
+    gw_delete_command, gw_completion_command, gw_run_command, gw_up_command,
+    gw_token_create_command, gw_token_list_command, gw_token_revoke_command;
 
 /* Call this first, so that a fault in another argument is logged in that format too. */
 void gw_flags_choose_log_format(const gw_invocation *invocation);

@@ -34,10 +34,15 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "silence after which a node is lost (default: 5s)", 1000, 36e5},
         {"--cache-size", "BYTES", GW_FLAG_BYTES, &options.cache_bytes,
          "the most that jobs' inputs may take there (default: half of the disk)", 1, 0x1p60},
+        {"--authority", "DIR", GW_FLAG_TEXT, &options.authority,
+         "admit the holders of join tokens, with the CA and the tokens there, as `up` does"},
         GW_METRICS_FLAG(process.metrics),
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     options.security = invocation->node.security;
+    if (options.authority && !options.security.tls)
+        return gw_fail(error, GW_INVALID,
+                       "--authority needs --tls, or tokens would travel in plain text");
     process.prints_json = invocation->json;
 
     gw_coordinator *coordinator;

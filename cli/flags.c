@@ -2,6 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/client/join.h"
+#include "cli/client/own_cluster.h"
 #include "cli/command.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
@@ -17,7 +19,7 @@ typedef struct flag_set {
     gw_flag flags[FLAG_LIMIT];
     bool seen[FLAG_LIMIT];
     size_t count;
-    const char *coordinator, *tls, *allow, *log_format;
+    const char *coordinator, *tls, *allow, *join, *log_format;
     bool help;
 } flag_set;
 
@@ -33,10 +35,11 @@ static void gather(flag_set *set, gw_invocation *invocation, const gw_flag *own)
     } shared[] = {
         {GW_COMMAND_OPERATOR,
          {"--coordinator", "HOST:PORT", GW_FLAG_TEXT, &set->coordinator,
-          "the coordinator (default: $GRADWIRE_COORDINATOR)"}},
+          "the coordinator (default: $GRADWIRE_COORDINATOR, or that of your `gradwire up`)"}},
         {GW_COMMAND_NODE,
          {"--name", "NAME", GW_FLAG_TEXT, &node->name,
           "this node's name in messages (default: its role and a number)"}},
+        {GW_COMMAND_NODE, GW_JOIN_FLAG(set->join)},
         {GW_COMMAND_PEER,
          {"--listen", "HOST:PORT", GW_FLAG_ADDRESS, &invocation->endpoint.listen,
           "where to listen (default: a free port, on the route to the coordinator)"}},
@@ -164,7 +167,7 @@ static bool has_argument(const gw_invocation *invocation, const char *wanted) {
 }
 
 void gw_flags_choose_log_format(const gw_invocation *invocation) {
-    for (int at = 0; at < invocation->count; at++) {
+    for (int at = 0; at < invocation->count && strcmp(invocation->arguments[at], "--") != 0; at++) {
         const char *argument = invocation->arguments[at];
         if (strncmp(argument, "--log-format=", strlen("--log-format=")) == 0)
             gw_log_use_json(strcmp(argument, "--log-format=json") == 0);
@@ -180,6 +183,26 @@ static gw_status allow_users(const char *list, gw_error *error) {
         return gw_fail_within(error, "--allow");
     return setenv("GRADWIRE_ALLOW", list, 1) ? gw_fail(error, GW_EXHAUSTED, "out of memory")
                                              : GW_OK;
+}
+
+/* A token, or else the user's own cluster, stands for both --coordinator and --tls. */
+static gw_status find_cluster(flag_set *set, const gw_invocation *invocation,
+                              gw_cluster_access *found, gw_error *error) {
+    gw_command_kind kind = invocation->command->kind;
+    const char *token =
+        kind == GW_COMMAND_NODE && !set->coordinator ? gw_join_token(set->join) : set->join;
+    const char *named = set->coordinator ? set->coordinator : getenv("GRADWIRE_COORDINATOR");
+    if (token && (set->coordinator || set->tls))
+        return gw_fail(error, GW_INVALID,
+                       "a join token takes the place of --coordinator and --tls");
+    if (token)
+        GW_TRY(gw_join(token, invocation->node.connect_timeout_ms, found, error));
+    else if (kind < GW_COMMAND_OPERATOR || (named && named[0]) ||
+             !gw_own_cluster_access(kind == GW_COMMAND_OPERATOR ? "operator" : "node", found))
+        return GW_OK;
+    set->coordinator = found->coordinator.text;
+    set->tls = set->tls ? set->tls : found->tls.text;
+    return GW_OK;
 }
 
 gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_error *error) {
@@ -212,6 +235,8 @@ gw_status gw_flags_parse(gw_invocation *invocation, const gw_flag *flags, gw_err
         return GW_OK;
     if (set.allow)
         GW_TRY(allow_users(set.allow, error));
+    gw_cluster_access found;
+    GW_TRY(find_cluster(&set, invocation, &found, error));
     if (kind >= GW_COMMAND_LISTENER)
         GW_TRY(gw_environment_security(set.tls,
                                        kind == GW_COMMAND_OPERATOR ? GW_OPERATORS : GW_NODES,

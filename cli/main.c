@@ -9,19 +9,37 @@
 #include "common/base/log.h"
 
 const gw_command *const gw_commands[] = {
-    &gw_train_command,        &gw_coordinator_command,
-    &gw_server_command,       &gw_worker_command,
-    &gw_submit_command,       &gw_jobs_command,
-    &gw_nodes_command,        &gw_status_command,
-    &gw_watch_command,        &gw_logs_command,
-    &gw_wait_command,         &gw_fetch_command,
-    &gw_pause_command,        &gw_resume_command,
-    &gw_checkpoint_command,   &gw_cancel_command,
-    &gw_delete_command,       &gw_drain_command,
-    &gw_distribute_command,   &gw_receive_command,
-    &gw_eval_command,         &gw_sample_command,
-    &gw_bench_reduce_command, &gw_certs_command,
-    &gw_completion_command,   NULL,
+    &gw_run_command,
+    &gw_up_command,
+    &gw_train_command,
+    &gw_coordinator_command,
+    &gw_server_command,
+    &gw_worker_command,
+    &gw_submit_command,
+    &gw_jobs_command,
+    &gw_nodes_command,
+    &gw_status_command,
+    &gw_watch_command,
+    &gw_logs_command,
+    &gw_wait_command,
+    &gw_fetch_command,
+    &gw_pause_command,
+    &gw_resume_command,
+    &gw_checkpoint_command,
+    &gw_cancel_command,
+    &gw_delete_command,
+    &gw_drain_command,
+    &gw_distribute_command,
+    &gw_receive_command,
+    &gw_eval_command,
+    &gw_sample_command,
+    &gw_bench_reduce_command,
+    &gw_certs_command,
+    &gw_token_create_command,
+    &gw_token_list_command,
+    &gw_token_revoke_command,
+    &gw_completion_command,
+    NULL,
 };
 
 static void print_overview(FILE *out) {
@@ -39,7 +57,7 @@ static void print_overview(FILE *out) {
 static const char *synonym(const char *word) {
     static const char *const pairs[][2] = {{"ls", "jobs"},     {"list", "jobs"},   {"ps", "jobs"},
                                            {"stop", "cancel"}, {"kill", "cancel"}, {"rm", "delete"},
-                                           {"run", "train"},   {"top", "watch"}};
+                                           {"top", "watch"}};
     for (size_t i = 0; i < GW_COUNT(pairs); i++)
         if (strcmp(word, pairs[i][0]) == 0)
             return pairs[i][1];

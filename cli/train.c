@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "cli/client/client.h"
-#include "cli/process/local_cluster.h"
+#include "cli/process/run_output.h"
 #include "common/base/log.h"
 #include "common/base/privacy.h"
 #include "common/base/trace.h"
@@ -29,9 +29,7 @@ typedef struct follower {
 static gw_status prepare_state(gw_local_options *options, const char *output, const char *job,
                                gw_error *error) {
     gw_path path;
-    GW_TRY(gw_path_join(&options->log, output, "cluster.log", error));
-    GW_TRY(gw_path_join(&options->state, output, ".gradwire-cluster", error));
-    gw_directory_remove(options->state.text); /* what a killed run left */
+    GW_TRY(gw_run_output_prepare(options, output, error));
     GW_TRY(gw_path_join(&path, options->state.text, "jobs", error));
     GW_TRY(gw_directory_create(path.text, error));
     GW_TRY(gw_path_join(&path, path.text, job, error));
@@ -99,37 +97,6 @@ static gw_status run_cluster(const gw_local_options *options, gw_node_options *n
     return following->outcome;
 }
 
-static void word_interruption(const Gw__JobStatus *job, gw_error *why) {
-    gw_error_set(why, GW_FAILED, "interrupted after step %" PRIu64 "; ", job->step);
-    if (job->checkpoint_step)
-        gw_append(why->message, sizeof why->message,
-                  "step %" PRIu64 " is saved, and the same command goes on from there",
-                  job->checkpoint_step);
-    else /* the job may not have read an earlier run's checkpoint yet */
-        gw_append(why->message, sizeof why->message,
-                  "this run saved nothing, and the same command starts where it did");
-}
-
-/* Without a final status from the coordinator, the result is the last status and why the run
- * stopped. */
-static gw_status conclude(gw_invocation *invocation, const char *output, const Gw__JobStatus *heard,
-                          bool was_interrupted, gw_error *error) {
-    gw_error cause = *error;
-    Gw__JobStatus result = *heard;
-    Gw__Fault fault;
-    result.output = (char *)output;
-    if (!gw_job_state_is_final(heard->state)) {
-        if (was_interrupted)
-            word_interruption(heard, &cause);
-        fault = gw_fault_from_error(&cause);
-        result.fault = &fault;
-        result.waiting_for = "";
-        result.state =
-            was_interrupted ? GW__JOB_STATE__JOB_STATE_CANCELLED : GW__JOB_STATE__JOB_STATE_FAILED;
-    }
-    return gw_client_conclude(invocation, &result, error);
-}
-
 static gw_status run_job(gw_invocation *invocation, gw_local_options *options, const char *output,
                          gw_settings *settings, Gw__OnChange on_change, gw_error *error) {
     GW_TRY(settle_slots(settings, options->workers, output, error));
@@ -146,7 +113,8 @@ static gw_status run_job(gw_invocation *invocation, gw_local_options *options, c
     gw_local_cluster_destroy(following.cluster);
     gw_directory_remove(options->state.text);
     if (following.job)
-        status = conclude(invocation, output, following.job, was_interrupted, error);
+        status =
+            gw_client_conclude_local(invocation, output, following.job, was_interrupted, error);
     else if (was_interrupted)
         status = gw_fail(error, GW_FAILED, "interrupted before the job began");
     gw_wire_free(following.job);
@@ -169,11 +137,8 @@ static gw_status size_cluster(gw_local_options *cluster, const gw_settings *sett
     return GW_OK;
 }
 
-/* Every process is ours and on loopback, so the settings for some other cluster do not count. */
 static gw_status secure_cluster(const char *directory, gw_security *ours, gw_error *error) {
-    unsetenv("GRADWIRE_TLS");
-    unsetenv("GRADWIRE_INSECURE");
-    unsetenv("GRADWIRE_ALLOW");
+    gw_local_forget_other_clusters();
     if (!directory)
         return GW_OK;
     gw_path path;
@@ -201,7 +166,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL, *device = "auto", *output = NULL, *tls = NULL;
     const char *on_change_text = "error";
     gw_texts overrides = {0};
-    gw_local_options cluster = {.servers = 1};
+    gw_local_options cluster = {.servers = 1, .is_followed = true};
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file"},
         {"--workers", "N", GW_FLAG_COUNT, &cluster.workers,

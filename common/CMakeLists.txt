@@ -28,6 +28,10 @@ gradwire_part(sum
     USES gw_manifest gw_rpc)
 gradwire_part(metrics SOURCES page.c USES gw_rpc)
 gradwire_part(session SOURCES endpoint.c environment.c session.c USES gw_rpc gw_wire HIDES gw_codec)
+gradwire_part(trust
+    SOURCES authority.c token.c
+    USES gw_rpc gw_wire
+    HIDES OpenSSL::SSL PkgConfig::jansson)
 gradwire_part(daemon
     SOURCES daemon.c http.c
     USES gw_metrics gw_session ${CMAKE_DL_LIBS}

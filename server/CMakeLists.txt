@@ -21,8 +21,9 @@ gradwire_part(coordinator_storage DIRECTORY coordinator/storage
     USES gw_artifact gw_coordinator_core
     HIDES PkgConfig::sqlite)
 gradwire_part(coordinator_service DIRECTORY coordinator/service
-    SOURCES answers.c calls.c coordinator.c disk.c disk_methods.c methods.c metrics.c relay.c
-    USES gw_coordinator_storage gw_metrics)
+    SOURCES answers.c calls.c coordinator.c disk.c disk_methods.c guess_limiter.c methods.c
+            metrics.c relay.c
+    USES gw_coordinator_storage gw_metrics gw_trust)
 add_library(gw_coordinator INTERFACE)
 target_link_libraries(gw_coordinator INTERFACE gw_coordinator_service)
 

@@ -1,5 +1,6 @@
 #include "cli/client/client.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "cli/view/job_view.h"
@@ -188,4 +189,34 @@ gw_status gw_client_conclude(gw_invocation *invocation, const Gw__JobStatus *sta
         gw_client_print(invocation, status);
     invocation->is_reported = true;
     return gw_client_check_result(status, error);
+}
+
+static void word_interruption(const Gw__JobStatus *job, gw_error *why) {
+    gw_error_set(why, GW_FAILED, "interrupted after step %" PRIu64 "; ", job->step);
+    if (job->checkpoint_step)
+        gw_append(why->message, sizeof why->message,
+                  "step %" PRIu64 " is saved, and the same command goes on from there",
+                  job->checkpoint_step);
+    else /* the job may not have read an earlier run's checkpoint yet */
+        gw_append(why->message, sizeof why->message,
+                  "this run saved nothing, and the same command starts where it did");
+}
+
+gw_status gw_client_conclude_local(gw_invocation *invocation, const char *output,
+                                   const Gw__JobStatus *heard, bool was_interrupted,
+                                   gw_error *error) {
+    gw_error cause = *error;
+    Gw__JobStatus result = *heard;
+    Gw__Fault fault;
+    result.output = (char *)output;
+    if (!gw_job_state_is_final(heard->state)) {
+        if (was_interrupted)
+            word_interruption(heard, &cause);
+        fault = gw_fault_from_error(&cause);
+        result.fault = &fault;
+        result.waiting_for = "";
+        result.state =
+            was_interrupted ? GW__JOB_STATE__JOB_STATE_CANCELLED : GW__JOB_STATE__JOB_STATE_FAILED;
+    }
+    return gw_client_conclude(invocation, &result, error);
 }

@@ -66,3 +66,9 @@ gw_status gw_client_check_result(const Gw__JobStatus *status, gw_error *error);
 /* The same, after printing its result. */
 gw_status gw_client_conclude(gw_invocation *invocation, const Gw__JobStatus *status,
                              gw_error *error);
+
+/* For a job whose cluster has stopped. If `heard` is not a final status, the result is that, with
+ * the interruption or else `*error` as its fault. */
+gw_status gw_client_conclude_local(gw_invocation *invocation, const char *output,
+                                   const Gw__JobStatus *heard, bool was_interrupted,
+                                   gw_error *error);

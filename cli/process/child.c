@@ -1,9 +1,11 @@
 #include "cli/process/child.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <jansson.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -12,34 +14,61 @@
 
 #include "cli/process/signals.h"
 #include "common/base/files.h"
+#include "common/base/numbers.h"
 #include "common/base/text.h"
 
 #define SELF "/proc/self/exe"
+#define ONLY_AT_EXEC 4 /* CLOSE_RANGE_CLOEXEC, which older headers lack */
+
+enum {
+    GENERATION_LIMIT = 64 /* of descendants */
+};
+
+typedef struct launch {
+    char *const *arguments;
+    char *const *environment; /* NULL for a copy of this program, which has the same */
+    int output, errors;
+    int input, report; /* a command's; the latter gets errno if it cannot be run */
+} launch;
 
 /* Between fork and exec, so only calls that are safe in a signal handler. */
-static void become_child(pid_t parent, char **arguments, int output, int log) {
+static void become_child(pid_t parent, const launch *given) {
     setpgid(0, 0); /* Ctrl-C is for the parent to handle */
     gw_signals_forget();
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent ||
-        dup2(output, STDOUT_FILENO) < 0 || dup2(log, STDERR_FILENO) < 0)
+        dup2(given->output, STDOUT_FILENO) < 0 || dup2(given->errors, STDERR_FILENO) < 0)
         _exit(127);
 #ifdef SYS_close_range /* gRPC, on another thread, may have a socket that it is yet to mark */
-    syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, 0);
+    syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, given->environment ? ONLY_AT_EXEC : 0);
 #endif
-    execv(arguments[0], arguments); /* by its path, which gives the process its name */
-    execv(SELF, arguments);         /* the program has been replaced or removed since */
+    if (given->environment) {
+        signal(SIGPIPE, SIG_DFL);
+        signal(SIGXFSZ, SIG_DFL);
+        dup2(given->input, STDIN_FILENO);
+        execvpe(given->arguments[0], given->arguments, given->environment);
+        _exit(write(given->report, &errno, sizeof errno) < 0 ? 126 : 127);
+    }
+    execv(given->arguments[0],
+          given->arguments);       /* by its path, which gives the process its name */
+    execv(SELF, given->arguments); /* the program has been replaced or removed since */
     _exit(127);
 }
 
-static pid_t spawn(char **arguments, int output, int log) {
+static pid_t spawn(const launch *given) {
     sigset_t all, callers;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &callers); /* or our handler could take the child's signal */
     pid_t parent = getpid(), pid = fork();
     if (pid == 0)
-        become_child(parent, arguments, output, log);
+        become_child(parent, given);
+    if (pid > 0)
+        setpgid(pid, pid); /* so that its group can be signalled at once */
     pthread_sigmask(SIG_SETMASK, &callers, NULL);
     return pid;
+}
+
+static bool open_pipe(int ends[2]) {
+    return pipe2(ends, O_CLOEXEC) == 0 && fcntl(ends[0], F_SETFL, O_NONBLOCK) == 0;
 }
 
 gw_status gw_child_start(gw_child *child, const char *const *arguments, const char *log_path,
@@ -55,8 +84,7 @@ gw_status gw_child_start(gw_child *child, const char *const *arguments, const ch
     int ends[2] = {-1, -1}, log = open(log_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     if (log < 0)
         return gw_fail_on_path(error, "open", log_path);
-    bool has_pipe = pipe2(ends, O_CLOEXEC) == 0 && fcntl(ends[0], F_SETFL, O_NONBLOCK) == 0;
-    pid_t pid = has_pipe ? spawn(all, ends[1], log) : -1;
+    pid_t pid = open_pipe(ends) ? spawn(&(launch){all, NULL, ends[1], log}) : -1;
     int cause = errno;
     close(log);
     close(ends[1]);
@@ -65,6 +93,34 @@ gw_status gw_child_start(gw_child *child, const char *const *arguments, const ch
         return gw_fail(error, GW_EXHAUSTED, "could not start a %s: %s", all[1], strerror(cause));
     }
     *child = (gw_child){pid, .output = ends[0]};
+    return GW_OK;
+}
+
+gw_status gw_child_start_command(gw_child *child, char *const *command, char *const *environment,
+                                 int outputs[2], gw_error *error) {
+    int output[2] = {-1, -1}, errors[2] = {-1, -1}, report[2] = {-1, -1};
+    int input = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    bool is_open =
+        input >= 0 && open_pipe(output) && open_pipe(errors) && pipe2(report, O_CLOEXEC) == 0;
+    pid_t pid = is_open
+                    ? spawn(&(launch){command, environment, output[1], errors[1], input, report[1]})
+                    : -1;
+    int cause = errno;
+    const int theirs[] = {input, output[1], errors[1], report[1]};
+    for (size_t i = 0; i < GW_COUNT(theirs); i++)
+        close(theirs[i]);
+    bool is_running = pid > 0 && read(report[0], &cause, sizeof cause) == 0;
+    close(report[0]);
+    *child = (gw_child){GW_MAX(pid, 0), .output = -1, .is_ready = is_running};
+    if (!is_running) {
+        gw_child_kill(child);
+        close(output[0]);
+        close(errors[0]);
+        return gw_fail(error, pid > 0 ? GW_INVALID : GW_EXHAUSTED, "could not run %s: %s",
+                       command[0], strerror(cause));
+    }
+    outputs[0] = output[0];
+    outputs[1] = errors[0];
     return GW_OK;
 }
 
@@ -103,9 +159,16 @@ void gw_child_read_output(gw_child *child) {
 
 bool gw_child_reap(gw_child *child, gw_error *how) {
     int ending;
-    if (!child->pid || waitpid(child->pid, &ending, WNOHANG) != child->pid)
+    siginfo_t ended = {0};
+    if (!child->pid || waitid(P_PID, (id_t)child->pid, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+        !ended.si_pid)
+        return false;
+    gw_child_signal(child,
+                    SIGKILL); /* the rest of its group, whose id is not free until it is reaped */
+    if (waitpid(child->pid, &ending, 0) != child->pid)
         return false;
     child->pid = 0;
+    child->exit_code = WIFSIGNALED(ending) ? 128 + WTERMSIG(ending) : WEXITSTATUS(ending);
     gw_child_read_output(child);
     close_output(child);
     if (WIFSIGNALED(ending))
@@ -120,15 +183,45 @@ bool gw_child_reap(gw_child *child, gw_error *how) {
 
 void gw_child_signal(const gw_child *child, int number) {
     if (child->pid)
-        kill(child->pid, number);
+        kill(-child->pid, number);
 }
 
 void gw_child_kill(gw_child *child) {
     if (!child->pid)
         return;
-    kill(child->pid, SIGKILL);
+    gw_child_signal(child, SIGKILL);
+    kill(child->pid, SIGKILL); /* it may have left its group */
     while (waitpid(child->pid, NULL, 0) < 0 && errno == EINTR) {
     }
     child->pid = 0;
     close_output(child);
+}
+
+void gw_orphans_adopt(void) {
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+void gw_orphans_reap(bool (*is_known)(void *context, pid_t pid), void *context) {
+    for (siginfo_t ended = {0}; waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+                                ended.si_pid && !is_known(context, ended.si_pid);
+         ended.si_pid = 0)
+        waitpid(ended.si_pid, NULL, 0);
+}
+
+/* Only a child can be waited for, so that needs no look at the process's parent. */
+void gw_orphans_kill(bool (*is_known)(void *context, pid_t pid), void *context) {
+    bool has_killed = true;
+    for (int generation = 0; has_killed && generation < GENERATION_LIMIT; generation++) {
+        DIR *processes = opendir("/proc");
+        has_killed = false;
+        for (const struct dirent *found; processes && (found = readdir(processes));) {
+            pid_t pid = (pid_t)strtol(found->d_name, NULL, 10);
+            if (pid <= 0 || is_known(context, pid) ||
+                waitid(P_PID, (id_t)pid, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) != 0)
+                continue;
+            has_killed |= kill(pid, SIGKILL) == 0 && waitpid(pid, NULL, 0) == pid;
+        }
+        if (processes)
+            closedir(processes);
+    }
 }

@@ -4,8 +4,11 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "cli/process/child.h"
+#include "cli/process/merged_output.h"
 #include "cli/process/signals.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
@@ -18,7 +21,9 @@ enum {
     READY_MS = 120000, /* a GPU's driver can be that slow to start */
     SAVE_MS = 600000,  /* for a step and a checkpoint */
     STOP_MS = 3000,
-    DEATH_LIMIT = 10, /* of one process, while the job gets no further */
+    DEATH_LIMIT = 10,     /* of one process, while the job gets no further */
+    RETRY_LIMIT = 2,      /* of a program that exits with an error although its job gets further */
+    LONG_LIFE_MS = 60000, /* which stands for progress, where the job's steps are not known */
     SHORT_LIFE_MS = 250,
     FIRST_DELAY_MS = 10,
     LONGEST_DELAY_MS = 2000
@@ -32,7 +37,8 @@ typedef struct member {
     gw_child child;
     char name[32];
     uint32_t number; /* within its role, from 0 */
-    bool was_ever_ready;
+    bool was_ever_ready, is_retired;
+    uint32_t retries;
     int64_t started_ms, due_ms;
     int64_t delay_ms; /* before the next start, should this process not last either */
     uint32_t deaths;  /* since the job first reached `step` */
@@ -41,26 +47,42 @@ typedef struct member {
 
 struct gw_local_cluster {
     const gw_local_options *options;
-    gw_address address;
+    gw_address listen, address; /* the coordinator's; the latter has port 0 until that is known */
     member *members, *servers, *workers, *end; /* the coordinator is the first */
-    struct pollfd *watched;                    /* for each member, and then for signals */
-    int stop_requests;                         /* from gw_signals_take */
-    int64_t deadline_ms;                       /* of the phase */
+    struct pollfd *watched;   /* for each member, for signals, for the input, and for `output` */
+    gw_merged_output *output; /* a program's; or NULL */
+    gw_error failure;         /* a program's */
+    bool has_input_ended;
+    int stop_requests;   /* from gw_signals_take */
+    int64_t deadline_ms; /* of the phase */
 
     _Atomic gw_local_phase phase;
     _Atomic uint64_t highest_step;
-    atomic_bool is_released;
+    atomic_bool is_released, has_open_job;
 };
 
 static const char *log_format(void) {
     return gw_log_is_json() ? "--log-format=json" : "--log-format=text";
 }
 
+static void append(const char **arguments, const char *const *more) {
+    while (*arguments)
+        arguments++;
+    while (more && *more)
+        *arguments++ = *more++;
+}
+
+static bool has_joined(const gw_local_cluster *cluster) {
+    return cluster->options->joined.host[0];
+}
+
 static gw_status start_coordinator(gw_local_cluster *cluster, gw_error *error) {
     const gw_local_options *options = cluster->options;
-    gw_address_text address = gw_address_format(&cluster->address);
-    const char *arguments[] = {"coordinator", "--json",  log_format(),        "--listen",
-                               address.text,  "--state", options->state.text, NULL};
+    gw_address_text address = gw_address_format(&cluster->listen);
+    const char *arguments[GW_CHILD_ARGUMENT_LIMIT] = {
+        "coordinator", "--json",  log_format(),       "--listen",
+        address.text,  "--state", options->state.text};
+    append(arguments, options->coordinator_flags);
     return gw_child_start(&cluster->members->child, arguments, options->log.text, error);
 }
 
@@ -85,12 +107,13 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
                                                       NODE_TIMEOUT,
                                                       "--grace",
                                                       NODE_TIMEOUT,
-                                                      "--name",
-                                                      node->name,
                                                       "--threads",
                                                       threads,
                                                       is_worker ? "--device" : NULL,
                                                       is_worker ? device : NULL};
+    if (!has_joined(cluster)) /* another cluster may have that name already */
+        append(arguments, (const char *[]){"--name", node->name, NULL});
+    append(arguments, is_worker ? NULL : options->server_flags);
     size_t count = 0;
     while (arguments[count])
         count++;
@@ -109,8 +132,32 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
     return gw_child_start(&node->child, arguments, options->log.text, error);
 }
 
+static bool is_program(const gw_local_cluster *cluster, const member *one) {
+    return cluster->options->program && one >= cluster->workers;
+}
+
+static bool is_member(void *context, pid_t pid) {
+    const gw_local_cluster *cluster = context;
+    for (const member *one = cluster->members; one < cluster->end; one++)
+        if (one->child.pid == pid)
+            return true;
+    return false;
+}
+
+/* What a lone worker has left behind, such as a launcher's ranks, would be in its successor's way.
+ */
+static gw_status start_program(gw_local_cluster *cluster, member *worker, gw_error *error) {
+    int outputs[2];
+    if (cluster->options->workers == 1)
+        gw_orphans_kill(is_member, cluster);
+    GW_TRY(gw_program_start(cluster->options->program, worker->number, &cluster->address,
+                            &worker->child, outputs, error));
+    gw_merged_output_attach(cluster->output, worker->number, outputs);
+    return GW_OK;
+}
+
 static bool is_wanted(const gw_local_cluster *cluster, const member *one) {
-    if (one != cluster->members && cluster->address.port == 0)
+    if (one->is_retired || (one != cluster->members && cluster->address.port == 0))
         return false;
     return cluster->phase < (one >= cluster->workers ? GW_LOCAL_DRAINING : GW_LOCAL_STOPPED);
 }
@@ -119,7 +166,9 @@ static bool is_wanted(const gw_local_cluster *cluster, const member *one) {
 static gw_status schedule_restart(gw_local_cluster *cluster, member *lost, const gw_error *how,
                                   gw_error *error) {
     uint64_t step = cluster->highest_step;
-    lost->deaths = step > lost->step ? 1 : lost->deaths + 1;
+    bool has_lasted =
+        !cluster->options->is_followed && gw_now_ms() - lost->started_ms >= LONG_LIFE_MS;
+    lost->deaths = step > lost->step || has_lasted ? 1 : lost->deaths + 1;
     lost->step = step;
     if (!lost->was_ever_ready && how->status != GW_UNREACHABLE)
         return gw_fail(error, how->status, "%s did not start: %s", lost->name, how->message);
@@ -136,6 +185,34 @@ static gw_status schedule_restart(gw_local_cluster *cluster, member *lost, const
     return GW_OK;
 }
 
+/* A program's own error would only come again, unless it has first got its job further. */
+static gw_status follow_exit(gw_local_cluster *cluster, member *worker, const gw_error *how,
+                             gw_error *error) {
+    int code = worker->child.exit_code;
+    bool has_advanced = cluster->options->is_followed
+                            ? cluster->highest_step > worker->step && cluster->has_open_job
+                            : gw_now_ms() - worker->started_ms >= LONG_LIFE_MS;
+    if (code > 128 || (code > 0 && has_advanced && worker->retries++ < RETRY_LIMIT))
+        return schedule_restart(cluster, worker, how, error);
+    worker->is_retired = true;
+    if (code > 0 && cluster->failure.status == GW_OK)
+        gw_error_set(&cluster->failure, GW_FAILED, "the command has failed on %s: %s", worker->name,
+                     how->message);
+    return GW_OK;
+}
+
+/* Behind NAT a server cannot be reached, and the workers use the cluster's others. */
+static gw_status follow_ending(gw_local_cluster *cluster, member *one, const gw_error *how,
+                               gw_error *error) {
+    if (is_program(cluster, one))
+        return follow_exit(cluster, one, how, error);
+    one->is_retired = has_joined(cluster) && !one->was_ever_ready && how->status != GW_UNREACHABLE;
+    if (!one->is_retired)
+        return schedule_restart(cluster, one, how, error);
+    gw_log(GW_LOG_WARN, "going on without a server on this machine: %s", how->message);
+    return GW_OK;
+}
+
 static gw_status start_those_due(gw_local_cluster *cluster, int64_t *wake_ms, gw_error *error) {
     for (member *one = cluster->members; one < cluster->end; one++) {
         if (one->child.pid || !is_wanted(cluster, one))
@@ -145,8 +222,9 @@ static gw_status start_those_due(gw_local_cluster *cluster, int64_t *wake_ms, gw
             continue;
         }
         one->started_ms = gw_now_ms();
-        GW_TRY(one == cluster->members ? start_coordinator(cluster, error)
-                                       : start_node(cluster, one, error));
+        GW_TRY(one == cluster->members    ? start_coordinator(cluster, error)
+               : is_program(cluster, one) ? start_program(cluster, one, error)
+                                          : start_node(cluster, one, error));
     }
     return GW_OK;
 }
@@ -160,9 +238,14 @@ static gw_status poll_once(gw_local_cluster *cluster, gw_error *error) {
         const gw_child *child = &cluster->members[i].child;
         cluster->watched[i] = (struct pollfd){child->pid ? child->output : -1, .events = POLLIN};
     }
-    poll(cluster->watched, count + 1,
+    struct pollfd *input = &cluster->watched[count + 1];
+    bool awaits_input = cluster->options->ends_with_input && !cluster->has_input_ended;
+    *input = (struct pollfd){awaits_input ? STDIN_FILENO : -1, .events = POLLIN};
+    poll(cluster->watched, count + 2 + gw_merged_output_watch(cluster->output, input + 1),
          wake_ms == GW_NEVER ? -1 : (int)GW_MAX(wake_ms - gw_now_ms(), 0));
+    cluster->has_input_ended |= input->revents && read(STDIN_FILENO, &(char){0}, 1) <= 0;
     cluster->stop_requests = gw_signals_take();
+    gw_merged_output_pass_on(cluster->output);
     for (member *one = cluster->members; one < cluster->end; one++) {
         gw_error how;
         if (cluster->watched[one - cluster->members].revents)
@@ -170,11 +253,33 @@ static gw_status poll_once(gw_local_cluster *cluster, gw_error *error) {
         bool has_ended = gw_child_reap(&one->child, &how);
         one->was_ever_ready |= one->child.is_ready;
         if (one == cluster->members && one->child.is_ready)
-            cluster->address = one->child.address;
+            cluster->address.port = cluster->listen.port = one->child.address.port;
+        if (has_ended && is_program(cluster, one))
+            gw_merged_output_detach(cluster->output, one->number);
         if (has_ended && is_wanted(cluster, one))
-            GW_TRY(schedule_restart(cluster, one, &how, error));
+            GW_TRY(follow_ending(cluster, one, &how, error));
     }
+    gw_orphans_reap(is_member, cluster);
     return GW_OK;
+}
+
+void gw_local_forget_other_clusters(void) {
+    static const char *const names[] = {"GRADWIRE_COORDINATOR", "GRADWIRE_TLS", "GRADWIRE_INSECURE",
+                                        "GRADWIRE_ALLOW", "GRADWIRE_JOIN"};
+    for (size_t i = 0; i < GW_COUNT(names); i++)
+        unsetenv(names[i]);
+}
+
+gw_address gw_local_address(const gw_address *listen) {
+    static const gw_address elsewhere = {"192.0.2.1", 9}; /* for documentation; nothing is sent */
+    gw_route route;
+    gw_error ignored; /* a machine without a default route has only its loopback to offer */
+    gw_address own = *listen;
+    if (gw_address_is_wildcard(listen))
+        own = gw_address_toward(&elsewhere, &route, &ignored) == GW_OK ? route.from
+                                                                       : (gw_address){"127.0.0.1"};
+    own.port = 0;
+    return own;
 }
 
 static gw_status create(const gw_local_options *options, gw_local_cluster **out, gw_error *error) {
@@ -182,11 +287,13 @@ static gw_status create(const gw_local_options *options, gw_local_cluster **out,
     GW_TRY(GW_NEW(*out, 1, error));
     gw_local_cluster *cluster = *out;
     cluster->options = options;
-    cluster->address = (gw_address){"127.0.0.1", 0};
+    cluster->listen = options->listen.host[0] ? options->listen : (gw_address){"127.0.0.1", 0};
+    cluster->address = has_joined(cluster) ? options->joined : gw_local_address(&cluster->listen);
     GW_TRY(GW_NEW(cluster->members, count, error));
     cluster->servers = cluster->members + 1;
     cluster->workers = cluster->servers + options->servers;
     cluster->end = cluster->members + count;
+    cluster->members->is_retired = has_joined(cluster);
     gw_format(cluster->members->name, sizeof cluster->members->name, "the coordinator");
     for (member *node = cluster->servers; node < cluster->end; node++) {
         bool is_worker = node >= cluster->workers;
@@ -194,14 +301,20 @@ static gw_status create(const gw_local_options *options, gw_local_cluster **out,
         gw_format(node->name, sizeof node->name, "%s-%u", is_worker ? "worker" : "server",
                   node->number + 1);
     }
-    GW_TRY(GW_NEW(cluster->watched, count + 1, error));
+    if (options->program) {
+        gw_orphans_adopt();
+        GW_TRY(gw_merged_output_create((uint32_t)options->workers, options->program->output,
+                                       &cluster->output, error));
+    }
+    GW_TRY(GW_NEW(cluster->watched, count + 2 + 2 * options->workers, error));
     cluster->watched[count].events = POLLIN;
     return gw_signals_catch(&cluster->watched[count].fd, error);
 }
 
 static const member *first_unready(const gw_local_cluster *cluster) {
     for (const member *one = cluster->members; one < cluster->end; one++)
-        if (!one->child.pid || !one->child.is_ready)
+        if (!has_joined(cluster) && !is_program(cluster, one) &&
+            (!one->child.pid || !one->child.is_ready))
             return one;
     return NULL;
 }
@@ -255,10 +368,20 @@ static void stop_gently(gw_local_cluster *cluster, member *first, member *end) {
     kill_all(first, end);
 }
 
-static void follow_interruption(gw_local_cluster *cluster) {
+static bool should_drain(const gw_local_cluster *cluster) {
+    const member *worker = cluster->workers;
+    while (worker < cluster->end && worker->is_retired)
+        worker++;
+    return cluster->stop_requests || cluster->has_input_ended || cluster->failure.status != GW_OK ||
+           (worker == cluster->end && cluster->options->workers > 0);
+}
+
+static void drain(gw_local_cluster *cluster) {
     if (cluster->phase == GW_LOCAL_RUNNING) {
-        gw_log(GW_LOG_INFO, "waiting up to %s for the workers to save; Ctrl-C again stops at once",
-               gw_duration_text(SAVE_MS / 1e3).text);
+        if (cluster->stop_requests && cluster->options->workers > 0)
+            gw_log(GW_LOG_INFO,
+                   "waiting up to %s for the workers to save; Ctrl-C again stops at once",
+                   gw_duration_text(SAVE_MS / 1e3).text);
         cluster->phase = GW_LOCAL_DRAINING;
         ask_to_leave(cluster, cluster->workers, cluster->end, SAVE_MS);
     }
@@ -266,14 +389,16 @@ static void follow_interruption(gw_local_cluster *cluster) {
         !may_yet_leave(cluster, cluster->workers, cluster->end)) {
         cluster->phase = GW_LOCAL_DRAINED;
         cluster->deadline_ms = GW_NEVER;
+        if (!cluster->options->is_followed)
+            gw_local_cluster_release(cluster);
     }
 }
 
 gw_status gw_local_cluster_supervise(gw_local_cluster *cluster, gw_error *error) {
     gw_status status = GW_OK;
     while (status == GW_OK && cluster->stop_requests < 2 && !cluster->is_released) {
-        if (cluster->stop_requests)
-            follow_interruption(cluster);
+        if (should_drain(cluster))
+            drain(cluster);
         status = poll_once(cluster, error);
     }
     cluster->phase = GW_LOCAL_STOPPED;
@@ -282,6 +407,8 @@ gw_status gw_local_cluster_supervise(gw_local_cluster *cluster, gw_error *error)
         stop_gently(cluster, cluster->members, cluster->servers);
     }
     kill_all(cluster->members, cluster->end);
+    if (status == GW_OK && cluster->failure.status != GW_OK)
+        return (*error = cluster->failure).status;
     return status;
 }
 
@@ -293,6 +420,9 @@ void gw_local_cluster_destroy(gw_local_cluster *cluster) {
     if (!cluster)
         return;
     kill_all(cluster->members, cluster->end);
+    if (cluster->output)
+        gw_orphans_kill(is_member, cluster);
+    gw_merged_output_destroy(cluster->output);
     free(cluster->members);
     free(cluster->watched);
     free(cluster);
@@ -305,6 +435,10 @@ gw_local_phase gw_local_cluster_phase(const gw_local_cluster *cluster) {
 void gw_local_cluster_note_step(gw_local_cluster *cluster, uint64_t step) {
     if (step > cluster->highest_step)
         cluster->highest_step = step;
+}
+
+void gw_local_cluster_note_open_job(gw_local_cluster *cluster, bool is_open) {
+    cluster->has_open_job = is_open;
 }
 
 void gw_local_cluster_release(gw_local_cluster *cluster) {

@@ -95,7 +95,7 @@ void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
     char text[320];
     if (m)
         describe_step(text, sizeof text, status);
-    if (logged && !gw_bar_can_be_drawn())
+    if (logged && (view->has_no_bar || !gw_bar_can_be_drawn()))
         gw_log(GW_LOG_INFO, "job=%s step %s", status->name, text);
     if (validated)
         gw_log(GW_LOG_INFO, "job=%s step %" PRIu64 "  validation loss %.4f", status->name,
@@ -104,7 +104,7 @@ void gw_progress_show(gw_progress_view *view, const Gw__JobStatus *status) {
         gw_log(GW_LOG_INFO, "job=%s waiting for %s", status->name, status->waiting_for);
     if (view->json && (logged || validated) && !gw_job_state_is_final(status->state))
         gw_print_json(gw_job_progress_json(status));
-    if (m && !view->is_paused)
+    if (m && !view->is_paused && !view->has_no_bar)
         gw_bar_draw(&view->bar, m->step, status->steps, text, logged);
     view->logged_step = logged ? m->step : view->logged_step;
     view->validated_step = validated ? status->validation->step : view->validated_step;

@@ -4,9 +4,10 @@
 #include "cli/view/bar.h"
 #include "common/wire/protocol.h"
 
-/* Start it with only `json` set. */
+/* Start it with only the first two fields set. */
 typedef struct gw_progress_view {
-    bool json; /* also print each logged step and validation on stdout */
+    bool json;       /* also print each logged step and validation on stdout */
+    bool has_no_bar; /* even on a terminal, since another program writes there too */
     gw_bar bar;
     bool has_begun, said_resumed, is_paused;
     uint64_t step, fallen_step; /* the job's latest, and where it last fell back to */

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -108,6 +109,23 @@ gw_status gw_file_close(FILE *file, const char *path, gw_error *error) {
     if (fclose(file) != 0 && written)
         return gw_fail_on_path(error, "write", path);
     return status;
+}
+
+gw_status gw_file_replace(const char *path, const char *text, gw_error *error) {
+    gw_path parent, staged;
+    gw_path_parent(&parent, path);
+    GW_TRY(gw_path_join(&staged, parent.text, ".new-XXXXXX", error));
+    int descriptor = mkostemp(staged.text, O_CLOEXEC);
+    FILE *file = descriptor < 0 ? NULL : fdopen(descriptor, "w");
+    if (!file)
+        return gw_fail_on_path(error, "create", path);
+    fputs(text, file);
+    gw_status status = gw_file_close(file, path, error);
+    if (status == GW_OK && rename(staged.text, path) != 0)
+        status = gw_fail_on_path(error, "write", path);
+    if (status != GW_OK)
+        unlink(staged.text);
+    return status == GW_OK ? gw_directory_sync(parent.text, error) : status;
 }
 
 gw_status gw_directory_create(const char *path, gw_error *error) {

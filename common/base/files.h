@@ -51,6 +51,9 @@ void gw_file_unmap(gw_mapped_file *file);
 gw_status gw_file_create(FILE **file, const char *path, gw_error *error);
 gw_status gw_file_close(FILE *file, const char *path, gw_error *error);
 
+/* Writes the text as the whole of a file that only its owner can read, durably and all at once. */
+gw_status gw_file_replace(const char *path, const char *text, gw_error *error);
+
 gw_status gw_directory_create(const char *path, gw_error *error); /* with its parents */
 void gw_directory_remove(const char *path); /* with all in it; follows no links */
 

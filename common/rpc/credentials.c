@@ -10,7 +10,7 @@
 
 struct gw_credentials {
     gw_path directory; /* with its links unresolved, since Kubernetes swaps them */
-    gw_roles roles;
+    gw_roles roles;    /* GW_NOBODY if it has only a CA to trust, and no files */
     atomic_uint holders;
 
     pthread_mutex_t mutex; /* guards the rest */
@@ -59,13 +59,29 @@ static void refresh(gw_credentials *credentials) {
     credentials->last_fault = last_fault;
 }
 
+static gw_status create(gw_roles roles, gw_credentials **credentials, gw_error *error) {
+    GW_TRY(GW_NEW(*credentials, 1, error));
+    (*credentials)->roles = roles;
+    (*credentials)->holders = 1;
+    pthread_mutex_init(&(*credentials)->mutex, NULL);
+    return GW_OK;
+}
+
+gw_status gw_credentials_trust(const char *authority, gw_credentials **credentials,
+                               gw_error *error) {
+    char *copy = gw_duplicate(authority, strlen(authority) + 1, 1, error);
+    if (!copy || create(GW_NOBODY, credentials, error) != GW_OK) {
+        free(copy);
+        return GW_EXHAUSTED;
+    }
+    (*credentials)->keyring.authorities = copy;
+    return GW_OK;
+}
+
 gw_status gw_credentials_open(const char *directory, gw_roles roles, gw_credentials **out,
                               gw_error *error) {
     gw_credentials *credentials;
-    GW_TRY(GW_NEW(credentials, 1, error));
-    credentials->roles = roles;
-    credentials->holders = 1;
-    pthread_mutex_init(&credentials->mutex, NULL);
+    GW_TRY(create(roles, &credentials, error));
     if (gw_path_absolute(&credentials->directory, ".", directory, error) != GW_OK ||
         reread(credentials, error) != GW_OK) {
         gw_credentials_release(credentials);
@@ -95,6 +111,9 @@ const char *gw_credentials_directory(const gw_credentials *credentials) {
 }
 
 gw_status gw_credentials_load(gw_credentials *credentials, SSL_CTX **context, gw_error *error) {
+    *context = NULL;
+    if (credentials->roles == GW_NOBODY)
+        return GW_OK;
     pthread_mutex_lock(&credentials->mutex);
     gw_status status = gw_keyring_load(&credentials->keyring, credentials->directory.text,
                                        credentials->roles, context, error);
@@ -111,6 +130,8 @@ static int refuse_unless_node(const char *target, const char *pem, void *context
 static grpc_channel_credentials *secure_channel(gw_credentials *credentials) {
     static const grpc_ssl_verify_peer_options check = {.verify_peer_callback = refuse_unless_node};
     const gw_keyring *keyring = &credentials->keyring;
+    if (credentials->roles == GW_NOBODY)
+        return grpc_ssl_credentials_create_ex(keyring->authorities, NULL, &check, NULL);
     pthread_mutex_lock(&credentials->mutex);
     refresh(credentials);
     grpc_ssl_pem_key_cert_pair pair = {keyring->key, keyring->chain};
@@ -168,7 +189,9 @@ grpc_server_credentials *gw_credentials_serve(gw_served_credentials *served) {
         return grpc_insecure_server_credentials_create();
     return grpc_ssl_server_credentials_create_with_options(
         grpc_ssl_server_credentials_create_options_using_config_fetcher(
-            GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY, fetch, served));
+            served->meets_strangers ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
+                                    : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
+            fetch, served));
 }
 
 /* The dates are checked again, since a connection may outlive its certificate. */

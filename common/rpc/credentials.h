@@ -10,15 +10,18 @@ grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *ta
 typedef struct gw_served_credentials {
     gw_credentials *credentials;
     uint64_t generation; /* of the files that gRPC has been given */
+    bool meets_strangers;
 } gw_served_credentials;
 
-/* Only clients with a certificate from the cluster's CA get past the handshake. */
+/* Only clients with a certificate from the cluster's CA get past the handshake; and those with none
+ * at all, if it meets strangers. */
 grpc_server_credentials *gw_credentials_serve(gw_served_credentials *served);
 
 /* Checks a call that came over TLS. The message has the form of gw_certificate_check's. */
 gw_status gw_credentials_check_caller(grpc_call *call, gw_roles roles, gw_error *error);
 
-/* An OpenSSL client's context, to be freed. Fails if the files in use are no longer valid. */
+/* An OpenSSL client's context, to be freed; or NULL for credentials without files. Fails if the
+ * files in use are no longer valid. */
 struct ssl_ctx_st;
 gw_status gw_credentials_load(gw_credentials *credentials, struct ssl_ctx_st **context,
                               gw_error *error);

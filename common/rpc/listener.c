@@ -151,7 +151,7 @@ gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *addr
     GW_TRY(GW_NEW(listener, 1, error));
     *listener = (gw_listener){.loop = loop,
                               .server = grpc_server_create(gw_rpc_channel_arguments(flow), NULL),
-                              .tls = {security.tls},
+                              .tls = {security.tls, .meets_strangers = security.meets_strangers},
                               .security = security,
                               .first = listener,
                               .methods = methods,

@@ -9,7 +9,8 @@ typedef enum gw_roles {
     GW_NOBODY,
     GW_NODES,
     GW_OPERATORS,
-    GW_EITHER_ROLE
+    GW_EITHER_ROLE,
+    GW_ANYONE /* for a method: its caller needs no certificate */
 } gw_roles;
 
 /* A certificate states its role as one of its DNS names. So any TLS client can check that it has
@@ -29,6 +30,10 @@ typedef struct gw_credentials gw_credentials;
 gw_status gw_credentials_open(const char *directory, gw_roles roles, gw_credentials **credentials,
                               gw_error *error);
 
+/* For a client that has no certificate yet. It trusts the CA in that PEM text, and has no files. */
+gw_status gw_credentials_trust(const char *authority, gw_credentials **credentials,
+                               gw_error *error);
+
 /* Credentials are reference counted: opening takes one reference, and so does each stream and
  * listener. All three functions take NULL. */
 gw_credentials *gw_credentials_hold(gw_credentials *credentials);
@@ -37,9 +42,10 @@ const char *gw_credentials_directory(const gw_credentials *credentials);
 
 /* All zeros means plain text on loopback, only with this process's own user and root. */
 typedef struct gw_security {
-    gw_credentials *tls; /* or NULL, for plain text */
-    bool insecure;       /* plain text is allowed off loopback, and with every user */
-    gw_users allowed;    /* the other users, for plain text that is not insecure */
+    gw_credentials *tls;  /* or NULL, for plain text */
+    bool insecure;        /* plain text is allowed off loopback, and with every user */
+    gw_users allowed;     /* the other users, for plain text that is not insecure */
+    bool meets_strangers; /* a listener under TLS lets callers without a certificate connect */
 } gw_security;
 
 /* Refuses to listen on or to dial an address in plain text, unless that is allowed. */

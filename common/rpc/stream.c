@@ -499,7 +499,8 @@ gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error
     gw_error flaw;
     if (roles == GW_NOBODY)
         gw_error_set(error, GW_INVALID, "this method names no role that may call it");
-    else if (stream->tls && gw_credentials_check_caller(stream->call, roles, &flaw) != GW_OK)
+    else if (stream->tls && roles != GW_ANYONE &&
+             gw_credentials_check_caller(stream->call, roles, &flaw) != GW_OK)
         gw_error_set(error, GW_INVALID, "the caller's certificate %s", flaw.message);
     else
         return GW_OK;

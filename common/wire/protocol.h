@@ -24,6 +24,7 @@
 #define GW_METHOD_LIST_NODES "/gradwire.v1.Coordinator/ListNodes"
 #define GW_METHOD_READ_LOG "/gradwire.v1.Coordinator/ReadLog"
 #define GW_METHOD_DRAIN_NODE "/gradwire.v1.Coordinator/DrainNode"
+#define GW_METHOD_ADMIT "/gradwire.v1.Coordinator/Admit"
 #define GW_METHOD_SHARE "/gradwire.v1.Coordinator/Share"
 #define GW_METHOD_UPLOAD "/gradwire.v1.Coordinator/Upload"
 #define GW_METHOD_PULL "/gradwire.v1.Peer/Pull"

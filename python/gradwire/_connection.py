@@ -166,14 +166,14 @@ _has_inherited_grpc = False
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for connection in list(_open):
         connection.close()
 
 
 def _close_unless_threads_go_on() -> None:
     if all(each.daemon or each is threading.main_thread() for each in threading.enumerate()):
-        _close_all()
+        close_all()
 
 
 @functools.cache

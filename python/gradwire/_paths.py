@@ -17,7 +17,11 @@ def library() -> Path:
 
 
 def program() -> Path:
-    """The `gradwire` program."""
+    """The `gradwire` program: the one that belongs to $GRADWIRE_LIBRARY, or the package's own."""
+    if os.environ.get("GRADWIRE_LIBRARY"):
+        beside = library().parent.parent / "bin" / "gradwire"
+        if beside.is_file():
+            return beside
     return _packaged("bin/gradwire")
 
 

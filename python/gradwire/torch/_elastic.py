@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from gradwire import _arguments
+from gradwire import _arguments, _standalone
 from gradwire._arguments import Path
 from gradwire._connection import Error
 from gradwire._traits import Trait
@@ -38,7 +38,8 @@ class Elastic:
     step, such as a scheduler or the best loss so far.
 
     `settings` takes keys of a job file, such as "checkpoint.every". `coordinator`, `tls` and
-    `insecure` default to GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE. Other workers
+    `insecure` default to GRADWIRE_COORDINATOR, GRADWIRE_TLS and GRADWIRE_INSECURE. Without a
+    coordinator, the program works alone and keeps its results in runs/SCRIPT. Other workers
     fetch the state from `advertise`, by default a free port on the route to the coordinator.
 
     A program that differs from the job's earlier run is refused, unless `on_change` says to
@@ -122,6 +123,7 @@ class Elastic:
         self._errands: Errands | None = None
         self._state_keys: set[str] = set()
         self._settings_left = ""  # the optimizers', when the last `run` ended
+        is_alone = _standalone.is_needed(coordinator, tls)
         self._enlist: Callable[[Program, list[Trait]], Worker] = lambda program, traits: Worker(
             {"exchange.timeout": "600s", **(settings or {}), **own}
             | {"train.steps": self._options.steps},
@@ -130,7 +132,7 @@ class Elastic:
             on_change=on_change,
             kind=_generators.kind_of(device),
             device=str(device),
-            coordinator=coordinator,
+            coordinator=_standalone.coordinator() if is_alone else coordinator,
             tls=tls,
             insecure=insecure,
             listen=listen,

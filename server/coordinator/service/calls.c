@@ -16,6 +16,7 @@ static const struct {
     size_t count;
     const char *name;
 } call_limits[GW_CALL_SORTS] = {[GW_CALL_REQUEST] = {4096, "requests that wait"},
+                                [GW_CALL_STRANGER] = {256, "machines that ask to join"},
                                 [GW_CALL_WATCH] = {4096, "watchers of jobs and logs"},
                                 [GW_CALL_SESSION] = {SIZE_MAX, "sessions"},
                                 [GW_CALL_TRANSFER] = {65536, "members of transfers"}};

@@ -45,6 +45,7 @@ static gw_status start(gw_coordinator *coordinator, gw_coordinator_options *opti
                        gw_error *error) {
     GW_TRY(gw_loop_create(&coordinator->loop, error));
     coordinator->relay.loop = coordinator->loop;
+    options->security.meets_strangers = options->authority != NULL;
     GW_TRY(gw_listener_open(coordinator->loop, options->security, &options->listen, GW_FLOW_BULK,
                             gw_coordinator_methods, coordinator, &coordinator->listener, error));
     coordinator->options = *options;

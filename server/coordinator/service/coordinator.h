@@ -8,7 +8,8 @@ typedef struct gw_coordinator_options {
     const char *state_directory;
     uint64_t lease_ms;
     gw_security security;
-    uint64_t cache_bytes; /* for jobs' inputs; 0 for half of the disk */
+    const char *authority; /* a directory whose CA admits the holders of its tokens; or NULL */
+    uint64_t cache_bytes;  /* for jobs' inputs; 0 for half of the disk */
 
     /* Called on its own thread if it cannot go on. */
     void (*gave_up)(void *context, const gw_error *why);

@@ -8,6 +8,7 @@
 #include "server/coordinator/core/tracker.h"
 #include "server/coordinator/core/write_barrier.h"
 #include "server/coordinator/service/coordinator.h"
+#include "server/coordinator/service/guess_limiter.h"
 #include "server/coordinator/service/relay.h"
 #include "server/coordinator/storage/artifact_store.h"
 #include "server/coordinator/storage/effect_lane.h"
@@ -19,8 +20,9 @@ typedef struct gw_caller gw_caller;
 
 /* Each sort of call has a limit of its own, so that none can crowd out another. */
 typedef enum gw_call_sort {
-    GW_CALL_REQUEST, /* a client's, with one small message */
-    GW_CALL_WATCH,   /* likewise, but it may stay for as long as a job runs */
+    GW_CALL_REQUEST,  /* a client's, with one small message */
+    GW_CALL_STRANGER, /* likewise, from a caller that needs no certificate */
+    GW_CALL_WATCH,    /* likewise, but it may stay for as long as a job runs */
     GW_CALL_SESSION,
     GW_CALL_TRANSFER,
     GW_CALL_SORTS
@@ -81,6 +83,7 @@ struct gw_coordinator {
     gw_cluster *cluster;
     gw_tracker *tracker;
     gw_relay relay;
+    gw_guess_limiter guesses;
     gw_effects effects;
     gw_caller **callers; /* by rising peer */
     size_t caller_count, caller_capacity;
@@ -147,5 +150,6 @@ void gw_disk_flush(gw_coordinator *coordinator);
 void gw_method_submit_job(gw_caller *from, const void *request);
 void gw_method_delete_job(gw_caller *from, const void *request);
 void gw_method_read_log(gw_caller *from, const void *request);
+void gw_method_admit(gw_caller *from, const void *request);
 void gw_method_upload(gw_caller *from, const void *first);
 void gw_method_pull(gw_caller *from, const void *first);

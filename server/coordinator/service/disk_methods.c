@@ -5,6 +5,8 @@
 
 #include "common/base/memory.h"
 #include "common/identity/identity.h"
+#include "common/trust/authority.h"
+#include "common/trust/token.h"
 #include "server/coordinator/service/coordinator_state.h"
 #include "server/coordinator/storage/output.h"
 
@@ -36,6 +38,8 @@ struct disk_call {
     bool is_refused_by_disk;
     gw_effects lines;
     gw_file_set files;
+    bool is_wrong_token;
+    gw_pem certificate;
 };
 
 static void free_call(disk_call *call) {
@@ -99,6 +103,57 @@ static void begin(gw_caller *from, const disk_method *method, const void *messag
 static gw_status note_job(disk_call *call, const Gw__JobStatus *job, gw_error *error) {
     call->job = gw_wire_copy(&job->base, error);
     return call->job ? GW_OK : GW_EXHAUSTED;
+}
+
+/* ---- Admit ---- */
+
+static gw_status check_admission(disk_call *call, gw_error *error) {
+    gw_coordinator *coordinator = call->coordinator;
+    if (!coordinator->options.authority)
+        return gw_fail(error, GW_INVALID,
+                       "it takes no tokens, since `gradwire up` did not start it");
+    return gw_guess_limiter_check(&coordinator->guesses,
+                                  gw_caller_find(coordinator, call->peer)->host,
+                                  gw_coordinator_now(coordinator).now_ms, error);
+}
+
+static gw_status issue_certificate(disk_call *call, gw_error *error) {
+    const Gw__AdmitRequest *request = call->message;
+    const char *directory = call->coordinator->options.authority;
+    call->is_wrong_token =
+        gw_token_check(directory, request->token_id, request->secret, error) != GW_OK;
+    if (call->is_wrong_token)
+        return gw_error_status(error);
+    return gw_authority_admit(directory, request->certificate_request, &call->certificate, error);
+}
+
+/* The limit is checked again, or guesses that were sent all at once would each get an answer. */
+static void answer_admission(disk_call *call, gw_caller *from) {
+    gw_coordinator *coordinator = call->coordinator;
+    gw_moment at = gw_coordinator_now(coordinator);
+    bool has_answer = call->is_wrong_token || call->outcome.status == GW_OK;
+    if (has_answer && gw_guess_limiter_check(&coordinator->guesses, from->host, at.now_ms,
+                                             &call->outcome) == GW_OK) {
+        const char *id = ((const Gw__AdmitRequest *)call->message)->token_id;
+        Gw__Admission admission = GW__ADMISSION__INIT;
+        admission.certificate = call->certificate.text;
+        if (call->is_wrong_token) {
+            gw_guess_limiter_count(&coordinator->guesses, from->host, at.now_ms);
+            gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", from->host,
+                           call->outcome.message);
+        } else {
+            gw_effects_log(at.effects, GW_LOG_INFO, "admitted %s with the token %s", from->host,
+                           id);
+            gw_stream_send(from->stream, &admission.base, NULL);
+        }
+    }
+    gw_caller_hang_up(from, call->outcome.status == GW_OK ? NULL : &call->outcome);
+    gw_coordinator_carry_out(coordinator);
+}
+
+void gw_method_admit(gw_caller *from, const void *request) {
+    static const disk_method method = {check_admission, issue_certificate, answer_admission};
+    begin(from, &method, request);
 }
 
 /* ---- SubmitJob ---- */

@@ -154,6 +154,7 @@ CALLED(list_jobs, list_jobs_request, REQUEST)
 CALLED(list_nodes, list_nodes_request, REQUEST)
 CALLED(gw_method_read_log, log_request, WATCH)
 CALLED(drain_node, node_request, REQUEST)
+CALLED(gw_method_admit, admit_request, STRANGER)
 CALLED(member_spoke, standing, TRANSFER)
 CALLED(gw_method_upload, delivery, TRANSFER)
 CALLED(gw_method_pull, pull_request, TRANSFER)
@@ -172,6 +173,7 @@ const gw_method gw_coordinator_methods[] = {
     {GW_METHOD_LIST_NODES, list_nodes_called, GW_OPERATORS},
     {GW_METHOD_READ_LOG, gw_method_read_log_called, GW_OPERATORS},
     {GW_METHOD_DRAIN_NODE, drain_node_called, GW_OPERATORS},
+    {GW_METHOD_ADMIT, gw_method_admit_called, GW_ANYONE},
     {GW_METHOD_SHARE, member_spoke_called, GW_NODES},
     {GW_METHOD_UPLOAD, gw_method_upload_called, GW_EITHER_ROLE},
     {GW_METHOD_PULL, gw_method_pull_called, GW_EITHER_ROLE},
