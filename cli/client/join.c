@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <poll.h>
 #include <string.h>
@@ -70,6 +71,18 @@ static gw_status connect_to(const gw_address *address, int *socket, gw_error *er
     return cause ? gw_fail(error, GW_UNREACHABLE, "%s", strerror(cause)) : GW_OK;
 }
 
+static gw_status shake_hands(SSL *connection, int socket, gw_error *error) {
+    if (!connection || !SSL_set_fd(connection, socket))
+        return gw_fail(error, GW_EXHAUSTED, "out of memory");
+    SSL_set_alpn_protos(connection, (const uint8_t *)"\2h2", 3);
+    int outcome = SSL_get_error(connection, SSL_connect(connection));
+    if (SSL_get_peer_cert_chain(connection))
+        return GW_OK;
+    if (outcome == SSL_ERROR_WANT_READ)
+        return gw_fail(error, GW_UNREACHABLE, "it does not answer");
+    return gw_fail(error, GW_INVALID, "it does not speak TLS, so it is not the token's cluster");
+}
+
 /* This handshake trusts nobody and sends nothing. It only looks for the CA that the token pins, by
  * which the next connection checks the coordinator before the secret is sent. */
 static gw_status fetch_authority(const gw_token *token, gw_pem *authority, gw_error *error) {
@@ -77,36 +90,18 @@ static gw_status fetch_authority(const gw_token *token, gw_pem *authority, gw_er
     SSL_CTX *context = SSL_CTX_new(TLS_client_method());
     SSL *connection = context ? SSL_new(context) : NULL;
     gw_status status = connect_to(&token->coordinator, &socket, error);
-    if (status == GW_OK && connection && SSL_set_fd(connection, socket)) {
-        SSL_set_alpn_protos(connection, (const uint8_t *)"\2h2", 3);
-        SSL_connect(connection);
-    }
-    if (status == GW_OK && !(connection && SSL_get_peer_cert_chain(connection)))
-        status =
-            gw_fail(error, GW_INVALID, "it does not speak TLS, so it is not the token's cluster");
+    if (status == GW_OK)
+        status = shake_hands(connection, socket, error);
     if (status == GW_OK && !gw_authority_find(connection, token->pin.text, authority))
         status =
             gw_fail(error, GW_INVALID,
                     "it belongs to another cluster: its CA is not the one that the token pins");
     SSL_free(connection);
     SSL_CTX_free(context);
+    ERR_clear_error(); /* gRPC shares this thread's queue of errors */
     if (socket >= 0)
         close(socket);
     return status;
-}
-
-static gw_status await_authority(const gw_token *token, uint64_t timeout_ms, gw_pem *authority,
-                                 gw_error *error) {
-    int64_t give_up_ms = gw_now_ms() + (int64_t)timeout_ms;
-    for (bool has_warned = false;; has_warned = true) {
-        gw_status status = fetch_authority(token, authority, error);
-        if (status != GW_UNREACHABLE || gw_now_ms() >= give_up_ms)
-            return status;
-        if (!has_warned)
-            gw_log(GW_LOG_WARN, "waiting for the coordinator at %s: %s",
-                   gw_address_format(&token->coordinator).text, error->message);
-        poll(NULL, 0, BACKOFF_MS);
-    }
 }
 
 static gw_status store_certificate(void *directory, const void *answer, gw_error *error) {
@@ -120,12 +115,11 @@ static gw_status obtain_certificate(const gw_token *token, const gw_pem *authori
     GW_TRY(gw_authority_request(directory, &request, error));
     GW_TRY(gw_authority_store(directory, GW_CA_FILE, authority->text, error));
     Gw__AdmitRequest asked = GW__ADMIT_REQUEST__INIT;
-    asked.token_id = (char *)token->id;
-    asked.secret = (char *)token->secret;
     asked.certificate_request = request.text;
     gw_call call = {&token->coordinator, GW_METHOD_ADMIT,   &asked.base, &gw__admission__descriptor,
                     ANSWER_MS,           store_certificate, directory};
-    GW_TRY(gw_credentials_trust(authority->text, &call.security.tls, error));
+    GW_TRY(gw_credentials_trust(authority->text, gw_token_bearer(token).text, &call.security.tls,
+                                error));
     gw_status status = gw_call_run(&call, error);
     gw_credentials_release(call.security.tls);
     return status;
@@ -149,15 +143,26 @@ static gw_status enter(const gw_token *token, const gw_pem *authority, gw_path *
     return status;
 }
 
+static gw_status try_once(const gw_token *token, gw_path *directory, gw_error *error) {
+    gw_pem authority;
+    GW_TRY(fetch_authority(token, &authority, error));
+    return enter(token, &authority, directory, error);
+}
+
 gw_status gw_join(const char *given, uint64_t timeout_ms, gw_cluster_access *access,
                   gw_error *error) {
     gw_token token;
-    gw_pem authority;
     GW_TRY(take_token(given, &token, error));
     access->coordinator = gw_address_format(&token.coordinator);
-    if (await_authority(&token, timeout_ms, &authority, error) != GW_OK ||
-        enter(&token, &authority, &access->tls, error) != GW_OK)
-        return gw_fail_within(error, "could not join the coordinator at %s",
-                              access->coordinator.text);
+    int64_t give_up_ms = gw_now_ms() + (int64_t)timeout_ms;
+    for (bool has_warned = false; try_once(&token, &access->tls, error); has_warned = true) {
+        if (error->status != GW_UNREACHABLE || gw_now_ms() >= give_up_ms)
+            return gw_fail_within(error, "could not join the coordinator at %s",
+                                  access->coordinator.text);
+        if (!has_warned)
+            gw_log(GW_LOG_WARN, "waiting for the coordinator at %s: %s", access->coordinator.text,
+                   error->message);
+        poll(NULL, 0, BACKOFF_MS);
+    }
     return GW_OK;
 }

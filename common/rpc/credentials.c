@@ -6,11 +6,16 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
+#include "common/base/text.h"
 #include "common/rpc/keyring.h"
+
+#define BEARER_HEADER "authorization"
+#define BEARER_SCHEME "Bearer "
 
 struct gw_credentials {
     gw_path directory; /* with its links unresolved, since Kubernetes swaps them */
     gw_roles roles;    /* GW_NOBODY if it has only a CA to trust, and no files */
+    char bearer[GW_BEARER_BYTES];
     atomic_uint holders;
 
     pthread_mutex_t mutex; /* guards the rest */
@@ -67,14 +72,15 @@ static gw_status create(gw_roles roles, gw_credentials **credentials, gw_error *
     return GW_OK;
 }
 
-gw_status gw_credentials_trust(const char *authority, gw_credentials **credentials,
-                               gw_error *error) {
+gw_status gw_credentials_trust(const char *authority, const char *bearer,
+                               gw_credentials **credentials, gw_error *error) {
     char *copy = gw_duplicate(authority, strlen(authority) + 1, 1, error);
     if (!copy || create(GW_NOBODY, credentials, error) != GW_OK) {
         free(copy);
         return GW_EXHAUSTED;
     }
     (*credentials)->keyring.authorities = copy;
+    gw_format((*credentials)->bearer, GW_BEARER_BYTES, "%s", bearer);
     return GW_OK;
 }
 
@@ -108,6 +114,29 @@ void gw_credentials_release(gw_credentials *credentials) {
 
 const char *gw_credentials_directory(const gw_credentials *credentials) {
     return credentials ? credentials->directory.text : NULL;
+}
+
+size_t gw_credentials_headers(const gw_credentials *credentials, grpc_metadata *header) {
+    char value[sizeof BEARER_SCHEME + GW_BEARER_BYTES];
+    if (!credentials || !credentials->bearer[0])
+        return 0;
+    gw_format(value, sizeof value, BEARER_SCHEME "%s", credentials->bearer);
+    *header = (grpc_metadata){grpc_slice_from_static_string(BEARER_HEADER),
+                              grpc_slice_from_copied_string(value)};
+    return 1;
+}
+
+void gw_credentials_find_bearer(const grpc_metadata_array *headers, char bearer[GW_BEARER_BYTES]) {
+    size_t skipped = strlen(BEARER_SCHEME);
+    bearer[0] = '\0';
+    for (size_t i = 0; i < headers->count; i++) {
+        const grpc_metadata *each = &headers->metadata[i];
+        const char *value = (const char *)GRPC_SLICE_START_PTR(each->value);
+        size_t length = GRPC_SLICE_LENGTH(each->value);
+        if (grpc_slice_str_cmp(each->key, BEARER_HEADER) == 0 && length > skipped &&
+            length - skipped < GW_BEARER_BYTES && memcmp(value, BEARER_SCHEME, skipped) == 0)
+            gw_format(bearer, GW_BEARER_BYTES, "%.*s", (int)(length - skipped), value + skipped);
+    }
 }
 
 gw_status gw_credentials_load(gw_credentials *credentials, SSL_CTX **context, gw_error *error) {

@@ -86,7 +86,8 @@ gw_status gw_message_append_shared(gw_message *message, gw_region *region, gw_re
 grpc_byte_buffer *gw_message_pack(const ProtobufCMessage *message, gw_loan *payload);
 
 /* Takes ownership of a call that a listener accepted. NULL if memory ran out. */
-gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call);
+gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call,
+                            const char *bearer);
 void gw_stream_abort_all(gw_loop *loop, bool even_closing);
 
 /* Like gw_stream_close at a server, with a gRPC code that no gw_status stands for. */

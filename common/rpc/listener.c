@@ -36,6 +36,7 @@ typedef struct arrival {
     const gw_method *method;
     void *context;
     gw_user_check user_check;
+    char bearer[GW_BEARER_BYTES];
 } arrival;
 
 static void destroy_if_done(gw_listener *listener) {
@@ -67,7 +68,8 @@ static void dispatch(const arrival *arrived) {
     gw_listener *listener = arrived->listener;
     const gw_method *method = arrived->method;
     const gw_error *verdict = &arrived->user_check.verdict;
-    gw_stream *stream = gw_stream_accept(listener->loop, listener->tls.credentials, arrived->call);
+    gw_stream *stream =
+        gw_stream_accept(listener->loop, listener->tls.credentials, arrived->call, arrived->bearer);
     gw_error refusal;
     if (!stream)
         return;
@@ -109,6 +111,7 @@ static void take_call(gw_listener *listener) {
                          find_method(listener->methods, listener->details.method),
                          listener->context,
                          {listener->loop, &listener->security.allowed, {caller_checked, arrived}}};
+    gw_credentials_find_bearer(&listener->metadata, arrived->bearer);
     if (!arrived->method->path) {
         arrived->method = find_method(gw_standard_methods, listener->details.method);
         arrived->context = &listener->first->standard;

@@ -30,9 +30,10 @@ typedef struct gw_credentials gw_credentials;
 gw_status gw_credentials_open(const char *directory, gw_roles roles, gw_credentials **credentials,
                               gw_error *error);
 
-/* For a client that has no certificate yet. It trusts the CA in that PEM text, and has no files. */
-gw_status gw_credentials_trust(const char *authority, gw_credentials **credentials,
-                               gw_error *error);
+/* For a client that has no certificate yet, and no files. It trusts the CA in that PEM text, and
+ * sends `bearer` in the headers of each call. */
+gw_status gw_credentials_trust(const char *authority, const char *bearer,
+                               gw_credentials **credentials, gw_error *error);
 
 /* Credentials are reference counted: opening takes one reference, and so does each stream and
  * listener. All three functions take NULL. */

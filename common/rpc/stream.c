@@ -49,6 +49,8 @@ struct gw_stream {
     gw_writer writer;
     gw_sharing sharing;
 
+    grpc_metadata header;         /* that a client sends, if its credentials have one */
+    char bearer[GW_BEARER_BYTES]; /* that a server was sent */
     grpc_metadata_array initial_metadata, trailing_metadata;
     grpc_status_code code; /* at a server, set only if `why` cannot express it */
     grpc_slice details;
@@ -99,6 +101,7 @@ static void destroy_if_unused(gw_stream *stream) {
     grpc_metadata_array_destroy(&stream->initial_metadata);
     grpc_metadata_array_destroy(&stream->trailing_metadata);
     grpc_slice_unref(stream->details);
+    grpc_slice_unref(stream->header.value);
     grpc_call_unref(stream->call);
     if (stream->channel)
         grpc_channel_destroy(stream->channel);
@@ -325,6 +328,7 @@ static gw_status create(gw_loop *loop, gw_credentials *tls, gw_stream **out, gw_
                           .on_write = {write_completed, stream},
                           .on_status = {status_completed, stream},
                           .on_diagnosis = {diagnosis_finished, stream},
+                          .header.value = grpc_empty_slice(),
                           .details = grpc_empty_slice()};
     if (loop->streams)
         loop->streams->previous = stream;
@@ -333,7 +337,9 @@ static gw_status create(gw_loop *loop, gw_credentials *tls, gw_stream **out, gw_
 }
 
 static void start_call(gw_stream *stream, const grpc_op *status) {
-    grpc_op greeting = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+    size_t count = gw_credentials_headers(stream->tls, &stream->header);
+    grpc_op greeting = {.op = GRPC_OP_SEND_INITIAL_METADATA,
+                        .data.send_initial_metadata = {count, &stream->header}};
     start_batch(stream, &greeting, 1, &stream->on_greeting);
     start_batch(stream, status, 1, &stream->on_status);
 }
@@ -394,7 +400,8 @@ static void tick_limiter(void *context) {
         loop->limiter_tick.run = NULL;
 }
 
-gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call) {
+gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call,
+                            const char *bearer) {
     gw_stream *stream;
     gw_error error;
     if (create(loop, tls, &stream, &error) != GW_OK) {
@@ -402,6 +409,7 @@ gw_stream *gw_stream_accept(gw_loop *loop, gw_credentials *tls, grpc_call *call)
         return NULL;
     }
     stream->call = call;
+    gw_format(stream->bearer, sizeof stream->bearer, "%s", bearer);
     stream->limited = (gw_limited_call){evicted, stream};
     gw_call_limiter_add(&loop->limiter, &stream->limited);
     if (!loop->limiter_tick.run) {
@@ -510,6 +518,10 @@ gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error
 
 void gw_stream_note_peer(gw_stream *stream, gw_address *peer) {
     stream->noted_peer = peer;
+}
+
+const char *gw_stream_bearer(const gw_stream *stream) {
+    return stream->bearer;
 }
 
 void gw_stream_peer(gw_stream *stream, char host[GW_HOST_BYTES]) {

@@ -76,6 +76,9 @@ void gw_stream_abort(gw_stream *stream);
  * all roles. Closing the stream with that fault answers PERMISSION_DENIED. */
 gw_status gw_stream_authorize(gw_stream *stream, gw_roles roles, gw_error *error);
 
+/* At a server: the bearer token in the call's headers, which may be empty. */
+const char *gw_stream_bearer(const gw_stream *stream);
+
 /* At a client: once the server has answered, even with a refusal, writes its numeric address to
  * `*peer`, which must last as long as the stream is owned. */
 void gw_stream_note_peer(gw_stream *stream, gw_address *peer);

@@ -11,9 +11,10 @@ static const char *variable(const char *name) {
 gw_status gw_environment_coordinator(const char *given, gw_address *address, gw_error *error) {
     const char *text = given ? given : variable("GRADWIRE_COORDINATOR");
     if (!text)
-        return gw_fail(error, GW_INVALID,
-                       "which coordinator? Pass --coordinator HOST:PORT, set GRADWIRE_COORDINATOR, "
-                       "or start one with `gradwire up`");
+        return gw_fail(
+            error, GW_INVALID,
+            "which coordinator? Pass --coordinator HOST:PORT, or set GRADWIRE_COORDINATOR. "
+            "`gradwire run` does that for a script");
     return gw_address_parse(text, address, error);
 }
 

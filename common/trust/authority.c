@@ -221,13 +221,17 @@ static gw_status text_of(X509 *certificate, gw_pem *pem, gw_error *error) {
     return take_text(out, out && PEM_write_bio_X509(out, certificate), pem, error);
 }
 
+/* Anyone can put the CA's public key in a certificate, but only the CA can sign that with it. */
 bool gw_authority_find(const struct ssl_st *connection, const char *pin, gw_pem *found) {
     STACK_OF(X509) *chain = SSL_get_peer_cert_chain(connection);
-    gw_sha256_text each;
+    gw_sha256_text its_pin;
     gw_error unused;
-    for (int i = 0; i < sk_X509_num(chain); i++)
-        if (find_pin(sk_X509_value(chain, i), &each) && strcmp(each.text, pin) == 0)
-            return text_of(sk_X509_value(chain, i), found, &unused) == GW_OK;
+    for (int i = 0; i < sk_X509_num(chain); i++) {
+        X509 *each = sk_X509_value(chain, i);
+        if (find_pin(each, &its_pin) && strcmp(its_pin.text, pin) == 0 &&
+            X509_verify(each, X509_get0_pubkey(each)) == 1)
+            return text_of(each, found, &unused) == GW_OK;
+    }
     return false;
 }
 

@@ -53,6 +53,19 @@ gw_token_text gw_token_format(const gw_token *token) {
     return out;
 }
 
+gw_token_text gw_token_bearer(const gw_token *token) {
+    gw_token_text out;
+    gw_format(out.text, sizeof out.text, "%s.%s", token->id, token->secret);
+    return out;
+}
+
+gw_token gw_token_from_bearer(const char *bearer) {
+    gw_token token = {0};
+    bool is_whole = take_digits(&bearer, GW_TOKEN_ID_DIGITS, '.', token.id) &&
+                    take_digits(&bearer, GW_TOKEN_SECRET_DIGITS, '\0', token.secret);
+    return is_whole ? token : (gw_token){0};
+}
+
 static gw_status digest_of(const char *secret, gw_sha256_text *digest, gw_error *error) {
     return gw_sha256_text_of((gw_piece){(const uint8_t *)secret, strlen(secret)}, digest, error);
 }
@@ -119,13 +132,13 @@ static bool has_expired(const record *found) {
     return gw_wall_time_s() >= (double)found->expires_s;
 }
 
-gw_status gw_token_check(const char *directory, const char *id, const char *secret,
-                         gw_error *error) {
+gw_status gw_token_check(const char *directory, const gw_token *token, gw_error *error) {
+    const char *id = token->id;
     static const char remedy[] =
         "`gradwire token create` on the coordinator's machine gives another";
     record found;
     gw_sha256_text digest;
-    GW_TRY(digest_of(secret, &digest, error));
+    GW_TRY(digest_of(token->secret, &digest, error));
     if (!read_record(directory, id, &found) ||
         CRYPTO_memcmp(digest.text, found.digest.text, sizeof digest.text) != 0)
         return gw_fail(error, GW_INVALID, "the token is wrong: check that it was copied whole");

@@ -26,13 +26,16 @@ typedef struct gw_token_text {
 gw_status gw_token_parse(const char *text, gw_token *token, gw_error *error);
 gw_token_text gw_token_format(const gw_token *token);
 
+/* What is sent to the coordinator: the id and the secret. Other text gives an empty token. */
+gw_token_text gw_token_bearer(const gw_token *token);
+gw_token gw_token_from_bearer(const char *bearer);
+
 /* Fills in all of the token but its coordinator. Times are in seconds since 1970. */
 gw_status gw_token_create(const char *directory, int64_t expires_s, gw_token *token,
                           gw_error *error);
 
 /* Only the holder of the right secret learns that a token has expired or was revoked. */
-gw_status gw_token_check(const char *directory, const char *id, const char *secret,
-                         gw_error *error);
+gw_status gw_token_check(const char *directory, const gw_token *token, gw_error *error);
 gw_status gw_token_revoke(const char *directory, const char *id, gw_error *error);
 
 /* Shows each token that is still valid. */

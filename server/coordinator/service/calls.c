@@ -16,7 +16,6 @@ static const struct {
     size_t count;
     const char *name;
 } call_limits[GW_CALL_SORTS] = {[GW_CALL_REQUEST] = {4096, "requests that wait"},
-                                [GW_CALL_STRANGER] = {256, "machines that ask to join"},
                                 [GW_CALL_WATCH] = {4096, "watchers of jobs and logs"},
                                 [GW_CALL_SESSION] = {SIZE_MAX, "sessions"},
                                 [GW_CALL_TRANSFER] = {65536, "members of transfers"}};
@@ -205,7 +204,8 @@ static void caller_spoke(void *context, gw_message *raw) {
     gw_arena_clear(&arena);
 }
 
-void gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream, const gw_purpose *asked) {
+gw_caller *gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream,
+                            const gw_purpose *asked) {
     static const gw_stream_handler handler = {caller_spoke, caller_ended};
     gw_error error;
     gw_caller *added;
@@ -213,10 +213,11 @@ void gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream, const gw_p
                    coordinator->caller_count + 1, sizeof(void *), &error) ||
         GW_NEW(added, 1, &error)) {
         gw_stream_close(stream, &error);
-        return;
+        return NULL;
     }
     *added = (gw_caller){coordinator, asked, ++coordinator->last_peer, .stream = stream};
     gw_stream_peer(stream, added->host);
     coordinator->callers[coordinator->caller_count++] = added;
     gw_stream_handle(stream, &handler, added);
+    return added;
 }

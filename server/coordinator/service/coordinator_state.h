@@ -20,9 +20,8 @@ typedef struct gw_caller gw_caller;
 
 /* Each sort of call has a limit of its own, so that none can crowd out another. */
 typedef enum gw_call_sort {
-    GW_CALL_REQUEST,  /* a client's, with one small message */
-    GW_CALL_STRANGER, /* likewise, from a caller that needs no certificate */
-    GW_CALL_WATCH,    /* likewise, but it may stay for as long as a job runs */
+    GW_CALL_REQUEST, /* a client's, with one small message */
+    GW_CALL_WATCH,   /* likewise, but it may stay for as long as a job runs */
     GW_CALL_SESSION,
     GW_CALL_TRANSFER,
     GW_CALL_SORTS
@@ -62,6 +61,7 @@ typedef struct gw_disk {
     gw_job_logs logs;
     uint64_t output_changes; /* rises with each task that outdates what was read in an output */
     size_t call_count;       /* of the calls that wait for the files' thread */
+    size_t token_count;      /* those of them that have a join token checked */
     bool is_dropping;        /* lines of metrics and logs, since that thread is far behind */
 
     struct { /* the write that is under way */
@@ -105,7 +105,9 @@ gw_moment gw_coordinator_now(gw_coordinator *coordinator);
 /* Returns false if the coordinator cannot go on. */
 bool gw_coordinator_carry_out(gw_coordinator *coordinator);
 
-void gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream, const gw_purpose *purpose);
+/* Gives NULL, and closes the stream, if memory has run out. */
+gw_caller *gw_caller_accept(gw_coordinator *coordinator, gw_stream *stream,
+                            const gw_purpose *purpose);
 void gw_caller_hang_up(gw_caller *caller, const gw_error *why);
 gw_caller *gw_caller_find(gw_coordinator *coordinator, gw_peer peer); /* NULL if it has gone */
 
@@ -150,6 +152,6 @@ void gw_disk_flush(gw_coordinator *coordinator);
 void gw_method_submit_job(gw_caller *from, const void *request);
 void gw_method_delete_job(gw_caller *from, const void *request);
 void gw_method_read_log(gw_caller *from, const void *request);
-void gw_method_admit(gw_caller *from, const void *request);
+void gw_method_admit_called(void *coordinator, gw_stream *stream);
 void gw_method_upload(gw_caller *from, const void *first);
 void gw_method_pull(gw_caller *from, const void *first);

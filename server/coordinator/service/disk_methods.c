@@ -11,6 +11,9 @@
 #include "server/coordinator/storage/output.h"
 
 #define CALL_LIMIT 4096 /* also of those whose callers have given up */
+#define TOKEN_LIMIT                                                                                \
+    256 /* of those; anyone can make such a call, and must not crowd out the rest                  \
+         */
 
 typedef struct disk_call disk_call;
 
@@ -38,12 +41,14 @@ struct disk_call {
     bool is_refused_by_disk;
     gw_effects lines;
     gw_file_set files;
-    bool is_wrong_token;
+    gw_token token;
+    bool has_token_place; /* it counts for TOKEN_LIMIT */
     gw_pem certificate;
 };
 
 static void free_call(disk_call *call) {
     call->coordinator->disk.call_count--;
+    call->coordinator->disk.token_count -= call->has_token_place;
     gw_history_free(&call->submission.history);
     gw_wire_free(call->job);
     gw_effects_free(&call->lines);
@@ -105,55 +110,81 @@ static gw_status note_job(disk_call *call, const Gw__JobStatus *job, gw_error *e
     return call->job ? GW_OK : GW_EXHAUSTED;
 }
 
-/* ---- Admit ---- */
+/* ---- Admit: first the token in the headers, and only then is a stranger's request read ---- */
 
-static gw_status check_admission(disk_call *call, gw_error *error) {
+static gw_status check_guess(disk_call *call, gw_error *error) {
     gw_coordinator *coordinator = call->coordinator;
+    const gw_caller *from = gw_caller_find(coordinator, call->peer);
     if (!coordinator->options.authority)
         return gw_fail(error, GW_INVALID,
                        "it takes no tokens, since `gradwire up` did not start it");
-    return gw_guess_limiter_check(&coordinator->guesses,
-                                  gw_caller_find(coordinator, call->peer)->host,
-                                  gw_coordinator_now(coordinator).now_ms, error);
+    GW_TRY(gw_guess_limiter_check(&coordinator->guesses, from->host,
+                                  gw_coordinator_now(coordinator).now_ms, error));
+    if (coordinator->disk.token_count == TOKEN_LIMIT)
+        return gw_fail(error, GW_UNREACHABLE, "%d tokens are waiting for its disk", TOKEN_LIMIT);
+    coordinator->disk.token_count++;
+    call->has_token_place = true;
+    call->token = gw_token_from_bearer(gw_stream_bearer(from->stream));
+    return GW_OK;
+}
+
+static gw_status check_token(disk_call *call, gw_error *error) {
+    return gw_token_check(call->coordinator->options.authority, &call->token, error);
+}
+
+/* The limit is checked again, or guesses that were sent all at once would each get an answer. */
+static void judge_guess(disk_call *call, gw_caller *from) {
+    gw_coordinator *coordinator = call->coordinator;
+    gw_moment at = gw_coordinator_now(coordinator);
+    if (!call->has_token_place ||
+        gw_guess_limiter_check(&coordinator->guesses, from->host, at.now_ms, &call->outcome)) {
+        gw_caller_hang_up(from, &call->outcome);
+    } else if (call->outcome.status != GW_OK) {
+        gw_guess_limiter_count(&coordinator->guesses, from->host, at.now_ms);
+        gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", from->host,
+                       call->outcome.message);
+        gw_caller_hang_up(from, &call->outcome);
+    } else {
+        gw_stream_pause(from->stream, false);
+    }
+    gw_coordinator_carry_out(coordinator);
+}
+
+static gw_status check_nothing(disk_call *call, gw_error *error) {
+    return GW_OK;
 }
 
 static gw_status issue_certificate(disk_call *call, gw_error *error) {
     const Gw__AdmitRequest *request = call->message;
-    const char *directory = call->coordinator->options.authority;
-    call->is_wrong_token =
-        gw_token_check(directory, request->token_id, request->secret, error) != GW_OK;
-    if (call->is_wrong_token)
-        return gw_error_status(error);
-    return gw_authority_admit(directory, request->certificate_request, &call->certificate, error);
+    return gw_authority_admit(call->coordinator->options.authority, request->certificate_request,
+                              &call->certificate, error);
 }
 
-/* The limit is checked again, or guesses that were sent all at once would each get an answer. */
 static void answer_admission(disk_call *call, gw_caller *from) {
-    gw_coordinator *coordinator = call->coordinator;
-    gw_moment at = gw_coordinator_now(coordinator);
-    bool has_answer = call->is_wrong_token || call->outcome.status == GW_OK;
-    if (has_answer && gw_guess_limiter_check(&coordinator->guesses, from->host, at.now_ms,
-                                             &call->outcome) == GW_OK) {
-        const char *id = ((const Gw__AdmitRequest *)call->message)->token_id;
-        Gw__Admission admission = GW__ADMISSION__INIT;
-        admission.certificate = call->certificate.text;
-        if (call->is_wrong_token) {
-            gw_guess_limiter_count(&coordinator->guesses, from->host, at.now_ms);
-            gw_effects_log(at.effects, GW_LOG_WARN, "refused %s: %s", from->host,
-                           call->outcome.message);
-        } else {
-            gw_effects_log(at.effects, GW_LOG_INFO, "admitted %s with the token %s", from->host,
-                           id);
-            gw_stream_send(from->stream, &admission.base, NULL);
-        }
+    Gw__Admission admission = GW__ADMISSION__INIT;
+    admission.certificate = call->certificate.text;
+    if (call->outcome.status == GW_OK) {
+        gw_effects_log(&call->coordinator->effects, GW_LOG_INFO, "admitted %s with the token %s",
+                       from->host, gw_token_from_bearer(gw_stream_bearer(from->stream)).id);
+        gw_stream_send(from->stream, &admission.base, NULL);
     }
     gw_caller_hang_up(from, call->outcome.status == GW_OK ? NULL : &call->outcome);
-    gw_coordinator_carry_out(coordinator);
+    gw_coordinator_carry_out(call->coordinator);
 }
 
-void gw_method_admit(gw_caller *from, const void *request) {
-    static const disk_method method = {check_admission, issue_certificate, answer_admission};
+static void admit(gw_caller *from, const void *request) {
+    static const disk_method method = {check_nothing, issue_certificate, answer_admission};
     begin(from, &method, request);
+}
+
+void gw_method_admit_called(void *coordinator, gw_stream *stream) {
+    static const gw_purpose purpose = {&gw__admit_request__descriptor, admit, GW_CALL_REQUEST};
+    static const disk_method method = {check_guess, check_token, judge_guess};
+    static const Gw__AdmitRequest unread = GW__ADMIT_REQUEST__INIT;
+    gw_stream_pause(stream, true);
+    gw_caller *from = gw_caller_accept(coordinator, stream, &purpose);
+    if (from)
+        begin(from, &method, &unread);
 }
 
 /* ---- SubmitJob ---- */

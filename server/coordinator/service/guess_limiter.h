@@ -3,8 +3,7 @@
 
 #include "common/base/host_port.h"
 
-/* Starts as zeros. Addresses share the entries by a hash, so that no number of them takes memory.
- */
+/* Starts as zeros. Addresses share its entries by a hash, so its size is fixed. */
 typedef struct gw_guess_limiter {
     int64_t forgiven_ms[4096]; /* when an entry's wrong tokens will all have been forgotten */
 } gw_guess_limiter;
