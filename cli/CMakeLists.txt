@@ -15,8 +15,8 @@ add_executable(gradwire
     view/progress_view.c view/table.c view/words.c
     view/curve.c view/dashboard.c view/frame.c view/terminal.c
     # This process and its children.
-    process/child.c process/local_cluster.c process/merged_output.c process/program.c
-    process/run_output.c process/signals.c
+    process/child.c process/keeper.c process/local_cluster.c process/merged_output.c
+    process/program.c process/run_output.c process/signals.c
     # A model on this machine.
     model/forecast.c model/local_model.c model/sampler.c model/transcript.c)
 gradwire_expose(gradwire .)

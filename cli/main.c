@@ -6,6 +6,7 @@
 
 #include "cli/command.h"
 #include "cli/output.h"
+#include "cli/process/keeper.h"
 #include "common/base/log.h"
 
 const gw_command *const gw_commands[] = {
@@ -112,6 +113,8 @@ static int exit_code(gw_status status) {
 }
 
 int main(int argc, char **argv) {
+    if (argc == 2 && strcmp(argv[0], GW_KEEPER_NAME) == 0)
+        return gw_keeper_run((pid_t)strtol(argv[1], NULL, 10));
     if (argc < 2 || !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") ||
         !strcmp(argv[1], "help")) {
         print_overview(argc < 2 ? stderr : stdout);

@@ -43,6 +43,8 @@ static void show(follower *self) {
     Gw__Metrics metrics = status.metrics ? *status.metrics : (Gw__Metrics)GW__METRICS__INIT;
     metrics.logged = metrics.step > 0 && gw_now_ms() - self->shown_ms >= PROGRESS_MS;
     status.metrics = &metrics;
+    if (gw_local_cluster_phase(self->cluster) > GW_LOCAL_RUNNING) /* no worker is to come */
+        status.waiting_for = "";
     self->shown_ms = metrics.logged ? gw_now_ms() : self->shown_ms;
     gw_progress_show(&self->view, &status);
     gw_run_output_show_job(self->output, status.name);
@@ -92,6 +94,8 @@ static gw_status supervise(gw_invocation *invocation, const gw_local_options *op
     gw_node_options *node = &invocation->node;
     GW_TRY(gw_local_cluster_start(options, &following->cluster, &node->coordinator, error));
     gw_address_text address = gw_address_format(&node->coordinator);
+    gw_log(GW_LOG_INFO, "the results go to %s, and the coordinator is at %s", following->output,
+           address.text);
     if (invocation->json)
         gw_print_json(json_pack("{s:s, s:s}", "event", "ready", "address", address.text));
     else if (options->ends_with_input && puts(address.text) >= 0)
@@ -125,17 +129,18 @@ static gw_status conclude(gw_invocation *invocation, const follower *following, 
     if (outcome == GW_OK)
         gw_error_set(error, GW_FAILED, "the command has ended before its job, after step %" PRIu64,
                      job->step);
-    return gw_client_conclude_local(invocation, following->output, job, was_interrupted, error);
+    gw_path output = gw_run_output_of_job(following->output, job->name);
+    return gw_client_conclude_local(invocation, output.text, job, was_interrupted, error);
 }
 
 static gw_status run_privately(gw_invocation *invocation, gw_local_options *options,
                                const char *output, gw_error *error) {
-    follower following = {
-        .output = output, .view = {invocation->json, .has_no_bar = true}, .shown_ms = gw_now_ms()};
+    follower following = {.output = output,
+                          .view = {invocation->json && options->program, .has_no_bar = true},
+                          .shown_ms = gw_now_ms()};
     options->is_followed = true;
     GW_TRY(gw_run_output_prepare(options, output, error));
     GW_TRY(gw_run_output_take_jobs(options, output, error));
-    gw_log(GW_LOG_INFO, "the results go to %s", output);
     gw_status status = supervise(invocation, options, &following, error);
     bool was_interrupted = gw_local_cluster_was_interrupted(following.cluster);
     gw_local_cluster_destroy(following.cluster);
@@ -187,17 +192,33 @@ static gw_status run_joined(gw_invocation *invocation, gw_local_options *options
     return status;
 }
 
-/* The number of threads is left alone, since a job's bits may depend on it. */
-static gw_status size_cluster(gw_local_options *options, gw_program *program, uint64_t threads,
-                              gw_error *error) {
-    gw_device_choice choice;
+static gw_status count_workers(gw_local_options *options, gw_program *program, gw_error *error) {
+    if (gw_program_is_launcher(program->command)) {
+        if (options->workers > 1)
+            return gw_fail(
+                error, GW_INVALID,
+                "--workers: the command is a launcher, which starts its ranks by itself");
+        options->workers = 1;
+        return GW_OK;
+    }
     gw_device_survey survey;
+    gw_error no_gpu;
+    gw_device_choice any_gpu = {GW_BACKEND_CUDA, -1};
+    program->gpus = gw_device_survey_machine(any_gpu, &survey, &no_gpu) ? 0 : survey.gpus;
+    if (options->workers > 0)
+        return GW_OK;
+    options->workers = (uint64_t)GW_CLAMP(program->gpus, 1, GW_PROGRAM_COPY_LIMIT);
+    if (program->gpus > 0)
+        gw_log(GW_LOG_INFO, "starting a worker for each GPU, %" PRIu64 " in all", options->workers);
+    else
+        gw_log(GW_LOG_INFO, "starting one worker, since no GPU was found; --workers starts more");
+    return GW_OK;
+}
+
+/* The number of threads is left alone, since a job's bits may depend on it. */
+static gw_status set_environment(const gw_local_options *options, uint64_t threads,
+                                 gw_error *error) {
     char number[32];
-    GW_TRY(gw_device_choice_parse("auto", &choice, error));
-    GW_TRY(gw_device_survey_machine(choice, &survey, error));
-    program->gpus = gw_program_is_launcher(program->command) ? 0 : survey.gpus;
-    if (options->workers == 0)
-        options->workers = (uint64_t)GW_CLAMP(program->gpus, 1, GW_PROGRAM_COPY_LIMIT);
     gw_format(number, sizeof number, "%" PRIu64, threads);
     if ((threads && setenv("OMP_NUM_THREADS", number, 1)) || setenv("PYTHONUNBUFFERED", "1", 0) ||
         (options->workers > 1 && setenv("OMP_WAIT_POLICY", "passive", 0)))
@@ -254,7 +275,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     if (program.command) {
         program.output = invocation->json ? STDERR_FILENO : STDOUT_FILENO;
         options.program = &program;
-        GW_TRY(size_cluster(&options, &program, threads, error));
+        GW_TRY(count_workers(&options, &program, error));
+        GW_TRY(set_environment(&options, threads, error));
     }
     return token ? run_joined(invocation, &options, token, error)
                  : run_in_output(invocation, &options, output, error);

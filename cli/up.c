@@ -1,5 +1,4 @@
-/* `gradwire up`: a coordinator and a server under mutual TLS, which other machines join by a token.
- */
+/* `gradwire up`: a coordinator and a server under mutual TLS, which machines join by a token. */
 #include <stdlib.h>
 #include <string.h>
 

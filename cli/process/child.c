@@ -1,6 +1,5 @@
 #include "cli/process/child.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <jansson.h>
@@ -12,6 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cli/process/keeper.h"
 #include "cli/process/signals.h"
 #include "common/base/files.h"
 #include "common/base/numbers.h"
@@ -20,10 +20,6 @@
 #define SELF "/proc/self/exe"
 #define ONLY_AT_EXEC 4 /* CLOSE_RANGE_CLOEXEC, which older headers lack */
 
-enum {
-    GENERATION_LIMIT = 64 /* of descendants */
-};
-
 typedef struct launch {
     char *const *arguments;
     char *const *environment; /* NULL for a copy of this program, which has the same */
@@ -31,25 +27,45 @@ typedef struct launch {
     int input, report; /* a command's; the latter gets errno if it cannot be run */
 } launch;
 
-/* Between fork and exec, so only calls that are safe in a signal handler. */
+/* These three run between fork and exec, so they make only calls that are safe in a handler. */
+static void become_command(pid_t keeper, const launch *given) {
+    gw_signals_forget();
+    signal(SIGPIPE, SIG_DFL);
+    signal(SIGXFSZ, SIG_DFL);
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == keeper)
+        execvpe(given->arguments[0], given->arguments, given->environment);
+}
+
+/* Every signal stays blocked, as the keeper expects. */
+static void become_keeper(const launch *given) {
+    dup2(given->input, STDIN_FILENO);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    pid_t keeper = getpid(), command = fork();
+    if (command == 0)
+        become_command(keeper, given);
+    if (command <= 0)
+        _exit(write(given->report, &errno, sizeof errno) < 0 ? 126 : 127);
+    char digits[16] = "", *first = digits + sizeof digits - 1;
+    for (; command > 0; command /= 10)
+        *--first = (char)('0' + command % 10);
+    execv(SELF, (char *[]){GW_KEEPER_NAME, first, NULL});
+    _exit(127);
+}
+
 static void become_child(pid_t parent, const launch *given) {
     setpgid(0, 0); /* Ctrl-C is for the parent to handle */
-    gw_signals_forget();
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent ||
-        dup2(given->output, STDOUT_FILENO) < 0 || dup2(given->errors, STDERR_FILENO) < 0)
+    if (prctl(PR_SET_PDEATHSIG, given->environment ? GW_KEEPER_KILL : SIGKILL) != 0 ||
+        getppid() != parent || dup2(given->output, STDOUT_FILENO) < 0 ||
+        dup2(given->errors, STDERR_FILENO) < 0)
         _exit(127);
 #ifdef SYS_close_range /* gRPC, on another thread, may have a socket that it is yet to mark */
     syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, given->environment ? ONLY_AT_EXEC : 0);
 #endif
-    if (given->environment) {
-        signal(SIGPIPE, SIG_DFL);
-        signal(SIGXFSZ, SIG_DFL);
-        dup2(given->input, STDIN_FILENO);
-        execvpe(given->arguments[0], given->arguments, given->environment);
-        _exit(write(given->report, &errno, sizeof errno) < 0 ? 126 : 127);
-    }
-    execv(given->arguments[0],
-          given->arguments);       /* by its path, which gives the process its name */
+    if (given->environment)
+        become_keeper(given);
+    gw_signals_forget();
+    /* By its path, which gives the process its name. */
+    execv(given->arguments[0], given->arguments);
     execv(SELF, given->arguments); /* the program has been replaced or removed since */
     _exit(127);
 }
@@ -111,7 +127,7 @@ gw_status gw_child_start_command(gw_child *child, char *const *command, char *co
         close(theirs[i]);
     bool is_running = pid > 0 && read(report[0], &cause, sizeof cause) == 0;
     close(report[0]);
-    *child = (gw_child){GW_MAX(pid, 0), .output = -1, .is_ready = is_running};
+    *child = (gw_child){GW_MAX(pid, 0), .output = -1, .is_command = true, .is_ready = is_running};
     if (!is_running) {
         gw_child_kill(child);
         close(output[0]);
@@ -159,20 +175,15 @@ void gw_child_read_output(gw_child *child) {
 
 bool gw_child_reap(gw_child *child, gw_error *how) {
     int ending;
-    siginfo_t ended = {0};
-    if (!child->pid || waitid(P_PID, (id_t)child->pid, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 ||
-        !ended.si_pid)
-        return false;
-    gw_child_signal(child,
-                    SIGKILL); /* the rest of its group, whose id is not free until it is reaped */
-    if (waitpid(child->pid, &ending, 0) != child->pid)
+    if (!child->pid || waitpid(child->pid, &ending, WNOHANG) != child->pid)
         return false;
     child->pid = 0;
-    child->exit_code = WIFSIGNALED(ending) ? 128 + WTERMSIG(ending) : WEXITSTATUS(ending);
+    child->exit_code = gw_exit_code(ending);
     gw_child_read_output(child);
     close_output(child);
-    if (WIFSIGNALED(ending))
-        gw_error_set(how, GW_UNREACHABLE, "it was killed by signal %d", WTERMSIG(ending));
+    if (child->exit_code > GW_EXIT_SIGNAL && child->exit_code < GW_EXIT_SIGNAL + NSIG)
+        gw_error_set(how, GW_UNREACHABLE, "it was killed by signal %d",
+                     child->exit_code - GW_EXIT_SIGNAL);
     else if (child->last_words.status != GW_OK)
         gw_error_set(how, WEXITSTATUS(ending) == 2 ? GW_INVALID : GW_FAILED, "%s",
                      child->last_words.message);
@@ -182,46 +193,21 @@ bool gw_child_reap(gw_child *child, gw_error *how) {
 }
 
 void gw_child_signal(const gw_child *child, int number) {
-    if (child->pid)
-        kill(-child->pid, number);
+    if (child->pid && child->is_command) {
+        kill(child->pid, number == SIGKILL ? GW_KEEPER_KILL : GW_KEEPER_STOP);
+        kill(-child->pid, SIGCONT);
+    } else if (child->pid) {
+        kill(child->pid, number);
+        kill(child->pid, SIGCONT);
+    }
 }
 
 void gw_child_kill(gw_child *child) {
     if (!child->pid)
         return;
     gw_child_signal(child, SIGKILL);
-    kill(child->pid, SIGKILL); /* it may have left its group */
     while (waitpid(child->pid, NULL, 0) < 0 && errno == EINTR) {
     }
     child->pid = 0;
     close_output(child);
-}
-
-void gw_orphans_adopt(void) {
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
-}
-
-void gw_orphans_reap(bool (*is_known)(void *context, pid_t pid), void *context) {
-    for (siginfo_t ended = {0}; waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-                                ended.si_pid && !is_known(context, ended.si_pid);
-         ended.si_pid = 0)
-        waitpid(ended.si_pid, NULL, 0);
-}
-
-/* Only a child can be waited for, so that needs no look at the process's parent. */
-void gw_orphans_kill(bool (*is_known)(void *context, pid_t pid), void *context) {
-    bool has_killed = true;
-    for (int generation = 0; has_killed && generation < GENERATION_LIMIT; generation++) {
-        DIR *processes = opendir("/proc");
-        has_killed = false;
-        for (const struct dirent *found; processes && (found = readdir(processes));) {
-            pid_t pid = (pid_t)strtol(found->d_name, NULL, 10);
-            if (pid <= 0 || is_known(context, pid) ||
-                waitid(P_PID, (id_t)pid, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) != 0)
-                continue;
-            has_killed |= kill(pid, SIGKILL) == 0 && waitpid(pid, NULL, 0) == pid;
-        }
-        if (processes)
-            closedir(processes);
-    }
 }

@@ -1,6 +1,9 @@
 #include "cli/process/local_cluster.h"
 
+#include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <inttypes.h>
+#include <net/if.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -103,14 +106,14 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
                                                       log_format(),
                                                       "--coordinator",
                                                       coordinator.text,
-                                                      "--connect-timeout",
-                                                      NODE_TIMEOUT,
                                                       "--grace",
                                                       NODE_TIMEOUT,
                                                       "--threads",
                                                       threads,
                                                       is_worker ? "--device" : NULL,
                                                       is_worker ? device : NULL};
+    if (options->is_followed) /* any other node may be behind NAT, and must say so soon */
+        append(arguments, (const char *[]){"--connect-timeout", NODE_TIMEOUT, NULL});
     if (!has_joined(cluster)) /* another cluster may have that name already */
         append(arguments, (const char *[]){"--name", node->name, NULL});
     append(arguments, is_worker ? NULL : options->server_flags);
@@ -136,20 +139,8 @@ static bool is_program(const gw_local_cluster *cluster, const member *one) {
     return cluster->options->program && one >= cluster->workers;
 }
 
-static bool is_member(void *context, pid_t pid) {
-    const gw_local_cluster *cluster = context;
-    for (const member *one = cluster->members; one < cluster->end; one++)
-        if (one->child.pid == pid)
-            return true;
-    return false;
-}
-
-/* What a lone worker has left behind, such as a launcher's ranks, would be in its successor's way.
- */
 static gw_status start_program(gw_local_cluster *cluster, member *worker, gw_error *error) {
     int outputs[2];
-    if (cluster->options->workers == 1)
-        gw_orphans_kill(is_member, cluster);
     GW_TRY(gw_program_start(cluster->options->program, worker->number, &cluster->address,
                             &worker->child, outputs, error));
     gw_merged_output_attach(cluster->output, worker->number, outputs);
@@ -192,7 +183,8 @@ static gw_status follow_exit(gw_local_cluster *cluster, member *worker, const gw
     bool has_advanced = cluster->options->is_followed
                             ? cluster->highest_step > worker->step && cluster->has_open_job
                             : gw_now_ms() - worker->started_ms >= LONG_LIFE_MS;
-    if (code > 128 || (code > 0 && has_advanced && worker->retries++ < RETRY_LIMIT))
+    if (how->status == GW_UNREACHABLE ||
+        (code > 0 && has_advanced && worker->retries++ < RETRY_LIMIT))
         return schedule_restart(cluster, worker, how, error);
     worker->is_retired = true;
     if (code > 0 && cluster->failure.status == GW_OK)
@@ -259,7 +251,6 @@ static gw_status poll_once(gw_local_cluster *cluster, gw_error *error) {
         if (has_ended && is_wanted(cluster, one))
             GW_TRY(follow_ending(cluster, one, &how, error));
     }
-    gw_orphans_reap(is_member, cluster);
     return GW_OK;
 }
 
@@ -270,14 +261,28 @@ void gw_local_forget_other_clusters(void) {
         unsetenv(names[i]);
 }
 
+static gw_address first_interface(void) {
+    gw_address found = {"127.0.0.1"};
+    struct ifaddrs *all = NULL;
+    const struct ifaddrs *each = getifaddrs(&all) == 0 ? all : NULL;
+    while (each && !(each->ifa_addr && each->ifa_addr->sa_family == AF_INET &&
+                     (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING))
+        each = each->ifa_next;
+    if (each)
+        inet_ntop(AF_INET, &((struct sockaddr_in *)each->ifa_addr)->sin_addr, found.host,
+                  sizeof found.host);
+    freeifaddrs(all);
+    return found;
+}
+
 gw_address gw_local_address(const gw_address *listen) {
     static const gw_address elsewhere = {"192.0.2.1", 9}; /* for documentation; nothing is sent */
     gw_route route;
-    gw_error ignored; /* a machine without a default route has only its loopback to offer */
+    gw_error ignored; /* a cluster without a way out may have no default route */
     gw_address own = *listen;
     if (gw_address_is_wildcard(listen))
         own = gw_address_toward(&elsewhere, &route, &ignored) == GW_OK ? route.from
-                                                                       : (gw_address){"127.0.0.1"};
+                                                                       : first_interface();
     own.port = 0;
     return own;
 }
@@ -301,11 +306,9 @@ static gw_status create(const gw_local_options *options, gw_local_cluster **out,
         gw_format(node->name, sizeof node->name, "%s-%u", is_worker ? "worker" : "server",
                   node->number + 1);
     }
-    if (options->program) {
-        gw_orphans_adopt();
+    if (options->program)
         GW_TRY(gw_merged_output_create((uint32_t)options->workers, options->program->output,
                                        &cluster->output, error));
-    }
     GW_TRY(GW_NEW(cluster->watched, count + 2 + 2 * options->workers, error));
     cluster->watched[count].events = POLLIN;
     return gw_signals_catch(&cluster->watched[count].fd, error);
@@ -341,10 +344,8 @@ gw_status gw_local_cluster_start(const gw_local_options *options, gw_local_clust
 /* A process that has not registered yet has nothing to hand over. */
 static void ask_to_leave(gw_local_cluster *cluster, member *first, member *end, int64_t within_ms) {
     cluster->deadline_ms = gw_now_ms() + within_ms;
-    for (member *one = first; one < end; one++) {
+    for (member *one = first; one < end; one++)
         gw_child_signal(&one->child, one->child.is_ready ? SIGTERM : SIGKILL);
-        gw_child_signal(&one->child, SIGCONT);
-    }
 }
 
 static bool may_yet_leave(const gw_local_cluster *cluster, const member *first, const member *end) {
@@ -420,8 +421,6 @@ void gw_local_cluster_destroy(gw_local_cluster *cluster) {
     if (!cluster)
         return;
     kill_all(cluster->members, cluster->end);
-    if (cluster->output)
-        gw_orphans_kill(is_member, cluster);
     gw_merged_output_destroy(cluster->output);
     free(cluster->members);
     free(cluster->watched);

@@ -25,6 +25,12 @@ gw_status gw_run_output_take_jobs(const gw_local_options *options, const char *o
     return symlink("../jobs", path.text) == 0 ? GW_OK : gw_fail_on_path(error, "create", path.text);
 }
 
+gw_path gw_run_output_of_job(const char *output, const char *job) {
+    gw_path path;
+    gw_format(path.text, sizeof path.text, "%s/jobs/%s", output, job);
+    return path;
+}
+
 /* Anything but a link is the user's own, and stays. */
 void gw_run_output_show_job(const char *output, const char *job) {
     static const char *const names[] = {"final", GW_METRICS_FILE, GW_EVENTS_DIRECTORY};

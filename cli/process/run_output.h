@@ -10,5 +10,7 @@ gw_status gw_run_output_prepare(gw_local_options *options, const char *output, g
 gw_status gw_run_output_take_jobs(const gw_local_options *options, const char *output,
                                   gw_error *error);
 
+gw_path gw_run_output_of_job(const char *output, const char *job);
+
 /* Makes final/ and the metrics of that job appear in the directory itself, as links. */
 void gw_run_output_show_job(const char *output, const char *job);

@@ -15,15 +15,15 @@ _STOP_SECONDS = 30
 
 
 def is_needed(coordinator: str | None, tls: object) -> bool:
-    """A script that has certificates is meant for a cluster, and must be told what it lacks."""
-    is_set = any(map(os.environ.get, ("GRADWIRE_COORDINATOR", "GRADWIRE_TLS")))
+    """A script that has certificates or a token is meant for a cluster, and must not work alone."""
+    is_set = any(map(os.environ.get, ("GRADWIRE_COORDINATOR", "GRADWIRE_TLS", "GRADWIRE_JOIN")))
     return coordinator is None and tls is None and not is_set
 
 
 def _output() -> Path:
     """The same as for `gradwire run`, so that either goes on from the other's checkpoints."""
     main = sys.modules["__main__"]
-    module = getattr(main.__spec__, "name", "").removesuffix(".__main__")
+    module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")
     return Path("runs", module or Path(getattr(main, "__file__", "python")).stem)
 
 
@@ -42,8 +42,6 @@ def coordinator() -> str:
     assert cluster.stdin
     assert cluster.stdout
     said = json.loads(cluster.stdout.readline() or "{}")
-    cluster.stdout.close()  # nobody would read its progress, which also goes to stderr
-    cluster.stdout = None
     if "address" not in said:
         cluster.communicate()
         raise Error(
