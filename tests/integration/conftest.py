@@ -7,7 +7,24 @@ from jobs import Job
 from network import Network
 from programs import environment
 from proxy import Proxy
-from stubs import generate
+from shells import Shell
+from stubs import generate, list_methods
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cluster_of_the_user(tmp_path_factory):
+    """No test may find the cluster that its user has started, or write over its record."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        patch.delenv("GRADWIRE_JOIN", raising=False)
+        yield
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Makes a user's shell with a home of its own, and ends what it has started after the test."""
+    with ExitStack() as made:
+        yield lambda name="home", host=(): made.enter_context(closing(Shell(tmp_path / name, host)))
 
 
 @pytest.fixture
@@ -53,3 +70,8 @@ def proxy():
 def stubs(tmp_path_factory):
     pytest.importorskip("grpc_tools", reason="grpcio-tools is not installed")
     return generate(tmp_path_factory.mktemp("stubs"))
+
+
+@pytest.fixture(scope="session")
+def methods(tmp_path_factory):
+    return list_methods(tmp_path_factory.mktemp("proto"))

@@ -9,6 +9,8 @@ from cluster import PROGRAM, ROOT
 from jobs import TINY, gradwire, on_a_terminal
 
 COMMANDS = [
+    "run",
+    "up",
     "train",
     "coordinator",
     "server",
@@ -34,6 +36,9 @@ COMMANDS = [
     "sample",
     "bench reduce",
     "certs",
+    "token create",
+    "token list",
+    "token revoke",
 ]
 RANK = ["--job", "j", "--rank", 0, "--world", 1, "--size", "1KiB"]
 
@@ -66,6 +71,20 @@ def test_every_command_has_help_and_the_manual_has_its_options(command):
         (["train", "a", "--workers"], "--workers needs a value"),
         (["train", "a", "--output", "--json"], "--output needs a value"),
         (["train", "a", "--device", "tpu"], "'tpu' is not a device"),
+        (["run"], "the command is missing"),
+        (["run", "python", "train.py"], "Write: gradwire run [options] -- python train.py"),
+        (["run", "--workers", 65, "--", "true"], "--workers: 65 is out of range"),
+        (["run", "--servers", 0, "--", "true"], "needs at least one"),
+        (["run", "--workers", 2, "--", "torchrun", "a.py"], "starts its ranks by itself"),
+        (["run", "--join", "gw1.cut", "--", "true"], "malformed, or was cut short"),
+        (["run", "--join", "absent", "--", "true"], "is no file that can be read"),
+        (["run", "--join", "a", "--output", "b", "--", "true"], "--output has no use"),
+        (["server", "--join", "a", "--coordinator", "127.0.0.1:1"], "takes the place of"),
+        (["up", "--advertise", "host:1"], "without a port"),
+        (["up", "--ttl", "0s"], "--ttl"),
+        (["token"], "did you mean 'token"),
+        (["token", "create"], "has not run `gradwire up` here"),
+        (["coordinator", "--listen=127.0.0.1:0", "--state=s", "--authority=a"], "needs --tls"),
         (["drain"], "NODE is missing"),
         (["status", "j"], "which coordinator?"),
         (["status", "j", "--coordinator", "nowhere"], "write HOST:PORT"),

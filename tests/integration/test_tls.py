@@ -6,7 +6,6 @@ import socket
 import ssl
 import stat
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -14,13 +13,12 @@ from types import SimpleNamespace
 import grpc
 import pytest
 from certificates import CLIENT, DAY, FILES, NODE, OPERATOR, authority, mount, read_files, rsa_key
+from channels import call, connect
 from cluster import BUILD, Cluster, read_json
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from jobs import add_worker, gradwire, overrides, result_of, tree, wait_until, weights_digest
-from stubs import PROTO
 
 DENIED, UNAVAILABLE = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILABLE
 GET_JOB, UPLOAD = "/gradwire.v1.Coordinator/GetJob", "/gradwire.v1.Coordinator/Upload"
@@ -29,6 +27,7 @@ GET_JOB, UPLOAD = "/gradwire.v1.Coordinator/GetJob", "/gradwire.v1.Coordinator/U
 CALLERS = {
     ("coordinator", "Attend"): {"node"},
     ("coordinator", "Share"): {"node"},
+    ("coordinator", "Admit"): {"node", "operator"},
     ("coordinator", "Upload"): {"node", "operator"},
     ("coordinator", "Pull"): {"node", "operator"},
     ("coordinator", "SubmitJob"): {"operator"},
@@ -79,43 +78,6 @@ def plain():
 def certs(tmp_path):
     assert gradwire("certs", tmp_path / "certs").code == 0
     return tmp_path / "certs"
-
-
-@pytest.fixture(scope="module")
-def methods(tmp_path_factory):
-    """The path of every method in every .proto file."""
-    described = tmp_path_factory.mktemp("proto") / "descriptors"
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", f"-o{described}"]
-    subprocess.run([*protoc, *PROTO.rglob("*.proto")], check=True, timeout=120)
-    return [
-        f"/{file.package}.{service.name}/{method.name}"
-        for file in FileDescriptorSet.FromString(described.read_bytes()).file
-        for service in file.service
-        for method in service.method
-    ]
-
-
-def connect(address, files):
-    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    if not files:
-        return grpc.insecure_channel(address, options)
-    credentials = grpc.ssl_channel_credentials(
-        files["ca.crt"], files.get("tls.key"), files.get("tls.crt")
-    )
-    return grpc.secure_channel(
-        address, credentials, [*options, ("grpc.ssl_target_name_override", NODE)]
-    )
-
-
-def call(channel, method, request=b"\xff"):
-    """The code and words of its first answer. No handler can act on the default request."""
-    answers = channel.stream_stream(method)(iter([request]), timeout=30)
-    try:
-        next(answers, None)
-    except grpc.RpcError as error:
-        return error.code(), error.details()
-    answers.cancel()
-    return grpc.StatusCode.OK, ""
 
 
 def ask(address, tls=None):
@@ -295,13 +257,18 @@ def test_no_method_admits_a_stranger(secure, methods, stranger):
 
 @pytest.mark.parametrize("names", [["other.example"], ["*.gradwire.internal"], [NODE, OPERATOR]])
 def test_no_method_admits_a_certificate_without_just_one_role(secure, methods, names):
-    refused = set()
+    refused, methods = set(), [each for each in methods if not each.endswith("/Admit")]
     for address in secure.addresses.values():
         with connect(address, secure.issuer.issue(*names).files()) as channel:
             codes = {method: call(channel, method)[0] for method in methods}
         assert set(codes.values()) <= {DENIED, grpc.StatusCode.UNIMPLEMENTED}
         refused |= {method for method, code in codes.items() if code == DENIED}
     assert refused == set(methods)
+
+
+def test_a_coordinator_without_an_authority_takes_no_token(secure):
+    with connect(secure.cluster.address, read_files(secure.node)) as channel:
+        assert "takes no tokens" in call(channel, "/gradwire.v1.Coordinator/Admit")[1]
 
 
 def test_outputs_come_from_nodes_and_inputs_from_operators(secure, stubs):

@@ -26,3 +26,18 @@ def generate(directory):
             names |= vars(importlib.import_module(f"gradwire.v1.{file.stem}_{suffix}"))
     public = {name: value for name, value in names.items() if name[0].isupper()}
     return SimpleNamespace(**public, directory=directory)
+
+
+def list_methods(directory):
+    """The path of every method in every .proto file."""
+    from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+    described = directory / "descriptors"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", f"-o{described}"]
+    subprocess.run([*protoc, *PROTO.rglob("*.proto")], check=True, timeout=120)
+    return [
+        f"/{file.package}.{service.name}/{method.name}"
+        for file in FileDescriptorSet.FromString(described.read_bytes()).file
+        for service in file.service
+        for method in service.method
+    ]
