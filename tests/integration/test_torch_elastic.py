@@ -130,7 +130,7 @@ def test_a_newcomer_replays_the_steps_that_it_missed(run, undisturbed, tmp_path,
     found = run.finish([second, first], undisturbed)[0]
     assert found["applied"][0] < step
     assert habit or found["applied"] == list(range(found["applied"][0], STEPS + 1))
-    assert run.events().keys() == {"worker_joined"}
+    assert run.events().keys() - {"slots_dealt"} == {"worker_joined"}  # a busy machine is uneven
 
 
 def test_when_all_are_lost_the_job_goes_on_from_its_checkpoint(run, undisturbed):

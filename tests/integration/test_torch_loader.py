@@ -8,7 +8,7 @@ import pytest
 import torch
 from cluster import Cluster
 from jobs import command, wait_until
-from loop_cases import SAMPLES, Numbered, counting, loading
+from loop_cases import SAMPLES, Numbered, counting, curriculum, loading
 from programs import Programs, needs_plain_build
 from torch.utils.data import ChainDataset, DataLoader, WeightedRandomSampler
 
@@ -43,6 +43,12 @@ def test_each_sample_counts_once_in_each_epoch_whoever_dies(programs, tmp_path):
     np.testing.assert_allclose(counts.sum(1), 1, atol=1e-5)
     assert len({tuple(np.flatnonzero(epoch[0])) for epoch in counts}) == epochs
     assert found["digest"] == programs.start(loading, "alone", epochs=epochs).result()["digest"]
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_a_loaders_workers_see_a_setting_that_the_loop_changes(programs, is_persistent):
+    levels = programs.start(curriculum, f"curriculum-{is_persistent}", is_persistent).result()
+    assert levels == [0, 0, 0, 1, 1, 1, 2, 2]
 
 
 def test_without_shuffling_the_batches_are_a_dataloaders():
@@ -84,6 +90,19 @@ def test_another_batch_size_is_named_when_the_job_is_run_again(here):
     train(5)
     with pytest.raises(gradwire.Error, match="loader 1 was 43 samples in 9 batches"):
         train(6)
+
+
+def test_edited_samples_are_named_although_the_probe_does_not_read_them(here):
+    def train(last):
+        job, optimizer, _, loss_of = counting("job", steps=2)
+        job.loader(torch.tensor([*range(39), last], dtype=torch.float32), 2, shuffle=False)
+        for _ in job.run(loss_of):
+            optimizer.step()
+
+    train(39)
+    train(39.001)  # as another machine might decode it
+    with pytest.raises(gradwire.Error, match="loader 1's data"):
+        train(0)
 
 
 def test_data_that_cannot_be_divided_is_refused(here):

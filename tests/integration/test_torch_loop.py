@@ -3,7 +3,7 @@
 import difflib
 import json
 import signal
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextlib import closing
 
 import pytest
@@ -137,6 +137,31 @@ def test_one_workers_stop_ends_the_job_for_all_and_for_a_spare(cluster, programs
         "worker_joined",
         "slots_dealt",
     }
+
+
+def test_a_stop_and_a_break_end_the_job_although_the_iterator_is_kept(cluster, here):
+    job, optimizer, _, loss_of = counting("job")
+    steps = job.run(loss_of)  # as a progress bar keeps it
+    for step in steps:
+        optimizer.step()
+        if step == 7:
+            job.stop()
+            break
+    assert (status(cluster)["state"], status(cluster)["step"]) == ("succeeded", 7)
+    assert job.digest == weights_digest(cluster.state / "jobs/job/final")
+
+
+def test_an_ordered_dict_in_the_state_is_loaded_in_place(here):
+    def train():
+        job, optimizer, _, loss_of = counting("job", steps=3)
+        job.state["sums"] = sums = OrderedDict(ones=torch.zeros(1), steps=torch.zeros(1))
+        for step in job.run(loss_of):
+            optimizer.step()
+            sums["ones"] += 1
+            sums["steps"] += step
+        return [(name, total.item()) for name, total in sums.items()]
+
+    assert train() == train() == [("ones", 3), ("steps", 6)]
 
 
 def test_the_last_worker_saves_a_whole_step_when_it_leaves(cluster, programs):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from cluster import Cluster
+from customized_cases import customized, twice
 from jobs import command, wait_until
 from programs import Programs, needs_plain_build
 from torch.utils.data import ChainDataset
@@ -34,7 +35,9 @@ def shared_cluster():
 
 @pytest.fixture
 def programs(shared_cluster):
-    with closing(Programs(shared_cluster, "trainer_cases", "trl.trainer.sft_trainer")) as started:
+    with closing(
+        Programs(shared_cluster, "customized_cases", "trl.trainer.sft_trainer")
+    ) as started:
         started.status = lambda name: command(shared_cluster, "status", name, "--json").result
         yield started
 
@@ -172,6 +175,80 @@ def test_an_edit_is_named_and_can_be_continued(programs, output):
     )
     rates = [entry["learning_rate"] for entry in longer["history"] if "learning_rate" in entry]
     assert rates[2:] == pytest.approx([0.1 * (10 - done) / 8 for done in (5, 7, 9)])
+
+
+def resumed(programs, cluster, output, case):
+    """The result of a copy that goes on from the checkpoint of one that was killed."""
+    saved = cluster.state / "jobs" / output.name / "step-4"
+    assert programs.start(customized, output, case, saved=saved).exit_code() == -signal.SIGKILL
+    return result_of(programs.start(customized, output, case))
+
+
+def test_an_average_a_curriculum_and_unfreezing_outlast_a_kill(
+    programs, shared_cluster, output, tmp_path
+):
+    stock = programs.start(customized, tmp_path / "stock", "callbacks", is_stock=True)
+    assert_alike(resumed(programs, shared_cluster, output, "callbacks"), result_of(stock))
+
+
+def test_a_batch_whose_loss_is_nan_is_logged_as_by_the_stock_trainer(programs, output, tmp_path):
+    stock = programs.start(customized, tmp_path / "stock", "no labels", is_stock=True)
+    assert_alike(result_of(programs.start(customized, output, "no labels")), result_of(stock))
+
+
+def test_a_stop_in_on_step_begin_comes_before_that_step(programs, output, tmp_path):
+    stock = programs.start(customized, tmp_path / "stock", "stop", is_stock=True)
+    found, expected = result_of(programs.start(customized, output, "stop")), result_of(stock)
+    for result in (found, expected):
+        del result["history"][-1]  # the stock summary counts one batch that no update has used
+    assert_alike(found, expected)
+    assert found["steps"] == 9
+
+
+def test_a_collators_own_seed_does_not_change_the_bits_after_a_kill(
+    programs, shared_cluster, output
+):
+    alone = programs.start(customized, output.with_name(f"a{output.name}"), "seeded masks")
+    found = resumed(programs, shared_cluster, output, "seeded masks")
+    assert found["digest"] == result_of(alone)["digest"]
+
+
+def test_a_log_of_the_leader_alone_does_not_replace_the_one_that_is_due(programs, output, tmp_path):
+    workers = [programs.start(customized, output, "leader's log") for _ in range(2)]
+    expected = result_of(programs.start(customized, tmp_path / "stock", "plain", is_stock=True))
+    results = list(map(result_of, workers))
+    assert any("memory" in entry for each in results for entry in each["history"])
+    for found in results:
+        history = [entry for entry in found["history"] if "memory" not in entry]
+        assert_alike(found | {"history": history}, expected)
+
+
+def test_what_compute_loss_logs_is_kept_for_each_steps_first_batch(programs, output, tmp_path):
+    stock = programs.start(customized, tmp_path / "stock", "logging loss", is_stock=True)
+    ours, theirs = (
+        [entry["size"] for entry in result_of(each)["history"] if "size" in entry]
+        for each in (programs.start(customized, output, "logging loss"), stock)
+    )
+    assert len(ours) == 12
+    assert ours == pytest.approx(theirs[::3], rel=1e-4)
+
+
+def test_edits_that_the_first_steps_do_not_show_are_named(programs, output):
+    first = result_of(programs.start(customized, output, "own loss"))
+    data, loss, same = (
+        programs.start(customized, output, "own loss", **edit).result()
+        for edit in ({"last_label": 3}, {"penalty": 0.25}, {})
+    )
+    assert "the digest of loader 1's tokens or labels" in str(data)
+    assert "0.25" in str(loss)
+    assert same["digest"] == first["digest"]
+
+
+def test_a_second_train_needs_another_name_and_then_trains_on(programs, output, tmp_path):
+    stock = programs.start(twice, tmp_path / "stock", is_stock=True)
+    found = result_of(programs.start(twice, output))
+    assert "set another args.run_name" in found["refusal"]
+    assert_alike(found, result_of(stock))
 
 
 def test_copies_of_an_unseeded_script_make_one_job(programs, output, tmp_path):

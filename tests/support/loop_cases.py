@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import multiprocessing
 import os
 import random
 import signal
 import time
+import types
 import warnings
 
 import numpy
@@ -50,7 +52,9 @@ def loading(name, epochs=4, loader_workers=0, gate=None, dies_at=None):
     model.seen = nn.Parameter(torch.zeros(SAMPLES))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     job = Elastic(name, model, optimizer, epochs=epochs, slots=SLOTS)
-    loader = job.loader(Numbered(), 5, num_workers=loader_workers)  # which a fork server starts
+    # A fork server starts the loader's workers, which would import PyTorch again in each epoch.
+    workers = {"num_workers": loader_workers, "persistent_workers": loader_workers > 0}
+    loader = job.loader(Numbered(), 5, **workers)
 
     def loss_of(step, slot):
         indices, x = loader(step, slot)
@@ -64,6 +68,29 @@ def loading(name, epochs=4, loader_workers=0, gate=None, dies_at=None):
             die()
         pause_while(gate)
     return {"digest": job.digest, "shares": shares}
+
+
+def curriculum(name, is_persistent):
+    """Returns the level of each step's samples, which rises within the epochs of 4 steps."""
+    multiprocessing.set_start_method("fork", force=True)  # as in a script, for its loaders
+    model, lesson = nn.Linear(1, 1, bias=False), types.SimpleNamespace(level=0)
+
+    class Lessons(Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.tensor([float(lesson.level)])
+
+    optimizer = torch.optim.SGD(model.parameters())
+    job = Elastic(name, model, optimizer, epochs=2, slots=2, state={"lesson": lesson})
+    loader = job.loader(Lessons(), num_workers=1, persistent_workers=is_persistent)
+    levels = []
+    for step in job.run(lambda step, slot: model(loader(step, slot)).sum()):
+        levels.append(model.weight.grad.item())
+        optimizer.step()
+        lesson.level = step // 3
+    return levels
 
 
 @dataclasses.dataclass
