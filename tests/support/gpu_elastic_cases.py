@@ -100,6 +100,7 @@ def work(
     dies in the backward pass of step `dies_at`, once the file `dies_after` exists."""
     device = prepare(device)
     program = Program(device, **options)
+    biases = [program.model.head.bias.detach().clone()]
     job = gradwire.torch.Elastic(
         name,
         program.model,
@@ -107,7 +108,7 @@ def work(
         steps=STEPS,
         slots=SLOTS,
         codec=codec,
-        state={"scaler": program.scaler, "validation": 0.0},
+        state={"scaler": program.scaler, "validation": 0.0, "biases": biases},
         settings={"workers.min": workers, "checkpoint.every": 4, "exchange.bucket": "32KiB"},
     )
     loading = LOADING if program.has_loader else {}
@@ -131,6 +132,7 @@ def work(
         for step in job.run(loss_of):
             program.update()
             applied.append(step)
+            biases.append(biases[-1].lerp(program.model.head.bias.detach(), 0.1))
             if step % 5 == 0:
                 job.state["validation"] = job.evaluate(measure, held_out)
     found = {"digest": job.digest, "validation": job.state["validation"]}

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import itertools
+from collections import deque
 from collections.abc import Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
@@ -27,8 +29,9 @@ def on_devices_of(present: object, loaded: Any) -> Any:
         return loaded.to(present.device)
     if isinstance(present, dict) and type(loaded) is dict:
         return {key: on_devices_of(present.get(key), item) for key, item in loaded.items()}
-    if isinstance(present, list) and isinstance(loaded, list) and len(present) == len(loaded):
-        return list(map(on_devices_of, present, loaded))
+    if isinstance(present, list | tuple | deque) and type(loaded) in (list, tuple) and present:
+        models = itertools.chain(present, itertools.repeat(present[-1]))  # it may have grown
+        return type(loaded)(map(on_devices_of, models, loaded))
     return loaded
 
 
