@@ -67,14 +67,15 @@ static void compare_model_key(gw_change *change, const gw_checkpoint *then,
                               const gw_checkpoint *now, const char *key) {
     char name[64];
     gw_format(name, sizeof name, "model.%s", key);
-    bool is_of_training = strcmp(key, "dropout") == 0;
+    bool is_of_training = strcmp(key, "dropout") == 0 || strcmp(key, "pad_token") == 0;
     gw_change_compare(change, is_of_training ? GW_CHANGE_TRAINING : GW_CHANGE_MODEL,
                       is_of_training ? NULL : "the model has changed", name,
                       text_in(then->model, key), text_in(now->model, key));
 }
 
 /* A description names a program's tensors. Which of them travel is not part of its model. The
- * trainer leaves out the options that a model does not use, so one may also have appeared. */
+ * trainer leaves out the options that a model does not use, so one may also have appeared. It
+ * always names the pad token, which only earlier versions' checkpoints lack. */
 static void compare_models(gw_change *change, const gw_checkpoint *then, const gw_checkpoint *now) {
     const char *key;
     json_t *value;
@@ -83,7 +84,7 @@ static void compare_models(gw_change *change, const gw_checkpoint *then, const g
             compare_model_key(change, then, now, key);
     }
     json_object_foreach(now->model, key, value) {
-        if (json_object_get(now->model, "family"))
+        if (!now->description && strcmp(key, "pad_token") != 0)
             compare_model_key(change, then, now, key);
     }
     if (differs(then->digests, now->digests, "origin"))

@@ -42,7 +42,8 @@ static gw_tokens random_tokens(trial *t, uint32_t sequences, uint32_t context, u
     return on_device;
 }
 
-/* sequences, context, width, vocab, whether the position table is left out */
+/* sequences, context, width, vocab, whether the position table is left out, and whether the last
+ * token is padding */
 static void embedding(trial *t, const uint32_t *s) {
     size_t width = s[2], values = width * s[0] * s[1];
     gw_embedding e = {random_tokens(t, s[0], s[1], s[3]), .width = s[2]}, d = e;
@@ -54,6 +55,7 @@ static void embedding(trial *t, const uint32_t *s) {
     d.x = IN("d_x", FLOATS, values, 1);
     if (s[4])
         e.position_table = d.position_table = NULL;
+    d.pad = (gw_pad_token){s[5], s[3] - 1};
     RUN(embed, &e);
     RUN(embed_backward, &d);
 }
@@ -510,6 +512,7 @@ const backend_case backend_cases[] = {
     {CASE(embedding, 83, 100, 4, 7), .exact = true},
     {CASE(embedding, 3, 37, 133, 11, 1), .exact = true},
     {CASE(embedding, 2, 9, 16, 30, 1), .exact = true},
+    {CASE(embedding, 3, 37, 132, 11, 1, 1), .exact = true},
     {CASE(embedding, 17, 1024, 768, 50257), .exact = true, .large = true},
 
     {CASE(drop, 1, 1, 1, 1)},

@@ -62,7 +62,9 @@ static void embed(gw_device *device, const gw_embedding *e) {
 
 static void embed_backward(gw_device *device, const gw_embedding *d) {
     for (size_t at = 0, width = d->width; at < gw_token_rows(d->tokens) * width; at++) {
-        add(&d->token_table[token_at(d->tokens, at / width, 0) * width + at % width], d->x[at]);
+        size_t token = token_at(d->tokens, at / width, 0);
+        if (!d->pad.exists || token != d->pad.token)
+            add(&d->token_table[token * width + at % width], d->x[at]);
         if (d->position_table)
             add(&d->position_table[at % (d->tokens.context * width)], d->x[at]);
     }

@@ -239,6 +239,7 @@ def test_a_config_means_what_it_means_to_transformers(directory, name, change):
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act is gelu"),
         ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"pad_token_id": "<pad>"}, "pad_token_id must be a token's id"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"rope_scaling": {"type": "yarn"}}, "rope_scaling is of type yarn"),
@@ -270,6 +271,7 @@ def test_a_model_that_we_would_get_wrong_is_refused_by_name(directory, name, cha
     ("change", "words"),
     [
         ({"sliding_window": 9}, "model.window was not set, and is 9"),
+        ({"pad_token_id": 0}, "model.pad_token was none, and is 0"),
         ({"rope_parameters": LLAMA3 | {"rope_theta": 1e6}}, "rope_factor was not set, and is 8"),
     ],
 )

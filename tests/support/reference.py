@@ -178,4 +178,11 @@ DROPOUT_SHAPES = [
     shape(2, 3, 21, 70, 257, attn_pdrop=0.3, embd_pdrop=0.1, resid_pdrop=0.2),
     MISTRAL | {"max_position_embeddings": 71, "attention_dropout": 0.25},
 ]
-ALL_SHAPES = AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES + LLAMA_RELATIVES + DROPOUT_SHAPES
+# With so few tokens, the padding is sure to occur.
+PADDED_SHAPES = [
+    llama_shape(1, 2, 1, 8, 7, 17, 5, pad_token_id=0, tie_word_embeddings=True),
+    llama_shape(1, 2, 1, 8, 7, 18, 5, pad_token_id=-2),
+    shape(1, 2, 8, 17, 5, pad_token_id=2),
+]
+ALL_SHAPES = AWKWARD_SHAPES + LLAMA_SHAPES + MIXTRAL_SHAPES + LLAMA_RELATIVES
+ALL_SHAPES += DROPOUT_SHAPES + PADDED_SHAPES

@@ -50,6 +50,16 @@ GW_SHARED uint32_t gw_target_token(gw_tokens tokens, size_t row) {
     return tokens.windows[row + (uint32_t)row / tokens.context + 1];
 }
 
+/* As an input, this token gives its row of the token table no gradient. */
+typedef struct gw_pad_token {
+    bool exists;
+    uint32_t token;
+} gw_pad_token;
+
+GW_SHARED bool gw_is_pad(gw_pad_token pad, uint32_t token) {
+    return pad.exists && token == pad.token;
+}
+
 /* Forward, x[row] = token_table[input] + position_table[position].
  * Backward, `x` is d_x, and its rows are added to the tables' gradients in their order.
  * The position table may be NULL. */
@@ -57,6 +67,7 @@ typedef struct gw_embedding {
     gw_tokens tokens;
     uint32_t width;
     float *token_table, *position_table, *x;
+    gw_pad_token pad; /* only backward */
 } gw_embedding;
 
 /* Dropout of [sequences, context, width] values, in place. */

@@ -282,6 +282,18 @@ static gw_status read_window(json_t *json, gw_model_shape *shape, gw_error *erro
     return is_qwen ? read_full_layers(json, shape, error) : GW_OK;
 }
 
+/* As PyTorch's padding_idx, which counts from the end if it is negative. One beyond the vocabulary
+ * is in no data. GPT-2 has the key too, but makes no use of it. */
+static gw_status read_pad_token(json_t *json, gw_model_shape *shape, gw_error *error) {
+    json_t *value = gw_json_given(json, "pad_token_id");
+    if (value && !json_is_integer(value))
+        return gw_fail(error, GW_INVALID, "pad_token_id must be a token's id, or null");
+    json_int_t id = json_integer_value(value), token = id < 0 ? id + shape->vocab : id;
+    if (value && token >= 0 && token < shape->vocab)
+        shape->pad = (gw_pad_token){true, (uint32_t)token};
+    return GW_OK;
+}
+
 static gw_status read_experts(json_t *json, gw_model_shape *shape, gw_error *error) {
     GW_TRY(require_number(json, "router_jitter_noise", 0, error));
     GW_TRY(read_size(json, either(json, "num_local_experts", "num_experts"), 8, 256,
@@ -314,6 +326,7 @@ static gw_status read_llama(json_t *json, gw_model_config *config, gw_error *err
                         error));
     GW_TRY(read_rope(json, shape, error));
     GW_TRY(read_window(json, shape, error));
+    GW_TRY(read_pad_token(json, shape, error));
     return family == GW_FAMILY_MIXTRAL ? read_experts(json, shape, error) : GW_OK;
 }
 

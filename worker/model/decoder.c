@@ -174,7 +174,7 @@ static void backward(gw_decoder *d) {
                (gw_drop){.values = d->d_x, .is_float = true, .backward = true});
     device->table->embed_backward(
         device, &(gw_embedding){d->pass->tokens, all->shape.width, gw_gradient(d, GW_TOKEN_TABLE),
-                                gpt2_gradient(d, GW_POSITION_TABLE), d->d_x});
+                                gpt2_gradient(d, GW_POSITION_TABLE), d->d_x, all->shape.pad});
     gw_announce(d, 0);
 }
 

@@ -41,6 +41,7 @@ typedef struct gw_model_shape {
     gw_rope_scaling rope_scaling;
     uint32_t window;      /* of attention; 0 for none */
     uint32_t full_layers; /* the first ones, which have no window */
+    gw_pad_token pad;
 
     gw_dropout_rates dropout;
 } gw_model_shape;

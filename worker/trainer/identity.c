@@ -46,6 +46,9 @@ static int describe_model(json_t *object, const gw_inputs *inputs) {
     for (size_t i = 0; i < GW_COUNT(sizes); i++)
         failed |=
             sizes[i].value != 0 ? gw_identity_put(object, sizes[i].key, "%.7g", sizes[i].value) : 0;
+    if (shape->family != GW_FAMILY_GPT2)
+        failed |= shape->pad.exists ? gw_identity_put(object, "pad_token", "%u", shape->pad.token)
+                                    : gw_identity_put(object, "pad_token", "none");
     return failed | describe_dropout(object, shape) |
            gw_identity_put(object, "tied", "%s", shape->has_own_head ? "false" : "true");
 }

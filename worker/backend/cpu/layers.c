@@ -77,8 +77,9 @@ static void embed_stripe_backward(gw_cpu *cpu, const void *context, size_t strip
     size_t count = GW_MIN(STRIPE_COLUMNS, width - first);
     for (size_t row = 0; row < gw_token_rows(d->tokens); row++) {
         const float *d_x = d->x + row * width + first;
-        cpu->kernels->add(d->token_table + gw_input_token(d->tokens, row) * width + first, d_x,
-                          count);
+        uint32_t token = gw_input_token(d->tokens, row);
+        if (!gw_is_pad(d->pad, token))
+            cpu->kernels->add(d->token_table + token * width + first, d_x, count);
         if (d->position_table)
             cpu->kernels->add(d->position_table + row % d->tokens.context * width + first, d_x,
                               count);

@@ -44,13 +44,13 @@ GW_DEVICE unsigned rows_with(uint32_t token, const uint32_t *row_tokens, uint32_
  * atomics. A warp takes a stripe of one row's columns. */
 template <int N>
 __global__ void add_to_tokens(float *table, const float *d_x, const uint32_t *row_tokens,
-                              uint32_t rows, uint32_t width) {
+                              uint32_t rows, uint32_t width, gw_pad_token pad) {
     size_t stripes = GW_DIVIDE_UP(width, WARP * N);
     BY_WARP(item, rows * stripes) {
         auto row = static_cast<uint32_t>(item / stripes);
         uint32_t token = row_tokens[row];
         size_t column = (item % stripes * WARP + threadIdx.x % WARP) * N;
-        bool is_first = true, inside = column < width;
+        bool is_first = !gw_is_pad(pad, token), inside = column < width;
         for (uint32_t first = 0; first < row && is_first; first += WARP)
             is_first = !rows_with(token, row_tokens, first, row);
         if (!is_first)
@@ -124,7 +124,7 @@ cudaError_t gw_kernel_embed_backward(gw_queue queue, gw_embedding d, uint32_t *r
         CUDA_TRY(launch(queue, for_warps(slab * GW_DIVIDE_UP(d.width, WARP * n)),
                         n == 4 ? add_to_tokens<4> : add_to_tokens<1>, d.token_table,
                         d.x + first * d.width, row_tokens + first, static_cast<uint32_t>(slab),
-                        d.width));
+                        d.width, d.pad));
     }
     if (!d.position_table)
         return cudaSuccess;
