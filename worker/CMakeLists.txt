@@ -51,7 +51,7 @@ gradwire_part(data
 gradwire_part(huggingface
     SOURCES json_file.c model_config.c pretrained.c weight_files.c
     USES gw_formats gw_model
-    HIDES PkgConfig::jansson)
+    HIDES gw_wire PkgConfig::jansson)
 gradwire_part(trainer
     SOURCES data_digest.c data_input.c demands.c feed.c host_copy.c identity.c inputs.c metrics.c
             model_input.c saver.c schedule.c steps.c trainer.c uploaded_inputs.c weights.c worker.c

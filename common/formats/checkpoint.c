@@ -7,7 +7,7 @@
 
 #include "common/base/memory.h"
 
-#define FORMAT_VERSION 2
+#define FORMAT_VERSION 3
 
 static char *dump(const json_t *document, size_t flags, gw_error *error) {
     char *text = json_dumps(document, flags);
@@ -43,10 +43,11 @@ static bool take_files(gw_checkpoint *checkpoint, json_t *files) {
         return false;
     json_object_foreach(files, name, facts) {
         gw_checkpoint_file *file = &checkpoint->files[checkpoint->file_count++];
+        const char *base = gw_checkpoint_base_name(name);
         json_int_t bytes;
         if (json_unpack(facts, "{s:I, s:s}", "bytes", &bytes, "sha256", &file->sha256) != 0 ||
-            bytes < 0 || bytes > (json_int_t)1 << 50 || !name[0] || name[0] == '.' ||
-            strchr(name, '/'))
+            bytes < 0 || bytes > (json_int_t)1 << 50 || !base[0] || base[0] == '.' ||
+            strchr(base, '/'))
             return false;
         file->name = name;
         file->bytes = (uint64_t)bytes;
@@ -140,6 +141,11 @@ gw_status gw_checkpoint_check_file(const gw_checkpoint_file *file, gw_piece cont
 
 bool gw_checkpoint_is_tensor_file(const gw_checkpoint_file *file) {
     return strstr(file->name, ".safetensors") != NULL;
+}
+
+const char *gw_checkpoint_base_name(const char *name) {
+    static const char prefix[] = GW_TEMPLATES_DIRECTORY "/";
+    return strncmp(name, prefix, strlen(prefix)) == 0 ? name + strlen(prefix) : name;
 }
 
 gw_short_text gw_checkpoint_name(uint64_t step) {

@@ -9,6 +9,7 @@
 
 #define GW_CHECKPOINT_FILE "checkpoint.json"
 #define GW_OPTIMIZER_FILE "optimizer.safetensors"
+#define GW_TEMPLATES_DIRECTORY "additional_chat_templates" /* the only one in a checkpoint */
 #define GW_CHECKPOINT_FILE_LIMIT 64
 #define GW_CHECKPOINT_LIMIT_BYTES 786432
 
@@ -43,6 +44,9 @@ char *gw_checkpoint_format(const gw_checkpoint *checkpoint, gw_error *error);
 gw_status gw_checkpoint_check_file(const gw_checkpoint_file *file, gw_piece content,
                                    gw_error *error);
 bool gw_checkpoint_is_tensor_file(const gw_checkpoint_file *file);
+
+/* A file's name without GW_TEMPLATES_DIRECTORY; so `name` itself, unless it lies there. */
+const char *gw_checkpoint_base_name(const char *name);
 
 /* These convert between a step and its directory's name. */
 gw_short_text gw_checkpoint_name(uint64_t step);

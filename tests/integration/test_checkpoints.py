@@ -315,6 +315,19 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
             np.testing.assert_allclose(after[name], values, rtol=1e-4, atol=1e-9)
 
 
+def test_a_checkpoint_of_format_3_resumes_and_its_chat_templates_go_where_it_goes(tmp_path):
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-3", tmp_path / "fixture")
+    options = ["--output", fixture, "--device=cpu", "--json", "--set=checkpoint.keep=1"]
+    for resumed, steps in [(3, 4), (4, 5)]:
+        outcome = gradwire("train", fixture / "job.yaml", *options, f"--set=train.steps={steps}")
+        assert (outcome.code, outcome.result.get("resumed_step")) == (0, resumed), outcome.stderr
+    templates = fixture.glob("*/additional_chat_templates/*")
+    assert {path.parts[-3]: path.read_text() for path in templates} == dict.fromkeys(
+        ["model", "step-5", "final"], "{{ tools }}\n"
+    )
+    assert not [*fixture.glob("*.kept"), *fixture.glob(".*")]
+
+
 def test_a_nan_names_its_origin_and_the_last_checkpoint_is_good(job):
     """The rate rises by 100 a step, and the weights decay by a multiple of it."""
     wild = {"optimizer.lr": 1000, "optimizer.warmup": 10, "optimizer.weight_decay": 1}

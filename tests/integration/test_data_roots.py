@@ -95,6 +95,9 @@ def test_a_model_and_each_of_its_files_must_lie_in_a_root(site):
     linked = shutil.copytree(site.root / "model", site.root / "linked")
     (linked / "tokenizer.json").symlink_to(site.private / "shards/a.txt")
     refusal(site.tuned(linked), linked / "tokenizer.json")
+    (linked / "additional_chat_templates").mkdir()
+    template = (linked / "tokenizer.json").rename(linked / "additional_chat_templates/a.jinja")
+    refusal(site.tuned(linked), template)
 
 
 def test_a_root_must_be_a_directory(job):

@@ -110,6 +110,8 @@ def test_a_snapshot_of_links_reaches_a_cluster_and_its_tokenizer_the_output(
     model.save_again(max_shard_size="20KB")
     companions = {"tokenizer.json": b"{}", "tokenizer.model": b"\0\xff", "merges.txt": b""}
     companions["generation_config.json"] = (model.path / "generation_config.json").read_bytes()
+    companions["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
+    (model.path / "additional_chat_templates").mkdir()
     for name, content in (companions | {"README.md": b"not ours"}).items():
         (model.path / name).write_bytes(content)
     model.path.rename(job.directory / "blobs")

@@ -147,7 +147,9 @@ def test_the_best_model_is_the_result_also_for_a_worker_with_another_disk(
         np.testing.assert_equal(
             {k: t.numpy() for k, t in model.state_dict().items()}, first["weights"]
         )
-    assert transformers.AutoTokenizer.from_pretrained(final)("5 6").input_ids == [5, 6]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(final)
+    assert tokenizer("5 6").input_ids == [5, 6]
+    assert tokenizer.chat_template["tool_use"] == "{{ tools }}"
 
 
 def test_a_longer_run_goes_on_from_the_last_weights_and_not_the_best(programs, output, tmp_path):

@@ -51,7 +51,10 @@ def tokenizer():
     words = {word: i for i, word in enumerate(["pad", "end", *map(str, range(2, WORDS))])}
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "pad"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="pad", eos_token="end")
+    templates = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=splitter, pad_token="pad", eos_token="end", chat_template=templates
+    )
 
 
 def texts(count, seed):

@@ -27,6 +27,23 @@ int tear_down(void **state) {
     return 0;
 }
 
+TEST(a_local_checkpoint_keeps_further_chat_templates) {
+    static const gw_memory_file saved[] = {
+        {"additional_chat_templates/a.jinja", {(const uint8_t *)"aa", 2}},
+        {"additional_chat_templates/b.jinja", {(const uint8_t *)"b", 1}}};
+    gw_local_checkpoint local = {.job_id = 1, .step = 2, .process_id = 3, .bytes = 3};
+    json_t *empty = json_object();
+    gw_checkpoint identity = {.slots = 1, .settings = empty, .model = empty, .digests = empty};
+    atomic_bool is_cancelled = false;
+    gw_local_files *files;
+    assert_ok(gw_local_store_write(&cache, &local, &identity, saved, 2, &is_cancelled, &error));
+    assert_ok(gw_local_store_read(&cache, &local, &files, &error));
+    assert_memory_equal(gw_local_files_find(files, saved[0].path).bytes, "aa", 2);
+    gw_local_files_close(files);
+    gw_local_store_remove(&cache, &local);
+    json_decref(empty);
+}
+
 TEST(a_local_checkpoint_of_format_1_gives_its_position_and_its_files) {
     gw_local_list list;
     gw_local_store_list(&cache, &list);

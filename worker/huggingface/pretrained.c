@@ -1,10 +1,13 @@
 #include "worker/huggingface/pretrained.h"
 
+#include <dirent.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/formats/checkpoint.h"
 #include "worker/huggingface/json_file.h"
 
 #define GENERATION_FILE "generation_config.json"
@@ -23,6 +26,46 @@ static gw_status read_config(gw_pretrained *model, const char *directory, gw_err
         return gw_fail_within(error, "%s", path.text);
     model->shape = model->config->shape;
     return gw_file_set_add(&model->files, GW_CONFIG_FILE, error);
+}
+
+static gw_status add_companion(gw_pretrained *model, const char *name, gw_error *error) {
+    gw_path path;
+    gw_mapped_file file;
+    GW_TRY(gw_path_join(&path, model->files.directory.text, name, error));
+    GW_TRY(gw_file_map(&file, path.text, error)); /* a broken link must not wait for a save */
+    gw_file_unmap(&file);
+    if (model->companions.count + 3 >=
+        GW_CHECKPOINT_FILE_LIMIT) /* with the config and the tensors */
+        return gw_fail(error, GW_INVALID, "%s: a checkpoint has no room for so many files",
+                       path.text);
+    GW_TRY(gw_file_set_add(&model->companions, name, error));
+    return gw_file_set_add(&model->files, name, error);
+}
+
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+static int is_template(const struct dirent *entry) {
+    return entry->d_name[0] != '.' && ends_with(entry->d_name, ".jinja");
+}
+
+static gw_status find_templates(gw_pretrained *model, const char *directory, gw_error *error) {
+    gw_path path;
+    struct dirent **entries;
+    GW_TRY(gw_path_join(&path, directory, GW_TEMPLATES_DIRECTORY, error));
+    int count = scandir(path.text, &entries, is_template, alphasort);
+    if (count < 0)
+        return errno == ENOENT ? GW_OK : gw_fail_on_path(error, "read", path.text);
+    gw_status status = GW_OK;
+    for (int i = 0; i < count; i++) {
+        gw_format(path.text, sizeof path.text, GW_TEMPLATES_DIRECTORY "/%s", entries[i]->d_name);
+        if (status == GW_OK)
+            status = add_companion(model, path.text, error);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
 }
 
 static gw_status find_companions(gw_pretrained *model, const char *directory, gw_error *error) {
@@ -44,17 +87,13 @@ static gw_status find_companions(gw_pretrained *model, const char *directory, gw
                  {GENERATION_FILE, false}};
     for (size_t i = 0; i < GW_COUNT(known); i++) {
         gw_path path;
-        gw_mapped_file file;
         GW_TRY(gw_path_join(&path, directory, known[i].name, error));
         if (!gw_path_exists(path.text))
             continue;
-        GW_TRY(gw_file_map(&file, path.text, error)); /* a broken link must not wait for a save */
-        gw_file_unmap(&file);
-        GW_TRY(gw_file_set_add(&model->companions, known[i].name, error));
-        GW_TRY(gw_file_set_add(&model->files, known[i].name, error));
+        GW_TRY(add_companion(model, known[i].name, error));
         model->has_tokenizer |= known[i].is_tokenizer;
     }
-    return GW_OK;
+    return find_templates(model, directory, error);
 }
 
 gw_status gw_pretrained_open(gw_pretrained *model, const char *directory, gw_error *error) {
@@ -165,10 +204,6 @@ static gw_status check_values(const gw_stored_tensor *stored, const gw_parameter
                        stored->name, shape_text(stored->shape, stored->dimensions).text,
                        shape_text(wanted->shape, wanted->dimensions).text);
     return gw_stored_tensor_check(stored, wanted->count, error);
-}
-
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
 /* Besides the parameters, files may hold a tied head's copy, and buffers that older versions of

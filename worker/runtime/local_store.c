@@ -234,7 +234,11 @@ static gw_status write_checkpoint(const char *directory, gw_checkpoint checkpoin
     gw_sha256_text digests[GW_CHECKPOINT_FILE_LIMIT];
     if (mkdir(directory, S_IRWXU) != 0)
         return gw_fail_on_path(error, "create the directory", directory);
+    gw_path templates = path_in(directory, GW_TEMPLATES_DIRECTORY);
     for (size_t i = 0; i < count; i++) {
+        if (gw_checkpoint_base_name(files[i].path) != files[i].path &&
+            mkdir(templates.text, S_IRWXU) != 0 && errno != EEXIST)
+            return gw_fail_on_path(error, "create the directory", templates.text);
         GW_TRY(write_file(path_in(directory, files[i].path).text, files[i].content, is_cancelled,
                           error));
         GW_TRY(gw_sha256_text_of(files[i].content, &digests[i], error));
@@ -272,6 +276,9 @@ static gw_status fill_entry(const gw_cache *cache, const gw_local_checkpoint *lo
     GW_TRY(write_checkpoint(directory.text, checkpoint, files, count, is_cancelled, error));
     for (size_t i = 0; i < count; i++)
         GW_TRY(sync_path(path_in(directory.text, files[i].path).text, is_cancelled, error));
+    gw_path templates = path_in(directory.text, GW_TEMPLATES_DIRECTORY);
+    if (gw_path_exists(templates.text))
+        GW_TRY(sync_path(templates.text, is_cancelled, error));
     const gw_path rest[] = {path_in(directory.text, GW_CHECKPOINT_FILE),
                             directory,
                             path_in(entry.text, POSITION_FILE),

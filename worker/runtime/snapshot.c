@@ -75,8 +75,8 @@ gw_status gw_snapshot_fingerprint_parts(const gw_file *parts, size_t count, uint
 
 static gw_status add(gw_snapshot *snapshot, const gw_file *file, gw_error *error) {
     const char *name = file->name ? file->name : "";
-    if (gw_name_check(name, error) != GW_OK || strcmp(name, GW_CHECKPOINT_FILE) == 0 ||
-        gw_snapshot_file(snapshot, name).bytes)
+    if (gw_name_check(gw_checkpoint_base_name(name), error) != GW_OK ||
+        strcmp(name, GW_CHECKPOINT_FILE) == 0 || gw_snapshot_file(snapshot, name).bytes)
         return gw_fail(
             error, GW_INVALID,
             "'%.100s' cannot name a file of the state: use letters, digits, '.', '_' and "
@@ -85,7 +85,7 @@ static gw_status add(gw_snapshot *snapshot, const gw_file *file, gw_error *error
     if (!file->bytes || file->size == 0)
         return gw_fail(error, GW_INVALID, "the state's file %s is empty", name);
     char *path = snapshot->names[snapshot->count];
-    gw_format(path, GW_NAME_BYTES, "%s", name);
+    gw_format(path, sizeof snapshot->names[0], "%s", name);
     snapshot->files[snapshot->count++] = (gw_memory_file){path, {file->bytes, file->size}};
     return GW_OK;
 }

@@ -19,8 +19,9 @@ typedef struct gw_snapshot {
     gw_status (*check)(void *context, gw_error *error);
     void *context;
 
-    char names[GW_CHECKPOINT_FILE_LIMIT][GW_NAME_BYTES]; /* copies of a program's file names */
-    uint64_t fingerprint;                                /* 0 until it has been asked for */
+    /* Copies of a program's file names. */
+    char names[GW_CHECKPOINT_FILE_LIMIT][sizeof GW_TEMPLATES_DIRECTORY + GW_NAME_BYTES];
+    uint64_t fingerprint; /* 0 until it has been asked for */
     unsigned holders;
 } gw_snapshot;
 

@@ -1,4 +1,5 @@
 /* The model that a job describes, or starts from. */
+#include "common/formats/checkpoint.h"
 #include "worker/trainer/inputs.h"
 
 static gw_model_shape new_shape(const gw_settings *settings) {
@@ -46,12 +47,20 @@ static gw_status check_context(const gw_model_config *config, uint32_t context, 
     return GW_OK;
 }
 
+static gw_status check_links(const gw_roots *roots, const char *directory, gw_error *error) {
+    gw_path templates;
+    GW_TRY(gw_roots_check_entries(roots, directory, error));
+    GW_TRY(gw_path_join(&templates, directory, GW_TEMPLATES_DIRECTORY, error));
+    return gw_path_exists(templates.text) ? gw_roots_check_entries(roots, templates.text, error)
+                                          : GW_OK;
+}
+
 gw_status gw_inputs_open_model(gw_inputs *inputs, const gw_settings *settings, gw_error *error) {
     gw_pretrained *origin = &inputs->origin;
     inputs->context = (uint32_t)settings->model.context;
     if (!settings->model.from.text[0])
         return list_parameters(inputs, new_shape(settings), settings, error);
-    if (gw_roots_check_entries(inputs->model_roots, settings->model.from.text, error) ||
+    if (check_links(inputs->model_roots, settings->model.from.text, error) ||
         gw_pretrained_open(origin, settings->model.from.text, error) ||
         list_parameters(inputs, origin->shape, settings, error) ||
         gw_pretrained_check(origin, &inputs->parameters, error))

@@ -54,8 +54,7 @@ static gw_status gather_companions(gw_saver *saver, const gw_inputs *inputs, gw_
     size_t count = 0, size;
     if (saver->companion_count > 0)
         return GW_OK;
-    if (originals->count + 3 > GW_CHECKPOINT_FILE_LIMIT)
-        return gw_fail(error, GW_INVALID, "model.from has too many tokenizer files");
+    GW_ASSERT(originals->count + 3 <= GW_CHECKPOINT_FILE_LIMIT);
     for (size_t i = 0; i < originals->count; i++) {
         gw_path path;
         gw_mapped_file *file = &saver->mapped[i];

@@ -55,7 +55,7 @@ def _write_configuration(model: Any, directory: Path) -> None:
 
 
 def files_of(model: nn.Module, companions: Sequence[Exportable]) -> dict[str, memoryview]:
-    """A checkpoint has no directories, so a tokenizer's further chat templates are left out."""
+    """The only directory that a checkpoint may have is that of further chat templates."""
     with tempfile.TemporaryDirectory() as scratch:
         if _has_adapters(model):
             _write_adapters(model, Path(scratch))
@@ -63,5 +63,6 @@ def files_of(model: nn.Module, companions: Sequence[Exportable]) -> dict[str, me
             _write_configuration(model, Path(scratch))
         for companion in companions:
             companion.save_pretrained(scratch)
-        paths = sorted(p for p in Path(scratch).iterdir() if p.is_file() and p.stat().st_size)
-        return {path.name: memoryview(bytearray(path.read_bytes())) for path in paths}
+        found = [*Path(scratch).iterdir(), *Path(scratch).glob("additional_chat_templates/*")]
+        paths = sorted(path for path in found if path.is_file() and path.stat().st_size)
+        return {str(p.relative_to(scratch)): memoryview(bytearray(p.read_bytes())) for p in paths}

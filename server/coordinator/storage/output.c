@@ -169,12 +169,16 @@ static void dismantle(const char *hidden, const char *name) {
         unlink(hidden);
         return;
     }
+    gw_path templates = path_in(hidden, GW_TEMPLATES_DIRECTORY);
+    if (lstat(templates.text, &facts) == 0 && S_ISLNK(facts.st_mode)) /* likewise */
+        unlink(templates.text);
     if (gw_checkpoint_read(&checkpoint, hidden, NULL, &error) == GW_OK) {
         for (const gw_checkpoint_file *file = checkpoint.files;
              file < checkpoint.files + checkpoint.file_count; file++)
             if (lstat(path_in(hidden, file->name).text, &facts) == 0 &&
                 (uint64_t)facts.st_size == file->bytes && matches_digest(hidden, file))
                 unlink(path_in(hidden, file->name).text);
+        rmdir(templates.text);
         unlink(path_in(hidden, GW_CHECKPOINT_FILE).text);
     }
     gw_checkpoint_free(&checkpoint);
@@ -299,7 +303,13 @@ static gw_status write_model(gw_checkpoint *checkpoint, const char *from, const 
         if (strcmp(name, GW_OPTIMIZER_FILE) == 0)
             continue;
         checkpoint->files[count++] = checkpoint->files[i];
+        gw_path templates = path_in(to, GW_TEMPLATES_DIRECTORY);
+        bool is_template = gw_checkpoint_base_name(name) != name;
+        if (is_template)
+            GW_TRY(gw_directory_create(templates.text, error));
         GW_TRY(copy_file(path_in(from, name).text, path_in(to, name).text, error));
+        if (is_template)
+            GW_TRY(gw_directory_sync(templates.text, error));
     }
     checkpoint->file_count = count;
     FILE *file;

@@ -140,7 +140,7 @@ typedef struct gw_errand {
 GW_API gw_status gw_elastic_next(gw_elastic *elastic, const gw_errand **errand, gw_error *error);
 
 typedef struct gw_file {
-    const char *name; /* without a directory */
+    const char *name; /* without a directory, other than "additional_chat_templates/" */
     const void *bytes;
     size_t size; /* not 0 */
 } gw_file;
