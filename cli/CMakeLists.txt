@@ -18,7 +18,8 @@ add_executable(gradwire
     process/child.c process/keeper.c process/local_cluster.c process/merged_output.c
     process/program.c process/run_output.c process/signals.c
     # A model on this machine.
-    model/forecast.c model/local_model.c model/sampler.c model/transcript.c)
+    model/forecast.c model/hub.c model/local_model.c model/python.c model/sampler.c
+    model/text_data.c model/transcript.c)
 gradwire_expose(gradwire .)
 target_link_libraries(gradwire
     PRIVATE gw_aggregator gw_coordinator gw_daemon gw_devices gw_trainer gw_trust OpenSSL::SSL

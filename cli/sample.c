@@ -17,44 +17,51 @@ typedef struct sampling {
 
     gw_local_model model;
     gw_transcript transcript;
-    size_t prompt_count;
     gw_generator *generator;
     uint32_t positions, cached_count;
     float *logits, *scratch; /* [vocab] */
     bool *is_end;            /* [vocab] */
 } sampling;
 
-static gw_status choose_format(const sampling *work, bool *is_text, gw_error *error) {
+/* A prompt of numbers alone means ids, with or without Python. */
+static gw_status choose_spelling(const sampling *work, gw_spelling *spelling, gw_error *error) {
     const gw_pretrained *origin = &work->model.inputs.origin;
-    *is_text = work->format ? strcasecmp(work->format, "text") == 0
-                            : origin->shape.vocab == BYTE_VOCAB && !origin->has_tokenizer;
-    if (work->format && !*is_text && strcasecmp(work->format, "ids") != 0)
+    bool is_text = work->format ? strcasecmp(work->format, "text") == 0
+                   : origin->has_tokenizer
+                       ? gw_python_is_available() && !gw_prompt_is_ids(work->prompt)
+                       : origin->shape.vocab == BYTE_VOCAB;
+    if (work->format && !is_text && strcasecmp(work->format, "ids") != 0)
         return gw_fail(error, GW_INVALID, "--format: '%s' is not one of: text, ids", work->format);
-    if (*is_text && origin->has_tokenizer)
-        return gw_fail(error, GW_INVALID,
-                       "--format: the model has a tokenizer of its own, so its tokens are not "
-                       "bytes: give the ids that the tokenizer makes of the prompt");
+    if (is_text && origin->has_tokenizer && !gw_python_is_available())
+        return gw_fail(
+            error, GW_INVALID,
+            "--format: the model has a tokenizer of its own, so its tokens are not "
+            "bytes: use the gradwire command of the Python package, or give the ids that "
+            "the tokenizer makes of the prompt");
+    *spelling = !is_text                ? GW_SPELLING_IDS
+                : origin->has_tokenizer ? GW_SPELLING_TOKENIZER
+                                        : GW_SPELLING_BYTES;
     return GW_OK;
 }
 
 static gw_status prepare(sampling *work, gw_error *error) {
     gw_local_model *model = &work->model;
     uint32_t vocab = model->inputs.parameters.shape.vocab, context = model->inputs.context;
-    bool is_text;
-    GW_TRY(choose_format(work, &is_text, error));
-    if (gw_transcript_init(&work->transcript, work->prompt, is_text, vocab, work->wanted_count,
-                           error) != GW_OK)
+    work->transcript = (gw_transcript){.directory = model->inputs.origin.files.directory.text,
+                                       .prompt = work->prompt};
+    GW_TRY(choose_spelling(work, &work->transcript.spelling, error));
+    if (gw_transcript_begin(&work->transcript, vocab, work->wanted_count, error) != GW_OK)
         return gw_fail_within(error, "--prompt");
-    work->prompt_count = work->transcript.count;
-    if (work->prompt_count > context)
+    size_t prompt_count = work->transcript.prompt_count;
+    if (prompt_count > context)
         gw_log(GW_LOG_WARN, "the model sees only the last %u of the prompt's %zu tokens", context,
-               work->prompt_count);
+               prompt_count);
     GW_TRY(GW_NEW(work->logits, vocab, error));
     GW_TRY(GW_NEW(work->scratch, vocab, error));
     GW_TRY(GW_NEW(work->is_end, vocab, error));
     GW_TRY(gw_pretrained_mark_ends(&model->inputs.origin, work->is_end, error));
     GW_TRY(gw_local_model_load(model, error));
-    work->positions = (uint32_t)GW_MIN(context, work->prompt_count + work->wanted_count);
+    work->positions = (uint32_t)GW_MIN(context, prompt_count + work->wanted_count);
     return gw_generator_create(model->device, &model->inputs.parameters, model->weights,
                                gw_local_product_weights(model), work->positions, &work->generator,
                                error);
@@ -62,7 +69,7 @@ static gw_status prepare(sampling *work, gw_error *error) {
 
 static void release(sampling *work) {
     gw_generator_destroy(work->generator);
-    free(work->transcript.tokens);
+    gw_transcript_free(&work->transcript);
     free(work->logits);
     free(work->scratch);
     free(work->is_end);
@@ -96,11 +103,10 @@ static gw_status generate(sampling *work, FILE *out, gw_error *error) {
                                  error));
         transcript->tokens[transcript->count++] = token;
         if (work->is_end[token])
-            break;
-        gw_transcript_show(transcript, false, out);
+            return gw_transcript_show(transcript, GW_ENDING_TOKEN, out, error);
+        GW_TRY(gw_transcript_show(transcript, GW_ENDING_NOT_YET, out, error));
     }
-    gw_transcript_show(transcript, true, out);
-    return GW_OK;
+    return gw_transcript_show(transcript, GW_ENDING_CUT, out, error);
 }
 
 static gw_status print_as_json(sampling *work, gw_error *error) {
@@ -113,7 +119,7 @@ static gw_status print_as_json(sampling *work, gw_error *error) {
     if (status == GW_OK) {
         const gw_transcript *transcript = &work->transcript;
         json_t *tokens = json_array();
-        for (size_t i = work->prompt_count; i < transcript->count; i++)
+        for (size_t i = transcript->prompt_count; i < transcript->count; i++)
             json_array_append_new(tokens, json_integer(transcript->tokens[i]));
         bool has_ended = work->is_end[transcript->tokens[transcript->count - 1]];
         gw_print_json(json_pack("{s:s, s:o, s:s}", "text", text, "tokens", tokens, "stop",
@@ -128,8 +134,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     sampling work = {.wanted_count = 200, .sampler.temperature = 1};
     const gw_flag flags[] = {
         GW_LOCAL_MODEL_FLAGS(options),
-        {"--prompt", "TEXT", GW_FLAG_TEXT, &work.prompt,
-         "what to continue: text for a byte model, and otherwise token ids", .required = true},
+        {"--prompt", "TEXT", GW_FLAG_TEXT, &work.prompt, "what to continue: text, or token ids",
+         .required = true},
         {"--tokens", "N", GW_FLAG_COUNT, &work.wanted_count, "the most to add (default: 200)", 1,
          1 << 24},
         {"--temperature", "T", GW_FLAG_NUMBER, &work.sampler.temperature,
@@ -139,7 +145,7 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         {"--seed", "N", GW_FLAG_COUNT, &work.sampler.seed, "for the choices (default: 0)", 0,
          0x1p64},
         {"--format", "F", GW_FLAG_TEXT, &work.format,
-         "text or ids (default: text for a model of 256 tokens without a tokenizer)"},
+         "text or ids (default: text for a model of 256 tokens, or for words and a tokenizer)"},
         {0}};
     GW_TRY(gw_flags_parse(invocation, flags, error));
     gw_status status = gw_local_model_open(&work.model, &options, error);

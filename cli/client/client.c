@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "cli/model/hub.h"
 #include "cli/view/job_view.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
@@ -35,7 +36,8 @@ gw_status gw_client_read_job(const char *path, const gw_texts *overrides, gw_set
     GW_TRY(gw_job_file_read(path, settings, error));
     for (size_t i = 0; i < overrides->count; i++)
         GW_TRY(apply_override(settings, overrides->items[i], error));
-    return gw_settings_complete(settings, error);
+    GW_TRY(gw_settings_complete(settings, error));
+    return gw_hub_resolve(settings, error);
 }
 
 gw_status gw_client_open_inputs(const gw_settings *settings, bool has_data, gw_inputs *inputs,

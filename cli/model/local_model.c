@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "cli/model/hub.h"
+#include "cli/model/text_data.h"
 #include "common/base/memory.h"
 #include "common/base/thread.h"
 #include "worker/backend/select.h"
@@ -17,7 +19,7 @@ static void replace(gw_error *error, const char *old, const char *with) {
 }
 
 /* The flags stand for a job's keys, so that files are read and refused exactly as for training. */
-static gw_status open_inputs(gw_inputs *inputs, const gw_local_options *options,
+static gw_status open_inputs(gw_local_model *model, const gw_local_options *options,
                              gw_settings *settings, gw_error *error) {
     const struct {
         const char *key, *flag, *value;
@@ -26,6 +28,7 @@ static gw_status open_inputs(gw_inputs *inputs, const gw_local_options *options,
                 {"train.precision", "--precision", options->precision},
                 {"data.path", "--data", options->data},
                 {"data.format", "--format", options->format}};
+    gw_inputs *inputs = &model->inputs;
     gw_settings_init(settings);
     gw_status status = GW_OK;
     for (size_t i = 0; i < GW_COUNT(rows) && status == GW_OK; i++)
@@ -33,7 +36,11 @@ static gw_status open_inputs(gw_inputs *inputs, const gw_local_options *options,
             status =
                 gw_settings_set(settings, rows[i].key, rows[i].value, rows[i].flag, ".", error);
     if (status == GW_OK)
+        status = gw_hub_resolve(settings, error);
+    if (status == GW_OK)
         status = gw_inputs_open_model(inputs, settings, error);
+    if (status == GW_OK && options->data && !options->format && inputs->origin.has_tokenizer)
+        status = gw_text_data_tokenize(settings, &model->scratch, error);
     if (status == GW_OK && options->data)
         status = gw_inputs_open_data(inputs, settings, error);
     for (size_t i = 0; i < GW_COUNT(rows) && status != GW_OK; i++) {
@@ -51,7 +58,7 @@ gw_status gw_local_model_open(gw_local_model *model, const gw_local_options *opt
     gw_device_choice choice;
     gw_settings settings;
     GW_TRY(gw_device_choice_parse(options->device ? options->device : "auto", &choice, error));
-    GW_TRY(open_inputs(&model->inputs, options, &settings, error));
+    GW_TRY(open_inputs(model, options, &settings, error));
     GW_TRY(gw_device_open(choice, options->threads ? (uint32_t)options->threads : gw_usable_cores(),
                           &model->device, &(gw_device_survey){0}, error));
     model->device->precision = (gw_precision)settings.train.precision;
@@ -65,6 +72,8 @@ void gw_local_model_close(gw_local_model *model) {
         gw_device_destroy(model->device);
     }
     gw_inputs_close(&model->inputs);
+    if (model->scratch.text[0])
+        gw_directory_remove(model->scratch.text);
 }
 
 static gw_status load_tensor(gw_local_model *model, const gw_parameter *tensor, gw_error *error) {

@@ -13,7 +13,7 @@ typedef struct gw_local_options {
 
 // clang-format off
 #define GW_LOCAL_MODEL_FLAGS(options)                                                              \
-    {"MODEL_DIR", NULL, GW_FLAG_TEXT, &(options).directory, "a Hugging Face model directory"},     \
+    {"MODEL_DIR", NULL, GW_FLAG_TEXT, &(options).directory, "a directory, or a name on the hub"},  \
     {"--context", "N", GW_FLAG_TEXT, &(options).context,                                           \
      "the most tokens that the model sees at once (default: its positions)"},                      \
     {"--device", "DEVICE", GW_FLAG_TEXT, &(options).device,                                        \
@@ -26,6 +26,7 @@ typedef struct gw_local_options {
 
 typedef struct gw_local_model {
     gw_inputs inputs;
+    gw_path scratch; /* a directory with the tokens of a text; or empty */
     gw_device *device;
     float *weights; /* as gw_pass has them, once loaded */
     uint16_t *bf16_weights;

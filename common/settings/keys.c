@@ -19,7 +19,7 @@ static const char *const schedules[] = {"cosine", "linear", "constant", NULL};
 const gw_key gw_keys[] = {
     {KEY(name), GW_KEY_NAME, 0, 0, NULL, "what the job is called; by default after its file, if that has letters or digits"},
 
-    {KEY(model.from), GW_KEY_PATH, 0, 0, NULL, "a Hugging Face model directory to start from"},
+    {KEY(model.from), GW_KEY_PATH, 0, 0, NULL, "a Hugging Face model to start from: a directory, or OWNER/NAME on the hub"},
     {KEY(model.family), GW_KEY_CHOICE, 0, 0, "gpt2", "the architecture of a new model", families},
     {KEY(model.layers), GW_KEY_INTEGER, 1, 1024, NULL, "transformer blocks"},
     {KEY(model.heads), GW_KEY_INTEGER, 1, 1024, NULL, "attention heads; must divide the width"},

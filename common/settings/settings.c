@@ -71,6 +71,10 @@ gw_status gw_settings_set(gw_settings *settings, const char *name, const char *v
     }
     if (parse(key, value, directory, (char *)settings + key->offset, error) != GW_OK)
         return gw_fail_within(error, "%s: %s", origin, name);
+    char *written = settings->model.from_as_written;
+    if (key->offset == offsetof(gw_settings, model.from))
+        gw_format(written, sizeof settings->model.from_as_written, "%s",
+                  strlen(value) < sizeof settings->model.from_as_written ? value : "");
     size_t room = sizeof settings->origins[0], length = strlen(origin);
     gw_format(settings->origins[key - gw_keys], room, "%s",
               origin + (length < room ? 0 : length - room + 1)); /* the line is at its end */

@@ -24,6 +24,7 @@ typedef struct gw_settings {
     char name[GW_NAME_BYTES];
     struct {
         gw_path from;
+        char from_as_written[200]; /* which may be a name on the hub; empty if it is longer */
         uint64_t family, layers, heads, width, vocab, context;
         uint64_t hidden_width, kv_heads, head_width, window, tied, experts, experts_per_token;
         double rope_theta, dropout;

@@ -28,7 +28,9 @@ def main() -> NoReturn:
         program = _paths.program()
         if missing := _system.what_is_missing(program):
             raise OSError(missing)
-        os.execve(program, [str(program), *sys.argv[1:]], _first_environment())
+        # The program comes back to this Python for tokenizers and the hub.
+        environment = _first_environment() | {b"GRADWIRE_PYTHON": os.fsencode(sys.executable)}
+        os.execve(program, [str(program), *sys.argv[1:]], environment)
     except OSError as error:
         print(f"gradwire: {error}", file=sys.stderr)
         sys.exit(_CANNOT_RUN)

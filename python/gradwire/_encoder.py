@@ -37,7 +37,7 @@ class Encoder:
     def __init__(self, source: Path) -> None:
         """`source` is a tokenizer.json, or a directory that has one."""
         self._file = source / "tokenizer.json" if source.is_dir() else source
-        self._tokenizer = _load(self._file)
+        self._tokenizer = load_tokenizer(self._file)
         self._opening, self._closing = self._template()
         self._end: int | None = None
         ids = [*self._tokenizer.get_vocab().values(), *self._opening, *self._closing]
@@ -127,7 +127,7 @@ class Encoder:
         return ids
 
 
-def _load(file: Path) -> Tokenizer:
+def load_tokenizer(file: Path) -> Tokenizer:
     if not tokenizers.__version__.startswith("0."):
         raise BadInput(
             f"tokenizers {tokenizers.__version__} has another interface: pip install 'tokenizers<1'"

@@ -166,6 +166,7 @@ def test_python_leaves_no_mark_on_the_program_s_signals_or_environment(package):
     marks = "Sig(?:Blk|Ign).*|LC_CTYPE=[^\0]*"
     assert len(re.findall(marks, bare)) == 3
     assert re.findall(marks, launched) == re.findall(marks, bare)
+    assert f"GRADWIRE_PYTHON={sys.executable}\0" in launched  # its only addition
 
 
 def test_a_missing_system_library_is_named_with_its_package(package, tmp_path):

@@ -1,6 +1,7 @@
 """Published weights, which these tests download."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,10 +61,22 @@ def test_greedy_sampling_gives_what_transformers_generates(published):
     assert ids + result["tokens"] == expected[0].tolist()
 
 
+def test_a_name_on_the_hub_and_a_text_give_the_text_that_transformers_generates(published):
+    name = published.parents[1].name.removeprefix("models--").replace("--", "/")
+    tokenizer = AutoTokenizer.from_pretrained(published)
+    prompt = tokenizer("A parameter server is", return_tensors="pt")
+    expected = reference.load(published).generate(**prompt, max_new_tokens=12, do_sample=False)
+    env = {"GRADWIRE_PYTHON": sys.executable, "PYTHONPATH": str(ROOT / "python")}
+    arguments = ["--prompt=A parameter server is", "--temperature=0", "--tokens=12"]
+    assert (
+        gradwire("sample", name, *arguments, env=env).stdout == tokenizer.decode(expected[0]) + "\n"
+    )
+
+
 def test_two_workers_fine_tune_it_and_keep_its_tokenizer(published, job):
     np.save(job.directory / "tokens.npy", tokens_of(published))
     job.file.write_text(
-        f"model: {{from: '{published}', context: {CONTEXT}}}\n"
+        f"model: {{from: '{published}', context: {CONTEXT}, dropout: 0}}\n"
         "data: {path: tokens.npy, validation: tokens.npy}\n"
         f"train: {{steps: 3, batch: {WINDOWS}, slots: 2, log_every: 1}}\n"
         "optimizer: {lr: 1e-4, schedule: constant}\n"

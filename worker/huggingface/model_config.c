@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/base/files.h"
 #include "common/base/text.h"
 #include "worker/huggingface/json_file.h"
 
@@ -348,6 +349,17 @@ gw_status gw_model_config_parse(gw_piece text, gw_model_config *config, gw_error
         gw_append(error->message, sizeof error->message,
                   ". To train any model of transformers, use gradwire.transformers.Trainer");
     return status;
+}
+
+gw_status gw_model_config_read(const char *directory, gw_model_config *config, gw_error *error) {
+    gw_path path;
+    gw_mapped_file file;
+    *config = (gw_model_config){0};
+    GW_TRY(gw_path_join(&path, directory, GW_CONFIG_FILE, error));
+    GW_TRY(gw_file_map(&file, path.text, error));
+    gw_status status = gw_model_config_parse((gw_piece){file.bytes, file.size}, config, error);
+    gw_file_unmap(&file);
+    return status == GW_OK ? GW_OK : gw_fail_within(error, "%s", path.text);
 }
 
 void gw_model_config_free(gw_model_config *config) {

@@ -14,16 +14,8 @@
 #define HEAD_NAME "lm_head.weight"
 
 static gw_status read_config(gw_pretrained *model, const char *directory, gw_error *error) {
-    gw_path path;
-    gw_mapped_file file;
     GW_TRY(GW_NEW(model->config, 1, error));
-    GW_TRY(gw_path_join(&path, directory, GW_CONFIG_FILE, error));
-    GW_TRY(gw_file_map(&file, path.text, error));
-    gw_status status =
-        gw_model_config_parse((gw_piece){file.bytes, file.size}, model->config, error);
-    gw_file_unmap(&file);
-    if (status != GW_OK)
-        return gw_fail_within(error, "%s", path.text);
+    GW_TRY(gw_model_config_read(directory, model->config, error));
     model->shape = model->config->shape;
     return gw_file_set_add(&model->files, GW_CONFIG_FILE, error);
 }

@@ -5,8 +5,6 @@
 #include "worker/huggingface/weight_files.h"
 #include "worker/model/replica.h"
 
-#define GW_CONFIG_FILE "config.json"
-
 typedef struct gw_pretrained {
     gw_model_config *config; /* NULL for a new model */
     gw_model_shape shape;
