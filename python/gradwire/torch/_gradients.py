@@ -65,7 +65,7 @@ class Gradients:
             *(_parameters.entry(name, each, _gradient_type(each)) for name, each in named.items()),
         ]
         self._memory = GradientMemory(self.entries, self.device)
-        self._losses: dict[int, float] = {}  # of each slot, when it was last computed here
+        self._losses: dict[int, Tensor] = {}  # of each slot, when it was last computed here
         self._has_used_all = False  # in a slot that counts in this step
         self._sink: Callable[[int], None] | None = None  # during a slot's backward pass
 
@@ -132,8 +132,7 @@ class Gradients:
             exchange.push(0, places[0].data_ptr())
             exchange.push(1, places[1].data_ptr())
             flush = exchange.flush()
-            self._losses[slot] = loss.item()
-            exchange.set_loss(slot, self._losses[slot])
+        self._losses[slot] = loss.detach().clone()  # a CUDA graph would write over it
         return flush
 
     def compute(
@@ -159,6 +158,8 @@ class Gradients:
             if not self._run_slots(step, loss_of):
                 self._rehearse(loss_of)
         with _exchanging():
+            for slot in step.slots:  # only now, so that the guard's kernels were queued first
+                exchange.set_loss(slot, self._losses[slot].item())
             outcome = exchange.commit()
         self._memory.commit_step()
         self._deliver(averages, outcome)
@@ -175,21 +176,18 @@ class Gradients:
             for parameter in self._parameters:
                 parameter.grad = None
 
-    def _reuse(self, slot: int, exchange: Steps) -> _library.Handle | None:
-        with _exchanging():
-            flush = exchange.reuse(slot)
-            if flush:
-                exchange.set_loss(slot, self._losses[slot])
-        return flush
-
     def _run_slots(self, step: Step, loss_of: Callable[[int], tuple[Tensor, int]]) -> bool:
         """Returns whether it computed any. Those that were finished before a fault may be kept."""
         exchange = step.exchange
         self._buffers.remember()
         flushes: dict[int, _library.Handle] = {}  # of the last slot that each side has had
         for turn, slot in enumerate(step.slots):
-            if self._reuse(slot, exchange):
-                continue
+            with _exchanging():
+                if exchange.reuse(slot):
+                    continue
+            if flushes and self.device.type == "cuda":
+                # Or the last slot's time would count as a wait for the network, and not as ours.
+                torch.cuda.current_stream(self.device).synchronize()
             side = (len(step.slots) - 1 - turn) % 2  # the last slot has that of the averages
             for parameter in self._parameters:
                 parameter.grad = None

@@ -69,5 +69,6 @@ def device_of(parameters: Mapping[str, Tensor]) -> torch.device:
 
 
 def follow_stream(exchange: Steps, device: torch.device) -> None:
+    """It runs for each gradient, and torch.cuda.current_stream would take longer than the push."""
     if device.type == "cuda":
-        exchange.follow(torch.cuda.current_stream(device).cuda_stream)
+        exchange.follow(torch._C._cuda_getCurrentRawStream(device.index))
