@@ -19,11 +19,12 @@ from torch import nn
 sys.path.insert(0, str(ROOT / "python"))
 
 from gradwire.torch import Elastic
+from gradwire.torch._checksums import Checksums
 from gradwire.torch._loop_source import Reading
 from gradwire.torch._outside import Watch
 from gradwire.torch._probe import Probe
 from gradwire.torch._program import Program
-from gradwire.torch._rules import _Checksums, _Layout
+from gradwire.torch._rules import _Layout
 
 Model = tuple[nn.Module, Callable[[], torch.Tensor]]
 
@@ -90,7 +91,7 @@ def main() -> None:
     measure(Reading, "__init__", "start")
     measure(Watch, "check", "checks")
     measure(Watch, "has_news", "checks")
-    measure(_Checksums, "take", "checks")
+    measure(Checksums, "take", "checks")
     measure(_Layout, "check", "checks")
     print("| model | job | probe | description | checks of each step |\n" + "| --- " * 5 + "|")
     with Cluster() as cluster:

@@ -18,7 +18,7 @@ from torch.nn.utils import prune
 from torch.optim import SGD, AdamW, lr_scheduler, swa_utils
 
 import gradwire
-from gradwire.torch import Elastic, _generators
+from gradwire.torch import Elastic, _checksums, _generators
 
 pytestmark = [needs_plain_build, pytest.mark.usefixtures("here")]
 
@@ -439,14 +439,36 @@ def test_all_three_generators_give_the_same_numbers_on_any_workers(programs):
     assert [worker.result()[0] for worker in workers] == [digest] * 2
 
 
-def test_a_gpu_is_asked_for_deterministic_kernels_while_the_loop_runs(monkeypatch):
+def test_checksums_that_are_stacked_as_on_a_gpu_are_the_same_and_name_a_change(monkeypatch):
+    def weights():
+        torch.manual_seed(0)
+        plain = [torch.randn(shape) for shape in [(4, 256), (7,), (0,), ()] * 5]
+        halves = [torch.randn(3).bfloat16() for _ in range(2)]
+        permuted = [torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last) for _ in range(2)]
+        return dict(enumerate(plain + halves + permuted))
+
+    (expected,) = _checksums.Checksums(weights()).take()
+    monkeypatch.setitem(_checksums._STACK_BYTES, "cpu", 2 * 4096)
+    checksums = _checksums.Checksums(tensors := weights())
+    assert torch.equal(checksums.take()[0], expected)
+    for name, tensor in tensors.items():
+        before = checksums.take()
+        tensor += 1
+        assert checksums.first_change(before) == (name if tensor.numel() else None)
+
+
+@pytest.mark.parametrize(("version", "workspace"), [("2.9.1", ":4096:8"), ("2.11.0+cu130", None)])
+def test_a_gpu_is_asked_for_deterministic_kernels_while_the_loop_runs(
+    monkeypatch, version, workspace
+):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     monkeypatch.setattr(os, "environ", {})
     with _generators.deterministic_kernels(torch.device("cuda", 0)):
         assert torch.are_deterministic_algorithms_enabled()
         assert not torch.is_deterministic_algorithms_warn_only_enabled()
         assert not torch.backends.cudnn.benchmark
-        assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+        assert os.environ.get("CUBLAS_WORKSPACE_CONFIG") == workspace
     assert not torch.are_deterministic_algorithms_enabled()
     assert torch.backends.cudnn.benchmark
 

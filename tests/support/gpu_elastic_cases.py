@@ -72,7 +72,8 @@ def _plain_step(program, step, batches):
 def plain_loop(device, **options):
     """With deterministic kernels, since another kernel for attention would drop other values."""
     program = Program(prepare(device), **options | {"streams": None})
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    if torch.__version__ < "2.11":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     start, epoch = arrays(program.model.state_dict()), SAMPLES.split(2)
     for step in range(1, STEPS + 1):

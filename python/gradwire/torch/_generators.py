@@ -62,7 +62,8 @@ def deterministic_kernels(device: torch.device) -> Iterator[None]:
         return
     options = torch.utils.deterministic
     benchmarks, fills = torch.backends.cudnn.benchmark, options.fill_uninitialized_memory  # type: ignore[attr-defined]
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if torch.__version__ < "2.11":  # later ones need no such variable
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = options.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:

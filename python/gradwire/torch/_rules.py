@@ -16,6 +16,7 @@ from gradwire._connection import Error
 from gradwire.torch import _parameters, _sketch
 from gradwire.torch._accumulation import Accumulation
 from gradwire.torch._buffers import is_statistic
+from gradwire.torch._checksums import Checksums
 from gradwire.torch._frozen import Frozen
 from gradwire.torch._parts import Parts, live_objects, parameters_of
 
@@ -23,37 +24,6 @@ _UNFREEZE = (
     "was frozen when the Elastic was made, and no longer is. To train it later, leave it trainable"
     " until then, and freeze it just before `run`"
 )
-
-
-class _Checksums:
-    """Of the values, since a write through `.data` leaves a tensor's version as it is."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
-        self._addresses: list[int] = []
-        self._views: dict[torch.device, dict[str, Tensor]] = {}
-        self.last: list[Tensor] = []
-
-    def take(self) -> list[Tensor]:
-        """Does not wait for a GPU."""
-        addresses = list(map(Tensor.data_ptr, self._tensors.values()))
-        if addresses != self._addresses:
-            self._addresses, self._views = addresses, {}
-            for name, tensor in self._tensors.items():
-                self._views.setdefault(tensor.device, {})[name] = _sketch.as_rows(tensor)
-        self.last = [
-            torch.cat([_sketch.column_sums(view) for view in views.values()])
-            for views in self._views.values()
-        ]
-        return self.last
-
-    def first_change(self, before: list[Tensor]) -> str | None:
-        for new, old, views in zip(self.take(), before, self._views.values(), strict=True):
-            if not torch.equal(old, new):
-                ends = itertools.accumulate(math.prod(view.shape[1:]) for view in views.values())
-                first = int((old != new).byte().argmax())
-                return next(name for name, end in zip(views, ends, strict=True) if first < end)
-        return None
 
 
 class _Layout:
@@ -144,8 +114,8 @@ class Rules:
         self._averaged: Mapping[str, Tensor] = parts.parameters
         self._unaveraged: dict[str, Tensor] = {}
         saved = {name: p for name, p in parts.parameters.items() if name not in frozen.parameters}
-        self._weights = _Checksums(saved)
-        self._small_frozen = _Checksums({} if frozen.is_large else frozen.parameters)
+        self._weights = Checksums(saved)
+        self._small_frozen = Checksums({} if frozen.is_large else frozen.parameters)
         self._layout = _Layout(parts)
         self._keys = self._take_scheduling()
         self._ever_finite = {name: p for name, p in saved.items() if _is_finite(p)}
