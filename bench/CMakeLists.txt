@@ -1,5 +1,5 @@
-add_executable(gpt2_speed gpt2_speed.c)
-target_link_libraries(gpt2_speed PRIVATE gw_devices gw_model)
+add_executable(step_speed step_speed.c)
+target_link_libraries(step_speed PRIVATE gw_devices gw_model)
 
 if(GRADWIRE_BACKENDS_ONLY OR NOT GRADWIRE_TESTS)
     return()

@@ -93,7 +93,9 @@ def main() -> None:
     shape = Shape(layers=12, heads=12, width=768, vocab=50257, context=1024, batch=options.batch)
     for precision, compiled in [("fp32", False), ("bf16", False), ("bf16", True)]:
         if options.compile or not compiled:
-            speed = tokens_per_second(shape, precision, 10, "cuda", compiled)
+            speed = tokens_per_second(
+                shape, precision, 10 if precision == "fp32" else 50, "cuda", compiled
+            )
             name = f"PyTorch {torch.__version__}{' compiled' if compiled else ''}"
             print(f"{name:32} {precision}  {speed:8.0f} tokens/s")
 

@@ -29,8 +29,8 @@ static gw_status serve(gw_daemon *daemon, gw_worker_options *options, const char
     GW_TRY(gw_device_choice_parse(device_name, &choice, error));
     GW_TRY(gw_device_open(choice, threads, &device, &survey, error));
     if (survey.gpus > 0)
-        gw_log(GW_LOG_INFO, "computing on cuda:%d (%s), %s", GW_MAX(choice.ordinal, 0),
-               device->kind, survey.reason);
+        gw_log(GW_LOG_INFO, "computing on cuda:%d (%s), %s", survey.ordinals[0], device->kind,
+               survey.reason);
     else
         gw_log(GW_LOG_INFO, "computing on %s, %s", device->kind, survey.reason);
 

@@ -11,13 +11,17 @@ elseif(NOT CMAKE_CUDA_COMPILER)
     return()
 endif()
 
-# Machine code for Turing, Ampere and Hopper, and PTX from which the driver compiles for later
-# chips. scripts/wheel adds machine code for Blackwell, which toolkits before 12.8 cannot make.
-if(NOT CMAKE_CUDA_ARCHITECTURES)
+# Machine code for every chip from Turing on that the toolkit knows, since a driver cannot compile
+# PTX that is newer than itself; and PTX for later chips.
+set(chosen_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+if(NOT chosen_architectures)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 11.8 REQUIRED)
+if(NOT chosen_architectures AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 120)
+endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O3 -lineinfo")

@@ -1,11 +1,11 @@
 add_subdirectory(backend)
+add_subdirectory(support/cuda)
 if(GRADWIRE_BACKENDS_ONLY)
     return()
 endif()
 
 add_subdirectory(fuzz)
 add_subdirectory(sim)
-add_subdirectory(support/cuda)
 
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 add_library(gw_check STATIC support/check.c)

@@ -14,8 +14,8 @@ gradwire_part(module DIRECTORY backend SOURCES module.c USES gw_codec HIDES ${CM
 gradwire_part(devices DIRECTORY backend SOURCES select.c USES gw_backend gw_module HIDES gw_cpu)
 add_subdirectory(backend/cuda)
 gradwire_part(model
-    SOURCES activations.c attention.c decoder.c dropout.c generator.c linear.c mlp.c parameters.c
-            replica.c rotary.c router.c
+    SOURCES activations.c attention.c decoder.c dropout.c generator.c head.c linear.c mlp.c
+            parameters.c replica.c rotary.c router.c
     USES gw_backend)
 
 if(GRADWIRE_BACKENDS_ONLY)

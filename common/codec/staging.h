@@ -39,12 +39,13 @@ struct gw_staging {
     void (*bucket_ready)(gw_staging *staging, uint32_t bucket);
 
     /* On the encoding thread, or on the loop's for plain copies and after a change of plan. Runs
-     * follow each other in `buffer`, which is whole after `encoded`. */
+     * follow each other in `buffer`, which is whole after `encoded`, as their next residuals are.
+     */
     void (*encode)(gw_staging *staging, uint32_t bucket, gw_coding coding, const gw_run *runs,
                    size_t run_count, uint8_t *buffer);
     gw_status (*encoded)(gw_staging *staging, gw_error *error);
 
-    /* On the network thread. Has consumed `in` when it returns. */
+    /* On several threads at once. Has consumed `in` when it returns. */
     void (*decode)(gw_staging *staging, gw_coding coding, gw_reader *in, const gw_run *runs,
                    size_t run_count);
 

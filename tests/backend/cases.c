@@ -169,6 +169,7 @@ static void attention(trial *t, const uint32_t *s) {
     a.out = OUT("out", ACTIVATIONS, values);
     const void *d_out = IN("d_out", ACTIVATIONS, values, 1);
     void *d_qkv = OUT("d_qkv", ACTIVATIONS, rows * gw_qkv_width(&a));
+    a.log_sums = trial_tensor(t, "log_sums", FLOATS, SCRATCH, rows * s[2], 1e30, 1e30);
     RUN(attention, &a);
     RUN(attention_backward, &a, d_out, d_qkv,
         a.bias ? IN_OUT("d_bias", FLOATS, gw_qkv_width(&a), 1) : NULL);
@@ -238,12 +239,15 @@ static void mixture(trial *t, const uint32_t *s) {
 static void cross_entropy(trial *t, const uint32_t *s) {
     gw_cross_entropy c = {random_tokens(t, s[0], s[1], s[2]), s[2], .padded_vocab = s[3]};
     size_t values = (size_t)s[0] * s[1] * s[3];
+    c.rows = s[0] * s[1];
     c.logits = IN("logits", ACTIVATIONS, values, (double)s[4]);
     c.loss_sum = IN_OUT("loss alone", DOUBLES, 1, 1);
     RUN(cross_entropy, &c);
     c.logits = IN_OUT("d_logits", ACTIVATIONS, values, (double)s[4]);
     c.loss_sum = IN_OUT("loss", DOUBLES, 1, 1);
     c.gradient_scale = 0.37F;
+    c.first_row = c.rows / 3;
+    c.rows -= c.first_row;
     RUN(cross_entropy, &c);
 }
 
@@ -353,6 +357,8 @@ static void staging(trial *t, const uint32_t *s) {
         }
         staging->bucket_ready(staging, chunk);
         staging->encode(staging, chunk, coding, runs, RUNS, buffers + chunk * needs.buffer_bytes);
+        if (residuals[0])
+            trial_require(t, staging->encoded(staging, &t->error));
     }
     trial_require(t, staging->encoded(staging, &t->error));
     trial_given(t, "encoded", BYTES, READ, CHUNKS * needs.buffer_bytes, buffers);
@@ -526,6 +532,7 @@ const backend_case backend_cases[] = {
     {CASE(norm, 70, 1048, 1)},
     {CASE(norm, 2100, 24, 0)},
     {CASE(norm, 3, 701, 1)},
+    {CASE(norm, 11, 2312, 1)},
     {CASE(norm, 5, 7, 0, 1)},
     {CASE(norm, 33, 131, 1, 1)},
     {CASE(norm, 37, 1048, 1, 1)},
@@ -581,6 +588,14 @@ const backend_case backend_cases[] = {
     {CASE(attention, 1, 300, 2, 8, 1, 37, 10)},
     {CASE(attention, 5, 520, 12, 64, 0, 0, 10), .large = true},
     {CASE(attention, 3, 1100, 8, 64, 2, 333), .large = true},
+    {CASE(attention, 1, 261, 2, 64)},
+    {CASE(attention, 2, 128, 1, 64)},
+    {CASE(attention, 1, 131, 4, 128, 2)},
+    {CASE(attention, 1, 97, 2, 80)},
+    {CASE(attention, 35, 3, 2, 8)},
+    {CASE(attention, 2, 150, 2, 128, 0, 0, 20)},
+    {CASE(attention, 3, 1030, 12, 128, 2), .large = true},
+    {CASE(attention, 1, 400, 2, 128, 1, 70)},
     {CASE(attention, 23, 520, 12, 64, 3), .large = true},
     {CASE(attention, 23, 520, 12, 64), .large = true},
     {CASE(attention, 1, 4099, 2, 20), .large = true},

@@ -97,8 +97,9 @@ int main(int argc, char **argv) {
             if ((large || !backend_cases[i].large) && is_named(&backend_cases[i], argv + 2 + large))
                 counts[passes(&backend_cases[i], precision)]++;
     printf("%u passed, %u failed on %s\n", counts[true], counts[false], subject->kind);
+    bool is_unfused = strstr(subject->kind, "/unfused"); /* then those kernels have not passed */
     gw_device_destroy(subject);
     gw_device_destroy(cpu);
     gw_device_destroy(reference);
-    return counts[false] > 0 || counts[true] == 0;
+    return counts[false] > 0 || counts[true] == 0 || is_unfused;
 }

@@ -438,8 +438,8 @@ static void combine(gw_device *device, const gw_mixture *m, bool accumulate) {
 
 static void cross_entropy(gw_device *device, const gw_cross_entropy *c) {
     double *chances = zeros(c->padded_vocab);
-    for (size_t row = 0; row < gw_token_rows(c->tokens); row++) {
-        size_t start = row * c->padded_vocab, target = token_at(c->tokens, row, 1);
+    for (size_t row = 0; row < c->rows; row++) {
+        size_t start = row * c->padded_vocab, target = token_at(c->tokens, c->first_row + row, 1);
         for (size_t i = 0; i < c->vocab; i++)
             chances[i] = get(device, c->logits, start + i);
         softmax(chances, c->vocab);

@@ -111,6 +111,8 @@ bool trial_agrees(const trial *ours, const trial *theirs, const char *their_name
     bool agrees = true;
     for (size_t i = 0; i < ours->tensor_count; i++) {
         const tensor *own = &ours->tensors[i], *other = &theirs->tensors[i];
+        if (own->use == SCRATCH)
+            continue;
         bool bitwise = tolerance == 0 || own->kind == BYTES || own->use == READ;
         double error = bitwise ? 0 : relative_error(own, other);
         if (bitwise ? memcmp(own->after, other->after, own->bytes) == 0 : error <= tolerance)

@@ -15,7 +15,8 @@ typedef enum kind {
 typedef enum use {
     READ,    /* random, and must come back unchanged */
     WRITTEN, /* NaNs at first */
-    UPDATED  /* random at first */
+    UPDATED, /* random at first */
+    SCRATCH  /* each backend may leave what it likes */
 } use;
 
 typedef struct tensor {

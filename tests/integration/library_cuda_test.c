@@ -1,6 +1,8 @@
 /* The public library with gradients on a GPU, which a backend of ours stands in for the program to
  * fill. Nothing here waits for the device before a push, or before it reads an average. */
+#include <dlfcn.h>
 #include <gradwire/gradwire.h>
+#include <stdlib.h>
 
 #include "common/base/numbers.h"
 #include "common/base/random.h"
@@ -248,4 +250,27 @@ TEST(work_that_is_queued_once_a_push_is_done_sees_its_average) {
         commit(&p);
     }
     close_program(&p);
+}
+
+TEST(the_program_s_current_gpu_stays_as_it_was) {
+    gw_device *used, *current;
+    gw_device_survey survey;
+    assert_ok(gw_device_open((gw_device_choice){GW_BACKEND_CUDA, 1}, 1, &used, &survey, &error));
+    float *values = gw_device_allocate(used, VALUES * sizeof(float));
+    void *module = dlopen(getenv("GRADWIRE_CUDA_MODULE"), RTLD_NOW | RTLD_NOLOAD);
+    void *(*context)(void) = (void *(*)(void))dlsym(module, "gw_cuda_current_context");
+    void *other = context();
+    assert_ok(gw_device_open((gw_device_choice){GW_BACKEND_CUDA, 0}, 1, &current, &survey, &error));
+    void *own = context();
+    assert_ptr_not_equal(own, other);
+
+    gw_exchange *exchange = open_alone("current", "int8", "cuda:1", values);
+    assert_ptr_equal(context(), own);
+    gw_exchange_set_stream(exchange, used->stream);
+    average(exchange, values, false);
+    assert_ptr_equal(context(), own);
+    gw_exchange_close(exchange);
+    assert_ptr_equal(context(), own);
+    gw_device_destroy(current);
+    gw_device_destroy(used);
 }

@@ -224,3 +224,25 @@ def test_auto_takes_a_gpu_and_says_why(job):
     outcome = job.train(device="auto")
     assert "on GPUs, since this machine has" in outcome.stderr
     assert outcome.result["devices"][0].startswith("cuda/")
+
+
+@needs_emulation
+def test_an_old_gpu_does_not_keep_the_others_from_working(job):
+    env = EMULATED | {"GRADWIRE_EMULATION_FLAW": "old"}
+    assert job.train({"train.steps": 1}, env=env, device="cuda").result["workers"] == 1
+    assert re.findall(r"computing on (cuda:\d)", (job.output / "cluster.log").read_text()) == [
+        "cuda:1"
+    ]
+    assert "cuda:0 is older than Ampere" in job.attempt(env=env, device="cuda:0").stderr
+
+
+@needs_emulation
+def test_a_worker_whose_gpu_breaks_exits_and_its_job_goes_on(job, cluster):
+    cluster.add("server")
+    broken = cluster.add(
+        "worker", "--device", "cuda", env=EMULATED | {"GRADWIRE_EMULATION_FLAW": "fault"}
+    )
+    submitted = job.submit(cluster, "--wait", settings={"train.steps": 12})
+    assert broken.wait(60) == 1
+    cluster.add("worker", "--device", "cpu")
+    assert last_json(submitted.communicate(timeout=120)[0])["state"] == "succeeded"

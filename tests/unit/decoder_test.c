@@ -2,7 +2,7 @@
 #include "common/base/random.h"
 #include "tests/support/check.h"
 #include "worker/backend/cpu/cpu.h"
-#include "worker/model/decoder.h"
+#include "worker/model/decoder_state.h"
 #include "worker/model/generator.h"
 
 enum {
@@ -175,6 +175,27 @@ TEST(recomputing_activations_changes_no_bit_of_the_gradient) {
         gw_decoder_run(decoder, &pass);
         assert_memory_equal(gradients, expected, parameters.values * sizeof(float));
     }
+}
+
+TEST(logits_in_spans_give_the_loss_and_the_gradient_of_whole_ones) {
+    static float expected[VALUE_LIMIT];
+    for (size_t family = 0; family < GW_COUNT(families); family++) {
+        gw_pass pass = build_model(families[family], CONTEXT);
+        pass.gradient_scale = 1.0F / CONTEXT;
+        pass.gradients = expected;
+        loss_sum = 0;
+        gw_decoder_run(decoder, &pass);
+        double expected_loss = loss_sum;
+        decoder->logit_rows = 64;
+        pass.gradients = memcpy(gradients, expected, sizeof expected);
+        loss_sum = 0;
+        gw_decoder_run(decoder, &pass);
+        assert_near(loss_sum, expected_loss, 1e-3);
+        for (size_t i = 0; i < parameters.values; i++)
+            assert_near(gradients[i], expected[i], 1e-4);
+    }
+    const gw_model_shape wide = {.vocab = 151936};
+    assert_int_equal(gw_logit_rows(&wide, 131072), 6912); /* the most whole tiles in 2^30 */
 }
 
 TEST(an_expert_without_a_token_gets_a_gradient_of_zero_and_keeps_what_it_has_accumulated) {

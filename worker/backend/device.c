@@ -12,6 +12,11 @@ gw_status gw_device_finish(gw_device *device, gw_error *error) {
     return device->table->await_fence(device, GW_FENCE_COUNT - 1, error);
 }
 
+/* The first wait takes whatever fault is past. */
+gw_status gw_device_check(gw_device *device, gw_error *error) {
+    return gw_device_finish(device, error) == GW_OK ? GW_OK : gw_device_finish(device, error);
+}
+
 void gw_device_note_fault(gw_device *device, const gw_error *fault) {
     if (device->fault.status == GW_OK)
         device->fault = *fault;

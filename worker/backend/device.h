@@ -105,6 +105,9 @@ static inline size_t gw_activation_bytes(const gw_device *device) {
 /* Waits for all that has been queued, using the last fence. */
 gw_status gw_device_finish(gw_device *device, gw_error *error);
 
+/* Fails if the device will never work again, as a GPU does not after most faults. */
+gw_status gw_device_check(gw_device *device, gw_error *error);
+
 /* For backends: keeps the first fault, and hands it over to a wait. */
 void gw_device_note_fault(gw_device *device, const gw_error *fault);
 gw_status gw_device_take_fault(gw_device *device, gw_error *error);

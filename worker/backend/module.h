@@ -16,9 +16,9 @@ typedef struct gw_backend_module {
     /* Fails, saying why, unless there is at least one device. */
     gw_status (*count_devices)(int *count, gw_error *error);
 
-    /* Fails, saying why, unless the trainer can compute on all of them. It needs more than a
+    /* Fails, saying why, unless the trainer can compute on that one. It needs more than a
      * staging does: Ampere or later, and cuBLAS. */
-    gw_status (*check_training)(int count, gw_error *error);
+    gw_status (*check_training)(int ordinal, gw_error *error);
     gw_status (*open)(int ordinal, struct gw_device **device, gw_error *error);
 
     /* For a program that computes by itself, and needs only its gradients moved. `follow` names the

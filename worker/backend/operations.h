@@ -130,6 +130,7 @@ typedef struct gw_attention {
     void *out;          /* [rows, heads, head_width] */
     uint32_t window;    /* unless 0, query q sees only the keys k with q - window < k <= q */
     gw_dropout dropout; /* of the weights, after the softmax; never with a cache */
+    float *log_sums;    /* [rows * heads]: for the device to fill, and to read on the way back */
 } gw_attention;
 
 /* The first key that a query sees. */
@@ -199,6 +200,7 @@ typedef struct gw_cross_entropy {
     float
         gradient_scale; /* unless 0, the logits become that times the gradient of the loss's sum */
     double *loss_sum;   /* added to */
+    uint32_t first_row, rows; /* of the tokens, for which these are the logits */
 } gw_cross_entropy;
 
 /* One step of AdamW over a run of parameters; optimizer.h has the arithmetic. */

@@ -4,10 +4,13 @@
 #include "worker/backend/device.h"
 #include "worker/backend/module.h"
 
+#define GW_GPU_LIMIT 64
+
 /* What a choice comes to on this machine. */
 typedef struct gw_device_survey {
-    int gpus;         /* that it may use; 0 means the CPU */
-    char reason[400]; /* why, for the user */
+    int gpus;                   /* that it may use; 0 means the CPU */
+    int ordinals[GW_GPU_LIMIT]; /* of those */
+    char reason[400];           /* why, for the user */
 } gw_device_survey;
 
 /* Fails if the choice demands a GPU that is not there. */

@@ -25,6 +25,7 @@ static void carve_block(gw_block *b, gw_carver *carver, const gw_model_shape *sh
     b->before_attention = carve_norm(carver, rows, shape->width, bytes);
     b->qkv = gw_carve(carver, rows * gw_qkv_width(&a), bytes);
     b->attended = gw_carve(carver, rows * a.heads * a.head_width, bytes);
+    b->log_sums = gw_carve(carver, rows * a.heads, sizeof(float));
     if (shape->family == GW_FAMILY_QWEN3)
         b->unnormed = gw_carve(carver, rows * (a.heads + a.kv_heads) * a.head_width, bytes);
     b->before_mlp = carve_norm(carver, rows, shape->width, bytes);
@@ -64,7 +65,8 @@ static size_t carve(gw_decoder *d, const gw_model_shape *shape, size_t rows, siz
             d->blocks[layer] = b;
     }
     d->branch = gw_carve(&carver, rows * width, bytes);
-    d->logits = gw_carve(&carver, rows * gw_padded_vocab(shape), bytes);
+    d->logit_rows = (uint32_t)gw_logit_rows(shape, rows);
+    d->logits = gw_carve(&carver, (size_t)d->logit_rows * gw_padded_vocab(shape), bytes);
     d->d_x = gw_carve(&carver, rows * width, sizeof(float));
     d->d_narrow = gw_carve(&carver, rows * GW_MAX(width, (size_t)a.heads * a.head_width), bytes);
     d->d_wide =

@@ -20,7 +20,8 @@ static gw_attention attention_at(const gw_decoder *d, uint32_t layer, uint32_t p
                           .bias = d->rotations ? NULL : bias_at(d, layer),
                           .out = d->blocks[layer].attended,
                           .window = slides ? shape->window : 0,
-                          .dropout = gw_dropout_at(d, layer, GW_DROP_WEIGHTS)};
+                          .dropout = gw_dropout_at(d, layer, GW_DROP_WEIGHTS),
+                          .log_sums = d->blocks[layer].log_sums};
 }
 
 static gw_head_norm head_norm_at(const gw_decoder *d, uint32_t layer) {

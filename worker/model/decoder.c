@@ -140,18 +140,13 @@ static void recompute(gw_decoder *d, uint32_t layer) {
     gw_mlp_recompute(d, layer);
 }
 
+/* From d_narrow, the gradient of the head's input. */
 static void backward(gw_decoder *d) {
     gw_device *device = d->device;
     const gw_parameters *all = d->parameters;
     uint32_t layers = all->shape.layers;
     gw_span rows = gw_all_rows(d);
     d->unannounced = all->tensor_count;
-    if (!d->pass->accumulate) /* the products' gradients are overwritten instead */
-        device->table->clear(device, d->pass->gradients + all->matrix_values,
-                             (all->values - all->matrix_values) * sizeof(float));
-
-    gw_linear_backward(d, all->head, rows, d->d_narrow, d->logits,
-                       d->blocks[layers].before_attention.out);
     const void *d_branch = add_and_norm_backward(d, layers, BEFORE_ATTENTION);
     gw_announce(d, all->blocks[layers].attention_norm);
     for (uint32_t layer = layers; layer-- > 0;) {
@@ -179,15 +174,14 @@ static void backward(gw_decoder *d) {
 }
 
 void gw_decoder_run(gw_decoder *d, const gw_pass *pass) {
-    const gw_model_shape *shape = &d->parameters->shape;
+    const gw_parameters *all = d->parameters;
     int64_t began_us = gw_trace_now_us();
     const void *last = gw_decoder_run_blocks(d, pass, NULL);
-    gw_linear_forward(d, d->parameters->head, gw_all_rows(d), d->logits, last);
-    d->device->table->cross_entropy(
-        d->device,
-        &(gw_cross_entropy){pass->tokens, shape->vocab, gw_padded_vocab(shape), d->logits,
-                            pass->gradients ? pass->gradient_scale : 0, pass->loss_sum});
-    if (shape->experts)
+    if (pass->gradients && !pass->accumulate) /* the products' gradients are overwritten instead */
+        d->device->table->clear(d->device, pass->gradients + all->matrix_values,
+                                (all->values - all->matrix_values) * sizeof(float));
+    gw_head_run(d, last);
+    if (all->shape.experts)
         gw_router_balance(d);
     GW_TRACE("forward", began_us);
     if (pass->gradients) {

@@ -15,9 +15,10 @@ typedef struct gw_normed {
  * first norm's `x` and the router's results. */
 typedef struct gw_block {
     gw_normed before_attention;
-    void *qkv;      /* [rows, heads + 2 * kv_heads, head_width] */
-    void *attended; /* [rows, heads, head_width] */
-    void *unnormed; /* [rows, heads + kv_heads, head_width], if heads have norms */
+    void *qkv;       /* [rows, heads + 2 * kv_heads, head_width] */
+    void *attended;  /* [rows, heads, head_width] */
+    void *unnormed;  /* [rows, heads + kv_heads, head_width], if heads have norms */
+    float *log_sums; /* [rows * heads] */
     gw_normed before_mlp;
     void *hidden;    /* [places, hidden_width], or twice as wide with a gate */
     void *activated; /* [places, hidden_width] */
@@ -46,10 +47,11 @@ struct gw_decoder {
     gw_block *blocks; /* and one more, of which only the first norm exists: the model's last */
     float *rotations; /* [positions, head_width]; NULL for GPT-2 */
     void *branch;     /* [rows, width]: on its way into the stream; later, its gradient */
-    void *logits;     /* [rows, padded vocab]; later, their gradient */
-    float *d_x;       /* [rows, width] */
-    void *d_narrow;   /* of a norm's or attention's output */
-    void *d_wide;     /* of qkv, or of an MLP's activated values */
+    void *logits;     /* [logit_rows, padded vocab]; later, their gradient */
+    uint32_t logit_rows;
+    float *d_x;     /* [rows, width] */
+    void *d_narrow; /* of a norm's or attention's output */
+    void *d_wide;   /* of qkv, or of an MLP's activated values */
 
     /* With experts. */
     gw_sorting sorting;
@@ -130,6 +132,12 @@ void gw_linear_backward(const gw_decoder *d, gw_linear linear, gw_span rows, voi
  * `d_wide`. `caches` is as for gw_decoder_run_blocks. */
 void gw_attend(const gw_decoder *d, uint32_t layer, const gw_kv_cache *caches);
 void gw_attend_backward(const gw_decoder *d, uint32_t layer);
+
+/* head.c. For how many of so many rows the logits exist at once. */
+size_t gw_logit_rows(const gw_model_shape *shape, size_t rows);
+
+/* Adds up the loss. If the pass has gradients, it goes back to `d_narrow` too. */
+void gw_head_run(gw_decoder *d, const void *in);
 
 /* mlp.c. Forward goes from the block's second norm to `branch`, and backward to `d_narrow`. */
 void gw_mlp_forward(gw_decoder *d, uint32_t layer);

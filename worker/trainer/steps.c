@@ -161,13 +161,15 @@ void gw_trainer_read_gradient_norm(gw_trainer *trainer) {
     trainer->runtime.metrics.last.gradient_norm = sqrt(*square_sum(trainer));
 }
 
-/* Only the worker with slot 0 waits for the device, since it reports the step. */
+/* Only the worker with slot 0 waits for the norm, since it reports the step. The update runs
+ * while the next step is being queued. */
 static gw_status apply(gw_trainer *trainer, const gw_step *step, gw_error *error) {
     gw_device *device = trainer->device;
     const gw_settings *settings = trainer->settings;
     gw_replica_measure_gradient(&trainer->replica);
     device->table->download(device, square_sum(trainer), trainer->replica.square_sum,
                             sizeof(double));
+    device->table->set_fence(device, GW_FENCE_COUNT - 1);
     gw_replica_update(&trainer->replica,
                       &(gw_update){.step = step->number,
                                    .learning_rate = gw_learning_rate(settings, step->number),
@@ -178,7 +180,7 @@ static gw_status apply(gw_trainer *trainer, const gw_step *step, gw_error *error
                                    .clip = settings->optimizer.clip});
     if (step->slot_count == 0 || step->slots[0] != 0)
         return GW_OK;
-    GW_TRY(gw_device_finish(device, error));
+    GW_TRY(device->table->await_fence(device, GW_FENCE_COUNT - 1, error));
     gw_trainer_read_gradient_norm(trainer);
     return GW_OK;
 }

@@ -223,14 +223,20 @@ static void destroy(gw_trainer *trainer) {
     free(trainer->settings);
 }
 
-void gw_train(const gw_worker_resources *resources, const gw_assignment *assignment) {
+gw_status gw_train(const gw_worker_resources *resources, const gw_assignment *assignment,
+                   gw_error *device_fault) {
     gw_error error;
     gw_trainer trainer = {resources, assignment, .device = resources->device};
     run(&trainer, &error);
+    if (gw_device_check(resources->device, device_fault) != GW_OK) {
+        destroy(&trainer); /* without resigning, since the job is not to blame */
+        return gw_fail_within(device_fault, "its device cannot be used any more");
+    }
     bool has_failed =
         gw_assignment_resign(assignment, &error); /* first: tidying up may take a while */
     gw_log(has_failed ? GW_LOG_WARN : GW_LOG_INFO, "job=%s %s: %s",
            trainer.settings ? trainer.settings->name : "?", has_failed ? "failed" : "left",
            error.message);
     destroy(&trainer);
+    return GW_OK;
 }

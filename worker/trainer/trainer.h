@@ -18,5 +18,7 @@ typedef struct gw_worker_resources {
     _Atomic uint64_t *data_progress; /* rises while data is read for its digest */
 } gw_worker_resources;
 
-/* Loads the job's inputs, joins it, and works on the calling thread until the assignment ends. */
-void gw_train(const gw_worker_resources *resources, const gw_assignment *assignment);
+/* Loads the job's inputs, joins it, and works on the calling thread until the assignment ends.
+ * Fails only if the device is broken for good. */
+gw_status gw_train(const gw_worker_resources *resources, const gw_assignment *assignment,
+                   gw_error *device_fault);

@@ -19,6 +19,7 @@ struct gw_worker {
     _Atomic uint64_t data_progress;
     gw_thread thread;
     gw_timer watchdog;
+    gw_error device_fault;
     uint64_t hung_number;    /* the loop's */
     uint64_t running_number; /* of its assignment, or 0; guarded by the node's monitor */
 };
@@ -37,10 +38,22 @@ static bool await_assignment(gw_worker *worker, gw_assignment *assignment) {
     return assignment->message != NULL;
 }
 
+/* Only a new process gets a new CUDA context. */
+static void give_up_on_device(void *context) {
+    gw_worker *worker = context;
+    worker->events.gave_up(worker->events.context, &worker->device_fault);
+}
+
 static void *work(void *context) {
     gw_worker *worker = context;
-    for (gw_assignment taken; await_assignment(worker, &taken); gw_wire_free(taken.message))
-        gw_train(&worker->resources, &taken);
+    bool is_broken = false;
+    for (gw_assignment taken; await_assignment(worker, &taken); gw_wire_free(taken.message)) {
+        if (is_broken)
+            continue;
+        is_broken = gw_train(&worker->resources, &taken, &worker->device_fault) != GW_OK;
+        if (is_broken)
+            gw_loop_call(worker->node.loop, give_up_on_device, worker);
+    }
     return NULL;
 }
 

@@ -17,7 +17,7 @@ foreach(kernel ${kernels})
 endforeach()
 
 add_library(emulated-cuda MODULE ${host} ${wrappers}
-    blas.cc blas_loader.c blocks.cc memory.cc streams.cc)
+    blas.cc blas_loader.c blocks.cc context.cc memory.cc ptx.cc streams.cc)
 target_include_directories(emulated-cuda PRIVATE include)
 target_compile_definitions(emulated-cuda PRIVATE GW_CUDA_IS_EMULATED=true)
 target_link_libraries(emulated-cuda PRIVATE gw_backend)
@@ -25,7 +25,7 @@ set_target_properties(emulated-cuda PROPERTIES
     CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 # A misaligned access faults on a GPU, so it traps here. AddressSanitizer cannot follow fibers.
-set_source_files_properties(${wrappers} blocks.cc PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(${wrappers} blocks.cc ptx.cc PROPERTIES COMPILE_OPTIONS
     "-O2;-fno-strict-aliasing;-Wno-unknown-pragmas;-fno-sanitize=all;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 
 add_test(NAME backend_emulated_cuda COMMAND backend_check cuda:1)
@@ -36,7 +36,16 @@ add_test(NAME backend_without_kernels COMMAND backend_check cuda:1 staging)
 set_tests_properties(backend_without_kernels PROPERTIES LABELS "backend;cuda" TIMEOUT 300 ENVIRONMENT
     "GRADWIRE_CUDA_MODULE=$<TARGET_FILE:emulated-cuda>;GRADWIRE_EMULATION_NO_KERNELS=codecs")
 
-add_executable(emulation_test emulation_test.cc blas.cc blocks.cc memory.cc streams.cc)
+# The device notices either mistake when it is opened, and then its unfused attention passes.
+foreach(mistake fragment barrier)
+    add_test(NAME wrong_${mistake}_is_caught COMMAND backend_check cuda:1 "attention(3, 65")
+    set_tests_properties(wrong_${mistake}_is_caught PROPERTIES LABELS "backend;cuda" TIMEOUT 300
+        PASS_REGULAR_EXPRESSION "gives wrong numbers.*2 passed, 0 failed on cuda/.*/unfused"
+        ENVIRONMENT
+        "GRADWIRE_CUDA_MODULE=$<TARGET_FILE:emulated-cuda>;GRADWIRE_EMULATION_FLAW=${mistake}")
+endforeach()
+
+add_executable(emulation_test emulation_test.cc blas.cc blocks.cc memory.cc ptx.cc streams.cc)
 target_include_directories(emulation_test PRIVATE include)
 target_link_libraries(emulation_test PRIVATE gw_base)
 add_test(NAME emulation_is_strict COMMAND emulation_test)

@@ -4,7 +4,9 @@
  * or backwards by the seed. So whatever a barrier does not order really happens out of order. */
 #include "emulator.h"
 
-constexpr size_t SHARED_LIMIT_BYTES = size_t{48} << 10;
+#include <map>
+
+using emulator::SHARED_LIMIT_BYTES;
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 double2 gw_shared_memory[(SHARED_LIMIT_BYTES + 4096) / sizeof(double2)];
@@ -46,6 +48,7 @@ enum class stop {
 struct fiber {
     void *stack_pointer;
     stop stopped;
+    bool skips_barrier;
 };
 
 alignas(16) void *stacks[THREAD_LIMIT][STACK_WORDS];
@@ -118,8 +121,13 @@ bool run_block(size_t shared_bytes) {
 
 } // namespace
 
+void emulator::skip_next_barrier() {
+    fibers[threadIdx.x].skips_barrier = true;
+}
+
 void __syncthreads() {
-    stop_fiber(stop::at_barrier);
+    if (!std::exchange(fibers[threadIdx.x].skips_barrier, false))
+        stop_fiber(stop::at_barrier);
 }
 
 const uint64_t *emulated_warp_exchange(unsigned mask, uint64_t word) {
@@ -136,20 +144,33 @@ cudaError_t emulated_find_kernels(const char *file) {
                                                            : cudaSuccess;
 }
 
-cudaError_t emulated_launch(const cudaLaunchConfig_t &config, std::function<void()> thread) {
+size_t &emulated_shared_limit(void (*kernel)()) {
+    static std::map<void (*)(), size_t> limits;
     std::lock_guard held(emulator::lock);
-    if (config.gridDim.x < 1 || config.gridDim.x > INT32_MAX || config.blockDim.x < 1 ||
-        config.blockDim.x > THREAD_LIMIT || config.dynamicSmemBytes > SHARED_LIMIT_BYTES)
+    return limits.try_emplace(kernel, size_t{48} << 10).first->second;
+}
+
+cudaError_t emulated_launch(const cudaLaunchConfig_t &config, size_t shared_limit_bytes,
+                            std::function<void()> thread) {
+    std::lock_guard held(emulator::lock);
+    if (config.gridDim.x < 1 || config.gridDim.x > INT32_MAX || config.gridDim.y < 1 ||
+        config.gridDim.y > UINT16_MAX || config.blockDim.x < 1 ||
+        config.blockDim.x > THREAD_LIMIT ||
+        config.dynamicSmemBytes > std::min(shared_limit_bytes, SHARED_LIMIT_BYTES))
         return emulator::refuse(cudaErrorInvalidConfiguration, "a launch is beyond CUDA's limits");
     if (config.blockDim.x % WARP != 0)
         return emulator::refuse(cudaErrorInvalidConfiguration, "partial warps are not emulated");
     return emulator::enqueue(config.stream, [config, kernel = std::move(thread)] {
+        static unsigned launches;
+        if (++launches == 500 && emulator::has_flaw("fault"))
+            fault(cudaErrorIllegalAddress, "the GPU breaks, as it was told to");
         gridDim = config.gridDim;
         blockDim = config.blockDim;
         running_kernel = &kernel;
         bool backwards = random_below(2), sound = true;
-        for (unsigned block = 0; block < gridDim.x && sound; block++) {
-            blockIdx.x = in_order(block, gridDim.x, backwards);
+        for (unsigned block = 0; block < gridDim.x * gridDim.y && sound; block++) {
+            blockIdx = {in_order(block % gridDim.x, gridDim.x, backwards),
+                        in_order(block / gridDim.x, gridDim.y, backwards)};
             sound = run_block(config.dynamicSmemBytes);
         }
     });

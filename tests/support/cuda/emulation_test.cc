@@ -10,6 +10,8 @@
 #include <csignal>
 #include <cstdio>
 
+#include "common/base/floats.h"
+
 extern double2 gw_shared_memory[];
 
 namespace {
@@ -74,6 +76,50 @@ bool multiplies(bool sin) {
                                        CUBLAS_GEMM_DEFAULT);
 }
 
+/* Where a lane's value lies in a matrix, by CUTLASS's traits for this instruction: a source beside
+ * the manual. Those give strides for the lane's two digits, and then for the value's bits. */
+unsigned place(unsigned lane, unsigned value, std::initializer_list<unsigned> strides) {
+    const unsigned *stride = strides.begin();
+    unsigned at = lane % 4 * stride[0] + lane / 4 * stride[1];
+    for (stride += 2; stride < strides.end(); stride++, value /= 2)
+        at += value % 2 * *stride;
+    return at;
+}
+
+/* Whole numbers, which bf16 holds exactly. The matrices are a[k][m], b[k][n] and c[n][m]. */
+float entry(unsigned at) {
+    return static_cast<float>(at * at % 251) - 125;
+}
+
+void multiply_fragments(unsigned *counts, bool sin) {
+    uint32_t lane = threadIdx.x % 32, a[4] = {}, b[2] = {};
+    float c[4] = {};
+    for (unsigned i = 0; i < 8; i++)
+        a[i / 2] |= gw_float_bits(entry(place(lane, i, {32, 1, 16, 8, 128}))) >> (i % 2 ? 0 : 16);
+    for (unsigned i = 0; i < 4; i++)
+        b[i / 2] |= gw_float_bits(entry(place(lane, i, {16, 1, 8, 64}))) >> (i % 2 ? 0 : 16);
+    emulated_mma(c, a, b[sin], b[!sin]);
+    counts[threadIdx.x] = threadIdx.x;
+    for (unsigned i = 0; i < 4; i++) {
+        unsigned at = place(lane, i, {32, 1, 16, 8});
+        for (unsigned k = 0; k < 16; k++)
+            c[i] -= entry(k * 16 + at % 16) * entry(k * 8 + at / 16);
+        counts[threadIdx.x] += c[i] != 0;
+    }
+}
+
+void copy_through_shared(unsigned *counts, bool sin) {
+    auto *shared = reinterpret_cast<unsigned *>(gw_shared_memory);
+    counts[threadIdx.x] = threadIdx.x;
+    __syncthreads();
+    if (threadIdx.x % 4 == 0)
+        copy_async(shared + threadIdx.x, counts + threadIdx.x, true);
+    if (!sin)
+        await_copies();
+    __syncthreads();
+    counts[threadIdx.x] = shared[threadIdx.x];
+}
+
 /* Each returns whether all seemed well. */
 const struct {
     const char *name;
@@ -82,6 +128,14 @@ const struct {
     {"a missing barrier",
      [](bool sin) { return !launch(THREADS, mirror, values, sin, 0U) && counts_up(stream); }},
     {"a missing wait for an event", crosses_streams},
+    {"a missing wait for an asynchronous copy",
+     [](bool sin) {
+         return !launch(THREADS, copy_through_shared, values, sin) && counts_up(stream);
+     }},
+    {"a fragment in the wrong order",
+     [](bool sin) {
+         return !launch(THREADS, multiply_fragments, values, sin) && counts_up(stream);
+     }},
     {"a write beyond shared memory",
      [](bool sin) {
          return !launch(THREADS, mirror, values, false, sin ? 1U : 0U) && counts_up(stream);

@@ -9,6 +9,7 @@
 namespace emulator {
 
 constexpr int GPU_COUNT = 2;
+constexpr size_t SHARED_LIMIT_BYTES = size_t{99} << 10; /* the least, from Ampere on */
 
 /* Held throughout every call into the runtime, and so while any queued work runs. */
 extern std::mutex lock;
@@ -20,6 +21,12 @@ cudaError_t sticky_fault();
 
 /* Says why on stderr, for a call that is refused and leaves no harm. */
 cudaError_t refuse(cudaError_t code, const char *why);
+
+/* Whether GRADWIRE_EMULATION_FLAW names this one, which a test expects to be noticed. */
+bool has_flaw(const char *name);
+
+/* The running thread's next __syncthreads does nothing. */
+void skip_next_barrier();
 
 /* From GRADWIRE_EMULATION_SEED. */
 uint64_t random_below(uint64_t limit);

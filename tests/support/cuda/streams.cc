@@ -121,6 +121,11 @@ cudaError_t sticky_fault() {
     return first_fault;
 }
 
+bool has_flaw(const char *name) {
+    static const char *const flaw = std::getenv("GRADWIRE_EMULATION_FLAW");
+    return flaw && std::strcmp(flaw, name) == 0;
+}
+
 uint64_t random_below(uint64_t limit) {
     static const char *seed = std::getenv("GRADWIRE_EMULATION_SEED");
     static std::mt19937_64 generator(seed ? std::strtoull(seed, nullptr, 10) : 1);
@@ -172,7 +177,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *facts, int ordinal) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int ordinal) {
-    *value = 9;
+    *value = ordinal == 0 && has_flaw("old") ? 7 : 9;
     return cudaSuccess;
 }
 

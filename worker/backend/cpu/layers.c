@@ -245,11 +245,11 @@ void gw_cpu_combine(gw_device *device, const gw_mixture *mixture, bool accumulat
 static void cross_entropy_row(gw_cpu *cpu, const row_work *work, size_t row, float *sums) {
     const gw_cross_entropy *loss = work->arguments;
     ((float *)work->more)[row] = cpu->kernels->cross_entropy(
-        loss, row, gw_target_token(loss->tokens, row), gw_cpu_is_half(cpu));
+        loss, row, gw_target_token(loss->tokens, loss->first_row + row), gw_cpu_is_half(cpu));
 }
 
 void gw_cpu_cross_entropy(gw_device *device, const gw_cross_entropy *loss) {
-    size_t rows = gw_token_rows(loss->tokens);
+    size_t rows = loss->rows;
     float *losses = gw_device_allocate(device, rows * sizeof(float));
     if (!losses)
         return;

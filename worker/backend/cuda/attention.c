@@ -58,7 +58,7 @@ static workspace workspace_for(gw_device *device, const gw_attention *a) {
                        .dropout = a->dropout};
 }
 
-size_t gw_cuda_attention_bytes(gw_device *device, const gw_attention *attention) {
+size_t gw_cuda_unfused_bytes(gw_device *device, const gw_attention *attention) {
     workspace w = workspace_for(device, attention);
     return carve(&w, true);
 }
@@ -128,7 +128,7 @@ static void weigh_tile(workspace *w, uint32_t first, uint32_t queries) {
     gw_cuda_check(w->cuda, gw_kernel_softmax(gw_cuda_queue(w->cuda), tile), "attention's softmax");
 }
 
-void gw_cuda_attention(gw_device *device, const gw_attention *attention) {
+void gw_cuda_unfused_attention(gw_device *device, const gw_attention *attention) {
     workspace w;
     if (!begin(&w, device, attention, false))
         return;
@@ -169,8 +169,8 @@ static void backward_tiles(workspace *w) {
     }
 }
 
-void gw_cuda_attention_backward(gw_device *device, const gw_attention *attention, const void *d_out,
-                                void *d_qkv, float *d_bias) {
+void gw_cuda_unfused_backward(gw_device *device, const gw_attention *attention, const void *d_out,
+                              void *d_qkv, float *d_bias) {
     workspace w;
     size_t rows = (size_t)attention->sequences * attention->context;
     gw_totals totals = {{d_bias}, 1, gw_qkv_width(attention)};

@@ -62,16 +62,15 @@ GW_DEVICE void write(const gw_run &run, size_t at, const pack<float, 4> &values)
     }
 }
 
-/* The codec `none`, for a run that a plain copy cannot serve. */
-__global__ void encode_floats(gw_run run, uint32_t *words) {
+GW_DEVICE void encode_floats(const gw_run &run, uint32_t *words) {
     BY_THREAD(item, run.count) words[item] = gw_float_bits(read_one(run, item));
 }
 
-__global__ void decode_floats(const uint32_t *words, gw_run run) {
+GW_DEVICE void decode_floats(const gw_run &run, const uint32_t *words) {
     BY_THREAD(item, run.count) write_one(run, item, gw_bits_float(words[item]));
 }
 
-template <gw_codec CODEC> __global__ void encode_halves(gw_run run, uint32_t *words) {
+template <gw_codec CODEC> GW_DEVICE void encode_halves(const gw_run &run, uint32_t *words) {
     BY_THREAD(item, GW_DIVIDE_UP(run.count, 4)) {
         auto values = read(run, item * 4);
         uint32_t halves[4];
@@ -84,7 +83,7 @@ template <gw_codec CODEC> __global__ void encode_halves(gw_run run, uint32_t *wo
     }
 }
 
-template <gw_codec CODEC> __global__ void decode_halves(const uint32_t *words, gw_run run) {
+template <gw_codec CODEC> GW_DEVICE void decode_halves(const gw_run &run, const uint32_t *words) {
     BY_THREAD(item, GW_DIVIDE_UP(run.count, 4)) {
         uint32_t pairs[2] = {words[2 * item], item * 4 + 2 < run.count ? words[2 * item + 1] : 0};
         pack<float, 4> values;
@@ -128,7 +127,7 @@ GW_DEVICE uint64_t key_of(const gw_run &run, size_t block) {
     return gw_random(run.rounding_key, run.first_block + block);
 }
 
-__global__ void encode_int8(gw_run run, uint32_t *words) {
+GW_DEVICE void encode_int8(const gw_run &run, uint32_t *words) {
     uint32_t lane = threadIdx.x % WARP;
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
         size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
@@ -148,7 +147,7 @@ __global__ void encode_int8(gw_run run, uint32_t *words) {
 /* Here eight lanes take a group, and their halves are the group's. */
 constexpr unsigned GROUP_LANES = GW_INT4_GROUP_VALUES / 8;
 
-__global__ void encode_int4(gw_run run, uint32_t *words) {
+GW_DEVICE void encode_int4(const gw_run &run, uint32_t *words) {
     uint32_t lane = threadIdx.x % WARP, word = lane % GROUP_LANES;
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
         size_t group = block * (WARP / GROUP_LANES) + lane / GROUP_LANES;
@@ -169,7 +168,7 @@ __global__ void encode_int4(gw_run run, uint32_t *words) {
     }
 }
 
-__global__ void decode_int4(const uint32_t *words, gw_run run) {
+GW_DEVICE void decode_int4(const gw_run &run, const uint32_t *words) {
     BY_THREAD(item, GW_DIVIDE_UP(run.count, 4)) {
         const uint32_t *group =
             words + item / (2 * size_t{GROUP_LANES}) * (GW_INT4_GROUP_BYTES / 4);
@@ -241,7 +240,7 @@ GW_DEVICE uint32_t write_chosen(halves &own, int half, uint32_t chosen, uint32_t
     return first;
 }
 
-__global__ void encode_topk(gw_run run, uint32_t kept, uint32_t *words) {
+GW_DEVICE void encode_topk(const gw_run &run, uint32_t *words, uint32_t kept) {
     uint32_t lane = threadIdx.x % WARP, bytes = gw_topk_block_bytes(kept);
     uint32_t padding_at = GW_SCALE_BYTES + gw_topk_place_bytes(kept) + kept;
     BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
@@ -280,7 +279,7 @@ GW_DEVICE int8_t topk_integer(const uint32_t *block, uint32_t kept, uint32_t pla
     return static_cast<int8_t>(index < kept ? places[gw_topk_place_bytes(kept) + index] : 0);
 }
 
-__global__ void decode_topk(const uint32_t *words, uint32_t kept, gw_run run) {
+GW_DEVICE void decode_topk(const gw_run &run, const uint32_t *words, uint32_t kept) {
     BY_THREAD(item, run.count) {
         const uint32_t *block = words + item / GW_BLOCK_VALUES * (gw_topk_block_bytes(kept) / 4);
         int8_t integer = topk_integer(block, kept, item % GW_BLOCK_VALUES);
@@ -288,7 +287,7 @@ __global__ void decode_topk(const uint32_t *words, uint32_t kept, gw_run run) {
     }
 }
 
-__global__ void decode_int8(const uint32_t *words, gw_run run) {
+GW_DEVICE void decode_int8(const gw_run &run, const uint32_t *words) {
     constexpr size_t BLOCK_WORDS = GW_BLOCK_VALUES / 4;
     BY_THREAD(item, GW_DIVIDE_UP(run.count, 4)) {
         const uint32_t *block = words + item / BLOCK_WORDS * (GW_INT8_BLOCK_BYTES / 4);
@@ -301,39 +300,67 @@ __global__ void decode_int8(const uint32_t *words, gw_run run) {
     }
 }
 
+/* Each row of the grid takes one run. */
+template <gw_codec CODEC> __global__ void encode(gw_run_batch batch) {
+    gw_run run = batch.runs[blockIdx.y];
+    auto *words = reinterpret_cast<uint32_t *>(batch.bytes[blockIdx.y]);
+    if constexpr (CODEC == GW_CODEC_NONE)
+        encode_floats(run, words);
+    else if constexpr (CODEC == GW_CODEC_INT8)
+        encode_int8(run, words);
+    else if constexpr (CODEC == GW_CODEC_INT4)
+        encode_int4(run, words);
+    else if constexpr (CODEC == GW_CODEC_TOPK)
+        encode_topk(run, words, batch.coding.kept);
+    else
+        encode_halves<CODEC>(run, words);
+}
+
+template <gw_codec CODEC> __global__ void decode(gw_run_batch batch) {
+    gw_run run = batch.runs[blockIdx.y];
+    const auto *words = reinterpret_cast<const uint32_t *>(batch.bytes[blockIdx.y]);
+    if constexpr (CODEC == GW_CODEC_NONE)
+        decode_floats(run, words);
+    else if constexpr (CODEC == GW_CODEC_INT8)
+        decode_int8(run, words);
+    else if constexpr (CODEC == GW_CODEC_INT4)
+        decode_int4(run, words);
+    else if constexpr (CODEC == GW_CODEC_TOPK)
+        decode_topk(run, words, batch.coding.kept);
+    else
+        decode_halves<CODEC>(run, words);
+}
+
+#define FOR_CODEC(kernel, codec)                                                                   \
+    ((codec) == GW_CODEC_NONE   ? kernel<GW_CODEC_NONE>                                            \
+     : (codec) == GW_CODEC_INT8 ? kernel<GW_CODEC_INT8>                                            \
+     : (codec) == GW_CODEC_INT4 ? kernel<GW_CODEC_INT4>                                            \
+     : (codec) == GW_CODEC_TOPK ? kernel<GW_CODEC_TOPK>                                            \
+     : (codec) == GW_CODEC_BF16 ? kernel<GW_CODEC_BF16>                                            \
+                                : kernel<GW_CODEC_FP16>)
+
+/* A warp for each block of the longest run. */
+geometry for_batch(const gw_run_batch &batch) {
+    size_t longest = 0;
+    for (uint32_t i = 0; i < batch.count; i++)
+        longest = GW_MAX(longest, batch.runs[i].count);
+    geometry shape = for_warps(GW_DIVIDE_UP(longest, GW_BLOCK_VALUES));
+    shape.rows = batch.count;
+    return shape;
+}
+
 } // namespace
 
 /* The kernels of one file are loaded together, so one stands for all. */
 cudaError_t gw_kernel_find_codecs() {
     cudaFuncAttributes attributes;
-    return cudaFuncGetAttributes(&attributes, decode_floats);
+    return cudaFuncGetAttributes(&attributes, decode<GW_CODEC_NONE>);
 }
 
-cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes) {
-    auto *words = reinterpret_cast<uint32_t *>(bytes);
-    geometry by_block = for_warps(GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES));
-    if (coding.codec == GW_CODEC_NONE)
-        return launch(queue, for_threads(run.count), encode_floats, run, words);
-    if (coding.codec == GW_CODEC_TOPK)
-        return launch(queue, by_block, encode_topk, run, coding.kept, words);
-    if (coding.codec == GW_CODEC_INT8 || coding.codec == GW_CODEC_INT4)
-        return launch(queue, by_block, coding.codec == GW_CODEC_INT8 ? encode_int8 : encode_int4,
-                      run, words);
-    return launch(queue, for_threads(GW_DIVIDE_UP(run.count, 4)),
-                  coding.codec == GW_CODEC_BF16 ? encode_halves<GW_CODEC_BF16>
-                                                : encode_halves<GW_CODEC_FP16>,
-                  run, words);
+cudaError_t gw_kernel_encode(gw_queue queue, const gw_run_batch *batch) {
+    return launch(queue, for_batch(*batch), FOR_CODEC(encode, batch->coding.codec), *batch);
 }
 
-cudaError_t gw_kernel_decode(gw_queue queue, gw_coding coding, const uint8_t *bytes, gw_run run) {
-    const auto *words = reinterpret_cast<const uint32_t *>(bytes);
-    if (coding.codec == GW_CODEC_NONE)
-        return launch(queue, for_threads(run.count), decode_floats, words, run);
-    if (coding.codec == GW_CODEC_TOPK)
-        return launch(queue, for_threads(run.count), decode_topk, words, coding.kept, run);
-    auto kernel = coding.codec == GW_CODEC_INT8   ? decode_int8
-                  : coding.codec == GW_CODEC_INT4 ? decode_int4
-                  : coding.codec == GW_CODEC_BF16 ? decode_halves<GW_CODEC_BF16>
-                                                  : decode_halves<GW_CODEC_FP16>;
-    return launch(queue, for_threads(GW_DIVIDE_UP(run.count, 4)), kernel, words, run);
+cudaError_t gw_kernel_decode(gw_queue queue, const gw_run_batch *batch) {
+    return launch(queue, for_batch(*batch), FOR_CODEC(decode, batch->coding.codec), *batch);
 }

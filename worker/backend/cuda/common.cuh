@@ -46,13 +46,19 @@ GW_DEVICE void narrow(bf16 &to, float value) {
     to = __float2bfloat16_rn(value);
 }
 
-/* `index` counts values of type T, and is a multiple of N. */
-template <typename T, int N> GW_DEVICE pack<float, N> load(const void *values, size_t index) {
-    pack<T, N> stored =
-        *reinterpret_cast<const pack<T, N> *>(static_cast<const T *>(values) + index);
+template <typename T, int N> GW_DEVICE pack<float, N> widen(pack<T, N> stored) {
     pack<float, N> wide;
     EACH(i, N) wide.at[i] = widen(stored.at[i]);
     return wide;
+}
+
+/* `index` counts values of type T, and is a multiple of N. */
+template <typename T, int N> GW_DEVICE pack<T, N> load_stored(const void *values, size_t index) {
+    return *reinterpret_cast<const pack<T, N> *>(static_cast<const T *>(values) + index);
+}
+
+template <typename T, int N> GW_DEVICE pack<float, N> load(const void *values, size_t index) {
+    return widen(load_stored<T, N>(values, index));
 }
 
 template <typename T, int N>
@@ -120,12 +126,28 @@ GW_DEVICE size_t grid_threads() {
     for (size_t item = grid_thread() / WARP; item < (count); item += grid_threads() / WARP)
 #define BY_BLOCK(item, count) for (size_t item = blockIdx.x; item < (count); item += gridDim.x)
 
+/* Calls use(i, read(i)) for each i below `count`, but reads ahead, so that several loads are under
+ * way at once. The compiler cannot do that where `use` writes to the same tensor. */
+template <int AHEAD, typename Read, typename Use>
+GW_DEVICE void reading_ahead(uint32_t count, Read read, Use use) {
+    uint32_t next = 0;
+    for (; next + AHEAD <= count; next += AHEAD) {
+        decltype(read(0)) values[AHEAD];
+        EACH(i, AHEAD) values[i] = read(next + i);
+        EACH(i, AHEAD) use(next + i, values[i]);
+    }
+    for (; next < count; next++)
+        use(next, read(next));
+}
+
 constexpr unsigned BLOCK_THREADS = 256;
+constexpr size_t USUAL_SHARED_BYTES = 48 * GW_KIB; /* a kernel must ask for more */
 
 struct geometry {
     size_t blocks;
     unsigned threads;
     size_t shared_bytes;
+    unsigned rows = 1; /* of such blocks */
 };
 
 static inline geometry for_threads(size_t count) {
@@ -140,10 +162,14 @@ template <typename... Parameters, typename... Arguments>
 static cudaError_t launch(gw_queue queue, geometry shape, void (*kernel)(Parameters...),
                           Arguments... arguments) {
     cudaLaunchConfig_t config = {};
-    config.gridDim = dim3(static_cast<unsigned>(GW_CLAMP(shape.blocks, 1, queue.block_limit)));
+    config.gridDim =
+        dim3(static_cast<unsigned>(GW_CLAMP(shape.blocks, 1, queue.block_limit)), shape.rows);
     config.blockDim = dim3(shape.threads);
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = queue.stream;
+    if (shape.shared_bytes > USUAL_SHARED_BYTES) /* if this fails, so does the launch */
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(shape.shared_bytes));
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -13,8 +13,8 @@ typedef struct gw_cuda gw_cuda;
     EACH(cublasCreate)                                                                             \
     EACH(cublasDestroy)                                                                            \
     EACH(cublasGemmStridedBatchedEx)                                                               \
-    EACH(cublasGetStatusString) EACH(cublasSetMathMode) EACH(cublasSetStream)                      \
-        EACH(cublasSetWorkspace)
+    EACH(cublasGetStatusString)                                                                    \
+    EACH(cublasGetVersion) EACH(cublasSetMathMode) EACH(cublasSetStream) EACH(cublasSetWorkspace)
 #define GW_CUBLAS_POINTER(name) __typeof__(name) *(name);
 
 typedef struct gw_cublas {
@@ -37,6 +37,7 @@ struct gw_cuda {
     const gw_cublas *cublas;
     cublasHandle_t blas;
     void *blas_workspace;
+    bool fuses_attention;
     gw_cuda_marks device_marks, pinned_marks;
 };
 
@@ -46,6 +47,14 @@ static inline gw_cuda *gw_cuda_enter(gw_device *device) {
     cudaSetDevice(cuda->ordinal); /* if that fails, so does the next call */
     return cuda;
 }
+
+/* A program that calls the library finds its current GPU as it was, once this scope has ended. */
+#define GW_KEEP_CONTEXT()                                                                          \
+    __attribute__((cleanup(gw_cuda_restore_context), unused)) void *const kept_context =           \
+        gw_cuda_current_context()
+
+void *gw_cuda_current_context(void);
+void gw_cuda_restore_context(void *const *context);
 
 static inline gw_queue gw_cuda_queue(const gw_cuda *cuda) {
     return (gw_queue){cuda->stream, cuda->block_limit, cuda->device.precision == GW_BF16};
@@ -112,6 +121,15 @@ void gw_cuda_multiply(gw_cuda *cuda, const gw_cuda_products *products);
 /* Memory for sums over `rows`; then, once a kernel has filled it, adds it up and releases it. */
 float *gw_cuda_begin_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals);
 void gw_cuda_finish_sums(gw_cuda *cuda, size_t rows, const gw_totals *totals, float *band_sums);
+
+/* Attention for any precision and shape, whose scores pass through memory. */
+size_t gw_cuda_unfused_bytes(gw_device *device, const gw_attention *attention);
+void gw_cuda_unfused_attention(gw_device *device, const gw_attention *attention);
+void gw_cuda_unfused_backward(gw_device *device, const gw_attention *attention, const void *d_out,
+                              void *d_qkv, float *d_bias);
+
+/* Sets `fuses_attention` if the fused kernels agree with that on this GPU. */
+gw_status gw_cuda_prove_fused_attention(gw_cuda *cuda, gw_error *error);
 
 size_t gw_cuda_attention_bytes(gw_device *device, const gw_attention *attention);
 void gw_cuda_attention(gw_device *device, const gw_attention *attention);

@@ -33,6 +33,7 @@ cudaError_t gw_kernel_add_bands(gw_queue queue, const float *band_sums, size_t b
                                 gw_totals totals);
 
 cudaError_t gw_kernel_embed(gw_queue queue, gw_embedding embedding);
+/* `row_tokens` has two words for each row. */
 cudaError_t gw_kernel_embed_backward(gw_queue queue, gw_embedding gradients, uint32_t *row_tokens);
 cudaError_t gw_kernel_drop(gw_queue queue, gw_drop drop, float *band_sums); /* which may be NULL */
 cudaError_t gw_kernel_norm(gw_queue queue, gw_norm norm);
@@ -114,9 +115,19 @@ cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t coun
 /* Fails if the codecs' kernels cannot run on the current GPU. */
 cudaError_t gw_kernel_find_codecs(void);
 
-/* The bytes are aligned to 4, and the values only to their own size. */
-cudaError_t gw_kernel_encode(gw_queue queue, gw_coding coding, gw_run run, uint8_t *bytes);
-cudaError_t gw_kernel_decode(gw_queue queue, gw_coding coding, const uint8_t *bytes, gw_run run);
+/* Runs for one launch, which may have to wait for a gap between the backward pass's kernels. Their
+ * bytes are aligned to 4, and their values only to their own size. */
+#define GW_BATCH_RUNS 32
+
+typedef struct gw_run_batch {
+    gw_coding coding;
+    uint32_t count;
+    gw_run runs[GW_BATCH_RUNS];
+    uint8_t *bytes[GW_BATCH_RUNS];
+} gw_run_batch;
+
+cudaError_t gw_kernel_encode(gw_queue queue, const gw_run_batch *batch);
+cudaError_t gw_kernel_decode(gw_queue queue, const gw_run_batch *batch);
 
 #ifdef __cplusplus
 }

@@ -40,8 +40,8 @@ GW_DEVICE pack<float, N> add_branch(const gw_norm &n, size_t row, uint32_t colum
 }
 
 /* A warp takes a row. Each lane holds its first packs in registers, and reads any more again. */
-template <typename T, int N> __global__ void norm(gw_norm n) {
-    constexpr uint32_t HELD = 4, STEP = WARP * N;
+template <typename T, int N, uint32_t HELD = 4> __global__ void norm(gw_norm n) {
+    constexpr uint32_t STEP = WARP * N;
     uint32_t first = threadIdx.x % WARP * N;
     BY_WARP(row, n.rows) {
         pack<float, N> held[HELD] = {};
@@ -86,6 +86,7 @@ struct row_facts {
 template <typename T, int N>
 __device__ row_facts study_row(const gw_norm &n, const void *d_out_rows, size_t row) {
     float mean = n.moments[2 * row], inverse = n.moments[2 * row + 1], sum = 0, dot = 0;
+#pragma unroll 3
     for (uint32_t column = threadIdx.x % WARP * N; column < n.width; column += WARP * N) {
         auto d_out = load<T, N>(d_out_rows, row * n.width + column);
         auto x = load<float, N>(n.x, row * n.width + column), gain = load<float, N>(n.gain, column);
@@ -98,41 +99,63 @@ __device__ row_facts study_row(const gw_norm &n, const void *d_out_rows, size_t 
     return {mean, inverse, n.is_rms ? 0 : warp_sum(sum) * share, warp_sum(dot) * inverse * share};
 }
 
-/* A block takes a band: first its warps go along the rows, and then its threads down the columns.
- */
+constexpr unsigned STUDIED_ROWS = BLOCK_THREADS / WARP;
+
+/* Goes down one pack of columns of the studied rows, and carries their sums on. */
 template <typename T, int N>
-__global__ void norm_backward(gw_norm n, gw_norm_gradients g, float *band_sums) {
+GW_DEVICE void norm_columns(const gw_norm &n, const gw_norm_gradients &g, const row_facts *facts,
+                            size_t first, uint32_t column, pack<float, N> (&sums)[3]) {
+    struct inputs {
+        pack<T, N> d_out;
+        pack<float, N> x, d_x;
+    };
+    auto at = [&](uint32_t row) { return (first + row) * n.width + column; };
+    auto read = [&](uint32_t row) {
+        return inputs{load_stored<T, N>(g.d_out, at(row)), load<float, N>(n.x, at(row)),
+                      g.accumulate ? load<float, N>(g.d_x, at(row)) : pack<float, N>{}};
+    };
+    pack<float, N> gain = load<float, N>(n.gain, column);
+    reading_ahead<2>(GW_MIN(n.rows - first, STUDIED_ROWS), read, [&](uint32_t row, inputs own) {
+        row_facts f = facts[row];
+        pack<float, N> d_out = widen(own.d_out), d_x = own.d_x;
+        EACH(i, N) {
+            float unit = (own.x.at[i] - f.mean) * f.inverse;
+            d_x.at[i] += (d_out.at[i] * gain.at[i] - f.mean_sum - unit * f.mean_dot) * f.inverse;
+            sums[0].at[i] += d_out.at[i] * unit;
+        }
+        add_to(sums[1], d_out);
+        add_to(sums[2], d_x);
+        store<float>(g.d_x, at(row), d_x);
+        if (g.d_branch)
+            store<T>(g.d_branch, at(row), d_x);
+    });
+}
+
+/* A block takes a band: first its warps go along a row each, and then its threads down the columns,
+ * while those rows are still in the cache. */
+template <typename T, int N>
+__global__ void __launch_bounds__(BLOCK_THREADS, 4)
+    norm_backward(gw_norm n, gw_norm_gradients g, float *band_sums) {
     row_facts *facts = shared<row_facts>();
     BY_BLOCK(band, gw_band_count(n.rows)) {
-        size_t first = band * GW_BAND_ROWS, rows = GW_MIN(n.rows - first, GW_BAND_ROWS);
-        for (size_t row = threadIdx.x / WARP; row < rows; row += blockDim.x / WARP) {
-            row_facts studied = study_row<T, N>(n, g.d_out, first + row);
-            if (threadIdx.x % WARP == 0)
-                facts[row] = studied;
-        }
-        __syncthreads();
-        for (uint32_t column = threadIdx.x * N; column < n.width; column += blockDim.x * N) {
-            pack<float, N> gain = load<float, N>(n.gain, column), sums[3] = {};
-            for (size_t row = 0; row < rows; row++) {
-                size_t at = (first + row) * n.width + column;
-                row_facts f = facts[row];
-                auto d_out = load<T, N>(g.d_out, at), x = load<float, N>(n.x, at);
-                auto d_x = g.accumulate ? load<float, N>(g.d_x, at) : pack<float, N>{};
-                EACH(i, N) {
-                    float unit = (x.at[i] - f.mean) * f.inverse;
-                    d_x.at[i] +=
-                        (d_out.at[i] * gain.at[i] - f.mean_sum - unit * f.mean_dot) * f.inverse;
-                    sums[0].at[i] += d_out.at[i] * unit;
-                }
-                add_to(sums[1], d_out);
-                add_to(sums[2], d_x);
-                store<float>(g.d_x, at, d_x);
-                if (g.d_branch)
-                    store<T>(g.d_branch, at, d_x);
+        size_t start = band * GW_BAND_ROWS, end = GW_MIN(start + GW_BAND_ROWS, n.rows);
+        for (size_t first = start; first < end; first += STUDIED_ROWS) {
+            if (first + threadIdx.x / WARP < end) {
+                row_facts studied = study_row<T, N>(n, g.d_out, first + threadIdx.x / WARP);
+                if (threadIdx.x % WARP == 0)
+                    facts[threadIdx.x / WARP] = studied;
             }
-            EACH(i, 3) store<float>(band_sums, (band * 3 + i) * n.width + column, sums[i]);
+            __syncthreads();
+            for (uint32_t column = threadIdx.x * N; column < n.width; column += blockDim.x * N) {
+                auto at = [&](int total) { return (band * 3 + total) * n.width + column; };
+                pack<float, N> sums[3] = {};
+                if (first > start)
+                    EACH(i, 3) sums[i] = load<float, N>(band_sums, at(i));
+                norm_columns<T>(n, g, facts, first, column, sums);
+                EACH(i, 3) store<float>(band_sums, at(i), sums[i]);
+            }
+            __syncthreads();
         }
-        __syncthreads();
     }
 }
 
@@ -160,17 +183,23 @@ __global__ void gelu_backward(gw_gelu g, void *d_out, float *band_sums) {
     BY_THREAD(item, gw_band_count(g.rows) * packs) {
         size_t first = item / packs * GW_BAND_ROWS, column = item % packs * N;
         pack<float, N> bias = load<float, N>(g.bias, column), sum = {};
-        for (size_t row = first; row < GW_MIN(first + GW_BAND_ROWS, g.rows); row++) {
-            auto in = load<T, N>(g.in, row * g.width + column);
-            auto d = load<T, N>(d_out, row * g.width + column);
+        auto at = [&](uint32_t row) { return (first + row) * g.width + column; };
+        struct inputs {
+            pack<T, N> in, d;
+        };
+        auto read = [&](uint32_t row) {
+            return inputs{load_stored<T, N>(g.in, at(row)), load_stored<T, N>(d_out, at(row))};
+        };
+        reading_ahead<4>(GW_MIN(g.rows - first, GW_BAND_ROWS), read, [&](uint32_t row, inputs own) {
+            auto in = widen(own.in), d = widen(own.d);
             EACH(i, N) {
                 float x = in.at[i] + bias.at[i], gate = gelu_gate(x);
                 d.at[i] *=
                     gate + x * (GW_GELU_LINEAR + 3 * GW_GELU_CUBIC * x * x) * gate * (1 - gate);
             }
             add_to(sum, d);
-            store<T>(d_out, row * g.width + column, d);
-        }
+            store<T>(d_out, at(row), d);
+        });
         store<float>(band_sums, item * N, sum);
     }
 }
@@ -215,13 +244,15 @@ cudaError_t gw_kernel_add_bands(gw_queue queue, const float *band_sums, size_t b
 }
 
 cudaError_t gw_kernel_norm(gw_queue queue, gw_norm n) {
-    return launch(queue, for_warps(n.rows), INSTANCE(norm, queue, n.width), n);
+    bool is_wide = queue.half && n.width % 8 == 0 && n.width > 1024;
+    return launch(queue, for_warps(n.rows),
+                  is_wide ? norm<bf16, 8, 8> : INSTANCE(norm, queue, n.width), n);
 }
 
 /* Packs of 4, since the threads of a band would be too few with 8. */
 cudaError_t gw_kernel_norm_backward(gw_queue queue, gw_norm n, gw_norm_gradients gradients,
                                     float *band_sums) {
-    return launch(queue, {gw_band_count(n.rows), BLOCK_THREADS, GW_BAND_ROWS * sizeof(row_facts)},
+    return launch(queue, {gw_band_count(n.rows), BLOCK_THREADS, STUDIED_ROWS * sizeof(row_facts)},
                   INSTANCE_OF(norm_backward, queue, n.width, 4), n, gradients, band_sums);
 }
 

@@ -36,16 +36,13 @@ static gw_status count_devices(int *count, gw_error *error) {
     return GW_OK;
 }
 
-static gw_status check_training(int count, gw_error *error) {
-    for (int ordinal = 0; ordinal < count; ordinal++) {
-        int capability = 0;
-        cudaDeviceGetAttribute(&capability, cudaDevAttrComputeCapabilityMajor, ordinal);
-        if (capability < OLDEST_CAPABILITY)
-            return gw_fail(error, GW_INVALID,
-                           "cuda:%d is older than Ampere, the oldest that the trainer supports "
-                           "(CUDA_VISIBLE_DEVICES can hide it)",
-                           ordinal);
-    }
+static gw_status check_training(int ordinal, gw_error *error) {
+    int capability = 0;
+    cudaDeviceGetAttribute(&capability, cudaDevAttrComputeCapabilityMajor, ordinal);
+    if (capability < OLDEST_CAPABILITY)
+        return gw_fail(error, GW_INVALID,
+                       "cuda:%d is older than Ampere, the oldest that the trainer supports",
+                       ordinal);
     const gw_cublas *cublas;
     return gw_cuda_load_blas(&cublas, error);
 }
@@ -65,7 +62,7 @@ void gw_cuda_destroy(gw_device *device) {
     free(cuda);
 }
 
-static gw_status prepare_to_compute(gw_cuda *cuda, gw_error *error) {
+static gw_status prepare_to_compute(gw_cuda *cuda, const char *name, gw_error *error) {
     GW_TRY(gw_cuda_status(cuda,
                           cudaStreamCreateWithPriority(&cuda->stream, cudaStreamNonBlocking, 0),
                           "creating a stream", error));
@@ -73,18 +70,24 @@ static gw_status prepare_to_compute(gw_cuda *cuda, gw_error *error) {
     for (size_t i = 0; i < GW_FENCE_COUNT; i++)
         GW_TRY(gw_cuda_status(cuda, gw_cuda_create_event(&cuda->fences[i]), "creating an event",
                               error));
-    return gw_cuda_create_blas(cuda, error);
+    GW_TRY(gw_cuda_create_blas(cuda, error));
+    GW_TRY(gw_cuda_prove_fused_attention(cuda, error));
+    int version = 0; /* cuBLAS promises the same bits only within one */
+    cuda->cublas->cublasGetVersion(cuda->blas, &version);
+    gw_format(cuda->device.kind, sizeof cuda->device.kind, "cuda/cublas-%d.%d.%d%s/%s",
+              version / 10000, version / 100 % 100, version % 100,
+              cuda->fuses_attention ? "" : "/unfused", name);
+    return GW_OK;
 }
 
 static gw_status prepare(gw_cuda *cuda, bool computes, gw_error *error) {
     struct cudaDeviceProp facts;
     GW_TRY(gw_cuda_status(cuda, cudaSetDevice(cuda->ordinal), "starting", error));
     GW_TRY(gw_cuda_status(cuda, cudaGetDeviceProperties(&facts, cuda->ordinal), "starting", error));
-    gw_format(cuda->device.kind, sizeof cuda->device.kind, "cuda/%s", facts.name);
     cuda->block_limit = (uint32_t)facts.multiProcessorCount * BLOCKS_PER_PROCESSOR;
-    if (computes)
-        GW_TRY(prepare_to_compute(cuda, error));
     GW_TRY(gw_cuda_create_pools(cuda, error));
+    if (computes)
+        GW_TRY(prepare_to_compute(cuda, facts.name, error));
     return gw_cuda_create_staging(cuda, error);
 }
 
@@ -106,6 +109,7 @@ static gw_status open_device(int ordinal, gw_device **device, gw_error *error) {
 }
 
 static gw_status open_staging(int ordinal, gw_staging **staging, gw_error *error) {
+    GW_KEEP_CONTEXT();
     gw_device *device;
     GW_TRY(create(ordinal, false, &device, error));
     *staging = device->staging;

@@ -62,7 +62,7 @@ static void embed(gw_device *device, const gw_embedding *embedding) {
 static void embed_backward(gw_device *device, const gw_embedding *gradients) {
     gw_cuda *cuda = gw_cuda_enter(device);
     uint32_t *tokens =
-        gw_device_allocate(device, gw_token_rows(gradients->tokens) * sizeof *tokens);
+        gw_device_allocate(device, 2 * gw_token_rows(gradients->tokens) * sizeof *tokens);
     if (tokens)
         gw_cuda_check(cuda, gw_kernel_embed_backward(gw_cuda_queue(cuda), *gradients, tokens),
                       "the embedding's gradient");
@@ -199,7 +199,7 @@ static void combine(gw_device *device, const gw_mixture *mixture, bool accumulat
 
 static void cross_entropy(gw_device *device, const gw_cross_entropy *loss) {
     gw_cuda *cuda = gw_cuda_enter(device);
-    float *losses = gw_device_allocate(device, gw_token_rows(loss->tokens) * sizeof *losses);
+    float *losses = gw_device_allocate(device, loss->rows * sizeof *losses);
     if (losses)
         gw_cuda_check(cuda, gw_kernel_cross_entropy(gw_cuda_queue(cuda), *loss, losses),
                       "the loss");

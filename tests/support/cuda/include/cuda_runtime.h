@@ -16,11 +16,11 @@
 #define __device__
 #define __shared__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct dim3 {
-    unsigned x;
-    dim3(unsigned size = 1) : x(size) {
+    unsigned x, y;
+    dim3(unsigned size = 1, unsigned rows = 1) : x(size), y(rows) {
     }
 };
 
@@ -37,7 +37,11 @@ struct cudaLaunchConfig_t {
     cudaStream_t stream;
 };
 
-cudaError_t emulated_launch(const cudaLaunchConfig_t &config, std::function<void()> thread);
+cudaError_t emulated_launch(const cudaLaunchConfig_t &config, size_t shared_limit_bytes,
+                            std::function<void()> thread);
+
+/* How much shared memory a kernel may have: 48 KiB unless it has asked for more. */
+size_t &emulated_shared_limit(void (*kernel)());
 
 /* Fails if GRADWIRE_EMULATION_NO_KERNELS is a part of that source file's name. */
 cudaError_t emulated_find_kernels(const char *file);
@@ -49,6 +53,16 @@ static cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, Kernel 
     return emulated_find_kernels(__BASE_FILE__);
 }
 
+enum cudaFuncAttribute {
+    cudaFuncAttributeMaxDynamicSharedMemorySize = 8
+};
+
+template <typename Kernel>
+static cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute attribute, int bytes) {
+    emulated_shared_limit(reinterpret_cast<void (*)()>(kernel)) = static_cast<size_t>(bytes);
+    return cudaSuccess;
+}
+
 template <typename... Parameters, typename... Arguments>
 static cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config,
                                       void (*kernel)(Parameters...), Arguments... arguments) {
@@ -56,15 +70,25 @@ static cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config,
                   "a kernel's parameters take 4 KiB at most");
     if (cudaError_t code = emulated_find_kernels(__BASE_FILE__))
         return code;
-    return emulated_launch(*config, [kernel, copies = std::tuple<Parameters...>(arguments...)] {
-        std::apply(kernel, copies);
-    });
+    return emulated_launch(
+        *config, emulated_shared_limit(reinterpret_cast<void (*)()>(kernel)),
+        [kernel, copies = std::tuple<Parameters...>(arguments...)] { std::apply(kernel, copies); });
 }
 
 void __syncthreads();
 
 /* Waits for the whole warp, and returns the 32 words that its lanes brought. */
 const uint64_t *emulated_warp_exchange(unsigned mask, uint64_t word);
+
+inline void __syncwarp() {
+    emulated_warp_exchange(0xffffffffU, 0);
+}
+
+/* PTX's cp.async, cp.async.wait_all, ldmatrix.x4 and mma.m16n8k16. */
+void copy_async(void *to, const void *from, bool exist);
+void await_copies();
+void emulated_ldmatrix(const void *row, bool transposed, uint32_t *matrices);
+void emulated_mma(float *c, const uint32_t *a, uint32_t b0, uint32_t b1);
 
 template <typename T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
     uint64_t word = 0;
