@@ -6,6 +6,8 @@
 #include "common/base/memory.h"
 #include "common/base/trace.h"
 
+#define DEVICE_BUFFERS 32U /* for all servers, since a device encodes many chunks in one launch */
+
 typedef enum buffer_state {
     FREE,
     ENCODING,
@@ -49,6 +51,8 @@ struct gw_chunk_encoder {
 
     /* These belong to a device's encoding thread. */
     gw_task_queue on_device; /* send buffers that the device is still working on */
+    uint32_t device_chunks;  /* their number */
+    uint32_t device_bucket;  /* and their place in the outbox's queue */
     gw_task device_failed;
     gw_error device_fault;
 };
@@ -155,26 +159,47 @@ static void device_failed(void *context) {
     encoder->outlet.failed(encoder->outlet.context, &encoder->device_fault);
 }
 
-/* A device is given all that is waiting before we wait for the device. */
-static void encode_on_device(void *context) {
-    send_buffer *taken = context;
-    gw_chunk_encoder *encoder = taken->encoder;
+static void keep_copy(void *context) {
+    send_buffer *done = context;
+    memcpy(done->kept, done->place, chunk_of(done)->bytes);
+    done->task.run = finish_encoding;
+    gw_loop_post(done->encoder->exchange->loop, &done->task);
+}
+
+static void await_device(gw_chunk_encoder *encoder) {
     gw_staging *staging = encoder->exchange->caller.staging;
+    gw_codec_threads *threads = &encoder->exchange->codec_threads;
     gw_loop *loop = encoder->exchange->loop;
-    begin_encoding(taken);
-    gw_task_queue_push(&encoder->on_device, &taken->task);
-    if (gw_lane_has_backlog(encoder->exchange->codec_threads.device_encoder))
-        return;
     if (encoder->device_fault.status == GW_OK && staging->encoded(staging, &encoder->device_fault))
         gw_loop_post(loop, &encoder->device_failed);
     /* The encoder may be freed as soon as its last send buffer is back. */
     gw_task_queue encoded = encoder->on_device;
     encoder->on_device = (gw_task_queue){0};
-    for (gw_task *task; (task = gw_task_queue_pop(&encoded)); gw_loop_post(loop, task)) {
+    encoder->device_chunks = 0;
+    for (gw_task *task; (task = gw_task_queue_pop(&encoded));) {
         const send_buffer *done = task->context;
-        if (done->kept)
-            memcpy(done->kept, done->place, chunk_of(done)->bytes);
+        if (done->kept) {
+            task->run = keep_copy;
+            gw_lane_post(threads->lanes[done->header.chunk % threads->count], task);
+        } else {
+            gw_loop_post(loop, task);
+        }
     }
+}
+
+/* A device is given all of a bucket's waiting chunks at once. They do not wait for the next bucket,
+ * whose gradients it may not have computed yet. */
+static void encode_on_device(void *context) {
+    send_buffer *taken = context;
+    gw_chunk_encoder *encoder = taken->encoder;
+    if (encoder->device_chunks > 0 && encoder->device_bucket != taken->outgoing.queue_index)
+        await_device(encoder);
+    encoder->device_bucket = taken->outgoing.queue_index;
+    encoder->device_chunks++;
+    begin_encoding(taken);
+    gw_task_queue_push(&encoder->on_device, &taken->task);
+    if (!gw_lane_has_backlog(encoder->exchange->codec_threads.device_encoder))
+        await_device(encoder);
 }
 
 Gw__Contribution *gw_chunk_encoder_take(gw_chunk_encoder *encoder, uint32_t index) {
@@ -232,6 +257,8 @@ gw_status gw_chunk_encoder_create(gw_exchange *exchange, gw_encoder_outlet outle
     gw_chunk_encoder *encoder = *out;
     /* Each thread encodes one chunk while another is being sent. */
     uint32_t each = 2 * (uint32_t)GW_DIVIDE_UP(exchange->threads, layout->server_count);
+    if (!exchange->caller.staging->in_host_memory)
+        each = GW_MAX(each, GW_DIVIDE_UP(DEVICE_BUFFERS, layout->server_count));
     *encoder = (gw_chunk_encoder){exchange, layout, outlet, .server_buffer_count = each,
                                   .device_failed = {device_failed, encoder}};
     gw_staging_needs needs = {layout->bucket_count, layout->server_count * each,

@@ -12,6 +12,8 @@
 #include "worker/exchange/host_sum.h"
 #include "worker/exchange/window.h"
 
+#define DEVICE_ENCODING_US 500 /* mostly the wait for a gap between a GPU's other kernels */
+
 typedef struct server_link {
     gw_server_links *links;
     uint32_t server;
@@ -237,6 +239,8 @@ static gw_status connect_link(server_link *link, const Gw__Plan *plan, uint32_t 
     if (server->paces)
         link->window = gw_window_for(&link->links->exchange->plan.participant.layout, link->server,
                                      workers, link->links->host_sum != NULL);
+    link->window.encoding_us =
+        link->links->exchange->caller.staging->in_host_memory ? 0 : DEVICE_ENCODING_US;
     greeting.ping = server->paces ? (uint64_t)gw_now_us() : 0;
     if (server->pulses)
         send_timed(link, greeting, NULL);

@@ -9,15 +9,13 @@ gw_status gw_codec_threads_start(gw_codec_threads *threads, uint32_t count, bool
         GW_TRY(gw_lane_create("gw-codec", &threads->lanes[threads->count], error));
     if (!has_device)
         return GW_OK;
-    GW_TRY(gw_lane_create("gw-encode", &threads->device_encoder, error));
-    return gw_lane_create("gw-decode", &threads->device_decoder, error);
+    return gw_lane_create("gw-encode", &threads->device_encoder, error);
 }
 
 void gw_codec_threads_stop(gw_codec_threads *threads) {
+    gw_lane_destroy(threads->device_encoder); /* first, since it gives work to the others */
     for (uint32_t i = 0; i < threads->count; i++)
         gw_lane_destroy(threads->lanes[i]);
-    gw_lane_destroy(threads->device_encoder);
-    gw_lane_destroy(threads->device_decoder);
     free(threads->lanes);
 }
 
@@ -31,7 +29,5 @@ gw_lane *gw_codec_threads_encoder(gw_codec_threads *threads) {
 }
 
 gw_lane *gw_codec_threads_decoder(gw_codec_threads *threads) {
-    if (threads->device_decoder || threads->count == 1)
-        return threads->device_decoder;
-    return next_lane(threads);
+    return threads->count == 1 && !threads->device_encoder ? NULL : next_lane(threads);
 }

@@ -1,14 +1,14 @@
-/* The threads on which an exchange encodes, adds and decodes. Only the loop's thread gives them
- * work. */
+/* The threads on which an exchange encodes, adds and decodes. Only the loop's thread calls these
+ * functions. */
 #pragma once
 
 #include "common/sum/adder.h"
 
-/* A device's staging takes one thread in each direction, and both may wait for the device. */
+/* A device's staging encodes on a thread of its own, which waits for the backward pass. */
 typedef struct gw_codec_threads {
     gw_lane **lanes;
     uint32_t count, next;
-    gw_lane *device_encoder, *device_decoder; /* NULL for gradients in host memory */
+    gw_lane *device_encoder; /* NULL for gradients in host memory */
 } gw_codec_threads;
 
 /* `*threads` starts as zeros. Stop them even after a failure. */

@@ -24,7 +24,7 @@ gw_window gw_window_for(const gw_layout *layout, uint32_t server, uint32_t worke
 
 /* Twice what the link holds, so that a rate which only the window limits doubles with each trip. */
 uint64_t gw_window_bytes(const gw_window *window) {
-    double held = window->rate * (double)window->least_delay_us;
+    double held = window->rate * (double)(window->least_delay_us + window->encoding_us);
     double wanted = 2 * held + (double)(LEAST_CHUNKS * window->chunk_bytes);
     return (uint64_t)GW_MIN(wanted, (double)GW_MAX(window->limit_bytes, 2 * window->chunk_bytes));
 }

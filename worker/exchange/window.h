@@ -24,6 +24,7 @@ typedef struct gw_window {
 
     int64_t pinged_us, least_delay_us; /* of a round trip; 0 until it is known */
     bool is_connected;
+    int64_t encoding_us; /* that a chunk spends in the window before it reaches the link */
 } gw_window;
 
 /* `carries_sums` is for a stream of partial sums, which are larger than one slot's chunks. */
