@@ -192,6 +192,16 @@ static gw_status run_joined(gw_invocation *invocation, gw_local_options *options
     return status;
 }
 
+/* A script may use those that the built-in trainer cannot. */
+static int count_gpus(void) {
+    const gw_backend_module *module;
+    gw_error no_gpu;
+    int count;
+    return gw_module_find_gpus((gw_device_choice){GW_BACKEND_CUDA, -1}, &module, &count, &no_gpu)
+               ? 0
+               : count;
+}
+
 static gw_status count_workers(gw_local_options *options, gw_program *program, gw_error *error) {
     if (gw_program_is_launcher(program->command)) {
         if (options->workers > 1)
@@ -201,10 +211,7 @@ static gw_status count_workers(gw_local_options *options, gw_program *program, g
         options->workers = 1;
         return GW_OK;
     }
-    gw_device_survey survey;
-    gw_error no_gpu;
-    gw_device_choice any_gpu = {GW_BACKEND_CUDA, -1};
-    program->gpus = gw_device_survey_machine(any_gpu, &survey, &no_gpu) ? 0 : survey.gpus;
+    program->gpus = count_gpus();
     if (options->workers > 0)
         return GW_OK;
     options->workers = (uint64_t)GW_CLAMP(program->gpus, 1, GW_PROGRAM_COPY_LIMIT);
@@ -240,14 +247,15 @@ static char *const *split_off_command(gw_invocation *invocation) {
 static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *output = NULL, *token = NULL;
     uint64_t threads = 0;
-    gw_local_options options = {.servers = 1};
+    gw_local_options options = {.servers = UINT64_MAX};
     gw_program program = {split_off_command(invocation)};
     const gw_flag flags[] = {
         {"--workers", "N", GW_FLAG_COUNT, &options.workers,
          "copies of the command to start (default: one for each GPU, or 1)", 1,
          GW_PROGRAM_COPY_LIMIT},
         {"--servers", "N", GW_FLAG_COUNT, &options.servers,
-         "aggregation servers to start (default: 1; may be 0 with --join)", 0, GW_LOCAL_NODE_LIMIT},
+         "aggregation servers to start (default: 1, or up to 4 on GPUs; may be 0 with --join)", 0,
+         GW_LOCAL_NODE_LIMIT},
         {"--threads", "N", GW_FLAG_COUNT, &threads, "sets OMP_NUM_THREADS for each copy", 1, 1024},
         {"--output", "DIR", GW_FLAG_TEXT, &output,
          "for final/, checkpoints and metrics; a job goes on from what is there (default: "
@@ -270,6 +278,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
         return gw_fail(error, GW_INVALID,
                        "with a join token the results stay at the coordinator, so --output has no "
                        "use: run `gradwire fetch` there");
+    if (options.servers == UINT64_MAX)
+        options.servers = gw_local_usual_servers(!token && count_gpus() > 0);
     if (!token && options.servers == 0)
         return gw_fail(error, GW_INVALID, "--servers: a private cluster needs at least one");
     if (program.command) {

@@ -132,6 +132,8 @@ static gw_status size_cluster(gw_local_options *cluster, const gw_settings *sett
                      settings->workers.min, GW_MIN(cluster->workers, GW_LOCAL_NODE_LIMIT));
         return gw_settings_prefix_origin(settings, "workers.min", error);
     }
+    if (cluster->servers == 0)
+        cluster->servers = gw_local_usual_servers(cluster->survey.gpus > 0);
     if (cluster->threads == 0)
         cluster->threads = GW_MAX(gw_usable_cores() / cluster->workers, 1);
     return GW_OK;
@@ -166,13 +168,13 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     const char *path = NULL, *device = "auto", *output = NULL, *tls = NULL;
     const char *on_change_text = "error";
     gw_texts overrides = {0};
-    gw_local_options cluster = {.servers = 1, .is_followed = true};
+    gw_local_options cluster = {.is_followed = true};
     const gw_flag flags[] = {
         {"JOB.yaml", NULL, GW_FLAG_TEXT, &path, "the job file"},
         {"--workers", "N", GW_FLAG_COUNT, &cluster.workers,
          "workers to start (default: one for each GPU, or 1)", 1, GW_LOCAL_NODE_LIMIT},
         {"--servers", "N", GW_FLAG_COUNT, &cluster.servers,
-         "aggregation servers to start (default: 1)", 1, GW_LOCAL_NODE_LIMIT},
+         "aggregation servers to start (default: 1, or up to 4 on GPUs)", 1, GW_LOCAL_NODE_LIMIT},
         {"--threads", "N", GW_FLAG_COUNT, &cluster.threads,
          "for each worker (default: its share of the cores)", 1, 1024},
         {"--device", "DEVICE", GW_FLAG_TEXT, &device, "auto (the default), cpu, cuda or cuda:N"},

@@ -89,6 +89,10 @@ static gw_status start_coordinator(gw_local_cluster *cluster, gw_error *error) {
     return gw_child_start(&cluster->members->child, arguments, options->log.text, error);
 }
 
+uint64_t gw_local_usual_servers(bool has_gpus) {
+    return has_gpus ? GW_CLAMP(gw_usable_cores() / 4, 1, 4) : 1;
+}
+
 static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *error) {
     const gw_local_options *options = cluster->options;
     bool is_worker = node >= cluster->workers;
@@ -99,8 +103,7 @@ static gw_status start_node(gw_local_cluster *cluster, member *node, gw_error *e
               is_worker ? options->threads : GW_CLAMP(spare_cores, 1, 4));
     if (options->survey.gpus > 0)
         gw_format(device, sizeof device, "cuda:%d",
-                  options->device.ordinal >= 0 ? options->device.ordinal
-                                               : (int)node->number % options->survey.gpus);
+                  options->survey.ordinals[(int)node->number % options->survey.gpus]);
     const char *arguments[GW_CHILD_ARGUMENT_LIMIT] = {is_worker ? "worker" : "server",
                                                       "--json",
                                                       log_format(),

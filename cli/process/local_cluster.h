@@ -25,6 +25,9 @@ typedef struct gw_local_options {
     bool ends_with_input; /* the end of standard input counts as Ctrl-C */
 } gw_local_options;
 
+/* A GPU makes gradients faster than one server takes them, and leaves the cores to the servers. */
+uint64_t gw_local_usual_servers(bool has_gpus);
+
 typedef enum gw_local_phase {
     GW_LOCAL_STARTING,
     GW_LOCAL_RUNNING,
