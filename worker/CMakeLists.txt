@@ -6,7 +6,7 @@ else()
     set(gemm SOURCES gemm_plain.c)
 endif()
 gradwire_part(cpu DIRECTORY backend/cpu ${gemm}
-    SOURCES attention.c cpu.c layers.c matmul.c update.c
+    SOURCES attention.c cpu.c layers.c matmul.c team.c update.c
     KERNELS kernels.c
     USES gw_backend
     HIDES OpenMP::OpenMP_C)

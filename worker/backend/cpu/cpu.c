@@ -7,20 +7,25 @@
 #include "common/base/thread.h"
 #include "worker/backend/cpu/internal.h"
 
+typedef struct call {
+    gw_cpu *cpu;
+    gw_cpu_task *task;
+    const void *context;
+} call;
+
+static void run_task(const void *context, size_t index, uint32_t thread) {
+    const call *c = context;
+    omp_set_num_threads(1); /* or oneDNN would start threads of its own */
+    c->task(c->cpu, c->context, index, thread);
+}
+
 void gw_cpu_for_each(gw_cpu *cpu, size_t count, gw_cpu_task *task, const void *context) {
-    omp_set_num_threads(1); /* what oneDNN sees, in this thread and those below */
-    if (cpu->threads == 1 || count == 1) {
-        for (size_t index = 0; index < count; index++)
-            task(cpu, context, index, 0);
-        return;
-    }
-#pragma omp parallel for schedule(dynamic) num_threads(cpu->threads)
-    for (size_t index = 0; index < count; index++)
-        task(cpu, context, index, (uint32_t)omp_get_thread_num());
+    gw_team_run(cpu->team, count, run_task, &(call){cpu, task, context});
 }
 
 static void destroy(gw_device *device) {
     gw_cpu *cpu = gw_cpu_of(device);
+    gw_team_destroy(cpu->team);
     for (uint32_t i = 0; cpu->engines && i < cpu->threads; i++)
         gw_gemm_engine_destroy(cpu->engines[i]);
     gw_pool_destroy(device->memory);
@@ -96,7 +101,7 @@ static gw_status prepare(gw_cpu *cpu, gw_error *error) {
     GW_TRY(GW_NEW(cpu->engines, cpu->threads, error));
     for (uint32_t i = 0; i < cpu->threads; i++)
         GW_TRY(gw_gemm_engine_create(&cpu->engines[i], error));
-    return GW_OK;
+    return gw_team_create(cpu->threads, &cpu->team, error);
 }
 
 gw_status gw_cpu_create(uint32_t threads, gw_device **device, gw_error *error) {

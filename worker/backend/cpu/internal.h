@@ -7,11 +7,13 @@
 #include "worker/backend/cpu/cpu.h"
 #include "worker/backend/cpu/gemm.h"
 #include "worker/backend/cpu/kernels.h"
+#include "worker/backend/cpu/team.h"
 
 typedef struct gw_cpu {
     gw_device device;
     const gw_cpu_kernels *kernels;
     uint32_t threads;
+    gw_team *team;
     gw_gemm_engine **engines; /* [thread] */
     uint64_t memory_bytes;
     atomic_bool gemm_failed;
