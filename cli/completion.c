@@ -61,7 +61,8 @@ static void offer_commands(const line *l) {
     for (const gw_command *const *command = gw_commands; *command; command++) {
         const char *name = (*command)->name;
         size_t length = strcspn(name, " ");
-        if (l->count == 0)
+        bool is_repeated = command > gw_commands && !strncmp(name, command[-1]->name, length + 1);
+        if (l->count == 0 && !is_repeated)
             offer(l->typed, name, (int)length, "");
         else if (l->count == 1 && name[length] && strlen(l->words[0]) == length &&
                  strncmp(name, l->words[0], length) == 0)
@@ -166,6 +167,12 @@ static void complete(const char *text) {
     if (l.count == 0 || gw_command_find(&invocation, &ignored) != GW_OK) {
         offer_commands(&l);
         return;
+    }
+    for (int at = 0; at < l.count; at++) {
+        if (strcmp(l.words[at], "--") == 0) { /* the user's own command follows */
+            puts(PATHS);
+            return;
+        }
     }
     l.count = invocation.count;
     memmove(l.words, invocation.arguments, (size_t)l.count * sizeof *l.words);

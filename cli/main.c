@@ -71,6 +71,7 @@ gw_status gw_command_find(gw_invocation *invocation, gw_error *error) {
     gw_format(two_words, sizeof two_words, "%s %s", words[0],
               invocation->count > 1 ? words[1] : "");
     gw_suggestion suggestion = {words[0], .best = synonym(words[0])};
+    bool is_group = false;
     for (size_t i = 0; gw_commands[i]; i++) {
         const char *name = gw_commands[i]->name;
         size_t first_length = strcspn(name, " ");
@@ -83,8 +84,9 @@ gw_status gw_command_find(gw_invocation *invocation, gw_error *error) {
                                           .arguments = words + length};
             return GW_OK;
         }
-        if (begins)
+        if (begins && !is_group) /* the first of a group stands for it */
             suggestion = (gw_suggestion){words[0], .best = name};
+        is_group |= begins;
         gw_suggestion_consider(&suggestion, name);
     }
     if (suggestion.best)

@@ -82,7 +82,7 @@ def test_every_command_has_help_and_the_manual_has_its_options(command):
         (["server", "--join", "a", "--coordinator", "127.0.0.1:1"], "takes the place of"),
         (["up", "--advertise", "host:1"], "without a port"),
         (["up", "--ttl", "0s"], "--ttl"),
-        (["token"], "did you mean 'token"),
+        (["token"], "did you mean 'token create'?"),
         (["token", "create"], "has not run `gradwire up` here"),
         (["coordinator", "--listen=127.0.0.1:0", "--state=s", "--authority=a"], "needs --tls"),
         (["drain"], "NODE is missing"),

@@ -216,7 +216,8 @@ def completions(line):
 
 def test_completion_has_every_command_and_option_of_the_help():
     commands = re.findall(r"^  (\w+(?: \w+)?)  ", gradwire("--help").stdout, re.MULTILINE)
-    assert completions("") == [name.split()[0] for name in commands]
+    assert completions("") == list(dict.fromkeys(name.split()[0] for name in commands))
+    assert completions("run -- python ") == [":paths"]
     assert completions("bench r") == ["reduce"]
     for name in commands:
         options = re.findall(r"^  (--\S+)", gradwire(*name.split(), "--help").stdout, re.MULTILINE)
