@@ -50,6 +50,12 @@ static void show(follower *self) {
     gw_run_output_show_job(self->output, status.name);
 }
 
+/* A lost rank fails the hook's job, which its launcher may yet begin again. */
+static bool is_open(const Gw__JobStatus *job) {
+    return !gw_job_state_is_final(job->state) ||
+           (job->state == GW__JOB_STATE__JOB_STATE_FAILED && !job->is_program);
+}
+
 static gw_status look(follower *self, gw_status_list *jobs, gw_error *error) {
     GW_TRY(gw_list_jobs(&self->channel, jobs, error));
     uint64_t steps = 0;
@@ -58,7 +64,7 @@ static gw_status look(follower *self, gw_status_list *jobs, gw_error *error) {
     for (size_t i = 0; i < jobs->count; i++) {
         newest = jobs->items[i];
         steps += newest->step;
-        has_open_job |= !gw_job_state_is_final(newest->state);
+        has_open_job |= is_open(newest);
     }
     gw_local_cluster_note_step(self->cluster, steps);
     gw_local_cluster_note_open_job(self->cluster, has_open_job);

@@ -380,16 +380,22 @@ static bool should_drain(const gw_local_cluster *cluster) {
            (worker == cluster->end && cluster->options->workers > 0);
 }
 
+/* The script at the other end of the input may have been signalled too, and be saving its job. */
+static bool is_still_served(const gw_local_cluster *cluster) {
+    return cluster->options->ends_with_input && !cluster->has_input_ended &&
+           cluster->has_open_job && gw_now_ms() < cluster->deadline_ms;
+}
+
 static void drain(gw_local_cluster *cluster) {
     if (cluster->phase == GW_LOCAL_RUNNING) {
-        if (cluster->stop_requests && cluster->options->workers > 0)
+        if (cluster->stop_requests && (cluster->options->workers > 0 || is_still_served(cluster)))
             gw_log(GW_LOG_INFO,
                    "waiting up to %s for the workers to save; Ctrl-C again stops at once",
                    gw_duration_text(SAVE_MS / 1e3).text);
         cluster->phase = GW_LOCAL_DRAINING;
         ask_to_leave(cluster, cluster->workers, cluster->end, SAVE_MS);
     }
-    if (cluster->phase == GW_LOCAL_DRAINING &&
+    if (cluster->phase == GW_LOCAL_DRAINING && !is_still_served(cluster) &&
         !may_yet_leave(cluster, cluster->workers, cluster->end)) {
         cluster->phase = GW_LOCAL_DRAINED;
         cluster->deadline_ms = GW_NEVER;

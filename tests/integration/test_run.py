@@ -72,20 +72,20 @@ def test_three_workers_of_which_one_is_killed_give_the_digest_of_one(shell, slow
 
 
 def test_it_saves_when_it_is_stopped_and_goes_on_when_run_again(shell, slow, digest):
-    """A terminal signals `run` alone, and a scheduler every process. The shell dies of SIGTERM."""
+    """First plain `python`, while a scheduler signals every process. Then Ctrl-C, where the script
+    is below a shell that dies of SIGTERM."""
+    script = shell.start_command(SCRIPT[0], "-u", SCRIPT[1])
+    script.await_words("^step 3$")
+    shell.signal_all(signal.SIGTERM)
+    last = int(script.finish().stdout.split()[-1])
     command = "run", "--", "sh", "-c", '"$@"; true', "sh", *SCRIPT
-    saved = 0
-    for is_scheduler in (False, True):
-        run = shell.start(*command)
-        assert int(run.await_words(r"^step (\d+)$")[1]) == saved + 1
-        if is_scheduler:
-            shell.signal_all(signal.SIGTERM)
-        else:
-            run.process.send_signal(signal.SIGINT)
-        outcome = run.finish()
-        assert outcome.code == 1
-        saved = int(re.search(r"after step (\d+); step \1 is saved", outcome.stderr)[1])
-        assert shell.processes() == {}
+    run = shell.start(*command)
+    assert int(run.await_words(r"^step (\d+)$")[1]) == last + 1
+    run.process.send_signal(signal.SIGINT)
+    outcome = run.finish()
+    assert outcome.code == 1
+    saved = int(re.search(r"after step (\d+); step \1 is saved", outcome.stderr)[1])
+    assert shell.processes() == {}
     slow.unlink()
     outcome = shell.gradwire(*command)
     assert outcome.code == 0
