@@ -9,9 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from cluster import PROGRAM, ROOT
+from cluster import BUILD, PROGRAM, ROOT
 from jobs import Outcome, is_running, wait_until
-from programs import LIBRARY
 
 SCRIPT = [sys.executable, ROOT / "tests/support/paced_script.py"]
 
@@ -60,7 +59,7 @@ class Shell:
         } | {
             "XDG_STATE_HOME": str(self.state.parent),
             "XDG_CACHE_HOME": str(home / "cache"),
-            "GRADWIRE_LIBRARY": str(LIBRARY),
+            "GRADWIRE_LIBRARY": str(BUILD / "lib/libgradwire.so"),
             "PYTHONPATH": str(ROOT / "python"),
             "GLOO_SOCKET_IFNAME": "lo",
         }

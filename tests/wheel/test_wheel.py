@@ -7,11 +7,13 @@ import shutil
 import sys
 import sysconfig
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from cluster import BUILD, PROGRAM, Cluster, last_json
 from installed import attempt, run
+from shells import Shell
 
 SITE = BUILD.absolute().parent
 MODULE = SITE / "gradwire/lib/libgradwire-cuda.so"
@@ -46,6 +48,13 @@ def test_it_installs_and_trains_on_a_debian_that_has_only_python(wheel, bare_deb
         "-c",
         "from gradwire import _paths, _system as s; s.load(_paths.library())",
     )
+
+
+def test_its_own_openssl_and_grpc_make_and_admit_a_token(tmp_path):
+    with closing(Shell(tmp_path / "home")) as shell:
+        token = shell.start("up", "--json", "--listen=127.0.0.1:0").ready()["token"]
+        outcome = shell.gradwire("run", "--join", token, "--", "echo", "joined")
+        assert (outcome.code, outcome.stdout) == (0, "joined\n")
 
 
 def test_no_bundled_library_defines_a_symbol_that_another_copy_could():
