@@ -123,9 +123,9 @@ def hide_behind(lab, hidden, router):
         (hidden, "ip address add 192.168.7.2/24 dev eth0"),
         (hidden, "ip route add default via 192.168.7.1"),
         (router, "ip address add 192.168.7.1/24 dev eth0"),
-        (router, "sysctl net.ipv4.ip_forward=1"),
+        (router, "echo 1 > /proc/sys/net/ipv4/ip_forward"),
     ]:
-        subprocess.run([*lab.on(host), *command.split()], check=True, capture_output=True)
+        subprocess.run([*lab.on(host), "sh", "-c", command], check=True)
     rule = ["iptables", "-t", "nat", "-A", "POSTROUTING", "-s", "192.168.7.2", "-j", "MASQUERADE"]
     if subprocess.run([*lab.on(router), *rule], check=False).returncode != 0:
         pytest.skip("iptables cannot translate addresses here")
