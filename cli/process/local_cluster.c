@@ -153,6 +153,8 @@ static gw_status start_program(gw_local_cluster *cluster, member *worker, gw_err
 static bool is_wanted(const gw_local_cluster *cluster, const member *one) {
     if (one->is_retired || (one != cluster->members && cluster->address.port == 0))
         return false;
+    if (is_program(cluster, one)) /* not earlier, when Ctrl-C would kill it without notice */
+        return cluster->phase == GW_LOCAL_RUNNING;
     return cluster->phase < (one >= cluster->workers ? GW_LOCAL_DRAINING : GW_LOCAL_STOPPED);
 }
 
