@@ -81,9 +81,6 @@ static void *follow(void *context) {
 
 static gw_status run_cluster(const gw_local_options *options, gw_node_options *node,
                              follower *following, gw_error *error) {
-    /* Idle threads that spin would take the cores from the other processes. */
-    if (options->workers * options->threads > gw_usable_cores())
-        setenv("OMP_WAIT_POLICY", "passive", 0);
     GW_TRY(gw_local_cluster_start(options, &following->cluster, &node->coordinator, error));
     following->channel =
         (gw_channel){node, GW_DEFAULT_TIMEOUT, {check_cluster, following}, .was_reached = true};

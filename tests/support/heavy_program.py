@@ -15,7 +15,7 @@ import gradwire.torch
 torch.set_num_threads(1)
 torch.manual_seed(0)
 model = nn.Linear(4, 1)
-model.ballast = nn.Parameter(torch.randn(1_000_000), requires_grad=False)
+model.register_buffer("ballast", torch.randn(1_000_000))
 optimizer = torch.optim.AdamW([model.weight, model.bias], lr=1e-3)
 job = gradwire.torch.Elastic(sys.argv[1], model, optimizer, steps=int(sys.argv[2]), slots=2)
 for _ in job.run(lambda step, slot: model(torch.randn(3, 4)).square().mean()):
