@@ -14,13 +14,17 @@ namespace {
 constexpr float LOG2_E = 1.44269504F;
 constexpr uint32_t GROUP = 64; /* heads whose keys and values fit the GPU's cache together */
 
-/* The rows of a tile that a warp meets at once: as many as the registers have room for, which for
- * narrow heads is more on Hopper. The bits do not depend on it. */
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900
-template <int W, bool DROPS> constexpr int BACKWARD_STEP = DROPS || W == 64 ? 16 : 32;
+constexpr bool IS_HOPPER = false;
 #else
-template <int W, bool DROPS> constexpr int BACKWARD_STEP = DROPS ? 16 : 32;
+constexpr bool IS_HOPPER = true;
 #endif
+
+/* The rows of a tile that a warp meets at once, and the blocks that share a processor. Both are as
+ * many as the registers have room for, which is more on Hopper. The bits depend on neither. */
+template <int W, bool DROPS>
+constexpr int BACKWARD_STEP = DROPS || (W == 64 && !IS_HOPPER) ? 16 : 32;
+template <int W, bool DROPS> constexpr int FORWARD_BLOCKS = W == 128 && !DROPS && IS_HOPPER ? 3 : 2;
 
 /* The rows of one head that a block owns. */
 struct share {
@@ -182,7 +186,7 @@ template <typename Combine> GW_DEVICE float across_row(float value, Combine comb
 }
 
 template <int W, bool DROPS>
-__global__ void __launch_bounds__(TILE_THREADS, W == 64 || DROPS ? 2 : 3) attend(gw_attention a) {
+__global__ void __launch_bounds__(TILE_THREADS, (FORWARD_BLOCKS<W, DROPS>)) attend(gw_attention a) {
     using tiles = head_tiles<W>;
     using results = typename tiles::results;
     constexpr int STEP = DROPS ? 32 : tiles::TILE_ROWS;
