@@ -99,7 +99,6 @@ gw_status gw_cuda_prove_fused_attention(gw_cuda *cuda, gw_error *error) {
         gw_log(GW_LOG_WARN,
                "fused attention gives wrong numbers on cuda:%d, so a slower kind is used",
                cuda->ordinal);
-    GW_TRY(gw_device_finish(device, error));
-    gw_pool_trim(device->memory);
-    return GW_OK;
+    gw_cuda_destroy_pools(cuda); /* so that the trial does not count in any job's figures */
+    return gw_cuda_create_pools(cuda, error);
 }

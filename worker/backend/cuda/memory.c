@@ -75,11 +75,12 @@ static void destroy_marks(gw_cuda_marks *marks) {
     while (marks->count > 0)
         cudaEventDestroy(marks->spare[--marks->count]);
     free(marks->spare);
+    *marks = (gw_cuda_marks){0};
 }
 
 void gw_cuda_destroy_pools(gw_cuda *cuda) {
-    gw_pool_destroy(cuda->device.memory);
-    gw_pool_destroy(cuda->device.pinned_memory);
+    GW_DROP(cuda->device.memory, gw_pool_destroy);
+    GW_DROP(cuda->device.pinned_memory, gw_pool_destroy);
     destroy_marks(&cuda->device_marks);
     destroy_marks(&cuda->pinned_marks);
 }
