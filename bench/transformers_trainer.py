@@ -26,10 +26,10 @@ WARM_UP, VOCABULARY, LENGTH = 5, 1024, 64
 
 # Whether it has adapters, the width, the samples in a batch, and the batches in a step.
 SETTINGS = {
-    "all weights, 1 slot": (False, 192, 8, 1),
-    "all weights, 4 slots": (False, 128, 3, 4),
-    "LoRA, 1 slot": (True, 256, 6, 1),
-    "LoRA, 4 slots": (True, 128, 3, 4),
+    "all weights, 1 slot": (False, 192, 10, 1),
+    "all weights, 4 slots": (False, 128, 4, 4),
+    "LoRA, 1 slot": (True, 256, 8, 1),
+    "LoRA, 4 slots": (True, 128, 5, 4),
 }
 
 
