@@ -1,10 +1,10 @@
 """CUDA workers in real jobs: under the emulation, and on a GPU where there is one."""
 
-import ctypes
 import re
 
 import pytest
 from cluster import BUILD, last_json
+from gpu import has_gpu
 from jobs import gradwire, result_of, wait_until, weights_digest
 from reference import (
     ALL_SHAPES,
@@ -24,14 +24,6 @@ LLAMA = {**ODD, "model.family": "llama"}
 MIXTRAL = {**ODD, "model.family": "mixtral", "model.experts": 5}
 
 needs_emulation = pytest.mark.skipif(not EMULATION.exists(), reason="the emulation was not built")
-
-
-def has_gpu():
-    try:
-        usable = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-    except OSError:
-        return False
-    return usable and (BUILD / "lib" / "libgradwire-cuda.so").exists()
 
 
 @pytest.fixture(
@@ -212,7 +204,7 @@ def test_auto_never_takes_the_emulation(job):
 
 @pytest.mark.skipif(has_gpu(), reason="this machine has a GPU")
 def test_without_a_gpu_auto_says_why_it_takes_the_cpu_and_cuda_is_refused(job):
-    reasons = "no NVIDIA driver|built without the CUDA Toolkit|finds no GPU"
+    reasons = "no NVIDIA driver|built without nvcc|finds no GPU"
     assert re.search(f"on the CPU, since .*({reasons})", job.train(device="auto").stderr)
     outcome = job.attempt(device="cuda")
     assert outcome.code == 2
