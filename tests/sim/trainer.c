@@ -100,7 +100,8 @@ static gw_status serve(trainer *self, gw_error *error) {
 }
 
 FAKE(gw_train);
-void fake_gw_train(const gw_worker_resources *resources, const gw_assignment *assignment) {
+gw_status fake_gw_train(const gw_worker_resources *resources, const gw_assignment *assignment,
+                        gw_error *device_fault) {
     const Gw__Assignment *message = assignment->message;
     const sim_job *job = sim_job_with_id(message->job_id);
     trainer self = {sim_as_worker(sim.running)};
@@ -127,6 +128,7 @@ void fake_gw_train(const gw_worker_resources *resources, const gw_assignment *as
     self.worker->has_replica = false; /* it may have loaded one after its release */
     gw_checkpoint_free(&self.identity);
     sim_thread_allow_hangs(false);
+    return GW_OK;
 }
 
 static void gave_up(void *context, const gw_error *why) {
