@@ -38,7 +38,7 @@ static const struct {
 static json_t *line_before(gw_mapped_file file, size_t end, size_t *start) {
     const uint8_t *newline = memrchr(file.bytes, '\n', end - 1);
     *start = newline ? (size_t)(newline + 1 - file.bytes) : 0;
-    json_t *line = end - *start <= LINE_LIMIT_BYTES
+    json_t *line = end - *start <= (size_t)LINE_LIMIT_BYTES
                        ? json_loadb((const char *)file.bytes + *start, end - *start, 0, NULL)
                        : NULL;
     if (json_object_get(line, "step") && json_object_get(line, "exchange_seconds"))

@@ -9,6 +9,9 @@
 #include "worker/backend/cuda/fused_kernels.h"
 #include "worker/backend/cuda/head_tiles.cuh"
 
+/* Offsets within a sequence or a tile fit 32 bits, and wider ones would cost registers. */
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
+
 namespace {
 
 constexpr float LOG2_E = 1.44269504F;
@@ -465,3 +468,5 @@ cudaError_t gw_kernel_fused_attention_backward(gw_queue queue, gw_attention a,
                                                gw_fused_gradients gradients) {
     return FOR_SHAPE(backward, a)(queue, a, gradients);
 }
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

@@ -8,6 +8,9 @@
 
 #include "worker/backend/cuda/ptx.cuh"
 
+/* Offsets within a sequence or a tile fit 32 bits, and wider ones would cost registers. */
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
+
 constexpr int TILE_WARPS = 4, TILE_THREADS = TILE_WARPS * WARP;
 
 /* One head of one sequence. Beyond `count` rows and `width` columns, it reads as zeros. */
@@ -232,3 +235,5 @@ template <int W> struct head_tiles {
         }
     }
 };
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

@@ -157,7 +157,7 @@ cudaError_t gw_kernel_embed_backward(gw_queue queue, gw_embedding d, uint32_t *r
         auto slab = static_cast<uint32_t>(GW_MIN(SLAB_ROWS, rows - first));
         uint32_t *ends = row_tokens + rows;
         CUDA_TRY(launch(queue, for_warps(slab), find_ends, row_tokens + first, slab, ends));
-        CUDA_TRY(launch(queue, for_warps(slab * GW_DIVIDE_UP(d.width, WARP * n)),
+        CUDA_TRY(launch(queue, for_warps(size_t{slab} * GW_DIVIDE_UP(d.width, WARP * n)),
                         n == 4 ? add_to_tokens<4> : add_to_tokens<1>, d.token_table,
                         d.x + first * d.width, row_tokens + first, ends, slab, d.width, d.pad));
     }
