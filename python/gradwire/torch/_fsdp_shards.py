@@ -1,7 +1,7 @@
 """Averages this rank's shards of the gradients with the same shards of the other machines."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -56,6 +56,7 @@ class ShardAverager:
         self._indices = {entry.name: index for index, entry in enumerate(manifest(parameters))}
         self._travelling: dict[str, Tensor] = {}
         self._waits_for_end: set[str] = set()
+        self._failure: Error | None = None
 
     @property
     def is_in_step(self) -> bool:
@@ -86,10 +87,22 @@ class ShardAverager:
         if not _local(gradient).is_contiguous():
             gradient = gradient.clone(memory_format=torch.contiguous_format)
         if not self._travelling:
-            self.rank.start(1)
+            self._try(lambda: self.rank.start(1))
         self._travelling[name], parameter.grad = gradient, None
         if name in self._indices:
-            self._push(self._indices[name], _local(gradient))
+            self._try(lambda: self._push(self._indices[name], _local(gradient)))
+
+    def _try(self, call: Callable[[], object]) -> None:
+        """Leaves a failure of the job to `finish`.
+
+        The ranks of a machine hear of it at different moments. One that raised at once would leave
+        the others waiting in FSDP's next collective.
+        """
+        try:
+            if not self._failure:
+                call()
+        except Error as error:
+            self._failure = error
 
     def _push(self, index: int, values: Tensor) -> None:
         self.rank.connection.memory[index] = values
@@ -104,6 +117,8 @@ class ShardAverager:
         for name in reversed(list(self._parameters)):
             if name not in self._travelling:
                 self._send(name)
+        if self._failure:
+            raise self._failure
         flags = torch.tensor([*used, has_late], dtype=torch.float32, device=self._device)
         self._push(_FLAGS, flags)
         self.outcome = self._with_global_rank(self.rank.commit())
