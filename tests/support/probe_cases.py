@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from gradwire.torch._description import Seeding
+from gradwire.torch._loader import Loaders
 from gradwire.torch._parts import Parts
 from gradwire.torch._program import Options, Program
 
@@ -61,7 +62,7 @@ def describe(name, precision, seed=0, labels=10, smoothing=0.0):
     device = torch.device("cpu")
     options = Options(100, 2, 0, None, False, True, device, Seeding(device), frozenset())
     parts = Parts(model, torch.optim.SGD(model.parameters()), {})
-    return Program(parts, options).describe(loss_of, None)
+    return Program(parts, options, Loaders(options.slots, options.seed)).describe(loss_of, None)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ class Training:
         return torch.cat([p.detach().flatten() for p in self.model.parameters()]).tolist()
 
 
-def train(script, name="job", stop=None, how="break", gate=None):
+def train(script, name="job", stop=None, how="raise", gate=None):
     """Leaves after the step `stop`. While the file `gate` exists, steps are slow."""
     training, applied = Training(script), []
     state = {"scheduler": training.scheduler, "smoother": training.smoother}
@@ -115,8 +115,8 @@ def train(script, name="job", stop=None, how="break", gate=None):
         applied.append(step)
         if gate and os.path.exists(gate):
             time.sleep(0.05)
-        if step == stop and how == "break":
-            break
+        if step == stop and how == "raise":
+            raise ZeroDivisionError
         if step == stop and how == "hang":
             time.sleep(600)
         if step == stop:
