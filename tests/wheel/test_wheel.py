@@ -117,7 +117,8 @@ def test_the_cuda_module_links_nothing_of_cuda():
 
 def test_the_codecs_have_machine_code_from_turing_to_blackwell_and_ptx_for_later(cuobjdump):
     for chip in (75, 80, 90, 100, 120):
-        assert "encode_int8" in run(cuobjdump, "--dump-elf-symbols", f"-arch=sm_{chip}", MODULE)
+        symbols = run(cuobjdump, "--dump-elf-symbols", f"-arch=sm_{chip}", MODULE)
+        assert re.search(r"codecs_cu\w+encode", symbols)
     assert "sm_120.ptx" in run(cuobjdump, "--list-ptx", MODULE)
 
 

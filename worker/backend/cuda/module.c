@@ -38,8 +38,10 @@ static gw_status count_devices(int *count, gw_error *error) {
 
 static gw_status check_training(int ordinal, gw_error *error) {
     int capability = 0;
-    cudaDeviceGetAttribute(&capability, cudaDevAttrComputeCapabilityMajor, ordinal);
-    if (capability < OLDEST_CAPABILITY)
+    /* A device that does not answer gives its real error when it is opened. */
+    cudaError_t code =
+        cudaDeviceGetAttribute(&capability, cudaDevAttrComputeCapabilityMajor, ordinal);
+    if (code == cudaSuccess && capability < OLDEST_CAPABILITY)
         return gw_fail(error, GW_INVALID,
                        "cuda:%d is older than Ampere, the oldest that the trainer supports",
                        ordinal);
