@@ -12,7 +12,7 @@
 #include "common/base/random.h"
 #include "worker/backend/select.h"
 #include "worker/model/decoder.h"
-#include "worker/model/replica.h"
+#include "worker/model/optimizer.h"
 
 enum {
     WARM_UP_STEPS = 2,
@@ -52,7 +52,7 @@ static gw_status prepare(uint32_t batch, gw_error *error) {
     size_t tokens = (size_t)batch * (shape.positions + 1);
     float *values;
     GW_TRY(gw_parameters_init(&parameters, &shape, error));
-    GW_TRY(gw_replica_init(&replica, device, &parameters, false, error));
+    GW_TRY(gw_replica_init(&replica, device, &parameters, (gw_replica_options){1}, error));
     GW_TRY(gw_decoder_create(device, &parameters, (size_t)batch * shape.positions, GW_KEEP_ALL,
                              &decoder, error));
     GW_TRY(GW_NEW(values, parameters.tensors[GW_TOKEN_TABLE].count, error));

@@ -62,8 +62,8 @@ static void fill(bench *b, uint64_t step) {
 static float error_bound(const bench *b) {
     /* A scale that is a power of two may double the first. topk's residual brings the last step's
      * rounding back. */
-    static const float roundings[GW_CODEC_COUNT] = {0,          0x1p-9F,  0x1p-12F,
-                                                    1.5F / 127, 1.5F / 7, 2.0F / 127};
+    static const float roundings[GW_JOB_CODEC_COUNT] = {0,          0x1p-9F,  0x1p-12F,
+                                                        1.5F / 127, 1.5F / 7, 2.0F / 127};
     return 2 * roundings[b->codec] + (float)(b->options.world + 2) * 0x1p-24F;
 }
 

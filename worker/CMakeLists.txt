@@ -15,7 +15,7 @@ gradwire_part(devices DIRECTORY backend SOURCES select.c USES gw_backend gw_modu
 add_subdirectory(backend/cuda)
 gradwire_part(model
     SOURCES activations.c attention.c decoder.c dropout.c generator.c head.c linear.c mlp.c
-            parameters.c replica.c rotary.c router.c
+            muon.c optimizer.c parameters.c replica.c rotary.c router.c
     USES gw_backend)
 
 if(GRADWIRE_BACKENDS_ONLY)
@@ -53,7 +53,8 @@ gradwire_part(huggingface
     USES gw_formats gw_model
     HIDES gw_wire PkgConfig::jansson)
 gradwire_part(trainer
-    SOURCES data_digest.c data_input.c demands.c feed.c host_copy.c identity.c inputs.c metrics.c
-            model_input.c saver.c schedule.c steps.c trainer.c uploaded_inputs.c weights.c worker.c
+    SOURCES data_digest.c data_input.c demands.c feed.c host_copy.c identity.c inputs.c
+            local_slot.c manifest.c metrics.c model_input.c passes.c rounds.c saver.c schedule.c
+            steps.c trainer.c uploaded_inputs.c weights.c worker.c
     USES gw_data gw_huggingface gw_metrics gw_model gw_runtime
     HIDES PkgConfig::jansson)

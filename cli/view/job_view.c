@@ -47,6 +47,8 @@ static void add_metrics(json_t *object, const Gw__Metrics *m) {
 /* Says what limits the job's speed. */
 static void add_pace(json_t *object, const Gw__JobStatus *status) {
     const Gw__Metrics *m = status->metrics;
+    if (status->local_steps)
+        json_object_set_new(object, "local_steps", json_integer((json_int_t)status->local_steps));
     if (m && m->bytes_raw)
         json_object_set_new(object, "times",
                             json_pack("{s:o, s:o, s:o, s:o, s:o, s:o, s:o}", "seconds_per_step",
@@ -162,13 +164,14 @@ gw_job_times_text gw_job_times(const Gw__JobStatus *status) {
 static void print_pace(const Gw__JobStatus *status) {
     if (status->state != GW__JOB_STATE__JOB_STATE_RUNNING)
         return;
-    gw_print_row("last step", "%s", gw_job_times(status).text);
+    gw_print_row(status->local_steps ? "last round" : "last step", "%s", gw_job_times(status).text);
     if (status->slowest_worker[0])
         gw_print_row("slowest", "%s, which computed for %s", status->slowest_worker,
                      gw_span_text(status->slowest_seconds).text);
     if (status->network_seconds > 0)
-        gw_print_row("network", "%s of a step, in which every worker only waits",
-                     gw_span_text(status->network_seconds).text);
+        gw_print_row("network", "%s of a %s, in which every worker only waits",
+                     gw_span_text(status->network_seconds).text,
+                     status->local_steps ? "round" : "step");
 }
 
 static void print_events(const Gw__JobStatus *status) {
@@ -190,6 +193,8 @@ void gw_job_print_summary(const Gw__JobStatus *status) {
                  status->is_pausing ? ", and about to pause" : "");
     gw_print_row("step", status->steps ? "%" PRIu64 " of %" PRIu64 : "%" PRIu64, status->step,
                  status->steps);
+    if (status->local_steps)
+        gw_print_row("local steps", "%" PRIu64 " in a round", status->local_steps);
     if (status->resumed_step)
         gw_print_row("resumed",
                      status->resumed_step < status->steps

@@ -58,6 +58,43 @@ GW_SHARED gw_scale gw_scale_for(uint32_t largest_magnitude_bits, int32_t limit, 
     return scale;
 }
 
+/* log8 has the blocks of int8. It rounds a value's bits, which are a logarithm that is straight
+ * between powers of two, to one of 255 evenly spaced levels. The byte 0 stands for 0. A block's
+ * header is the bits of its lowest level, and in the lowest five of those the spacing's exponent.
+ */
+#define GW_LOG8_SHIFT_MASK 31U
+
+/* A slot's levels are coarser than a mean's, so that the sum of several packs into fewer bits. */
+#define GW_LOG8_SLOT_SHIFT 19U
+
+/* A value's bits, which for a negative one count as a NaN's. */
+GW_SHARED uint32_t gw_log8_bits(float value, float weight) {
+    uint32_t bits = gw_float_bits(value * (weight == 0 ? 1 : weight));
+    return bits > 0x80000000U ? GW_F32_NAN : bits & GW_F32_MAGNITUDE;
+}
+
+/* `least` is of the values that are not 0. Returns the finest spacing that reaches both. */
+GW_SHARED uint32_t gw_log8_header(uint32_t least, uint32_t largest, float weight) {
+    if (largest == 0 || largest >= (127U + 127U) << 23)
+        return largest == 0 ? 0 : GW_F32_NAN;
+    uint32_t shift = weight == 0 ? GW_FRACTION_BITS : GW_LOG8_SLOT_SHIFT;
+    while (((largest - 1) >> shift) + 1 - (least >> shift) > 254)
+        shift++;
+    return least >> shift << shift | shift;
+}
+
+/* Every byte of a block that is not finite is 1, which decodes as the header's NaN. */
+GW_SHARED uint32_t gw_log8_byte(uint32_t header, uint32_t bits, uint32_t noise) {
+    uint32_t shift = header & GW_LOG8_SHIFT_MASK;
+    if (header == GW_F32_NAN || bits == 0)
+        return header == GW_F32_NAN;
+    return 1 + ((bits - (header - shift) + (noise << (shift - GW_FRACTION_BITS))) >> shift);
+}
+
+/* The bits that a byte other than 0 stands for. `byte` may be a scalar or a vector. */
+#define GW_LOG8_LEVEL(header, byte)                                                                \
+    (((header) & ~GW_LOG8_SHIFT_MASK) + (((byte)-1) << ((header)&GW_LOG8_SHIFT_MASK)))
+
 /* Turns `word`, a scalar or a vector that holds lanes 0 to 127, into 32 random bits for each.
  * `block_key` is gw_random(rounding key, block). In int8 the low half rounds the block's value at
  * that lane, and the high half the one 128 further on. In int4 each group has 32 lanes, and the

@@ -17,15 +17,17 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 /* Few enough to stay in the first cache. */
 #define TILE_VALUES ((size_t)4 * GW_BLOCK_VALUES)
 
-const char *const gw_codec_names[GW_CODEC_COUNT + 1] = {"none", "bf16", "fp16", "int8",
-                                                        "int4", "topk", NULL};
+#define JOB_CODEC_NAMES "none", "bf16", "fp16", "int8", "int4", "topk"
+
+const char *const gw_codec_names[GW_CODEC_COUNT] = {JOB_CODEC_NAMES, "log8"};
+const char *const gw_job_codec_names[GW_JOB_CODEC_COUNT + 1] = {JOB_CODEC_NAMES, NULL};
 
 static const gw_codec_kernels *kernels(void) {
     return GW_ISA_SELECT(gw_codec_kernels, gw_isa_best());
 }
 
 gw_status gw_codec_from_name(const char *name, gw_codec *codec, gw_error *error) {
-    for (*codec = 0; *codec < GW_CODEC_COUNT; ++*codec)
+    for (*codec = 0; *codec < GW_JOB_CODEC_COUNT; ++*codec)
         if (strcasecmp(name, gw_codec_names[*codec]) == 0)
             return GW_OK;
     return gw_fail(error, GW_INVALID,
@@ -50,6 +52,7 @@ size_t gw_codec_bytes(gw_coding coding, size_t count) {
     case GW_CODEC_NONE:
         return 4 * count;
     case GW_CODEC_INT8:
+    case GW_CODEC_LOG8:
         return GW_ROUND_UP(count, 4) + blocks * GW_SCALE_BYTES;
     case GW_CODEC_INT4:
         return GW_DIVIDE_UP(count, GW_INT4_GROUP_VALUES) * GW_INT4_GROUP_BYTES;

@@ -17,10 +17,14 @@ typedef enum gw_codec {
     GW_CODEC_INT8,
     GW_CODEC_INT4,
     GW_CODEC_TOPK,
+    GW_CODEC_LOG8, /* for magnitudes; a job has one of those before it */
     GW_CODEC_COUNT
 } gw_codec;
 
-extern const char *const gw_codec_names[GW_CODEC_COUNT + 1]; /* ends with NULL */
+#define GW_JOB_CODEC_COUNT GW_CODEC_LOG8
+
+extern const char *const gw_codec_names[GW_CODEC_COUNT];
+extern const char *const gw_job_codec_names[GW_JOB_CODEC_COUNT + 1]; /* ends with NULL */
 
 gw_status gw_codec_from_name(const char *name, gw_codec *codec, gw_error *error);
 
@@ -43,9 +47,15 @@ gw_coding gw_coding_of(gw_codec codec, double ratio);
  * union of the slots' values, and is int8 if that is no larger. */
 gw_coding gw_coding_of_mean(gw_coding coding, uint32_t slots);
 
+/* How a job sends magnitudes, such as Adam's second moments. The integer codecs and fp16 would
+ * round the small ones to 0. */
+static inline gw_coding gw_coding_of_magnitudes(gw_coding coding) {
+    return (gw_coding){coding.codec == GW_CODEC_NONE ? GW_CODEC_NONE : GW_CODEC_LOG8};
+}
+
 /* Whether a slot's weight is folded into its values; see gw_run. */
 static inline bool gw_codec_folds_weight(gw_codec codec) {
-    return codec == GW_CODEC_INT8 || codec == GW_CODEC_INT4;
+    return codec == GW_CODEC_INT8 || codec == GW_CODEC_INT4 || codec == GW_CODEC_LOG8;
 }
 
 /* The encoded size of a run of `count` values, padded to a multiple of 4 bytes. */
@@ -77,8 +87,8 @@ typedef struct gw_run {
     const float *residual;
     float *next_residual;
 
-    /* Unless 0, int8 and int4 encode the values times this, which is 1 or more. Their scales are
-     * then powers of two, so that a sum of several such runs is made of small integers too. */
+    /* Unless 0, int8, int4 and log8 encode the values times this, which is 1 or more. Their scales
+     * are then powers of two, so that a sum of several such runs is made of small integers too. */
     float weight;
 
     uint16_t *halves; /* in place of `values`, if `type` has 16 bits */

@@ -8,7 +8,7 @@
 #define BF16_OVERFLOW_BITS 0x7f7f8000
 #define FP16_OVERFLOW_BITS 0x477ff000
 
-_Static_assert(GW_CODEC_COUNT == 6, "a new codec needs its branches here, and in cuda/codecs.cu");
+_Static_assert(GW_CODEC_COUNT == 7, "a new codec needs its branches here, and in cuda/codecs.cu");
 
 /* Gives each dense codec a loop of its own, by passing it to an inline function as a constant. */
 #define FOR_CODEC(codec, function, ...)                                                            \
@@ -16,6 +16,7 @@ _Static_assert(GW_CODEC_COUNT == 6, "a new codec needs its branches here, and in
      : (codec) == GW_CODEC_BF16 ? function(GW_CODEC_BF16, __VA_ARGS__)                             \
      : (codec) == GW_CODEC_FP16 ? function(GW_CODEC_FP16, __VA_ARGS__)                             \
      : (codec) == GW_CODEC_INT4 ? function(GW_CODEC_INT4, __VA_ARGS__)                             \
+     : (codec) == GW_CODEC_LOG8 ? function(GW_CODEC_LOG8, __VA_ARGS__)                             \
                                 : function(GW_CODEC_INT8, __VA_ARGS__))
 
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -36,8 +37,8 @@ GW_INLINE void prefetch_block(const float *values) {
 }
 
 GW_INLINE size_t block_bytes(gw_codec codec) {
-    return codec == GW_CODEC_INT8   ? GW_INT8_BLOCK_BYTES
-           : codec == GW_CODEC_INT4 ? GW_INT4_BLOCK_BYTES
+    return codec == GW_CODEC_INT8 || codec == GW_CODEC_LOG8 ? GW_INT8_BLOCK_BYTES
+           : codec == GW_CODEC_INT4                         ? GW_INT4_BLOCK_BYTES
                                     : GW_BLOCK_VALUES * (codec == GW_CODEC_NONE ? 4 : 2);
 }
 
@@ -118,6 +119,30 @@ GW_INLINE bool encode_int4_block(const float *values, float weight, uint64_t blo
     return finite;
 }
 
+/* These loops are left to the compiler, since they run only once in a round. */
+GW_INLINE bool encode_log8_block(const float *restrict values, float weight, uint64_t block_key,
+                                 uint8_t *restrict out) {
+    enum {
+        HALF = GW_BLOCK_VALUES / 2
+    };
+    uint32_t bits[GW_BLOCK_VALUES], below_least = UINT32_MAX, largest = 0;
+    for (size_t i = 0; i < GW_BLOCK_VALUES; i++) {
+        bits[i] = gw_log8_bits(values[i], weight);
+        below_least = GW_MIN(below_least, bits[i] - 1);
+        largest = GW_MAX(largest, bits[i]);
+    }
+    uint32_t header = gw_log8_header(below_least + 1, largest, weight);
+    memcpy(out, &header, GW_SCALE_BYTES);
+    out += GW_SCALE_BYTES;
+    for (uint32_t i = 0; i < HALF; i++) {
+        uint32_t noise = i;
+        GW_ROUNDING_NOISE(noise, block_key);
+        out[i] = (uint8_t)gw_log8_byte(header, bits[i], noise & 0xffff);
+        out[HALF + i] = (uint8_t)gw_log8_byte(header, bits[HALF + i], noise >> 16);
+    }
+    return header != GW_F32_NAN;
+}
+
 GW_INLINE bool encode_floats(gw_codec codec, const float *values, size_t count, uint8_t *out) {
     gw_ints largest = {0};
     for (size_t i = 0; i < count; i += GW_LANES) {
@@ -138,15 +163,16 @@ GW_INLINE bool encode_floats(gw_codec codec, const float *values, size_t count, 
 
 GW_INLINE bool encode_as(gw_codec codec, const gw_run *run, uint8_t *out) {
     size_t blocks = run->count / GW_BLOCK_VALUES;
-    if (codec != GW_CODEC_INT8 && codec != GW_CODEC_INT4)
+    if (!gw_codec_folds_weight(codec))
         return encode_floats(codec, run->values, blocks * GW_BLOCK_VALUES, out);
     bool finite = true;
     for (size_t block = 0; block < blocks; block++, out += block_bytes(codec)) {
         const float *values = run->values + block * GW_BLOCK_VALUES;
         uint64_t key = gw_random(run->rounding_key, run->first_block + block);
         prefetch_block(values);
-        finite &= codec == GW_CODEC_INT8 ? encode_int8_block(values, run->weight, key, out)
-                                         : encode_int4_block(values, run->weight, key, out);
+        finite &= codec == GW_CODEC_INT8   ? encode_int8_block(values, run->weight, key, out)
+                  : codec == GW_CODEC_LOG8 ? encode_log8_block(values, run->weight, key, out)
+                                           : encode_int4_block(values, run->weight, key, out);
     }
     return finite;
 }
@@ -167,11 +193,21 @@ GW_INLINE gw_floats decode_int4(const uint8_t *block, size_t i) {
     return __builtin_convertvector(integers, gw_floats) * scale_at(group);
 }
 
+GW_INLINE gw_floats decode_log8(const uint8_t *block, size_t i) {
+    uint32_t header;
+    gw_bytes stored;
+    memcpy(&header, block, sizeof header);
+    memcpy(&stored, block + GW_SCALE_BYTES + i, sizeof stored);
+    gw_words bytes = (gw_words)gw_widen_bytes(stored) & 0xff;
+    return (gw_floats)(GW_LOG8_LEVEL(header, bytes) & (gw_words)(bytes != 0));
+}
+
 GW_INLINE gw_floats decode_vector(gw_codec codec, const uint8_t *restrict block, size_t i) {
     return codec == GW_CODEC_NONE   ? gw_load(block + 4 * i)
            : codec == GW_CODEC_BF16 ? gw_load_bf16(block + 2 * i)
            : codec == GW_CODEC_FP16 ? gw_load_fp16(block + 2 * i)
            : codec == GW_CODEC_INT4 ? decode_int4(block, i)
+           : codec == GW_CODEC_LOG8 ? decode_log8(block, i)
                                     : gw_load_int8(block + GW_SCALE_BYTES + i) * scale_at(block);
 }
 

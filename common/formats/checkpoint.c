@@ -7,7 +7,7 @@
 
 #include "common/base/memory.h"
 
-#define FORMAT_VERSION 3
+#define FORMAT_VERSION 4
 
 static char *dump(const json_t *document, size_t flags, gw_error *error) {
     char *text = json_dumps(document, flags);

@@ -36,6 +36,8 @@ static bool can_be_compared(const gw_key *key, const gw_settings *then, const gw
         return !then->data.validation.path.text[0] && !now->data.validation.path.text[0];
     if (strcmp(key->name, "exchange.ratio") == 0)
         return now->exchange.codec == GW_CODEC_TOPK;
+    if (strncmp(key->name, "outer.", strlen("outer.")) == 0)
+        return gw_settings_have_rounds(then) && gw_settings_have_rounds(now);
     if (strncmp(key->name, "model.", strlen("model.")) == 0 ||
         strcmp(key->name, "train.slots") == 0)
         return gw_settings_origin(then, key->name) && gw_settings_origin(now, key->name);
@@ -60,7 +62,10 @@ void gw_change_compare_settings(gw_change *change, const gw_settings *then,
                  {"train.precision", GW_CHANGE_TRAINING},
                  {"train.seed", GW_CHANGE_TRAINING},
                  {"train.aux_weight", GW_CHANGE_TRAINING},
+                 {"train.local_steps", GW_CHANGE_TRAINING},
+                 {"optimizer.kind", GW_CHANGE_MODEL},
                  {"optimizer.", GW_CHANGE_TRAINING},
+                 {"outer.", GW_CHANGE_TRAINING},
                  {"exchange.codec", GW_CHANGE_TRAINING},
                  {"exchange.ratio", GW_CHANGE_TRAINING}};
     for (const gw_key *key = gw_keys; key < gw_keys + gw_key_count; key++) {

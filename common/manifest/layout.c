@@ -76,7 +76,7 @@ static bool fill(gw_layout *layout, const gw_cuts *cuts) {
 
 gw_status gw_layout_init(gw_layout *layout, const gw_cuts *cuts, gw_error *error) {
     *layout = (gw_layout){0};
-    if ((unsigned)cuts->coding.codec >= GW_CODEC_COUNT)
+    if ((unsigned)cuts->coding.codec >= GW_JOB_CODEC_COUNT)
         return gw_fail(error, GW_INVALID, "the plan's codec, number %d, is unknown here",
                        (int)cuts->coding.codec);
     if (cuts->coding.codec == GW_CODEC_TOPK &&

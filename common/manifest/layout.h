@@ -20,10 +20,12 @@ typedef struct gw_cuts {
     size_t tensor_count, chunk_count, bucket_count, server_count;
     uint64_t *tensor_values;
     uint32_t *chunk_values, *chunk_servers, *bucket_chunks;
-    const int *is_exact; /* [tensor], or NULL if none is */
+    const int *is_exact, *is_magnitude; /* [tensor], or NULL if none is */
 } gw_cuts;
 
 static inline gw_coding gw_cuts_coding(const gw_cuts *cuts, size_t tensor) {
+    if (cuts->is_magnitude && cuts->is_magnitude[tensor])
+        return gw_coding_of_magnitudes(cuts->coding);
     return cuts->is_exact && cuts->is_exact[tensor] ? (gw_coding){GW_CODEC_NONE} : cuts->coding;
 }
 
@@ -36,7 +38,7 @@ typedef struct gw_chunk {
     const gw_span *spans;
     uint32_t span_count, values, bytes, result_bytes, bucket, server;
     uint64_t offset; /* of its bytes among all chunks', which no other cuts would change */
-    gw_coding coding, result_coding; /* the job's, unless its tensors are exact */
+    gw_coding coding, result_coding; /* the job's, unless its tensors are exact or magnitudes */
 } gw_chunk;
 
 typedef struct gw_range {

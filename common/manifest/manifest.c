@@ -45,7 +45,7 @@ gw_status gw_manifest_check(gw_manifest manifest, gw_error *error) {
         if (tensor->n_shape > GW_DIMENSION_LIMIT)
             return gw_fail(error, GW_INVALID, "tensor %s has %zu dimensions; the limit is %d",
                            tensor->name, tensor->n_shape, GW_DIMENSION_LIMIT);
-        if (tensor->type != GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32 && !gw_tensor_is_exact(tensor))
+        if ((unsigned)tensor->type > GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32_MAGNITUDE)
             return gw_fail(error, GW_INVALID, "tensor %s is not of type float32", tensor->name);
         total += gw_tensor_values(tensor);
     }
@@ -105,7 +105,7 @@ gw_status gw_rank_check(const Gw__FixedRank *rank, gw_error *error) {
         return gw_fail(error, GW_INVALID,
                        "rank %u does not fit a world of %u (ranks count from 0; the limit is %u)",
                        rank->rank, rank->world, GW_SLOT_LIMIT);
-    if ((unsigned)rank->codec >= GW_CODEC_COUNT)
+    if ((unsigned)rank->codec >= GW_JOB_CODEC_COUNT)
         return gw_fail(error, GW_INVALID, "codec number %d is unknown here", (int)rank->codec);
     if (rank->ratio != 0 && !(rank->ratio >= GW_LEAST_RATIO && rank->ratio <= 1))
         return gw_fail(error, GW_INVALID, "the ratio must be from %g to 1, not %g", GW_LEAST_RATIO,
@@ -118,7 +118,9 @@ gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error 
     if (plan->n_chunk_servers != plan->n_chunk_values || plan->n_slot_workers == 0 ||
         plan->n_slot_workers > GW_SLOT_LIMIT || plan->step == 0 || plan->in_flight == 0 ||
         (plan->n_slot_summers > 0 && plan->n_slot_summers != plan->n_slot_workers) ||
-        (plan->n_tensor_is_exact > 0 && plan->n_tensor_is_exact != plan->n_tensor_values))
+        (plan->n_tensor_is_exact > 0 && plan->n_tensor_is_exact != plan->n_tensor_values) ||
+        (plan->n_tensor_is_magnitude > 0 && plan->n_tensor_is_magnitude != plan->n_tensor_values) ||
+        plan->local_steps > GW_LOCAL_STEP_LIMIT)
         return gw_fail(error, GW_INVALID, "the plan is malformed");
     gw_cuts cuts = {.coding = {(gw_codec)plan->codec, plan->kept},
                     .slots = (uint32_t)plan->n_slot_workers,
@@ -130,6 +132,7 @@ gw_status gw_layout_from_plan(gw_layout *layout, const Gw__Plan *plan, gw_error 
                     .chunk_values = plan->chunk_values,
                     .chunk_servers = plan->chunk_servers,
                     .bucket_chunks = plan->bucket_chunks,
-                    .is_exact = plan->n_tensor_is_exact ? plan->tensor_is_exact : NULL};
+                    .is_exact = plan->n_tensor_is_exact ? plan->tensor_is_exact : NULL,
+                    .is_magnitude = plan->n_tensor_is_magnitude ? plan->tensor_is_magnitude : NULL};
     return gw_layout_init(layout, &cuts, error);
 }

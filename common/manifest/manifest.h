@@ -1,6 +1,7 @@
 /* A job's tensors: names, shapes and types in a fixed order, which every worker must share. */
 #pragma once
 
+#include "common/base/rounds.h"
 #include "common/manifest/layout.h"
 #include "common/wire/protocol.h"
 
@@ -18,10 +19,6 @@ gw_status gw_manifest_check(gw_manifest manifest, gw_error *error);
 
 uint64_t gw_tensor_values(const Gw__Tensor *tensor);
 
-static inline bool gw_tensor_is_exact(const Gw__Tensor *tensor) {
-    return tensor->type == GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32_EXACT;
-}
-
 /* Names the first difference, and both owners. */
 gw_status gw_manifest_compare(gw_manifest theirs, const char *their_name, gw_manifest ours,
                               const char *our_name, gw_error *error);
@@ -31,6 +28,10 @@ gw_status gw_rank_check(const Gw__FixedRank *rank, gw_error *error);
 
 static inline gw_coding gw_rank_coding(const Gw__FixedRank *rank) {
     return gw_coding_of((gw_codec)rank->codec, rank->ratio != 0 ? rank->ratio : GW_DEFAULT_RATIO);
+}
+
+static inline gw_rounds gw_plan_rounds(const Gw__Plan *plan) {
+    return (gw_rounds){plan->local_steps, plan->last_step};
 }
 
 /* The layout that a peer's plan describes. */

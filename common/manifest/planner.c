@@ -116,7 +116,8 @@ gw_status gw_cuts_plan(const gw_plan_request *request, gw_cuts *cuts, gw_error *
                       .tensor_count = request->tensor_count,
                       .tensor_values = request->tensor_values,
                       .server_count = request->server_count,
-                      .is_exact = request->is_exact};
+                      .is_exact = request->is_exact,
+                      .is_magnitude = request->is_magnitude};
     planner p = {.request = request, .cuts = cuts, .tensors_left = request->tensor_count};
     for (size_t i = 0; i < request->tensor_count; i++)
         p.total_values += request->tensor_values[i];

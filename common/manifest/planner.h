@@ -15,9 +15,9 @@ typedef struct gw_plan_request {
     uint64_t *tensor_values; /* borrowed by the cuts */
     const double *server_weights;
     uint32_t slots;
-    uint64_t bucket_bytes; /* of fp32; 0 chooses by the model's size */
-    const int *is_exact;   /* as in the cuts, which borrow it */
-    uint64_t chunk_bytes;  /* the most that suits the links; 0 if they are not known */
+    uint64_t bucket_bytes;              /* of fp32; 0 chooses by the model's size */
+    const int *is_exact, *is_magnitude; /* as in the cuts, which borrow them */
+    uint64_t chunk_bytes;               /* the most that suits the links; 0 if they are not known */
 } gw_plan_request;
 
 gw_status gw_cuts_plan(const gw_plan_request *request, gw_cuts *cuts, gw_error *error);

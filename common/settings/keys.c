@@ -10,6 +10,7 @@ static const char *const families[] = {"gpt2",  "llama", "mixtral", "mistral",
 static const char *const formats[] = {"text", "u16", "u32", "llmc", "npy", NULL};
 static const char *const truths[] = {"false", "true", NULL};
 static const char *const precisions[] = {"fp32", "bf16", NULL};
+static const char *const optimizers[] = {"adamw", "muon", NULL};
 static const char *const schedules[] = {"cosine", "linear", "constant", NULL};
 
 #define KEY(field) #field, offsetof(gw_settings, field)
@@ -56,6 +57,8 @@ const gw_key gw_keys[] = {
     {KEY(train.batch), GW_KEY_INTEGER, 1, 1 << 20, NULL, "sequences in a step, over all slots"},
     {KEY(train.slots), GW_KEY_INTEGER, 1, GW_SLOT_LIMIT, NULL,
      "fixed shares of the batch (default: the workers at the start)"},
+    {KEY(train.local_steps), GW_KEY_INTEGER, 1, GW_LOCAL_STEP_LIMIT, "1",
+     "steps that each slot takes by itself between two exchanges, for slow links"},
     {KEY(train.micro_batch), GW_KEY_INTEGER, 1, 1 << 20, NULL,
      "sequences in one pass (default: a slot's whole share)"},
     {KEY(train.recompute), GW_KEY_CHOICE, 0, 0, "false",
@@ -67,19 +70,26 @@ const gw_key gw_keys[] = {
     {KEY(train.eval_every), GW_KEY_INTEGER, 0, 1e10, "0",
      "steps between validations; 0 for only the last"},
 
+    {KEY(optimizer.kind), GW_KEY_CHOICE, 0, 0, "adamw",
+     "with muon, the blocks' matrices get Muon, and all else AdamW", optimizers},
     {KEY(optimizer.lr), GW_KEY_NUMBER, 0, 1e3, "1e-3",
      "the peak learning rate; with model.from, the default is " GW_FINE_TUNING_RATE},
     {KEY(optimizer.min_lr), GW_KEY_NUMBER, 0, 1e3, "0", "the rate that the schedule ends at"},
     {KEY(optimizer.warmup), GW_KEY_INTEGER, 0, 1e10, "0", "steps over which the rate rises"},
     {KEY(optimizer.schedule), GW_KEY_CHOICE, 0, 0, "cosine", "how the rate falls", schedules},
-    {KEY(optimizer.beta1), GW_KEY_NUMBER, 0, 1, "0.9", "AdamW's decay of the first moment", .below_most = true},
+    {KEY(optimizer.beta1), GW_KEY_NUMBER, 0, 1, "0.9", "AdamW's decay of the first moment, and Muon's momentum", .below_most = true},
     {KEY(optimizer.beta2), GW_KEY_NUMBER, 0, 1, "0.999", "AdamW's decay of the second moment", .below_most = true},
     {KEY(optimizer.eps), GW_KEY_NUMBER, 1e-30, 1, "1e-8", "what AdamW adds to its denominator"},
     {KEY(optimizer.weight_decay), GW_KEY_NUMBER, 0, 1e3, "0.01",
      "on tensors of two or more dimensions"},
     {KEY(optimizer.clip), GW_KEY_NUMBER, 0, 1e30, "1", "the largest gradient norm; 0 for no limit"},
 
-    {KEY(exchange.codec), GW_KEY_CHOICE, 0, 0, "int8", "how gradients travel", gw_codec_names},
+    {KEY(outer.lr), GW_KEY_NUMBER, 1e-6, 1e3, "0.7",
+     "with local steps: the rate at which the slots' mean change is applied"},
+    {KEY(outer.momentum), GW_KEY_NUMBER, 0, 1, "0.9",
+     "with local steps: its Nesterov momentum; with Muon, the default is " GW_MUON_OUTER_MOMENTUM, .below_most = true},
+
+    {KEY(exchange.codec), GW_KEY_CHOICE, 0, 0, "int8", "how gradients travel", gw_job_codec_names},
     {KEY(exchange.ratio), GW_KEY_NUMBER, GW_LEAST_RATIO, 1, "0.1", "topk: the share of values that is sent"},
     {KEY_AS("exchange.bucket", exchange.bucket_bytes), GW_KEY_BYTES, GW_LEAST_BUCKET_BYTES, 0x1p40,
      NULL, "fp32 bytes that leave together (default: 25 MiB, or less for a small model)"},
@@ -135,6 +145,7 @@ static const char *nearest_key(const char *name, size_t section_length) {
         {"learning_rate", "optimizer.lr"},
         {"batch_size", "train.batch"},
         {"warmup_steps", "optimizer.warmup"},
+        {"sync_every", "train.local_steps"},
         {"n_layer", "model.layers"},
         {"n_head", "model.heads"},
         {"n_embd", "model.width"},
@@ -159,8 +170,8 @@ static const char *nearest_key(const char *name, size_t section_length) {
 }
 
 gw_status gw_key_unknown(const char *name, gw_error *error) {
-    static const char *const sections[] = {"model",    "data",    "train",     "optimizer",
-                                           "exchange", "workers", "checkpoint"};
+    static const char *const sections[] = {"model", "data",     "train",   "optimizer",
+                                           "outer", "exchange", "workers", "checkpoint"};
     size_t section_length = strcspn(name, ".");
     char typed[64];
     gw_format(typed, sizeof typed, "%.*s", (int)section_length, name);

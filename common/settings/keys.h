@@ -7,6 +7,8 @@
  * one. */
 #define GW_FINE_TUNING_RATE "2e-5"
 
+#define GW_MUON_OUTER_MOMENTUM "0.8"
+
 typedef enum gw_key_kind {
     GW_KEY_NAME,
     GW_KEY_PATH,

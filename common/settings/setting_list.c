@@ -51,9 +51,17 @@ gw_status gw_settings_from_list(gw_settings *settings, Gw__Setting *const *items
 }
 
 static bool is_for_programs(const char *key) {
-    static const char *const prefixes[] = {"name",       "train.steps",     "train.slots",
-                                           "train.seed", "train.log_every", "train.eval_every",
-                                           "exchange.",  "workers.",        "checkpoint."};
+    static const char *const prefixes[] = {"name",
+                                           "train.steps",
+                                           "train.slots",
+                                           "train.seed",
+                                           "train.log_every",
+                                           "train.eval_every",
+                                           "train.local_steps",
+                                           "outer.",
+                                           "exchange.",
+                                           "workers.",
+                                           "checkpoint."};
     for (size_t i = 0; i < GW_COUNT(prefixes); i++)
         if (strncmp(key, prefixes[i], strlen(prefixes[i])) == 0)
             return true;

@@ -198,5 +198,9 @@ gw_status gw_settings_complete(gw_settings *settings, gw_error *error) {
     if (settings->model.from.text[0] && !gw_settings_origin(settings, "optimizer.lr"))
         GW_TRY(gw_settings_set(settings, "optimizer.lr", GW_FINE_TUNING_RATE,
                                "the default with model.from", ".", error));
+    if (settings->optimizer.kind == GW_OPTIMIZER_MUON && gw_settings_have_rounds(settings) &&
+        !gw_settings_origin(settings, "outer.momentum"))
+        GW_TRY(gw_settings_set(settings, "outer.momentum", GW_MUON_OUTER_MOMENTUM,
+                               "the default with Muon", ".", error));
     return gw_settings_check(settings, error);
 }

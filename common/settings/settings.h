@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/base/files.h"
+#include "common/base/rounds.h"
 #include "common/base/text.h"
 
 typedef enum gw_schedule {
@@ -10,6 +11,11 @@ typedef enum gw_schedule {
     GW_SCHEDULE_LINEAR,
     GW_SCHEDULE_CONSTANT
 } gw_schedule;
+
+typedef enum gw_optimizer_kind {
+    GW_OPTIMIZER_ADAMW,
+    GW_OPTIMIZER_MUON
+} gw_optimizer_kind;
 
 /* A share of the training data, or a file of its own. */
 typedef struct gw_validation {
@@ -36,13 +42,16 @@ typedef struct gw_settings {
     } data;
     struct {
         uint64_t steps, epochs, batch, slots, micro_batch, recompute, precision, seed, log_every,
-            eval_every;
+            eval_every, local_steps;
         double aux_weight;
     } train;
     struct {
         double lr, min_lr, beta1, beta2, eps, weight_decay, clip;
-        uint64_t warmup, schedule;
+        uint64_t kind, warmup, schedule;
     } optimizer;
+    struct {
+        double lr, momentum;
+    } outer;
     struct {
         uint64_t codec, bucket_bytes, in_flight, connections, timeout_ms, least_rate;
         double ratio;
@@ -73,6 +82,14 @@ gw_status gw_settings_complete(gw_settings *settings, gw_error *error);
 
 /* Checks that nothing is missing, and that the values agree with each other. */
 gw_status gw_settings_check(const gw_settings *settings, gw_error *error);
+
+static inline bool gw_settings_have_rounds(const gw_settings *settings) {
+    return settings->train.local_steps > 1;
+}
+
+static inline gw_rounds gw_settings_rounds(const gw_settings *settings) {
+    return (gw_rounds){settings->train.local_steps, settings->train.steps};
+}
 
 /* The time between two checkpoints, or 0 if they go by steps alone. */
 uint64_t gw_settings_checkpoint_interval_ms(const gw_settings *settings);

@@ -1,4 +1,4 @@
-/* A partial sum of int8 or int4 slots, without loss and in few bytes. Those slots' scales are
+/* A partial sum of int8, int4 or log8 slots, without loss and in few bytes. Their scales are
  * powers of two, so each block of the sum is a power of two times small integers. Stateless, so
  * safe on any thread. docs/protocol.md defines the bytes. */
 #pragma once

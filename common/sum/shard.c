@@ -22,6 +22,7 @@ typedef struct expectation {
 struct gw_shard {
     gw_layout layout;
     uint64_t job_id, generation;
+    gw_rounds rounds;
     gw_shard_scope scope;
     gw_shard_size size;
     uint32_t slots, first_slot;
@@ -102,6 +103,7 @@ gw_status gw_shard_create(const Gw__Plan *plan, gw_shard_scope scope, uint64_t h
     GW_TRY(GW_NEW(shard, 1, error));
     *shard = (gw_shard){.job_id = plan->job_id,
                         .generation = plan->generation,
+                        .rounds = gw_plan_rounds(plan),
                         .scope = scope,
                         .slots = (uint32_t)plan->n_slot_workers,
                         .hold_bytes = hold_bytes};
@@ -207,7 +209,8 @@ static gw_contribution *take_due(const gw_shard *shard, chunk_order *order) {
         end = &next->next;
     }
     if (order->next_slot == shard->slots)
-        *order = (chunk_order){order->step + 1, .next_slot = shard->first_slot};
+        *order = (chunk_order){gw_round_after(shard->rounds, order->step),
+                               .next_slot = shard->first_slot};
     return due;
 }
 

@@ -20,7 +20,8 @@ class Entry(NamedTuple):
     shape: Sequence[int]
     dtype: str = "float32"
     is_exact: bool = False
-    """Only for float32."""
+    is_magnitude: bool = False
+    """Both only for float32."""
 
 
 def count(name: str, value: int, bits: int = 64) -> int:
@@ -60,9 +61,9 @@ def manifest(entries: Sequence[Entry]) -> "ctypes.Array[_library.Tensor]":
         if len(shape) > _library.DIMENSION_LIMIT:
             shape = [count(f"the size of {entry.name}", math.prod(shape))]
         tensor.name = text("a tensor's name", entry.name)
-        tensor.type = (
-            _library.FLOAT32_EXACT if entry.is_exact else _library.ELEMENT_TYPES[entry.dtype]
-        )
+        tensor.type = _library.ELEMENT_TYPES[entry.dtype]
+        if entry.is_exact or entry.is_magnitude:
+            tensor.type = _library.FLOAT32_EXACT if entry.is_exact else _library.FLOAT32_MAGNITUDE
         tensor.dimensions = len(shape)
         tensor.shape[: len(shape)] = shape
     return tensors

@@ -23,7 +23,7 @@ DIMENSION_LIMIT = 8
 ShouldStop = ctypes.CFUNCTYPE(c_bool, c_void_p)
 Release = ctypes.CFUNCTYPE(None, c_size_t)
 ELEMENT_TYPES = {"float32": 0, "bfloat16": 2, "float16": 3}
-FLOAT32_EXACT = 1  # a gw_element_type, like those
+FLOAT32_EXACT, FLOAT32_MAGNITUDE = 1, 4  # each a gw_element_type, like those
 STEP = 0  # a gw_errand_kind
 SHARED_BYTES = 16384
 
@@ -69,6 +69,7 @@ class Step(ctypes.Structure):
         ("job_slots", c_uint32),
         ("slot_count", c_uint32),
         ("slots", POINTER(c_uint32)),
+        ("first_number", c_uint64),
     )
 
 
@@ -184,6 +185,7 @@ _INFALLIBLE: dict[str, list[Any]] = {
     "gw_exchange_close": [None, c_void_p],
     "gw_exchange_abort": [None, c_void_p, c_char_p],
     "gw_exchange_set_stream": [None, c_void_p, c_void_p],
+    "gw_exchange_suspend": [None, c_void_p, c_uint32],
     "gw_exchange_statistics": [POINTER(Statistics), c_void_p],
     "gw_elastic_close": [None, c_void_p, c_char_p],
     "gw_elastic_fail": [None, c_void_p, c_char_p],
@@ -191,7 +193,7 @@ _INFALLIBLE: dict[str, list[Any]] = {
     "gw_elastic_set_fingerprint": [None, c_void_p, c_uint64],
     "gw_elastic_set_metric": [None, c_void_p, c_int, c_double],
     "gw_elastic_stop": [None, c_void_p],
-    "gw_elastic_note_progress": [None, c_void_p],
+    "gw_elastic_note_progress": [c_bool, c_void_p],
     "gw_elastic_drain": [None, c_void_p],
 }
 

@@ -79,6 +79,9 @@ class Steps:
         self.connection.call("gw_exchange_reuse", self._exchange, slot, handle, is_reused)
         return handle if is_reused else None
 
+    def suspend(self, slot: int) -> None:
+        self.connection.use(self.connection.library.gw_exchange_suspend, self._exchange, slot)
+
     def wait(self, handle: _library.Handle) -> None:
         self.connection.call("gw_handle_wait", self._exchange, handle, -1)
 

@@ -40,6 +40,8 @@ class Step:
     slots: list[int]
     job_slots: int
     exchange: Steps
+    first_number: int
+    """Below `number` in a round of local steps."""
 
 
 def _convert(trait: Trait) -> _library.Trait:
@@ -120,7 +122,8 @@ class Worker:
                 return Chore.SHOW if errand.may_show else Chore(errand.kind)
             step = errand.step.contents
             exchange = Steps(self.connection, ctypes.c_void_p(errand.exchange))
-            return Step(step.number, step.slots[: step.slot_count], step.job_slots, exchange)
+            slots = step.slots[: step.slot_count]
+            return Step(step.number, slots, step.job_slots, exchange, step.first_number)
 
         return self.connection.use(read)
 
@@ -155,8 +158,10 @@ class Worker:
     def stop(self) -> None:
         self.connection.use(self.connection.library.gw_elastic_stop, self._pointer)
 
-    def note_progress(self) -> None:
-        self.connection.use(self.connection.library.gw_elastic_note_progress, self._pointer)
+    def note_progress(self) -> bool:
+        """Returns whether the errand is still wanted."""
+        note = self.connection.library.gw_elastic_note_progress
+        return bool(self.connection.use(note, self._pointer))
 
     def share(self, key: int, content: bytes) -> None:
         self.connection.call("gw_elastic_share", self._pointer, key, content, len(content))

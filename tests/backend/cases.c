@@ -273,6 +273,31 @@ static void update(trial *t, const uint32_t *s) {
     RUN(adamw, &step);
 }
 
+/* values, and what scales x: nothing, the clip, or its norm. It begins at an odd place. */
+static void blend(trial *t, const uint32_t *s) {
+    float *y = IN_OUT("y", FLOATS, s[0] + 1, 1);
+    gw_blend terms = {s[0], y + 1, 0.3F, IN("x", FLOATS, s[0], 1), -1.7F, y + 1, .clip = 2};
+    terms.bf16_out = (uint16_t *)IN_OUT("bf16", BF16_BITS, s[0] + 1, 1) + 1;
+    terms.square_sum = s[1] ? trial_given(t, "square sum", DOUBLES, READ, 1, &(double){30}) : NULL;
+    terms.normalises = s[1] == 2;
+    RUN(blend, &terms);
+    RUN(blend, &(gw_blend){s[0], OUT("copy", FLOATS, s[0]), 1, y});
+}
+
+/* m, n, k */
+static void ordered_matmul(trial *t, const uint32_t *s) {
+    size_t m = s[0], n = s[1], k = s[2];
+    gw_matmul p = {s[0], s[1], s[2], .a = IN("a", FLOATS, m * k, 1), .c_is_float = true};
+    p.b = IN("b", FLOATS, k * n, 1);
+    for (int variant = 0; variant < 3; variant++) {
+        static const char *const names[] = {"a b", "a b'", "a' b"};
+        p.b_transposed = variant == 1;
+        p.a_transposed = variant == 2;
+        p.c = OUT(names[variant], FLOATS, m * n);
+        RUN(ordered_matmul, &p);
+    }
+}
+
 /* words, the first one's index */
 static void fingerprint(trial *t, const uint32_t *s) {
     RUN(fingerprint, IN("words", FLOATS, s[0], 1e9), s[0], s[1],
@@ -285,7 +310,7 @@ enum {
 };
 
 /* Blocks of every scale from denormal to overflowing; and in the last chunk, what is not finite. */
-static void *awkward_gradient(trial *t, size_t count, gw_value_type type) {
+static void *awkward_gradient(trial *t, size_t count, gw_value_type type, bool is_magnitude) {
     float *values;
     uint16_t *halves;
     trial_require(t, GW_NEW(halves, count, &t->error));
@@ -295,6 +320,8 @@ static void *awkward_gradient(trial *t, size_t count, gw_value_type type) {
         if (i < count - count / CHUNKS) /* so that these stay finite, times their weight */
             exponent = GW_MIN(exponent, 115);
         values[i] = ldexpf((float)gw_random_unit(1, i) - 0.5F, exponent);
+        if (is_magnitude && i < count - count / CHUNKS)
+            values[i] = i % 29 == 0 ? 0 : ldexpf(fabsf(values[i]), -(int)(i % (1 + i / 256 % 90)));
     }
     values[count - 1] = NAN;
     values[count - 2] = -INFINITY;
@@ -344,7 +371,7 @@ static void staging(trial *t, const uint32_t *s) {
     void *average = type == GW_VALUE_FP32
                         ? trial_tensor(t, "average", FLOATS, UPDATED, count, 0, 0)
                         : trial_tensor(t, "average", BF16_BITS, UPDATED, 2 * words, 0, 0);
-    void *gradient = awkward_gradient(t, count, type);
+    void *gradient = awkward_gradient(t, count, type, coding.codec == GW_CODEC_LOG8);
     float *residuals[2] = {0}; /* from chunk to chunk */
     for (int i = 0; i < 2 && coding.codec == GW_CODEC_TOPK; i++)
         trial_require(t, staging->allocate(staging, count, &residuals[i], &t->error));
@@ -470,8 +497,8 @@ static void replica(trial *t, const uint32_t *s) {
     float *values;
     const float *rubbish = random_model(t, s, &all).weights;
     trial_require(t, GW_NEW(values, all.values, &t->error));
-    trial_require(t, gw_replica_init(&clean, t->device, &all, false, &t->error));
-    trial_require(t, gw_replica_init(&dirty, t->device, &all, true, &t->error));
+    trial_require(t, gw_replica_init(&clean, t->device, &all, (gw_replica_options){1}, &t->error));
+    trial_require(t, gw_replica_init(&dirty, t->device, &all, (gw_replica_options){2}, &t->error));
     GW_ASSERT(fingerprint_of(t, &clean, true) != 0);
     RUN(download, values, rubbish, all.values * sizeof(float));
     trial_require(t, gw_device_finish(t->device, &t->error));
@@ -635,6 +662,17 @@ const backend_case backend_cases[] = {
     {CASE(update, 33001, 1, 3), .exact = true},
     {CASE(update, 100001, 1, 3), .exact = true, .large = true},
 
+    {CASE(blend, 1, 0), .exact = true},
+    {CASE(blend, 1003, 1), .exact = true},
+    {CASE(blend, 70001, 2), .exact = true},
+    {CASE(blend, 3000001, 1), .exact = true, .large = true},
+
+    {CASE(ordered_matmul, 1, 1, 1), .exact = true},
+    {CASE(ordered_matmul, 32, 32, 32), .exact = true},
+    {CASE(ordered_matmul, 67, 131, 261), .exact = true},
+    {CASE(ordered_matmul, 531, 601, 3), .exact = true},
+    {CASE(ordered_matmul, 768, 3072, 768), .exact = true, .large = true},
+
     {CASE(fingerprint, 1, 0), .exact = true},
     {CASE(fingerprint, 1027, 77), .exact = true},
     {CASE(fingerprint, 200002, UINT32_MAX - 70000), .exact = true},
@@ -647,6 +685,8 @@ const backend_case backend_cases[] = {
     {CASE(staging, GW_CODEC_INT8, 140003), .exact = true},
     {CASE(staging, GW_CODEC_INT4, 33), .exact = true},
     {CASE(staging, GW_CODEC_INT4, 40003), .exact = true},
+    {CASE(staging, GW_CODEC_LOG8, 33), .exact = true},
+    {CASE(staging, GW_CODEC_LOG8, 40003), .exact = true},
     {CASE(staging, GW_CODEC_TOPK, 9001, 1), .exact = true},
     {CASE(staging, GW_CODEC_TOPK, 20003, 26), .exact = true},
     {CASE(staging, GW_CODEC_TOPK, 9001, 105), .exact = true},

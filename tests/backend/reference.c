@@ -479,6 +479,20 @@ static void round_to_bf16(gw_device *device, const float *values, size_t count, 
         out[i] = gw_bf16_from_float(values[i]);
 }
 
+static void blend(gw_device *device, const gw_blend *b) {
+    double norm = b->square_sum ? sqrt(*b->square_sum) : 1;
+    double factor = b->normalises ? 1 / norm : b->square_sum ? fmin(1, b->clip / (norm + 1e-6)) : 1;
+    for (size_t i = 0; i < b->count; i++) {
+        b->out[i] = (float)(b->a * factor * b->x[i] + (b->y ? (double)b->b * b->y[i] : 0));
+        if (b->bf16_out)
+            b->bf16_out[i] = gw_bf16_from_float(b->out[i]);
+    }
+}
+
+static void ordered_matmul(gw_device *device, const gw_matmul *product) {
+    matmul(&(gw_device){.precision = GW_FP32}, product);
+}
+
 static void fingerprint(gw_device *device, const void *words, size_t count, size_t first_index,
                         uint64_t *sum) {
     const uint64_t wrap = 1ULL << 32;
@@ -520,6 +534,8 @@ void become_reference(gw_device *device) {
     table.square_sum = square_sum;
     table.adamw = adamw;
     table.round_to_bf16 = round_to_bf16;
+    table.blend = blend;
+    table.ordered_matmul = ordered_matmul;
     table.fingerprint = fingerprint;
     device->table = &table;
 }

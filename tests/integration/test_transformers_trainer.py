@@ -15,7 +15,7 @@ from customized_cases import customized, twice
 from jobs import command, wait_until
 from programs import Programs, needs_plain_build
 from torch.utils.data import ChainDataset
-from trainer_cases import USUAL, chat, small_llama, texts, train
+from trainer_cases import USUAL, chat, small_llama, texts, train, train_plainly_in_rounds
 
 import gradwire.transformers
 from gradwire.transformers import _files
@@ -325,3 +325,59 @@ def test_any_run_name_or_directory_gives_a_name_of_its_own():
     odd = [name(run_name=each) for each in ("a b", "a/b", "é", "x" * 99, "x" * 100)]
     assert len(set(odd)) == 5
     assert all(each[0].isalnum() and each.isascii() and len(each) < 64 for each in odd)
+
+
+def test_local_steps_follow_plain_pytorch_and_keep_the_stock_events(programs, output, tmp_path):
+    stock = result_of(programs.start(train, tmp_path / "stock", "full", is_stock=True))
+    ours = result_of(
+        programs.start(
+            train, output, "full", options={"local_steps": 4}, train_sampling_strategy="sequential"
+        )
+    )
+    weights, losses = result_of(programs.start(train_plainly_in_rounds, 4))
+    for name, expected in weights.items():
+        np.testing.assert_allclose(ours["weights"][name], expected, atol=2e-5, err_msg=name)
+    logged = [entry["loss"] for entry in ours["history"] if "loss" in entry]
+    assert logged == pytest.approx(np.reshape(losses, (-1, 2)).mean(1), rel=1e-4)
+    same = ("step", "epoch", "learning_rate")
+    assert [(set(e), *map(e.get, same)) for e in ours["history"]] == [
+        (set(e), *map(e.get, same)) for e in stock["history"]
+    ]
+    assert (
+        ours["history"][-1]["num_input_tokens_seen"]
+        == stock["history"][-1]["num_input_tokens_seen"]
+    )
+    assert [e for e in ours["events"] if "optimizer" not in e] == [
+        e for e in stock["events"] if "optimizer" not in e
+    ]
+
+
+def test_local_steps_give_the_same_bits_and_logs_through_a_kill(programs, output, tmp_path):
+    arguments = {
+        **BEST,
+        "dropout": 0.1,
+        "num_train_epochs": 8,
+        "options": {"local_steps": 3, "codec": "int8"},
+    }
+    alone = result_of(
+        programs.start(train, tmp_path / "alone", run_name=f"a{output.name}", **arguments)
+    )
+    arguments["options"] = arguments["options"] | {"settings": {"workers.min": 2}}
+    doomed = [
+        programs.start(train, output, fault=("before the log", 14), **arguments) for _ in range(2)
+    ]
+    wait_until(lambda: not all(each.process.is_alive() for each in doomed), 90)
+    arguments["options"]["settings"] = {}
+    doomed.append(programs.start(train, output, **arguments))
+    for ours in (result_of(each) for each in doomed if each.process.is_alive()):
+        assert (ours["digest"], ours["history"], ours["best"]) == (
+            alone["digest"],
+            alone["history"],
+            alone["best"],
+        )
+
+
+@pytest.mark.parametrize("argument", ["fp16", "eval_on_start"])
+def test_what_cannot_work_with_local_steps_is_refused(programs, output, argument):
+    refusal = programs.start(train, output, options={"local_steps": 4}, **{argument: True}).result()
+    assert f"{argument} cannot work with local_steps" in str(refusal)

@@ -1,5 +1,6 @@
 #include "tests/sim/model.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "common/base/random.h"
@@ -11,8 +12,34 @@ size_t sim_replica_bytes(const sim_model *model) {
     return 2 * model->values * sizeof(float);
 }
 
+static bool is_committed(const sim_model *model, uint64_t step) {
+    return !model->local_steps || step % model->local_steps == 0 || step == model->steps;
+}
+
+uint64_t sim_step_before(const sim_model *model, uint64_t step) {
+    while (!is_committed(model, --step)) {
+    }
+    return step;
+}
+
+uint64_t sim_step_after(const sim_model *model, uint64_t step) {
+    while (!is_committed(model, ++step)) {
+    }
+    return step;
+}
+
+static size_t count_commits(const sim_model *model, uint64_t step) {
+    SIM_REQUIRE(is_committed(model, step), "step %" PRIu64 " is within a round", step);
+    return GW_DIVIDE_UP(step, GW_MAX(model->local_steps, 1));
+}
+
+/* With local steps, the last tensor stands for the second moments. */
+static bool is_magnitude(const sim_model *model, uint32_t tensor) {
+    return model->local_steps && tensor + 1 == model->tensor_count;
+}
+
 const float *sim_model_replica(const sim_model *model, uint64_t step) {
-    return model->replicas + step * 2 * model->values;
+    return model->replicas + count_commits(model, step) * 2 * model->values;
 }
 
 static bool has_same_bits(const void *a, const void *b, size_t bytes) {
@@ -26,7 +53,8 @@ bool sim_model_is_replica(const sim_model *model, const float *replica, uint64_t
 
 bool sim_model_is_mean(const sim_model *model, const float *mean, uint64_t step) {
     return step <= model->steps &&
-           has_same_bits(mean, model->means + step * model->values, model->values * sizeof(float));
+           has_same_bits(mean, model->means + count_commits(model, step) * model->values,
+                         model->values * sizeof(float));
 }
 
 uint64_t sim_slot_weight(const sim_model *model, uint64_t step, uint32_t slot) {
@@ -50,8 +78,10 @@ double sim_model_loss(const sim_model *model, uint64_t replica_step, uint64_t st
 void sim_slot_gradient(const sim_model *model, const float *replica, uint64_t step, uint32_t slot,
                        uint32_t tensor, float *gradient) {
     uint32_t noise = (uint32_t)gw_random(gw_random(model->seed, step), slot) | 1;
-    for (size_t i = model->offsets[tensor]; i < model->offsets[tensor + 1]; i++)
+    for (size_t i = model->offsets[tensor]; i < model->offsets[tensor + 1]; i++) {
         gradient[i] = replica[i] - (float)(int32_t)(noise * (uint32_t)(i + 1)) * 0x1p-31F;
+        gradient[i] = is_magnitude(model, tensor) ? fabsf(gradient[i]) / 64 : gradient[i];
+    }
 }
 
 void sim_replica_update(const sim_model *model, float *replica, const float *mean) {
@@ -80,7 +110,10 @@ static void describe_tensors(sim_model *model) {
     for (uint32_t i = 0; i < model->tensor_count; i++) {
 
         gw_format(names[i].text, sizeof names[i].text, "t%u", i);
-        model->manifest[i] = (gw_tensor){names[i].text, GW_FLOAT32, 1, {model->sizes[i]}};
+        model->manifest[i] = (gw_tensor){names[i].text,
+                                         is_magnitude(model, i) ? GW_FLOAT32_MAGNITUDE : GW_FLOAT32,
+                                         1,
+                                         {model->sizes[i]}};
         model->values = model->offsets[i + 1] = model->offsets[i] + model->sizes[i];
     }
 }
@@ -92,19 +125,24 @@ typedef struct workspace {
     uint8_t *encoded;
 } workspace;
 
+static gw_codec codec_of(const sim_model *model, uint32_t tensor) {
+    return is_magnitude(model, tensor) && model->codec != GW_CODEC_NONE ? GW_CODEC_LOG8
+                                                                        : model->codec;
+}
+
 /* Leaves what the other side of the wire would decode, a whole tensor at a time. */
 static void round_as_sent(const sim_model *model, float *values, uint64_t step, uint32_t slot,
                           const workspace *work) {
-    gw_coding coding = gw_coding_of(model->codec, GW_DEFAULT_RATIO);
-    coding = slot == GW_RESULT_SLOT ? gw_coding_of_mean(coding, model->slots) : coding;
     float *residual = slot != GW_RESULT_SLOT && model->codec == GW_CODEC_TOPK
                           ? work->residuals + slot * model->values
                           : NULL;
     for (uint32_t tensor = 0; tensor < model->tensor_count; tensor++) {
+        gw_coding coding = gw_coding_of(codec_of(model, tensor), GW_DEFAULT_RATIO);
+        coding = slot == GW_RESULT_SLOT ? gw_coding_of_mean(coding, model->slots) : coding;
         size_t offset = model->offsets[tensor];
         gw_run run = {values + offset, model->sizes[tensor],
                       gw_rounding_key(model->seed, step, slot, tensor)};
-        if (slot != GW_RESULT_SLOT && gw_codec_folds_weight(model->codec))
+        if (slot != GW_RESULT_SLOT && gw_codec_folds_weight(coding.codec))
             run.weight = (float)sim_slot_weight(model, step, slot);
         if (residual) {
             run.residual = residual + offset;
@@ -120,18 +158,22 @@ static void round_as_sent(const sim_model *model, float *values, uint64_t step, 
 }
 
 static void run_step(sim_model *model, uint64_t step, const workspace *work) {
-    float *replica = model->replicas + step * 2 * model->values;
-    float *mean = model->means + step * model->values, total = 0;
-    memcpy(replica, sim_model_replica(model, step - 1), sim_replica_bytes(model));
+    float *replica = model->replicas + count_commits(model, step) * 2 * model->values;
+    float *mean = model->means + count_commits(model, step) * model->values, total = 0;
+    memcpy(replica, sim_model_replica(model, sim_step_before(model, step)),
+           sim_replica_bytes(model));
     for (uint32_t slot = 0; slot < model->slots; slot++) {
         float weight = (float)sim_slot_weight(model, step, slot);
-        float factor = weight > 0 && gw_codec_folds_weight(model->codec) ? 1 : weight;
         float *leaf = work->leaves + slot * model->values;
         for (uint32_t tensor = 0; tensor < model->tensor_count; tensor++)
             sim_slot_gradient(model, replica, step, slot, tensor, leaf);
         round_as_sent(model, leaf, step, slot, work);
-        for (size_t i = 0; i < model->values; i++)
-            leaf[i] = 0 + factor * leaf[i];
+        for (uint32_t tensor = 0; tensor < model->tensor_count; tensor++) {
+            float factor =
+                weight > 0 && gw_codec_folds_weight(codec_of(model, tensor)) ? 1 : weight;
+            for (size_t i = model->offsets[tensor]; i < model->offsets[tensor + 1]; i++)
+                leaf[i] = 0 + factor * leaf[i];
+        }
         total += weight;
     }
     /* Neighbours are added in pairs, then the pairs in pairs, and so on. */
@@ -148,14 +190,14 @@ static void run_step(sim_model *model, uint64_t step, const workspace *work) {
 
 void sim_model_prepare(sim_model *model) {
     describe_tensors(model);
-    model->replicas = sim_new(model->steps + 1, sim_replica_bytes(model));
-    model->means = sim_new(model->steps + 1, model->values * sizeof(float));
+    model->replicas = sim_new(count_commits(model, model->steps) + 1, sim_replica_bytes(model));
+    model->means = sim_new(count_commits(model, model->steps) + 1, model->values * sizeof(float));
     for (size_t i = 0; i < model->values; i++)
         model->replicas[i] = (float)gw_random_unit(model->seed, i);
     workspace work = {sim_new(model->slots * model->values, sizeof(float)),
                       sim_new(model->values, sizeof(float)),
                       sim_new(model->slots * model->values, sizeof(float)),
                       sim_new(model->values + GW_BLOCK_VALUES, sizeof(float))};
-    for (uint64_t step = 1; step <= model->steps; step++)
-        run_step(model, step, &work);
+    for (uint64_t step = 0; step < model->steps;)
+        run_step(model, step = sim_step_after(model, step), &work);
 }

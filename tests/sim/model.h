@@ -10,14 +10,19 @@
 typedef struct sim_model {
     gw_codec codec;
     uint64_t seed, steps;
+    uint64_t local_steps; /* unless 0, only the ends of rounds have a replica and a mean */
     uint32_t slots, tensor_count;
     uint64_t *sizes; /* [tensor] */
 
     /* Filled in by sim_model_prepare. */
     size_t values, *offsets;
     gw_tensor *manifest;
-    float *replicas, *means; /* after each step from 0, and of each step */
+    float *replicas, *means; /* after each commit from the start, and of each commit */
 } sim_model;
+
+/* The steps that are committed before and after that one. */
+uint64_t sim_step_before(const sim_model *model, uint64_t step);
+uint64_t sim_step_after(const sim_model *model, uint64_t step);
 
 /* Runs the job in one loop, with none of the protocol: no chunks, no plans and no server's sum. */
 void sim_model_prepare(sim_model *model);

@@ -36,6 +36,10 @@ typedef struct sim_worker {
     float *replica, *gradients[2]; /* the averages arrive in the first block */
     uint64_t step, applied_step;   /* the replica's; and the same if it was applied here, or 0 */
     bool is_stepping, is_corrupt;
+    struct {
+        uint64_t round, steps_done;
+        uint32_t slot;
+    } local; /* the slot that it is taking local steps of */
 
     /* What its messages show, which observer.c keeps. */
     sim_job *job;        /* that it has a part in, or NULL */

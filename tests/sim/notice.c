@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "server/coordinator/core/parts/handover.h"
+#include "server/coordinator/core/parts/plan.h"
 #include "tests/sim/causes.h"
 #include "tests/sim/disk.h"
 #include "tests/sim/fake.h"
@@ -168,6 +169,16 @@ bool fake_gw_handover_is_step_overdue(const gw_handover *handover, gw_moment at)
     if (is_overdue)
         sim_cause_note(sim.running, SIM_STEP_ABANDONED, 0);
     return is_overdue;
+}
+
+FAKE_AROUND(gw_plan_must_give_up_round);
+bool fake_gw_plan_must_give_up_round(gw_plan *plan, const gw_pace *pace, bool is_pausing,
+                                     gw_moment at) {
+    bool must = real_gw_plan_must_give_up_round(plan, pace, is_pausing, at);
+    if (must)
+        sim_cause_note(sim.running, SIM_STEP_ABANDONED, 0);
+    sim_counts[SIM_SAW_ROUND_GIVEN_UP] += must;
+    return must;
 }
 
 FAKE_AROUND(gw_local_saver_check_saved);

@@ -150,11 +150,12 @@ static void go_on_from(sim_job *job, uint64_t step) {
     SIM_REQUIRE(step <= last_step || step == sim_disk_newest_checkpoint(job) ||
                     has_been_held(job, step),
                 "the job skips to step %" PRIu64, step);
-    SIM_REQUIRE(step >= last_step || was_upset_since(job, SIM_COSTS_A_WORKER,
-                                                     job->notes->steps[step + 1].committed_ms),
-                "the job goes back to step %" PRIu64
-                ", although no fault has cost it a worker since",
-                step);
+    SIM_REQUIRE(
+        step >= last_step ||
+            was_upset_since(job, SIM_COSTS_A_WORKER,
+                            job->notes->steps[sim_step_after(&job->model, step)].committed_ms),
+        "the job goes back to step %" PRIu64 ", although no fault has cost it a worker since",
+        step);
     check_nothing_is_lost(job, step);
     SIM_EACH_PROCESS (process) {
         sim_worker *holder = holder_in(process, job);
@@ -251,8 +252,8 @@ static void note_plan(sim_job *job, const Gw__Plan *plan) {
     notes->acceptances_missing = plan->n_servers;
     for (size_t slot = 0; slot < plan->n_slot_workers; slot++)
         notes->slot_workers[slot] = sim_as_worker(sim.processes[plan->slot_workers[slot] - 1]);
-    sim_loss_oracle_planned(job, plan->step - 1);
-    go_on_from(job, plan->step - 1);
+    sim_loss_oracle_planned(job, sim_step_before(&job->model, plan->step));
+    go_on_from(job, sim_step_before(&job->model, plan->step));
 }
 
 void sim_oracle_plan_accepted(const Gw__PlanAccepted *accepted) {
@@ -294,8 +295,9 @@ static void check_reporter(const sim_job *job, const sim_worker *worker, const G
     SIM_REQUIRE(worker->has_right_mean,
                 "step %" PRIu64 " is committed, and %s holds another mean than that of every slot",
                 commit->step, name);
-    SIM_REQUIRE(job->kind == SIM_FIXED || commit->step == 1 || job->notes->is_from_backup ||
-                    worker->applied_step != commit->step - 1 ||
+    SIM_REQUIRE(job->kind == SIM_FIXED || sim_step_before(&job->model, commit->step) == 0 ||
+                    job->notes->is_from_backup ||
+                    worker->applied_step != sim_step_before(&job->model, commit->step) ||
                     sim_disk_last_line(job) >= worker->applied_step,
                 "step %" PRIu64 " has no metrics, although %s applied it and lives",
                 worker->applied_step, name);
@@ -310,12 +312,15 @@ static void note_commit(sim_job *job, const Gw__Commit *commit) {
         check_reporter(job, notes->slot_workers[slot], commit);
         notes->slot_workers[slot]->is_discarded = false;
     }
-    SIM_REQUIRE(is_near(commit->loss, sim_model_loss(&job->model, commit->step - 1, commit->step)),
+    SIM_REQUIRE(is_near(commit->loss,
+                        sim_model_loss(&job->model, sim_step_before(&job->model, commit->step),
+                                       commit->step)),
                 "the loss of step %" PRIu64 " is not that of every slot, once", commit->step);
     past_commit *added = sim_new(1, sizeof *added);
     *added = (past_commit){commit->step, commit->chain, notes->commits};
     notes->commits = added;
-    notes->committed_step = notes->next_step++;
+    notes->committed_step = notes->next_step;
+    notes->next_step = sim_step_after(&job->model, notes->next_step);
     notes->is_from_backup = false;
     sim_loss_oracle_committed(job);
     notes->steps[commit->step].committed_ms = sim.now_ms;
@@ -370,11 +375,13 @@ void sim_oracle_applied(const sim_worker *worker, uint64_t step) {
 
 /* A follower counts a replay from just before its program hears of it. */
 void sim_oracle_joined(const sim_worker *worker, const Gw__Position *position) {
-    SIM_REQUIRE(position->has_replica == worker->has_replica &&
-                    (!worker->has_replica || position->step == worker->held_step ||
-                     (worker->has_followed && position->step == worker->held_step + 1)),
-                "%s joins with another replica than the one that it was left with",
-                worker->node.process.name);
+    SIM_REQUIRE(
+        position->has_replica == worker->has_replica &&
+            (!worker->has_replica || position->step == worker->held_step ||
+             (worker->has_followed &&
+              position->step == sim_step_after(&worker->computes_for->model, worker->held_step))),
+        "%s joins with another replica than the one that it was left with",
+        worker->node.process.name);
     if (!position->has_replica || !worker->job)
         return;
     step_notes *steps = worker->job->notes->steps;
@@ -392,7 +399,7 @@ void sim_oracle_answered(const sim_worker *worker, const Gw__Position *answer) {
 
 void sim_oracle_slot_begun(const sim_worker *worker, uint64_t step, uint32_t slot) {
     const sim_job *job = worker->computes_for;
-    check_replica(worker, step - 1);
+    check_replica(worker, sim_step_before(&job->model, step));
     SIM_REQUIRE(step <= job->model.steps, "a step after the last is begun");
     slot_run *last = &job->notes->steps[step].slots[slot];
     /* A worker that stood still may begin a slot of a plan that has long been replaced. */
@@ -426,7 +433,8 @@ void sim_oracle_gave_up(const sim_worker *worker, const char *why) {
 
 void sim_oracle_corrupted(sim_worker *worker, uint32_t witnesses) {
     sim_job_notes *notes = worker->job->notes;
-    worker->is_corrupt = notes->steps[worker->step + 1].was_corrupted = true;
+    worker->is_corrupt =
+        notes->steps[sim_step_after(&worker->job->model, worker->step)].was_corrupted = true;
     notes->corrupt_until_ms = GW_NEVER;
     notes->may_tie |= witnesses == 1;
 }
@@ -452,8 +460,9 @@ void sim_oracle_heard(const gw_stream *from, const Gw__NodeMessage *message) {
 void sim_oracle_recording(const sim_job *job, uint64_t step, const sim_line *line) {
     SIM_REQUIRE(step > sim_disk_last_line(job) && step <= job->model.steps,
                 "the metrics of step %" PRIu64 " are recorded twice, or out of order", step);
-    SIM_REQUIRE(is_near(line->loss, sim_model_loss(&job->model, step - 1, step)),
-                "the recorded loss of step %" PRIu64 " is wrong", step);
+    SIM_REQUIRE(
+        is_near(line->loss, sim_model_loss(&job->model, sim_step_before(&job->model, step), step)),
+        "the recorded loss of step %" PRIu64 " is wrong", step);
     SIM_REQUIRE(line->has_validation == sim_job_validates(job, step) || job->deadly_step ||
                     (step == job->notes->committed_step && step < job->model.steps &&
                      has_been_held(job, job->model.steps)),

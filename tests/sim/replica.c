@@ -24,7 +24,7 @@ void sim_replica_begin(sim_worker *worker, const sim_job *job) {
                              sim_replica_bytes(model));
     for (size_t i = 0; i < GW_COUNT(worker->gradients); i++)
         worker->gradients[i] = sim_new(model->values, sizeof(float));
-    worker->step = 0;
+    worker->step = worker->local.round = 0;
     worker->is_corrupt = false;
 }
 
@@ -51,6 +51,27 @@ static bool waits_for_average(const sim_worker *worker, const gw_exchange *excha
     return worker->node.process.role == SIM_RANK && sim.seed % 3 == 0 &&
            scenario.network.link.send_rate == 0 && buckets.count > 0 &&
            participant->outbox.tensors_missing[buckets.first + buckets.count - 1] == 0;
+}
+
+/* All but the last, which sends. Each looks whether the round has been called off. */
+static gw_status take_local_steps(sim_worker *worker, gw_exchange *exchange, const gw_step *round,
+                                  uint32_t slot, gw_error *error) {
+    SIM_REQUIRE(round->first_number == worker->step + 1,
+                "a round does not begin after the replica's step");
+    if (worker->local.round != round->number || worker->local.slot != slot)
+        worker->local.steps_done = 0;
+    sim_counts[SIM_SAW_SLOT_RESUMED] += worker->local.steps_done > 0;
+    worker->local.round = round->number;
+    worker->local.slot = slot;
+    for (; round->first_number + worker->local.steps_done < round->number;
+         worker->local.steps_done++) {
+        if (gw_exchange_bind(exchange, 0, worker->gradients[0], error) != GW_OK) {
+            gw_exchange_suspend(exchange, slot);
+            return gw_error_status(error);
+        }
+        sim_sleep(time_part(worker));
+    }
+    return GW_OK;
 }
 
 static gw_status compute_slot(sim_worker *worker, gw_exchange *exchange, uint64_t step,
@@ -102,6 +123,7 @@ gw_status sim_replica_compute(sim_worker *worker, gw_exchange *exchange, const g
                 gw_exchange_set_loss(exchange, slot, sim_slot_loss(worker->replica, slot), error));
             continue;
         }
+        GW_TRY(take_local_steps(worker, exchange, step, slot, error));
         GW_TRY(compute_slot(worker, exchange, step->number, slot, worker->gradients[block], error));
         GW_TRY(gw_exchange_flush(exchange, &flushes[block], error));
     }
@@ -114,7 +136,7 @@ gw_status sim_replica_commit(sim_worker *worker, gw_exchange *exchange, const gw
     worker->is_stepping = false;
     sim_sleep(sim_between(0, 2));
     sim_replica_update(&worker->computes_for->model, worker->replica, worker->gradients[0]);
-    worker->step++;
+    worker->step = sim_step_after(&worker->computes_for->model, worker->step);
     worker->applied_step = step->slot_count > 0 ? worker->step : 0;
     sim_counts[SIM_SAW_REPLAY] += step->slot_count == 0;
     sim_oracle_applied(worker, step->number);
@@ -149,6 +171,7 @@ void sim_replica_load(sim_worker *worker, gw_piece weights, gw_piece moments) {
     worker->step =
         sim_replica_read(&worker->computes_for->model, weights, moments, worker->replica);
     worker->is_corrupt = false;
+    worker->local.round = 0;
 }
 
 uint64_t sim_replica_read(const sim_model *model, gw_piece weights, gw_piece moments,

@@ -42,6 +42,8 @@ void sim_job_settings(const sim_job *job, sim_settings *settings) {
     set_text(settings, "name", job->name);
     set_text(settings, "exchange.codec", gw_codec_names[job->model.codec]);
     set_number(settings, "train.steps", job->model.steps + (sim_job_stops_early(job) ? 5 : 0));
+    if (job->model.local_steps)
+        set_number(settings, "train.local_steps", job->model.local_steps);
     set_number(settings, "train.seed", job->model.seed);
     set_number(settings, "exchange.bucket", job->bucket_bytes);
     set_number(settings, "exchange.in_flight", job->in_flight);
@@ -67,7 +69,7 @@ static void draw_model(sim_model *model, bool is_fixed) {
     /* A slot's residual is lost when it moves, so with topk only fixed ranks have a known result.
      */
     do
-        model->codec = (gw_codec)sim_between(0, GW_CODEC_COUNT - 1);
+        model->codec = (gw_codec)sim_between(0, GW_JOB_CODEC_COUNT - 1);
     while (!is_fixed && model->codec == GW_CODEC_TOPK);
     model->seed = draw_count(0, INT32_MAX);
     model->steps = sim_one_in(2) ? draw_count(12, 40) : draw_count(2, 12);
@@ -76,6 +78,19 @@ static void draw_model(sim_model *model, bool is_fixed) {
     model->sizes = sim_new(model->tensor_count, sizeof(uint64_t));
     for (uint32_t i = 0; i < model->tensor_count; i++)
         model->sizes[i] = sim_one_in(is_fixed ? 3 : 6) ? draw_count(200, 600) : draw_count(1, 60);
+}
+
+/* The last round may be short, unless the program stops the job: that ends with a whole one. What
+ * is due every few steps falls within rounds as well as on their ends. */
+static void draw_rounds(sim_job *job) {
+    static const uint64_t lengths[] = {2, 3, 7, 20};
+    sim_model *model = &job->model;
+    model->local_steps = lengths[sim_between(0, GW_COUNT(lengths) - 1)];
+    model->steps = GW_MIN(model->steps, 100 / model->local_steps) * model->local_steps;
+    if (!sim_job_stops_early(job))
+        model->steps -= draw_count(0, (int64_t)model->local_steps - 1);
+    job->checkpoint_every *= draw_count(1, (int64_t)model->local_steps);
+    job->eval_every *= draw_count(1, (int64_t)model->local_steps);
 }
 
 static void draw_job(sim_job *job, uint32_t index, sim_job_kind kind) {
@@ -98,11 +113,13 @@ static void draw_job(sim_job *job, uint32_t index, sim_job_kind kind) {
     job->checkpoint_keep = draw_count(1, 2);
     job->eval_every = draw_count(0, 3);
     job->workers = job->least_workers + draw_count(0, 3);
+    if (sim.seed % 5 == 4)
+        draw_rounds(job);
 }
 
 /* Nothing else goes wrong, so that the deaths can be counted. */
 static void make_deadly(sim_job *job) {
-    job->deadly_step = draw_count(1, (int64_t)job->model.steps);
+    job->deadly_step = sim_step_after(&job->model, draw_count(1, (int64_t)job->model.steps) - 1);
     job->deadly_slot = draw_count(0, job->model.slots - 1);
     job->attempts = draw_count(1, 3);
     job->workers = job->attempts + job->least_workers + draw_count(0, 1);

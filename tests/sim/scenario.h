@@ -74,5 +74,7 @@ typedef struct sim_settings {
 void sim_job_settings(const sim_job *job, sim_settings *settings);
 
 static inline bool sim_job_validates(const sim_job *job, uint64_t step) {
-    return job->eval_every && step > 0 && (step % job->eval_every == 0 || step == job->model.steps);
+    uint64_t every = job->eval_every;
+    return every && step > 0 &&
+           (step / every > sim_step_before(&job->model, step) / every || step == job->model.steps);
 }

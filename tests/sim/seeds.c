@@ -47,6 +47,8 @@ static const char *name_count(int kind) {
         "steps replayed",
         "followers that got slots",
         "followers that gave up",
+        "slots that went on within a round",
+        "rounds interrupted for a drain or a pause",
     };
     if (kind >= SIM_SAW_LATE_COMMIT)
         return others[kind - SIM_SAW_LATE_COMMIT];

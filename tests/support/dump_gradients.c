@@ -25,7 +25,7 @@ static gw_status prepare(char **arguments, gw_error *error) {
     GW_TRY(gw_pretrained_open(&inputs.origin, arguments[1], error));
     GW_TRY(gw_parameters_init(&inputs.parameters, &inputs.origin.shape, error));
     GW_TRY(gw_pretrained_check(&inputs.origin, &inputs.parameters, error));
-    GW_TRY(gw_replica_init(&replica, device, &inputs.parameters, false, error));
+    GW_TRY(gw_replica_init(&replica, device, &inputs.parameters, (gw_replica_options){1}, error));
     return gw_weights_load(&replica, &inputs, 0, &(uint64_t){0}, error);
 }
 

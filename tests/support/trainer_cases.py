@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import torch._dynamo  # which an optimizer would import in every forked process
 import transformers
+from local_steps import train_in_rounds
 from transformers import (
     DataCollatorForSeq2Seq,
     EarlyStoppingCallback,
@@ -212,6 +213,32 @@ def train(
     output = trainer.train(resume)
     trainer.save_model()
     return outcome_of(trainer, output) | {"events": recorder.events}
+
+
+def train_plainly_in_rounds(local_steps):
+    """The "full" job of `train`, with its samples in order. Returns its weights and its losses."""
+    transformers.set_seed(0)
+    parts = ingredients("full", 0)
+    model, samples = parts["model"], parts["train_dataset"]
+    batches = [parts["data_collator"](samples[i : i + 3]) for i in range(0, len(samples), 3)]
+    groups = [{"params": [p], "weight_decay": 0.01 * (p.dim() > 1)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, eps=1e-5)
+
+    def take_step(step, slot):
+        of_step = batches[(step - 1) % 5 * 3 :][:3]
+        if slot >= len(of_step):
+            return 0, 0
+        tokens = sum(batch["labels"].ne(-100).sum() for batch in of_step)
+        loss = model(**of_step[slot], num_items_in_batch=tokens).loss * len(of_step)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for group in optimizer.param_groups:
+            group["lr"] = 5e-3 * min((step - 1) / 2, (11 - step) / 8)
+        optimizer.step()
+        return loss.item(), 1
+
+    losses = train_in_rounds(model, [optimizer], take_step, 10, 3, local_steps)
+    return {k: v.numpy() for k, v in model.state_dict().items()}, [loss for loss, _ in losses]
 
 
 def chat(directory, is_stock=False, is_ours_first=True, gate=None):

@@ -184,11 +184,55 @@ TEST(rounding_keys_differ_in_each_of_their_parts) {
             assert_int_not_equal(keys[i], keys[j]);
 }
 
+/* Two neighbouring levels differ by a share of at most `spacing`. */
+static void assert_log8_keeps(int octaves, float weight, double spacing) {
+    enum {
+        DRAWS = 2000
+    };
+    float values[GW_BLOCK_VALUES + 9], decoded[GW_COUNT(values)];
+    double sums[GW_COUNT(values)] = {0};
+    uint8_t encoded[2 * GW_BLOCK_VALUES];
+    for (size_t i = 0; i < GW_COUNT(values); i++)
+        values[i] = i % 7 ? (float)exp2(100 - octaves * gw_random_unit(1, i)) : 0;
+    for (uint64_t key = 0; key < DRAWS; key++) {
+        gw_run run = {values, GW_COUNT(values), key, .weight = weight};
+        gw_piece piece = {encoded, gw_codec_bytes(usual(GW_CODEC_LOG8), run.count)};
+        gw_reader reader = gw_reader_of(&piece);
+        assert_true(gw_codec_encode(usual(GW_CODEC_LOG8), &run, encoded));
+        gw_codec_decode(usual(GW_CODEC_LOG8), &reader, &(gw_run){decoded, run.count});
+        for (size_t i = 0; i < run.count; i++) {
+            double expected = (double)values[i] * (weight ? weight : 1);
+            assert_near(decoded[i], expected, spacing * expected);
+            assert_true((decoded[i] > 0) == (values[i] > 0));
+            sums[i] += expected ? decoded[i] / expected - 1 : 0;
+        }
+    }
+    for (size_t i = 0; i < GW_COUNT(values); i++) /* five deviations of an unbiased rounding */
+        assert_near(sums[i] / DRAWS, 0, 2.5 * spacing / sqrt(DRAWS));
+}
+
+TEST(log8_keeps_small_values_beside_large_ones_and_rounds_without_bias) {
+    assert_log8_keeps(1, 0, 1.0 / 128);
+    assert_log8_keeps(1, 3840, 1.0 / 16);
+    assert_log8_keeps(30, 0, 1.0 / 8);
+    assert_log8_keeps(225, 7, 1);
+    assert_int_equal(gw_codec_bytes(usual(GW_CODEC_LOG8), 1024), 1024 + 4 * 4);
+}
+
+TEST(log8_takes_a_negative_value_for_one_that_is_not_finite) {
+    float values[] = {1, -0.0F, 2}, decoded[3];
+    assert_true(round_trip(GW_CODEC_LOG8, values, 3, 0, decoded));
+    assert_true(decoded[0] == 1 && decoded[1] == 0 && decoded[2] == 2);
+    values[1] = -1e-30F;
+    assert_false(round_trip(GW_CODEC_LOG8, values, 3, 0, decoded));
+    assert_true(isnan(decoded[1]));
+}
+
 TEST(a_tensor_cut_at_a_block_encodes_to_the_same_bytes) {
     float values[MOST];
     uint8_t whole[4 * MOST], parts[4 * MOST];
     fill(values, MOST, 2);
-    for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
+    for (gw_codec codec = 0; codec < GW_JOB_CODEC_COUNT; codec++) {
         gw_codec_encode(usual(codec), &(gw_run){values, MOST, 5, 0}, whole);
         gw_codec_encode(usual(codec), &(gw_run){values, 512, 5, 0}, parts);
         gw_codec_encode(usual(codec), &(gw_run){values + 512, MOST - 512, 5, 2},
@@ -204,10 +248,10 @@ TEST(adding_from_pieces_of_any_size_equals_decoding_and_then_adding) {
     gw_piece pieces[4 * MOST];
     fill(values, MOST, 3);
     fill(before, MOST, 4);
-    for (size_t trial = 0; trial < GW_CODEC_COUNT * GW_COUNT(piece_sizes); trial++) {
-        gw_codec codec = (gw_codec)(trial % GW_CODEC_COUNT);
+    for (size_t trial = 0; trial < GW_JOB_CODEC_COUNT * GW_COUNT(piece_sizes); trial++) {
+        gw_codec codec = (gw_codec)(trial % GW_JOB_CODEC_COUNT);
         size_t bytes = gw_codec_bytes(usual(codec), MOST),
-               each = piece_sizes[trial / GW_CODEC_COUNT];
+               each = piece_sizes[trial / GW_JOB_CODEC_COUNT];
         round_trip(codec, values, MOST, 9, decoded);
         gw_codec_encode(usual(codec), &(gw_run){values, MOST, 9}, encoded);
         for (size_t at = 0; at < bytes; at += each)
@@ -272,7 +316,7 @@ TEST(a_sixteen_bit_run_encodes_to_the_bytes_of_its_values_in_fp32) {
             halves[i] = isnan(value_of(type, (uint16_t)i)) ? 1 : (uint16_t)i;
             values[i] = value_of(type, halves[i]);
         }
-        for (int trial = 0; trial < 2 * GW_CODEC_COUNT; trial++) { /* 0x4001 are all finite */
+        for (int trial = 0; trial < 2 * GW_JOB_CODEC_COUNT; trial++) { /* 0x4001 are all finite */
             gw_coding coding = usual((gw_codec)(trial / 2));
             gw_run wide = {values, trial % 2 ? COUNT : 0x4001, 5, 3, residual, left[0], 9};
             gw_run narrow = {NULL, wide.count, 5, 3, residual, left[1], 9, halves, type};
@@ -289,7 +333,7 @@ TEST(a_sixteen_bit_run_gets_what_is_decoded_rounded_to_nearest_even) {
     uint8_t encoded[4 * MOST];
     for (size_t i = 0; i < MOST; i++) /* with ties, from fp16's denormals to beyond its range */
         values[i] = ldexpf((float)(gw_random(2, i) % 8192) - 4096, (int)(i / 32) - 34);
-    for (int trial = 0; trial < 2 * GW_CODEC_COUNT; trial++) {
+    for (int trial = 0; trial < 2 * GW_JOB_CODEC_COUNT; trial++) {
         gw_codec codec = (gw_codec)(trial / 2);
         gw_value_type type = trial % 2 ? GW_VALUE_BF16 : GW_VALUE_FP16;
         uint16_t halves[MOST + 1] = {[MOST] = 0x5555};
@@ -342,6 +386,8 @@ TEST(every_instruction_set_gives_the_same_bytes) {
                                       : ldexpf((float)gw_random_unit(seed, i) - 0.5F,
                                                (int)(seed % 277) - 148);
         for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
+            for (size_t i = 0; codec == GW_CODEC_LOG8 && i < 1000; i++)
+                values[i] = fabsf(values[i]);
             run_kernels(GW_ISA_PORTABLE, codec, values, &portable);
             for (gw_isa isa = GW_ISA_AVX2; isa <= gw_isa_best(); isa++) {
                 run_kernels(isa, codec, values, &other);

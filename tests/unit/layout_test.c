@@ -48,7 +48,8 @@ TEST(any_model_is_covered_once_in_backward_order_within_the_bucket_size) {
         int is_exact[32];
         for (size_t i = 0; i < 32; i++)
             is_exact[i] = seed % 5 == 0 && gw_random(seed, draw + i) % 3 == 0;
-        gw_plan_request request = {.coding = gw_coding_of((gw_codec)(seed % GW_CODEC_COUNT), 0.1),
+        gw_plan_request request = {.coding =
+                                       gw_coding_of((gw_codec)(seed % GW_JOB_CODEC_COUNT), 0.1),
                                    .is_exact = is_exact,
                                    .tensor_count = 1 + seed % 32,
                                    .tensor_values = sizes,

@@ -73,11 +73,15 @@ typedef struct gw_device_table {
     /* Makes each row the sum of its places, or adds that to it. */
     void (*combine)(gw_device *device, const gw_mixture *mixture, bool accumulate);
 
-    /* These three give the same bits on every backend. Counts are as in gw_adamw, but
-     * round_to_bf16 may begin anywhere. */
+    /* These five give the same bits on every backend. The counts of the first two are as in
+     * gw_adamw. */
     void (*square_sum)(gw_device *device, const float *values, size_t count, double *sum);
     void (*adamw)(gw_device *device, const gw_adamw *step);
     void (*round_to_bf16)(gw_device *device, const float *values, size_t count, uint16_t *out);
+    void (*blend)(gw_device *device, const gw_blend *blend);
+    /* All of it is fp32, and `c` is replaced. Each sum starts at 0, and adds the rounded products
+     * in their order. That is several times slower than `matmul`. */
+    void (*ordered_matmul)(gw_device *device, const gw_matmul *product);
 
     /* Adds `count` 32-bit words to `sum` as fingerprint.h says, numbering them from `first_index`.
      * They begin at a multiple of 16 bytes. */

@@ -219,5 +219,22 @@ typedef struct gw_adamw {
     } scalars;
 } gw_adamw;
 
+/* out = a * x + b * y, in fp32 with each product rounded. It may begin anywhere, and `out` may be
+ * `x` or `y`. */
+typedef struct gw_blend {
+    size_t count;
+    float *out;
+    float a;
+    const float *x;
+    float b;
+    const float *y;     /* NULL for no second term */
+    uint16_t *bf16_out; /* gets `out` too, unless NULL */
+
+    /* Unless this is NULL, x is first clipped as in AdamW, or divided by the root of this. */
+    const double *square_sum;
+    float clip;
+    bool normalises;
+} gw_blend;
+
 /* In values. Flat runs of parameters begin and end at multiples of this. */
 #define GW_PARAMETER_ALIGNMENT 128

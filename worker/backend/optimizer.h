@@ -1,5 +1,6 @@
-/* The gradient norm's and AdamW's arithmetic. Every backend must give exactly these bits, or the
- * replicas of a job on mixed hardware would drift apart. Nothing here may be contracted. */
+/* The arithmetic of the gradient norm and the optimizers. Every backend must give exactly these
+ * bits, or the replicas of a job on mixed hardware would drift apart. Nothing here may be
+ * contracted. */
 #pragma once
 
 #include <math.h>
@@ -17,6 +18,15 @@
 GW_SHARED float gw_clip_factor(float clip, double square_sum) {
     double factor = (double)clip / (sqrt(square_sum) + 1e-6);
     return clip > 0 && factor < 1 ? (float)factor : 1.0F;
+}
+
+/* What multiplies a blend's `x`. The least norm is that of PyTorch's Muon. */
+GW_SHARED float gw_blend_factor(const gw_blend *blend) {
+    if (!blend->square_sum)
+        return blend->a;
+    double norm = sqrt(*blend->square_sum);
+    return blend->a * (blend->normalises ? (float)(1 / (norm < 1e-7 ? 1e-7 : norm))
+                                         : gw_clip_factor(blend->clip, *blend->square_sum));
 }
 
 /* Updates `weight`, `first` and `second`, which may be scalars or vectors, as PyTorch's AdamW does.

@@ -183,6 +183,14 @@ gw_status gw_exchange_reuse(gw_exchange *exchange, uint32_t slot, gw_handle *flu
         gw_participant_reuse(&exchange->plan.participant, slot, flush, is_reused, error));
 }
 
+void gw_exchange_suspend(gw_exchange *exchange, uint32_t slot) {
+    gw_monitor_enter(&exchange->monitor);
+    const gw_step *step = &exchange->plan.participant.step;
+    if (slot < step->job_slots)
+        gw_kept_slots_suspend(&exchange->plan.kept_slots, step->number, slot);
+    gw_monitor_leave(&exchange->monitor);
+}
+
 gw_status gw_exchange_set_losses(gw_exchange *exchange, uint32_t slot, double loss, double aux_loss,
                                  gw_error *error) {
     GW_TRY(lock_if_usable(exchange, error));

@@ -17,14 +17,17 @@ void gw_kept_slots_free(gw_kept_slots *kept) {
     free(kept->listed);
 }
 
+static gw_status lengthen_list(gw_kept_slots *kept, gw_error *error) {
+    return gw_reserve(&kept->listed, &kept->listed_capacity,
+                      kept->count + kept->suspended_count + 1, sizeof(uint32_t), error);
+}
+
 static gw_kept_slot *add_entry(gw_kept_slots *kept, uint64_t bytes) {
     gw_kept_slot *entry;
     gw_error unused; /* the slot is then simply not kept */
     if ((kept->count + 1) * bytes > kept->limit_bytes ||
         gw_reserve(&kept->entries, &kept->capacity, kept->count + 1, sizeof(void *), &unused) ||
-        gw_reserve(&kept->listed, &kept->listed_capacity, kept->count + 1, sizeof(uint32_t),
-                   &unused) ||
-        GW_NEW(entry, 1, &unused))
+        lengthen_list(kept, &unused) || GW_NEW(entry, 1, &unused))
         return NULL;
     if (!(entry->bytes = gw_allocate_aligned(bytes, &unused))) {
         free(entry);
@@ -33,9 +36,11 @@ static gw_kept_slot *add_entry(gw_kept_slots *kept, uint64_t bytes) {
     return kept->entries[kept->count++] = entry;
 }
 
+bool gw_kept_slots_pay_off(const gw_kept_slots *kept, uint64_t bytes) {
+    return kept->slot_us >= LEAST_SLOT_US && bytes <= MOST_BYTES_PER_US * kept->slot_us;
+}
+
 gw_kept_slot *gw_kept_slots_claim(gw_kept_slots *kept, gw_kept_slot wanted, uint64_t bytes) {
-    if (kept->slot_us < LEAST_SLOT_US || bytes > MOST_BYTES_PER_US * kept->slot_us)
-        return NULL;
     gw_kept_slot *entry = NULL;
     for (size_t i = 0; i < kept->count && !entry; i++) {
         gw_kept_slot *each = kept->entries[i];
@@ -58,8 +63,25 @@ gw_kept_slot *gw_kept_slots_find(const gw_kept_slots *kept, uint64_t step, uint3
     return NULL;
 }
 
+static void turn_to_step(gw_kept_slots *kept, uint64_t step) {
+    if (kept->suspended_step != step)
+        kept->suspended_count = 0;
+    kept->suspended_step = step;
+}
+
+void gw_kept_slots_suspend(gw_kept_slots *kept, uint64_t step, uint32_t slot) {
+    gw_error unused; /* the slot may then be dealt to another worker */
+    turn_to_step(kept, step);
+    for (size_t i = 0; i < kept->suspended_count; i++)
+        if (kept->listed[i] == slot)
+            return;
+    if (lengthen_list(kept, &unused) == GW_OK)
+        kept->listed[kept->suspended_count++] = slot;
+}
+
 size_t gw_kept_slots_list(gw_kept_slots *kept, uint64_t step) {
-    size_t count = 0;
+    turn_to_step(kept, step);
+    size_t count = kept->suspended_count;
     for (size_t i = 0; i < kept->count; i++)
         if (kept->entries[i]->is_whole && kept->entries[i]->step == step)
             kept->listed[count++] = kept->entries[i]->slot;
@@ -67,6 +89,7 @@ size_t gw_kept_slots_list(gw_kept_slots *kept, uint64_t step) {
 }
 
 void gw_kept_slots_forget(gw_kept_slots *kept) {
+    kept->suspended_count = 0;
     for (size_t i = 0; i < kept->count; i++)
         kept->entries[i]->step = 0;
 }

@@ -20,20 +20,27 @@ typedef struct gw_kept_slots {
     uint64_t slot_us;       /* that computing a slot last took */
     gw_kept_slot **entries; /* their memory stays, since a write to a frozen server may hold it */
     size_t count, capacity;
-    uint32_t *listed; /* for a Position */
-    size_t listed_capacity;
+
+    /* For a Position. It begins with the slots of `suspended_step` that the caller has in part. */
+    uint32_t *listed;
+    size_t listed_capacity, suspended_count;
+    uint64_t suspended_step;
 } gw_kept_slots;
 
 void gw_kept_slots_free(gw_kept_slots *kept);
 
-/* Room for a slot that is about to be computed. Returns NULL if there is none, or if computing it
- * again would take too little time to be worth a copy in every step. */
+/* Whether computing a slot again would take long enough to be worth a copy in every step. */
+bool gw_kept_slots_pay_off(const gw_kept_slots *kept, uint64_t bytes);
+
+/* Room for a slot that is about to be computed, or NULL if there is none. */
 gw_kept_slot *gw_kept_slots_claim(gw_kept_slots *kept, gw_kept_slot wanted, uint64_t bytes);
 
 /* Returns NULL unless that slot is whole. */
 gw_kept_slot *gw_kept_slots_find(const gw_kept_slots *kept, uint64_t step, uint32_t slot);
 
-/* Puts a step's whole slots into `listed`, and returns how many. */
+void gw_kept_slots_suspend(gw_kept_slots *kept, uint64_t step, uint32_t slot);
+
+/* Puts a step's suspended and whole slots into `listed`, and returns how many. */
 size_t gw_kept_slots_list(gw_kept_slots *kept, uint64_t step);
 
 /* The replica from which they were computed is being replaced, and may have been corrupt. */

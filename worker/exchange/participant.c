@@ -14,7 +14,8 @@ gw_status gw_participant_init(gw_participant *participant, const Gw__Plan *plan,
     *p = (gw_participant){.job_id = plan->job_id,
                           .generation = plan->generation,
                           .process_id = process_id,
-                          .seed = plan->seed};
+                          .seed = plan->seed,
+                          .rounds = gw_plan_rounds(plan)};
     GW_TRY(gw_layout_from_plan(&p->layout, plan, error));
     GW_TRY(GW_NEW(p->slots, plan->n_slot_workers, error));
     p->step = (gw_step){plan->step - 1, (uint32_t)plan->n_slot_workers, .slots = p->slots};
@@ -164,7 +165,8 @@ gw_status gw_participant_next(gw_participant *p, gw_error *error) {
         return gw_fail(error, GW_INVALID, "step %" PRIu64 " has not been committed",
                        p->step.number);
     p->stage = GW_STAGE_COMPUTING;
-    p->step.number++;
+    p->step.first_number = p->step.number + 1;
+    p->step.number = gw_round_after(p->rounds, p->step.number);
     gw_outbox_reset(&p->outbox);
     await_all_results(p);
     memset(p->is_delivered, 0, p->layout.bucket_count * sizeof(bool));
@@ -209,11 +211,11 @@ static gw_status begin_turn(gw_participant *p, uint32_t slot, uint64_t weight, g
 gw_status gw_participant_begin(gw_participant *p, uint32_t slot, uint64_t weight, gw_error *error) {
     GW_TRY(begin_turn(p, slot, weight, error));
     gw_kept_slot wanted = {p->step.number, p->generation, weight, slot};
-    bool is_kept = p->kept_slots && !gw_kept_slots_find(p->kept_slots, p->step.number, slot);
+    uint64_t bytes = bytes_before(&p->layout, p->layout.bucket_count);
+    bool is_kept = p->kept_slots && !gw_kept_slots_find(p->kept_slots, p->step.number, slot) &&
+                   (p->rounds.local_steps > 1 || gw_kept_slots_pay_off(p->kept_slots, bytes));
     p->kept_turns[p->outbox.turns_begun - 1] =
-        is_kept ? gw_kept_slots_claim(p->kept_slots, wanted,
-                                      bytes_before(&p->layout, p->layout.bucket_count))
-                : NULL;
+        is_kept ? gw_kept_slots_claim(p->kept_slots, wanted, bytes) : NULL;
     return GW_OK;
 }
 

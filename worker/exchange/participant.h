@@ -19,6 +19,7 @@ typedef enum gw_stage {
 
 typedef struct gw_participant {
     uint64_t job_id, generation, process_id, seed;
+    gw_rounds rounds;
     gw_layout layout;
     gw_outbox outbox;
     gw_stage stage;

@@ -267,6 +267,24 @@ void gw_parameters_free(gw_parameters *parameters) {
     parameters->blocks = NULL;
 }
 
+bool gw_parameters_is_block_matrix(const gw_parameters *all, uint32_t tensor) {
+    return all->tensors[tensor].dimensions == 2 && tensor >= all->blocks[0].attention_norm &&
+           tensor < all->blocks[all->shape.layers].attention_norm;
+}
+
+void gw_parameters_visit_spans(const gw_parameters *all,
+                               void (*visit)(void *context, gw_parameter_span span),
+                               void *context) {
+    for (uint32_t end = all->tensor_count, first; end > 0; end = first) {
+        const gw_parameter *last = &all->tensors[first = end - 1];
+        while (all->tensors[first].is_joined)
+            first--;
+        visit(context,
+              (gw_parameter_span){first, end, all->tensors[first].offset,
+                                  GW_ROUND_UP(last->offset + last->count, GW_PARAMETER_ALIGNMENT)});
+    }
+}
+
 void gw_parameters_draw(const gw_parameters *parameters, uint32_t index, uint64_t seed,
                         float *out) {
     const gw_parameter *tensor = &parameters->tensors[index];

@@ -110,6 +110,18 @@ gw_status gw_parameters_init(gw_parameters *parameters, const gw_model_shape *sh
                              gw_error *error);
 void gw_parameters_free(gw_parameters *parameters);
 
+bool gw_parameters_is_block_matrix(const gw_parameters *parameters, uint32_t tensor);
+
+/* A tensor and those that are joined to it, and their values up to the next aligned offset. */
+typedef struct gw_parameter_span {
+    uint32_t first_tensor, end_tensor;
+    size_t first, end;
+} gw_parameter_span;
+
+/* From the last to the first. */
+void gw_parameters_visit_spans(const gw_parameters *parameters,
+                               void (*visit)(void *context, gw_parameter_span span), void *context);
+
 /* One tensor of a new model: the same bits on every machine. */
 void gw_parameters_draw(const gw_parameters *parameters, uint32_t tensor, uint64_t seed,
                         float *out);

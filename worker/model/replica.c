@@ -1,34 +1,37 @@
 #include "worker/model/replica.h"
 
-#include <math.h>
+#include "common/base/text.h"
+#include "worker/model/muon.h"
 
-#include "common/base/exact_math.h"
-
-static size_t carve(gw_replica *replica, bool two_gradients) {
+static size_t carve(gw_replica *replica) {
     gw_carver carver = {.block = replica->memory};
     size_t values = replica->parameters->values;
     replica->weights = gw_carve(&carver, values, sizeof(float));
     replica->first_moments = gw_carve(&carver, values, sizeof(float));
     replica->second_moments = gw_carve(&carver, values, sizeof(float));
-    for (int i = 0; i <= two_gradients; i++)
+    for (unsigned i = 0; i < replica->options.gradient_blocks; i++)
         replica->gradients[i] = gw_carve(&carver, values, sizeof(float));
     if (replica->device->precision == GW_BF16)
         replica->bf16_weights = gw_carve(&carver, values, sizeof(uint16_t));
     replica->square_sum = gw_carve(&carver, 1, sizeof(double));
     replica->fingerprint = gw_carve(&carver, 1, sizeof(uint64_t));
+    if (replica->options.uses_muon && !replica->options.is_outer)
+        replica->scratch =
+            gw_carve(&carver, gw_muon_scratch_bytes(replica->device, replica->parameters), 1);
     return carver.used_bytes;
 }
 
-size_t gw_replica_bytes(gw_device *device, const gw_parameters *parameters, bool two_gradients) {
-    return carve(&(gw_replica){device, .parameters = parameters}, two_gradients);
+size_t gw_replica_bytes(gw_device *device, const gw_parameters *parameters,
+                        gw_replica_options options) {
+    return carve(&(gw_replica){device, parameters, options});
 }
 
 gw_status gw_replica_init(gw_replica *replica, gw_device *device, const gw_parameters *parameters,
-                          bool two_gradients, gw_error *error) {
-    *replica = (gw_replica){device, .parameters = parameters};
-    GW_TRY(gw_pool_allocate(device->memory, carve(replica, two_gradients), device->stream,
-                            &replica->memory, error));
-    device->table->clear(device, replica->memory, carve(replica, two_gradients));
+                          gw_replica_options options, gw_error *error) {
+    *replica = (gw_replica){device, parameters, options};
+    GW_TRY(
+        gw_pool_allocate(device->memory, carve(replica), device->stream, &replica->memory, error));
+    device->table->clear(device, replica->memory, carve(replica));
     return GW_OK;
 }
 
@@ -36,6 +39,20 @@ void gw_replica_free(gw_replica *replica) {
     if (replica->memory)
         gw_device_release(replica->device, replica->memory);
     *replica = (gw_replica){0};
+}
+
+/* The inner optimizers' names are PyTorch's. */
+bool gw_replica_name(const gw_replica *replica, gw_replica_block block, uint32_t tensor,
+                     gw_stored_name *name) {
+    bool is_muon = gw_replica_uses_muon_for(replica, tensor);
+    const char *suffixes[] = {"",
+                              replica->options.is_outer ? ".outer_momentum"
+                              : is_muon                 ? ".momentum_buffer"
+                                                        : ".exp_avg",
+                              ".exp_avg_sq"};
+    gw_format(name->text, sizeof name->text, "%s%s", replica->parameters->tensors[tensor].name,
+              suffixes[block]);
+    return block != GW_SECOND_MOMENTS || !is_muon;
 }
 
 gw_status gw_replica_write(gw_replica *replica, float *block, uint32_t index, const void *values,
@@ -108,38 +125,4 @@ gw_status gw_replica_fingerprint(gw_replica *replica, bool with_moments, uint64_
     GW_TRY(gw_device_finish(device, error));
     *fingerprint += *fingerprint == 0;
     return GW_OK;
-}
-
-void gw_replica_measure_gradient(gw_replica *replica) {
-    replica->device->table->square_sum(replica->device, replica->gradients[0],
-                                       replica->parameters->values, replica->square_sum);
-}
-
-static void update_range(gw_replica *replica, size_t first, size_t end, const gw_update *update,
-                         double weight_decay) {
-    gw_adamw step = {
-        .count = end - first,
-        .weights = replica->weights + first,
-        .first_moments = replica->first_moments + first,
-        .second_moments = replica->second_moments + first,
-        .gradients = replica->gradients[0] + first,
-        .bf16_weights = replica->bf16_weights ? replica->bf16_weights + first : NULL,
-        .square_sum = replica->square_sum,
-        .scalars = {
-            .clip = (float)update->clip,
-            .decay = (float)(1 - update->learning_rate * weight_decay),
-            .one_minus_beta1 = (float)(1 - update->beta1),
-            .beta2 = (float)update->beta2,
-            .one_minus_beta2 = (float)(1 - update->beta2),
-            .epsilon = (float)update->epsilon,
-            .step_size =
-                (float)(update->learning_rate / (1 - gw_exact_power(update->beta1, update->step))),
-            .correction2_root = (float)sqrt(1 - gw_exact_power(update->beta2, update->step))}};
-    replica->device->table->adamw(replica->device, &step);
-}
-
-void gw_replica_update(gw_replica *replica, const gw_update *update) {
-    const gw_parameters *all = replica->parameters;
-    update_range(replica, 0, all->decayed_values, update, update->weight_decay);
-    update_range(replica, all->decayed_values, all->values, update, 0);
 }

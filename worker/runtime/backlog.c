@@ -22,7 +22,7 @@ typedef struct server_stream {
 } server_stream;
 
 typedef struct gw_followed_plan {
-    uint64_t generation, first_step, commits;
+    uint64_t generation, first_step, committed_step, commits;
     uint32_t job_slots, step_count; /* the latter counts the steps that point here */
     gw_layout layout;
     uint64_t *offsets; /* [chunk]: where its result lies; and then the size of all */
@@ -45,6 +45,15 @@ typedef struct gw_missed_step {
 
 static uint64_t step_bytes(const followed_plan *plan) {
     return plan->offsets[plan->layout.chunk_count];
+}
+
+static uint64_t after(const gw_backlog *backlog, uint64_t step) {
+    return gw_round_after(backlog->rounds, step);
+}
+
+/* A round of local steps counts as one, here and in all that follows. */
+static uint64_t count_up_to(const gw_backlog *backlog, uint64_t step) {
+    return gw_rounds_between(backlog->rounds, backlog->taken_step, step);
 }
 
 static void free_plan(followed_plan *plan) {
@@ -73,7 +82,7 @@ static void free_step(gw_backlog *backlog, missed_step *step) {
 }
 
 static void drop_steps_after(gw_backlog *backlog, uint64_t last) {
-    while (backlog->taken_step + backlog->count > last)
+    while (backlog->count > count_up_to(backlog, last))
         free_step(backlog, backlog->steps[--backlog->count]);
 }
 
@@ -121,7 +130,7 @@ void gw_backlog_give_up(gw_backlog *backlog, const gw_error *why) {
 }
 
 static missed_step *step_numbered(const gw_backlog *backlog, uint64_t number) {
-    return backlog->steps[number - backlog->taken_step - 1];
+    return backlog->steps[count_up_to(backlog, number) - 1];
 }
 
 static uint64_t chain_after(const gw_backlog *backlog, uint64_t number) {
@@ -140,7 +149,7 @@ static void give_up_as_slow(gw_backlog *backlog) {
 void gw_backlog_set_time(gw_backlog *backlog, int64_t now_ms) {
     backlog->now_ms = now_ms;
     if (is_collecting(backlog) && backlog->whole_step < backlog->committed_step &&
-        now_ms - step_numbered(backlog, backlog->whole_step + 1)->committed_ms >
+        now_ms - step_numbered(backlog, after(backlog, backlog->whole_step))->committed_ms >
             LATE_MS + 3 * backlog->step_ms)
         give_up_as_slow(backlog);
 }
@@ -160,7 +169,9 @@ static gw_status fill_plan(followed_plan *followed, const Gw__Plan *plan, gw_err
 }
 
 static gw_status add_plan(gw_backlog *backlog, const Gw__Plan *plan, gw_error *error) {
-    if (plan->step != backlog->committed_step + 1 ||
+    if (backlog->count == 0)
+        backlog->rounds = gw_plan_rounds(plan);
+    if (plan->step != after(backlog, backlog->committed_step) ||
         plan->chain != chain_after(backlog, backlog->committed_step))
         return gw_fail(error, GW_FAILED, "it has missed the steps before step %" PRIu64,
                        plan->step);
@@ -215,7 +226,7 @@ static gw_status check_room(const gw_backlog *backlog, const followed_plan *plan
 /* Makes room for the newest plan's steps, up to that one. */
 static gw_status extend_to(gw_backlog *backlog, uint64_t number, gw_error *error) {
     followed_plan *plan = backlog->plans;
-    while (backlog->taken_step + backlog->count < number) {
+    while (backlog->count < count_up_to(backlog, number)) {
         GW_TRY(check_room(backlog, plan, error));
         GW_TRY(gw_reserve(&backlog->steps, &backlog->capacity, backlog->count + 1, sizeof(void *),
                           error));
@@ -225,9 +236,11 @@ static gw_status extend_to(gw_backlog *backlog, uint64_t number, gw_error *error
             free(step);
             return GW_EXHAUSTED;
         }
+        uint64_t before = backlog->count ? backlog->steps[backlog->count - 1]->replay.step.number
+                                         : backlog->taken_step;
         backlog->steps[backlog->count++] = step;
-        step->replay = (gw_replay){
-            {backlog->taken_step + backlog->count, plan->job_slots}, &plan->layout, results};
+        step->replay =
+            (gw_replay){{after(backlog, before), plan->job_slots}, &plan->layout, results};
         step->plan = plan;
         step->chunks_missing = plan->layout.chunk_count;
         plan->step_count++;
@@ -238,8 +251,8 @@ static gw_status extend_to(gw_backlog *backlog, uint64_t number, gw_error *error
 
 /* The chain shows that a step's results are the very ones that were committed. */
 static gw_status note_whole_steps(gw_backlog *backlog, gw_error *error) {
-    for (; backlog->whole_step < backlog->committed_step; backlog->whole_step++) {
-        const missed_step *step = step_numbered(backlog, backlog->whole_step + 1);
+    while (backlog->whole_step < backlog->committed_step) {
+        const missed_step *step = step_numbered(backlog, after(backlog, backlog->whole_step));
         if (step->chunks_missing > 0)
             break;
         if (step->commit.chain !=
@@ -247,6 +260,7 @@ static gw_status note_whole_steps(gw_backlog *backlog, gw_error *error) {
             return gw_fail(error, GW_FAILED,
                            "it received other results for step %" PRIu64 " than the workers did",
                            step->commit.step);
+        backlog->whole_step = step->commit.step;
     }
     return GW_OK;
 }
@@ -270,7 +284,8 @@ static int64_t recent_mean(int64_t mean, int64_t sample) {
 }
 
 static void keep_commit(gw_backlog *backlog, const Gw__Commit *commit) {
-    missed_step *step = step_numbered(backlog, ++backlog->committed_step);
+    missed_step *step = step_numbered(backlog, commit->step);
+    backlog->committed_step = step->plan->committed_step = commit->step;
     gw_commit_copy(&step->commit, &step->non_finite, commit);
     step->replay.outcome = gw_outcome_of(commit, &step->plan->layout);
     step->committed_ms = backlog->now_ms;
@@ -283,7 +298,9 @@ static void keep_commit(gw_backlog *backlog, const Gw__Commit *commit) {
 void gw_backlog_take_commit(gw_backlog *backlog, const Gw__Commit *commit) {
     gw_error error;
     followed_plan *plan = find_plan(backlog, commit->generation);
-    if (!plan || plan != backlog->plans || commit->step != backlog->committed_step + 1)
+    if (!plan || plan != backlog->plans ||
+        commit->step != after(backlog, backlog->committed_step) ||
+        (backlog->rounds.last_step && commit->step > backlog->rounds.last_step))
         return;
     gw_status status = extend_to(backlog, commit->step, &error);
     if (status == GW_OK)
@@ -316,7 +333,7 @@ void gw_backlog_take_result(gw_backlog *backlog, uint32_t server, const Gw__Resu
     gw_error error;
     followed_plan *plan = find_plan(backlog, result->generation);
     if (!plan || result->step <= backlog->whole_step || result->step < plan->first_step ||
-        (plan != backlog->plans && result->step >= plan->first_step + plan->commits))
+        (plan != backlog->plans && result->step > plan->committed_step))
         return;
     if (keep_result(backlog, plan, server, result, payload, digest, &error) != GW_OK)
         gw_backlog_give_up(backlog, &error);
@@ -335,8 +352,7 @@ void gw_backlog_stream_ended(gw_backlog *backlog, uint64_t generation, uint32_t 
 
 bool gw_backlog_needs_plan(const gw_backlog *backlog, uint64_t generation) {
     const followed_plan *plan = find_plan(backlog, generation);
-    return plan &&
-           (plan == backlog->plans || plan->first_step + plan->commits > backlog->whole_step + 1);
+    return plan && (plan == backlog->plans || plan->committed_step > backlog->whole_step);
 }
 
 bool gw_backlog_has_work(const gw_backlog *backlog) {
@@ -344,7 +360,7 @@ bool gw_backlog_has_work(const gw_backlog *backlog) {
 }
 
 static int64_t remaining_ms(const gw_backlog *backlog) {
-    return (int64_t)(backlog->committed_step - backlog->taken_step) * GW_MAX(backlog->replay_ms, 0);
+    return (int64_t)count_up_to(backlog, backlog->committed_step) * GW_MAX(backlog->replay_ms, 0);
 }
 
 /* The job will wait for the rest, so that must be short. A program that spends nearly all of a step
@@ -353,7 +369,8 @@ static bool is_near(const gw_backlog *backlog) {
     if (!gw_backlog_has_work(backlog))
         return true;
     int64_t tenth_ms = (backlog->now_ms - backlog->first_replay_ms) / 10;
-    return backlog->replay_ms >= 0 && backlog->whole_step + 1 >= backlog->committed_step &&
+    return backlog->replay_ms >= 0 &&
+           after(backlog, backlog->whole_step) >= backlog->committed_step &&
            remaining_ms(backlog) <= GW_MAX(GW_MAX(backlog->step_ms / 2, SHORT_PAUSE_MS), tenth_ms);
 }
 
@@ -375,8 +392,9 @@ gw_replay *gw_backlog_next(gw_backlog *backlog, const Gw__Commit **commit) {
         return NULL;
     missed_step *step = backlog->replayed = backlog->steps[0];
     memmove(backlog->steps, backlog->steps + 1, --backlog->count * sizeof(void *));
-    if (backlog->taken_step++ == backlog->fetched_step)
+    if (backlog->taken_step == backlog->fetched_step)
         backlog->first_replay_ms = backlog->now_ms;
+    backlog->taken_step = step->commit.step;
     backlog->taken_chain = step->commit.chain;
     backlog->replay_began_ms = backlog->now_ms;
     *commit = &step->commit;
@@ -409,6 +427,8 @@ uint64_t gw_backlog_pull_limit(gw_backlog *backlog) {
     if (!plan || !plan->generation || plan->has_ended || backlog->looks++ % LOOKS_FOR_A_BURST == 0)
         return UINT64_MAX;
     double share = 2.0 * (double)replica_bytes(plan) / (double)GW_MAX(room_bytes(backlog, plan), 1);
-    uint64_t results = (backlog->committed_step - backlog->fetched_step + 1) * step_bytes(plan);
+    uint64_t commits =
+        gw_rounds_between(backlog->rounds, backlog->fetched_step, backlog->committed_step);
+    uint64_t results = (commits + 1) * step_bytes(plan);
     return (uint64_t)GW_MIN(GW_MAX(share, 0.5) * (double)results, 0x1p63);
 }

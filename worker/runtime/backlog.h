@@ -3,6 +3,7 @@
  * machine without sockets, clocks or locks. */
 #pragma once
 
+#include "common/base/rounds.h"
 #include "common/wire/protocol.h"
 #include "worker/exchange/replay.h"
 
@@ -17,6 +18,7 @@ typedef struct gw_backlog {
     struct gw_followed_plan *plans;  /* the newest first */
     struct gw_missed_step *replayed; /* by the caller, now */
     uint64_t bytes, free_bytes;
+    gw_rounds rounds; /* as its first plan had them */
     uint64_t fetched_step, taken_step, taken_chain, committed_step;
     uint64_t whole_step; /* up to which all are committed and have all their results */
 

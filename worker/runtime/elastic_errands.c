@@ -53,7 +53,7 @@ static gw_status serve(gw_elastic *elastic, gw_error *error) {
     if (gw_runtime_has_open_step(runtime)) {
         if (!elastic->is_draining) {
             gw_error_set(&elastic->fault, GW_INVALID, "step %" PRIu64 " has not been committed",
-                         runtime->step + 1);
+                         gw_runtime_next_step(runtime));
             return GW_INVALID;
         }
         gw_status status = gw_runtime_abandon_step(runtime, error);
@@ -238,10 +238,10 @@ void gw_elastic_stop(gw_elastic *elastic) {
         gw_runtime_stop(&elastic->runtime);
 }
 
-void gw_elastic_note_progress(gw_elastic *elastic) {
+bool gw_elastic_note_progress(gw_elastic *elastic) {
     gw_error unused;
-    if (elastic->has_errand && elastic->runtime.membership)
-        gw_runtime_note_progress(&elastic->runtime, &unused);
+    return !elastic->has_errand || !elastic->runtime.membership ||
+           gw_runtime_note_progress(&elastic->runtime, &unused) == GW_OK;
 }
 
 gw_status gw_elastic_set_validation(gw_elastic *elastic, uint32_t slot, double loss,

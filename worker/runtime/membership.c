@@ -288,13 +288,15 @@ static gw_status describe_tensor(const gw_tensor *tensor, Gw__Tensor *out, gw_er
     if (!tensor->name || tensor->dimensions > GW_COUNT(tensor->shape))
         return gw_fail(error, GW_INVALID, "every tensor needs a name, and at most %zu dimensions",
                        GW_COUNT(tensor->shape));
-    if ((uint32_t)tensor->type > GW_FLOAT16)
+    if ((uint32_t)tensor->type > GW_FLOAT32_MAGNITUDE)
         return gw_fail(error, GW_INVALID, "tensor %s has an unknown type", tensor->name);
     out->name = (char *)tensor->name;
     out->shape = (uint64_t *)tensor->shape;
     out->n_shape = tensor->dimensions;
-    if (gw_value_type_of(tensor->type) == GW_VALUE_FP32) /* the others are fp32 to the job */
-        out->type = (Gw__ElementType)tensor->type;
+    if (tensor->type == GW_FLOAT32_EXACT) /* the 16-bit types are fp32 to the job */
+        out->type = GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32_EXACT;
+    if (tensor->type == GW_FLOAT32_MAGNITUDE)
+        out->type = GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32_MAGNITUDE;
     return GW_OK;
 }
 

@@ -101,9 +101,14 @@ gw_status gw_runtime_note_progress(gw_runtime *runtime, gw_error *error) {
 
 static bool is_validation_due(const gw_runtime *runtime) {
     const gw_settings *settings = runtime->client.settings;
-    uint64_t step = runtime->step, every = settings->train.eval_every;
+    uint64_t step = runtime->step;
     return runtime->client.validates && step > 0 &&
-           (step == settings->train.steps || (every > 0 && step % every == 0));
+           (step == settings->train.steps ||
+            gw_round_reaches(gw_settings_rounds(settings), step, settings->train.eval_every));
+}
+
+uint64_t gw_runtime_next_step(const gw_runtime *runtime) {
+    return gw_round_after(gw_settings_rounds(runtime->client.settings), runtime->step);
 }
 
 static const gw_participant *participant_of(const gw_runtime *runtime) {
@@ -173,7 +178,7 @@ static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
     const gw_settings *settings = runtime->client.settings;
     const gw_replay *replay = runtime->duty.replay;
     const gw_step *step = replay ? &replay->step : runtime->duty.step;
-    if (step->number != runtime->step + 1 || step->number > settings->train.steps ||
+    if (step->number != gw_runtime_next_step(runtime) || step->number > settings->train.steps ||
         step->job_slots != settings->train.slots)
         return gw_fail(error, GW_FAILED, "the plan does not fit the job's settings");
     bool vouches = !replay && runtime->client.is_program;
@@ -186,6 +191,7 @@ static gw_status begin_step(gw_runtime *runtime, gw_error *error) {
     runtime->leads = !replay && step->slots[0] == 0;
     runtime->work.exchange = &runtime->membership->exchange;
     runtime->work.step = *step;
+    runtime->work.step.first_number = runtime->step + 1;
     return GW_OK;
 }
 
@@ -210,8 +216,8 @@ static void forget_old_values(gw_runtime *runtime, uint64_t step) {
 }
 
 gw_status gw_runtime_log(gw_runtime *runtime, const char *name, double value, gw_error *error) {
-    forget_old_values(runtime, runtime->step + 1);
-    return gw_values_set(&runtime->values, name, value, runtime->step + 1, error);
+    forget_old_values(runtime, gw_runtime_next_step(runtime));
+    return gw_values_set(&runtime->values, name, value, gw_runtime_next_step(runtime), error);
 }
 
 gw_status gw_runtime_abandon_step(gw_runtime *runtime, gw_error *error) {
@@ -227,10 +233,10 @@ static gw_status take_commit(gw_runtime *runtime, gw_error *error) {
         gw_membership_last_step(runtime->membership) == runtime->step) {
         GW_TRY(gw_membership_check(runtime->membership, false, error));
         return gw_fail(error, GW_INVALID, "step %" PRIu64 " has not been committed",
-                       runtime->step + 1);
+                       gw_runtime_next_step(runtime));
     }
     const gw_participant *participant = participant_of(runtime);
-    runtime->step++;
+    runtime->step = gw_runtime_next_step(runtime);
     runtime->is_checkpoint_due = participant->is_checkpoint;
     runtime->last_generation = participant->generation;
     runtime->times =
@@ -245,9 +251,9 @@ static gw_status take_replay(gw_runtime *runtime, gw_error *error) {
     if (!runtime->duty.replay->is_delivered) {
         GW_TRY(gw_membership_check(runtime->membership, false, error));
         return gw_fail(error, GW_FAILED, "step %" PRIu64 " has not been replayed",
-                       runtime->step + 1);
+                       gw_runtime_next_step(runtime));
     }
-    runtime->step++;
+    runtime->step = gw_runtime_next_step(runtime);
     runtime->is_checkpoint_due = false;
     gw_step_metrics_reset(&runtime->metrics, runtime->step);
     return GW_OK;
@@ -377,8 +383,8 @@ static gw_status begin_validation(gw_runtime *runtime, gw_error *error) {
         fits = order->slots[i] < job_slots;
     if (!fits)
         return gw_fail(error, GW_FAILED, "the order to validate does not fit the job's settings");
-    runtime->work.step =
-        (gw_step){runtime->step, (uint32_t)job_slots, (uint32_t)order->n_slots, order->slots};
+    runtime->work.step = (gw_step){runtime->step, (uint32_t)job_slots, (uint32_t)order->n_slots,
+                                   order->slots, runtime->step};
     return GW_OK;
 }
 

@@ -111,6 +111,9 @@ bool gw_runtime_has_commit(gw_runtime *runtime);
 gw_status gw_runtime_log(gw_runtime *runtime, const char *name, double value, gw_error *error);
 void gw_runtime_stop(gw_runtime *runtime);
 
+/* The number of the step, or the round, that follows the client's state. */
+uint64_t gw_runtime_next_step(const gw_runtime *runtime);
+
 /* Whether no step is to follow the client's state. */
 bool gw_runtime_is_at_end(const gw_runtime *runtime);
 

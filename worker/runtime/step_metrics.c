@@ -9,29 +9,33 @@ void gw_step_metrics_reset(gw_step_metrics *metrics, uint64_t loaded_step) {
     metrics->last.gradient_norm = metrics->last.learning_rate = metrics->last.epoch = NAN;
 }
 
-static struct gw_step_end *end_of(gw_step_metrics *metrics, uint64_t step) {
-    return &metrics->ends[step % GW_PACE_STEPS];
+static struct gw_step_end *end_of(gw_step_metrics *metrics, uint64_t commit) {
+    return &metrics->ends[commit % GW_PACE_STEPS];
 }
 
 /* The first step warms everything up, so it is left out once there are others. */
 static void add_pace(gw_step_metrics *metrics, uint64_t step, const gw_step_times *times) {
-    if (step == metrics->loaded_step + 1)
-        *end_of(metrics, step - 1) = (struct gw_step_end){times->began_us};
-    struct gw_step_end now = {times->ended_us, end_of(metrics, step - 1)->tokens + metrics->tokens};
-    uint64_t span = GW_CLAMP(step - metrics->loaded_step - 1, 1, GW_PACE_STEPS - 1);
-    const struct gw_step_end *then = end_of(metrics, step - span);
+    uint64_t commit = ++metrics->commits;
+    if (commit == 1)
+        *end_of(metrics, 0) = (struct gw_step_end){metrics->loaded_step, times->began_us};
+    struct gw_step_end now = {step, times->ended_us,
+                              end_of(metrics, commit - 1)->tokens + metrics->tokens};
+    const struct gw_step_end *then =
+        end_of(metrics, commit - GW_CLAMP(commit - 1, 1, GW_PACE_STEPS - 1));
     double seconds = (double)GW_MAX(now.time_us - then->time_us, 1) / 1e6;
-    metrics->last.seconds_per_step = seconds / (double)span;
+    metrics->last.seconds_per_step = seconds / (double)(step - then->step);
     metrics->last.tokens_per_second = (now.tokens - then->tokens) / seconds;
-    *end_of(metrics, step) = now;
+    *end_of(metrics, commit) = now;
 }
 
 void gw_step_metrics_add(gw_step_metrics *metrics, const gw_settings *settings, uint64_t step,
                          const gw_step_times *times, const gw_statistics *exchange) {
     Gw__Metrics *last = &metrics->last;
     last->step = step;
-    last->logged = step == metrics->loaded_step + 1 || step % settings->train.log_every == 0 ||
-                   step == settings->train.steps;
+    last->logged =
+        metrics->commits == 0 ||
+        gw_round_reaches(gw_settings_rounds(settings), step, settings->train.log_every) ||
+        step == settings->train.steps;
     add_pace(metrics, step, times);
     last->compute_seconds = GW_MAX(times->compute_seconds - last->data_seconds, 0);
     last->exchange_seconds = times->waited_seconds;

@@ -6,7 +6,7 @@
 #include "common/settings/settings.h"
 #include "common/wire/protocol.h"
 
-/* The pace is measured over at most this many steps. */
+/* The pace is measured over at most this many steps, or rounds. */
 #define GW_PACE_STEPS 32
 
 typedef struct gw_step_metrics {
@@ -14,10 +14,13 @@ typedef struct gw_step_metrics {
      * fills in what only it knows: the learning rate, the gradient's norm, the epoch, the time that
      * it waited for data, its memory, and `tokens`. */
     Gw__Metrics last;
-    double tokens; /* of all slots in the last step; NaN if the client does not count them */
+    double
+        tokens; /* of all slots in the last step or round; NaN if the client does not count them */
 
     uint64_t loaded_step; /* the replica's step when it came here */
+    uint64_t commits;     /* since then */
     struct gw_step_end {
+        uint64_t step;
         int64_t time_us;
         double tokens; /* since the replica came here */
     } ends[GW_PACE_STEPS];

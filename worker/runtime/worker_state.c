@@ -24,6 +24,10 @@ void gw_worker_state_resume(gw_worker_state *state, const Gw__Position *position
     state->generation = position->generation;
 }
 
+static uint64_t next_step(const gw_worker_state *state) {
+    return gw_round_after(state->rounds, state->step);
+}
+
 static void end_plan_and_order(gw_worker_state *state) {
     gw_plan_state_end(state->plan);
     gw_wire_free(state->next_order);
@@ -39,7 +43,7 @@ static void end_work(gw_worker_state *state) {
 /* The others may get the next commit, and share what follows from it, before this one is back. */
 void gw_worker_state_cut_off(gw_worker_state *state) {
     end_work(state);
-    state->results.gap_step = state->step + 1;
+    state->results.gap_step = next_step(state);
 }
 
 /* A commit would have come before the new work, so the results that were held are void. */
@@ -57,13 +61,14 @@ static bool follows(const gw_worker_state *state, const Gw__Plan *plan) {
 
 static gw_status take_plan(gw_worker_state *state, const Gw__Plan *plan, gw_error *error) {
     state->keeps_offer = plan->keeps_offer;
+    state->rounds = gw_plan_rounds(plan);
     if (follows(state, plan)) {
         gw_backlog_take_plan(&state->backlog, plan);
         return GW_OK;
     }
     turn_to_new_work(state);
     state->job_id = plan->job_id;
-    if (!state->has_replica || plan->step != state->step + 1 || plan->chain != state->chain)
+    if (!state->has_replica || plan->step != next_step(state) || plan->chain != state->chain)
         return gw_fail(error, GW_FAILED,
                        "the plan begins at step %" PRIu64 ", which does not follow this worker's",
                        plan->step);
@@ -182,7 +187,7 @@ bool gw_worker_state_answer(gw_worker_state *state, const gw_inspection *inspect
     *answer = gw_worker_state_position(state);
     answer->commit = NULL;
     answer->order = order->number;
-    answer->n_kept_slots = gw_kept_slots_list(&state->plan->kept_slots, state->step + 1);
+    answer->n_kept_slots = gw_kept_slots_list(&state->plan->kept_slots, next_step(state));
     answer->kept_slots = state->plan->kept_slots.listed;
     answer->fingerprint = inspection->fingerprint;
     answer->validates = inspection->validates;

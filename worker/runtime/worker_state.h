@@ -8,7 +8,8 @@
 
 typedef struct gw_worker_state {
     gw_plan_state *plan;
-    uint64_t job_id; /* a fixed rank learns it from its first plan */
+    uint64_t job_id;  /* a fixed rank learns it from its first plan */
+    gw_rounds rounds; /* as the last plan had them */
 
     /* The replica, counting a commit that the worker has yet to apply. */
     bool has_replica;

@@ -1,7 +1,5 @@
 #include "worker/trainer/demands.h"
 
-#include "worker/model/replica.h"
-
 #define STEP_LIMIT 10000000000ULL
 
 gw_status gw_demands_work_out(const gw_settings *settings, uint64_t slots, const gw_inputs *inputs,
@@ -17,17 +15,25 @@ gw_status gw_demands_work_out(const gw_settings *settings, uint64_t slots, const
         return gw_fail(error, GW_INVALID,
                        "a pass of %zu tokens is over the limit of 2^24: lower train.micro_batch",
                        rows);
-    bool has_two_gradients = slots > 1; /* any worker may come to hold two slots */
+    bool has_rounds = gw_settings_have_rounds(settings);
+    bool uses_muon = settings->optimizer.kind == GW_OPTIMIZER_MUON;
+    /* Any worker may come to hold two slots. With local steps, only the slot's copy has gradients.
+     */
+    gw_replica_options replica = {has_rounds ? 0 : slots > 1 ? 2 : 1, uses_muon, has_rounds};
+    gw_replica_options local = {1, uses_muon};
+    size_t local_bytes = has_rounds ? gw_replica_bytes(device, &inputs->parameters, local) : 0;
     gw_keeping keeping = (gw_keeping)settings->train.recompute;
-    *demands = (gw_demands){.steps = samples ? GW_DIVIDE_UP(samples, batch) : settings->train.steps,
-                            .samples = samples,
-                            .micro_batch = micro_batch,
-                            .keeping = keeping,
-                            .has_two_gradients = has_two_gradients,
-                            .replica_bytes =
-                                gw_replica_bytes(device, &inputs->parameters, has_two_gradients),
-                            .pass_bytes = gw_decoder_bytes(device, &inputs->parameters.shape,
-                                                           micro_batch, inputs->context, keeping)};
+    *demands = (gw_demands){
+        .steps = samples ? GW_DIVIDE_UP(samples, batch) : settings->train.steps,
+        .samples = samples,
+        .micro_batch = micro_batch,
+        .keeping = keeping,
+        .replica = replica,
+        .local_replica = local,
+        .local_bytes = local_bytes,
+        .replica_bytes = gw_replica_bytes(device, &inputs->parameters, replica) + local_bytes,
+        .pass_bytes = gw_decoder_bytes(device, &inputs->parameters.shape, micro_batch,
+                                       inputs->context, keeping)};
     return GW_OK;
 }
 

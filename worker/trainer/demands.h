@@ -2,6 +2,7 @@
 #pragma once
 
 #include "worker/model/decoder.h"
+#include "worker/model/replica.h"
 #include "worker/trainer/inputs.h"
 
 typedef struct gw_demands {
@@ -9,8 +10,10 @@ typedef struct gw_demands {
     uint64_t samples; /* where the stream ends, for train.epochs; or 0 */
     uint32_t micro_batch;
     gw_keeping keeping;
-    bool has_two_gradients;
-    size_t replica_bytes, pass_bytes; /* on the device, in its present precision */
+    gw_replica_options replica, local_replica; /* the latter only with local steps */
+
+    /* On the device, in its present precision. The first includes the second. */
+    size_t replica_bytes, local_bytes, pass_bytes;
 } gw_demands;
 
 gw_status gw_demands_work_out(const gw_settings *settings, uint64_t slots, const gw_inputs *inputs,

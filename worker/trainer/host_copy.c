@@ -8,19 +8,13 @@
 #include "common/base/thread.h"
 #include "common/formats/safetensors.h"
 
-/* What follows a tensor's name, in each file. The moments are called as in PyTorch. */
-static const char *const weight_suffixes[] = {"", NULL};
-static const char *const moment_suffixes[] = {".exp_avg", ".exp_avg_sq", NULL};
+/* The blocks that one file holds, each tensor by tensor. */
+typedef struct block_range {
+    gw_replica_block first, last;
+} block_range;
 
-typedef struct stored_name {
-    char text[sizeof((gw_parameter *)0)->name + 16];
-} stored_name;
-
-static stored_name name_of(const gw_parameter *tensor, const char *suffix) {
-    stored_name name;
-    gw_format(name.text, sizeof name.text, "%s%s", tensor->name, suffix);
-    return name;
-}
+static const block_range of_weights = {GW_WEIGHTS, GW_WEIGHTS};
+static const block_range of_optimizer = {GW_FIRST_MOMENTS, GW_SECOND_MOMENTS};
 
 static gw_status lay_out(gw_tensor_file *image, const gw_stored_tensor *stored, size_t count,
                          gw_error *error) {
@@ -38,19 +32,22 @@ static gw_status lay_out(gw_tensor_file *image, const gw_stored_tensor *stored, 
     return status;
 }
 
-static gw_status init_image(gw_tensor_file *image, const gw_parameters *parameters,
-                            const char *const *suffixes, gw_error *error) {
+static gw_status init_image(gw_tensor_file *image, const gw_replica *replica, block_range blocks,
+                            gw_error *error) {
+    const gw_parameters *parameters = replica->parameters;
     size_t count = 0, most = 2 * (size_t)parameters->tensor_count;
     gw_stored_tensor *stored = NULL;
-    stored_name *names = NULL;
+    gw_stored_name *names = NULL;
     gw_status status = GW_NEW(stored, most, error) ? GW_EXHAUSTED : GW_NEW(names, most, error);
-    for (; status == GW_OK && *suffixes; suffixes++) {
-        for (uint32_t i = 0; i < parameters->tensor_count; i++, count++) {
+    for (gw_replica_block block = blocks.first; status == GW_OK && block <= blocks.last; block++) {
+        for (uint32_t i = 0; i < parameters->tensor_count; i++) {
             const gw_parameter *tensor = &parameters->tensors[i];
-            names[count] = name_of(tensor, *suffixes);
+            if (!gw_replica_name(replica, block, i, &names[count]))
+                continue;
             stored[count] = (gw_stored_tensor){names[count].text, "F32", tensor->dimensions,
                                                .shape = {tensor->shape[0], tensor->shape[1]},
                                                .size = tensor->count * sizeof(float)};
+            count++;
         }
     }
     if (status == GW_OK)
@@ -62,8 +59,8 @@ static gw_status init_image(gw_tensor_file *image, const gw_parameters *paramete
 
 gw_status gw_host_copy_init(gw_host_copy *copy, const gw_replica *replica, gw_error *error) {
     gw_device *device = replica->device;
-    if (init_image(&copy->weights, replica->parameters, weight_suffixes, error) ||
-        init_image(&copy->optimizer, replica->parameters, moment_suffixes, error))
+    if (init_image(&copy->weights, replica, of_weights, error) ||
+        init_image(&copy->optimizer, replica, of_optimizer, error))
         return gw_fail_within(error, "a copy of the replica");
     size_t bytes = copy->weights.size + copy->optimizer.size;
     bool shares_memory = device->pinned_memory == device->memory;
@@ -87,24 +84,27 @@ void gw_host_copy_touch(gw_host_copy *copy) {
             images[i]->bytes[at] = 0;
 }
 
-static uint8_t *download(const gw_replica *replica, const float *block, uint8_t *to,
-                         gw_copy_progress progress) {
-    for (uint32_t i = 0; i < replica->parameters->tensor_count; i++) {
-        const gw_parameter *tensor = &replica->parameters->tensors[i];
-        replica->device->table->download(replica->device, to, block + tensor->offset,
-                                         tensor->count * sizeof(float));
-        to += tensor->count * sizeof(float);
-        progress.copied(progress.context);
+static void download(const gw_replica *replica, block_range blocks, gw_tensor_file *image,
+                     gw_copy_progress progress) {
+    uint8_t *to = image->bytes + image->header_bytes;
+    for (gw_replica_block block = blocks.first; block <= blocks.last; block++) {
+        for (uint32_t i = 0; i < replica->parameters->tensor_count; i++) {
+            const gw_parameter *tensor = &replica->parameters->tensors[i];
+            if (!gw_replica_name(replica, block, i, &(gw_stored_name){""}))
+                continue;
+            replica->device->table->download(replica->device, to,
+                                             gw_replica_values(replica, block) + tensor->offset,
+                                             tensor->count * sizeof(float));
+            to += tensor->count * sizeof(float);
+            progress.copied(progress.context);
+        }
     }
-    return to;
 }
 
 gw_status gw_host_copy_take(gw_host_copy *copy, const gw_replica *replica,
                             gw_copy_progress progress, gw_error *error) {
-    uint8_t *moments = copy->optimizer.bytes + copy->optimizer.header_bytes;
-    download(replica, replica->weights, copy->weights.bytes + copy->weights.header_bytes, progress);
-    moments = download(replica, replica->first_moments, moments, progress);
-    download(replica, replica->second_moments, moments, progress);
+    download(replica, of_weights, &copy->weights, progress);
+    download(replica, of_optimizer, &copy->optimizer, progress);
     return gw_device_finish(replica->device, error);
 }
 
@@ -122,43 +122,60 @@ bool gw_host_copy_is_finite(const gw_host_copy *copy) {
 }
 
 /* The search begins after the last find, which is where our own files have the next. */
-static gw_status find(const gw_safetensors *file, const gw_parameter *tensor, const char *suffix,
-                      size_t *cursor, const uint8_t **values, gw_error *error) {
-    stored_name name = name_of(tensor, suffix);
+static const uint8_t *find(const gw_safetensors *file, const gw_parameter *tensor, const char *name,
+                           size_t *cursor) {
     for (size_t i = 0; i < file->count; i++) {
         const gw_stored_tensor *stored = &file->tensors[(*cursor)++ % file->count];
-        *values = stored->bytes;
-        if (strcmp(stored->name, name.text) == 0 && strcmp(stored->type, "F32") == 0 &&
+        if (strcmp(stored->name, name) == 0 && strcmp(stored->type, "F32") == 0 &&
             stored->size == tensor->count * sizeof(float))
-            return GW_OK;
+            return stored->bytes;
     }
-    return gw_fail(error, GW_INVALID, "it lacks the tensor %s, in fp32 and of its size", name.text);
+    return NULL;
 }
 
-static gw_status restore(gw_replica *replica, gw_piece bytes, const char *const *suffixes,
-                         float *const *blocks, gw_copy_progress progress, gw_error *error) {
-    gw_safetensors file;
+static gw_status restore_block(gw_replica *replica, const gw_safetensors *file,
+                               gw_replica_block block, gw_copy_progress progress, gw_error *error) {
     size_t cursor = 0;
-    gw_status status = gw_safetensors_parse(&file, bytes.bytes, bytes.size, error);
-    for (; *suffixes; suffixes++, blocks++) {
-        for (uint32_t i = 0; status == GW_OK && i < replica->parameters->tensor_count; i++) {
-            const uint8_t *values;
-            status =
-                find(&file, &replica->parameters->tensors[i], *suffixes, &cursor, &values, error);
-            if (status == GW_OK)
-                status = gw_replica_write(replica, *blocks, i, values, error);
-            progress.copied(progress.context);
-        }
+    for (uint32_t i = 0; i < replica->parameters->tensor_count; i++) {
+        gw_stored_name name;
+        if (!gw_replica_name(replica, block, i, &name))
+            continue;
+        const uint8_t *values = find(file, &replica->parameters->tensors[i], name.text, &cursor);
+        if (!values)
+            return gw_fail(error, GW_INVALID, "it lacks the tensor %s, in fp32 and of its size",
+                           name.text);
+        GW_TRY(gw_replica_write(replica, gw_replica_values(replica, block), i, values, error));
+        progress.copied(progress.context);
     }
+    return GW_OK;
+}
+
+/* A job may go on with local steps from a checkpoint without them, or the other way round. The one
+ * momentum is then of no use as the other. */
+static bool has_other_momentum(const gw_replica *replica, const gw_safetensors *file) {
+    gw_replica other = *replica;
+    gw_stored_name name;
+    other.options.is_outer = !other.options.is_outer;
+    gw_replica_name(&other, GW_FIRST_MOMENTS, 0, &name);
+    return find(file, replica->parameters->tensors, name.text, &(size_t){0}) != NULL;
+}
+
+static gw_status restore(gw_replica *replica, gw_piece bytes, block_range blocks,
+                         gw_copy_progress progress, gw_error *error) {
+    gw_safetensors file;
+    gw_status status = gw_safetensors_parse(&file, bytes.bytes, bytes.size, error);
+    if (status == GW_OK && blocks.first == GW_FIRST_MOMENTS && has_other_momentum(replica, &file)) {
+        gw_replica_clear_moments(replica);
+        blocks.first++;
+    }
+    for (gw_replica_block block = blocks.first; status == GW_OK && block <= blocks.last; block++)
+        status = restore_block(replica, &file, block, progress, error);
     gw_safetensors_free(&file);
     return status;
 }
 
 gw_status gw_host_copy_restore(gw_replica *replica, gw_piece weights, gw_piece optimizer,
                                gw_copy_progress progress, gw_error *error) {
-    float *const moments[] = {replica->first_moments, replica->second_moments};
-    GW_TRY(restore(replica, weights, weight_suffixes, (float *const[]){replica->weights, NULL},
-                   progress, error));
-    return optimizer.size ? restore(replica, optimizer, moment_suffixes, moments, progress, error)
-                          : GW_OK;
+    GW_TRY(restore(replica, weights, of_weights, progress, error));
+    return optimizer.size ? restore(replica, optimizer, of_optimizer, progress, error) : GW_OK;
 }

@@ -1,4 +1,33 @@
+#include "worker/trainer/schedule.h"
 #include "worker/trainer/trainer_state.h"
+
+void gw_trainer_measure(gw_trainer *trainer, const gw_step *step) {
+    const gw_sampler *sampler = &trainer->sampler;
+    const gw_device *device = trainer->device;
+    uint64_t samples = gw_sampler_samples(sampler, step->number);
+    trainer->runtime.metrics.tokens =
+        (double)((samples - gw_sampler_samples(sampler, step->first_number - 1)) *
+                 trainer->inputs.context);
+    trainer->tokens = 0;
+    for (uint64_t number = step->first_number; number <= step->number; number++)
+        for (uint32_t turn = 0; turn < step->slot_count; turn++)
+            trainer->tokens += gw_trainer_slot_tokens(trainer, number, step->slots[turn], false);
+    trainer->steps = step->number - step->first_number + 1;
+
+    Gw__Metrics *metrics = &trainer->runtime.metrics.last;
+    gw_pool_statistics memory = gw_pool_measure(device->memory);
+    metrics->epoch = (double)samples / (double)sampler->training->window_count;
+    metrics->learning_rate = gw_learning_rate(trainer->settings, step->number);
+    metrics->data_seconds = (double)trainer->data_us / 1e6;
+    metrics->memory_reserved = memory.reserved_bytes;
+    metrics->memory_in_use = memory.in_use_bytes;
+    metrics->memory_peak = memory.peak_bytes;
+    metrics->memory_fragmentation = memory.fragmentation;
+    metrics->memory_driver_allocations = memory.driver_allocations;
+    if (device->pinned_memory != device->memory)
+        metrics->memory_driver_allocations +=
+            gw_pool_measure(device->pinned_memory).driver_allocations;
+}
 
 static void count_exchange(gw_worker_metrics *metrics, const gw_statistics *now) {
     const gw_statistics *before = &metrics->counted;
@@ -54,6 +83,7 @@ void gw_trainer_count_step(void *context, const Gw__Metrics *step) {
     gw_worker_metrics *metrics = trainer->resources->metrics;
     count_exchange(metrics, gw_exchange_statistics(trainer->exchange));
     measure_pool(trainer);
+    gw_figure_add(&metrics->applied_steps, (double)trainer->steps);
     gw_figure_add(&metrics->tokens, (double)trainer->tokens);
     gw_figure_set(&metrics->loss, step->loss);
     metrics->step = (double)step->step; /* whoever sees this sees the loss */
@@ -86,10 +116,11 @@ void gw_worker_metrics_describe(const gw_worker_metrics *metrics, gw_page *page)
     static const char *const phases[] = {"data", "compute", "exchange", "optimizer", "checkpoint"};
     describe_job(metrics, page);
     gw_page_value(page, "gradwire_worker_steps_total", "Steps that it applied.",
-                  gw_histogram_count(&metrics->steps));
+                  metrics->applied_steps);
     gw_page_value(page, "gradwire_worker_tokens_total", "Its slots' tokens in those steps.",
                   metrics->tokens);
-    gw_page_histogram(page, "gradwire_worker_step_seconds", "One such step.", &metrics->steps);
+    gw_page_histogram(page, "gradwire_worker_step_seconds",
+                      "One such step, or a round of local steps.", &metrics->steps);
     gw_page_family(page, "gradwire_worker_phase_seconds_total", "Where their time went.");
     for (size_t phase = 0; phase < GW_STEP_PHASE_COUNT; phase++)
         gw_page_sample(page, GW_LABELS("phase", phases[phase]), metrics->phases_s[phase]);

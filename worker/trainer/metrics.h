@@ -18,7 +18,7 @@ typedef enum gw_step_phase {
 
 typedef struct gw_worker_metrics {
     gw_histogram steps, buckets;
-    gw_figure phases_s[GW_STEP_PHASE_COUNT], tokens;
+    gw_figure phases_s[GW_STEP_PHASE_COUNT], applied_steps, tokens;
     gw_figure raw_bytes, sent_bytes, received_bytes, communication_s, exposed_s;
     gw_figure pool_reserved_bytes, pool_in_use_bytes, pool_peak_bytes, pool_fragmentation;
 

@@ -25,11 +25,18 @@ static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_err
     const gw_parameters *parameters = &trainer->inputs.parameters;
     size_t slots = trainer->sampler.job_slots;
     size_t rows = (size_t)trainer->sampler.micro_batch * trainer->inputs.context;
+    bool has_rounds = gw_settings_have_rounds(trainer->settings);
     uint64_t free_bytes = device->table->free_bytes(device);
     if (demands->replica_bytes + demands->pass_bytes > free_bytes ||
-        gw_replica_init(&trainer->replica, device, parameters, demands->has_two_gradients, error) ||
+        gw_replica_init(&trainer->replica, device, parameters, demands->replica, error) ||
+        (has_rounds &&
+         gw_local_slot_init(&trainer->local, device, parameters, demands->local_replica,
+                            trainer->settings->train.local_steps, error)) ||
         gw_decoder_create(device, parameters, rows, demands->keeping, &trainer->decoder, error))
         return gw_demands_refuse(demands, &trainer->inputs, device, free_bytes, error);
+    GW_TRY(gw_trainer_manifest_init(&trainer->manifest,
+                                    has_rounds ? &trainer->local.replica : &trainer->replica,
+                                    has_rounds, error));
     GW_TRY(GW_NEW(trainer->slots, slots, error));
     GW_TRY(GW_NEW(trainer->slot_losses, slots, error));
     GW_TRY(gw_pool_allocate(device->memory, 2 * slots * sizeof(double), device->stream,
@@ -40,22 +47,13 @@ static gw_status allocate(gw_trainer *trainer, const gw_demands *demands, gw_err
 
 static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *error) {
     const gw_parameters *parameters = &trainer->inputs.parameters;
-    gw_tensor *manifest;
-    GW_TRY(GW_NEW(manifest, parameters->tensor_count, error));
-    for (uint32_t i = 0; i < parameters->tensor_count; i++) {
-        const gw_parameter *tensor = &parameters->tensors[i];
-        manifest[i] = (gw_tensor){
-            tensor->name, GW_FLOAT32, tensor->dimensions, {tensor->shape[0], tensor->shape[1]}};
-    }
+    const gw_trainer_manifest *manifest = &trainer->manifest;
     Gw__Join digests = GW__JOIN__INIT, *message;
     digests.weights_digest = weights_digest;
     digests.data_digest = trainer->inputs.data_digest;
     digests.tokens_digest = trainer->verifier.digest.tokens;
     digests.data_stamps = trainer->verifier.digest.stamps;
-    gw_status status =
-        gw_join_complete(digests, manifest, parameters->tensor_count, &message, error);
-    free(manifest);
-    GW_TRY(status);
+    GW_TRY(gw_join_complete(digests, manifest->tensors, manifest->count, &message, error));
     gw_runtime_init(&trainer->runtime,
                     &(gw_runtime_client){trainer->assignment,
                                          trainer->settings,
@@ -65,14 +63,12 @@ static gw_status join(gw_trainer *trainer, uint64_t weights_digest, gw_error *er
                                          .replays = true,
                                          .validates = trainer->inputs.validation.window_count > 0,
                                          .measured = gw_trainer_count_step});
-    status = gw_runtime_join(&trainer->runtime, *message, error);
+    gw_status status = gw_runtime_join(&trainer->runtime, *message, error);
     gw_wire_free(message);
     GW_TRY(status);
     trainer->exchange = &trainer->runtime.membership->exchange;
-    for (uint32_t i = 0; i < parameters->tensor_count && status == GW_OK; i++)
-        status =
-            gw_exchange_bind(trainer->exchange, i,
-                             trainer->replica.gradients[0] + parameters->tensors[i].offset, error);
+    for (size_t i = 0; i < manifest->count && status == GW_OK; i++)
+        status = gw_exchange_bind(trainer->exchange, i, manifest->averages[i], error);
     return status;
 }
 
@@ -113,6 +109,7 @@ static gw_status save(gw_trainer *trainer, gw_error *error) {
 static gw_status load(gw_trainer *trainer, gw_state_source source, gw_error *error) {
     bool was_pristine = trainer->is_pristine;
     trainer->is_pristine = false;
+    gw_local_slot_forget(&trainer->local);
     if (source == GW_STATE_START) {
         if (was_pristine)
             return GW_OK;
@@ -145,10 +142,21 @@ static gw_status inspect(gw_trainer *trainer, gw_error *error) {
     return GW_OK;
 }
 
+static gw_status train(gw_trainer *trainer, const gw_step *step, gw_error *error) {
+    if (step->slot_count > 0 && step->slots[0] == 0)
+        GW_TRY(gw_saver_reserve(&trainer->saver, &trainer->inputs, &trainer->replica, error));
+    trainer->data_us = 0;
+    GW_TRY(gw_settings_have_rounds(trainer->settings) ? gw_trainer_round(trainer, step, error)
+                                                      : gw_trainer_step(trainer, step, error));
+    if (step->slot_count > 0)
+        gw_trainer_measure(trainer, step);
+    return GW_OK;
+}
+
 static gw_status perform(gw_trainer *trainer, const gw_work *work, gw_error *error) {
     switch (work->action) {
     case GW_ACTION_STEP:
-        return gw_trainer_step(trainer, &work->step, error);
+        return train(trainer, &work->step, error);
     case GW_ACTION_VALIDATE:
         return gw_trainer_validate(trainer, &work->step, error);
     case GW_ACTION_SAVE:
@@ -208,6 +216,8 @@ static void destroy(gw_trainer *trainer) {
     gw_decoder_destroy(trainer->decoder);
     if (!trainer->runtime.is_memory_held)
         gw_replica_free(&trainer->replica);
+    gw_local_slot_free(&trainer->local, trainer->runtime.is_memory_held);
+    gw_trainer_manifest_free(&trainer->manifest);
     gw_device_release(device, trainer->loss_sums);
     GW_ASSERT(gw_pool_release(device->pinned_memory, trainer->readings, device->stream, &late) ==
               GW_OK);

@@ -5,6 +5,7 @@ The library lets a checkpoint with another description through only for on_chang
 """
 
 import copy
+import dataclasses
 import functools
 import json
 import warnings
@@ -138,7 +139,9 @@ class Continuation:
             optimizer = self._start.optimizer
         for name in self._fresh:
             saved.structure.get("groups", {}).pop(name, None)
-        return Saved(saved.model, optimizer, others, saved.structure, self._stays_stopped)
+        return dataclasses.replace(
+            saved, optimizer=optimizer, others=others, is_stopped=self._stays_stopped
+        )
 
     def _first_groups(self, name: str) -> list[dict[str, Any]]:
         keys = {label(key): key for key in self._parts.state}

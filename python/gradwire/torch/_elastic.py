@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Literal
@@ -18,16 +18,18 @@ from gradwire import _arguments, _standalone
 from gradwire._arguments import Path
 from gradwire._connection import Error
 from gradwire._traits import Trait
-from gradwire._worker import Step, Worker
+from gradwire._worker import Metric, Step, Worker
 from gradwire.torch import _evaluation, _generators, _leaving, _lineage, _parameters, _plain
 from gradwire.torch._body import Body
 from gradwire.torch._description import Seeding
 from gradwire.torch._errands import Errands
 from gradwire.torch._evaluation import Measurement, Spread
-from gradwire.torch._gradients import Loss
+from gradwire.torch._gradients import Gradients, Loss
 from gradwire.torch._loader import Loader, Loaders
+from gradwire.torch._outer import OuterSettings
 from gradwire.torch._parts import Parts
 from gradwire.torch._program import Options, Program
+from gradwire.torch._rounds import LocalStep, Rounds
 
 
 class Elastic:
@@ -45,6 +47,10 @@ class Elastic:
     A program that differs from the job's earlier run is refused, unless `on_change` says to
     "restart" or to "continue". `config` holds any further settings that are to be compared. With
     `reproducible=False`, the loss may come from a stream, and the bits may depend on the workers.
+
+    With `local_steps`, each slot trains by itself for that many steps between two exchanges. The
+    loop's body then runs for each slot's own steps, and again for each step once its round has
+    been committed, when the optimizer does nothing.
     """
 
     loss: float
@@ -53,6 +59,8 @@ class Elastic:
     """Of the final weights, once the job has succeeded."""
     is_leader: bool
     """True on one worker in each step, and on one after the loop."""
+    is_local: bool
+    """True in one slot's own step, whose `loss` and weights are only that slot's."""
     state: dict[str, Any]
     """The dict that was given. Read and set its plain values through it."""
 
@@ -69,6 +77,7 @@ class Elastic:
         config: object = None,
         on_change: Literal["error", "restart", "continue"] = "error",
         reproducible: bool = True,
+        local_steps: int = 1,
         codec: str = "none",
         ratio: float = 0.1,
         seed: int = 0,
@@ -88,12 +97,12 @@ class Elastic:
         self._make_parts: Callable[[], Parts] = lambda: Parts(
             model, optimizer, _plain.parts_of(entries)
         )
-        self._make_parts()  # to refuse at once what cannot work
-        own = {"name": name, "train.slots": slots, "train.seed": seed}
+        parts = self._make_parts()  # to refuse at once what cannot work
+        own: dict[str, object] = {"name": name, "train.slots": slots, "train.seed": seed}
         own["exchange.codec"] = codec
         if codec == "topk":
             own["exchange.ratio"] = _arguments.share("the ratio", ratio)
-        if repeated := {*own, "train.steps"} & (settings or {}).keys():
+        if repeated := {*own, "train.steps", "train.local_steps"} & (settings or {}).keys():
             raise Error(f"{min(repeated)} has an argument of its own: take it out of `settings`")
         if "train.eval_every" in (settings or {}):
             raise Error("Elastic does not take train.eval_every: validate in the loop's body")
@@ -101,7 +110,10 @@ class Elastic:
             raise Error("Elastic needs either `steps` or `epochs`")
         if epochs is not None and not (isinstance(epochs, int | float) and 0 < epochs < math.inf):
             raise Error(f"`epochs` must be a number above 0, and is {epochs!r}")
-        self.loss, self.digest, self.is_leader = float("nan"), None, False
+        outer = OuterSettings.of(local_steps, settings or {}, parts.optimizers.values())
+        own |= outer.as_job_keys() if outer else {}
+        self.loss, self.digest = float("nan"), None
+        self.is_leader = self.is_local = False
         self._options = Options(
             _arguments.count("train.steps", 0 if steps is None else steps),
             _arguments.count("train.slots", slots),
@@ -112,6 +124,7 @@ class Elastic:
             device,
             Seeding(device),
             frozenset(map(id, trainable.values())),
+            outer,
         )
         if steps == 0 or slots == 0:
             raise Error("train.steps and train.slots must both be at least 1")
@@ -127,7 +140,7 @@ class Elastic:
         self._enlist: Callable[[Program, list[Trait]], Worker] = lambda program, traits: Worker(
             {"exchange.timeout": "600s", **(settings or {}), **own}
             | {"train.steps": self._options.steps},
-            program.gradients.entries,
+            program.exchanger.entries,
             traits,
             on_change=on_change,
             kind=_generators.kind_of(device),
@@ -165,26 +178,45 @@ class Elastic:
 
     def _spread(self, template: DataLoader[Any]) -> Spread:
         batches = self._loaders.for_evaluation(template)
+        if self._body and self._program and self._program.rounds:
+            self._program.rounds.undo_writes()
         return Spread(batches, self._make_parts(), self._body, self._options.device)
 
     def log(self, values: Mapping[str, object] | None = None, /, **named: object) -> None:
         """Adds numbers to this step's metrics. Call it on every worker, and they are kept once."""
+        if self.is_local:
+            return
         worker = self._present_body("log").worker
         for name, value in {**(values or {}), **named}.items():
             worker.log(name, _evaluation.number_of(f"the logged value {name!r}", value))
 
     def stop(self) -> None:
         """Makes this step the job's last. The loop ends after this body, once final/ is stored."""
-        worker, program = self._present_body("stop").worker, self._program
+        program = self._program
+        is_left_next = program and program.loop and program.loop.is_left_next(sys._getframe(1))
+        if self.is_local and is_left_next:
+            raise Error(
+                "the loop cannot be left in a local step, which is only one slot's: leave the"
+                " `break` after `stop` out, or put both under `if not job.is_local`"
+            )
+        if self.is_local:
+            return
+        worker = self._present_body("stop").worker
         assert program
         assert self._errands
         worker.stop()
         program.state.is_stopped = True
-        if program.loop and program.loop.is_left_next(sys._getframe(1)):
+        if is_left_next:
+            self._settle()
             self._body = None  # a progress bar may keep the iterator, and never close it
             self._errands.leave()
             self._take_result(worker)
             worker.close()
+
+    def _settle(self) -> None:
+        """With local steps: whatever the loop's body changes in the weights from now on stays."""
+        if self._program and self._program.rounds:
+            self._program.rounds.settle()
 
     def _present_body(self, method: str) -> Body:
         if not self._body:
@@ -211,26 +243,67 @@ class Elastic:
             errands = self._errands = Errands(program, worker, self._loaders, self._loaded)
             try:
                 running.enter_context(errands.preemption.watching())
-                running.enter_context(program.gradients.watching())
+                if isinstance(program.exchanger, Gradients):
+                    running.enter_context(program.exchanger.watching())
                 running.enter_context(program.rules.watching_optimizers(worker.fail))
-                while committed := errands.next_step():
-                    step, outcome = committed
-                    self.loss, self.is_leader = outcome.loss, worker.leads
-                    self._body = Body(worker, step)
-                    try:
-                        with program.body(step.number, outcome.finite):
-                            yield step.number
-                            self._check_state_keys()
-                    except GeneratorExit:
-                        self._leave(program, errands, worker, step)
-                        raise
-                    finally:
-                        self._body = None
+                while step := errands.next_step():
+                    if isinstance(program.exchanger, Rounds):
+                        yield from self._run_round(program, errands, worker, step)
+                    elif outcome := errands.compute(step, program.exchanger):
+                        losses = [(step.number, outcome.loss)]
+                        yield from self._run_bodies(program, worker, step, losses, outcome.finite)
                 self._take_result(worker)
                 errands.exit_if_drained()
             except Exception as error:
                 worker.close(f"{type(error).__name__}: {error}")
                 raise
+
+    def _run_bodies(
+        self,
+        program: Program,
+        worker: Worker,
+        step: Step,
+        losses: Iterable[tuple[int, float]],
+        is_finite: bool,
+    ) -> Iterator[int]:
+        """After a commit. `losses` has the number and the loss of each of its steps."""
+        body = Body(worker, step)
+        for number, self.loss in losses:
+            self._body, self.is_leader = body, worker.leads
+            worker.set_metric(Metric.LEARNING_RATE, program.learning_rate())
+            try:
+                with program.body(number, is_finite):
+                    yield number
+                    self._check_state_keys()
+            except GeneratorExit:
+                self._leave(program, worker, step, number)
+                raise
+            finally:
+                self._body = None
+            if program.state.is_stopped:
+                return
+
+    def _enter_local_step(self, step: LocalStep) -> None:
+        self.loss, self.is_local, self.is_leader = step.loss, True, False
+
+    def _run_round(
+        self, program: Program, errands: Errands, worker: Worker, step: Step
+    ) -> Iterator[int]:
+        rounds = program.rounds
+        assert rounds
+        try:
+            outcome = yield from errands.compute_round(step, rounds, self._enter_local_step)
+        except GeneratorExit:  # the state is the replica's again
+            if self._leaving_frame(worker, sys._getframe()):
+                errands.leave()
+            raise
+        finally:
+            self.is_local = False
+        if outcome:
+            numbers = range(step.first_number, step.number + 1)
+            losses = ((each, rounds.prepare_repeat(i)) for i, each in enumerate(numbers))
+            with rounds.repeating():
+                yield from self._run_bodies(program, worker, step, losses, outcome.finite)
 
     def _loop_frame(self) -> FrameType | None:
         """From within `run`: the frame that asks for the next step, or that closes the loop."""
@@ -272,21 +345,29 @@ class Elastic:
         if self.digest:
             _lineage.record(self._name, self._model, self.digest)
 
-    def _leave(self, program: Program, errands: Errands, worker: Worker, step: Step) -> None:
-        """After a `break`, the state is handed over or saved if it is that of a whole step."""
-        frame = _leaving.loop_frame(sys._getframe(1))
-        self._body = None
+    @staticmethod
+    def _leaving_frame(worker: Worker, closer: FrameType) -> FrameType | None:
+        """The loop's frame, if that is leaving it on purpose and the job can still be told."""
+        frame = _leaving.loop_frame(closer)
         is_on_purpose = frame and _leaving.is_on_purpose(frame) and worker.connection.is_open
-        if not frame or not is_on_purpose:
+        return frame if is_on_purpose else None
+
+    def _leave(self, program: Program, worker: Worker, step: Step, number: int) -> None:
+        """After a `break`, the state is handed over or saved if it is that of a whole step."""
+        frame = self._leaving_frame(worker, sys._getframe(1))
+        self._body = None
+        assert self._errands
+        if not frame:
             if program.state.is_stopped and not self.digest:
                 message = f"job {self._name} has not ended, since the loop was left after `stop`"
                 warnings.warn(f"{message}: let it end by itself", RuntimeWarning, stacklevel=3)
             return
-        is_whole = program.state.is_stopped or (
+        has_updated = (
             program.loop.has_passed_updates(frame) if program.loop else program.has_surely_updated()
         )
-        if is_whole and (step.slots or program.state.is_stopped):
-            errands.leave()
+        if program.state.is_stopped or (has_updated and number == step.number and step.slots):
+            self._settle()
+            self._errands.leave()
             self._take_result(worker)
         elif len(step.slots) == step.job_slots:
             warnings.warn(

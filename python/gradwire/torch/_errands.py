@@ -1,17 +1,21 @@
 """Carries out a worker's errands, from one loop's body to the next."""
 
+import functools
 import signal
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+
+from torch import Tensor
 
 from gradwire._connection import Error
 from gradwire._steps import Outcome
-from gradwire._worker import Chore, Metric, Step, Worker
-from gradwire.torch._gradients import CalledOff
+from gradwire._worker import Chore, Step, Worker
+from gradwire.torch._gradients import CalledOff, Gradients
 from gradwire.torch._loader import Loaders
 from gradwire.torch._preemption import Preemption
 from gradwire.torch._program import Program
+from gradwire.torch._rounds import LocalStep, Rounds
 
 
 class Errands:
@@ -27,8 +31,8 @@ class Errands:
         self._is_leaving = self._is_dismissed = False
         program.rechecks.may_call_loss = lambda: not self.preemption.drops_step
 
-    def next_step(self) -> tuple[Step, Outcome] | None:
-        """Returns with a committed step's averages in `grad`, or with None at the end."""
+    def next_step(self) -> Step | None:
+        """Returns a step to compute, or None at the end."""
         while True:
             errand = self._worker.next()
             if self._has_start and (self._is_suspect or errand in (Chore.SAVE, Chore.SHOW)):
@@ -45,11 +49,8 @@ class Errands:
                 return None
             elif self._is_leaving:
                 self._worker.drain()  # which lets it drop the step
-            elif outcome := self._compute(errand):
-                self._worker.set_metric(Metric.LEARNING_RATE, self._program.learning_rate())
-                self._step, self._is_suspect = errand.number, not outcome.finite
-                self._moment = f"after step {errand.number}"
-                return errand, outcome
+            else:
+                return errand
 
     def exit_if_drained(self) -> None:
         if self._is_dismissed or self.preemption.is_signalled:
@@ -105,19 +106,54 @@ class Errands:
         if self.preemption.drops_step:
             raise CalledOff
 
-    def _compute(self, step: Step) -> Outcome | None:
-        """None if the step was dropped, as by a worker that is leaving and cannot finish it."""
-        program = self._program
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        """Ends a step that was called off, or that a worker which is leaving cannot finish."""
+        try:
+            yield
+        except CalledOff:
+            pass
+        except Exception:
+            if not self.preemption.drops_step:
+                raise
+
+    def _take_commit(self, step: Step, outcome: Outcome) -> Outcome:
+        self._step, self._is_suspect = step.number, not outcome.finite
+        self._moment = f"after step {step.number}"
+        return outcome
+
+    def compute(self, step: Step, gradients: Gradients) -> Outcome | None:
+        """Returns with the averages in `grad`, or with None if the step was dropped."""
         self.preemption.watch_loaders()
         if self.preemption.drops_step:
             return None
-        try:
-            return program.gradients.compute(
-                step, lambda slot: program.seeded_loss(step.number, slot), self._guard(step)
-            )
-        except CalledOff:
-            return None
-        except Exception:
-            if self.preemption.drops_step:
-                return None
-            raise
+        with self._dropping():
+            loss_of = functools.partial(self._program.seeded_loss, step.number)
+            return self._take_commit(step, gradients.compute(step, loss_of, self._guard(step)))
+        return None
+
+    def _local_loss(self, step: Step) -> tuple[Tensor, int]:
+        self.preemption.watch_loaders()
+        if self.preemption.drops_step or not self._worker.note_progress():
+            raise CalledOff
+        with self._loaders.computing(step):
+            return self._program.seeded_loss(step.number, step.slots[0] if step.slots else 0)
+
+    def compute_round(
+        self, step: Step, rounds: Rounds, entered: Callable[[LocalStep], None]
+    ) -> Generator[int, None, Outcome | None]:
+        """Yields each local step for the loop's body. Returns None if the round was dropped."""
+        program = self._program
+        with self._dropping():
+            local_steps = rounds.contribute(step, self._local_loss)
+            with program.rules.failing_the_job(), closing(local_steps):
+                for local in local_steps:
+                    entered(local)
+                    with program.local_body(local):
+                        yield local.number
+            with self._guard(step):
+                pass
+            outcome = self._take_commit(step, rounds.commit(step))
+            program.rules.note_weights()
+            return outcome
+        return None

@@ -39,7 +39,7 @@ class CalledOff(Exception):
 
 
 @contextmanager
-def _exchanging() -> Iterator[None]:
+def exchanging() -> Iterator[None]:
     try:
         yield
     except Error as error:
@@ -120,14 +120,14 @@ class Gradients:
     def _contribute(
         self, slot: int, loss: Tensor, weight: int, side: int, exchange: Steps
     ) -> _library.Handle:
-        with _exchanging():
+        with exchanging():
             exchange.begin(slot, weight)
         used = self._backward(loss, side, exchange)
         places = [self._memory.place(side, index) for index in (0, 1)]
         self._has_used_all |= weight > 0 and all(used)
         places[0].copy_(torch.tensor(used, dtype=torch.float32, device="cpu"), non_blocking=True)
         self._buffers.measure(slot, places[1])
-        with _exchanging():
+        with exchanging():
             _parameters.follow_stream(exchange, self.device)
             exchange.push(0, places[0].data_ptr())
             exchange.push(1, places[1].data_ptr())
@@ -150,14 +150,14 @@ class Gradients:
         self._memory.begin_step()
         self._has_used_all = False
         averages = self._memory.averages
-        with _exchanging():
+        with exchanging():
             _parameters.follow_stream(exchange, self.device)
             for index, average in enumerate(averages):
                 exchange.bind(index, average.data_ptr())
         with guard:
             if not self._run_slots(step, loss_of):
                 self._rehearse(loss_of)
-        with _exchanging():
+        with exchanging():
             for slot in step.slots:  # only now, so that the guard's kernels were queued first
                 exchange.set_loss(slot, self._losses[slot].item())
             outcome = exchange.commit()
@@ -182,7 +182,7 @@ class Gradients:
         self._buffers.remember()
         flushes: dict[int, _library.Handle] = {}  # of the last slot that each side has had
         for turn, slot in enumerate(step.slots):
-            with _exchanging():
+            with exchanging():
                 if exchange.reuse(slot):
                     continue
             if flushes and self.device.type == "cuda":
@@ -193,13 +193,13 @@ class Gradients:
                 parameter.grad = None
             for earlier, flush in flushes.items():
                 if self._memory.is_shared(earlier):
-                    with _exchanging():
+                    with exchanging():
                         exchange.wait(flush)
             try:
                 with torch.enable_grad():
                     loss, weight = loss_of(slot)
                 if side in flushes:
-                    with _exchanging():
+                    with exchanging():
                         exchange.wait(flushes[side])
                 flushes[side] = self._contribute(slot, loss, weight, side, exchange)
             finally:

@@ -13,6 +13,7 @@ from gradwire._connection import Error
 from gradwire._traits import Trait
 from gradwire.torch import _export, _generators, _parameters
 from gradwire.torch._buffers import Buffers
+from gradwire.torch._carried import Carried
 from gradwire.torch._continuation import Continuation
 from gradwire.torch._description import Description, Seeding, text_of
 from gradwire.torch._frozen import Frozen
@@ -20,12 +21,15 @@ from gradwire.torch._gradients import Gradients, Loss
 from gradwire.torch._leaving import Loop
 from gradwire.torch._loader import Loaders
 from gradwire.torch._loop_source import Reading
+from gradwire.torch._outer import Outer, OuterSettings
 from gradwire.torch._outside import Caches, Watch
 from gradwire.torch._parts import Parts, label, parameters_of
 from gradwire.torch._probe import Probe
 from gradwire.torch._rechecks import Rechecks
+from gradwire.torch._rounds import LocalStep, Rounds
 from gradwire.torch._rules import Rules, written_error
 from gradwire.torch._state import Files, State
+from gradwire.torch._step_figures import StepFigures
 from gradwire.torch._structure import Structure
 
 
@@ -41,6 +45,8 @@ class Options:
     seeding: Seeding
     trainable: frozenset[int]
     """The ids of the model's parameters that required a gradient when the Elastic was made."""
+    outer: OuterSettings | None
+    """With local steps."""
     companions: Sequence[_export.Exportable] = ()
     """What final/ holds beside the model, such as a tokenizer."""
     loss_functions: Sequence[object] = ()
@@ -63,7 +69,7 @@ class Program:
         self.rechecks: Rechecks
         self._loss_of: Callable[[int, int], Loss]
         self._buffers: Buffers
-        self.gradients: Gradients
+        self.exchanger: Gradients | Rounds
 
     def seeded_loss(self, step: int, slot: int) -> tuple[Tensor, int]:
         _generators.reseed(f"{self._options.seed} {step} {slot}", self._options.device)
@@ -99,13 +105,37 @@ class Program:
         averaged = self._choose_averaged(probe.reached if probe else set())
         self.rules.average(averaged)
         self._buffers = Buffers(parts)
-        self.gradients = Gradients(averaged, self._buffers)
+        self.exchanger = (
+            self._make_rounds(averaged, options.outer)
+            if options.outer
+            else Gradients(averaged, self._buffers)
+        )
         own = [
             Trait("reproducible", str(options.is_reproducible)),
             *self._loaders.traits(options.is_reproducible),
         ]
         self._traits = self._description.traits(own, options.config, [*from_source, *probed])
         return self._traits
+
+    def _make_rounds(self, averaged: Mapping[str, Tensor], settings: OuterSettings) -> Rounds:
+        parts, device = self._parts, self._options.device
+        try:
+            carried = Carried(parts, averaged, device)
+        finally:
+            self.state.load(self.start.get)
+        return Rounds(
+            parts,
+            averaged,
+            self.frozen.parameters if self.frozen.is_large else {},
+            self._buffers,
+            carried,
+            Outer(averaged, self.state.outer_momentum, settings),
+            StepFigures(parts, settings.local_steps, device),
+        )
+
+    @property
+    def rounds(self) -> Rounds | None:
+        return self.exchanger if isinstance(self.exchanger, Rounds) else None
 
     @contextmanager
     def _at_start(self) -> Iterator[None]:
@@ -159,6 +189,17 @@ class Program:
             ).load()
         else:
             self.state.load(file)
+        if self.rounds:
+            self.rounds.forget()
+        else:
+            self.state.outer_momentum.clear()
+
+    @contextmanager
+    def local_body(self, step: LocalStep) -> Iterator[None]:
+        key = f"{self._options.seed} {step.number} {step.slot} body"
+        _generators.reseed(key, self._options.device)
+        with self.rules.watching_body():
+            yield
 
     @contextmanager
     def body(self, step: int, is_finite: bool) -> Iterator[None]:

@@ -174,6 +174,10 @@ class Rules:
         if name := name or next(written, None):
             raise written_error(name)
 
+    def note_weights(self) -> None:
+        """After a change that is not the loop's body's."""
+        self._weights.take()
+
     def _check_frozen(self) -> None:
         for name, parameter in self._unaveraged.items():
             if parameter.requires_grad:

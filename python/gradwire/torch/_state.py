@@ -20,7 +20,7 @@ from gradwire.torch._frozen import Frozen
 from gradwire.torch._parts import Stateful
 from gradwire.torch._structure import Structure
 
-FORMAT = 3
+FORMAT = 4
 INDEX = "state.json"
 
 
@@ -172,6 +172,7 @@ class Saved:
     others: dict[str, Any]
     structure: dict[str, Any]
     is_stopped: bool
+    outer_momentum: dict[str, Tensor]
 
 
 class State:
@@ -189,6 +190,8 @@ class State:
         self._structure, self._frozen = structure, frozen or Frozen({}, {})
         self.is_stopped = False
         """Whether the program has ended the job at this state."""
+        self.outer_momentum: dict[str, Tensor] = {}
+        """With local steps, by the parameter's name. It lies in the optimizer's file."""
 
     def save(self, has_whole_model: bool = False) -> dict[str, memoryview]:
         """The whole model has its frozen parameters too."""
@@ -218,6 +221,9 @@ class State:
         for part, content in parts.items():
             writer = _Writer({} if has_whole_model and part == "model" else frozen)
             index[part] = writer.write(content, "")
+            if part == "optimizer" and self.outer_momentum:
+                outer = dict(sorted(self.outer_momentum.items()))
+                index["outer_momentum"] = writer.write(outer, "outer_momentum")
             if writer.tensors or part != "state":
                 files[f"{part}.safetensors"] = writer.tensors
         return index, files
@@ -227,12 +233,14 @@ class State:
         if index.get("format") not in range(1, FORMAT + 1):
             raise Error(f"the job's {INDEX} has format {index.get('format')}; this reads {FORMAT}")
         moments = file("optimizer.safetensors")
+        of_optimizer = _Reader(moments, self._frozen)
         return Saved(
             _Reader(file("model.safetensors"), self._frozen).read(index["model"]),
-            _Reader(moments, self._frozen).read(index["optimizer"]) if moments else None,
+            of_optimizer.read(index["optimizer"]) if moments else None,
             _Reader(file("state.safetensors"), self._frozen).read(index["state"]),
             index.get("structure", {}),  # format 1 has none
             index.get("stopped", False),
+            of_optimizer.read(index.get("outer_momentum", {"dict": []})) if moments else {},
         )
 
     def load(self, file: Files) -> None:
@@ -246,6 +254,8 @@ class State:
         if self._structure:
             self._structure.load(saved.structure)
         self.is_stopped = saved.is_stopped
+        self.outer_momentum.clear()
+        self.outer_momentum.update(saved.outer_momentum)
         load_part(self._model, saved.model)
         if saved.optimizer is not None:
             load_part(self._optimizer, saved.optimizer)

@@ -115,5 +115,8 @@ class Job(Elastic):
     def is_stopped(self) -> bool:
         return bool(self._program and self._program.state.is_stopped)
 
+    def settle(self) -> None:
+        self._settle()
+
     def spread(self, batches: DataLoader[Any]) -> Spread:
         return self._spread(batches)

@@ -65,6 +65,19 @@ def check_arguments(args: transformers.TrainingArguments) -> None:
         )
 
 
+def check_local_steps(args: transformers.TrainingArguments) -> None:
+    if args.fp16:
+        raise Error(
+            "fp16 cannot work with local_steps, since each slot would find its own loss scale: use"
+            " bf16"
+        )
+    if args.eval_on_start:
+        raise Error(
+            "eval_on_start cannot work with local_steps, since the first events come after a round:"
+            " call evaluate() before train()"
+        )
+
+
 def check_training(
     trainer: transformers.Trainer, checkpoint: str | bool | None, trial: object
 ) -> int:

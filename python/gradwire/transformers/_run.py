@@ -76,6 +76,10 @@ class Run:
         events.is_under_way, events.is_writer = True, False
         try:
             for step in job.run(self._slots.loss_of):
+                if job.is_local:
+                    self._update()
+                    self._trainer.state.global_step = step
+                    continue
                 assert job.body
                 if step == 1:
                     job.check_is_not_forgotten(resumed_step)
@@ -179,6 +183,7 @@ class Run:
         if step == 1 or is_last or loader.ends_epoch(step) or step % _CHECK_STEPS == 0:
             check_callback_parts(trainer, self._parts)
         if is_last:
+            self.job.settle()
             self.progress.set_closed(True)
             if step < state.max_steps:
                 self.job.stop()

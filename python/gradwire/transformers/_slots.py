@@ -35,7 +35,7 @@ class Slots:
 
     def take_logs(self, step: int) -> list[dict[str, Any]]:
         """What `training_step` has logged for this worker's first batch. The leader's is slot 0."""
-        logs, self._logs = self._logs, {}
+        logs, self._logs = self._logs, {k: v for k, v in self._logs.items() if k[0] > step}
         return logs.get(min((key for key in logs if key[0] == step), default=(0, 0)), [])
 
     def _count(self, batches: list[Any]) -> Any:

@@ -17,7 +17,7 @@ from gradwire.transformers._replacing import replaced
 from gradwire.transformers._run import Run
 
 _OPTIONS = (
-    *("codec", "ratio", "config", "on_change", "reproducible", "settings"),
+    *("local_steps", "codec", "ratio", "config", "on_change", "reproducible", "settings"),
     *("coordinator", "tls", "insecure", "listen", "advertise"),
 )
 
@@ -40,9 +40,9 @@ class Trainer(transformers.Trainer):
     """A Trainer of which any number of copies make up one job, and may die and join at any time.
 
     The job is what one process would compute, and its slots are the `gradient_accumulation_steps`.
-    Beside Trainer's own arguments, it takes these keywords of `gradwire.torch.Elastic`: `codec`,
-    `ratio`, `config`, `on_change`, `reproducible`, `settings`, `coordinator`, `tls`, `insecure`,
-    `listen` and `advertise`.
+    Beside Trainer's own arguments, it takes these keywords of `gradwire.torch.Elastic`:
+    `local_steps`, `codec`, `ratio`, `config`, `on_change`, `reproducible`, `settings`,
+    `coordinator`, `tls`, `insecure`, `listen` and `advertise`.
 
     For a subclass of Trainer, name this one first: `class Mine(Trainer, SFTTrainer): pass`.
     """
@@ -73,6 +73,8 @@ class Trainer(transformers.Trainer):
     ) -> TrainOutput:
         """Returns once the job has succeeded. A job that is run again resumes by itself."""
         _refusals.check_arguments(self.args)
+        if self._job_options.get("local_steps", 1) != 1:
+            _refusals.check_local_steps(self.args)
         self._resumed_step = _refusals.check_training(self, resume_from_checkpoint, trial)
         name = _files.job_name(self.args)
         if name == self._finished_name and self.model_init is None:

@@ -10,12 +10,12 @@ static void heard(gw_job *job, gw_node *node, const Gw__Heartbeat *heartbeat, gw
         if (is_stepping || (job->life.phase == GW_PHASE_CLOSING && node == job->checkpoints.sender))
             gw_wait_moved(&job->wait, at);
     }
-    if (heartbeat->step == job->replica.step + 1)
+    if (heartbeat->step == gw_replicas_next_step(&job->replica))
         gw_reports_set_waiting(node, heartbeat->waiting);
     if (!is_stepping ||
         (!node->keeps_first_plan && heartbeat->generation != job->replica.generation))
         return;
-    if (heartbeat->step == job->replica.step + 1)
+    if (heartbeat->step == gw_replicas_next_step(&job->replica))
         gw_reports_set_slots_sent(node, heartbeat->slots_sent);
     if (heartbeat->probe_result)
         gw_job_link_probed(job, node, heartbeat->probe_result);

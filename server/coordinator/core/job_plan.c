@@ -7,8 +7,8 @@
 /* What a Plan points to while it is being put together. */
 typedef struct draft {
     uint64_t *tensor_values, *slot_workers, *followers;
-    uint64_t *slot_hosts;         /* NULL if all nodes are on one host */
-    protobuf_c_boolean *is_exact; /* NULL if no tensor is */
+    uint64_t *slot_hosts;                        /* NULL if all nodes are on one host */
+    protobuf_c_boolean *is_exact, *is_magnitude; /* NULL if no tensor is */
     Gw__PlannedServer servers[GW_SERVER_LIMIT], *server_list[GW_SERVER_LIMIT];
     Gw__PlannedServer summers[GW_SLOT_LIMIT / 2], *summer_list[GW_SLOT_LIMIT / 2];
     double weights[GW_SERVER_LIMIT];
@@ -62,18 +62,29 @@ static gw_status list_hosts(const gw_job *job, draft *parts, gw_error *error) {
     return GW_OK;
 }
 
+static gw_status mark_tensors(gw_manifest manifest, Gw__ElementType type,
+                              protobuf_c_boolean **marks, gw_error *error) {
+    for (size_t i = 0; i < manifest.count; i++) {
+        if (manifest.tensors[i]->type != type)
+            continue;
+        if (!*marks)
+            GW_TRY(GW_NEW(*marks, manifest.count, error));
+        (*marks)[i] = true;
+    }
+    return GW_OK;
+}
+
 static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
     gw_manifest manifest = {job->spec.reference->manifest, job->spec.reference->n_manifest};
     GW_TRY(GW_NEW(parts->tensor_values, manifest.count, error));
     GW_TRY(GW_NEW(parts->slot_workers, job->spec.slots, error));
     GW_TRY(GW_NEW(parts->followers, job->members.count, error));
-    for (size_t i = 0; i < manifest.count; i++) {
+    for (size_t i = 0; i < manifest.count; i++)
         parts->tensor_values[i] = gw_tensor_values(manifest.tensors[i]);
-        if (!parts->is_exact && gw_tensor_is_exact(manifest.tensors[i]))
-            GW_TRY(GW_NEW(parts->is_exact, manifest.count, error));
-        if (parts->is_exact)
-            parts->is_exact[i] = gw_tensor_is_exact(manifest.tensors[i]);
-    }
+    GW_TRY(mark_tensors(manifest, GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32_EXACT, &parts->is_exact,
+                        error));
+    GW_TRY(mark_tensors(manifest, GW__ELEMENT_TYPE__ELEMENT_TYPE_FLOAT32_MAGNITUDE,
+                        &parts->is_magnitude, error));
     for (uint32_t slot = 0; slot < job->spec.slots; slot++)
         parts->slot_workers[slot] = job->plan.slot_members[slot]->process_id;
     size_t server_count = list_servers(job, parts);
@@ -86,6 +97,7 @@ static gw_status fill_draft(gw_job *job, draft *parts, gw_error *error) {
                                .slots = job->spec.slots,
                                .bucket_bytes = job->spec.bucket_bytes,
                                .is_exact = parts->is_exact,
+                               .is_magnitude = parts->is_magnitude,
                                .chunk_bytes = job->flow.chunk_bytes};
     GW_TRY(gw_cuts_plan(&request, &parts->cuts, error));
     gw_link_rates_note_cuts(&job->links.rates, &parts->cuts);
@@ -104,7 +116,11 @@ static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     plan.job_id = job->spec.terms.id;
     plan.job_name = job->spec.name;
     plan.generation = job->replica.generation;
-    plan.step = job->replica.step + 1;
+    plan.step = gw_replicas_next_step(&job->replica);
+    if (gw_spec_has_rounds(&job->spec)) {
+        plan.local_steps = job->spec.local_steps;
+        plan.last_step = job->spec.steps;
+    }
     plan.chain = job->replica.chain;
     plan.slot_workers = parts->slot_workers;
     plan.n_slot_workers = job->spec.slots;
@@ -127,6 +143,8 @@ static Gw__Plan plan_from_draft(gw_job *job, draft *parts) {
     plan.n_tensor_values = parts->cuts.tensor_count;
     plan.tensor_is_exact = parts->is_exact;
     plan.n_tensor_is_exact = parts->is_exact ? parts->cuts.tensor_count : 0;
+    plan.tensor_is_magnitude = parts->is_magnitude;
+    plan.n_tensor_is_magnitude = parts->is_magnitude ? parts->cuts.tensor_count : 0;
     plan.chunk_values = parts->cuts.chunk_values;
     plan.chunk_servers = parts->cuts.chunk_servers;
     plan.n_chunk_values = plan.n_chunk_servers = parts->cuts.chunk_count;
@@ -150,6 +168,7 @@ static Gw__Plan *make_message(gw_job *job, gw_error *error) {
     free(parts->followers);
     free(parts->slot_hosts);
     free(parts->is_exact);
+    free(parts->is_magnitude);
     free(parts);
     return message;
 }

@@ -162,7 +162,8 @@ static void plan_if_served(gw_job *job, gw_free_nodes *free_nodes, gw_moment at)
         gw_wait_for(&job->wait,
                     free_nodes->server_count ? "a server that has not just failed it"
                                              : "a server that knows the codec %s (0 of 1)",
-                    gw_codec_names[job->spec.coding.codec]);
+                    gw_codec_names[gw_spec_has_rounds(&job->spec) ? GW_CODEC_LOG8
+                                                                  : job->spec.coding.codec]);
         if (job->replica.generation)
             gw_wait_announce(&job->wait, job->wait.obstacle, at);
     }
@@ -260,6 +261,13 @@ void gw_job_advance(gw_job *job, gw_free_nodes *free_nodes, gw_moment at) {
         }
         gw_job_skip_slow_workers(job, free_nodes, at);
         gw_job_recruit(job, free_nodes, at);
+    }
+    if (job->life.phase == GW_PHASE_STEPPING &&
+        gw_plan_must_give_up_round(&job->plan, &job->pace, job->pause.is_requested, at)) {
+        gw_job_log(job->spec.name, GW_LOG_INFO, at,
+                   "step=%" PRIu64 " interrupting the round, which takes too long to wait for",
+                   job->replica.step);
+        gw_job_end_plan(job, at);
     }
     if (gw_job_has_plan(job))
         look_for_better_plan(job, free_nodes, at);

@@ -19,6 +19,7 @@ bool gw_job_has_ended(const gw_job *job) {
 bool gw_job_may_use(const gw_job *job, const gw_node *node) {
     const gw_job_rules *rules = job->spec.rules;
     return gw_node_knows_codec(node, job->spec.coding.codec) &&
+           (!gw_spec_has_rounds(&job->spec) || gw_node_knows_codec(node, GW_CODEC_LOG8)) &&
            (node->role == GW__ROLE__ROLE_SERVER ||
             (node->role == rules->role &&
              node->own_job == (rules->is_founded_by_workers ? job : NULL)));
@@ -73,6 +74,7 @@ const Gw__JobStatus *gw_job_status(gw_job *job) {
     status->state = state_of(job);
     status->step = gw_progress_step(&job->progress);
     status->steps = job->spec.steps;
+    status->local_steps = gw_spec_has_rounds(&job->spec) ? job->spec.local_steps : 0;
     status->is_stopped = job->spec.is_stopped;
     status->slots = job->spec.slots;
     status->workers = count_workers(job);

@@ -13,10 +13,11 @@ static void fail_on_non_finite(gw_job *job, gw_moment at) {
     gw_error verdict;
     gw_error_set(
         &verdict, GW_FAILED,
-        "step %" PRIu64 " is not finite, first in the gradient of %s from %s; likely causes "
+        "step %" PRIu64 " is not finite, first in the %s of %s from %s; likely causes "
         "are too high a learning rate, weights that were not finite, or the fp16 codec's range",
-        job->replica.step + 1, gw_spec_tensor_name(&job->spec, job->reports.non_finite.tensor),
-        source);
+        gw_replicas_next_step(&job->replica),
+        gw_spec_has_rounds(&job->spec) ? "change" : "gradient",
+        gw_spec_tensor_name(&job->spec, job->reports.non_finite.tensor), source);
     gw_job_fail_once_saved(job, &verdict);
     gw_job_enter(job, GW_PHASE_CLOSING, at);
     gw_job_close_if_saved(job, at);
@@ -88,7 +89,8 @@ static void commit(gw_job *job, gw_moment at) {
 void gw_job_reported(gw_job *job, gw_node *node, const Gw__Report *report, gw_moment at) {
     gw_member *member = &node->member;
     if (job->life.phase != GW_PHASE_STEPPING || report->generation != job->replica.generation ||
-        report->step != job->replica.step + 1 || member->slot_count == 0 || member->has_reported)
+        report->step != gw_replicas_next_step(&job->replica) || member->slot_count == 0 ||
+        member->has_reported)
         return;
     gw_wait_moved(&job->wait, at);
     gw_pace_time_report(&job->pace, node, report);

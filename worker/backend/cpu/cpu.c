@@ -89,6 +89,8 @@ static const gw_device_table table = {
     .square_sum = gw_cpu_square_sum,
     .adamw = gw_cpu_adamw,
     .round_to_bf16 = gw_cpu_round_to_bf16,
+    .blend = gw_cpu_blend,
+    .ordered_matmul = gw_cpu_ordered_matmul,
     .fingerprint = gw_cpu_fingerprint,
 };
 

@@ -71,5 +71,7 @@ void gw_cpu_combine(gw_device *device, const gw_mixture *mixture, bool accumulat
 void gw_cpu_square_sum(gw_device *device, const float *values, size_t count, double *sum);
 void gw_cpu_adamw(gw_device *device, const gw_adamw *step);
 void gw_cpu_round_to_bf16(gw_device *device, const float *values, size_t count, uint16_t *out);
+void gw_cpu_blend(gw_device *device, const gw_blend *blend);
+void gw_cpu_ordered_matmul(gw_device *device, const gw_matmul *product);
 void gw_cpu_fingerprint(gw_device *device, const void *words, size_t count, size_t first_index,
                         uint64_t *sum);

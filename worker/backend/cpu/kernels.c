@@ -383,6 +383,67 @@ static void adamw(const gw_adamw *shared, size_t first, size_t count, float clip
     }
 }
 
+static void blend(const gw_blend *shared, size_t first, size_t count, float x_factor) {
+    const gw_blend terms = *shared;
+    EACH_VECTOR(count, {
+        gw_floats sum = get(terms.x, first + at, lanes, false) * x_factor;
+        if (terms.y)
+            sum += get(terms.y, first + at, lanes, false) * terms.b;
+        put(terms.out, first + at, lanes, false, sum);
+        if (terms.bf16_out)
+            put(terms.bf16_out, first + at, lanes, true, sum);
+    });
+}
+
+enum {
+    ORDERED_DEPTH = 128,
+    ORDERED_VECTORS = GW_ORDERED_COLUMNS / GW_LANES,
+    ORDERED_ROWS = 8 / ORDERED_VECTORS /* so that eight sums are under way */
+};
+
+/* A stretch of the inner dimension, for some columns of `b`. */
+typedef struct panel {
+    size_t column, columns, first, depth;
+    float values[ORDERED_DEPTH][GW_ORDERED_COLUMNS];
+} panel;
+
+/* Rows beyond the last repeat it, and are not stored. */
+GW_INLINE void add_ordered_rows(const gw_matmul *p, const panel *b, size_t row) {
+    float tile[ORDERED_ROWS][GW_ORDERED_COLUMNS] = {0}, *c = (float *)p->c + row * p->n + b->column;
+    size_t rows = GW_MIN(ORDERED_ROWS, p->m - row), stride = p->a_transposed ? p->m : 1;
+    const float *a[ORDERED_ROWS];
+    for (size_t i = 0; i < ORDERED_ROWS; i++) {
+        a[i] = (const float *)p->a + (row + GW_MIN(i, rows - 1)) * (p->a_transposed ? 1 : p->k) +
+               b->first * stride;
+        if (i < rows && b->first > 0)
+            memcpy(tile[i], c + i * p->n, b->columns * sizeof(float));
+    }
+    gw_floats sums[ORDERED_ROWS * ORDERED_VECTORS];
+    memcpy(sums, tile, sizeof sums);
+    for (size_t k = 0; k < b->depth; k++) {
+        _Pragma("GCC unroll 8") for (size_t i = 0; i < GW_COUNT(sums); i++) sums[i] +=
+            gw_load(&b->values[k][i % ORDERED_VECTORS * GW_LANES]) *
+            a[i / ORDERED_VECTORS][k * stride];
+    }
+    memcpy(tile, sums, sizeof sums);
+    for (size_t i = 0; i < rows; i++)
+        memcpy(c + i * p->n, tile[i], b->columns * sizeof(float));
+}
+
+static void ordered_columns(const gw_matmul *p, size_t first_column) {
+    panel b = {first_column, GW_MIN(GW_ORDERED_COLUMNS, p->n - first_column)};
+    size_t down = p->b_transposed ? 1 : p->n, across = p->b_transposed ? p->k : 1;
+    for (; b.first < p->k; b.first += ORDERED_DEPTH) {
+        b.depth = GW_MIN(ORDERED_DEPTH, p->k - b.first);
+        for (size_t k = 0; k < b.depth; k++)
+            for (size_t j = 0; j < b.columns; j++)
+                b.values[k][j] =
+                    ((const float *)p->b)[(b.first + k) * down + (b.column + j) * across];
+        for (size_t row = 0; row < p->m; row += ORDERED_ROWS)
+            add_ordered_rows(p, &b, row);
+    }
+}
+
 static uint64_t fingerprint(const uint8_t *words, size_t count, uint32_t first_index) {
     uint64_t sum = 0;
     uint32_t index = first_index;
@@ -416,5 +477,7 @@ const gw_cpu_kernels GW_ISA_NAME(gw_cpu_kernels) = {
     .drop_weights = drop_weights,
     .square_sum = square_sum,
     .adamw = adamw,
+    .blend = blend,
+    .ordered_columns = ordered_columns,
     .fingerprint = fingerprint,
 };

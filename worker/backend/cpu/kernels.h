@@ -5,6 +5,8 @@
 #include "common/simd/isa.h"
 #include "worker/backend/operations.h"
 
+#define GW_ORDERED_COLUMNS 32
+
 typedef struct gw_cpu_kernels {
     /* out = in + bias, where `bias` may be NULL. */
     void (*widen)(float *out, const void *in, const float *bias, size_t count, bool half);
@@ -39,6 +41,9 @@ typedef struct gw_cpu_kernels {
 
     double (*square_sum)(const float *tile, size_t count);
     void (*adamw)(const gw_adamw *step, size_t first, size_t count, float clip_factor);
+    void (*blend)(const gw_blend *blend, size_t first, size_t count, float x_factor);
+    /* GW_ORDERED_COLUMNS of the result, or those that are left. */
+    void (*ordered_columns)(const gw_matmul *product, size_t first_column);
     uint64_t (*fingerprint)(const uint8_t *words, size_t count, uint32_t first_index);
 } gw_cpu_kernels;
 

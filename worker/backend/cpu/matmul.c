@@ -91,3 +91,12 @@ void gw_cpu_matmul(gw_device *device, const gw_matmul *product) {
                     &tiles);
     gw_device_release(device, tiles.widened);
 }
+
+static void multiply_columns(gw_cpu *cpu, const void *product, size_t index, uint32_t thread) {
+    cpu->kernels->ordered_columns(product, index * GW_ORDERED_COLUMNS);
+}
+
+void gw_cpu_ordered_matmul(gw_device *device, const gw_matmul *product) {
+    gw_cpu_for_each(gw_cpu_of(device), GW_DIVIDE_UP(product->n, GW_ORDERED_COLUMNS),
+                    multiply_columns, product);
+}

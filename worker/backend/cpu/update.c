@@ -58,6 +58,17 @@ void gw_cpu_round_to_bf16(gw_device *device, const float *values, size_t count, 
     gw_cpu_of(device)->kernels->narrow(out, values, count, true);
 }
 
+static void blend_stretch(gw_cpu *cpu, const void *context, size_t stretch, uint32_t thread) {
+    const gw_blend *blend = context;
+    cpu->kernels->blend(blend, stretch * STRETCH_VALUES, stretch_values(blend->count, stretch),
+                        gw_blend_factor(blend));
+}
+
+void gw_cpu_blend(gw_device *device, const gw_blend *blend) {
+    gw_cpu_for_each(gw_cpu_of(device), GW_DIVIDE_UP(blend->count, STRETCH_VALUES), blend_stretch,
+                    blend);
+}
+
 typedef struct fingerprint_work {
     const uint8_t *words;
     size_t count, first_index;

@@ -1,7 +1,7 @@
 # The emulation in tests/support/cuda compiles these same files.
 set(host attention.c attention_trial.c blas.c fused_attention.c host_codecs.c memory.c module.c
     operations.c staging.c transfers.c)
-set(exact_kernels codecs.cu update.cu)
+set(exact_kernels codecs.cu ordered_matmul.cu update.cu)
 set(kernels cache.cu dropout.cu experts.cu fused_kernels.cu heads.cu layers.cu queries_and_keys.cu
     tokens.cu ${exact_kernels})
 foreach(files host kernels)

@@ -121,6 +121,17 @@ struct halves {
             bytes[1] |= quantise(values[1].at[i], scale.encode, noise >> 16, limit) << 8 * i;
         }
     }
+
+    /* Of int8 or log8. This lane's first value is at `at`, in a run of `count`. */
+    __device__ void write_block(uint32_t *out, uint32_t header, size_t at, size_t count) const {
+        uint32_t lane = threadIdx.x % WARP;
+        if (lane == 0)
+            out[0] = header;
+        if (at < count)
+            out[1 + lane] = bytes[0];
+        if (at + HALF_BLOCK < count)
+            out[1 + WARP + lane] = bytes[1];
+    }
 };
 
 GW_DEVICE uint64_t key_of(const gw_run &run, size_t block) {
@@ -134,13 +145,45 @@ GW_DEVICE void encode_int8(const gw_run &run, uint32_t *words) {
         halves own = {{read(run, at), read(run, at + HALF_BLOCK)}};
         gw_scale scale = gw_scale_for(warp_max_bits(own.largest()), GW_INT8_LIMIT, run.weight);
         own.round(scale, GW_INT8_LIMIT, key_of(run, block));
-        uint32_t *out = words + block * (GW_INT8_BLOCK_BYTES / 4);
-        if (lane == 0)
-            out[0] = gw_float_bits(scale.decode);
-        if (at < run.count)
-            out[1 + lane] = own.bytes[0];
-        if (at + HALF_BLOCK < run.count)
-            out[1 + WARP + lane] = own.bytes[1];
+        own.write_block(words + block * (GW_INT8_BLOCK_BYTES / 4), gw_float_bits(scale.decode), at,
+                        run.count);
+    }
+}
+
+GW_DEVICE void encode_log8(const gw_run &run, uint32_t *words) {
+    uint32_t lane = threadIdx.x % WARP;
+    BY_WARP(block, GW_DIVIDE_UP(run.count, GW_BLOCK_VALUES)) {
+        size_t at = block * GW_BLOCK_VALUES + lane * size_t{4};
+        halves own = {{read(run, at), read(run, at + HALF_BLOCK)}};
+        uint32_t bits[8], largest = 0, negated_least = 0;
+        EACH(i, 8) {
+            bits[i] = gw_log8_bits(own.values[i / 4].at[i % 4], run.weight);
+            largest = GW_MAX(largest, bits[i]);
+            negated_least = GW_MAX(negated_least, 0 - bits[i]);
+        }
+        uint32_t least = 0 - warp_max_bits(negated_least);
+        uint32_t header = gw_log8_header(least, warp_max_bits(largest), run.weight);
+        uint64_t key = key_of(run, block);
+        EACH(i, 4) {
+            uint32_t noise = lane * 4 + i;
+            GW_ROUNDING_NOISE(noise, key);
+            own.bytes[0] |= gw_log8_byte(header, bits[i], noise & 0xffff) << 8 * i;
+            own.bytes[1] |= gw_log8_byte(header, bits[4 + i], noise >> 16) << 8 * i;
+        }
+        own.write_block(words + block * (GW_INT8_BLOCK_BYTES / 4), header, at, run.count);
+    }
+}
+
+GW_DEVICE void decode_log8(const gw_run &run, const uint32_t *words) {
+    constexpr size_t BLOCK_WORDS = GW_BLOCK_VALUES / 4;
+    BY_THREAD(item, GW_DIVIDE_UP(run.count, 4)) {
+        const uint32_t *block = words + item / BLOCK_WORDS * (GW_INT8_BLOCK_BYTES / 4);
+        pack<float, 4> values;
+        EACH(i, 4) {
+            uint32_t byte = block[1 + item % BLOCK_WORDS] >> 8 * i & 0xff;
+            values.at[i] = gw_bits_float(byte ? GW_LOG8_LEVEL(block[0], byte) : 0);
+        }
+        write(run, item * 4, values);
     }
 }
 
@@ -310,6 +353,8 @@ template <gw_codec CODEC> __global__ void encode(gw_run_batch batch) {
         encode_int8(run, words);
     else if constexpr (CODEC == GW_CODEC_INT4)
         encode_int4(run, words);
+    else if constexpr (CODEC == GW_CODEC_LOG8)
+        encode_log8(run, words);
     else if constexpr (CODEC == GW_CODEC_TOPK)
         encode_topk(run, words, batch.coding.kept);
     else
@@ -325,6 +370,8 @@ template <gw_codec CODEC> __global__ void decode(gw_run_batch batch) {
         decode_int8(run, words);
     else if constexpr (CODEC == GW_CODEC_INT4)
         decode_int4(run, words);
+    else if constexpr (CODEC == GW_CODEC_LOG8)
+        decode_log8(run, words);
     else if constexpr (CODEC == GW_CODEC_TOPK)
         decode_topk(run, words, batch.coding.kept);
     else
@@ -335,6 +382,7 @@ template <gw_codec CODEC> __global__ void decode(gw_run_batch batch) {
     ((codec) == GW_CODEC_NONE   ? kernel<GW_CODEC_NONE>                                            \
      : (codec) == GW_CODEC_INT8 ? kernel<GW_CODEC_INT8>                                            \
      : (codec) == GW_CODEC_INT4 ? kernel<GW_CODEC_INT4>                                            \
+     : (codec) == GW_CODEC_LOG8 ? kernel<GW_CODEC_LOG8>                                            \
      : (codec) == GW_CODEC_TOPK ? kernel<GW_CODEC_TOPK>                                            \
      : (codec) == GW_CODEC_BF16 ? kernel<GW_CODEC_BF16>                                            \
                                 : kernel<GW_CODEC_FP16>)

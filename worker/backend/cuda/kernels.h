@@ -109,6 +109,8 @@ cudaError_t gw_kernel_square_sum(gw_queue queue, const float *values, size_t cou
 cudaError_t gw_kernel_adamw(gw_queue queue, gw_adamw step);
 cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t count,
                                     uint16_t *out);
+cudaError_t gw_kernel_blend(gw_queue queue, gw_blend terms);
+cudaError_t gw_kernel_ordered_matmul(gw_queue queue, gw_matmul product);
 cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t count,
                                   size_t first_index, uint64_t *sum);
 

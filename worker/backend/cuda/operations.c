@@ -226,6 +226,16 @@ static void round_to_bf16(gw_device *device, const float *values, size_t count, 
                   "rounding weights");
 }
 
+static void blend(gw_device *device, const gw_blend *terms) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_blend(gw_cuda_queue(cuda), *terms), "the optimizer");
+}
+
+static void ordered_matmul(gw_device *device, const gw_matmul *product) {
+    gw_cuda *cuda = gw_cuda_enter(device);
+    gw_cuda_check(cuda, gw_kernel_ordered_matmul(gw_cuda_queue(cuda), *product), "Muon");
+}
+
 static void fingerprint(gw_device *device, const void *words, size_t count, size_t first_index,
                         uint64_t *sum) {
     gw_cuda *cuda = gw_cuda_enter(device);
@@ -267,5 +277,7 @@ const gw_device_table gw_cuda_table = {
     .square_sum = square_sum,
     .adamw = adamw,
     .round_to_bf16 = round_to_bf16,
+    .blend = blend,
+    .ordered_matmul = ordered_matmul,
     .fingerprint = fingerprint,
 };

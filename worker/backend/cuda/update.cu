@@ -76,6 +76,18 @@ __global__ void round_unaligned_to_bf16(const float *values, size_t count, uint1
     }
 }
 
+__global__ void blend(gw_blend terms) {
+    float x_factor = gw_blend_factor(&terms);
+    BY_THREAD(item, terms.count) {
+        float sum = terms.x[item] * x_factor;
+        if (terms.y)
+            sum += terms.y[item] * terms.b;
+        terms.out[item] = sum;
+        if (terms.bf16_out)
+            terms.bf16_out[item] = gw_bf16_from_float(sum);
+    }
+}
+
 using total = unsigned long long; /* as atomicAdd takes it */
 
 __global__ void fingerprint(const uint32_t *words, size_t count, uint32_t first_index, total *sum) {
@@ -109,9 +121,14 @@ cudaError_t gw_kernel_adamw(gw_queue queue, gw_adamw step) {
 
 cudaError_t gw_kernel_round_to_bf16(gw_queue queue, const float *values, size_t count,
                                     uint16_t *out) {
-    if (reinterpret_cast<uintptr_t>(values) % 16 != 0 || reinterpret_cast<uintptr_t>(out) % 8 != 0)
+    if (count % 4 != 0 || reinterpret_cast<uintptr_t>(values) % 16 != 0 ||
+        reinterpret_cast<uintptr_t>(out) % 8 != 0)
         return launch(queue, for_threads(count), round_unaligned_to_bf16, values, count, out);
     return launch(queue, for_threads(count / 4), round_to_bf16, values, count, out);
+}
+
+cudaError_t gw_kernel_blend(gw_queue queue, gw_blend terms) {
+    return launch(queue, for_threads(terms.count), blend, terms);
 }
 
 cudaError_t gw_kernel_fingerprint(gw_queue queue, const void *words, size_t count,

@@ -7,6 +7,7 @@ enum {
 
 #define NEW_SHARE 0.125 /* of the latest step, in the running means */
 #define NOTABLE_SHARE 0.25
+#define MOST_SHARE 0.5
 
 void gw_advice_reset(gw_advice *advice) {
     *advice = (gw_advice){0};
@@ -26,7 +27,8 @@ void gw_advice_measure(gw_advice *advice, const gw_plan *plan, const gw_progress
     advice->slowest_id = slowest->process_id;
     advice->slowest_s = (double)slowest->member.compute_us / 1e6;
     uint64_t validated_step = progress->validation.step;
-    if (is_first_of_plan || (validated_step && validated_step + 1 == progress->replica->step))
+    if (is_first_of_plan || (validated_step && gw_spec_step_after(plan->spec, validated_step) ==
+                                                   progress->replica->step))
         return;
     double step_s = (double)step_ms / 1e3, share = advice->steps ? NEW_SHARE : 1;
     double local_s = advice->slowest_s + metrics->optimizer_seconds + metrics->checkpoint_seconds;
@@ -84,6 +86,8 @@ static void advise_on_network(const gw_flow_fit *flow, uint32_t servers, char *o
                   (double)plan->worker_count / servers, plan->worker_count);
     else if (plan->spec->coding.codec < GW_CODEC_INT8)
         gw_format(out, size, "the workers' links are the limit: exchange.codec int8 sends less");
+    else if (gw_spec_has_rounds(plan->spec))
+        gw_format(out, size, "the workers' links are the limit: more local steps send less");
     else if (plan->spec->slots > plan->worker_count)
         gw_format(out, size,
                   "the workers' links are the limit: each slot sends a whole gradient, so add "
@@ -96,6 +100,19 @@ static void advise_on_network(const gw_flow_fit *flow, uint32_t servers, char *o
                   plan->spec->rules->batch_name);
     if (flow->is_local)
         gw_append(out, size, ". But all run on one machine, whose cores are the likelier limit");
+}
+
+/* Local steps cost a little loss, so they are only for a job that mostly waits. A round sends up to
+ * two gradients' worth, and the number that is named makes that a fifth of its time. */
+static void suggest_local_steps(gw_advice *advice, const gw_flow_fit *flow) {
+    const gw_spec *spec = flow->plan->spec;
+    if (flow->is_local || gw_spec_is_fixed(spec) || gw_spec_has_rounds(spec) ||
+        advice->network_s < MOST_SHARE * advice->step_s)
+        return;
+    double ratio = advice->network_s / GW_MAX(advice->step_s - advice->network_s, 1e-6);
+    unsigned steps = ratio <= 2.5 ? 20 : ratio <= 6.25 ? 50 : 100;
+    gw_append(advice->hint, sizeof advice->hint, ". Or exchange less often, with %s%u",
+              spec->rules->local_steps_name, steps);
 }
 
 void gw_advice_report(gw_advice *advice, const gw_flow_fit *flow, Gw__JobStatus *status) {
@@ -112,8 +129,10 @@ void gw_advice_report(gw_advice *advice, const gw_flow_fit *flow, Gw__JobStatus 
     else if (advice->link_hint[0] && advice->network_s > notable_s)
         gw_format(advice->hint, sizeof advice->hint, "%s", advice->link_hint);
     else if (advice->steps >= STEPS_BEFORE_ADVICE && advice->network_s > notable_s &&
-             !advice->is_probing)
+             !advice->is_probing) {
         advise_on_network(flow, advice->servers_in_use, advice->hint, sizeof advice->hint);
+        suggest_local_steps(advice, flow);
+    }
     status->slowest_worker = advice->slowest;
     status->slowest_seconds = advice->slowest_s;
     status->network_seconds = GW_MAX(advice->network_s, 0);

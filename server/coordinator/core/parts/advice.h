@@ -8,7 +8,7 @@ typedef struct gw_advice {
     uint64_t steps, slowest_id;
     double step_s, network_s, data_s; /* running means */
     double slowest_s;
-    char slowest[GW_LABEL_BYTES], hint[256];
+    char slowest[GW_LABEL_BYTES], hint[320];
 
     char slow_links[GW_SLOW_LIMIT][320], *slow_link_list[GW_SLOW_LIMIT];
     size_t slow_link_count;

@@ -30,9 +30,9 @@ void gw_faults_checkpoint_stored(gw_faults *faults) {
 }
 
 static void turn_to_current_step(gw_faults *faults) {
-    if (faults->step != faults->replica->step + 1)
+    if (faults->step != gw_replicas_next_step(faults->replica))
         faults->lost_count = faults->broken_links = faults->disputes = 0;
-    faults->step = faults->replica->step + 1;
+    faults->step = gw_replicas_next_step(faults->replica);
 }
 
 /* Many workers may be lost in one step by chance. A slot is to blame only if they all had it. */

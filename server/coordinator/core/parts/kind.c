@@ -8,6 +8,7 @@ const gw_job_rules gw_trainer_rules = {.kind = GW_JOB_ELASTIC,
                                        .has_steady_steps = true,
                                        .description = "the built-in trainer's",
                                        .batch_name = "train.batch",
+                                       .local_steps_name = "train.local_steps ",
                                        .drift_suspect = "the hardware"};
 
 const gw_job_rules gw_program_rules = {
@@ -17,6 +18,7 @@ const gw_job_rules gw_program_rules = {
     .commits_non_finite = true,
     .description = "an elastic program's",
     .batch_name = "batch",
+    .local_steps_name = "local_steps=",
     .drift_suspect = "the program, which must change every replica alike, or the hardware"};
 
 const gw_job_rules gw_rank_rules = {.kind = GW_JOB_FIXED,

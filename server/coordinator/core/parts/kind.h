@@ -17,7 +17,7 @@ typedef struct gw_job_rules {
     bool counts_tokens;         /* a slot's weight is its tokens, and so a measure of its work */
     bool has_steady_steps;      /* a step that takes far longer than the others has hung */
     bool commits_non_finite;    /* because the workers may have a loss scaler */
-    const char *description, *batch_name, *drift_suspect; /* for messages */
+    const char *description, *batch_name, *local_steps_name, *drift_suspect; /* for messages */
 } gw_job_rules;
 
 extern const gw_job_rules gw_trainer_rules, gw_program_rules, gw_rank_rules;

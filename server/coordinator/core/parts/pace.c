@@ -196,7 +196,8 @@ static double close_window(gw_pace *pace, uint32_t workers, gw_moment at) {
 }
 
 double gw_pace_time_step(gw_pace *pace, uint32_t workers, gw_moment at) {
-    pace->longest_step_ms = GW_MAX(pace->longest_step_ms, at.now_ms - pace->step_began_ms);
+    pace->last_step_ms = at.now_ms - pace->step_began_ms;
+    pace->longest_step_ms = GW_MAX(pace->longest_step_ms, pace->last_step_ms);
     pace->step_began_ms = at.now_ms;
     pace->steps_timed += pace->steps_timed < UINT32_MAX;
     if (gw_spec_is_fixed(pace->spec))

@@ -10,7 +10,7 @@ enum {
 typedef struct gw_pace {
     const gw_spec *spec;
     const gw_replicas *replica;
-    int64_t step_began_ms, longest_step_ms, window_began_ms;
+    int64_t step_began_ms, last_step_ms, longest_step_ms, window_began_ms;
     uint32_t steps_timed, uneven_windows;
     uint32_t window_steps; /* 0 during a plan's first step */
     double *paces;         /* [slot], scratch */

@@ -2,6 +2,9 @@
 
 #include "common/base/memory.h"
 
+/* For a pause, and for a node that has not given its grace period. */
+#define UNKNOWN_NOTICE_MS 10000
+
 gw_status gw_plan_allocate(gw_plan *plan, gw_error *error) {
     GW_TRY(GW_NEW(plan->slot_summers, plan->spec->slots, error));
     GW_TRY(GW_NEW(plan->slot_keepers, plan->spec->slots, error));
@@ -111,6 +114,32 @@ void gw_plan_want_change(gw_plan *plan, gw_moment at) {
     plan->change_wanted_ms = at.now_ms;
 }
 
+/* The shortest notice of those who are waiting, or INT64_MAX. */
+static int64_t shortest_notice_ms(const gw_plan *plan, bool is_pausing) {
+    int64_t shortest = is_pausing ? UNKNOWN_NOTICE_MS : INT64_MAX;
+    GW_EACH_MEMBER (plan->members, node) {
+        int64_t grace_ms = (int64_t)node->member.grace_ms;
+        if (node->is_draining)
+            shortest = GW_MIN(shortest, grace_ms ? grace_ms : UNKNOWN_NOTICE_MS);
+    }
+    for (uint32_t i = 0; i < plan->server_count; i++)
+        if (plan->servers[i].node->is_draining)
+            shortest = GW_MIN(shortest, UNKNOWN_NOTICE_MS);
+    return shortest;
+}
+
+/* A round may have half of the notice. One that would need more, going by the last, is given up at
+ * once: the workers that stay keep what they have computed. */
+bool gw_plan_must_give_up_round(gw_plan *plan, const gw_pace *pace, bool is_pausing, gw_moment at) {
+    int64_t notice_ms =
+        gw_spec_has_rounds(plan->spec) ? shortest_notice_ms(plan, is_pausing) : INT64_MAX;
+    if (!plan->is_hurried)
+        plan->hurried_ms = at.now_ms;
+    plan->is_hurried = notice_ms != INT64_MAX;
+    int64_t end_ms = GW_MAX(pace->step_began_ms + pace->last_step_ms, at.now_ms);
+    return plan->is_hurried && end_ms - plan->hurried_ms > notice_ms / 2;
+}
+
 void gw_plan_end(gw_plan *plan, gw_moment at) {
     gw_effect release = gw_effects_pack_release(at.effects, plan->spec->terms.id, NULL);
     for (uint32_t i = 0; i < plan->server_count; i++) {
@@ -122,7 +151,7 @@ void gw_plan_end(gw_plan *plan, gw_moment at) {
     GW_DROP(plan->servers, free);
     GW_DROP(plan->message, gw_wire_free);
     plan->server_count = 0;
-    plan->is_change_wanted = false;
+    plan->is_change_wanted = plan->is_hurried = false;
 }
 
 void gw_plan_forget(gw_plan *plan) {

@@ -24,6 +24,8 @@ typedef struct gw_plan {
     bool is_change_wanted;
     bool is_for_one_step; /* its slots were dealt by who had kept them */
     int64_t change_wanted_ms;
+    int64_t hurried_ms; /* since when a drain or a pause has waited for a round; valid if so */
+    bool is_hurried;
     char lack_of_room[GW_CAUSE_BYTES]; /* a server's words, if it had no memory for the last plan */
 } gw_plan;
 
@@ -51,6 +53,9 @@ bool gw_plan_is_pinned(const gw_plan *plan);
 
 /* Asks for another plan at the next commit, unless this one is pinned. */
 void gw_plan_want_change(gw_plan *plan, gw_moment at);
+
+/* Whether a drain or a pause cannot wait for the end of the present round of local steps. */
+bool gw_plan_must_give_up_round(gw_plan *plan, const gw_pace *pace, bool is_pausing, gw_moment at);
 
 /* Releases the servers and the slots. The workers learn of it from their next order or plan. */
 void gw_plan_end(gw_plan *plan, gw_moment at);

@@ -135,7 +135,7 @@ const gw_node *gw_replicas_find_newest(const gw_replicas *replica, uint64_t step
 }
 
 void gw_replicas_advance(gw_replicas *replica, uint64_t results_digest) {
-    move_to(replica, replica->step + 1, gw_random(replica->chain, results_digest));
+    move_to(replica, gw_replicas_next_step(replica), gw_random(replica->chain, results_digest));
     GW_EACH_MEMBER (replica->members, node) {
         if (node->member.slot_count > 0) {
             node->member.step = replica->step;
@@ -146,7 +146,8 @@ void gw_replicas_advance(gw_replicas *replica, uint64_t results_digest) {
 
 bool gw_replicas_resend_commit(const gw_replicas *replica, gw_node *node, gw_moment at) {
     gw_member *member = &node->member;
-    if (!member->held_generation || member->step + 1 != replica->step ||
+    if (!member->held_generation ||
+        gw_spec_step_after(replica->spec, member->step) != replica->step ||
         replica->commit.step != replica->step ||
         gw_random(member->chain, member->held_digest) != replica->chain)
         return false;
@@ -176,7 +177,10 @@ void gw_replicas_take_position(gw_replicas *replica, gw_node *node, const Gw__Po
     member->chain = position->chain;
     member->generation = position->generation;
     pass_generation(replica, position->generation);
-    member->held_generation = report && report->step == position->step + 1 ? report->generation : 0;
+    member->held_generation =
+        report && report->step == gw_spec_step_after(replica->spec, position->step)
+            ? report->generation
+            : 0;
     member->held_digest = report ? report->digest : 0;
     if (is_fixed && is_between_plans && replica->generation && position->has_replica &&
         position->generation >= replica->generation && position->step > replica->step)

@@ -39,6 +39,10 @@ static inline bool gw_replicas_is_final(const gw_replicas *replica) {
            replica->step == replica->spec->steps;
 }
 
+static inline uint64_t gw_replicas_next_step(const gw_replicas *replica) {
+    return gw_spec_step_after(replica->spec, replica->step);
+}
+
 static inline bool gw_member_has_order(const gw_node *node, Gw__OrderKind kind) {
     return node->member.order && node->member.order_kind == kind;
 }

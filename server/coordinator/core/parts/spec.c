@@ -17,6 +17,7 @@ gw_status gw_spec_init(gw_spec *spec, gw_job_terms terms, const gw_job_rules *ru
         .seed = settings->train.seed,
         .bucket_bytes = settings->exchange.bucket_bytes,
         .steps = settings->train.steps,
+        .local_steps = settings->train.local_steps,
         .slots = (uint32_t)settings->train.slots,
         .in_flight = (uint32_t)settings->exchange.in_flight,
         .attempts = (uint32_t)settings->workers.attempts,
@@ -27,6 +28,7 @@ gw_status gw_spec_init(gw_spec *spec, gw_job_terms terms, const gw_job_rules *ru
 
 void gw_spec_restore(gw_spec *spec, const Gw__JobStatus *stored) {
     spec->steps = stored->steps;
+    spec->local_steps = stored->local_steps;
     spec->is_stopped = stored->is_stopped;
     spec->slots = stored->slots;
 }

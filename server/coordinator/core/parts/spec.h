@@ -11,7 +11,7 @@ typedef struct gw_spec {
     Gw__SubmitJobRequest *request; /* likewise, but a program's job keeps it after a success */
     Gw__Description *description;  /* a program's, kept as long as the request; or NULL */
     gw_coding coding;
-    uint64_t seed, bucket_bytes, steps;
+    uint64_t seed, bucket_bytes, steps, local_steps;
     bool is_stopped; /* its program has ended it early, so `steps` is below train.steps */
     uint32_t slots, in_flight, attempts;
     int64_t timeout_ms;
@@ -21,6 +21,15 @@ typedef struct gw_spec {
 
 static inline bool gw_spec_is_fixed(const gw_spec *spec) {
     return spec->rules->kind == GW_JOB_FIXED;
+}
+
+static inline bool gw_spec_has_rounds(const gw_spec *spec) {
+    return spec->local_steps > 1;
+}
+
+/* The step that is committed after that one. */
+static inline uint64_t gw_spec_step_after(const gw_spec *spec, uint64_t step) {
+    return gw_round_after((gw_rounds){spec->local_steps, spec->steps}, step);
 }
 
 gw_status gw_spec_init(gw_spec *spec, gw_job_terms terms, const gw_job_rules *rules,

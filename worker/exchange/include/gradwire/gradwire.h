@@ -45,7 +45,11 @@ typedef enum gw_element_type {
     GW_FLOAT32 = 0,
     GW_FLOAT32_EXACT = 1, /* travels as it is, whatever the codec: for statistics and counts */
     GW_BFLOAT16 = 2,
-    GW_FLOAT16 = 3
+    GW_FLOAT16 = 3,
+
+    /* Never negative, such as Adam's second moments. Under any codec but "none" it travels as 8
+     * bits of its logarithm, which keeps small values. A negative one counts as not finite. */
+    GW_FLOAT32_MAGNITUDE = 4
 } gw_element_type;
 
 /* An entry of the manifest. List tensors in the order of the forward pass: buckets are filled from
@@ -133,6 +137,10 @@ typedef struct gw_step {
     uint32_t job_slots;    /* over all workers */
     uint32_t slot_count;   /* this worker's */
     const uint32_t *slots; /* rising */
+
+    /* With train.local_steps, this is a round, which has the steps from `first_number` to `number`.
+     * Otherwise the two are equal. */
+    uint64_t first_number;
 } gw_step;
 
 /* Starts a step. `*step` is valid until the next one starts, as are its handles. */
@@ -178,6 +186,11 @@ GW_API gw_status gw_exchange_flush(gw_exchange *exchange, gw_handle *handle, gw_
  * was called off must stay as they are until gw_elastic_next has returned. */
 GW_API gw_status gw_exchange_reuse(gw_exchange *exchange, uint32_t slot, gw_handle *flush,
                                    bool *is_reused, gw_error *error);
+
+/* Optional, once a fault has called off a round: the program has kept what it had computed of that
+ * slot, and could go on from there. The job then tries to give it the same slot again. The program
+ * must forget that work at a commit and at a load. */
+GW_API void gw_exchange_suspend(gw_exchange *exchange, uint32_t slot);
 
 /* Optional, before the commit: a slot's mean loss, to be averaged like its gradients. */
 GW_API gw_status gw_exchange_set_loss(gw_exchange *exchange, uint32_t slot, double loss,

@@ -55,10 +55,11 @@ typedef struct gw_elastic_options {
     size_t size; /* of this structure, so that it can grow */
 
     /* `name`, `train.steps` and `train.slots` are needed. These, `train.seed` and `exchange.codec`
-     * ("none" by default) must be the same on all workers. So must `exchange.ratio`. Each worker
-     * has its own `train.log_every` and `exchange.min_rate`. The first worker decides the rest of
-     * the sections `exchange`, `workers` and `checkpoint`. A program that sets `train.eval_every`,
-     * on all its workers, gets GW_ERRAND_VALIDATE. */
+     * ("none" by default) must be the same on all workers. So must `exchange.ratio`, and
+     * `train.local_steps` with the section `outer`, which the program itself carries out. Each
+     * worker has its own `train.log_every` and `exchange.min_rate`. The first worker decides the
+     * rest of the sections `exchange`, `workers` and `checkpoint`. A program that sets
+     * `train.eval_every`, on all its workers, gets GW_ERRAND_VALIDATE. */
     const gw_setting *settings;
     size_t setting_count;
 
@@ -192,8 +193,9 @@ GW_API gw_status gw_elastic_log(gw_elastic *elastic, const char *name, double va
  * GW_ERRAND_LOAD of such a state. One worker's call is enough, if that worker lives on. */
 GW_API void gw_elastic_stop(gw_elastic *elastic);
 
-/* Shows that an errand which takes longer than `exchange.timeout` does not hang. */
-GW_API void gw_elastic_note_progress(gw_elastic *elastic);
+/* Shows that an errand which takes longer than `exchange.timeout` does not hang. Returns false
+ * once the errand has been called off, so that a long step can be dropped early. */
+GW_API bool gw_elastic_note_progress(gw_elastic *elastic);
 
 #define GW_SHARED_BYTES 16384
 
