@@ -1,5 +1,6 @@
 """Tables and plots, as the performance page shows them."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,4 +65,31 @@ def plot_spans(lanes: dict[str, list[tuple[float, float]]], unit: str, path: Pat
     axes.set_xlabel(unit, size=9)
     axes.tick_params(labelsize=8, length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
+    save(figure, path)
+
+
+@dataclass(frozen=True)
+class Curve:
+    panel: str
+    label: str
+    points: Sequence[tuple[float, float]]
+    is_ours: bool
+
+
+def plot_curves(curves: Sequence[Curve], x_unit: str, y_unit: str, path: Path) -> None:
+    titles = list(dict.fromkeys(curve.panel for curve in curves))
+    figure = Figure((7, 2.8), layout="constrained")
+    (row,) = figure.subplots(1, len(titles), squeeze=False, sharex=True, sharey=True)
+    for axes, title in zip(row, titles, strict=True):
+        styles = itertools.cycle([":", "-", "--"])
+        for curve in (each for each in curves if each.panel == title):
+            xs, ys = [x for x, _ in curve.points], [y for _, y in curve.points]
+            style, colour = (next(styles), OURS) if curve.is_ours else ("-", THEIRS)
+            axes.plot(xs, ys, style, color=colour, label=curve.label)
+        axes.set_title(title, loc="left", size=9, weight="bold", pad=2)
+        axes.set_xlabel(x_unit, size=9)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    row[0].set_ylabel(y_unit, size=9)
+    row[0].legend(fontsize=8, frameon=False)
     save(figure, path)

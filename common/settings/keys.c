@@ -103,7 +103,7 @@ const gw_key gw_keys[] = {
 
     {KEY(workers.min), GW_KEY_INTEGER, 1, GW_SLOT_LIMIT, "1", "workers that the job waits for"},
     {KEY(workers.attempts), GW_KEY_INTEGER, 1, 1000, "3",
-     "the job fails once this many workers were lost with the same slot of the same step"},
+     "the job fails once this many workers were lost with the same slot of the same step; with local steps, the default is 10"},
 
     {KEY(checkpoint.every), GW_KEY_INTEGER, 0, 1e10, "1000",
      "steps between checkpoints; 0 for only the last"},

@@ -12,7 +12,7 @@ import torch
 from cluster import BUILD, ROOT
 from dropout_masks import draw
 from jobs import add_worker, command, gradwire, history, result_of, wait_until
-from local_steps import train_in_rounds
+from plain_rounds import train_in_rounds
 from reference import AWKWARD_SHAPES, LLAMA_SHAPES, QWEN2, assert_all_within, name_of
 from safetensors import safe_open
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 from jobs import wait_until
-from local_steps import train_in_rounds
+from plain_rounds import train_in_rounds
 from torch import nn
 
 import gradwire.torch

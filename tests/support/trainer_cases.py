@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import torch._dynamo  # which an optimizer would import in every forked process
 import transformers
-from local_steps import train_in_rounds
+from plain_rounds import train_in_rounds
 from transformers import (
     DataCollatorForSeq2Seq,
     EarlyStoppingCallback,

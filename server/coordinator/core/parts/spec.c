@@ -6,6 +6,15 @@
 #include "common/base/memory.h"
 #include "common/settings/setting_list.h"
 
+/* A round may last for minutes, so several workers can be lost with one of its slots by chance. */
+#define ATTEMPTS_OF_A_ROUND 10
+
+static uint32_t attempts_of(const gw_settings *settings) {
+    if (gw_settings_have_rounds(settings) && !gw_settings_origin(settings, "workers.attempts"))
+        return ATTEMPTS_OF_A_ROUND;
+    return (uint32_t)settings->workers.attempts;
+}
+
 gw_status gw_spec_init(gw_spec *spec, gw_job_terms terms, const gw_job_rules *rules,
                        const char *name, const char *output, const gw_settings *settings,
                        gw_error *error) {
@@ -20,7 +29,7 @@ gw_status gw_spec_init(gw_spec *spec, gw_job_terms terms, const gw_job_rules *ru
         .local_steps = settings->train.local_steps,
         .slots = (uint32_t)settings->train.slots,
         .in_flight = (uint32_t)settings->exchange.in_flight,
-        .attempts = (uint32_t)settings->workers.attempts,
+        .attempts = attempts_of(settings),
         .timeout_ms = (int64_t)settings->exchange.timeout_ms};
     gw_format(spec->name, sizeof spec->name, "%s", name);
     return spec->output ? GW_OK : GW_EXHAUSTED;
