@@ -200,6 +200,12 @@ def test_a_job_that_suffers_random_faults_ends_with_the_same_bits_and_nothing_gr
         assert late <= early + (MEMORY_NOISE_KIB if resource == "memory" else 2), (role, amounts)
 
 
+def test_so_does_a_job_with_local_steps(job):
+    settings = {"train.steps": FAULTS * STEPS_PER_FAULT // 2, "train.local_steps": 3}
+    with Cluster(*LEASE) as cluster:
+        Chaos(cluster, FAULTS // 2, has_veterans=False).run_jobs(job, SETTINGS | settings)
+
+
 def test_so_do_brief_jobs_that_are_hit_as_they_begin_and_end_and_lose_every_replica(job):
     with Cluster(*LEASE) as cluster:
         chaos = Chaos(cluster, FAULTS // 2, has_veterans=False)

@@ -22,6 +22,8 @@ SHORT = {"train.steps": 4, "train.log_every": 1}
 ODD = {"model.width": 18, "model.heads": 3, "model.kv_heads": 1, "model.hidden_width": 23}
 LLAMA = {**ODD, "model.family": "llama"}
 MIXTRAL = {**ODD, "model.family": "mixtral", "model.experts": 5}
+MUON = {**LLAMA, "optimizer.kind": "muon"}
+ROUNDS = {"train.local_steps": 3}
 
 needs_emulation = pytest.mark.skipif(not EMULATION.exists(), reason="the emulation was not built")
 
@@ -49,6 +51,9 @@ def test_the_loss_and_every_gradient_agree_with_transformers(tmp_path, env, shap
         ("bf16", "fp32", {}),
         ("fp16", "bf16", {}),
         ("int8", "bf16", LLAMA),
+        ("int8", "fp32", MUON),
+        ("int8", "bf16", ROUNDS),
+        ("int4", "fp32", MUON | ROUNDS),
     ],
 )
 def test_a_cuda_and_a_cpu_worker_keep_identical_replicas(
@@ -68,7 +73,9 @@ def test_a_cuda_and_a_cpu_worker_keep_identical_replicas(
     assert "mixed" in gradwire("status", "tiny", "--coordinator", cluster.address).stdout
 
 
-@pytest.mark.parametrize("model", [{}, MIXTRAL | {"train.steps": 2}], ids=["gpt2", "mixtral"])
+@pytest.mark.parametrize(
+    "model", [{}, MIXTRAL | {"train.steps": 2}, MUON | ROUNDS], ids=["gpt2", "mixtral", "rounds"]
+)
 def test_the_order_of_streams_and_the_number_of_workers_change_no_bit(job, env, model):
     digests = {
         job.train(

@@ -83,6 +83,20 @@ def test_a_slow_worker_stays_while_it_is_needed_and_the_hint_names_it(network, j
     wait_until(lambda: "the link of worker3" in status(net).get("hint", ""), 60)
 
 
+def test_local_steps_are_suggested_while_every_link_is_the_limit(network, job):
+    net = network(3, 20)
+    for host in (1, 2):
+        net.add_server(host)
+        net.add_worker(host)
+    start(net, job, {"workers.min": 2})
+    wait_until(lambda: "with train.local_steps " in status(net).get("hint", ""), 60)
+    net.ask("cancel", "tiny")
+    net.ask("delete", "tiny")
+    start(net, job, {"workers.min": 2, "train.local_steps": 2})
+    hint = wait_until(lambda: status(net).get("hint"), 60)
+    assert hint.endswith("more local steps send less")
+
+
 def test_a_slow_server_is_left_out_until_its_link_is_mended(network, job):
     net = network(5, 1000)
     net.lab.set_rate(2, 10)

@@ -77,6 +77,17 @@ def test_a_job_resumes_from_its_checkpoint_with_the_same_bits(gpu):
     assert found["digest"] == result_of(alone)["digest"]
 
 
+def test_local_steps_follow_those_on_a_cpu_and_a_kill_in_a_round_changes_no_bit(gpu):
+    work = "gpu_elastic_cases:work_in_rounds"
+    alone, on_cpu = gpu.start(work, "alone"), gpu.start_on("cpu", work, "on-cpu")
+    survivor, victim = (gpu.start(work, "shared", workers=2, dies_at=at) for at in (None, 6))
+    assert victim.exit_code() == -signal.SIGKILL
+    newcomer = gpu.start(work, "shared", workers=2)
+    found, expected = result_of(alone), result_of(on_cpu)
+    assert {result_of(each)["digest"] for each in (survivor, newcomer)} == {found["digest"]}
+    assert_moved_alike(found["weights"], expected["weights"], expected["start"], 0.05)
+
+
 def test_the_callers_device_stream_generator_and_kernels_are_left_as_they_were(gpu):
     """Only with two GPUs is the model's device another than the current one."""
     if gpu.device == "cpu":

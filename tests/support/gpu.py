@@ -35,7 +35,10 @@ class Harness:
 
     def start(self, name, *arguments, **options):
         """`name` is "module:function"."""
-        return self._programs.start(call_by_name, name, self.device, *arguments, **options)
+        return self.start_on(self.device, name, *arguments, **options)
+
+    def start_on(self, device, name, *arguments, **options):
+        return self._programs.start(call_by_name, name, device, *arguments, **options)
 
     def run(self, name, *arguments, **options):
         return result_of(self.start(name, *arguments, **options))

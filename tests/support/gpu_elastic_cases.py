@@ -140,6 +140,28 @@ def work(
     return program.result() | found | {"applied": applied, "pinned": pinned}
 
 
+def work_in_rounds(device, name, *, workers=1, dies_at=None, **options):
+    """Returns the weights beside the digest, for comparisons between devices."""
+    program = Program(prepare(device), **options)
+    start = arrays(program.model.state_dict())
+    program.model.eval()  # devices differ in what they drop
+    job = gradwire.torch.Elastic(
+        name,
+        program.model,
+        program.optimizer,
+        steps=STEPS,
+        slots=SLOTS,
+        local_steps=4,
+        codec="int8",
+        settings={"workers.min": workers, "exchange.bucket": "32KiB"},
+    )
+    for step in job.run(lambda step, slot: program.loss(tokens_of(step, slot, "cpu"))):
+        if step == dies_at:
+            _die(None)
+        program.update()
+    return program.result() | {"start": start, "digest": job.digest}
+
+
 def _settings(device):
     return {
         "device": torch.cuda.current_device(),
