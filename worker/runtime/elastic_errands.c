@@ -31,7 +31,7 @@ static gw_status load(gw_elastic *elastic, gw_state_source source) {
                source == GW_STATE_PEERS        ? "the other workers' state"
                : source == GW_STATE_CHECKPOINT ? "its checkpoint"
                                                : "this worker's own disk");
-    else
+    else if (!elastic->is_at_start)
         gw_log(GW_LOG_WARN, "job=%s goes back to its start", name);
     return ask_to_load(elastic, source);
 }
