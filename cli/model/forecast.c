@@ -53,7 +53,8 @@ static void print_json(const gw_settings *settings, const forecast *f) {
 
 static void print_exchange(const gw_settings *settings, const forecast *f) {
     const char *codec = gw_codec_names[settings->exchange.codec];
-    uint64_t steps = settings->train.local_steps;
+    uint64_t steps =
+        GW_MIN(settings->train.local_steps, f->demands.steps ? f->demands.steps : UINT64_MAX);
     double every_step = (double)steps * (double)(f->parameters * sizeof(float));
     if (steps > 1) {
         gw_print_row("exchange",

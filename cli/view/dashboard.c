@@ -152,7 +152,8 @@ static void draw_remarks(const gw_dashboard *dashboard, gw_frame *frame) {
         gw_frame_wrap(frame, GW_INK_WARNING, job->waiting_for, 3);
     }
     if (job->state == GW__JOB_STATE__JOB_STATE_RUNNING)
-        draw_remark(frame, GW_INK_PLAIN, "a step", gw_job_times(job).text);
+        draw_remark(frame, GW_INK_PLAIN, job->local_steps ? "a round" : "a step",
+                    gw_job_times(job).text);
     draw_remark(frame, GW_INK_WARNING, "hint", job->hint);
     draw_remark(frame, GW_INK_WARNING, "slow", job->n_slow_workers ? job->slow_workers[0] : "");
     draw_remark(frame, GW_INK_WARNING, "slow", job->n_slow_links ? job->slow_links[0] : "");

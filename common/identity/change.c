@@ -46,9 +46,10 @@ static bool can_be_compared(const gw_key *key, const gw_settings *then, const gw
 
 void gw_change_compare_settings(gw_change *change, const gw_settings *then,
                                 const gw_settings *now) {
-    /* The trainer's slots divide one batch. A program has no train.batch: its slots add up to it.
-     */
-    gw_change_kind of_slots = now->train.batch ? GW_CHANGE_ROUNDING : GW_CHANGE_TRAINING;
+    /* The trainer's slots divide one batch, unless each steps by itself. A program has no
+     * train.batch: its slots add up to it. */
+    gw_change_kind of_slots =
+        now->train.batch && !gw_settings_have_rounds(now) ? GW_CHANGE_ROUNDING : GW_CHANGE_TRAINING;
     const struct {
         const char *prefix;
         gw_change_kind kind;

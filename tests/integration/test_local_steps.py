@@ -196,6 +196,8 @@ def test_a_job_can_go_on_with_other_local_steps_but_not_with_another_optimizer(j
     assert (
         "outer.lr was 0.7, and is 1" in job.attempt(longer | {"outer.lr": 1}, output=output).stderr
     )
+    refusal = job.attempt(longer | {"train.slots": 1}, output=output)
+    assert (refusal.code, "train.slots was " in refusal.stderr) == (2, True)
     job.train(longer, output=output)
     job.train({"train.steps": 19}, **going_on)
     assert stored_suffixes(output / "step-19") == {"exp_avg", "exp_avg_sq"}

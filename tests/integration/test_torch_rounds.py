@@ -1,17 +1,20 @@
 """Elastic with local steps."""
 
 import json
+import math
 import shutil
 import signal
 from collections import Counter
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 from cluster import ROOT
 from jobs import command, wait_until
 from programs import Programs, needs_plain_build
-from round_cases import STEPS, Dies, Slow, loss_on, new_model, plain, train
+from round_cases import STEPS, Dies, Slow, decay_by_hand, loss_on, new_model, plain, train
+from safetensors.torch import load_file
 from torch import nn
 
 import gradwire
@@ -109,7 +112,7 @@ def test_a_newcomer_replays_rounds_and_a_drained_worker_leaves_in_the_middle_of_
     cluster, programs, tmp_path
 ):
     gate = tmp_path / "gate"
-    options = {"steps": 400, "local_steps": 10, "codec": "int4", "before": Slow(gate)}
+    options = {"steps": 400, "local_steps": 7, "codec": "int4", "before": Slow(gate)}
     alone = without_weights(train("alone", **options))
     gate.touch()
     first = programs.start(train, "job", **options)
@@ -125,8 +128,9 @@ def test_a_newcomer_replays_rounds_and_a_drained_worker_leaves_in_the_middle_of_
 
 def test_stop_ends_the_job_with_its_round(cluster):
     found = train("job", after=lambda job, step: step == 6 and job.stop())
-    assert (found["epoch"], status_of(cluster, "job")["steps"]) == (6, 8)
+    assert (found["epoch"], status_of(cluster, "job")["steps"]) == (8, 8)
     assert found["digest"] == train("shorter", steps=8)["digest"]
+    assert without_weights(train("job", steps=16)) == without_weights(train("longer", steps=16))
 
 
 def test_a_job_goes_on_with_other_local_steps_only_if_told_to():
@@ -234,3 +238,101 @@ def test_a_break_after_stop_is_refused_in_a_local_step_and_works_after_it(cluste
     with pytest.raises(gradwire.Error, match=r"if not job\.is_local"):
         stop_at_three("unguarded", False)
     assert stop_at_three("guarded", True) == status_of(cluster, "guarded")["digest"]
+
+
+def run_body(body, name="job", loss_of=loss_on, **options):
+    """`body(job, model, optimizer, step)` is the loop's."""
+    model = new_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, weight_decay=0.1)
+    job = Elastic(name, model, optimizer, **{"steps": 8, "slots": 2, "local_steps": 4} | options)
+    for step in job.run(lambda step, slot: loss_of(model, step, slot)):
+        body(job, model, optimizer, step)
+    return job.digest, model.state_dict()
+
+
+@pytest.mark.parametrize(("is_guarded", "decays"), [(True, False), (True, True), (False, False)])
+def test_weights_that_the_body_puts_back_as_it_stops_are_the_result(cluster, is_guarded, decays):
+    best = new_model().state_dict()
+
+    def body(job, model, optimizer, step):
+        optimizer.step()
+        if decays:
+            decay_by_hand(model)
+        if step == 6 and not (is_guarded and job.is_local):
+            model.load_state_dict(best)
+            job.stop()
+
+    run_body(body)
+    final = load_file(cluster.state / "jobs/job/final/model.safetensors")
+    torch.testing.assert_close(final, best, rtol=0, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_evaluate_sees_weights_that_are_swapped_in_for_it(is_guarded):
+    scores = []
+
+    def body(job, model, optimizer, step):
+        optimizer.step()
+        if step == 8 and not (is_guarded and job.is_local):
+            own = model[3].bias.data.clone()
+            model[3].bias.data.fill_(7)
+            score = job.evaluate(lambda _: model[3].bias.sum(), [torch.ones(1)])
+            scores.extend([] if job.is_local else [score])
+            model[3].bias.data.copy_(own)
+
+    digest, _ = run_body(body)
+    assert scores == [7]
+    assert digest == run_body(lambda _, __, optimizer, ___: optimizer.step(), "plain")[0]
+
+
+def test_a_write_that_the_local_steps_have_made_counts_once_wherever_it_stands():
+    def body(looks_first, job, model, optimizer, _):
+        if looks_first:
+            assert job.is_local in (True, False)
+        optimizer.step()
+        decay_by_hand(model)
+
+    first, last = (run_body(partial(body, each), f"job-{int(each)}") for each in (True, False))
+    assert first[0] == last[0]
+
+
+def test_a_constraint_holds_in_the_result_if_it_is_applied_again_after_the_commit():
+    def body(job, model, optimizer, _):
+        optimizer.step()
+        model[0].weight.data.clamp_(-0.125, 0.125)
+        if not job.is_local:
+            model[0].weight.data.clamp_(-0.125, 0.125)
+
+    assert run_body(body)[1]["0.weight"].abs().max() == 0.125
+
+
+def test_a_body_that_trains_only_after_the_commit_is_refused():
+    with pytest.raises(gradwire.Error, match="The local steps are the ones that train"):
+        run_body(lambda job, _, optimizer, __: job.is_local or optimizer.step())
+
+
+def test_a_slot_without_samples_has_zeros_for_its_loss_and_gradients_and_does_not_move():
+    seen = []
+
+    def loss_of(model, step, slot):
+        return loss_on(model, step, slot)[0], int((step, slot) != (3, 1))
+
+    def body(job, model, optimizer, step):
+        before = model[0].weight.clone()
+        optimizer.step()
+        if step == 3 and job.is_local:
+            norm = model[0].weight.grad.norm().item()
+            seen.append((job.loss > 0, norm > 0, not model[0].weight.equal(before)))
+            assert math.isfinite(job.loss)
+
+    run_body(body, loss_of=loss_of)
+    assert seen == [(True, True, True), (False, False, False)]
+
+
+def test_evaluating_one_rounds_weights_at_several_steps_gets_a_warning():
+    def body(job, model, optimizer, _):
+        optimizer.step()
+        job.evaluate(lambda x: model(x).mean(), [torch.ones(2, 8)])
+
+    with pytest.warns(RuntimeWarning, match="several steps of one round"):
+        run_body(body)

@@ -377,6 +377,19 @@ def test_local_steps_give_the_same_bits_and_logs_through_a_kill(programs, output
         )
 
 
+def test_with_local_steps_a_round_is_evaluated_once_and_callbacks_may_change_weights(
+    programs, output
+):
+    arguments = {"eval_steps": 1, "save_steps": 1, "evaluations": 2, "prunes": True}
+    ours = result_of(programs.start(train, output, "full", options={"local_steps": 4}, **arguments))
+    assert [entry["step"] for entry in ours["history"] if "eval_loss" in entry] == [4, 8]
+    assert sorted(each.name for each in output.glob("checkpoint-*")) == [
+        "checkpoint-4",
+        "checkpoint-8",
+    ]
+    assert (ours["steps"], ours["weights"]["lm_head.weight"][5].any()) == (8, False)
+
+
 @pytest.mark.parametrize("argument", ["fp16", "eval_on_start"])
 def test_what_cannot_work_with_local_steps_is_refused(programs, output, argument):
     refusal = programs.start(train, output, options={"local_steps": 4}, **{argument: True}).result()

@@ -128,6 +128,11 @@ class Impatient(TrainerCallback):
         control.should_training_stop |= self.count == self.limit
 
 
+class Prunes(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        model.lm_head.weight.data[5] = 0
+
+
 class ScalesGradients:
     """A `training_step` that needs its backward pass to have happened."""
 
@@ -182,6 +187,7 @@ def train(
     seed=0,
     patience=None,
     evaluations=None,
+    prunes=False,
     gate=None,
     fault=None,
     options=None,
@@ -203,6 +209,7 @@ def train(
     callbacks = [journal, recorder]
     callbacks += [EarlyStoppingCallback(patience)] if patience else []
     callbacks += [Impatient(evaluations)] if evaluations else []
+    callbacks += [Prunes()] if prunes else []
     trainer = Trainer(
         args=TrainingArguments(str(directory), **USUAL | arguments),
         processing_class=tokenizer(),

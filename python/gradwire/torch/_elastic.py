@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from gradwire import _arguments, _standalone
 from gradwire._arguments import Path
 from gradwire._connection import Error
+from gradwire._steps import Outcome
 from gradwire._traits import Trait
 from gradwire._worker import Metric, Step, Worker
 from gradwire.torch import _evaluation, _generators, _leaving, _lineage, _parameters, _plain
@@ -59,8 +60,6 @@ class Elastic:
     """Of the final weights, once the job has succeeded."""
     is_leader: bool
     """True on one worker in each step, and on one after the loop."""
-    is_local: bool
-    """True in one slot's own step, whose `loss` and weights are only that slot's."""
     state: dict[str, Any]
     """The dict that was given. Read and set its plain values through it."""
 
@@ -113,7 +112,9 @@ class Elastic:
         outer = OuterSettings.of(local_steps, settings or {}, parts.optimizers.values())
         own |= outer.as_job_keys() if outer else {}
         self.loss, self.digest = float("nan"), None
-        self.is_leader = self.is_local = False
+        self.is_leader = self._is_local = False
+        self._evaluated_at = 0, 0  # the round and the step, after a commit
+        self._step_number = 0
         self._options = Options(
             _arguments.count("train.steps", 0 if steps is None else steps),
             _arguments.count("train.slots", slots),
@@ -152,6 +153,17 @@ class Elastic:
             advertise=advertise,
         )
 
+    @property
+    def is_local(self) -> bool:
+        """True in one slot's own step, whose `loss` and weights are only that slot's."""
+        if self._rounds:
+            self._rounds.writes.note_look()
+        return self._is_local
+
+    @property
+    def _rounds(self) -> Rounds | None:
+        return self._program.rounds if self._program else None
+
     def loader(
         self, dataset: Dataset[Any], batch_size: int = 1, shuffle: bool = True, **options: Any
     ) -> Loader:
@@ -174,17 +186,33 @@ class Elastic:
         get the same result.
         """
         template = data.template if isinstance(data, Loader) else _evaluation.as_loader(data)
+        if self._body:
+            self._warn_if_evaluated_again(self._body.step.number)
         return _evaluation.mean(self._spread(template), measure)
+
+    def _warn_if_evaluated_again(self, round_end: int) -> None:
+        (last_end, last_step), self._evaluated_at = (
+            self._evaluated_at,
+            (round_end, self._step_number),
+        )
+        if last_end == round_end and last_step < self._step_number:
+            warnings.warn(
+                "the loop evaluates at several steps of one round of local steps, and those all see"
+                " the same weights, which early stopping takes for a plateau: evaluate only at"
+                " multiples of local_steps",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _spread(self, template: DataLoader[Any]) -> Spread:
         batches = self._loaders.for_evaluation(template)
-        if self._body and self._program and self._program.rounds:
-            self._program.rounds.undo_writes()
+        if self._body and self._rounds:
+            self._rounds.writes.account()
         return Spread(batches, self._make_parts(), self._body, self._options.device)
 
     def log(self, values: Mapping[str, object] | None = None, /, **named: object) -> None:
         """Adds numbers to this step's metrics. Call it on every worker, and they are kept once."""
-        if self.is_local:
+        if self._is_local:
             return
         worker = self._present_body("log").worker
         for name, value in {**(values or {}), **named}.items():
@@ -194,12 +222,13 @@ class Elastic:
         """Makes this step the job's last. The loop ends after this body, once final/ is stored."""
         program = self._program
         is_left_next = program and program.loop and program.loop.is_left_next(sys._getframe(1))
-        if self.is_local and is_left_next:
+        if self._is_local and is_left_next:
             raise Error(
                 "the loop cannot be left in a local step, which is only one slot's: leave the"
                 " `break` after `stop` out, or put both under `if not job.is_local`"
             )
-        if self.is_local:
+        if self._is_local and self._rounds:
+            self._rounds.writes.note_stop()
             return
         worker = self._present_body("stop").worker
         assert program
@@ -215,8 +244,8 @@ class Elastic:
 
     def _settle(self) -> None:
         """With local steps: whatever the loop's body changes in the weights from now on stays."""
-        if self._program and self._program.rounds:
-            self._program.rounds.settle()
+        if self._rounds:
+            self._rounds.settle()
 
     def _present_body(self, method: str) -> Body:
         if not self._body:
@@ -250,41 +279,33 @@ class Elastic:
                     if isinstance(program.exchanger, Rounds):
                         yield from self._run_round(program, errands, worker, step)
                     elif outcome := errands.compute(step, program.exchanger):
-                        losses = [(step.number, outcome.loss)]
-                        yield from self._run_bodies(program, worker, step, losses, outcome.finite)
+                        self.loss = outcome.loss
+                        yield from self._run_body(program, Body(worker, step), step.number, outcome)
                 self._take_result(worker)
                 errands.exit_if_drained()
             except Exception as error:
                 worker.close(f"{type(error).__name__}: {error}")
                 raise
 
-    def _run_bodies(
-        self,
-        program: Program,
-        worker: Worker,
-        step: Step,
-        losses: Iterable[tuple[int, float]],
-        is_finite: bool,
+    def _run_body(
+        self, program: Program, body: Body, number: int, outcome: Outcome
     ) -> Iterator[int]:
-        """After a commit. `losses` has the number and the loss of each of its steps."""
-        body = Body(worker, step)
-        for number, self.loss in losses:
-            self._body, self.is_leader = body, worker.leads
-            worker.set_metric(Metric.LEARNING_RATE, program.learning_rate())
-            try:
-                with program.body(number, is_finite):
-                    yield number
-                    self._check_state_keys()
-            except GeneratorExit:
-                self._leave(program, worker, step, number)
-                raise
-            finally:
-                self._body = None
-            if program.state.is_stopped:
-                return
+        """For one of the steps that a commit has made."""
+        worker = body.worker
+        self._body, self._step_number, self.is_leader = body, number, worker.leads
+        worker.set_metric(Metric.LEARNING_RATE, program.learning_rate())
+        try:
+            with program.body(number, outcome.finite):
+                yield number
+                self._check_state_keys()
+        except GeneratorExit:
+            self._leave(program, worker, body.step, number)
+            raise
+        finally:
+            self._body = None
 
     def _enter_local_step(self, step: LocalStep) -> None:
-        self.loss, self.is_local, self.is_leader = step.loss, True, False
+        self.loss, self._is_local, self.is_leader = step.loss, True, False
 
     def _run_round(
         self, program: Program, errands: Errands, worker: Worker, step: Step
@@ -298,12 +319,13 @@ class Elastic:
                 errands.leave()
             raise
         finally:
-            self.is_local = False
+            self._is_local = False
         if outcome:
-            numbers = range(step.first_number, step.number + 1)
-            losses = ((each, rounds.prepare_repeat(i)) for i, each in enumerate(numbers))
-            with rounds.repeating():
-                yield from self._run_bodies(program, worker, step, losses, outcome.finite)
+            body = Body(worker, step)
+            for index, number in enumerate(range(step.first_number, step.number + 1)):
+                with rounds.repeating(index) as self.loss:
+                    yield from self._run_body(program, body, number, outcome)
+            rounds.settle()
 
     def _loop_frame(self) -> FrameType | None:
         """From within `run`: the frame that asks for the next step, or that closes the loop."""

@@ -70,6 +70,8 @@ class Program:
         self._loss_of: Callable[[int, int], Loss]
         self._buffers: Buffers
         self.exchanger: Gradients | Rounds
+        self.rounds: Rounds | None = None
+        """The exchanger, with local steps."""
 
     def seeded_loss(self, step: int, slot: int) -> tuple[Tensor, int]:
         _generators.reseed(f"{self._options.seed} {step} {slot}", self._options.device)
@@ -105,11 +107,8 @@ class Program:
         averaged = self._choose_averaged(probe.reached if probe else set())
         self.rules.average(averaged)
         self._buffers = Buffers(parts)
-        self.exchanger = (
-            self._make_rounds(averaged, options.outer)
-            if options.outer
-            else Gradients(averaged, self._buffers)
-        )
+        self.rounds = self._make_rounds(averaged, options.outer) if options.outer else None
+        self.exchanger = self.rounds or Gradients(averaged, self._buffers)
         own = [
             Trait("reproducible", str(options.is_reproducible)),
             *self._loaders.traits(options.is_reproducible),
@@ -132,10 +131,6 @@ class Program:
             Outer(averaged, self.state.outer_momentum, settings),
             StepFigures(parts, settings.local_steps, device),
         )
-
-    @property
-    def rounds(self) -> Rounds | None:
-        return self.exchanger if isinstance(self.exchanger, Rounds) else None
 
     @contextmanager
     def _at_start(self) -> Iterator[None]:

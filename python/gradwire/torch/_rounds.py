@@ -7,8 +7,8 @@ left out. That is what moves the replica's schedulers and the rest of `state`.
 
 import dataclasses
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -27,8 +27,9 @@ from gradwire.torch._gradients import CalledOff, exchanging
 from gradwire.torch._outer import Outer
 from gradwire.torch._parts import Parts
 from gradwire.torch._step_figures import StepFigures
+from gradwire.torch._writes import MARK_COUNT, Writes
 
-_FIGURES, _BUFFERS, _CARRIED, _CHANGED, _FIRST_CHANGE = range(5)  # in the manifest
+_FIGURES, _BUFFERS, _CARRIED, _CHANGED, _MARKS, _FIRST_CHANGE = range(6)  # in the manifest
 
 LossOf = Callable[[Step], tuple[Tensor, int]]
 """Takes one local step, with one slot. It raises CalledOff if the round is no longer wanted."""
@@ -47,6 +48,7 @@ class _Progress:
 
     next_step: int
     figures: Tensor
+    marks: Tensor
     weight: int = 0
     state: Copy | None = None
     """While a fault has interrupted it."""
@@ -73,13 +75,15 @@ class Rounds:
             Entry("(buffers)", (buffers.size,), is_exact=True),
             Entry("(the optimizer's averaged state)", (carried.exact_size,), is_exact=True),
             Entry("(parameters in use)", (len(named),), is_exact=True),
+            Entry("(writes by hand)", (MARK_COUNT,), is_exact=True),
             *(Entry(name, each.shape) for name, each in named.items()),
             *carried.magnitudes,
         ]
         self._memory = GradientMemory(self.entries, self._device)
         self._losses: dict[int, float] = {}  # of each slot, when it was last computed here
         self._suspended: dict[int, _Progress] = {}  # by slot
-        self._is_settled = True
+        self.writes = Writes(parts, named, outer)
+        self._marks: list[float] = []  # the slots' mean, in the round that was committed last
 
     @property
     def _places(self) -> list[Tensor]:
@@ -112,11 +116,12 @@ class Rounds:
                 if weight > 0:
                     loss.backward()  # type: ignore[no-untyped-call]
                 else:
-                    self._clear_gradients()
+                    self._give_constant_gradients(0, [None] * len(self._parameters))
             gradients = [each.grad for each in self._parameters if each.grad is not None]
             row = progress.figures[number - step.first_number]
             self._figures.note(row, loss.detach(), weight, gradients)
-            yield LocalStep(number, slot, loss.item() if weight else math.nan)
+            with self.writes.watching(progress.marks, is_empty=weight == 0):
+                yield LocalStep(number, slot, loss.item() if weight else 0.0)
             progress.next_step, progress.weight = number + 1, progress.weight + weight
 
     def _send(self, exchange: Steps, slot: int, progress: _Progress) -> _library.Handle:
@@ -137,6 +142,7 @@ class Rounds:
             push(_FIRST_CHANGE + index)
         torch.mul(progress.figures, 1 / max(progress.weight, 1), out=places[_FIGURES])
         self._buffers.measure(slot, places[_BUFFERS])
+        places[_MARKS].copy_(progress.marks)
         push(0, _FIRST_CHANGE)
         with exchanging():
             return exchange.flush()
@@ -156,8 +162,9 @@ class Rounds:
         self, step: Step, slot: int, loss_of: LossOf, flush: _library.Handle | None
     ) -> Generator[LocalStep, None, _library.Handle]:
         """`flush` is that of the slot before, whose memory this one needs at its end."""
-        progress = self._suspended.pop(slot, None)
-        progress = progress or _Progress(step.first_number, self._figures.new_table())
+        marks = torch.zeros(MARK_COUNT, dtype=torch.bool, device=self._device)
+        fresh = _Progress(step.first_number, self._figures.new_table(), marks)
+        progress = self._suspended.pop(slot, fresh)
         if progress.state:
             progress.state.restore()
         try:
@@ -209,53 +216,34 @@ class Rounds:
         self._outer.move(self._changes, places[_CHANGED])
         self._carried.move(places[_CARRIED], self._magnitudes)
         self._buffers.move(places[_BUFFERS], outcome.finite)
+        self._marks = places[_MARKS].tolist()
         return outcome
 
-    @contextmanager
-    def repeating(self) -> Iterator[None]:
-        """Around the bodies after a commit. The optimizers see no gradients, and so do nothing."""
-        hidden: list[Tensor | None] = []
-
-        def hide(*_: object) -> None:
-            hidden[:] = [each.grad for each in self._parameters]
-            self._clear_gradients()
-
-        def show(*_: object) -> None:
-            for parameter, gradient in zip(self._parameters, hidden, strict=True):
-                parameter.grad = gradient
-
-        self._is_settled = False
-        with ExitStack() as hooks:
-            for optimizer in self._parts.optimizers.values():
-                hooks.callback(optimizer.register_step_pre_hook(hide).remove)
-                hooks.callback(optimizer.register_step_post_hook(show).remove)
-            yield
-        self.settle()
-        self._clear_gradients()
-
-    def prepare_repeat(self, index: int) -> float:
-        """Gives constant gradients with that step's mean norm, and returns its mean loss."""
-        loss, norm = self._figures.deliver(self._places[_FIGURES][index])
-        pairs = zip(self._parameters, self._changes, strict=True)
-        trained = [(parameter, place) for parameter, place in pairs if parameter.requires_grad]
-        value = norm / math.sqrt(max(sum(place.numel() for _, place in trained), 1))
+    def _give_constant_gradients(self, norm: float, places: Sequence[Tensor | None]) -> None:
+        """In the `places`, where there are some that fit."""
+        trained = [
+            each for each in zip(self._parameters, places, strict=True) if each[0].requires_grad
+        ]
+        value = norm / math.sqrt(max(sum(parameter.numel() for parameter, _ in trained), 1))
         self._clear_gradients()
         for parameter, place in trained:
-            dtype = getattr(parameter, "grad_dtype", parameter.dtype) or place.dtype
-            if dtype == place.dtype and parameter.stride() == place.stride():
+            dtype = getattr(parameter, "grad_dtype", parameter.dtype) or torch.float32
+            if place is not None and (dtype, parameter.stride()) == (place.dtype, place.stride()):
                 parameter.grad = place.fill_(value)
             else:
                 parameter.grad = torch.full_like(parameter, value, dtype=dtype)
-        return loss
 
-    def undo_writes(self) -> None:
-        """The local steps have made the body's changes to the weights, so a repeat must not."""
-        if not self._is_settled:
-            self._outer.restore()
+    @contextmanager
+    def repeating(self, index: int) -> Iterator[float]:
+        """Around the body for one of the committed round's steps. Gives that step's mean loss."""
+        loss, norm = self._figures.deliver(self._places[_FIGURES][index])
+        self._give_constant_gradients(norm, self._changes)
+        with self.writes.repeating(self._marks):
+            yield loss
 
     def settle(self) -> None:
-        """Undoes what the repeats have written so far. Later changes stay."""
-        if not self._is_settled:
-            self._outer.restore()
-            self._carried.restore()
-        self._is_settled = True
+        """After the last body, or within one that is being left. Later changes stay."""
+        self.writes.account()
+        self.writes.end()
+        self._carried.restore()
+        self._clear_gradients()

@@ -115,8 +115,10 @@ class Job(Elastic):
     def is_stopped(self) -> bool:
         return bool(self._program and self._program.state.is_stopped)
 
-    def settle(self) -> None:
-        self._settle()
+    def end_update(self) -> None:
+        """What the body writes to the weights from now on, no local step has written."""
+        if self._rounds:
+            self._rounds.writes.note_look()
 
     def spread(self, batches: DataLoader[Any]) -> Spread:
         return self._spread(batches)

@@ -27,6 +27,7 @@ _METRIC_SCHEDULERS = (
 )
 
 _CHECK_STEPS = 16
+_TASKS = "should_evaluate", "should_save"  # in TrainerControl
 
 
 @contextmanager
@@ -67,6 +68,7 @@ class Run:
         with _unfrozen(events.trainable):
             self.job = Job(trainer, batches, state, seeding, options, self._reopen_if_extended)
         self._slots = Slots(trainer, model, self.job, self._tallies)
+        self._tasks: dict[str, bool] = {}  # that are due in this round, and whether each is done
 
     def train(
         self, ignored_keys: list[str] | None, start_time: float, resumed_step: int
@@ -76,11 +78,10 @@ class Run:
         events.is_under_way, events.is_writer = True, False
         try:
             for step in job.run(self._slots.loss_of):
-                if job.is_local:
+                if not job.body:  # a slot's own step
                     self._update()
                     self._trainer.state.global_step = step
                     continue
-                assert job.body
                 if step == 1:
                     job.check_is_not_forgotten(resumed_step)
                 events.body, events.is_writer = job.body, job.is_leader
@@ -143,6 +144,16 @@ class Run:
         model.zero_grad()
         return norm, rate
 
+    def _put_off_tasks(self, is_round_over: bool) -> None:
+        """All steps of a round see its last weights, so those are evaluated and saved once."""
+        control = self._trainer.control
+        for task in _TASKS:
+            if getattr(control, task):
+                self._tasks.setdefault(task, False)
+            setattr(control, task, is_round_over and not self._tasks.get(task, True))
+            if getattr(control, task):
+                self._tasks[task] = True
+
     def _apply(self, step: int, body: Body, ignored_keys: list[str] | None, began: float) -> None:
         trainer, loader = self._trainer, self.job.batches
         state, epoch, batches = trainer.state, loader.epoch_of(step), loader.batches_in(step)
@@ -157,18 +168,27 @@ class Run:
         for _ in range(batches - 1):
             self._call("on_substep_end")
         norm, rate = self._update()
+        self.job.end_update()
+        is_round_over = step == body.step.number
+        if step == body.step.first_number:
+            self._tasks.clear()
         state.global_step, state.epoch = step, loader.epochs_after(step)
         body.worker.set_metric(Metric.EPOCH, state.epoch)
         body.worker.set_metric(Metric.GRADIENT_NORM, math.nan if norm is None else float(norm))
 
         def end(event: str) -> None:
             self._call(event)
+            if body.step.first_number < body.step.number:
+                self._put_off_tasks(is_round_over)
             trainer._maybe_log_save_evaluate(
                 trainer._tr_loss, norm, self._model, None, epoch, ignored_keys, began, rate
             )
 
+        def is_stopping() -> bool:
+            return is_round_over and trainer.control.should_training_stop
+
         end("on_step_end")
-        is_last = trainer.control.should_training_stop or step == state.max_steps
+        is_last = is_stopping() or step == state.max_steps
         if is_last or loader.ends_epoch(step):
             end("on_epoch_end")
         elif trainer.control.should_epoch_stop:
@@ -176,14 +196,13 @@ class Run:
                 "a callback has set should_epoch_stop, which cannot work in an elastic job: a"
                 " step's samples follow from its number alone"
             )
-        if not (is_last := is_last or trainer.control.should_training_stop):
+        if not (is_last := is_last or is_stopping()):
             self._begin_next(step)
-            if is_last := trainer.control.should_training_stop:
+            if is_last := is_stopping():
                 end("on_epoch_end")
         if step == 1 or is_last or loader.ends_epoch(step) or step % _CHECK_STEPS == 0:
             check_callback_parts(trainer, self._parts)
         if is_last:
-            self.job.settle()
             self.progress.set_closed(True)
             if step < state.max_steps:
                 self.job.stop()

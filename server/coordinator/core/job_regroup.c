@@ -161,9 +161,9 @@ static void plan_if_served(gw_job *job, gw_free_nodes *free_nodes, gw_moment at)
     } else {
         gw_wait_for(&job->wait,
                     free_nodes->server_count ? "a server that has not just failed it"
-                                             : "a server that knows the codec %s (0 of 1)",
-                    gw_codec_names[gw_spec_has_rounds(&job->spec) ? GW_CODEC_LOG8
-                                                                  : job->spec.coding.codec]);
+                                             : "a server (0 of 1), of a version that has %s%s",
+                    gw_spec_has_rounds(&job->spec) ? "local steps" : "the codec ",
+                    gw_spec_has_rounds(&job->spec) ? "" : gw_codec_names[job->spec.coding.codec]);
         if (job->replica.generation)
             gw_wait_announce(&job->wait, job->wait.obstacle, at);
     }
