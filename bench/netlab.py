@@ -10,6 +10,9 @@ from contextlib import ExitStack
 
 from cluster import BUILD
 
+FRAME_BYTES = 1514
+QUEUE_BYTES = 256 * 1024
+
 
 def why_unavailable() -> str | None:
     if not (shutil.which("ip") and shutil.which("tc")):
@@ -26,11 +29,15 @@ def run(command: str) -> str:
 
 
 class Lab:
-    """Hosts are numbered from 0. Closing it removes them. `delay_ms` is for each direction."""
+    """Hosts are numbered from 0. Closing it removes them.
+
+    `delay_ms` and `loss`, which is a share of the packets, are for each direction.
+    """
 
     interface = "eth0"
 
-    def __init__(self, hosts: int, megabits: float, delay_ms: float = 0) -> None:
+    def __init__(self, hosts: int, megabits: float, delay_ms: float = 0, loss: float = 0) -> None:
+        self._delay_ms, self._loss = delay_ms, loss
         self._name = f"gradwire-{os.getpid()}"
         self._switch = f"{self._name}-switch"
         with ExitStack() as made:
@@ -40,11 +47,14 @@ class Lab:
             for host in range(hosts):
                 self._plug_in(host)
                 self.set_rate(host, megabits)
-            self._join_ports([f"to{host}" for host in range(hosts)], delay_ms, made)
+            self._join_ports([f"to{host}" for host in range(hosts)], made)
             self._made = made.pop_all()
 
     def _namespace(self, host: int) -> str:
         return f"{self._name}-{host}"
+
+    def _is_long(self) -> bool:
+        return self._delay_ms > 0 or self._loss > 0
 
     def _plug_in(self, host: int) -> None:
         inside = self._namespace(host)
@@ -54,13 +64,13 @@ class Lab:
         run(f"ip -n {inside} address add {self.address(host)}/16 dev eth0")
         run(f"ip -n {self._switch} link set to{host} up")
 
-    def _join_ports(self, ports: list[str], delay_ms: float, made: ExitStack) -> None:
-        if delay_ms == 0:
+    def _join_ports(self, ports: list[str], made: ExitStack) -> None:
+        if not self._is_long():
             run(f"ip -n {self._switch} link add switch up type bridge")
             for port in ports:
                 run(f"ip -n {self._switch} link set {port} master switch")
             return
-        program = [str(BUILD / "bin" / "slow_switch"), str(delay_ms), *ports]
+        program = [str(BUILD / "bin" / "slow_switch"), str(self._delay_ms), str(self._loss), *ports]
         command = ["ip", "netns", "exec", self._switch, *program]
         switch = made.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
         made.callback(switch.kill)
@@ -68,7 +78,16 @@ class Lab:
             raise RuntimeError("the switch that delays frames did not start")
 
     def set_rate(self, host: int, megabits: float) -> None:
-        bucket = f"root tbf rate {megabits:g}mbit burst 256kb latency 20ms"
+        """A link queues 20 ms and 256 KiB. After a pause, a short one lets the latter pass at once.
+
+        A long link lets only 4 ms pass, since a real one has no such credit for a small gradient.
+        """
+        bytes_a_ms = megabits * 125
+        burst = max(int(4 * bytes_a_ms), 2 * FRAME_BYTES) if self._is_long() else QUEUE_BYTES
+        limit = int(20 * bytes_a_ms) + QUEUE_BYTES
+        bucket = f"root tbf rate {megabits:g}mbit burst {burst} limit {limit}"
+        if self._loss:  # or the switch would lose up to 44 packets as one
+            run(f"ip -n {self._namespace(host)} link set eth0 gso_max_segs 1")
         run(f"tc -n {self._namespace(host)} qdisc replace dev eth0 {bucket}")
         run(f"tc -n {self._switch} qdisc replace dev to{host} {bucket}")
 

@@ -1,6 +1,7 @@
-/* slow_switch DELAY_MS PORT...: an Ethernet switch that holds every frame for that long, for
- * kernels without netem. The host behind the n-th port must have n as its address's last two bytes.
- * Frames keep their offloads, so a 64 KiB segment passes as one. It prints a line once it is up. */
+/* slow_switch DELAY_MS LOSS PORT...: an Ethernet switch that holds every frame for that long, and
+ * drops that share of them at random, for kernels without netem. The host behind the n-th port must
+ * have n as its address's last two bytes. Frames keep their offloads, so a 64 KiB segment passes or
+ * is lost as one. It prints a line once it is up. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <linux/if_ether.h>
@@ -47,9 +48,11 @@ static int open_port(const char *name) {
     return port;
 }
 
-static void take(size_t port, int64_t delay_us) {
+static void take(size_t port, int64_t delay_us, double loss) {
     static uint8_t bytes[FRAME_LIMIT_BYTES];
     for (ssize_t size; (size = recv(ports[port].fd, bytes, sizeof bytes, 0)) > 0;) {
+        if (drand48() < loss)
+            continue;
         frame *held = malloc(sizeof *held + (size_t)size);
         if (!held)
             return;
@@ -69,12 +72,13 @@ static void forward(const frame *due) {
 }
 
 int main(int argc, char **argv) {
-    if (argc < 3 || argc - 2 > PORT_LIMIT) {
-        fprintf(stderr, "usage: slow_switch DELAY_MS PORT...\n");
+    if (argc < 4 || argc - 3 > PORT_LIMIT) {
+        fprintf(stderr, "usage: slow_switch DELAY_MS LOSS PORT...\n");
         return 2;
     }
     int64_t delay_us = (int64_t)(1000 * strtod(argv[1], NULL));
-    for (int i = 2; i < argc; i++)
+    double loss = strtod(argv[2], NULL);
+    for (int i = 3; i < argc; i++)
         ports[port_count++] = (struct pollfd){open_port(argv[i]), POLLIN};
     puts("up");
     fflush(stdout);
@@ -92,6 +96,6 @@ int main(int argc, char **argv) {
               NULL);
         for (size_t port = 0; port < port_count; port++)
             if (ports[port].revents)
-                take(port, delay_us);
+                take(port, delay_us, loss);
     }
 }

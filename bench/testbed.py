@@ -25,6 +25,7 @@ class Hosts:
     shared: int = 0  # of the servers, on the workers' own hosts
     congestion_control: str = ""  # in place of this machine's
     per_host: int = 1  # workers
+    loss: float = 0  # as a share of the packets
 
     def host_of(self, worker: int) -> int:
         return worker // self.per_host
@@ -101,7 +102,7 @@ class Testbed:
 @contextmanager
 def testbed(hosts: Hosts) -> Iterator[Testbed]:
     count = hosts.count()
-    lab = Lab(count, hosts.megabits, hosts.delay_ms) if hosts.megabits else Loopback()
+    lab = Lab(count, hosts.megabits, hosts.delay_ms, hosts.loss) if hosts.megabits else Loopback()
     with closing(lab):
         if isinstance(lab, Lab) and hosts.congestion_control:
             for host in range(count):

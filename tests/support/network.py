@@ -11,12 +11,12 @@ from netlab import Lab, why_unavailable
 class Network(ExitStack):
     """Host 0 is the coordinator's, and the clients'. `options` are the coordinator's."""
 
-    def __init__(self, hosts, megabits, *options):
+    def __init__(self, hosts, megabits, *options, delay_ms=0, loss=0):
         super().__init__()
         if reason := why_unavailable():
             pytest.skip(reason)
         with ExitStack() as made:
-            self.lab = made.enter_context(closing(Lab(hosts, megabits)))
+            self.lab = made.enter_context(closing(Lab(hosts, megabits, delay_ms, loss)))
             where = {"listen": f"{self.lab.address(0)}:0", "host": self.lab.on(0)}
             self.cluster = made.enter_context(Cluster("--insecure", *options, **where))
             made.callback(lambda: print(self.cluster.log.read_text()[-20000:]))  # shown on failure
