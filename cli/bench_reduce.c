@@ -25,7 +25,7 @@ typedef struct bench {
     gw_exchange_options options;
     gw_codec codec;
     size_t values, tensor_count;
-    uint64_t steps;
+    uint64_t steps, pause_ms;
     float *gradient;           /* the average replaces it, as in an all-reduce and in the trainer */
     float patterns[2][PERIOD]; /* this rank's, and the mean of all; within (-1, 1) */
     gw_exchange *exchange;
@@ -135,6 +135,7 @@ static gw_status measure(bench *b, gw_error *error) {
     GW_TRY(join(b, error));
     for (uint64_t step = 0; step < WARM_UP_STEPS + b->steps; step++) {
         fill(b, step);
+        usleep((useconds_t)(1000 * b->pause_ms));
         GW_TRY(reduce(b, &b->times_ms[step], error));
         count_wrong(b, step);
     }
@@ -179,6 +180,8 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
          "none (the default), bf16, fp16, int8, int4 or topk"},
         {"--steps", "N", GW_FLAG_COUNT, &b.steps, "timed, after 2 to warm up (default: 10)", 1,
          1e7},
+        {"--pause", "TIME", GW_FLAG_DURATION, &b.pause_ms,
+         "of silence before each step (default: none)", 0, 36e5},
         {"--threads", "N", GW_FLAG_COUNT, &threads,
          "for the network, and as many for the codec (default: half the cores, up to 8)", 1, 256},
         {"--timeout", "TIME", GW_FLAG_DURATION, &options->timeout_ms,
