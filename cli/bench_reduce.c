@@ -150,14 +150,17 @@ static void report(bench *b, bool json) {
     double *times_ms = b->times_ms + WARM_UP_STEPS;
     qsort(times_ms, b->steps, sizeof *times_ms, compare_times);
     double median_ms = (times_ms[(b->steps - 1) / 2] + times_ms[b->steps / 2]) / 2;
+    double mean_ms = 0;
+    for (uint64_t step = 0; step < b->steps; step++)
+        mean_ms += times_ms[step] / (double)b->steps;
     const gw_statistics *statistics = gw_exchange_statistics(b->exchange);
     uint64_t sent = statistics->bytes_sent / statistics->steps;
     if (json)
-        gw_print_json(json_pack("{s:f, s:f, s:f, s:I, s:I, s:I, s:I, s:s}", "median_ms", median_ms,
-                                "min_ms", times_ms[0], "max_ms", times_ms[b->steps - 1], "wrong",
-                                (json_int_t)b->wrong, "steps", (json_int_t)b->steps, "bytes_raw",
-                                (json_int_t)b->values * 4, "bytes_sent", (json_int_t)sent, "codec",
-                                gw_codec_names[b->codec]));
+        gw_print_json(json_pack("{s:f, s:f, s:f, s:f, s:I, s:I, s:I, s:I, s:s}", "median_ms",
+                                median_ms, "mean_ms", mean_ms, "min_ms", times_ms[0], "max_ms",
+                                times_ms[b->steps - 1], "wrong", (json_int_t)b->wrong, "steps",
+                                (json_int_t)b->steps, "bytes_raw", (json_int_t)b->values * 4,
+                                "bytes_sent", (json_int_t)sent, "codec", gw_codec_names[b->codec]));
     else
         printf("%s as %s (%s sent): median %.2f ms of %" PRIu64 " steps (%.2f to %.2f), %" PRIu64
                " wrong values\n",
@@ -193,7 +196,6 @@ static gw_status run(gw_invocation *invocation, gw_error *error) {
     options->coordinator = coordinator.text;
     options->insecure = invocation->node.security.insecure;
     options->tls = gw_credentials_directory(invocation->node.security.tls);
-    options->connect_timeout_ms = 1000;
     options->rank = (uint32_t)rank;
     options->world = (uint32_t)world;
     options->threads = (uint32_t)threads;
