@@ -52,12 +52,14 @@ static grpc_arg arguments[] = {
     INTEGER(GRPC_ARG_HTTP2_BDP_PROBE, 0),
 };
 
-const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow) {
+grpc_channel_args gw_rpc_channel_arguments(gw_flow flow, grpc_arg items[GW_ARGUMENT_LIMIT]) {
+    _Static_assert(GW_COUNT(arguments) + 8 <= GW_ARGUMENT_LIMIT, "no room for more arguments");
     static const grpc_channel_args by_flow[] = {
         [GW_FLOW_FIXED] = {GW_COUNT(arguments) - 1, arguments + 1},
         [GW_FLOW_PROBED] = {GW_COUNT(arguments) - 2, arguments + 1},
         [GW_FLOW_BULK] = {GW_COUNT(arguments) - 2, arguments}};
-    return &by_flow[flow];
+    memcpy(items, by_flow[flow].args, by_flow[flow].num_args * sizeof *items);
+    return (grpc_channel_args){by_flow[flow].num_args, items};
 }
 
 /* Debian builds Abseil for debugging, so each of gRPC's mutexes updates a graph under one global

@@ -174,13 +174,11 @@ static grpc_arg text_argument(const char *key, const char *text) {
     return (grpc_arg){.type = GRPC_ARG_STRING, .key = (char *)key, .value.string = (char *)text};
 }
 
-grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *target,
-                                     gw_flow flow) {
-    const grpc_channel_args *usual = gw_rpc_channel_arguments(flow);
-    grpc_arg items[64];
-    grpc_channel_args all = {usual->num_args, items};
-    GW_ASSERT(usual->num_args + 2 <= GW_COUNT(items));
-    memcpy(items, usual->args, usual->num_args * sizeof *items);
+grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *target, gw_flow flow,
+                                     gw_tcp_sockets *sockets) {
+    grpc_arg items[GW_ARGUMENT_LIMIT];
+    grpc_channel_args all = gw_rpc_channel_arguments(flow, items);
+    all.num_args += gw_tcp_client_argument(sockets, &items[all.num_args]);
     if (credentials)
         items[all.num_args++] = text_argument(GRPC_SSL_TARGET_NAME_OVERRIDE_ARG, GW_NODE_DNS_NAME);
     /* By default gRPC tries a name's addresses in turn, and a silent one takes its whole time for

@@ -1,10 +1,11 @@
 /* Credentials, as the rest of the RPC layer uses them. NULL stands for plain text throughout. */
 #pragma once
 
-#include "common/rpc/internal.h"
+#include "common/rpc/tcp.h"
 
 /* A channel that connects only to a node of the same cluster. */
-grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *target, gw_flow flow);
+grpc_channel *gw_credentials_channel(gw_credentials *credentials, const char *target, gw_flow flow,
+                                     gw_tcp_sockets *sockets);
 
 /* A listener's credentials. It must keep them until its gRPC server has been destroyed. */
 typedef struct gw_served_credentials {

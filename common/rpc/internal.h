@@ -22,6 +22,7 @@
 #endif
 
 #define GW_HELPER_LIMIT 15
+#define GW_ARGUMENT_LIMIT 64
 
 /* The tag of a batch of gRPC operations. */
 typedef struct gw_operation {
@@ -60,7 +61,10 @@ gw_loop *gw_loop_next_helper(gw_loop *loop);
 
 void gw_rpc_init(void); /* in place of grpc_init */
 gpr_timespec gw_rpc_deadline(int64_t deadline_ms);
-const grpc_channel_args *gw_rpc_channel_arguments(gw_flow flow);
+
+/* Writes the usual arguments to `items`, and leaves room for a few more. */
+grpc_channel_args gw_rpc_channel_arguments(gw_flow flow, grpc_arg items[GW_ARGUMENT_LIMIT]);
+
 grpc_status_code gw_rpc_code(gw_status status);
 void gw_rpc_error(grpc_status_code code, grpc_slice details, gw_error *error);
 

@@ -145,6 +145,13 @@ static void shutdown_completed(void *context, bool succeeded) {
     destroy_if_done(listener);
 }
 
+static grpc_server *create_server(gw_flow flow) {
+    grpc_arg items[GW_ARGUMENT_LIMIT];
+    grpc_channel_args all = gw_rpc_channel_arguments(flow, items);
+    all.num_args += gw_tcp_server_argument(&items[all.num_args]);
+    return grpc_server_create(&all, NULL);
+}
+
 gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *address, gw_flow flow,
                            const gw_method *methods, void *context, gw_listener **out,
                            gw_error *error) {
@@ -153,7 +160,7 @@ gw_status gw_listener_open(gw_loop *loop, gw_security security, gw_address *addr
     gw_listener *listener;
     GW_TRY(GW_NEW(listener, 1, error));
     *listener = (gw_listener){.loop = loop,
-                              .server = grpc_server_create(gw_rpc_channel_arguments(flow), NULL),
+                              .server = create_server(flow),
                               .tls = {security.tls, .meets_strangers = security.meets_strangers},
                               .security = security,
                               .first = listener,

@@ -29,7 +29,9 @@ typedef enum trust {
 struct gw_stream {
     gw_loop *loop;
     gw_stream *previous, *next;
-    grpc_channel *channel; /* NULL at a server */
+    grpc_channel *channel;   /* NULL at a server */
+    gw_tcp_sockets *sockets; /* the channel's, or NULL */
+    uint32_t packet_count;   /* that had arrived when the owner last asked */
     grpc_call *call;
     gw_credentials *tls; /* or NULL */
     const gw_stream_handler *handler;
@@ -105,6 +107,7 @@ static void destroy_if_unused(gw_stream *stream) {
     grpc_call_unref(stream->call);
     if (stream->channel)
         grpc_channel_destroy(stream->channel);
+    gw_tcp_sockets_release(stream->sockets);
     gw_credentials_release(stream->tls);
     gw_sharing_end(&stream->sharing);
     free(stream);
@@ -136,6 +139,7 @@ static void read_next(gw_stream *stream) {
 static void start_write(gw_stream *stream, gw_outgoing *next) {
     gw_payload_copy copy = gw_sharing_prepare(&stream->sharing, &next->buffer, next->lent_bytes);
     bool is_helped = next->lent_bytes >= LEAST_HELPED_BYTES;
+    gw_tcp_renew_if_due();
     stream->writing = true;
     stream->batches++;
     stream->writer = (gw_writer){stream->call, &stream->on_write, next->buffer, copy};
@@ -215,9 +219,12 @@ static void check_listener(gw_stream *stream) {
 
 /* The initial metadata has been sent only if the connection has been made. */
 static void greeting_completed(void *context, bool succeeded) {
-    if (succeeded)
-        check_listener(context);
-    complete_batch(context);
+    gw_stream *stream = context;
+    if (succeeded) {
+        gw_tcp_sockets_fit(stream->sockets);
+        check_listener(stream);
+    }
+    complete_batch(stream);
 }
 
 static void diagnosis_finished(void *context) {
@@ -363,7 +370,8 @@ static gw_status dial(gw_loop *loop, const gw_security *security, const gw_addre
               : family == AF_INET6 ? "ipv6:"
                                    : "dns:///",
               gw_address_format(&stream->address).text);
-    stream->channel = gw_credentials_channel(security->tls, target, flow);
+    stream->sockets = gw_tcp_sockets_create();
+    stream->channel = gw_credentials_channel(security->tls, target, flow, stream->sockets);
     stream->call = grpc_channel_create_call(stream->channel, NULL, 0, loop->queue,
                                             grpc_slice_from_static_string(method), NULL,
                                             gw_rpc_deadline(deadline_ms), NULL);
@@ -455,6 +463,12 @@ void gw_stream_extend_first_message(gw_stream *stream) {
 void gw_stream_finish_sending(gw_stream *stream) {
     stream->finishing = true;
     write_next(stream);
+}
+
+bool gw_stream_has_new_packets(gw_stream *stream) {
+    uint32_t before = stream->packet_count;
+    stream->packet_count = gw_tcp_sockets_count_packets(stream->sockets);
+    return stream->packet_count != before;
 }
 
 void gw_stream_pause(gw_stream *stream, bool paused) {

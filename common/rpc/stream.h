@@ -64,6 +64,10 @@ void gw_stream_extend_first_message(gw_stream *stream);
 /* Tells the server that this client will send nothing more. */
 void gw_stream_finish_sending(gw_stream *stream);
 
+/* At a client: whether any data has arrived since the last call, be it only a part of a message.
+ * Returns false where the system does not tell. */
+bool gw_stream_has_new_packets(gw_stream *stream);
+
 /* While paused, a stream delivers no message, and flow control holds the peer back. */
 void gw_stream_pause(gw_stream *stream, bool paused);
 

@@ -158,7 +158,7 @@ static struct ends {
     gw_listener *listener;
     gw_address address;
     gw_stream *client, *server;
-    bool done, returned;
+    bool done, returned, had_packets;
     unsigned answers;
     gw_error ending;
     uint8_t sent[3 * GW_MIB + 1], received[3 * GW_MIB + 1];
@@ -188,6 +188,7 @@ static void called(void *context, gw_stream *stream) {
 }
 
 static void client_received(void *context, gw_message *message) {
+    ends.had_packets |= gw_stream_has_new_packets(ends.client);
     ends.answers++;
     gw_message_release(message);
 }
@@ -238,6 +239,12 @@ TEST(lent_bytes_arrive_and_every_answer_comes_before_the_status) {
     assert_int_equal(ends.answers, 100);
     assert_int_equal(ends.ending.status, GW_EXHAUSTED);
     assert_string_equal(ends.ending.message, "that was the last");
+}
+
+/* With a new release of gRPC, this fails until tcp.c has been checked against it. */
+TEST(a_client_sees_the_packets_of_its_connection) {
+    call("/test/Echo", 1, 60000);
+    assert_true(ends.had_packets);
 }
 
 TEST(a_call_without_an_answer_ends_at_its_deadline) {
