@@ -100,6 +100,13 @@ void fake_gw_stream_extend_first_message(gw_stream *stream) {
     require_owned(stream);
 }
 
+/* Simulated messages arrive whole. */
+FAKE(gw_stream_has_new_packets);
+bool fake_gw_stream_has_new_packets(gw_stream *stream) {
+    require_owned(stream);
+    return false;
+}
+
 FAKE(gw_stream_close);
 void fake_gw_stream_close(gw_stream *stream, const gw_error *why) {
     if (!stream)

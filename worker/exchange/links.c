@@ -271,6 +271,18 @@ static gw_status open_links(gw_exchange *exchange, const Gw__Plan *plan, gw_erro
     return GW_OK;
 }
 
+/* A chunk may take longer than a lease on a slow or lossy link, and keepalives wait behind it. */
+void gw_server_links_listen(gw_server_links *links) {
+    for (uint32_t i = 0; links && i < links->server_count; i++) {
+        server_link *link = &links->servers[i];
+        if (!link->stream || !gw_stream_has_new_packets(link->stream))
+            continue;
+        gw_monitor_enter(&links->exchange->monitor);
+        gw_link_monitor_heard(&links->exchange->plan.link_monitor, i);
+        gw_monitor_leave(&links->exchange->monitor);
+    }
+}
+
 void gw_server_links_cut(gw_server_links *links) {
     if (!links || links->decoder.is_cut)
         return;

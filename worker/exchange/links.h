@@ -9,6 +9,10 @@ typedef struct gw_server_links gw_server_links;
  * has ended, adopts the next plan, sends the chunks that may leave, and reports a finished step. */
 void gw_server_links_pump(void *exchange);
 
+/* On the loop's thread, before each tick of the link monitor: tells it of the links on which a
+ * message is still arriving. Takes NULL. */
+void gw_server_links_listen(gw_server_links *links);
+
 /* On the loop's thread: drops the streams. Takes NULL. */
 void gw_server_links_cut(gw_server_links *links);
 

@@ -167,6 +167,7 @@ static void fill_heartbeat(void *context, Gw__Heartbeat *heartbeat) {
 
 static void ticked(void *context, int64_t elapsed_ms, int64_t lease_ms) {
     gw_membership *membership = context;
+    gw_server_links_listen(membership->exchange.links);
     lock(membership);
     gw_link_monitor_tick(&membership->exchange.plan.link_monitor, elapsed_ms, lease_ms);
     gw_backlog_set_time(&membership->state.backlog, gw_now_ms());
