@@ -57,6 +57,28 @@ TEST(a_window_fills_any_link_with_little_more_than_the_link_holds) {
     }
 }
 
+/* Each burst fills the window once, and all of it is answered at the link's rate. */
+TEST(bursts_between_pauses_leave_the_window_as_large_as_it_was) {
+    enum {
+        BYTES_PER_US = 10,
+        TRIP_US = 80000
+    };
+    gw_window window = {.chunk_bytes = CHUNK_BYTES,
+                        .limit_bytes = LIMIT_BYTES,
+                        .rate = BYTES_PER_US,
+                        .least_delay_us = TRIP_US};
+    for (int64_t now_us = 1; now_us < 100000000; now_us += 5000000) {
+        uint64_t before = window.taken_bytes;
+        while (gw_window_is_open(&window))
+            gw_window_take(&window, CHUNK_BYTES, now_us);
+        for (uint64_t bytes = CHUNK_BYTES; before + bytes <= window.taken_bytes;
+             bytes += CHUNK_BYTES)
+            gw_window_hear(&window, before + bytes, 0,
+                           now_us + TRIP_US + (int64_t)bytes / BYTES_PER_US);
+    }
+    assert_true(gw_window_bytes(&window) >= 2UL * BYTES_PER_US * TRIP_US);
+}
+
 TEST(a_link_that_holds_more_than_the_limit_gets_the_limit) {
     assert_int_equal(send_over(125, 200000).most_bytes, LIMIT_BYTES);
 }

@@ -48,6 +48,7 @@ bool gw_window_wants_ping(gw_window *window, int64_t now_us) {
  * With only two receipts for a window, the one that is timed sees half of it, and it hardly grows.
  */
 bool gw_window_take(gw_window *window, uint64_t bytes, int64_t now_us) {
+    window->is_starting |= window->taken_bytes == window->added_bytes;
     window->taken_bytes += bytes;
     uint64_t unasked = window->taken_bytes - GW_MAX(window->asked_bytes, window->added_bytes);
     if (window->chunk_bytes == 0 || 3 * unasked < gw_window_bytes(window))
@@ -61,14 +62,17 @@ bool gw_window_take(gw_window *window, uint64_t bytes, int64_t now_us) {
     return true;
 }
 
-/* The rate follows a rise quickly and a fall slowly, since a straggler makes a link seem slow. */
+/* The rate follows a rise quickly and a fall slowly, since a straggler makes a link seem slow. The
+ * first receipt after a pause shows no fall: it is for a third of the window, in a whole trip. */
 static void take_receipt(gw_window *window, uint64_t added_bytes, int64_t now_us) {
     window->added_bytes = GW_CLAMP(added_bytes, window->added_bytes, window->taken_bytes);
     if (window->timed_us == 0 || window->added_bytes < window->timed_bytes)
         return;
     int64_t delay_us = GW_MAX(now_us - window->timed_us, 1);
     double rate = (double)(window->added_bytes - window->added_before_bytes) / (double)delay_us;
-    window->rate += (rate - window->rate) / (rate > window->rate ? 2 : 8);
+    if (rate > window->rate || !window->is_starting)
+        window->rate += (rate - window->rate) / (rate > window->rate ? 2 : 8);
+    window->is_starting = false;
     window->timed_us = 0;
 }
 

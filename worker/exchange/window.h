@@ -20,7 +20,8 @@ typedef struct gw_window {
     /* One receipt at a time is timed: that for `timed_bytes`. */
     int64_t timed_us; /* since when, or 0 */
     uint64_t timed_bytes, added_before_bytes;
-    double rate; /* in bytes a microsecond */
+    bool is_starting; /* the link has been empty since the last timed receipt */
+    double rate;      /* in bytes a microsecond */
 
     int64_t pinged_us, least_delay_us; /* of a round trip; 0 until it is known */
     bool is_connected;
