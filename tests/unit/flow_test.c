@@ -14,7 +14,7 @@ static gw_cluster *cluster;
 static gw_effects effects;
 static Gw__CoordinatorMessage *planned;
 static gw_peer next_server;
-static uint64_t step;
+static uint64_t step, gradient_values;
 
 static gw_moment at(void) {
     return (gw_moment){0, &effects};
@@ -74,7 +74,7 @@ static void start(const char *hosts) {
         rank.world = RANKS;
         Gw__Tensor tensor = GW__TENSOR__INIT;
         tensor.name = "w";
-        tensor.shape = (uint64_t[]){VALUES};
+        tensor.shape = &gradient_values;
         tensor.n_shape = 1;
         Gw__Join join = GW__JOIN__INIT;
         join.manifest = (Gw__Tensor *[]){&tensor};
@@ -93,7 +93,7 @@ static void run_steps(int count, double bytes_per_s) {
         Gw__Report report = {.job_id = planned->plan->job_id,
                              .generation = planned->plan->generation,
                              .step = step,
-                             .sending_us = (uint64_t)(4e6 * VALUES / bytes_per_s)};
+                             .sending_us = (uint64_t)(4e6 * (double)gradient_values / bytes_per_s)};
         for (gw_peer peer = 1; peer <= RANKS; peer++)
             say(peer, GW_FROM_NODE(REPORT, report, &report));
         settle();
@@ -117,6 +117,7 @@ static void expect_chunks_of(uint32_t kib) {
 int set_up(void **state) {
     next_server = FIRST_SERVER;
     step = 1;
+    gradient_values = VALUES;
     assert_ok(gw_cluster_create(&(gw_cluster_options){5000, "/jobs", 40, 1}, &cluster, &error));
     return 0;
 }
@@ -160,6 +161,19 @@ TEST(chunks_shrink_on_a_slow_link_and_grow_again_on_a_fast_one) {
     assert_int_equal(planned->plan->generation, generation);
     run_steps(8, 280e6);
     expect_chunks_of(256);
+}
+
+TEST(chunks_are_smallest_on_the_slowest_links) {
+    for (const char *host = "wxyz"; *host; host++)
+        add_server(*host, 1);
+    gradient_values = VALUES / 16;
+    start("abcd");
+    run_steps(1, 2e6);
+    expect_chunks_of(8);
+    run_steps(7, 11e6);
+    expect_chunks_of(8);
+    run_steps(8, 70e6);
+    expect_chunks_of(64);
 }
 
 TEST(connections_double_while_each_is_near_its_limit) {

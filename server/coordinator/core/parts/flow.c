@@ -10,7 +10,10 @@
 #define ALL_SLOTS_CHUNK_SHARE 0.01
 /* A job's first step also opens connections and touches its memory, so later ones send faster. */
 #define WARM_RATE_FACTOR 1.5
-#define LEAST_CHUNK_BYTES (32 * GW_KIB)
+/* A chunk must be worth its processor time, of which a slow link leaves more, and its header. */
+#define CHEAP_CHUNK_BYTES (32 * GW_KIB)
+#define CHEAP_CHUNK_S 0.0005
+#define LEAST_CHUNK_BYTES (8 * GW_KIB)
 
 /* Clouds limit one connection to twice this, and so does the core that takes its packets. */
 #define CONNECTION_BYTES_PER_S 3e8
@@ -44,7 +47,9 @@ static bool fit_chunks(gw_flow_fit *flow, uint32_t slots, double workers_a_serve
         fmax(server_rate * ALL_SLOTS_CHUNK_S, (double)flow->slot_bytes * ALL_SLOTS_CHUNK_SHARE);
     double ideal = fmin(all_slots / GW_MAX(slots, 8), GW_MOST_CHUNK_BYTES);
     uint64_t limit = flow->chunk_bytes ? flow->chunk_bytes : GW_MOST_CHUNK_BYTES;
-    uint64_t wanted = GW_MAX(nearest_power_of_two(ideal), LEAST_CHUNK_BYTES);
+    double least = GW_CLAMP(server_rate * CHEAP_CHUNK_S, LEAST_CHUNK_BYTES, CHEAP_CHUNK_BYTES);
+    ideal = fmax(ideal, least);
+    uint64_t wanted = nearest_power_of_two(ideal);
     bool shrinks = 1.7 * fmax(ideal, (double)wanted) < (double)flow->largest_bytes;
     bool grows = ideal >= 2 * (double)limit && 2 * flow->largest_bytes > limit;
     flow->chunk_bytes = shrinks || grows ? wanted : flow->chunk_bytes;
