@@ -88,7 +88,7 @@ const gw_key gw_keys[] = {
      "from a worker to each server (default: by the measured rate)"},
     {KEY_AS("exchange.timeout", exchange.timeout_ms), GW_KEY_DURATION, 1000, 7 * 864e5, "30s",
      "how long a step or a transfer may make no progress"},
-    {KEY_AS("exchange.min_rate", exchange.least_rate), GW_KEY_BYTES, 1024, 0x1p40, "1MiB",
+    {KEY_AS("exchange.min_rate", exchange.least_rate), GW_KEY_BYTES, 1024, 0x1p40, "32KiB",
      "bytes a second; a transfer of the model or the data may take 45 s and its size at this rate"},
 
     {KEY(workers.min), GW_KEY_INTEGER, 1, GW_SLOT_LIMIT, "1", "workers that the job waits for"},
