@@ -139,7 +139,7 @@ static void read_next(gw_stream *stream) {
 static void start_write(gw_stream *stream, gw_outgoing *next) {
     gw_payload_copy copy = gw_sharing_prepare(&stream->sharing, &next->buffer, next->lent_bytes);
     bool is_helped = next->lent_bytes >= LEAST_HELPED_BYTES;
-    gw_tcp_renew_if_due();
+    gw_tcp_look_if_due();
     stream->writing = true;
     stream->batches++;
     stream->writer = (gw_writer){stream->call, &stream->on_write, next->buffer, copy};

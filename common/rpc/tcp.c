@@ -13,10 +13,10 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/numbers.h"
+#include "common/rpc/congestion.h"
 
 enum {
     LONG_TRIP_US = 10000,
-    RENEW_EVERY_MS = 8000,
     SOCKET_LIMIT = 8, /* a channel dials all of a name's addresses; the latest are kept */
 
     /* The versions of the C core in gRPC 1.51 and 1.83. */
@@ -60,13 +60,18 @@ struct gw_tcp_sockets {
     size_t offered_count;
 };
 
-/* The process's sockets that we have given BBR. */
+typedef struct long_socket {
+    known_socket known;
+    gw_congestion congestion;
+} long_socket;
+
+/* The process's sockets whose congestion control we choose. */
 static struct {
     pthread_mutex_t mutex; /* guards the rest */
-    known_socket *sockets;
+    long_socket *sockets;
     size_t count, capacity;
     _Atomic int64_t due_ms; /* may be read without the mutex */
-} with_bbr = {PTHREAD_MUTEX_INITIALIZER, .due_ms = GW_NEVER};
+} on_long_links = {PTHREAD_MUTEX_INITIALIZER, .due_ms = GW_NEVER};
 
 static bool is_layout_known(void) {
     long core = strtol(grpc_version_string(), NULL, 10);
@@ -93,37 +98,63 @@ static bool use_algorithm(int descriptor, const char *name) {
     return setsockopt(descriptor, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strlen(name)) == 0;
 }
 
-static void renew_from_now_on(int descriptor) {
-    gw_error ignored;      /* the connection is then only slower */
-    gw_tcp_renew_if_due(); /* which forgets the closed ones, even in a process that never sends */
-    pthread_mutex_lock(&with_bbr.mutex);
-    if (gw_reserve(&with_bbr.sockets, &with_bbr.capacity, with_bbr.count + 1, sizeof(known_socket),
-                   &ignored) == GW_OK)
-        with_bbr.sockets[with_bbr.count++] = (known_socket){descriptor, inode_of(descriptor)};
-    if (with_bbr.due_ms == GW_NEVER)
-        with_bbr.due_ms = gw_now_ms() + RENEW_EVERY_MS;
-    pthread_mutex_unlock(&with_bbr.mutex);
+static bool has_bbr(int descriptor) {
+    char name[16] = "";
+    getsockopt(descriptor, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name - 1});
+    return strcmp(name, "bbr") == 0;
 }
 
-/* BBR all but stops a connection for 200 ms once its least round trip is 10 s old, to time it on an
- * empty link. A step waits for its slowest connection, so with dozens of them most steps would be
- * held up; and each step empties the links anyway. BBR that begins anew takes the least round trip
- * from TCP, and keeps the congestion window. Linux begins anew only on a change of algorithm. */
-void gw_tcp_renew_if_due(void) {
-    int64_t due_ms = with_bbr.due_ms;
-    if (due_ms == GW_NEVER || gw_now_ms() < due_ms || pthread_mutex_trylock(&with_bbr.mutex) != 0)
+/* Linux begins an algorithm anew only on a change. Every process may use Reno, so that stands in
+ * for a CUBIC that is refused. */
+static bool change_algorithm(int descriptor, gw_congestion_change change) {
+    if (change == GW_CONGESTION_STAYS)
+        return true;
+    if (has_bbr(descriptor) && !use_algorithm(descriptor, "cubic") &&
+        !use_algorithm(descriptor, "reno"))
+        return false;
+    return change == GW_CONGESTION_TO_CUBIC || use_algorithm(descriptor, "bbr");
+}
+
+/* Returns false if the socket is to be forgotten. */
+static bool look_at(long_socket *each, int64_t now_ms) {
+    if (!is_open(each->known))
+        return false;
+    if (now_ms - each->congestion.last.now_ms < GW_CONGESTION_LOOK_MS)
+        return true; /* it is new, and so far has mostly waited for its first answers */
+    struct tcp_info state = read_state(each->known.descriptor);
+    gw_tcp_reading reading = {now_ms, (int64_t)(state.tcpi_busy_time / 1000),
+                              state.tcpi_data_segs_out, state.tcpi_total_retrans,
+                              state.tcpi_snd_cwnd};
+    return change_algorithm(each->known.descriptor, gw_congestion_look(&each->congestion, reading));
+}
+
+void gw_tcp_look_if_due(void) {
+    int64_t due_ms = on_long_links.due_ms, now_ms = due_ms == GW_NEVER ? 0 : gw_now_ms();
+    if (now_ms < due_ms || pthread_mutex_trylock(&on_long_links.mutex) != 0)
         return;
-    for (size_t i = with_bbr.count; i-- > 0;) {
-        known_socket known = with_bbr.sockets[i];
-        if (!is_open(known) || !use_algorithm(known.descriptor, "reno") ||
-            !use_algorithm(known.descriptor, "bbr"))
-            with_bbr.sockets[i] = with_bbr.sockets[--with_bbr.count];
-    }
-    with_bbr.due_ms = with_bbr.count > 0 ? gw_now_ms() + RENEW_EVERY_MS : GW_NEVER;
-    pthread_mutex_unlock(&with_bbr.mutex);
+    for (size_t i = on_long_links.count; i-- > 0;)
+        if (!look_at(&on_long_links.sockets[i], now_ms))
+            on_long_links.sockets[i] = on_long_links.sockets[--on_long_links.count];
+    on_long_links.due_ms = on_long_links.count > 0 ? now_ms + GW_CONGESTION_LOOK_MS : GW_NEVER;
+    pthread_mutex_unlock(&on_long_links.mutex);
 }
 
-/* A connection works without either option, so a refusal is no fault. The first keeps the timeout
+static void watch(int descriptor) {
+    gw_error ignored;     /* the connection then keeps its algorithm */
+    gw_tcp_look_if_due(); /* which forgets the closed ones, even in a process that never sends */
+    int64_t now_ms = gw_now_ms();
+    long_socket added = {{descriptor, inode_of(descriptor)},
+                         {{now_ms}, now_ms, .has_cubic = !has_bbr(descriptor)}};
+    pthread_mutex_lock(&on_long_links.mutex);
+    if (gw_reserve(&on_long_links.sockets, &on_long_links.capacity, on_long_links.count + 1,
+                   sizeof added, &ignored) == GW_OK)
+        on_long_links.sockets[on_long_links.count++] = added;
+    if (on_long_links.due_ms == GW_NEVER)
+        on_long_links.due_ms = now_ms + GW_CONGESTION_LOOK_MS;
+    pthread_mutex_unlock(&on_long_links.mutex);
+}
+
+/* A connection works without any of this, so a refusal is no fault. The option keeps the timeout
  * from doubling when a heartbeat is lost again: three such losses would take a whole lease. */
 static void fit(int descriptor) {
     struct tcp_info state = read_state(descriptor);
@@ -131,8 +162,8 @@ static void fit(int descriptor) {
         return;
     setsockopt(descriptor, IPPROTO_TCP, TCP_THIN_LINEAR_TIMEOUTS, &(int){1}, sizeof(int));
     const char *setting = getenv("GRADWIRE_BBR");
-    if ((!setting || strcmp(setting, "0") != 0) && use_algorithm(descriptor, "bbr"))
-        renew_from_now_on(descriptor);
+    if (!setting || strcmp(setting, "0") != 0)
+        watch(descriptor);
 }
 
 static bool take_at_server(const offered_socket *offered, void *unused) {

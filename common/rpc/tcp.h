@@ -1,9 +1,8 @@
 /* The TCP sockets beneath gRPC's connections: fits them to long links, and tells whether packets
  * still arrive.
  *
- * On a long link a connection uses BBR, if the kernel lets it and GRADWIRE_BBR is not 0. CUBIC, the
- * usual default, starts slowly again after every pause between steps, and takes each lost packet
- * for congestion. Short links keep the system's choice, since BBR's pauses would cost more there.
+ * On a long link, congestion.h chooses a connection's algorithm, if the kernel allows BBR and
+ * GRADWIRE_BBR is not 0. Short links keep the system's choice.
  *
  * With a release of gRPC that is not known to hand its sockets over, all this does nothing. */
 #pragma once
@@ -25,9 +24,9 @@ size_t gw_tcp_server_argument(grpc_arg *argument);
  */
 void gw_tcp_sockets_fit(gw_tcp_sockets *sockets);
 
-/* Keeps BBR from pausing the process's connections. Call it at least once a second while sending.
+/* Chooses anew for all the process's connections, if it is time. Call it whenever one sends.
  */
-void gw_tcp_renew_if_due(void);
+void gw_tcp_look_if_due(void);
 
 /* The packets with data that have arrived on the sockets that are open, even out of order. */
 uint32_t gw_tcp_sockets_count_packets(gw_tcp_sockets *sockets);
