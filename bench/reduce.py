@@ -57,16 +57,6 @@ COMPARISONS = {
         "the same, and 2 more servers", Hosts(servers=6, shared=4), ["Gloo", "none"]
     ),
     "eight": Comparison("1 Gbit/s, 8 workers and 8 servers", Hosts(8, 8), ["Gloo", "none"]),
-    **{
-        f"far-{algorithm}": Comparison(
-            f"100 Mbit/s, 20 ms each way, 25 MiB, {algorithm.upper()}",
-            Hosts(megabits=100, delay_ms=20, congestion_control=algorithm),
-            ["wire", "Gloo", "none"],
-            25 * MIB,
-            steps=5,
-        )
-        for algorithm in ("cubic", "bbr")
-    },
     "loopback": Comparison(
         "one host, 2 servers",
         LOOPBACK,
@@ -86,10 +76,18 @@ def time_mpi(transport: str, comparison: Comparison) -> float:
     return float(subprocess.check_output(list(map(str, command)), timeout=600))
 
 
-def run_ranks(cluster: Cluster, bed: Testbed, size: int, steps: int, codec: str) -> float:
-    """The slowest rank's median."""
+def run_ranks(
+    cluster: Cluster,
+    bed: Testbed,
+    size: int,
+    steps: int,
+    codec: str,
+    *more: str,
+    figure: str = "median_ms",
+) -> float:
+    """That figure of the slowest rank."""
     options = ["--job", "bench", "--world", bed.hosts.workers, "--size", size, "--steps", steps]
-    options += ["--codec", codec, "--insecure"]
+    options += ["--codec", codec, "--insecure", *more]
     ranks = [
         cluster.spawn(
             "bench", "reduce", "--rank", rank, *options, host=bed.lab.on(bed.hosts.host_of(rank))
@@ -99,7 +97,7 @@ def run_ranks(cluster: Cluster, bed: Testbed, size: int, steps: int, codec: str)
     results = [last_json(rank.communicate(timeout=600)[0]) for rank in ranks]
     if any(result.get("wrong") != 0 for result in results):
         raise RuntimeError(f"wrong or missing values: {results}")
-    return max(float(result["median_ms"]) for result in results)
+    return max(float(result[figure]) for result in results)
 
 
 def time_gradwire(contender: str, comparison: Comparison, bed: Testbed) -> float:
