@@ -241,7 +241,7 @@ TEST(bad_options_are_refused_at_once) {
                      reasons[i]);
     assert_fails(gw_exchange_open(&good, manifest, 0, &exchange, &error), GW_INVALID, "manifest");
     assert_fails(
-        gw_exchange_open(&good, &(gw_tensor){"odd", (gw_element_type)4}, 1, &exchange, &error),
+        gw_exchange_open(&good, &(gw_tensor){"odd", (gw_element_type)99}, 1, &exchange, &error),
         GW_INVALID, "odd has an unknown type");
 }
 

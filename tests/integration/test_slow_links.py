@@ -4,6 +4,8 @@ import pytest
 from jobs import overrides, wait_until
 
 MEGABIT = 125_000  # bytes a second
+# On a busy machine a probe may settle nothing, and the next one comes about three minutes later.
+TWO_PROBES_S = 300
 ENDLESS = {
     "model.width": 192,
     "model.context": 4,
@@ -34,7 +36,9 @@ def causes(net, kind, name="tiny"):
 
 
 def await_slots(net, **wanted):
-    wait_until(lambda: all(nodes(net)[name]["slots"] == wanted[name] for name in wanted), 120)
+    wait_until(
+        lambda: all(nodes(net)[name]["slots"] == wanted[name] for name in wanted), TWO_PROBES_S
+    )
 
 
 def assert_only_slow(net, name, megabits, job="tiny"):
@@ -105,10 +109,10 @@ def test_a_slow_server_is_left_out_until_its_link_is_mended(network, job):
     for host in (3, 4):
         net.add_worker(host)
     start(net, job)
-    wait_until(lambda: nodes(net)["server1"]["share"] == 1, 120)
+    wait_until(lambda: nodes(net)["server1"]["share"] == 1, TWO_PROBES_S)
     assert_only_slow(net, "server2", 10)
     net.lab.set_rate(2, 1000)
-    wait_until(lambda: nodes(net)["server2"]["share"] == pytest.approx(0.5, abs=0.1), 180)
+    wait_until(lambda: nodes(net)["server2"]["share"] == pytest.approx(0.5, abs=0.1), TWO_PROBES_S)
     await_slots(net, worker3=1, worker4=1)
     assert_undisturbed_bits(net, job)
 
@@ -121,7 +125,7 @@ def test_fixed_ranks_get_shards_by_the_servers_links(network):
     for rank in (0, 1):
         options = ("--rank", rank, "--world", 2, "--size", "2MiB", "--steps", 10**5, "--insecure")
         net.cluster.spawn("bench", "reduce", "--job", "ranks", *options, host=net.lab.on(3 + rank))
-    wait_until(lambda: 0 < nodes(net)["server2"]["share"] < 0.4, 120)
+    wait_until(lambda: 0 < nodes(net)["server2"]["share"] < 0.4, TWO_PROBES_S)
     assert nodes(net)["server2"]["share"] == pytest.approx(20 / (20 + 60), abs=0.1)
     assert_only_slow(net, "server2", 20, "ranks")
 

@@ -10,9 +10,9 @@
 typedef struct sim_model {
     gw_codec codec;
     uint64_t seed, steps;
-    uint64_t local_steps; /* unless 0, only the ends of rounds have a replica and a mean */
     uint32_t slots, tensor_count;
-    uint64_t *sizes; /* [tensor] */
+    uint64_t local_steps; /* unless 0, only the ends of rounds have a replica and a mean */
+    uint64_t *sizes;      /* [tensor] */
 
     /* Filled in by sim_model_prepare. */
     size_t values, *offsets;

@@ -31,7 +31,7 @@ void sim_replica_begin(sim_worker *worker, const sim_job *job) {
 static int64_t time_part(const sim_worker *worker) {
     const sim_job *job = worker->computes_for;
     int64_t usual_ms = job->slot_ms * GW_MAX(worker->slowness, 1) /
-                       GW_MIN(job->model.tensor_count, (uint32_t)PARTS);
+                       GW_CLAMP(job->model.tensor_count, 1U, (uint32_t)PARTS);
     usual_ms = GW_MIN(usual_ms, LONGEST_PART_MS);
     return sim_between(usual_ms - usual_ms / 8, usual_ms + 1);
 }

@@ -60,7 +60,7 @@ def describe(name, precision, seed=0, labels=10, smoothing=0.0):
         return nn.functional.cross_entropy(logits.float(), wanted, label_smoothing=smoothing)
 
     device = torch.device("cpu")
-    options = Options(100, 2, 0, None, False, True, device, Seeding(device), frozenset())
+    options = Options(100, 2, 0, None, False, True, device, Seeding(device), frozenset(), None)
     parts = Parts(model, torch.optim.SGD(model.parameters()), {})
     return Program(parts, options, Loaders(options.slots, options.seed)).describe(loss_of, None)
 

@@ -201,10 +201,10 @@ static void assert_log8_keeps(int octaves, float weight, double spacing) {
         assert_true(gw_codec_encode(usual(GW_CODEC_LOG8), &run, encoded));
         gw_codec_decode(usual(GW_CODEC_LOG8), &reader, &(gw_run){decoded, run.count});
         for (size_t i = 0; i < run.count; i++) {
-            double expected = (double)values[i] * (weight ? weight : 1);
+            double expected = (double)values[i] * (weight > 0 ? weight : 1);
             assert_near(decoded[i], expected, spacing * expected);
             assert_true((decoded[i] > 0) == (values[i] > 0));
-            sums[i] += expected ? decoded[i] / expected - 1 : 0;
+            sums[i] += expected > 0 ? decoded[i] / expected - 1 : 0;
         }
     }
     for (size_t i = 0; i < GW_COUNT(values); i++) /* five deviations of an unbiased rounding */
