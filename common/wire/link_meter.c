@@ -180,12 +180,14 @@ static double take_rate(gw_link_meter *meter, bool is_sent) {
 }
 
 /* A thread that is woken for every packet waits for a core each time, and yet delays a chunk only
- * by the last of those waits. Every wait after a preemption delays it. */
-static double processor_us(const gw_link_meter *meter, gw_thread_load now) {
+ * by the last of those waits. Every wait after a preemption delays it. Small chunks travel close
+ * together, so that one wait serves several. */
+static double processor_us(const gw_link_meter *meter, double bytes, gw_thread_load now) {
+    double chunks = fmin((double)meter->chunks, bytes / (32 * GW_KIB) + 8 * (double)meter->steps);
     const gw_thread_load *then = &meter->began_load;
     double sleeps = (double)now.sleeps - (double)then->sleeps;
     double preemptions = (double)now.preemptions - (double)then->preemptions;
-    double delaying = preemptions + fmin(sleeps, (double)meter->chunks);
+    double delaying = preemptions + fmin(sleeps, chunks);
     double queued_us = (double)now.queued_us - (double)then->queued_us;
     return (double)now.running_us - (double)then->running_us +
            queued_us * delaying / fmax(sleeps + preemptions, 1);
@@ -194,11 +196,12 @@ static double processor_us(const gw_link_meter *meter, gw_thread_load now) {
 void gw_link_meter_read(gw_link_meter *meter, int64_t now_us, gw_thread_load load) {
     Gw__LinkReading *reading = &meter->reading;
     double steps = (double)GW_MAX(meter->steps, 1);
+    double bytes = meter->received.bytes;
     reading->sent_bytes = whole(meter->sent.bytes / steps);
     reading->received_bytes = whole(meter->received.bytes / steps);
     reading->send_rate = whole(take_rate(meter, true));
     reading->receive_rate = whole(take_rate(meter, false));
-    reading->processor_us = whole(processor_us(meter, load) / steps);
+    reading->processor_us = whole(processor_us(meter, bytes, load) / steps);
     meter->has_reading = true;
     meter->steps = meter->chunks = 0;
     meter->began_us = now_us;
