@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
@@ -47,10 +46,10 @@ typedef struct mutator {
     gpr_refcount references;
 } mutator;
 
-/* gRPC may close a socket at any time, and the inode tells whether its number has been reused. */
+/* gRPC may close a socket at any time, and the cookie tells whether its number has been reused. */
 typedef struct known_socket {
     int descriptor;
-    ino_t inode;
+    uint64_t cookie;
 } known_socket;
 
 struct gw_tcp_sockets {
@@ -85,13 +84,15 @@ static struct tcp_info read_state(int descriptor) {
     return state;
 }
 
-static ino_t inode_of(int descriptor) {
-    struct stat facts;
-    return fstat(descriptor, &facts) == 0 ? facts.st_ino : 0;
+/* No other socket ever has it. It is 0 for what is not a socket. */
+static uint64_t cookie_of(int descriptor) {
+    uint64_t cookie = 0;
+    getsockopt(descriptor, SOL_SOCKET, SO_COOKIE, &cookie, &(socklen_t){sizeof cookie});
+    return cookie;
 }
 
 static bool is_open(known_socket known) {
-    return known.inode != 0 && inode_of(known.descriptor) == known.inode;
+    return known.cookie != 0 && cookie_of(known.descriptor) == known.cookie;
 }
 
 static bool use_algorithm(int descriptor, const char *name) {
@@ -143,7 +144,7 @@ static void watch(int descriptor) {
     gw_error ignored;     /* the connection then keeps its algorithm */
     gw_tcp_look_if_due(); /* which forgets the closed ones, even in a process that never sends */
     int64_t now_ms = gw_now_ms();
-    long_socket added = {{descriptor, inode_of(descriptor)},
+    long_socket added = {{descriptor, cookie_of(descriptor)},
                          {{now_ms}, now_ms, .has_cubic = !has_bbr(descriptor)}};
     pthread_mutex_lock(&on_long_links.mutex);
     if (gw_reserve(&on_long_links.sockets, &on_long_links.capacity, on_long_links.count + 1,
@@ -174,7 +175,7 @@ static bool take_at_server(const offered_socket *offered, void *unused) {
 
 static bool take_at_client(const offered_socket *offered, void *context) {
     gw_tcp_sockets *sockets = context;
-    known_socket added = {offered->descriptor, inode_of(offered->descriptor)};
+    known_socket added = {offered->descriptor, cookie_of(offered->descriptor)};
     pthread_mutex_lock(&sockets->mutex);
     sockets->known[sockets->offered_count++ % SOCKET_LIMIT] = added;
     pthread_mutex_unlock(&sockets->mutex);
@@ -187,7 +188,6 @@ static int compare(void *a, void *b) {
 
 static void destroy(void *context) {
     gw_tcp_sockets *sockets = context;
-    GW_NOTE_HANDOVER(acquire, sockets);
     pthread_mutex_destroy(&sockets->mutex);
     free(sockets);
 }
@@ -200,8 +200,10 @@ static void *hold(void *held) {
 static void release(void *context) {
     mutator *held = context;
     GW_NOTE_HANDOVER(release, held);
-    if (gpr_unref(&held->references))
-        held->functions->destroy(held);
+    if (!gpr_unref(&held->references))
+        return;
+    GW_NOTE_HANDOVER(acquire, held);
+    held->functions->destroy(held);
 }
 
 static grpc_arg argument_for(mutator *given) {

@@ -13,7 +13,8 @@ FAKE_AROUND(gw_shard_create);
 gw_status fake_gw_shard_create(const Gw__Plan *plan, gw_shard_scope scope, uint64_t hold_bytes,
                                gw_shard **shard, gw_error *error) {
     sim_node *node = (sim_node *)sim.running;
-    if (scope.summer || (plan->step == 1 ? !sim_node_is_broken_now(node) : !node->will_fail))
+    bool is_first = plan->step <= GW_MAX(plan->local_steps, 1);
+    if (scope.summer || (is_first ? !sim_node_is_broken_now(node) : !node->will_fail))
         return real_gw_shard_create(plan, scope, GW_MIN(hold_bytes, scenario.hold_bytes), shard,
                                     error);
     node->will_fail = false;
