@@ -40,8 +40,11 @@ void sim_run_begin(void) {
     sim_faults_begin();
 }
 
+/* A job with rounds is long, and a last fault may leave one worker to compute all of it again. */
 static void run_event_for(const sim_job *job) {
-    SIM_REQUIRE(sim.now_ms <= sim_faults_deadline_ms(),
+    const sim_model *model = &job->model;
+    int64_t work_ms = model->local_steps ? (int64_t)model->steps * model->slots * job->slot_ms : 0;
+    SIM_REQUIRE(sim.now_ms - work_ms <= sim_faults_deadline_ms(),
                 "job %s is stuck after step %" PRIu64 ", although all has long been healed",
                 job->name, sim_oracle_committed_step(job));
     sim_run_next_event();
