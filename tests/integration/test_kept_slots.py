@@ -1,11 +1,10 @@
 """After a fault, a survivor does not compute again the slots that it had finished."""
 
-import json
 import signal
 from contextlib import closing
 
 import pytest
-from jobs import add_worker, history, result_of, wait_until
+from jobs import add_worker, history, result_of, slots_computed, wait_until
 from kept_cases import train
 from programs import Programs, needs_plain_build
 
@@ -26,14 +25,6 @@ def test_a_program_computes_each_slot_once(cluster, tmp_path, codec, deadly_slot
     assert sorted(log.read_text().split()) == ["0", "1", "2", "3"]
     lines = [history(cluster.state / "jobs" / name) for name in ("job", "alone")]
     assert lines[0] == lines[1]
-
-
-def slots_computed(trace):
-    """Each step and slot whose passes ran to their end."""
-    events = json.loads(trace.read_text())
-    return [
-        (each["args"]["step"], each["args"]["slot"]) for each in events if each["name"] == "slot"
-    ]
 
 
 @pytest.mark.parametrize("frozen", [0, 1])

@@ -1,6 +1,5 @@
 """The built-in trainer with local steps, and with Muon."""
 
-import json
 import math
 import re
 import shutil
@@ -11,7 +10,7 @@ import reference
 import torch
 from cluster import BUILD, ROOT
 from dropout_masks import draw
-from jobs import add_worker, command, gradwire, history, result_of, wait_until
+from jobs import add_worker, command, gradwire, history, result_of, slots_computed, wait_until
 from plain_rounds import train_in_rounds
 from reference import AWKWARD_SHAPES, LLAMA_SHAPES, QWEN2, assert_all_within, name_of
 from safetensors import safe_open
@@ -227,13 +226,6 @@ def test_the_dry_run_tells_the_bytes_and_the_memory_of_a_round(job):
 LONG = {"model.width": 192, "model.context": 64, "train.local_steps": 30, "train.steps": 120}
 
 
-def local_steps_computed(trace):
-    events = json.loads(trace.read_text())
-    return [
-        (each["args"]["step"], each["args"]["slot"]) for each in events if each["name"] == "slot"
-    ]
-
-
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_kill_in_mid_round_costs_only_the_lost_slots(cluster, job, tmp_path, killed):
     """If the first worker dies, the survivor sets its own slot aside to do the lost one."""
@@ -255,7 +247,7 @@ def test_a_kill_in_mid_round_costs_only_the_lost_slots(cluster, job, tmp_path, k
     assert history(cluster.state / "jobs/tiny") == history(job.output)
     workers[1 - killed].terminate()
     workers[1 - killed].wait(30)
-    computed = local_steps_computed(traces[1 - killed])
+    computed = slots_computed(traces[1 - killed])
     assert len(computed) - len(set(computed)) <= 1, "only a step that was under way may be repeated"
     assert len(computed) > 120
 

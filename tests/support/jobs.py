@@ -135,6 +135,14 @@ def history(output):
     return [{field: line.get(field) for field in fields} for line in lines]
 
 
+def slots_computed(trace):
+    """Each step and slot whose passes ran to their end."""
+    events = json.loads(trace.read_text())
+    return [
+        (each["args"]["step"], each["args"]["slot"]) for each in events if each["name"] == "slot"
+    ]
+
+
 def tree(directory):
     """What a directory holds, with links followed: the SHA-256 of each file, and each directory."""
     found = {}

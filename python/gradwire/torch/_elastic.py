@@ -191,10 +191,8 @@ class Elastic:
         return _evaluation.mean(self._spread(template), measure)
 
     def _warn_if_evaluated_again(self, round_end: int) -> None:
-        (last_end, last_step), self._evaluated_at = (
-            self._evaluated_at,
-            (round_end, self._step_number),
-        )
+        last_end, last_step = self._evaluated_at
+        self._evaluated_at = round_end, self._step_number
         if last_end == round_end and last_step < self._step_number:
             warnings.warn(
                 "the loop evaluates at several steps of one round of local steps, and those all see"
