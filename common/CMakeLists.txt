@@ -19,8 +19,8 @@ gradwire_part(manifest SOURCES layout.c manifest.c planner.c USES gw_codec gw_wi
 gradwire_part(rpc
     SOURCES address.c call.c call_limiter.c congestion.c conventions.c credentials.c diagnosis.c
             dialer.c keyring.c listener.c lookup.c loop.c message.c reflection.c region.c
-            send_queue.c sharing.c socket_owner.c standard.c stream.c takeover.c tcp.c unpack.c
-            user_check.c users.c writer.c
+            send_queue.c sharing.c socket_owner.c standard.c stream.c stream_client.c
+            stream_server.c takeover.c tcp.c unpack.c user_check.c users.c writer.c
     USES gw_base PkgConfig::protobuf_c ${CMAKE_DL_LIBS}
     HIDES gw_standard_proto OpenSSL::SSL PkgConfig::grpc)
 gradwire_part(sum
