@@ -129,7 +129,6 @@ TEST(the_loader_reads_three_ahead_and_can_be_dropped_with_its_queue_full) {
     assert_int_equal(gw_loader_take(loader, 60000, &batch, &error), GW_LOAD_BATCH);
     allow_and_await(&from, 1000, 4);
     assert_int_equal(batch->tokens[0], 1); /* not overwritten while it is held */
-    assert_int_equal(gw_loader_measure(loader).batches_taken, 1);
     gw_loader_destroy(loader);
     assert_int_equal(from.given, 4);
 }

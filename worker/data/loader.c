@@ -12,14 +12,14 @@ struct gw_loader {
     gw_thread thread;
 
     gw_monitor monitor; /* guards the rest */
-    gw_loader_progress progress;
+    uint64_t batches_read, batches_taken;
     bool exhausted, stopping;
     gw_error fault;
 };
 
 /* Called and returns with the lock held, but reads without it. */
 static void read_one(gw_loader *loader) {
-    gw_batch *batch = &loader->ring[loader->progress.batches_read % (loader->depth + 1)];
+    gw_batch *batch = &loader->ring[loader->batches_read % (loader->depth + 1)];
     gw_error error;
     gw_monitor_leave(&loader->monitor);
     gw_status status = loader->source.next(loader->source.context, batch, &error);
@@ -27,12 +27,12 @@ static void read_one(gw_loader *loader) {
     if (status != GW_OK)
         loader->fault = error;
     loader->exhausted = status != GW_OK || batch->sequences == 0;
-    loader->progress.batches_read += !loader->exhausted;
+    loader->batches_read += !loader->exhausted;
     gw_monitor_notify(&loader->monitor);
 }
 
 static uint64_t queued(const gw_loader *loader) {
-    return loader->progress.batches_read - loader->progress.batches_taken;
+    return loader->batches_read - loader->batches_taken;
 }
 
 static void *read_ahead(void *context) {
@@ -84,12 +84,12 @@ void gw_loader_destroy(gw_loader *loader) {
 
 gw_load gw_loader_take(gw_loader *loader, int64_t timeout_ms, const gw_batch **batch,
                        gw_error *error) {
-    int64_t began_us = gw_now_us();
+    int64_t began_ms = gw_now_ms();
     gw_monitor_enter(&loader->monitor);
     while (timeout_ms > 0 && queued(loader) == 0 && !loader->exhausted) {
         if (loader->depth == 0)
             read_one(loader);
-        else if (!gw_monitor_wait(&loader->monitor, began_us / 1000 + timeout_ms))
+        else if (!gw_monitor_wait(&loader->monitor, began_ms + timeout_ms))
             break;
     }
     gw_load outcome = queued(loader) > 0              ? GW_LOAD_BATCH
@@ -97,18 +97,10 @@ gw_load gw_loader_take(gw_loader *loader, int64_t timeout_ms, const gw_batch **b
                       : loader->fault.status == GW_OK ? GW_LOAD_END
                                                       : GW_LOAD_FAILED;
     if (outcome == GW_LOAD_BATCH)
-        *batch = &loader->ring[loader->progress.batches_taken++ % (loader->depth + 1)];
+        *batch = &loader->ring[loader->batches_taken++ % (loader->depth + 1)];
     if (outcome == GW_LOAD_FAILED)
         *error = loader->fault;
-    loader->progress.waited_seconds += (double)(gw_now_us() - began_us) / 1e6;
     gw_monitor_leave(&loader->monitor);
     gw_monitor_notify(&loader->monitor);
     return outcome;
-}
-
-gw_loader_progress gw_loader_measure(gw_loader *loader) {
-    gw_monitor_enter(&loader->monitor);
-    gw_loader_progress progress = loader->progress;
-    gw_monitor_leave(&loader->monitor);
-    return progress;
 }

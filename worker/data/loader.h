@@ -29,10 +29,3 @@ typedef enum gw_load {
 /* Waits up to `timeout_ms`; with 0 it only tries. `*batch` is valid until the next call. */
 gw_load gw_loader_take(gw_loader *loader, int64_t timeout_ms, const gw_batch **batch,
                        gw_error *error);
-
-typedef struct gw_loader_progress {
-    uint64_t batches_read, batches_taken;
-    double waited_seconds;
-} gw_loader_progress;
-
-gw_loader_progress gw_loader_measure(gw_loader *loader);
