@@ -13,24 +13,12 @@ import uuid
 
 import certificates
 import pytest
-from faulty_store import FaultyStore, error_body
+from faulty_store import error_body
 from s3_driver import INVALID, UNREACHABLE, Driver, Mock, S3Error
-from s3_server import WRITER, S3Server, environment_for
+from s3_server import WRITER, environment_for
 
 MIB = 2**20
 ODD_KEYS = ["a b+c", "ü/日本語", "100%41", "q?x=1&y#z", "<&>'\"", "~*()!$,;:@[]"]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("store")) as started:
-        yield started
-
-
-@pytest.fixture
-def store(server):
-    with FaultyStore(server) as started:
-        yield started
 
 
 @pytest.fixture
@@ -45,23 +33,23 @@ def prefix():
 
 
 @pytest.fixture
-def connect(owned, store, prefix):
-    url = store.server.url(prefix)
+def connect(owned, route, prefix):
+    url = route.server.url(prefix)
     return lambda variables=None, **limits: owned(
-        Driver(url, {**store.environment, **(variables or {})}, **limits)
+        Driver(url, {**route.environment, **(variables or {})}, **limits)
     )
 
 
 @pytest.fixture
-def s3(connect):
+def driver(connect):
     return connect()
 
 
 @pytest.fixture
-def boto(server, prefix):
+def boto(s3, prefix):
     """Calls boto3 for a key below the test's prefix."""
-    return lambda method, key, **options: getattr(server.client, method)(
-        Bucket=server.bucket, Key=f"{prefix}/{key}", **options
+    return lambda method, key, **options: getattr(s3.client, method)(
+        Bucket=s3.bucket, Key=f"{prefix}/{key}", **options
     )
 
 
@@ -97,50 +85,50 @@ def keys_of(listing):
 
 
 @pytest.mark.parametrize("key", ODD_KEYS)
-def test_objects_are_what_boto3_sees(s3, boto, key):
-    s3.put(key, "ours")
+def test_objects_are_what_boto3_sees(driver, boto, key):
+    driver.put(key, "ours")
     assert boto("get_object", key)["Body"].read() == b"ours"
-    assert s3.head(key).is_ours
+    assert driver.head(key).is_ours
     etag = boto("put_object", key, Body=b"theirs")["ETag"]
-    got = s3.get(key, 6)
+    got = driver.get(key, 6)
     assert (got.body, got.size, got.etag, got.is_ours) == ("theirs", 6, etag, False)
-    s3.copy(key, "copy")
-    assert s3.get_signed(s3.sign_get(key).url, 1, 3).body == "hei"
-    assert [entry[:3] for entry in s3.list(key[0], True).entries] == [[key, 6, etag]]
-    assert not s3.head("copy").is_ours
-    s3.delete(key)
-    s3.delete(key)
-    assert not s3.head(key).exists
-    assert s3.get(key, 6).body is None
+    driver.copy(key, "copy")
+    assert driver.get_signed(driver.sign_get(key).url, 1, 3).body == "hei"
+    assert [entry[:3] for entry in driver.list(key[0], True).entries] == [[key, 6, etag]]
+    assert not driver.head("copy").is_ours
+    driver.delete(key)
+    driver.delete(key)
+    assert not driver.head(key).exists
+    assert driver.get(key, 6).body is None
 
 
-def test_empty_objects_ranges_and_limits(s3):
-    s3.put("empty", "")
-    s3.put("five", "12345")
-    assert s3.get("empty", 0).body == s3.get_range("empty", 0, 0).body == ""
-    assert s3.get_range("five", 3, 2).body == "45"
+def test_empty_objects_ranges_and_limits(driver):
+    driver.put("empty", "")
+    driver.put("five", "12345")
+    assert driver.get("empty", 0).body == driver.get_range("empty", 0, 0).body == ""
+    assert driver.get_range("five", 3, 2).body == "45"
     for offset, size in (3, 3), (9, 1):
         with fails(INVALID, "x y/five: the object is shorter"):
-            s3.get_range("five", offset, size)
+            driver.get_range("five", offset, size)
     with fails(INVALID, "larger than the limit of 4 B"):
-        s3.get("five", 4)
+        driver.get("five", 4)
     with fails(INVALID, "no such object"):
-        s3.get_signed(s3.sign_get("none").url, 0, 1)
+        driver.get_signed(driver.sign_get("none").url, 0, 1)
     with fails(INVALID, "longer than S3's limit"):
-        s3.put("k" * 1000, "")
+        driver.put("k" * 1000, "")
 
 
-def test_conditions_hold_only_for_the_current_version(s3):
-    assert not s3.put_if("k", "0", '"other"').is_written
-    first = s3.put_if("k", "1", "")
+def test_conditions_hold_only_for_the_current_version(driver):
+    assert not driver.put_if("k", "0", '"other"').is_written
+    first = driver.put_if("k", "1", "")
     assert first.etag == f'"{hashlib.md5(b"1").hexdigest()}"'
-    assert not s3.put_if("k", "1", "").is_written
-    second = s3.put_if("k", "2", first.etag)
-    assert not s3.put_if("k", "3", first.etag).is_written
-    s3.delete("k", first.etag)
-    assert s3.get("k", 9).body == "2"
-    s3.delete("k", second.etag)
-    assert not s3.head("k").exists
+    assert not driver.put_if("k", "1", "").is_written
+    second = driver.put_if("k", "2", first.etag)
+    assert not driver.put_if("k", "3", first.etag).is_written
+    driver.delete("k", first.etag)
+    assert driver.get("k", 9).body == "2"
+    driver.delete("k", second.etag)
+    assert not driver.head("k").exists
 
 
 def test_one_of_several_writers_of_the_same_bytes_wins(connect):
@@ -151,60 +139,60 @@ def test_one_of_several_writers_of_the_same_bytes_wins(connect):
         (etag,) = [r.etag for r in (writer.receive() for writer in writers) if r.is_written]
 
 
-def test_conditional_write_whose_answer_was_lost_is_written(s3, store, connect):
-    s3.head("k")  # libcurl itself repeats a request on a connection that it has kept
-    store.fail("lose_answer", is_put, times=1)
-    first = s3.put_if("k", "1", "")
+def test_conditional_write_whose_answer_was_lost_is_written(driver, route, connect):
+    driver.head("k")  # libcurl itself repeats a request on a connection that it has kept
+    route.fail("lose_answer", is_put, times=1)
+    first = driver.put_if("k", "1", "")
     assert first.is_written
     impatient = connect(attempts=1)
-    store.fail("lose_answer", is_put, times=1)
+    route.fail("lose_answer", is_put, times=1)
     with fails(UNREACHABLE, "unreachable"):
         impatient.put_if("k", "2", first.etag)
     again = impatient.put_if("k", "2", first.etag)
-    assert (again.is_written, again.etag) == (True, s3.head("k").etag)
+    assert (again.is_written, again.etag) == (True, driver.head("k").etag)
 
 
-def test_conditions_as_aws_and_older_stores_answer_them(s3, store):
-    store.fail("error", is_put, times=1, status=404, code="NoSuchKey")
-    assert not s3.put_if("k", "1", '"gone"').is_written
-    store.fail("error", is_put, times=1, status=409, code="ConditionalRequestConflict")
-    written = s3.put_if("k", "1", "")
+def test_conditions_as_aws_and_older_stores_answer_them(driver, route):
+    route.fail("error", is_put, times=1, status=404, code="NoSuchKey")
+    assert not driver.put_if("k", "1", '"gone"').is_written
+    route.fail("error", is_put, times=1, status=409, code="ConditionalRequestConflict")
+    written = driver.put_if("k", "1", "")
     assert written.is_written
-    store.fail("error", times=1, status=501, code="NotImplemented")
-    s3.delete("k", written.etag)
-    assert not s3.head("k").exists
+    route.fail("error", times=1, status=501, code="NotImplemented")
+    driver.delete("k", written.etag)
+    assert not driver.head("k").exists
 
 
-def test_gateways_404_page_is_not_a_missing_object(connect, store):
-    store.fail("answer", status=404, body=b"<html>no backend</html>")
+def test_gateways_404_page_is_not_a_missing_object(connect, route):
+    route.fail("answer", status=404, body=b"<html>no backend</html>")
     with fails(UNREACHABLE, "HTTP status 404"):
         connect(attempts=1).get("k", 9)
 
 
 @pytest.mark.parametrize("size", [0, 17 * MIB + 1])
-def test_files_go_up_are_copied_and_come_back(s3, boto, store, tmp_path, size):
+def test_files_go_up_are_copied_and_come_back(driver, boto, route, tmp_path, size):
     content = os.urandom(size)
     (tmp_path / "up").write_bytes(content)
     (tmp_path / "down").write_text("old")
-    s3.get_file("missing", tmp_path / "down")
+    driver.get_file("missing", tmp_path / "down")
     assert (tmp_path / "down").read_text() == "old"
-    s3.put_file("file", tmp_path / "up")
-    s3.copy("file", "copy", 6 * MIB)
+    driver.put_file("file", tmp_path / "up")
+    driver.copy("file", "copy", 6 * MIB)
     assert boto("get_object", "copy")["Body"].read() == content
-    assert s3.head("copy").is_ours
-    store.fail("error", lambda r: r.method == "GET", times=1, status=412, code="PreconditionFailed")
-    s3.get_file("copy", tmp_path / "down")
+    assert driver.head("copy").is_ours
+    route.fail("error", lambda r: r.method == "GET", times=1, status=412, code="PreconditionFailed")
+    driver.get_file("copy", tmp_path / "down")
     assert (tmp_path / "down").read_bytes() == content
     assert (tmp_path / "down").stat().st_mode & 0o777 == 0o600
     assert sorted(os.listdir(tmp_path)) == ["down", "up"]
 
 
-def test_failed_upload_of_a_file_is_aborted(s3, store, tmp_path):
+def test_failed_upload_of_a_file_is_aborted(driver, route, tmp_path):
     (tmp_path / "up").write_bytes(bytes(9 * MIB))
-    store.fail("error", lambda r: r.query.get("partNumber") == "2", status=403, code="AccessDenied")
+    route.fail("error", lambda r: r.query.get("partNumber") == "2", status=403, code="AccessDenied")
     with fails(INVALID, "s3:PutObject"):
-        s3.put_file("file", tmp_path / "up")
-    assert s3.list_uploads("").entries == []
+        driver.put_file("file", tmp_path / "up")
+    assert driver.list_uploads("").entries == []
 
 
 def test_copy_of_more_than_5_gib_goes_in_parts(mocked):
@@ -217,78 +205,78 @@ def test_copy_of_more_than_5_gib_goes_in_parts(mocked):
         root = "InitiateMultipartUploadResult" if "uploads" in request.path else root
         return 200, f' \n<?xml version="1.0"?><{root}><UploadId>u</UploadId><ETag>e</ETag></{root}>'
 
-    s3, mock = mocked(answer)
-    s3.copy("from", "to")
+    driver, mock = mocked(answer)
+    driver.copy("from", "to")
     assert "x-amz-meta-gradwire" not in mock.requests[1].headers
     ranges = [r.headers["x-amz-copy-source-range"] for r in mock.requests if is_put(r)]
     starts = range(0, size, 512 * MIB)
     assert ranges == [f"bytes={at}-{min(at + 512 * MIB, size) - 1}" for at in starts]
-    assert [s3.part_bytes(n).size for n in (0, 80000 * MIB)] == [8 * MIB] * 2
-    assert s3.part_bytes(80000 * MIB + 1).size == 9 * MIB
+    assert [driver.part_bytes(n).size for n in (0, 80000 * MIB)] == [8 * MIB] * 2
+    assert driver.part_bytes(80000 * MIB + 1).size == 9 * MIB
 
 
-def test_parts_go_through_signed_urls(s3, store, boto, connect):
+def test_parts_go_through_signed_urls(driver, route, boto, connect):
     worker = connect({"AWS_SECRET_ACCESS_KEY": "unused"})
-    upload = s3.begin("a b").upload_id
-    assert s3.list_uploads("a").entries == [["a b", 0, "", upload]]
-    store.fail("slow_down", is_put, times=1)
+    upload = driver.begin("a b").upload_id
+    assert driver.list_uploads("a").entries == [["a b", 0, "", upload]]
+    route.fail("slow_down", is_put, times=1)
     parts = ["x" * 5 * MIB, "end"]
-    urls = [s3.sign_part("a b", upload, number).url for number in (1, 2)]
+    urls = [driver.sign_part("a b", upload, number).url for number in (1, 2)]
     etags = [worker.put_signed(url, part).etag for url, part in zip(urls, parts, strict=True)]
-    assert "Content-MD5" in store.last_headers
-    s3.complete("a b", upload, *etags)
+    assert "Content-MD5" in route.last_headers
+    driver.complete("a b", upload, *etags)
     assert boto("get_object", "a b")["Body"].read().decode() == "".join(parts)
-    s3.abort("a b", upload)
-    assert s3.head("a b").is_ours
+    driver.abort("a b", upload)
+    assert driver.head("a b").is_ours
     with fails(INVALID, "completed or aborted") as caught:
         worker.put_signed(urls[0], "late")
     assert "X-Amz" not in str(caught.value)
 
 
 def test_large_put_does_not_wait_for_permission_to_continue(mocked):
-    s3, mock = mocked(lambda request: (200, "", {"ETag": "bare"}))
-    assert s3.put_signed(mock.url + "/k", "x" * 2 * MIB).etag == '"bare"'
+    driver, mock = mocked(lambda request: (200, "", {"ETag": "bare"}))
+    assert driver.put_signed(mock.url + "/k", "x" * 2 * MIB).etag == '"bare"'
     assert "Expect" not in mock.requests[0].headers
 
 
-def test_upload_that_is_gone_is_complete_only_if_its_object_is_there(s3, store):
+def test_upload_that_is_gone_is_complete_only_if_its_object_is_there(driver, route):
     def upload(body):
-        name = s3.begin("k").upload_id
-        return name, s3.put_signed(s3.sign_part("k", name, 1).url, body).etag
+        name = driver.begin("k").upload_id
+        return name, driver.put_signed(driver.sign_part("k", name, 1).url, body).etag
 
     first, second = upload("first"), upload("second")
-    store.fail("lose_answer", lambda r: r.method == "POST", times=1)
-    store.fail("error", lambda r: r.method == "POST", status=404, code="NoSuchUpload")
-    s3.complete("k", *first)
+    route.fail("lose_answer", lambda r: r.method == "POST", times=1)
+    route.fail("error", lambda r: r.method == "POST", status=404, code="NoSuchUpload")
+    driver.complete("k", *first)
     with fails(INVALID, "completed or aborted"):
-        s3.complete("k", *second)
-    assert s3.get("k", 9).body == "first"
+        driver.complete("k", *second)
+    assert driver.get("k", 9).body == "first"
 
 
 @pytest.mark.parametrize("body", [b" \n" + error_body("InternalError"), b"  "])
-def test_status_200_without_a_result_is_tried_again(s3, store, body):
-    s3.put("from", "1")
-    store.fail("answer", is_put, times=1, status=200, body=body)
-    s3.copy("from", "to")
-    assert s3.get("to", 1).body == "1"
+def test_status_200_without_a_result_is_tried_again(driver, route, body):
+    driver.put("from", "1")
+    route.fail("answer", is_put, times=1, status=200, body=body)
+    driver.copy("from", "to")
+    assert driver.get("to", 1).body == "1"
 
 
-def test_listings_read_every_page(s3, boto, store):
+def test_listings_read_every_page(driver, boto, route):
     names = [f"d/{number:04} +" for number in range(1003)]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda name: boto("put_object", name), [*names, "d.e", "d/s/t", "z"]))
-    assert keys_of(s3.list("d/", True)) == [*names, "d/s/t"]
-    assert "continuation-token" in store.requests[-1].query
-    assert keys_of(s3.list("", False)) == ["d.e", "d/", "z"]
+    assert keys_of(driver.list("d/", True)) == [*names, "d/s/t"]
+    assert "continuation-token" in route.requests[-1].query
+    assert keys_of(driver.list("", False)) == ["d.e", "d/", "z"]
 
 
 def test_folder_object_and_repeated_directory_are_left_out(mocked):
     folder = "<Contents><Key>p/d/</Key></Contents>"
     inner = "<CommonPrefixes><Prefix>p/d/e/</Prefix></CommonPrefixes>"
-    s3, _ = mocked(
+    driver, _ = mocked(
         lambda request: (200, f"<ListBucketResult>{inner}{folder}{inner}</ListBucketResult>")
     )
-    assert keys_of(s3.list("d/", False)) == ["d/e/"]
+    assert keys_of(driver.list("d/", False)) == ["d/e/"]
 
 
 def test_listing_of_uploads_follows_both_markers(mocked):
@@ -317,84 +305,84 @@ def test_listing_of_uploads_follows_both_markers(mocked):
     ],
     ids=lambda text: text[:20],
 )
-def test_broken_listing_is_refused(s3, store, inside, complaint):
-    store.fail("answer", status=200, body=f"<ListBucketResult>{inside}</ListBucketResult>".encode())
+def test_broken_listing_is_refused(driver, route, inside, complaint):
+    route.fail("answer", status=200, body=f"<ListBucketResult>{inside}</ListBucketResult>".encode())
     with fails(INVALID, complaint):
-        s3.list("", True)
+        driver.list("", True)
 
 
-def test_checks_run_side_by_side_and_leave_nothing(connect, server, prefix):
+def test_checks_run_side_by_side_and_leave_nothing(connect, s3, prefix):
     drivers = [connect(), connect()]
     for driver in drivers:
         driver.send("check", ".check-")
     for driver in drivers:
         driver.receive()
-    assert server.keys(prefix) == drivers[0].list_uploads("").entries == []
+    assert s3.keys(prefix) == drivers[0].list_uploads("").entries == []
 
 
 @pytest.mark.parametrize("header", ["If-None-Match", "If-Match"])
-def test_check_refuses_a_store_that_ignores_a_condition(s3, store, prefix, header):
-    store.fail("strip", headers=[header])
+def test_check_refuses_a_store_that_ignores_a_condition(driver, route, prefix, header):
+    route.fail("strip", headers=[header])
     with fails(INVALID, f"s3://gradwire/{prefix} .* ignores {header} on PUT"):
-        s3.check(".check-")
-    assert store.server.keys(prefix) == []
+        driver.check(".check-")
+    assert route.server.keys(prefix) == []
 
 
-def test_check_names_what_is_wrong(connect, server, store, owned):
+def test_check_names_what_is_wrong(connect, s3, route, owned):
     for variables, cause in [
         ({"AWS_ACCESS_KEY_ID": "UNKNOWN"}, "does not know the access key"),
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "the secret key is wrong"),
-        (server.reader_environment, "lack the permission s3:PutObject"),
+        (s3.reader_environment, "lack the permission s3:PutObject"),
     ]:
         with fails(INVALID, f"s3://gradwire/.*{cause}"):
             connect(variables).check(".check-")
     with fails(INVALID, "s3://mistyped/.*there is no such bucket"):
-        owned(Driver("s3://mistyped", server.environment)).check(".check-")
-    store.refuse()
-    with fails(UNREACHABLE, f"{store.endpoint} is unreachable: Connection refused"):
+        owned(Driver("s3://mistyped", s3.environment)).check(".check-")
+    route.refuse()
+    with fails(UNREACHABLE, f"{route.endpoint} is unreachable: Connection refused"):
         connect(attempts=1).check(".check-")
 
 
 @pytest.mark.parametrize(
     ("status", "code"), [(500, "Any"), (503, "SlowDown"), (429, ""), (400, "RequestTimeout")]
 )
-def test_passing_faults_are_tried_again_up_to_the_limit(connect, store, status, code):
-    s3 = connect(attempts=2)
-    store.fail("error", times=3, status=status, code=code)
+def test_passing_faults_are_tried_again_up_to_the_limit(connect, route, status, code):
+    driver = connect(attempts=2)
+    route.fail("error", times=3, status=status, code=code)
     with fails(UNREACHABLE, "could not write s3://"):
-        s3.put("k", "1")
-    s3.put("k", "1")
-    assert len(store.requests) == 4
+        driver.put("k", "1")
+    driver.put("k", "1")
+    assert len(route.requests) == 4
 
 
-def test_pauses_grow_and_refusals_are_not_tried_again(s3, store):
-    store.fail("reset", times=3)
+def test_pauses_grow_and_refusals_are_not_tried_again(driver, route):
+    route.fail("reset", times=3)
     start = time.monotonic()
-    s3.put("k", "1")
+    driver.put("k", "1")
     assert time.monotonic() - start > 0.1 + 0.2 + 0.4
-    store.fail("error", status=400, code="InvalidArgument")
+    route.fail("error", status=400, code="InvalidArgument")
     with fails(INVALID, "400 and the error InvalidArgument"):
-        s3.put("k", "1")
-    assert len(store.requests) == 5
+        driver.put("k", "1")
+    assert len(route.requests) == 5
 
 
-def test_silent_store_is_given_up(connect, store):
-    store.fail("hang")
+def test_silent_store_is_given_up(connect, route):
+    route.fail("hang")
     with fails(UNREACHABLE, "has been silent for 0.2 s"):
         connect(attempts=1, stall_ms=200).head("k")
 
 
 @pytest.mark.parametrize("kind", ["hang", "slow_down"])
-def test_request_or_pause_is_cancelled(connect, store, kind):
-    s3 = connect(attempts=1000, stall_ms=600_000)
-    store.fail(kind)
-    s3.send("head", "k")
-    while not store.requests:
+def test_request_or_pause_is_cancelled(connect, route, kind):
+    driver = connect(attempts=1000, stall_ms=600_000)
+    route.fail(kind)
+    driver.send("head", "k")
+    while not route.requests:
         time.sleep(0.01)
-    s3.process.send_signal(signal.SIGUSR1)
+    driver.process.send_signal(signal.SIGUSR1)
     start = time.monotonic()
     with fails(UNREACHABLE, "could not read"):
-        s3.receive()
+        driver.receive()
     assert time.monotonic() - start < 2
 
 
@@ -409,24 +397,24 @@ def test_stores_clock_and_region_are_followed(mocked, command):
             (200, "", date) if "20010909T01" in request.headers["x-amz-date"] else (403, body, date)
         )
 
-    s3, mock = mocked(answer)
-    s3.send(*command)
-    s3.receive()
+    driver, mock = mocked(answer)
+    driver.send(*command)
+    driver.receive()
     assert len(mock.requests) == 3
-    assert "/20010909/eu-west-1/" in query_of(s3.sign_get("k").url)["X-Amz-Credential"]
+    assert "/20010909/eu-west-1/" in query_of(driver.sign_get("k").url)["X-Amz-Credential"]
 
 
-def test_expired_url_may_be_replaced_and_is_not_tried_again(s3, server, store):
-    s3.put("k", "1")
-    where = {"Bucket": server.bucket, "Key": "k"}
-    url = server.client.generate_presigned_url("get_object", where, ExpiresIn=1)
+def test_expired_url_may_be_replaced_and_is_not_tried_again(driver, s3, route):
+    driver.put("k", "1")
+    where = {"Bucket": s3.bucket, "Key": "k"}
+    url = s3.client.generate_presigned_url("get_object", where, ExpiresIn=1)
     time.sleep(2.1)
     with fails(UNREACHABLE, "expired"):
-        s3.get_signed(url, 0, 1)
-    store.fail("answer", status=403, body=error_body("AccessDenied", "Request has expired"))
+        driver.get_signed(url, 0, 1)
+    route.fail("answer", status=403, body=error_body("AccessDenied", "Request has expired"))
     with fails(UNREACHABLE, "expired"):
-        s3.get_signed(s3.sign_get("k").url, 0, 1)
-    assert len(store.requests) == 2
+        driver.get_signed(driver.sign_get("k").url, 0, 1)
+    assert len(route.requests) == 2
 
 
 @pytest.mark.parametrize("code", ["SignatureDoesNotMatch", "AccessDenied", "Odd", "token-4321"])
@@ -434,21 +422,21 @@ def test_errors_repeat_no_secret(mocked, code):
     def answer(request):
         return 403, error_body(code, f"{request.path} {request.headers} {WRITER[1]}").decode()
 
-    s3, _ = mocked(answer, {"AWS_SESSION_TOKEN": "token-4321"})
-    url = s3.sign_get("k").url.replace("//", "//user:password@")
+    driver, _ = mocked(answer, {"AWS_SESSION_TOKEN": "token-4321"})
+    url = driver.sign_get("k").url.replace("//", "//user:password@")
     for command in ("put", "k", ""), ("get_signed", url, 0, 1):
-        s3.send(*command)
+        driver.send(*command)
         with fails(INVALID, "/p/k: ") as caught:
-            s3.receive()
+            driver.receive()
         for secret in "token-4321", WRITER[1], "Signature=", "password":
             assert secret not in str(caught.value)
 
 
-def test_permission_that_aws_names_is_passed_on(s3, store):
+def test_permission_that_aws_names_is_passed_on(driver, route):
     denial = "User: arn:aws:iam::1:user/u is not authorized to perform: kms:Decrypt on resource"
-    store.fail("answer", status=403, body=error_body("AccessDenied", denial))
+    route.fail("answer", status=403, body=error_body("AccessDenied", denial))
     with fails(INVALID, "lack the permission kms:Decrypt$"):
-        s3.get("k", 1)
+        driver.get("k", 1)
 
 
 def test_certificate_must_come_from_a_trusted_authority(mocked, tmp_path):
@@ -470,6 +458,6 @@ def test_certificate_must_come_from_a_trusted_authority(mocked, tmp_path):
 
 def test_proxy_variable_is_honoured(mocked, owned):
     proxy = owned(Mock(lambda request: (200, "")))
-    s3, mock = mocked(lambda request: (500, ""), {"http_proxy": proxy.url, "no_proxy": ""})
-    s3.put("a/../b", "")
+    driver, mock = mocked(lambda request: (500, ""), {"http_proxy": proxy.url, "no_proxy": ""})
+    driver.put("a/../b", "")
     assert [request.path for request in proxy.requests] == [f"{mock.url}/bucket/p/a/../b"]
