@@ -1,5 +1,6 @@
-"""A real S3 server that checks signatures, for benchmarks and tests."""
+"""Real S3 servers that check signatures, for benchmarks and tests."""
 
+import abc
 import contextlib
 import http.client
 import json
@@ -17,8 +18,6 @@ from typing import Any
 import boto3
 import botocore.config
 import botocore.exceptions
-
-WEED = shutil.which("weed", path=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
 
 BUCKET = "gradwire"
 REGION = "us-east-1"
@@ -73,7 +72,7 @@ def _accepts_writes(master: str) -> bool:
 def _create_bucket(
     endpoint: str, master: str, is_running: Callable[[], bool] = lambda: True
 ) -> None:
-    """Waits until the server stores objects without delay.
+    """Waits until the server stores objects without delay. Only SeaweedFS has a `master`.
 
     SeaweedFS 4.18 takes one write, and then none until it has run for 15 seconds.
     """
@@ -85,83 +84,67 @@ def _create_bucket(
         ):
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=BUCKET)
-            if _accepts_writes(master) and _accepts_writes(master):
+            if not master or (_accepts_writes(master) and _accepts_writes(master)):
                 return
-        assert is_running(), "SeaweedFS has ended"
-        assert time.monotonic() < deadline, "SeaweedFS has not started in time"
+        assert is_running(), "the S3 server has ended"
+        assert time.monotonic() < deadline, "the S3 server has not started in time"
         time.sleep(0.1)
 
 
-class S3Server:
-    """SeaweedFS with one bucket. It runs from its construction until `stop` or the end of `with`.
+class S3Server(abc.ABC):
+    """A server with one bucket. It runs from its construction until `stop` or the end of `with`.
 
-    It takes 16 seconds to start, so tests should share one and use different keys.
     `prefix` comes before its command, as `ip netns exec NAME` does. `environment` and `client` may
-    do anything, and `reader_environment` may only read and list.
+    do anything.
     """
+
+    program: str
 
     def __init__(
         self, directory: pathlib.Path, host: str = "127.0.0.1", prefix: Sequence[object] = ()
     ) -> None:
-        if not WEED:
-            raise unittest.SkipTest("needs SeaweedFS: run scripts/setup --dev")
+        places = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+        if not (program := shutil.which(self.program, path=places)):
+            raise unittest.SkipTest(f"needs {type(self).__name__}: run scripts/setup --dev")
         self.bucket, self.host = BUCKET, host
-        self._directory = pathlib.Path(directory)
+        self._directory = pathlib.Path(directory).resolve()
         self._directory.mkdir(parents=True, exist_ok=True)
-        self.log = self._directory / "weed.log"
-        self._prefix = [str(word) for word in prefix]
         self._ports = _free_ports(8)
         self.port = self._ports[0]
         self.endpoint = f"http://{host}:{self.port}"
         self.environment = environment_for(self.endpoint)
-        self.reader_environment = environment_for(self.endpoint, READER)
         self.client = client_for(self.endpoint)
-        with self.log.open("w") as log:
+        within, log = [str(word) for word in prefix], self._directory / "server.log"
+        with log.open("w") as output:
             self._process = subprocess.Popen(
-                self._command(), cwd=directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [*within, *self._command(program)],
+                cwd=directory,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
             )
         self.pid = self._process.pid
-        addresses = self.endpoint, f"{host}:{self._ports[2]}"
+        addresses = self.endpoint, self._master()
         try:
-            if prefix:  # the server may be out of this process's reach
-                subprocess.run([*self._prefix, sys.executable, __file__, *addresses], check=True)
+            if within:  # the server may be out of this process's reach
+                subprocess.run([*within, sys.executable, __file__, *addresses], check=True)
             else:
                 _create_bucket(*addresses, lambda: self._process.poll() is None)
         except BaseException:
             self.stop()
-            print(self.log.read_text()[-4000:], file=sys.stderr)
+            print(log.read_text()[-4000:], file=sys.stderr)
             raise
 
-    def _command(self) -> list[str]:
-        identities = [
-            {"name": name, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": may}
-            for name, (key, secret), may in [
-                ("writer", WRITER, ["Admin", "Read", "Write", "List", "Tagging"]),
-                ("reader", READER, ["Read", "List"]),
-            ]
-        ]
-        config = self._directory / "identities.json"
-        config.write_text(json.dumps({"identities": identities}))
-        roles = "s3", "master", "volume", "filer"
-        names = [f"{role}.{port}" for role in roles for port in ("port", "port.grpc")]
-        options = {
-            **dict(zip(names, self._ports, strict=True)),
-            "dir": self._directory.resolve(),
-            "ip": self.host,
-            "ip.bind": self.host,
-            "master.peers": "none",
-            "master.telemetry": "false",
-            "master.volumePreallocate": "false",
-            "master.volumeSizeLimitMB": 1024,
-            "volume.max": 64,
-            "volume.minFreeSpace": 0,
-            "s3": "true",
-            "s3.config": config.resolve(),
-            "s3.iam": "false",
-            "s3.port.iceberg": 0,
-        }
-        flags = [f"-{name}={value}" for name, value in options.items()]
-        return [*self._prefix, str(WEED), "-logtostderr", "server", *flags]
+    @abc.abstractmethod
+    def _command(self, program: str) -> list[str]: ...
+
+    def _master(self) -> str:
+        return ""
+
+    @property
+    def reader_environment(self) -> dict[str, str]:
+        """That of a user who may only read and list."""
+        raise unittest.SkipTest(f"{type(self).__name__} has only one user here")
 
     def url(self, prefix: str) -> str:
         return f"s3://{self.bucket}/{prefix}"
@@ -176,15 +159,72 @@ class S3Server:
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
-        for port in self._ports:  # SeaweedFS names some Unix sockets after its ports
-            for path in pathlib.Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
-                path.unlink(missing_ok=True)
 
     def __enter__(self) -> "S3Server":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+class SeaweedFS(S3Server):
+    """It takes 16 seconds to start, so tests should share one and use different keys."""
+
+    program = "weed"
+
+    def _command(self, program: str) -> list[str]:
+        identities = [
+            {"name": name, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": may}
+            for name, (key, secret), may in [
+                ("writer", WRITER, ["Admin", "Read", "Write", "List", "Tagging"]),
+                ("reader", READER, ["Read", "List"]),
+            ]
+        ]
+        config = self._directory / "identities.json"
+        config.write_text(json.dumps({"identities": identities}))
+        roles = "s3", "master", "volume", "filer"
+        names = [f"{role}.{port}" for role in roles for port in ("port", "port.grpc")]
+        options = {
+            **dict(zip(names, self._ports, strict=True)),
+            "dir": self._directory,
+            "ip": self.host,
+            "ip.bind": self.host,
+            "master.peers": "none",
+            "master.telemetry": "false",
+            "master.volumePreallocate": "false",
+            "master.volumeSizeLimitMB": 1024,
+            "volume.max": 64,
+            "volume.minFreeSpace": 0,
+            "s3": "true",
+            "s3.config": config,
+            "s3.iam": "false",
+            "s3.port.iceberg": 0,
+        }
+        flags = [f"-{name}={value}" for name, value in options.items()]
+        return [program, "-logtostderr", "server", *flags]
+
+    def _master(self) -> str:
+        return f"{self.host}:{self._ports[2]}"
+
+    @property
+    def reader_environment(self) -> dict[str, str]:
+        return environment_for(self.endpoint, READER)
+
+    def stop(self) -> None:
+        super().stop()
+        for port in self._ports:  # SeaweedFS names some Unix sockets after its ports
+            for path in pathlib.Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
+
+
+class MinIO(S3Server):
+    program = "minio"
+
+    def _command(self, program: str) -> list[str]:
+        variables = [f"MINIO_ROOT_USER={WRITER[0]}", f"MINIO_ROOT_PASSWORD={WRITER[1]}"]
+        variables += ["MINIO_BROWSER=off", "MINIO_UPDATE=off", f"HOME={self._directory}"]
+        address = f"--address={self.host}:{self.port}"
+        return ["env", *variables, program, "server", "--quiet", address, "data"]
 
 
 if __name__ == "__main__":

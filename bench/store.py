@@ -3,7 +3,7 @@
 A takeover is timed from the fault until the job's next step, with the default lease. A checkpoint
 is timed from the command until it is durable, while the job has no server and so does not train.
 It goes through the coordinator's link to its disk, or straight to a store whose own link is ten
-times as fast. This needs root, and SeaweedFS from `scripts/setup --dev`.
+times as fast. This needs root, and SeaweedFS and MinIO from `scripts/setup --dev`.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from typing import Any
 from cluster import Cluster, Process, last_json, read_json
 from netlab import Lab
 from report import print_table
-from s3_server import BUCKET, S3Server, environment_for
+from s3_server import BUCKET, MinIO, S3Server, SeaweedFS, environment_for
 
 WORKERS = 4
 FIRST, SECOND, STORE, SERVER = range(WORKERS, WORKERS + 4)
@@ -100,11 +100,19 @@ class Bench(Cluster):
 
 
 @contextmanager
-def network(megabits: float) -> Iterator[tuple[Lab, S3Server]]:
-    with closing(Lab(WORKERS + 4, megabits)) as lab, tempfile.TemporaryDirectory() as directory:
+def network(megabits: float) -> Iterator[Lab]:
+    with closing(Lab(WORKERS + 4, megabits)) as lab:
         lab.set_rate(STORE, 10 * megabits)
-        with S3Server(Path(directory), lab.address(STORE), lab.on(STORE)) as store:
-            yield lab, store
+        yield lab
+
+
+@contextmanager
+def serving(lab: Lab, kind: type[S3Server]) -> Iterator[S3Server]:
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        kind(Path(directory), lab.address(STORE), lab.on(STORE)) as store,
+    ):
+        yield store
 
 
 def time_takeover(lab: Lab, store: S3Server, fault: Callable[[Bench], object]) -> float:
@@ -137,7 +145,7 @@ FAULTS: dict[str, Callable[[Bench], object]] = {
 
 def print_takeovers(rounds: int) -> None:
     rows = []
-    with network(1000) as (lab, store):
+    with network(1000) as lab, serving(lab, SeaweedFS) as store:
         for name, fault in FAULTS.items():
             times = [time_takeover(lab, store, fault) for _ in range(rounds)]
             rows.append([name, f"{statistics.median(times):.1f}", f"{max(times):.1f}"])
@@ -186,19 +194,24 @@ def part_sink(lab: Lab, store: S3Server) -> Iterator[tuple[str, int]]:
             sink.kill()
 
 
+def time_targets(lab: Lab, rounds: int) -> dict[str, list[float]]:
+    times = {"the coordinator's disk": time_checkpoints(lab, None, [], rounds)}
+    for kind in (SeaweedFS, MinIO):
+        with serving(lab, kind) as store:
+            times[kind.__name__] = time_checkpoints(lab, store.endpoint, [store.pid], rounds)
+    with serving(lab, SeaweedFS) as store, part_sink(lab, store) as (endpoint, pid):
+        discarded = time_checkpoints(lab, endpoint, [store.pid, pid], rounds)
+    return times | {"a store that discards the parts": discarded}
+
+
 def print_checkpoints(rates: list[float], rounds: int) -> None:
     rows = []
     for megabits in rates:
-        with network(megabits) as (lab, store), part_sink(lab, store) as (sink, sink_pid):
-            targets = {
-                "the coordinator's disk": None,
-                "SeaweedFS": store.endpoint,
-                "a store that discards the parts": sink,
-            }
-            others = [store.pid, sink_pid]
-            times = [time_checkpoints(lab, each, others, rounds) for each in targets.values()]
-        for name, (seconds, ours, theirs) in zip(targets, times, strict=True):
-            figures = f"{seconds:.2f}", f"{times[0][0] / seconds:.2f}x", f"{ours:.1f}, {theirs:.1f}"
+        with network(megabits) as lab:
+            times = time_targets(lab, rounds)
+        one_link = times["the coordinator's disk"][0]
+        for name, (seconds, ours, theirs) in times.items():
+            figures = f"{seconds:.2f}", f"{one_link / seconds:.2f}x", f"{ours:.1f}, {theirs:.1f}"
             rows.append([f"{megabits:g} Mbit/s", name, *figures])
     header = ["links", "to", "seconds", "speed", "processor seconds of Gradwire, and of the store"]
     print_table(header, rows)

@@ -12,7 +12,7 @@ import pytest
 from cluster import ROOT
 from jobs import Job
 from kube import Namespace
-from s3_server import S3Server
+from s3_server import SeaweedFS
 
 
 def pytest_addoption(parser):
@@ -33,7 +33,7 @@ class Kubernetes:
 def starting_store(directory, within):
     """SeaweedFS waits for some 15 s as it starts, and other tests can run meanwhile."""
     with ThreadPoolExecutor() as threads:
-        server = threads.submit(S3Server, directory, lab.ADDRESS, within)
+        server = threads.submit(SeaweedFS, directory, lab.ADDRESS, within)
         try:
             yield server
         finally:

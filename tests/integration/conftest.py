@@ -1,3 +1,4 @@
+import os
 from contextlib import ExitStack, closing
 
 import pytest
@@ -8,7 +9,7 @@ from jobs import Job
 from network import Network
 from programs import environment
 from proxy import Proxy
-from s3_server import S3Server
+from s3_server import MinIO, SeaweedFS
 from shells import Shell
 from stubs import generate, list_methods
 
@@ -81,7 +82,8 @@ def methods(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+    kind = {"seaweedfs": SeaweedFS, "minio": MinIO}[os.environ.get("GRADWIRE_S3", "seaweedfs")]
+    with kind(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
 

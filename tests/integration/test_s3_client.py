@@ -15,7 +15,7 @@ import certificates
 import pytest
 from faulty_store import error_body
 from s3_driver import INVALID, UNREACHABLE, Driver, Mock, S3Error
-from s3_server import WRITER, environment_for
+from s3_server import WRITER, MinIO, environment_for
 
 MIB = 2**20
 ODD_KEYS = ["a b+c", "ü/日本語", "100%41", "q?x=1&y#z", "<&>'\"", "~*()!$,;:@[]"]
@@ -118,14 +118,22 @@ def test_empty_objects_ranges_and_limits(driver):
         driver.put("k" * 1000, "")
 
 
-def test_conditions_hold_only_for_the_current_version(driver):
+def test_another_version_is_neither_created_nor_deleted(driver, s3):
+    if isinstance(s3, MinIO):
+        pytest.skip("MinIO of January 2025 checks If-Match only on a PUT of an existing object")
     assert not driver.put_if("k", "0", '"other"').is_written
+    first = driver.put_if("k", "1", "")
+    driver.put("k", "2")
+    driver.delete("k", first.etag)
+    assert driver.get("k", 9).body == "2"
+
+
+def test_conditions_hold_only_for_the_current_version(driver):
     first = driver.put_if("k", "1", "")
     assert first.etag == f'"{hashlib.md5(b"1").hexdigest()}"'
     assert not driver.put_if("k", "1", "").is_written
     second = driver.put_if("k", "2", first.etag)
     assert not driver.put_if("k", "3", first.etag).is_written
-    driver.delete("k", first.etag)
     assert driver.get("k", 9).body == "2"
     driver.delete("k", second.etag)
     assert not driver.head("k").exists
@@ -192,7 +200,7 @@ def test_failed_upload_of_a_file_is_aborted(driver, route, tmp_path):
     route.fail("error", lambda r: r.query.get("partNumber") == "2", status=403, code="AccessDenied")
     with fails(INVALID, "s3:PutObject"):
         driver.put_file("file", tmp_path / "up")
-    assert driver.list_uploads("").entries == []
+    assert driver.list_uploads("file").entries == []
 
 
 def test_copy_of_more_than_5_gib_goes_in_parts(mocked):
@@ -218,7 +226,7 @@ def test_copy_of_more_than_5_gib_goes_in_parts(mocked):
 def test_parts_go_through_signed_urls(driver, route, boto, connect):
     worker = connect({"AWS_SECRET_ACCESS_KEY": "unused"})
     upload = driver.begin("a b").upload_id
-    assert driver.list_uploads("a").entries == [["a b", 0, "", upload]]
+    assert driver.list_uploads("a b").entries == [["a b", 0, "", upload]]
     route.fail("slow_down", is_put, times=1)
     parts = ["x" * 5 * MIB, "end"]
     urls = [driver.sign_part("a b", upload, number).url for number in (1, 2)]

@@ -97,9 +97,10 @@ class StoreCluster(Cluster):
         return self.server.read(self.key(path))
 
     def uploads(self):
-        where = {"Bucket": self.server.bucket, "Prefix": self.key("")}
-        found = self.server.client.list_multipart_uploads(**where).get("Uploads", [])
-        return sorted(each["Key"].removeprefix(self.key("")) for each in found)
+        """MinIO lists the uploads of one key or of all, but not those below a prefix."""
+        found = self.server.client.list_multipart_uploads(Bucket=self.server.bucket)
+        keys, prefix = (each["Key"] for each in found.get("Uploads", [])), self.key("")
+        return sorted(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
 
     def download(self, path, target):
         """As any S3 tool would."""
