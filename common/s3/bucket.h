@@ -78,7 +78,8 @@ typedef struct gw_s3_listing {
     size_t count, capacity;
 } gw_s3_listing;
 
-/* Both read all pages, and refuse more than a million entries. Free the listing in any case. */
+/* Both read all pages, and refuse more than a million entries. Free the listing in any case.
+ * MinIO lists uploads only for a prefix that is their whole key. */
 gw_status gw_s3_list(gw_s3 s3, const char *prefix, bool is_recursive, gw_s3_listing *listing,
                      gw_error *error);
 gw_status gw_s3_list_uploads(gw_s3 s3, const char *prefix, gw_s3_listing *listing, gw_error *error);

@@ -141,6 +141,29 @@ def test_a_restart_moves_the_earlier_run_aside(run, tmp_path):
     assert history(copy) != history(copy / "old-1")
 
 
+def lose_the_coordinator_within_a_checkpoint(run, route, with_workers=False):
+    """It leaves an upload for each of the checkpoint's three files."""
+    cluster, others = run.cluster, len(run.cluster.uploads())
+    route.fail(
+        "hang", when=lambda request: request.method == "POST" and "uploadId" in request.query
+    )
+    waiting = cluster.spawn("checkpoint", "tiny")
+    wait_until(lambda: len(cluster.uploads()) == others + 3)
+    for process in (cluster.coordinator, waiting, *(run.workers if with_workers else [])):
+        process.kill()
+    route.heal()
+    cluster.activate(cluster.spawn_coordinator(1))
+
+
+def test_deleting_a_job_removes_its_abandoned_uploads(run, route):
+    run.start(workers=1)
+    lose_the_coordinator_within_a_checkpoint(run, route, with_workers=True)
+    run.command("cancel", "tiny")
+    assert len(run.cluster.uploads()) == 3
+    run.command("delete", "tiny")
+    assert run.cluster.uploads() == run.cluster.keys("jobs/") == []
+
+
 def test_pruning_removes_abandoned_uploads_and_touches_nothing_else(run, route, s3):
     run.start(workers=1, settings={"checkpoint.keep": 1})
     cluster, first = run.cluster, run.save()
@@ -154,15 +177,7 @@ def test_pruning_removes_abandoned_uploads_and_touches_nothing_else(run, route, 
     theirs = "jobs/tiny/step-2/upload.bin"
     s3.client.create_multipart_upload(Bucket=s3.bucket, Key=cluster.key(theirs))
 
-    route.fail(
-        "hang", when=lambda request: request.method == "POST" and "uploadId" in request.query
-    )
-    waiting = cluster.spawn("checkpoint", "tiny")
-    wait_until(lambda: len(cluster.uploads()) == 4)
-    cluster.coordinator.kill()
-    waiting.kill()
-    route.heal()
-    cluster.activate(cluster.spawn_coordinator(1))
+    lose_the_coordinator_within_a_checkpoint(run, route)
     run.advance()
     last = run.save()
 

@@ -102,14 +102,29 @@ const gw_s3_entry *gw_store_find(const gw_s3_listing *listing, const char *key) 
                : NULL;
 }
 
-static gw_status delete_listed(const gw_store_access *access, const char *prefix,
-                               gw_s3_listing *uploads, gw_s3_listing *objects, gw_error *error) {
+static gw_status abort_listed(const gw_store_access *access, const char *prefix, bool is_whole_key,
+                              gw_s3_listing *uploads, gw_error *error) {
     GW_TRY_STORE(gw_s3_list_uploads(access->s3, prefix, uploads, error));
     for (size_t i = 0; i < uploads->count; i++) {
+        const gw_s3_entry *upload = &uploads->entries[i];
+        if (is_whole_key && strcmp(upload->key, prefix) != 0)
+            continue;
         GW_TRY(gw_store_confirm(access, error));
-        GW_TRY_STORE(gw_s3_abort_upload(access->s3, uploads->entries[i].key,
-                                        uploads->entries[i].upload_id, error));
+        GW_TRY_STORE(gw_s3_abort_upload(access->s3, upload->key, upload->upload_id, error));
     }
+    return GW_OK;
+}
+
+gw_status gw_store_abort_uploads(const gw_store_access *access, const char *key, gw_error *error) {
+    gw_s3_listing uploads = {0};
+    gw_status status = abort_listed(access, key, true, &uploads, error);
+    gw_s3_listing_free(&uploads);
+    return status;
+}
+
+static gw_status delete_listed(const gw_store_access *access, const char *prefix,
+                               gw_s3_listing *uploads, gw_s3_listing *objects, gw_error *error) {
+    GW_TRY(abort_listed(access, prefix, false, uploads, error));
     GW_TRY(gw_store_list(access, prefix, objects, error));
     for (size_t i = objects->count; i-- > 0;)
         GW_TRY(gw_store_delete_if_ours(access, objects->entries[i].key, error));

@@ -43,8 +43,11 @@ gw_status gw_store_copy(const gw_store_access *access, const char *from, const c
 gw_status gw_store_put_tree(const gw_store_access *access, const char *directory, const char *key,
                             struct timespec since, gw_error *error);
 
+/* Aborts the uploads to exactly that key. */
+gw_status gw_store_abort_uploads(const gw_store_access *access, const char *key, gw_error *error);
+
 /* Aborts the uploads below a directory of the store, and deletes those objects there that are ours.
- */
+ * MinIO lists no uploads below a directory, so first abort those whose keys are known. */
 gw_status gw_store_delete_tree(const gw_store_access *access, const char *key, gw_error *error);
 
 /* The listing is for gw_s3_listing_free, even after a failure. */

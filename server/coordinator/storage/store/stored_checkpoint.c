@@ -44,21 +44,14 @@ static gw_status put_list(const gw_store_access *access, const char *directory,
 }
 
 static gw_status delete_listed(const gw_store_access *access, const char *directory, char *names,
-                               gw_s3_listing *uploads, gw_error *error) {
+                               gw_error *error) {
     gw_s3_object metadata;
     GW_TRY_STORE(
         gw_s3_head(access->s3, gw_key_in(directory, GW_CHECKPOINT_FILE).text, &metadata, error));
-    GW_TRY_STORE(gw_s3_list_uploads(access->s3, gw_key_in(directory, "").text, uploads, error));
     for (char *rest, *name = strtok_r(names, "\n", &rest); name;
          name = strtok_r(NULL, "\n", &rest)) {
         gw_store_key key = gw_key_in(directory, name);
-        for (size_t i = 0; i < uploads->count; i++) {
-            if (strcmp(uploads->entries[i].key, key.text) != 0)
-                continue;
-            GW_TRY(gw_store_confirm(access, error));
-            GW_TRY_STORE(
-                gw_s3_abort_upload(access->s3, key.text, uploads->entries[i].upload_id, error));
-        }
+        GW_TRY(gw_store_abort_uploads(access, key.text, error));
         if (!metadata.exists)
             GW_TRY(gw_store_delete_if_ours(access, key.text, error));
     }
@@ -71,11 +64,9 @@ gw_status gw_stored_checkpoint_abandon(const gw_store_access *access, const char
     uint8_t *names;
     GW_TRY_STORE(gw_s3_get(access->s3, gw_key_in(directory, GW_UNFINISHED_FILE).text,
                            LIST_LIMIT_BYTES, &list, &names, error));
-    gw_s3_listing uploads = {0};
     gw_status status = list.exists && list.is_ours
-                           ? delete_listed(access, directory, (char *)names, &uploads, error)
+                           ? delete_listed(access, directory, (char *)names, error)
                            : GW_OK;
-    gw_s3_listing_free(&uploads);
     free(names);
     return status;
 }

@@ -126,6 +126,7 @@ gw_status gw_stored_input_read_listing(const gw_store_access *access, const char
 }
 
 gw_status gw_stored_input_remove(const gw_store_access *access, const char *id, gw_error *error) {
+    GW_TRY(gw_store_abort_uploads(access, gw_stored_input_data_key(id).text, error));
     return gw_store_delete_tree(access, directory_of(id).text, error);
 }
 

@@ -297,6 +297,11 @@ gw_status gw_stored_output_discard(const gw_store_access *access, const char *jo
                                    gw_error *error) {
     stored_output output;
     gw_status status = open_output(&output, access, job_name, error);
+    if (status == GW_OK)
+        status = abandon_up_to(&output, UINT64_MAX, error);
+    if (status == GW_OK)
+        status = gw_stored_checkpoint_abandon(
+            access, directory_of(&output, GW_FINAL_DIRECTORY).text, error);
     GW_TRY(close_output(&output, status ? status : delete_metadata(&output, error)));
     GW_TRY(gw_store_delete_tree(access, output.key.text, error));
     return gw_mirror_discard(access, job_name, error);
