@@ -334,7 +334,7 @@ def test_local_steps_follow_plain_pytorch_and_keep_the_stock_events(programs, ou
             train, output, "full", options={"local_steps": 4}, train_sampling_strategy="sequential"
         )
     )
-    weights, losses = result_of(programs.start(train_plainly_in_rounds, 4))
+    weights, losses = result_of(programs.start(train_plainly_in_rounds, 4, stock["divisor"]))
     for name, expected in weights.items():
         np.testing.assert_allclose(ours["weights"][name], expected, atol=2e-5, err_msg=name)
     logged = [entry["loss"] for entry in ours["history"] if "loss" in entry]

@@ -174,6 +174,7 @@ def outcome_of(trainer, output):
         "weights": weights,
         "history": history,
         "steps": output.global_step,
+        "divisor": trainer.accelerator.gradient_accumulation_steps,
         "best": trainer.state.best_global_step,
     }
 
@@ -222,8 +223,12 @@ def train(
     return outcome_of(trainer, output) | {"events": recorder.events}
 
 
-def train_plainly_in_rounds(local_steps):
-    """The "full" job of `train`, with its samples in order. Returns its weights and its losses."""
+def train_plainly_in_rounds(local_steps, divisor):
+    """The "full" job of `train`, with its samples in order. Returns its weights and its losses.
+
+    `divisor` is the stock Trainer's: that of transformers 5.3 divides each gradient by the
+    accumulation steps once more.
+    """
     transformers.set_seed(0)
     parts = ingredients("full", 0)
     model, samples = parts["model"], parts["train_dataset"]
@@ -237,7 +242,7 @@ def train_plainly_in_rounds(local_steps):
             return 0, 0
         tokens = sum(batch["labels"].ne(-100).sum() for batch in of_step)
         loss = model(**of_step[slot], num_items_in_batch=tokens).loss * len(of_step)
-        loss.backward()
+        (loss / divisor).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         for group in optimizer.param_groups:
             group["lr"] = 5e-3 * min((step - 1) / 2, (11 - step) / 8)
