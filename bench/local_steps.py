@@ -3,6 +3,9 @@
 Each of four hosts has one worker, and under Gradwire one server too. A run ends when it reaches the
 target. With kills, one host's worker after another gets SIGKILL, and a new one starts at once.
 
+The two runs that exchange at every step take longest, and mostly wait for the links. So they run
+beside the others, on hosts of their own.
+
 Results are kept in --results, so the runs may be made one by one. `useful_time.py --help` says how
 to install torchft. The job must be a GPT-2 on a text file, with 4 slots.
 """
@@ -16,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -165,6 +169,21 @@ def reached(points: list[Point], target: float) -> tuple[float, float] | None:
     return None
 
 
+def measure(run: str, options: argparse.Namespace) -> None:
+    torch.set_num_threads(1)
+    name, job = RUNS[int(run[0])], options.job.resolve()
+    hosts = Hosts(WORKERS, WORKERS, options.megabits, options.delay_ms, shared=WORKERS)
+    with testbed(hosts) as bed:
+        started = (
+            torchft(bed, job, options.torchft.resolve())
+            if name == TORCHFT
+            else gradwire(bed, job, SETTINGS[name])
+        )
+        with started as system:
+            points = follow(system, options.period if run.endswith("kills") else 0, options)
+    (options.results / f"{run}.json").write_text(json.dumps(points))
+
+
 def report(options: argparse.Namespace) -> None:
     curves, rows = [], []
     for number, name in enumerate(RUNS):
@@ -211,23 +230,15 @@ def main() -> None:
     parser.add_argument("--period", type=float, default=60, help="seconds between two kills")
     parser.add_argument("--most-seconds", type=float, default=1800, help="of one run")
     options = parser.parse_args()
-    torch.set_num_threads(1)
     options.results.mkdir(parents=True, exist_ok=True)
-    job, hosts = (
-        options.job.resolve(),
-        Hosts(WORKERS, WORKERS, options.megabits, options.delay_ms, shared=WORKERS),
-    )
-    for run in options.runs:
-        name = RUNS[int(run[0])]
-        with testbed(hosts) as bed:
-            started = (
-                torchft(bed, job, options.torchft.resolve())
-                if name == TORCHFT
-                else gradwire(bed, job, SETTINGS[name])
-            )
-            with started as system:
-                points = follow(system, options.period if run.endswith("kills") else 0, options)
-        (options.results / f"{run}.json").write_text(json.dumps(points))
+    long_runs = [run for run in options.runs if run.startswith("0-")]
+    with ProcessPoolExecutor(2) as pool:
+        beside = [pool.submit(measure, run, options) for run in long_runs]
+        for run in options.runs:
+            if run not in long_runs:
+                measure(run, options)
+        for result in beside:
+            result.result()
     report(options)
 
 
