@@ -154,6 +154,8 @@ def follow(system: System, period: float, options: argparse.Namespace) -> list[P
             system.workers[kills % WORKERS].wait()
             kills += 1
         for host, worker in enumerate(system.workers):
+            if worker.poll() and system.began is None:
+                raise RuntimeError(f"a worker ended with {worker.returncode} before the first step")
             if worker.poll() is not None:
                 system.workers[host] = system.start(host)
         time.sleep(0.2)

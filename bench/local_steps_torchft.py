@@ -13,9 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch_gpt2 import Model, Shape
 
+# Those of the job file.
+DEFAULTS = {"lr": 1e-3, "min_lr": 0, "warmup": 0, "beta1": 0.9, "beta2": 0.999}
+DEFAULTS |= {"weight_decay": 0.01, "clip": 1}
+
 
 class Recipe:
-    """The job must give every key that is read here."""
+    """The job must give its model, its data, its steps and its batch."""
 
     def __init__(self, path: Path) -> None:
         job = importlib.import_module("yaml").safe_load(path.read_text())
@@ -28,7 +32,8 @@ class Recipe:
             sizes["context"],
             job["train"]["batch"],
         )
-        self.settings = {k: float(v) for k, v in job["optimizer"].items() if k != "schedule"}
+        given = {k: float(v) for k, v in job["optimizer"].items() if k != "schedule"}
+        self.settings = DEFAULTS | given
         tokens = torch.tensor(list((path.parent / job["data"]["path"]).read_bytes()))
         parts = tokens.tensor_split([round(len(tokens) * (1 - job["data"]["validation"]))])
         context = self.shape.context
